@@ -1,0 +1,11 @@
+"""Leaves a private server on behalf of a process that was killed while using it."""
+
+import sys
+from pathlib import Path
+
+from mainline_jobs.local.server import LocalPostgres
+
+if __name__ == "__main__":
+    folder, temporary = sys.argv[1:]
+    if Path(folder).exists():
+        LocalPostgres(Path(folder), temporary=temporary == "True").leave()
