@@ -1,0 +1,172 @@
+"""One Dramatiq middleware that runs each job inside really nested layers.
+
+Dramatiq's hooks come in before and after pairs, either half of which can be skipped, so they only
+say here which job is next. Everything that must balance happens around the actor's function.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import dramatiq
+from dramatiq import Actor, Broker, MessageProxy
+from dramatiq.middleware import ShutdownNotifications, TimeLimit
+
+from .coroutines import call_directly, coroutine_function
+from .interrupts import watchdog
+from .job import Job, Layer, Proceed, current
+from .layers.controlled import controlled
+from .layers.endings import conclude, endings
+from .layers.log import log
+from .layers.metrics import metrics
+from .layers.recovery import recovery
+from .layers.trace import trace, trace_send
+from .telemetry.export import exporter
+from .telemetry.server import serve_metrics
+from .telemetry.tracing import configured_tracing, flush_traces
+
+_TIME_LIMIT = 600_000
+# Dramatiq deletes `eta` when a delayed message comes due; this copy keeps the delay out of the wait.
+_DUE = "due_timestamp"
+
+
+class Chain(dramatiq.Middleware):
+    """Trace → Recovery → Metrics → Log → your layers → Controlled → the actor.
+
+    `prefix` starts every instrument's name. `time_limit` is the default for actors, in milliseconds.
+    """
+
+    def __init__(self, *, prefix: str = "river", time_limit: float = _TIME_LIMIT) -> None:
+        if not isinstance(time_limit, int | float) or not time_limit > 0:
+            raise ValueError(f"time_limit must be a positive number of milliseconds, not {time_limit!r}.")
+        self.time_limit = time_limit
+        self._notify_shutdown = False
+        self._actors: dict[str, Actor[Any, Any]] = {}
+        self._wrappers: dict[str, Callable[..., object]] = {}
+        self._layers: list[Layer] = []
+        # Set up here, since Dramatiq logs and drops the errors of hooks.
+        self._series = exporter().job_series(prefix)
+        self._tracing = configured_tracing()
+        if self._tracing is not None:
+            # On the instance, so that without a collector a broker can see there is no hook to call.
+            vars(self)["before_enqueue"] = MethodType(trace_send, self._tracing)
+        self._run = self._nest()
+
+    @property
+    def actor_options(self) -> set[str]:
+        return {"time_limit", "notify_shutdown"}
+
+    def add_layer(self, layer: Layer) -> None:
+        """Run every job through `layer(job, proceed)`, inside the layers added before it."""
+        if not callable(layer):
+            raise TypeError(f"A layer is called as layer(job, proceed), and {layer!r} is not callable.")
+        self._layers.append(layer)
+        self._run = self._nest()
+
+    def _nest(self) -> Proceed:
+        run: Proceed = controlled
+        for layer in reversed(self._layers):
+            run = _bind(layer, run)
+        run = recovery(metrics(log(endings(run), self._actors), self._series))
+        return run if self._tracing is None else trace(run, self._tracing)
+
+    def after_declare_actor(self, broker: Broker, actor: Actor[Any, Any] | str) -> None:
+        if isinstance(actor, str):  # Dramatiq 1 passes the names of actors declared before this was added.
+            actor = broker.get_actor(actor)
+        assert not isinstance(actor, str)
+        self._actors[actor.actor_name] = actor
+        if actor.fn is not self._wrappers.get(actor.actor_name):
+            actor.fn = self._wrappers[actor.actor_name] = self._wrap(actor)
+
+    def _wrap(self, actor: Actor[Any, Any]) -> Callable[..., object]:
+        kind = actor.actor_name
+        async_fn = coroutine_function(actor.fn)
+        fn = async_fn or actor.fn
+        is_async = async_fn is not None
+        plain = functools.partial(call_directly, actor.queue_name, async_fn) if async_fn else actor.fn
+
+        @functools.wraps(fn)
+        def chained(*args: Any, **kwargs: Any) -> object:
+            job = current.get()
+            if job is None or job._started or job.kind != kind or job.message.failed:
+                return plain(*args, **kwargs)
+            job._started = True
+            limit = job._options.get("time_limit") or actor.options.get("time_limit") or self.time_limit
+            job._call = (fn, is_async, args, kwargs, limit)
+            return self._run(job)
+
+        return chained
+
+    def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
+        job = getattr(message, "job", None) or _job_from(message)
+        job._token = current.set(job)
+
+    def after_process_message(
+        self, broker: Broker, message: MessageProxy, *, result: object = None, exception: object = None
+    ) -> None:
+        job = current.get()
+        if job is not None and job.message is message:
+            current.reset(job._token)
+
+    def after_skip_message(self, broker: Broker, message: MessageProxy) -> None:
+        job = current.get()
+        if job is not None and job.message is message:
+            try:
+                conclude(broker, job)
+            finally:
+                current.reset(job._token)
+
+    def before_delay_message(self, broker: Broker, message: MessageProxy) -> None:
+        message.options[_DUE] = message.options.get("eta", 0)
+
+    def after_process_boot(self, broker: Broker) -> None:
+        serve_metrics()
+
+    def before_worker_boot(self, broker: Broker, worker: object) -> None:
+        """Go first, so that our after hooks run last, and take over from the stock interrupters.
+
+        Their interrupts can land anywhere in the thread, the layers' own bookkeeping included.
+        """
+        middleware: list[dramatiq.Middleware] = [self]
+        for other in broker.middleware:
+            if type(other) is TimeLimit:
+                if self.time_limit == _TIME_LIMIT:
+                    self.time_limit = other.time_limit
+            elif type(other) is ShutdownNotifications:
+                self._notify_shutdown = other.notify_shutdown
+            elif other is not self:
+                middleware.append(other)
+        if middleware != broker.middleware:
+            broker.middleware = middleware  # A new list: the broker is looping over the old one.
+
+    def before_worker_shutdown(self, broker: Broker, worker: object) -> None:
+        for job in watchdog.running.copy():
+            if isinstance(job, Job) and self._wants_notice(job):
+                job.shut_down()
+
+    def after_worker_shutdown(self, broker: Broker, worker: object) -> None:
+        flush_traces()  # The `dramatiq` command's processes end without running atexit handlers.
+
+    def _wants_notice(self, job: Job) -> bool:
+        actor = self._actors.get(job.kind)
+        if actor is None or job._interrupt is not None:  # Another broker's job, or one that is cleaning up.
+            return False
+        for options in (job._options, actor.options):
+            if options.get("notify_shutdown") is not None:
+                return bool(options["notify_shutdown"])
+        return self._notify_shutdown
+
+
+def _bind(layer: Layer, proceed: Proceed) -> Proceed:
+    return lambda job: layer(job, proceed)
+
+
+def _job_from(message: MessageProxy) -> Job:
+    """For brokers that keep no record of a job beside its message."""
+    options = message.options
+    due = max(options.get(name) or 0 for name in ("eta", _DUE, "requeue_timestamp"))
+    scheduled = max(due, message.message_timestamp) / 1000
+    ready = time.perf_counter() - (time.time() - scheduled)
+    return Job(message, options.get("retries", 0) + 1, scheduled, ready)

@@ -1,0 +1,44 @@
+"""The exceptions that the chain raises or acts on."""
+
+from datetime import timedelta
+
+from dramatiq.middleware import Interrupt, SkipMessage
+
+_LONGEST_SNOOZE = timedelta(days=36_500)
+_SUMMARY_LENGTH = 300
+
+
+class TelemetryError(Exception):
+    """Metrics or tracing could not be set up."""
+
+
+class Panic(Exception):
+    """A job raised SystemExit or another BaseException, which is this error's cause."""
+
+
+class Cancelled(Interrupt):
+    """Raised inside a running job when it is cancelled."""
+
+
+class Snooze(SkipMessage):
+    """Raise it in a job to run the job again after `delay`, without using an attempt."""
+
+    def __init__(self, delay: timedelta) -> None:
+        if not isinstance(delay, timedelta):
+            raise TypeError(f"Snooze takes a timedelta, not {delay!r}. Try Snooze(timedelta(seconds=30)).")
+        if not timedelta(0) <= delay <= _LONGEST_SNOOZE:
+            raise ValueError(f"Snooze takes a delay from zero to 100 years, not {delay!r}.")
+        super().__init__(delay)
+        self.delay = delay
+
+
+def summary(error: BaseException) -> str:
+    """An error's type and text as one short line that is safe to print."""
+    try:
+        text = str(error)
+    except BaseException:
+        text = "(its __str__ failed)"
+    if len(text) > _SUMMARY_LENGTH:
+        text = text[:_SUMMARY_LENGTH] + "..."
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,94 @@
+"""One attempt at a job, as the layers, the worker and the job itself see it."""
+
+from collections.abc import Callable
+from contextvars import ContextVar, Token
+from datetime import UTC, datetime
+from math import inf
+from time import perf_counter
+from typing import Any, Literal
+
+from dramatiq import MessageProxy
+from dramatiq.middleware import Shutdown
+
+from .errors import Cancelled
+from .interrupts import Interruptible
+
+
+class Job(Interruptible):
+    """`scheduled` is in epoch seconds; `ready` is the `perf_counter()` at which the job became ready.
+
+    The underscored attributes belong to this package's layers.
+    """
+
+    __slots__ = (
+        "_call",
+        "_options",
+        "_scheduled",
+        "_snooze",
+        "_span",
+        "_started",
+        "_token",
+        "attempt",
+        "cancelled",
+        "ending",
+        "id",
+        "kind",
+        "message",
+        "queue",
+        "ready",
+    )
+
+    _call: tuple[Any, ...]
+    _snooze: int
+    _token: "Token[Job | None]"
+
+    def __init__(self, message: MessageProxy, attempt: int, scheduled: float, ready: float) -> None:
+        # Each read through the proxy's __getattr__ costs more than a whole layer.
+        fields = message._message
+        self.id: str = fields.message_id
+        self.kind: str = fields.actor_name
+        self.queue: str = fields.queue_name
+        self.attempt = attempt
+        self.message = message
+        self.ready = ready
+        self.cancelled = False
+        self.ending: Literal["snoozed", "cancelled", "shutdown"] | None = None
+        self._options: dict[str, Any] = fields.options
+        self._scheduled = scheduled
+        self._started = False
+        self._span: Any = None
+        self._target = None
+        self._interrupt = None
+        self._deadline = inf
+
+    @property
+    def scheduled_at(self) -> datetime:
+        return datetime.fromtimestamp(self._scheduled, UTC)
+
+    def cancel(self) -> None:
+        """Flag the job, and interrupt it when it next runs Python. If it has not started, it never will."""
+        if not self.cancelled:
+            self.cancelled = True
+            self.interrupt(Cancelled)
+
+    def shut_down(self) -> None:
+        """Interrupt the job with `Shutdown`, so that it goes back to its queue."""
+        self.interrupt(Shutdown)
+
+    def overdue(self) -> float:
+        """For how many seconds the job has been running past its time limit."""
+        return max(0.0, perf_counter() - self._deadline)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} kind={self.kind} queue={self.queue} attempt={self.attempt}>"
+
+
+Proceed = Callable[[Job], object]
+Layer = Callable[[Job, Proceed], object]
+
+current: ContextVar[Job | None] = ContextVar("mainline_job", default=None)
+
+
+def current_job() -> Job | None:
+    """The job that this thread, greenlet or task is running, if any."""
+    return current.get()

@@ -1,0 +1,75 @@
+"""Log: one line for each job, and the job's fields on the records that it logs itself."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from dramatiq import Actor, RateLimitExceeded, Retry
+from dramatiq.middleware import SkipMessage
+
+from ..errors import summary
+from ..job import Job, Proceed, current
+
+logger = logging.getLogger("mainline_middleware.jobs")
+
+
+def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
+    _label_records()
+
+    def report(job: Job) -> object:
+        try:
+            result = proceed(job)
+        except SkipMessage:
+            level = logging.DEBUG if job.ending == "snoozed" else logging.INFO
+            what = "handed back" if job.ending == "shutdown" else job.ending or "skipped"
+            logger.log(level, "Job %s: %s", what, _identify(job))
+            raise
+        except BaseException as error:
+            if isinstance(error, Retry | RateLimitExceeded):
+                logger.debug("Job asked for a retry: %s error=%s", _identify(job), summary(error))
+            elif _expected(error, job._options.get("throws") or actors[job.kind].options.get("throws")):
+                logger.info("Job failed as expected: %s error=%s", _identify(job), summary(error))
+            else:
+                logger.error("Job failed: %s error=%s", _identify(job), summary(error), exc_info=error)
+            raise
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("Job done: %s", _identify(job))
+        return result
+
+    return report
+
+
+def _expected(error: BaseException, throws: Any) -> bool:
+    # A malformed option must not replace the job's own error.
+    classes = throws if isinstance(throws, tuple) else (throws,)
+    return any(isinstance(cls, type) and isinstance(error, cls) for cls in classes)
+
+
+def _trace_id(job: Job) -> str | None:
+    return None if job._span is None else f"{job._span.get_span_context().trace_id:032x}"
+
+
+def _identify(job: Job) -> str:
+    fields = f"id={job.id} kind={job.kind} queue={job.queue} attempt={job.attempt}"
+    return fields if job._span is None else f"{fields} trace_id={_trace_id(job)}"
+
+
+@functools.cache
+def _label_records() -> None:
+    # Not a record factory: logging raises if `extra={"job_id": ...}` names a field that a factory has set.
+    make_record = logging.Logger.makeRecord
+
+    @functools.wraps(make_record)
+    def make_labelled_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if (job := current.get()) is not None:
+            label = vars(record).setdefault
+            label("job_id", job.id)
+            label("job_kind", job.kind)
+            label("job_queue", job.queue)
+            label("job_attempt", job.attempt)
+            label("trace_id", _trace_id(job))
+        return record
+
+    logging.Logger.makeRecord = make_labelled_record  # type: ignore[method-assign]

@@ -1,0 +1,18 @@
+"""Recovery: a job cannot take its thread or its process with it."""
+
+from dramatiq.middleware import Interrupt
+
+from ..errors import Panic, summary
+from ..job import Job, Proceed
+
+
+def recovery(proceed: Proceed) -> Proceed:
+    def recover(job: Job) -> object:
+        try:
+            return proceed(job)
+        except (Exception, Interrupt):  # `throws` and `retry_when` must see TimeLimitExceeded itself.
+            raise
+        except BaseException as error:
+            raise Panic(summary(error)) from error
+
+    return recover

@@ -1,0 +1,1 @@
+"""What the layers measure, and how it reaches Prometheus and a trace collector."""

@@ -1,0 +1,203 @@
+"""The instruments, on a private MeterProvider whose Prometheus bridge feeds the shared registry.
+
+The provider is never made the global one, so an app's own is neither replaced nor relied on.
+"""
+
+import os
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import prometheus_client
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.sdk import metrics as sdk
+from opentelemetry.sdk.metrics import export as data
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+from ..errors import TelemetryError
+from .queues import QueueReading, Source, read_all
+from .resource import resource, sdk_disabled
+from .series import ATTEMPTS, BOUNDS, STATUSES, Histogram, HttpSeries, JobSeries, KindSeries, Table
+
+_SCOPE = "mainline_middleware"
+# Labels come from the registry, not from traffic, so the SDK's cap of 2,000 series could only lose some.
+_SERIES_LIMIT = 1_000_000
+
+Labelled = Iterable[tuple[dict[str, Any], Histogram]]
+
+
+class Exporter:
+    """A prometheus-client collector; one for the process, however many chains it has."""
+
+    def __init__(self) -> None:
+        self.http: HttpSeries = Table(Histogram)
+        self.sources: dict[object, Source] = {}
+        self.lock = threading.RLock()
+        self._jobs: dict[str, JobSeries] = {}
+        self._readings: list[QueueReading] = []
+        self._since = time.time_ns()
+        self._bridge = prometheus_client.CollectorRegistry()
+        self._disabled = sdk_disabled()
+        reader = _Reader(self, self._bridge)
+        self._provider = sdk.MeterProvider([reader], resource(), shutdown_on_exit=False)
+
+    def job_series(self, prefix: str) -> JobSeries:
+        if not isinstance(prefix, str) or not re.fullmatch(r"[a-z][a-z0-9]*([._][a-z0-9]+)*", prefix):
+            raise TelemetryError(
+                f"{prefix!r} cannot start a metric's name. Use lower-case words joined by _ or ., "
+                "such as 'river' or 'acme.jobs'."
+            )
+        prefix = prefix.replace("_", ".")  # Prometheus spells both the same.
+        with self.lock:
+            if prefix not in self._jobs:
+                self._jobs[prefix] = Table(KindSeries)
+                self._create_instruments(prefix, self._jobs[prefix])
+            return self._jobs[prefix]
+
+    def _create_instruments(self, prefix: str, jobs: JobSeries) -> None:
+        meter = self._provider.get_meter(_SCOPE)
+        meter.create_observable_counter(
+            f"{prefix}.job.count", [partial(_counts, jobs)], description="Attempts that have ended."
+        )
+        meter.create_observable_up_down_counter(
+            f"{prefix}.job.active", [partial(self._active, jobs)], description="Jobs running in this process."
+        )
+        meter.create_observable_gauge(
+            f"{prefix}.queue.depth", [self._depths], description="Jobs in the queue, by state."
+        )
+        for name, field, unit, description in (
+            ("queue.budget", "budget", "", "The queue's threads in one worker process."),
+            ("queue.oldest_age", "oldest_age", "s", "How long the oldest ready job has waited."),
+            ("job.stuck", "stuck", "", "Jobs that are past their time limit and cannot be interrupted."),
+        ):
+            callback = partial(self._gauge, field)
+            meter.create_observable_gauge(f"{prefix}.{name}", [callback], unit, description)
+
+    def _active(self, jobs: JobSeries, _: CallbackOptions) -> list[Observation]:
+        active = Counter({reading.queue: 0 for reading in self._readings if reading.budget is not None})
+        for (queue, _kind), series in jobs.copy().items():
+            active[queue] += series.active
+        return [Observation(count, {"queue": queue}) for queue, count in active.items()]
+
+    def _depths(self, _: CallbackOptions) -> Iterator[Observation]:
+        for reading in self._readings:
+            for state, count in reading.depth.items():
+                yield Observation(count, {"queue": reading.queue, "state": state})
+
+    def _gauge(self, field: str, _: CallbackOptions) -> list[Observation]:
+        values = ((reading.queue, getattr(reading, field)) for reading in self._readings)
+        return [Observation(value, {"queue": queue}) for queue, value in values if value is not None]
+
+    def produce(self, timeout_millis: float = 0) -> list[data.ScopeMetrics]:
+        """The histograms, as the SDK's own data points: it has no observable histogram."""
+        requests = (
+            ({"http.request.method": method, "http.response.status_code": code, "http.route": route}, series)
+            for (method, code, route), series in self.http.copy().items()
+        )
+        metrics = [self._histogram("http.server.request.duration", "How long requests took.", requests)]
+        for prefix, jobs in self._jobs.items():
+            kinds = [
+                ({"queue": queue, "kind": kind}, series) for (queue, kind), series in jobs.copy().items()
+            ]
+            durations = (
+                (labels | {"status": status}, getattr(series, status))
+                for labels, series in kinds
+                for status in STATUSES
+            )
+            waits = ((labels, series.wait) for labels, series in kinds)
+            metrics.append(self._histogram(f"{prefix}.job.duration", "How long attempts ran.", durations))
+            metrics.append(self._histogram(f"{prefix}.job.wait", "How long ready jobs waited.", waits))
+        measured = [metric for metric in metrics if metric.data.data_points]
+        return [data.ScopeMetrics(InstrumentationScope(_SCOPE), measured, "")]
+
+    def _histogram(self, name: str, description: str, all_series: Labelled) -> data.Metric:
+        now = time.time_ns()
+        points = []
+        for labels, series in all_series:
+            buckets, total = series.buckets[:], series.sum  # No call between them, so they agree.
+            if count := sum(buckets):
+                points.append(
+                    data.HistogramDataPoint(
+                        labels, self._since, now, count, total, buckets, BOUNDS, None, None
+                    )
+                )
+        histogram = data.Histogram(points, data.AggregationTemporality.CUMULATIVE)
+        return data.Metric(name, description, "s", histogram)
+
+    def describe(self) -> list[prometheus_client.Metric]:
+        """Claim no names: the registry would refuse an app's own bridge, which also has a target_info."""
+        return []
+
+    def collect(self) -> list[prometheus_client.Metric]:
+        if self._disabled:
+            return []
+        readings = read_all(self.sources.copy().values())
+        # The bridge passes data through one shared queue: two scrapes at once would get both and none.
+        with self.lock:
+            self._readings = readings
+            if readings and not self._jobs:
+                self.job_series("river")
+            return list(self._bridge.collect())
+
+
+class _Reader(PrometheusMetricReader):
+    def __init__(self, producer: Any, registry: prometheus_client.CollectorRegistry) -> None:
+        observables = (sdk.ObservableCounter, sdk.ObservableUpDownCounter, sdk.ObservableGauge)
+        limits: Any = dict.fromkeys(observables, _SERIES_LIMIT)
+        super().__init__(scope_info_enabled=False, registry=registry, cardinality_limits=limits)
+        self._metric_producers = (producer,)  # The bridge does not pass this argument on to its base class.
+
+
+def _counts(jobs: JobSeries, _: CallbackOptions) -> Iterator[Observation]:
+    for (queue, kind), series in jobs.copy().items():
+        for status in STATUSES:
+            for attempt, count in zip(ATTEMPTS, getattr(series, status).attempts, strict=True):
+                if count:
+                    yield Observation(
+                        count, {"queue": queue, "kind": kind, "status": status, "attempt": attempt}
+                    )
+
+
+_exporter: Exporter | None = None
+_creating = threading.Lock()
+
+
+def exporter() -> Exporter:
+    global _exporter
+    with _creating:
+        if _exporter is None:
+            try:
+                created = Exporter()
+                prometheus_client.REGISTRY.register(created)  # type: ignore[arg-type,unused-ignore]
+            except Exception as error:
+                raise TelemetryError(
+                    f"Cannot set up metrics: {error}. Check the OTEL_* variables."
+                ) from error
+            _exporter = created
+        return _exporter
+
+
+def watch_queues(read: Source) -> Callable[[], None]:
+    """Feed the queue gauges from `read` at every scrape, until the returned function is called."""
+    sources, key = exporter().sources, object()
+    sources[key] = read
+
+    def stop() -> None:
+        sources.pop(key, None)
+
+    return stop
+
+
+def _after_fork() -> None:
+    global _creating
+    _creating = threading.Lock()
+    if _exporter is not None:
+        _exporter.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,44 @@
+"""What a broker or a worker reports about its queues."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class QueueReading:
+    """One queue now. None, or an empty `depth`, leaves that gauge out."""
+
+    queue: str
+    budget: int | None
+    depth: Mapping[str, int]
+    oldest_age: float | None
+    stuck: int | None = None
+
+
+Source = Callable[[], Iterable[QueueReading]]
+
+
+def read_all(sources: Iterable[Source]) -> list[QueueReading]:
+    """One reading for each queue: each of its values comes from the first source that has it."""
+    readings: dict[str, QueueReading] = {}
+    for source in sources:
+        try:
+            for reading in source():
+                readings[reading.queue] = _merge(readings.get(reading.queue, reading), reading)
+        except Exception:
+            # A database outage is when the rest of the page matters most.
+            logger.exception("Queue gauges are missing from this scrape: their source failed.")
+    return list(readings.values())
+
+
+def _merge(first: QueueReading, second: QueueReading) -> QueueReading:
+    return QueueReading(
+        first.queue,
+        second.budget if first.budget is None else first.budget,
+        first.depth or second.depth,
+        second.oldest_age if first.oldest_age is None else first.oldest_age,
+        second.stuck if first.stuck is None else first.stuck,
+    )

@@ -1,0 +1,171 @@
+"""`/metrics` and `/healthz`."""
+
+import copy
+import errno
+import logging
+import os
+import socket
+import socketserver
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+import prometheus_client
+
+from ..errors import TelemetryError, summary
+from .export import exporter
+from .resource import sdk_disabled
+
+logger = logging.getLogger(__name__)
+
+_PORTS = range(9464, 10464)
+_TEXT = "text/plain; charset=utf-8"
+_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+
+_checks: dict[object, Callable[[], str | None]] = {}
+_server: "_Server | None" = None
+_starting = threading.Lock()
+
+
+def add_health_check(check: Callable[[], str | None]) -> Callable[[], None]:
+    """Fail `/healthz` while `check` returns a problem, until the returned function is called."""
+    key = object()
+    _checks[key] = check
+
+    def remove() -> None:
+        _checks.pop(key, None)
+
+    return remove
+
+
+def metrics_app() -> WSGIApplication:
+    """A WSGI app that answers with this process's metrics, to mount at `/metrics`."""
+    exporter()
+    return _metrics
+
+
+def serve_metrics(port: int | None = None, host: str = "127.0.0.1") -> tuple[str, int]:
+    """Serve from a background thread, once for the process, and return the address."""
+    global _server
+    exporter()
+    with _starting:
+        if _server is None:
+            _server = _listen(host, port)
+            threading.Thread(target=_server.accept_forever, name="metrics", daemon=True).start()
+            if sdk_disabled():
+                logger.warning(
+                    "Metrics are off, because OTEL_SDK_DISABLED is true. Unset it to get them back."
+                )
+            logger.info("Serving /metrics and /healthz on %s port %d.", *_server.address)
+        elif port and port != _server.address[1]:
+            raise TelemetryError(
+                f"Cannot serve metrics on port {port}: this process already serves them on "
+                f"{_server.address[1]}. Give the port to the first call of serve_metrics."
+            )
+        return _server.address
+
+
+def _listen(host: str, port: int | None) -> "_Server":
+    for candidate in _PORTS if port is None else [port]:
+        try:
+            return _Server(host, candidate)
+        except (OSError, OverflowError) as error:
+            if port is not None or getattr(error, "errno", None) != errno.EADDRINUSE:
+                raise TelemetryError(
+                    f"Cannot serve metrics on {host} port {candidate}: {error}. "
+                    "Choose another address, or give no port to take the first free one."
+                ) from error
+    raise TelemetryError(
+        f"Cannot serve metrics: ports {_PORTS[0]} to {_PORTS[-1]} are taken. Give a free one."
+    )
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 10  # A client that never speaks must not keep its thread.
+
+    def log_message(self, format: str, *args: Any) -> None:
+        logger.debug("Request to the metrics server: %r", args)
+
+
+class _Server(socketserver.ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+        self.set_app(_app)
+
+    def server_bind(self) -> None:
+        # HTTPServer's own asks DNS for the host's name, which can stall a boot.
+        socketserver.TCPServer.server_bind(self)
+        self.address: tuple[str, int] = self.socket.getsockname()[:2]
+        self.server_name, self.server_port = self.address
+        self.setup_environ()
+
+    def accept_forever(self) -> None:
+        # serve_forever would wake twice a second to look for a shutdown that never comes.
+        while self.socket.fileno() != -1:
+            self.handle_request()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        logger.debug("A request to the metrics server failed.", exc_info=True)
+
+
+def _app(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    if environ["PATH_INFO"] == "/metrics":
+        return _metrics(environ, start_response)
+    if environ["PATH_INFO"] != "/healthz":
+        return _reply(start_response, "404 Not Found", _TEXT, b"Try /metrics or /healthz.\n")
+    if problems := "".join(f"{problem}\n" for problem in map(_problem, _checks.copy().values()) if problem):
+        return _reply(start_response, "503 Service Unavailable", _TEXT, problems.encode(errors="replace"))
+    return _reply(start_response, "200 OK", _TEXT, b"ok\n")
+
+
+def _problem(check: Callable[[], str | None]) -> str | None:
+    try:
+        return check()
+    except Exception as error:
+        logger.exception("A health check failed.")
+        return f"A health check failed: {summary(error)}"
+
+
+def _metrics(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    page: Any = _Page()
+    return _reply(start_response, "200 OK", _EXPOSITION, prometheus_client.generate_latest(page))
+
+
+class _Page:
+    """The shared registry with each family once: an app's own bridge brings a second target_info."""
+
+    def collect(self) -> Iterable[prometheus_client.Metric]:
+        families: dict[str, prometheus_client.Metric] = {}
+        for family in prometheus_client.REGISTRY.collect():
+            if (first := families.get(family.name)) is None:
+                families[family.name] = family
+                continue
+            seen = {(sample.name, frozenset(sample.labels.items())) for sample in first.samples}
+            merged = families[family.name] = copy.copy(first)  # The bridge reuses its target_info.
+            merged.samples = first.samples + [
+                sample
+                for sample in family.samples
+                if (sample.name, frozenset(sample.labels.items())) not in seen
+            ]
+        return families.values()
+
+
+def _reply(start_response: StartResponse, status: str, content_type: str, body: bytes) -> Iterable[bytes]:
+    start_response(status, [("Content-Type", content_type), ("Content-Length", str(len(body)))])
+    return [body]
+
+
+def _after_fork() -> None:
+    global _server, _starting
+    if _server is not None:
+        _server.socket.close()  # Or a child that outlives its worker would keep the port.
+    _server, _starting = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
