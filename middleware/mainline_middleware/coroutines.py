@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -127,20 +128,49 @@ class _GreenletLatch:
         return bool(self._event.wait(timeout))
 
 
+class _GreenletExecutor(ThreadPoolExecutor):
+    """For `to_thread` and DNS. A pool's greenlets, in another thread's hub, would hang the process's exit."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        from gevent import spawn
+
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        spawn(run)
+        return future
+
+
 def _loop_for(queue: str) -> asyncio.AbstractEventLoop:
     if queue not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(queue, loop) is loop:
-            # A real thread under gevent too: asyncio allows one running loop to a thread.
-            native("start_new_thread")(_run_forever, (queue, loop))
-        else:
-            loop.close()
+        made = _ThreadLatch()
+        # A real thread under gevent too: asyncio allows one running loop to a thread.
+        native("start_new_thread")(_run_loop, (queue, made))
+        made.wait()
+        if queue not in _loops:
+            raise RuntimeError(
+                f"Cannot start an event loop for queue {queue!r}. Is the process out of files?"
+            )
     return _loops[queue]
 
 
-def _run_forever(queue: str, loop: asyncio.AbstractEventLoop) -> None:
-    while not loop.is_closed():
+def _run_loop(queue: str, made: _ThreadLatch) -> None:
+    try:
+        loop = asyncio.new_event_loop()  # Here, since gevent ties a selector to the thread that makes it.
+        if under_gevent():
+            loop.set_default_executor(_GreenletExecutor())
+        first = _loops.setdefault(queue, loop) is loop
+    finally:
+        made.open()
+    while first:
         try:
             loop.run_forever()
         except (SystemExit, KeyboardInterrupt):
             logger.warning("A task that a job started tried to exit; the loop of queue %r goes on.", queue)
+    loop.close()

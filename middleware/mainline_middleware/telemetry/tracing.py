@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 class Tracing:
     """Spans go to the app's provider from the moment it has one, and to a private one until then."""
 
+    _flushed: threading.Event
+
     def __init__(self) -> None:
         from opentelemetry import propagate
 
