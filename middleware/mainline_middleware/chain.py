@@ -101,7 +101,8 @@ class Chain(dramatiq.Middleware):
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
         job = getattr(message, "job", None) or _job_from(message)
-        job._token = current.set(job)
+        if current.get() is not job:  # It is, if the broker has a second chain.
+            job._token = current.set(job)
 
     def after_process_message(
         self, broker: Broker, message: MessageProxy, *, result: object = None, exception: object = None

@@ -135,6 +135,7 @@ class _GreenletExecutor(ThreadPoolExecutor):
         from gevent import spawn
 
         future: Future[Any] = Future()
+        loop = asyncio.get_running_loop()
 
         def run() -> None:
             if future.set_running_or_notify_cancel():
@@ -142,6 +143,8 @@ class _GreenletExecutor(ThreadPoolExecutor):
                     future.set_result(fn(*args, **kwargs))
                 except BaseException as error:
                     future.set_exception(error)
+                # Python 3.13 takes this greenlet for the loop itself, and does not wake it.
+                loop.call_soon_threadsafe(lambda: None)
 
         spawn(run)
         return future

@@ -46,6 +46,16 @@ def test_a_job_that_the_broker_supplies_is_used(app):
     assert 100 <= total("river_job_wait_seconds_sum", queue=app.queue) < 200
 
 
+def test_a_second_chain_on_one_broker_counts_a_job_once(app):
+    app.broker.add_middleware(Chain())
+    work = app.actor(lambda: None, actor_name="work")
+    message = app.job(work).message
+    app.broker.emit_before("process_message", message)
+    work()
+    app.broker.emit_after("process_message", message)
+    assert (app.count(), current_job()) == (1, None)
+
+
 def test_direct_calls_are_plain_and_count_nothing(app):
     @app.actor
     def factorial(n):
