@@ -1,0 +1,59 @@
+"""`@actor`: Dramatiq's decorator, with the queue looked up in the registry."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+import dramatiq
+import dramatiq.broker
+
+from mainline_jobs.broker.options import SEND_ONLY
+from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
+from mainline_jobs.routing import registry
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_DECORATOR_OPTIONS = {"actor_class", "actor_name", "broker", "priority", "queue_name"}
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Awaitable[R]], /) -> dramatiq.Actor[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> dramatiq.Actor[P, R]: ...
+
+
+@overload
+def actor(fn: Callable[P, Awaitable[R]], /, **options: Any) -> dramatiq.Actor[P, R]: ...
+@overload
+def actor(fn: Callable[P, R], /, **options: Any) -> dramatiq.Actor[P, R]: ...
+@overload
+def actor(**options: Any) -> _Decorator: ...
+def actor(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Declare an actor whose kind is the function's name, or `actor_name`. The kind must be routed first."""
+
+    def declare(fn: Callable[..., Any]) -> Any:
+        kind = options.get("actor_name") or fn.__name__
+        # Not get_broker, which would make a default one for a server on localhost.
+        broker = options.get("broker") or dramatiq.broker.global_broker
+        if broker is None:
+            raise ConfigurationError(
+                f"actor {kind!r} has no broker. Call dramatiq.set_broker(Broker()) first."
+            )
+        known = broker.actor_options | _DECORATOR_OPTIONS
+        for name in options.keys() - known:
+            if name == "queue":
+                fix = f" Route the kind with registry.add_kind({kind!r}, queue=...)."
+            elif name in SEND_ONLY:
+                fix = " It is an option of a send: pass it to send_with_options."
+            else:
+                fix = nearest(name, known) or " If it is a middleware's, add that to the broker first."
+            raise OptionError(f"actor {kind!r}: there is no actor option {name!r}.{fix}")
+        queue = getattr(broker, "registry", registry).queue_for(kind)
+        if options.get("queue_name", queue) != queue:
+            raise RoutingError(
+                f"actor {kind!r} says queue {options['queue_name']!r}, but is routed to {queue!r}. Remove queue_name."
+            )
+        return dramatiq.actor(fn, **(options | {"broker": broker, "queue_name": queue}))
+
+    return declare if fn is None else declare(fn)

@@ -1,0 +1,55 @@
+"""Where in the ready index a group's next claim starts.
+
+A claimed job leaves a dead index entry until the next vacuum, and a claim from the head of the queue must
+step over them all. So a claim starts at the last claimed position. Jobs do appear behind it (a late commit,
+a hand-back, a higher priority), so claims also look back, as often as that stays cheap: on a healthy
+table, nearly every time.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from mainline_jobs.broker.kinds import Kind
+from mainline_jobs.store.claims import START, Claimed, Lane, Position, Report
+
+# Seconds to look back: over the whole index, and far enough for late commits while that is too slow.
+_SPANS = (float("inf"), 2.0)
+# Each look back takes at most this share of the group's time.
+_SHARE = 0.03
+
+
+class Bookmark:
+    def __init__(self, queue: str, kinds: Mapping[str, Kind]) -> None:
+        self._queue = queue
+        self._kinds = kinds
+        self._positions: dict[str, Position] = {}
+        self._due = dict.fromkeys(_SPANS, 0.0)
+        self._span = 0.0
+
+    def lanes(self, now: float) -> list[Lane]:
+        self._span = next((span for span in _SPANS if self._due[span] <= now), 0.0)
+        if self._span == _SPANS[0]:
+            # Every kind, because any of them may have been pinned or moved to this queue.
+            starts = dict.fromkeys(self._kinds, START)
+        else:
+            starts = {kind: (priority, at - self._span) for kind, (priority, at) in self._positions.items()}
+        return [Lane(kind, start, self._kinds[kind].rate) for kind, start in starts.items()]
+
+    def advance(self, rows: Sequence[Claimed], report: Report, now: float) -> None:
+        if report["scan_seconds"] is None:
+            return
+        for span in _SPANS:
+            if span <= self._span:
+                self._due[span] = now + report["scan_seconds"] / _SHARE
+        if self._span == _SPANS[0]:
+            self._positions = {
+                name: (kind.priority, report["now"] - 0.1)
+                for name, kind in list(self._kinds.items())
+                if kind.actor.queue_name == self._queue
+            }
+        for kind, (priority, at) in report["heads"].items():
+            self._positions[kind] = (int(priority), at)
+        self._positions.update({row[1]: (row[2], row[3]) for row in rows})
+
+    def look_back_at(self) -> float:
+        """When to claim again to see what the last claim may have passed over."""
+        return min((self._due[span] for span in _SPANS if span > self._span), default=float("inf"))

@@ -1,0 +1,215 @@
+"""The Dramatiq broker."""
+
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from datetime import datetime, timedelta
+from time import perf_counter
+from typing import Any
+
+import dramatiq
+from dramatiq.middleware import (
+    AgeLimit,
+    AsyncIO,
+    Callbacks,
+    GroupCallbacks,
+    Pipelines,
+    Retries,
+    ShutdownNotifications,
+    TimeLimit,
+)
+from dramatiq.results import Results
+from dramatiq.threading import is_gevent_active
+from dramatiq_pg import PostgresBroker
+
+from mainline_jobs import routing
+from mainline_jobs.broker.claim import Claim
+from mainline_jobs.broker.consumer import Consumer
+from mainline_jobs.broker.control import Control
+from mainline_jobs.broker.hooks import Hooks
+from mainline_jobs.broker.kinds import Kind
+from mainline_jobs.broker.membership import publish_registry
+from mainline_jobs.broker.options import ACTOR_ONLY
+from mainline_jobs.broker.results import GroupCompletion, ResultStore
+from mainline_jobs.broker.sender import Message, Sender
+from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.model import NewJob, Timings
+from mainline_jobs.store import Connection, Database, catalog, control, schema
+from mainline_jobs.store.connection import cooperate_with_gevent
+from mainline_middleware import Chain, serve_metrics
+
+logger = logging.getLogger("mainline_jobs.broker")
+
+ATTEMPTS = 25
+# A second of any of these would do its work twice, so one that the app adds takes the place of ours.
+_ONE_OF_EACH = (AgeLimit, Callbacks, GroupCallbacks, Pipelines, Results, Retries)
+_IN_THE_CHAIN = (AsyncIO, ShutdownNotifications, TimeLimit)
+
+
+class Broker(PostgresBroker):
+    """Jobs in PostgreSQL, at `url` or DATABASE_URL, routed by `registry`. It connects at first use.
+
+    `middleware` replaces Dramatiq's default list, as on any broker. The chain and results stay.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        registry: routing.Registry = routing.registry,
+        middleware: Iterable[dramatiq.Middleware] | None = None,
+        metric_prefix: str = "river",
+        timings: Timings = Timings(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        self.registry = registry
+        self.timings = timings
+        self.database = Database(url)
+        self.control = Control(self.database, registry)
+        self.chain = Chain(prefix=metric_prefix)
+        self.hooks = Hooks(self)
+        self.kinds: dict[str, Kind] = {}
+        self.consumers: list[Consumer] = []
+        self.metrics_address: str | None = None
+        self._sender = Sender(self)
+        super().__init__(pool=self.database, results=False, middleware=[self.chain])
+
+        self.actor_options |= ACTOR_ONLY
+        self.backend: Any = ResultStore(self.database)
+        self.add_middleware(Results(backend=self.backend))
+        self.add_middleware(GroupCompletion(self._sender))
+        if middleware is None:
+            middleware = [AgeLimit(), Callbacks(), Pipelines(), Retries(max_retries=ATTEMPTS - 1)]
+        for one in middleware:
+            self.add_middleware(one)
+        if is_gevent_active():
+            cooperate_with_gevent()
+
+    def add_middleware(
+        self, middleware: dramatiq.Middleware, *, before: Any = None, after: Any = None
+    ) -> None:
+        if isinstance(middleware, Chain) and self.middleware:
+            raise ConfigurationError("this broker has its chain already. Use broker.chain.add_layer(layer).")
+        if isinstance(middleware, Results) and middleware.backend is None:
+            middleware.backend = self.backend
+        before, after = (Chain if anchor in _IN_THE_CHAIN else anchor for anchor in (before, after))
+        replaced = [
+            old
+            for old in self.middleware
+            for one in _ONE_OF_EACH
+            if isinstance(old, one) and isinstance(middleware, one)
+        ]
+        if before or after:
+            super().add_middleware(middleware, before=before, after=after)
+        self.middleware[:] = [old for old in self.middleware if old not in replaced]
+        if not (before or after):
+            super().add_middleware(middleware)
+
+    def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
+        self.kinds[actor.actor_name] = Kind(actor)
+        super().declare_actor(actor)
+
+    def declare_queue(self, queue_name: str) -> None:
+        """With no delay queue beside it: delays wait in the database."""
+        if queue_name not in self.queues:
+            self.emit_before("declare_queue", queue_name)
+            self.queues[queue_name] = True
+            self.emit_after("declare_queue", queue_name)
+
+    def enqueue(self, message: Message, *, delay: float | timedelta | None = None) -> Message:
+        """Store a job. If its unique key matches a waiting job, return that job's message instead."""
+        return self._sender.enqueue(message, delay)
+
+    def enqueue_many(self, messages: Iterable[Message]) -> int:
+        """Store all of the messages or none, in constant memory, and return how many there were."""
+        return self._sender.enqueue_many(messages)
+
+    def using(self, connection: object) -> AbstractContextManager[None]:
+        """Make this thread's or task's sends part of the transaction on `connection`."""
+        return self._sender.using(connection)
+
+    def tick_job(self, kind: str, tick: datetime) -> NewJob | None:
+        """The job for one tick of a schedule, if this process knows the kind."""
+        actor = self.actors.get(kind)
+        return actor and self._sender.prepare(actor.message_with_options(run_at=tick), None)[1]
+
+    def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> Consumer:
+        """The queue's budget takes the place of `prefetch`."""
+        consumer = Consumer(self, queue_name, timeout / 1000)
+        consumer.start()
+        return consumer
+
+    def boot(self, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
+        """What every worker does before it claims anything."""
+        self.registry.check(self)
+        self.database.retrying(schema.check)
+        if unrouted := self.database.retrying(self.publish):
+            logger.warning("%s", unrouted)
+        self.database.close()
+        host, port = serve_metrics(metrics_port, metrics_host)
+        self.metrics_address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    def publish(self, connection: Connection) -> str | None:
+        """Store the registry and route stock producers' jobs by it. Returns a report on any that are left."""
+        publish_registry(self, connection)
+        while catalog.route_strays(connection):
+            pass
+        return describe_strays(catalog.strays(connection))
+
+    def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        if signal == "process_message" and isinstance(args[0], Claim):
+            args[0].started = perf_counter()
+        elif signal == "worker_boot" and isinstance(args[0], dramatiq.Worker):
+            self._check_shared_threads(args[0])
+            self.boot()
+        elif signal == "worker_shutdown":
+            for consumer in list(self.consumers):
+                if consumer.queue in args[0].consumers:
+                    consumer.drain()
+        self.hooks.call("before_" + signal, *args, **kwargs)
+
+    def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        if signal == "process_message" and isinstance(args[0], Claim):
+            self.hooks.after_process(*args, **kwargs)
+        elif signal == "skip_message" and isinstance(args[0], Claim):
+            self.hooks.after_skip(*args)
+        else:
+            self.hooks.call("after_" + signal, *args, **kwargs)
+
+    def _check_shared_threads(self, worker: dramatiq.Worker) -> None:
+        names = worker.consumer_whitelist or self.registry.queues
+        needed = sum(self.registry.declared(name).budget for name in names)
+        if worker.worker_threads < needed:
+            raise ConfigurationError(
+                f"this worker shares {worker.worker_threads} threads among queues whose budgets come to {needed}, "
+                f"so one could starve another. Pass --threads {needed}, or run `mainline-jobs worker`."
+            )
+
+    def flush(self, queue_name: str) -> None:
+        """Discard a queue's jobs, other than those that are running."""
+        control.change(self.database, "discard", control.Filter(queue=queue_name))
+
+    def flush_all(self) -> None:
+        control.change(self.database, "discard", control.Filter())
+
+    def join(self, queue_name: str, *, timeout: int | None = None) -> None:
+        """Wait until a queue has no job waiting or running. `timeout` is in milliseconds."""
+        self.registry.declared(queue_name)
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout / 1000
+        while control.has_unfinished(self.database, queue_name):
+            if time.monotonic() > deadline:
+                raise dramatiq.QueueJoinTimeout(queue_name)
+            time.sleep(0.02)
+
+    def close(self) -> None:
+        self.database.close()
+
+
+def describe_strays(strays: dict[str, int]) -> str | None:
+    if not strays:
+        return None
+    kinds = ", ".join(f"{count:,} of {kind!r}" for kind, count in strays.items())
+    return (
+        f"Jobs from dramatiq-pg producers are kept, but have no route yet: {kinds}. "
+        "They run once a worker starts whose registry routes their kind."
+    )

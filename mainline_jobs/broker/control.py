@@ -1,0 +1,115 @@
+"""What an operator can do to a running system. It needs the database, not the app."""
+
+from collections.abc import Iterable
+
+from mainline_jobs.broker.options import job_id
+from mainline_jobs.errors import OptionError, RoutingError, nearest
+from mainline_jobs.model import STATES
+from mainline_jobs.routing import Registry
+from mainline_jobs.store import Database, control
+from mainline_jobs.store.control import Action, Filter, Scope
+
+# An override starts this many threads in every worker of the queue, so a slip of the keyboard must not.
+MAX_BUDGET = 10_000
+
+
+class Control:
+    """Jobs are chosen by messages or ids, by `queue`, `kind` and `state`, or by both together.
+
+    Each change passes over the jobs that it does not apply to, and returns how many it changed.
+    """
+
+    def __init__(self, database: Database, registry: Registry | None = None) -> None:
+        self._database = database
+        self._registry = registry or Registry()
+
+    def pause(self, queue: str | None = None, *, kind: str | None = None) -> None:
+        """Start no more jobs of a queue or a kind. Those that are running finish."""
+        control.set_paused(self._database, *self._one_of(queue, kind), paused=True)
+
+    def resume(self, queue: str | None = None, *, kind: str | None = None) -> None:
+        control.set_paused(self._database, *self._one_of(queue, kind), paused=False)
+
+    def set_budget(self, queue: str, budget: int) -> None:
+        """Override a queue's budget in every worker, until it is reset."""
+        if type(budget) is not int or not 1 <= budget <= MAX_BUDGET:
+            raise RoutingError(
+                f"queue {queue!r} cannot have a budget of {budget!r}. "
+                f"Give a whole number from 1 to {MAX_BUDGET:,}; to stop the queue, pause it."
+            )
+        control.set_budget(self._database, self._known("queue", queue), budget)
+
+    def reset_budget(self, queue: str) -> None:
+        control.set_budget(self._database, self._known("queue", queue), None)
+
+    def cancel(
+        self, *jobs: object, queue: str | None = None, kind: str | None = None, state: str | None = None
+    ) -> int:
+        """Cancel waiting jobs, and interrupt running ones."""
+        return self._change("cancel", jobs, queue, kind, state)
+
+    def retry(
+        self, *jobs: object, queue: str | None = None, kind: str | None = None, state: str | None = None
+    ) -> int:
+        """Give dead and cancelled jobs another attempt, and run scheduled and retrying ones now."""
+        return self._change("retry", jobs, queue, kind, state)
+
+    def discard(
+        self, *jobs: object, queue: str | None = None, kind: str | None = None, state: str | None = None
+    ) -> int:
+        """Delete jobs that are not running, with their record."""
+        return self._change("discard", jobs, queue, kind, state)
+
+    def move(
+        self,
+        *jobs: object,
+        to: str,
+        queue: str | None = None,
+        kind: str | None = None,
+        state: str | None = None,
+    ) -> int:
+        """Put waiting, dead and cancelled jobs in another declared queue."""
+        return self._change("move", jobs, queue, kind, state, self._known("queue", to, must_be_declared=True))
+
+    def _change(
+        self,
+        action: Action,
+        jobs: Iterable[object],
+        queue: str | None,
+        kind: str | None,
+        state: str | None,
+        to: str | None = None,
+    ) -> int:
+        ids = [job_id(job) for job in jobs]
+        if not ids and queue is None and kind is None and state is None:
+            raise OptionError(
+                f"no jobs are chosen to {action}. Give their ids, or a queue, a kind or a state."
+            )
+        if state is not None and state not in STATES:
+            hint = nearest(state, STATES) or f" The states are {', '.join(STATES)}."
+            raise OptionError(f"there is no state {state!r}.{hint}")
+        chosen = Filter(
+            ids or None,
+            None if queue is None else self._known("queue", queue),
+            None if kind is None else self._known("kind", kind),
+            state,
+        )
+        return control.change(self._database, action, chosen, to)
+
+    def _one_of(self, queue: str | None, kind: str | None) -> tuple[Scope, str]:
+        if queue is not None and kind is None:
+            return "queue", self._known("queue", queue)
+        if kind is not None and queue is None:
+            return "kind", self._known("kind", kind)
+        raise OptionError("give either a queue or a kind.")
+
+    def _known(self, scope: Scope, name: str, must_be_declared: bool = False) -> str:
+        names = {*(self._registry.queues if scope == "queue" else self._registry.routes)}
+        names |= control.declared(self._database, scope)
+        plausible = isinstance(name, str) and name.isprintable() and not must_be_declared
+        if name in names or (plausible and control.in_use(self._database, scope, name)):
+            return name
+        fix = (
+            "" if names else " No worker has run yet: start one, or run `mainline-jobs migrate --app MODULE`."
+        )
+        raise RoutingError(f"{scope} {name!r} is not declared.{nearest(name, names) or fix}")

@@ -1,0 +1,284 @@
+"""The thread that makes a group's round trips: it writes outcomes and claims for the free threads."""
+
+import dataclasses
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from mainline_jobs.broker.bookmark import Bookmark
+from mainline_jobs.broker.claim import Claim
+from mainline_jobs.broker.lookahead import Lookahead
+from mainline_jobs.broker.membership import Membership
+from mainline_jobs.errors import DatabaseError, MainlineError, SchemaError
+from mainline_jobs.maintenance import Outage
+from mainline_jobs.model import Done, Failure, Outcome
+from mainline_jobs.store import Connection, claims, workers
+from mainline_jobs.store.claims import Claimed, Report, Request
+
+if TYPE_CHECKING:
+    from mainline_jobs.broker.consumer import Consumer
+
+logger = logging.getLogger("mainline_jobs.worker")
+
+# After a notification, look again this soon and then ever more slowly: senders leave some out.
+FIRST_LOOK = 0.005
+_TIMEOUT = 10.0
+# Held while this process runs a job that has been caught in two crashes, so that a third names the culprit.
+_suspect = threading.Lock()
+
+
+class Dispatcher:
+    def __init__(self, consumer: "Consumer") -> None:
+        broker = consumer.broker
+        self._consumer = consumer
+        self.membership = Membership(broker, consumer.queue)
+        # Every claim whose outcome is not yet stored, by identity. Only this thread changes it.
+        self.held: dict[int, Claim] = {}
+        self.stopping = False
+        self.finished = threading.Event()
+        self.last_trip = perf_counter()
+        self._outbox: deque[tuple[Claim, Outcome | Done]] = deque()
+        self._sending: list[tuple[Claim, Outcome | Done]] = []
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._rung = False
+        self._bookmark = Bookmark(consumer.queue, broker.kinds)
+        self._lookahead = Lookahead()
+        self._poll = self._gap = broker.timings.poll.total_seconds()
+        self._timeout = _TIMEOUT
+        self._suspect: Claim | None = None
+        self._said_stopping = False
+        self._resending = False
+        self._singly = 0
+        self._on_entry: Callable[[], None] | None = None
+
+    def start(self, on_entry: Callable[[], None], on_exit: Callable[[], None]) -> None:
+        """`on_entry` is called once, when the group has entered and published its schedules."""
+        self._on_entry = on_entry
+        name = f"{self._consumer.queue}-dispatcher"
+        threading.Thread(target=self._run, args=[on_exit], name=name, daemon=True).start()
+
+    def wake(self) -> None:
+        """There may be new jobs."""
+        self._gap = FIRST_LOOK
+        self._ring()
+
+    def settle(self, claim: Claim, outcome: Outcome | Done) -> None:
+        claim.settled = True
+        self._outbox.append((claim, outcome))
+        if not self._rung:
+            self._ring()
+
+    def hand_back(self, claim: Claim) -> None:
+        self.settle(claim, Outcome(claim.row[0], claim.number, "returned"))
+
+    def flush(self, timeout: float) -> bool:
+        deadline = perf_counter() + timeout
+        while not self.finished.wait(0.005):
+            # With nothing held, wait for the group to leave as well.
+            if (claims := list(self.held.values())) and not any(claim.settled for claim in claims):
+                break
+            if perf_counter() > deadline:
+                return False
+        return True
+
+    def _ring(self) -> None:
+        if not self._rung:
+            self._rung = True
+            self._bell.put(None)
+
+    def _run(self, on_exit: Callable[[], None]) -> None:
+        outage = Outage(f"{self._consumer.queue} cannot claim")
+        while self.held or not self.stopping:
+            try:
+                wake_at = self._trip()
+                outage.end()
+            except Exception as error:
+                self.membership.disconnect()
+                self._resending = True
+                # A claim that outlasts its timeout would otherwise do so for ever.
+                self._timeout = min(self._timeout * 1.5, 60) if "did not answer" in str(error) else _TIMEOUT
+                time.sleep(outage.note(error))
+                continue
+            if self.held or not self.stopping:
+                with suppress(Empty):
+                    self._bell.get(timeout=max(wake_at - perf_counter(), 0))
+        self._leave()
+        on_exit()
+        self.finished.set()
+
+    def _leave(self) -> None:
+        # If this fails, the others will find the group gone, holding nothing that it ran.
+        with suppress(MainlineError):
+            if self.membership.epoch:
+                self.membership.connection = (
+                    self.membership.connection or self._consumer.broker.database.connect()
+                )
+                workers.leave(self.membership.connection, self.membership.identity)
+        self.membership.disconnect()
+
+    def _trip(self) -> float:
+        """One round trip. Returns the time by which the next is due."""
+        consumer = self._consumer
+        self._rung = False
+        connection = self.membership.connection or self._connect()
+        began = perf_counter()
+        if self.stopping or self._lookahead.hand_back_at() <= began:
+            self._hand_back_unstarted(began)
+        if self.stopping and not self._said_stopping:
+            workers.mark_stopping(connection, self.membership.identity)
+            self._said_stopping = True
+
+        outbox = self._outbox
+        self._sending += [outbox.popleft() for _ in range(len(outbox))]
+        batch = self._sending[:1] if self._singly else self._sending
+        request = self._request(batch, began)
+        try:
+            rows, report = claims.exchange(connection, request, self._timeout)
+        except DatabaseError as error:
+            if not request.outcomes or isinstance(error, SchemaError):
+                raise
+            self._isolate(error)
+            return began
+        now = self.last_trip = perf_counter()
+        self._timeout = _TIMEOUT
+
+        self._forget(batch, report)
+        if rows:
+            self._deliver(rows, report, now)
+        self._bookmark.advance(rows, report, now)
+        if consumer.own_threads == consumer.budget and consumer.declared.fleet_limit is None and self.held:
+            self._lookahead.measure(request.done, now - began, now)
+        else:
+            self._lookahead.size = 0
+        if not report["member"]:
+            logger.warning(
+                "%s was taken for dead, and its jobs were rescued. It joins again.", consumer.queue
+            )
+            self.membership.disconnect()
+            return now
+        return now if self._sending else self._next_trip(request, len(rows), report, now)
+
+    def _connect(self) -> Connection:
+        consumer = self._consumer
+        held = [(claim.row[0], claim.number) for claim in self.held.values()]
+        connection = self.membership.connect(consumer.budget, held)
+        self._said_stopping = False
+        # Before the first claim, so that an operator's lower budget is never passed.
+        orders = workers.beat(
+            connection,
+            self.membership.identity,
+            other_session=None,
+            budget=consumer.budget,
+            stuck=0,
+            stopping=False,
+        )
+        consumer.obey(orders["budget"], orders["cancelled"])
+        if self._on_entry is not None:
+            self._on_entry()
+            self._on_entry = None
+        return connection
+
+    def _request(self, batch: list[tuple[Claim, Outcome | Done]], now: float) -> Request:
+        consumer = self._consumer
+        spare = 0 if self.stopping else consumer.budget - len(self.held) + len(batch)
+        free = max(spare, 0)
+        ahead = (
+            0
+            if self.stopping or consumer.own_threads != consumer.budget
+            else self._lookahead.room(free - spare)
+        )
+        done = [outcome for _, outcome in batch if isinstance(outcome, tuple)]
+        return Request(
+            self.membership.id,
+            self.membership.epoch,
+            consumer.queue,
+            self._bookmark.lanes(now) if free or ahead else (),
+            free,
+            ahead,
+            consumer.declared.fleet_limit,
+            suspect_ok=not _suspect.locked(),
+            done=done,
+            outcomes=[o for _, o in batch if isinstance(o, Outcome)] if len(done) < len(batch) else (),
+        )
+
+    def _isolate(self, error: DatabaseError) -> None:
+        """The database refuses something in these outcomes. Find it, so that it cannot wedge the group."""
+        if len(self._sending) > 1 and not self._singly:
+            self._singly = len(self._sending)
+            return
+        claim, outcome = self._sending[0]
+        assert isinstance(outcome, Outcome)
+        if (plainer := _plainer(outcome, error)) == outcome:
+            raise error
+        logger.error("The outcome of %s cannot be stored as it is: %s", claim, error)
+        self._sending[0] = (claim, plainer)
+
+    def _forget(self, batch: list[tuple[Claim, Outcome | Done]], report: Report) -> None:
+        for claim, _ in batch:
+            self.held.pop(id(claim), None)
+            claim.job = None  # It refers back, and a cycle would leave every job to the garbage collector.
+        if self._suspect is not None and id(self._suspect) not in self.held:
+            self._suspect = None
+            _suspect.release()
+            self._ring()
+        for job in report["dropped"]:
+            doubt = ", unless it was already stored before the reconnect" if self._resending else ""
+            logger.warning("Dropped the late outcome of job %s%s: its claim no longer owns it.", job, doubt)
+        self._sending = self._sending[len(batch) :]
+        self._singly = max(self._singly - 1, 0)
+        self._resending = False
+
+    def _deliver(self, rows: list[Claimed], report: Report, now: float) -> None:
+        consumer = self._consumer
+        number, clock = report["claim"], now - report["now"]
+        last = None
+        for row in rows:
+            claim = Claim(consumer, row, number, clock)
+            self.held[id(claim)] = claim
+            if self.stopping or (row[7] and not _suspect.acquire(blocking=False)):
+                self.hand_back(claim)
+                continue
+            if row[7]:
+                self._suspect = claim
+            consumer.ready.put(last := claim)
+        if last is not None and len(self.held) > consumer.budget:
+            self._lookahead.note(last, now)
+
+    def _hand_back_unstarted(self, now: float) -> None:
+        self._lookahead.rest(now)
+        with suppress(Empty):
+            while claim := self._consumer.ready.get_nowait():
+                self.hand_back(claim)
+
+    def _next_trip(self, request: Request, claimed: int, report: Report, now: float) -> float:
+        # Behind a pooler no notification comes.
+        poll = self._poll if self.membership.session else self._poll / 2
+        due = min(now + min(self._gap, poll), self._lookahead.hand_back_at())
+        self._gap = min(self._gap * 4, poll)
+        if report["again"] is not None:
+            due = min(due, now + max(report["again"], 0.001))
+        if report["scan_seconds"] is not None and claimed < request.free + request.ahead:
+            due = min(due, self._bookmark.look_back_at())
+        elif claimed and self._lookahead.room(len(self.held) - self._consumer.budget):
+            due = now
+        return due
+
+
+def _plainer(outcome: Outcome, error: DatabaseError) -> Outcome:
+    """The same outcome in ASCII, for a database in another encoding; failing that, dead with the reason."""
+    if outcome.failure is not None:
+        texts = (
+            text.encode("ascii", "backslashreplace").decode() for text in dataclasses.astuple(outcome.failure)
+        )
+        if (failure := Failure(*texts)) != outcome.failure:
+            return dataclasses.replace(outcome, failure=failure)
+    if not (outcome.message or outcome.result or outcome.followers or outcome.barrier):
+        return outcome  # Nothing in it could be to blame.
+    failure = Failure("DatabaseError", f"Its outcome ({outcome.ending}) could not be stored: {error!s:.500}")
+    return Outcome(outcome.id, outcome.claim, "dead", outcome.started, outcome.ended, failure=failure)

@@ -1,0 +1,156 @@
+"""Messages and results as text for a json column, within the limits, and back exactly as encoded."""
+
+import base64
+import json
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NoReturn
+
+import dramatiq
+from dramatiq import JSONEncoder, get_encoder
+
+from mainline_jobs.errors import MessageError
+from mainline_jobs.model import MAX_BYTES, MAX_DEPTH, MAX_ERROR_BYTES, Failure
+
+# What is not JSON (a NaN, or another encoder's bytes) is stored inside this.
+_WRAPPED = '{"base64":"'
+_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_loads = json.JSONDecoder().decode
+
+
+class _TooDeep(Exception):
+    pass
+
+
+def encode_message(message: dramatiq.Message[Any], names: Sequence[str] = ()) -> str:
+    """`names` are the actor's positional parameters, for the error."""
+    try:
+        # Weighed first, so that a huge argument is refused without being copied.
+        size = _weigh(message.args, 0, {}) if message.args else 0
+        if message.kwargs or message.options:
+            size += _weigh(message.kwargs, 0, {}) + _weigh(message.options, 0, {})
+        if size <= MAX_BYTES and _fits(text := encode(vars(message))):
+            return text
+    except Exception:
+        pass
+    _explain(f"{message.actor_name!r} cannot be sent", _parts(message, names))
+
+
+def encode_result(kind: str, result: object) -> str:
+    try:
+        if _weigh(result, 1, {}) <= MAX_BYTES and _fits(text := encode(result)):
+            return text
+    except Exception:
+        pass
+    _explain(f"{kind!r} ran, but cannot finish", [("its result", result)])
+
+
+def encode(value: Any) -> str:
+    encoder = get_encoder()
+    if type(encoder) is JSONEncoder:
+        try:
+            if not (text := _dumps(value)).startswith(_WRAPPED):
+                return text
+        except ValueError:
+            pass
+    data = encoder.encode(value)
+    try:
+        json.loads(text := data.decode(), parse_constant=_not_json)
+        if not text.startswith(_WRAPPED):
+            return text
+    except ValueError:
+        pass
+    return f'{_WRAPPED}{base64.b64encode(data).decode()}"}}'
+
+
+def decode(text: str) -> Any:
+    encoder = get_encoder()
+    if text.startswith(_WRAPPED):
+        return encoder.decode(base64.b64decode(text[len(_WRAPPED) : -2]))
+    return _loads(text) if type(encoder) is JSONEncoder else encoder.decode(text.encode())
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+def _fits(text: str) -> bool:
+    size = len(text) if text.isascii() else len(text.encode())
+    return size <= MAX_BYTES or (text.startswith(_WRAPPED) and size * 3 // 4 <= MAX_BYTES)
+
+
+def _weigh(value: Any, depth: int, large: dict[int, int]) -> int:
+    """The fewest bytes that a value can encode to, counted only until the limit is passed."""
+    if isinstance(value, (str, bytes)):
+        return len(value)
+    if not isinstance(value, (dict, list, tuple)):
+        return len(repr(value)) if type(value) in (int, float) else 1
+    if depth > MAX_DEPTH:
+        raise _TooDeep
+    if id(value) in large:  # One list held many times over is small in memory, but not when encoded.
+        return large[id(value)]
+    size = len(value) + 1
+    for item in chain(value, value.values()) if isinstance(value, dict) else value:
+        if size > MAX_BYTES or len(value) > MAX_BYTES // 2:
+            return MAX_BYTES + 1
+        size += _weigh(item, depth + 1, large)
+    if size > 1000:
+        large[id(value)] = size
+    return size
+
+
+def _parts(message: dramatiq.Message[Any], names: Sequence[str]) -> Iterator[tuple[str, object]]:
+    for n, value in enumerate(message.args):
+        yield f"argument {n + 1}" + (f" ({names[n]!r})" if n < len(names) else ""), value
+    for name, value in message.kwargs.items():
+        yield f"argument {name!r}", value
+    for name, value in message.options.items():
+        yield f"option {name!r}", value
+
+
+def _explain(what: str, parts: Iterable[tuple[str, object]]) -> NoReturn:
+    """Find the part that is to blame."""
+    sizes: dict[str, int] = {}
+    for name, value in parts:
+        try:
+            size = _weigh(value, 1, {})
+            sizes[name] = size if size > MAX_BYTES else len(encode(value))
+        except _TooDeep:
+            raise MessageError(
+                f"{what}: {name} is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
+            ) from None
+        except Exception as error:
+            raise MessageError(
+                f"{what}: {name} cannot be encoded ({str(error)[:200]}). Pass plain data, such as an id."
+            ) from None
+        if sum(sizes.values()) > MAX_BYTES:
+            break
+    raise MessageError(
+        f"{what}: {max(sizes, key=sizes.__getitem__)} takes it past {MAX_BYTES // 2**20} MiB. "
+        "Store the data elsewhere and pass a reference to it."
+    )
+
+
+def describe(error: BaseException) -> Failure:
+    """An error as text that the database can store, whatever it holds."""
+    try:
+        text = str(error)
+    except BaseException:
+        text = "(its __str__ failed)"
+    try:
+        frames = "".join(cut(line, 2000) for line in traceback.format_exception(error, limit=-30))
+    except BaseException:
+        frames = ""
+    return Failure(cut(type(error).__name__, 200), cut(text, 3800), cut(frames, MAX_ERROR_BYTES - 4000))
+
+
+def cut(text: str, size: int) -> str:
+    """At most `size` bytes, from the two ends, with NUL and lone surrogates spelt out."""
+    if len(text) > 2 * size:
+        text = text[:size] + text[-size:]
+    data = text.replace("\0", "\\x00").encode(errors="backslashreplace")
+    if len(data) > size:
+        half = size // 2 - 4
+        data = data[:half] + b" [...] " + data[-half:]
+    return data.decode(errors="ignore")

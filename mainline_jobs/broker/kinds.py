@@ -1,0 +1,70 @@
+"""What the broker knows about a declared actor, checked once at import."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import dramatiq
+
+from mainline_jobs.broker.options import check_priority, rate_limit_of, shared_options
+from mainline_jobs.errors import MessageError, OptionError, nearest
+from mainline_jobs.schedules import schedule_of
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Kind:
+    def __init__(self, actor: dramatiq.Actor[Any, Any]) -> None:
+        self.actor = actor
+        self.name = actor.actor_name
+        try:
+            actor.options.update(shared_options(actor.options))
+            self.priority = check_priority(actor.priority)
+            self.rate_limit = rate_limit_of(actor.options)
+        except OptionError as error:
+            raise OptionError(f"actor {self.name!r}: {error}") from None
+        self.rate = self.rate_limit and (self.rate_limit[0], self.rate_limit[1].total_seconds())
+        self.schedule = schedule_of(self.name, actor.options)
+        self._signature = _signature(actor)
+        parameters = self._signature.parameters.values() if self._signature else ()
+        self.positional = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
+        self._fitting: set[object] = set()
+        if self.schedule:
+            try:
+                self.check_arguments((), {})
+            except MessageError:
+                raise OptionError(
+                    f"actor {self.name!r} is scheduled, so it must run without arguments. "
+                    "Give them defaults; the tick is current_job().scheduled_at."
+                ) from None
+
+    def check_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        shape = (len(args), *kwargs) if kwargs else len(args)
+        if shape in self._fitting or self._signature is None:
+            return
+        parameters = self._signature.parameters
+        try:
+            self._signature.bind_partial(
+                *args, **kwargs
+            )  # A misspelt name before the one that it leaves out.
+            self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            hints = "".join(nearest(name, parameters) for name in kwargs if name not in parameters)
+            raise MessageError(
+                f"{self.name!r} cannot be sent: {error}. It takes ({', '.join(parameters)}).{hints}"
+            ) from None
+        if len(self._fitting) < 100:
+            self._fitting.add(shape)
+
+
+def _signature(actor: dramatiq.Actor[Any, Any]) -> inspect.Signature | None:
+    if type(actor).__call__ is not dramatiq.Actor.__call__:
+        return None  # The subclass decides what reaches the function.
+    fn: Callable[..., object] = actor.fn
+    if getattr(fn, "__globals__", {}).get("__name__") == "dramatiq.asyncio":
+        fn = fn.__wrapped__  # type: ignore[attr-defined]
+    try:
+        # Not through the app's decorators, which may supply arguments of their own.
+        return inspect.signature(fn, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return None

@@ -1,0 +1,49 @@
+"""Claiming ahead of free threads, which only pays while jobs are shorter than a round trip."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from mainline_jobs.broker.claim import Claim
+from mainline_jobs.model import Done
+
+MOST = 384
+# Claim about this much work ahead, in seconds, and hand back what has not started after the second.
+WORK = 0.012
+PATIENCE = 0.035
+# After a hand-back, so that a mix of short and long jobs is not claimed and returned over and over.
+REST = 0.5
+
+
+class Lookahead:
+    def __init__(self) -> None:
+        self.size = 0
+        self._round_trip = float("inf")
+        self._resting_until = 0.0
+        self._batches: deque[tuple[float, Claim]] = deque()
+
+    def room(self, waiting: int) -> int:
+        """Half at a time, so that the database claims one half while the threads run the other."""
+        return max(0, min(self.size // 2, self.size - waiting))
+
+    def measure(self, done: Sequence[Done], round_trip: float, now: float) -> None:
+        # The least of late: a large batch makes its own round trip long.
+        self._round_trip = min(round_trip, self._round_trip * 1.01)
+        if done and now >= self._resting_until:
+            sample = sorted([ended - started for _, _, started, ended in done[:: len(done) // 16 + 1]])
+            typical = max(sample[len(sample) // 2], 1e-6)
+            short = typical < self._round_trip
+            self.size = min(max(self.size * 2, 8), MOST, int(WORK / typical)) if short else 0
+
+    def note(self, last: Claim, now: float) -> None:
+        """Record a batch by its last job, since jobs start in order."""
+        self._batches.append((now + PATIENCE, last))
+
+    def hand_back_at(self) -> float:
+        while self._batches and (self._batches[0][1].started or self._batches[0][1].settled):
+            self._batches.popleft()
+        return self._batches[0][0] if self._batches else float("inf")
+
+    def rest(self, now: float) -> None:
+        self.size = 0
+        self._resting_until = now + REST
+        self._batches.clear()

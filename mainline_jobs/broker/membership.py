@@ -1,0 +1,61 @@
+"""A group's place among the workers: its claim connection, and what it publishes when it connects."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from mainline_jobs.store import Connection, catalog, workers
+from mainline_jobs.store.catalog import PublishedRoute
+
+if TYPE_CHECKING:
+    from mainline_jobs.broker.broker import Broker
+
+
+def publish_registry(broker: "Broker", connection: Connection, *, overwrite: bool = True) -> None:
+    routes = []
+    for name, route in sorted(broker.registry.routes.items()):
+        kind = broker.kinds.get(name)
+        rate = (kind and kind.rate_limit) or (None, None)
+        routes.append(PublishedRoute(name, route.queue, kind.priority if kind else 0, *rate))
+    catalog.publish(connection, broker.registry.queues.values(), routes, overwrite=overwrite)
+
+
+def publish_schedules(
+    broker: "Broker", connection: Connection, queue: str, *, overwrite: bool = True
+) -> None:
+    now = catalog.now(connection)
+    schedules = {
+        name: (kind.schedule.spec, kind.schedule.after(now))
+        for name, kind in broker.kinds.items()
+        if kind.schedule and kind.actor.queue_name == queue
+    }
+    catalog.publish_schedules(connection, queue, schedules, overwrite=overwrite)
+
+
+class Membership:
+    def __init__(self, broker: "Broker", queue: str) -> None:
+        self._broker = broker
+        self._published = False
+        self.identity = workers.Identity(queue, broker.metrics_address)
+        self.id = self.identity.id
+        self.epoch = 0
+        self.connection: Connection | None = None
+        self.session: int | None = None
+
+    def connect(self, budget: int, held: Iterable[tuple[str, int]]) -> Connection:
+        """Connect and enter. A claim that is not in `held` was lost with its reply, and goes back."""
+        broker = self._broker
+        self.connection = connection = broker.database.connect()
+        routes = {name: kind.actor.queue_name for name, kind in broker.kinds.items()}
+        self.session = connection.session
+        self.epoch = workers.enter(
+            connection, self.identity, epoch=self.epoch, budget=budget, routes=routes, held=held
+        )
+        publish_registry(broker, connection, overwrite=not self._published)
+        publish_schedules(broker, connection, self.identity.queue, overwrite=not self._published)
+        self._published = True
+        return connection
+
+    def disconnect(self) -> None:
+        if self.connection is not None:
+            self.connection.close()
+            self.connection = None

@@ -1,0 +1,155 @@
+"""Checking actor and send options, and turning them into plain data."""
+
+import math
+import uuid
+from collections.abc import Collection, Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import dramatiq
+
+from mainline_jobs.errors import OptionError, nearest
+from mainline_jobs.model import MAX_KEY_BYTES
+
+ACTOR_ONLY = frozenset({"cron", "timezone", "every", "catch_up", "rate_limit"})
+SEND_ONLY = frozenset({"queue", "run_at", "priority", "unique_key", "concurrency_key", "after", "delay"})
+
+_MILLISECONDS = ("delay", "min_backoff", "max_backoff", "time_limit", "max_age", "result_ttl")
+CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
+# Dramatiq's own middleware writes these into messages.
+_INTERNAL = frozenset(
+    {
+        "eta",
+        "retries",
+        "traceback",
+        "requeue_timestamp",
+        "group_completion_uuid",
+        "group_completion_callbacks",
+    }
+)
+# What other job systems call our options.
+_ALIASES = {"queue_name": "queue", "countdown": "delay", "depends_on": "after", "scheduled_at": "run_at"}
+_LONGEST = timedelta(days=36_500) / timedelta(milliseconds=1)
+
+
+def milliseconds(name: str, value: object) -> float:
+    if isinstance(value, timedelta):
+        value = value / timedelta(milliseconds=1)
+        value = int(value) if value.is_integer() else value
+    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value):
+        raise OptionError(f"{name} is a timedelta or a number of milliseconds, not {value!r}.")
+    if name in ("delay", "result_ttl") and value > _LONGEST:
+        raise OptionError(f"{name} is more than 100 years. Mind that a number is in milliseconds.")
+    if value < 0 and name != "delay":
+        raise OptionError(f"{name} cannot be negative.")
+    return max(value, 0)
+
+
+def check_priority(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not -(2**31) < value < 2**31:
+        raise OptionError(f"priority is a whole number within ±2**31, lower first, not {value!r}.")
+    return int(value)
+
+
+def rate_limit_of(options: Mapping[str, Any]) -> tuple[int, timedelta] | None:
+    match options.get("rate_limit"):
+        case None:
+            return None
+        case (int(count), timedelta() as period) if 1 <= count < 2**31 and period > timedelta(0):
+            return int(count), period
+        case other:
+            raise OptionError(
+                f"rate_limit is a count and a period, such as (100, timedelta(minutes=1)), not {other!r}."
+            )
+
+
+def shared_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Dramatiq's options, which both actors and sends take, in the form that its middleware reads."""
+    plain = dict(options)
+    for name in _MILLISECONDS:
+        if plain.get(name) is not None:
+            plain[name] = milliseconds(name, plain[name])
+    for name in CALLBACKS:
+        if isinstance(plain.get(name), dramatiq.Actor):
+            plain[name] = plain[name].actor_name
+    retries = plain.get("max_retries")
+    if retries is not None and (not isinstance(retries, int | float) or retries < 0):
+        raise OptionError(f"max_retries is a number of at least 0, or None for no end, not {retries!r}.")
+    return plain
+
+
+def refuse_misspelt(options: Iterable[str], known: Collection[str]) -> None:
+    """Middleware may read any option from a message, so only a near miss of a known name is an error."""
+    for name in options:
+        if name in ACTOR_ONLY and name != "timezone":
+            raise OptionError(f"{name} is an option of the actor, not of a send. Move it to the decorator.")
+        if name not in SEND_ONLY and name not in known and name not in _INTERNAL:
+            hint = nearest(_ALIASES.get(name, name), {*known, *SEND_ONLY} - ACTOR_ONLY, cutoff=0.8)
+            if hint:
+                raise OptionError(f"there is no send option {name!r}.{hint}")
+
+
+def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check a message's options and make them encodable. Options that have been through this pass again."""
+    plain = shared_options(options)
+    if plain.get("priority") is not None:
+        plain["priority"] = check_priority(plain["priority"])
+    if plain.get("run_at") is not None:
+        plain["run_at"] = _run_at(plain["run_at"])
+    for name in ("unique_key", "concurrency_key"):
+        if plain.get(name) is not None:
+            plain[name] = _key(name, plain[name])
+    if (after := plain.get("after")) is not None:
+        several = isinstance(after, Iterable) and not isinstance(after, str)
+        plain["after"] = [parent for item in (after if several else [after]) for parent in _parents(item)]
+    return plain
+
+
+def job_id(value: object) -> str:
+    """A job's id in its canonical form, from a message or an id."""
+    try:
+        return str(uuid.UUID(str(getattr(value, "message_id", value)).strip()))
+    except ValueError:
+        raise OptionError(
+            f"{str(value)[:80]!r} is not a job's id, which is its message_id: a UUID."
+        ) from None
+
+
+def _run_at(value: object) -> str:
+    try:
+        moment = datetime.fromisoformat(value) if isinstance(value, str) else value
+        if isinstance(moment, datetime) and moment.utcoffset() is not None:
+            return moment.astimezone(UTC).isoformat()
+    except (ValueError, OverflowError):
+        pass
+    fix = "For a span of time, use delay." if isinstance(value, timedelta) else "Try datetime.now(UTC) + ..."
+    raise OptionError(f"run_at is a datetime with a timezone, not {value!r}. {fix}")
+
+
+def _key(name: str, value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | uuid.UUID) or value == "":
+        raise OptionError(f"{name} is a non-empty string, an integer or a UUID, not {str(value)[:80]!r}.")
+    key = str(value)
+    if len(key) > MAX_KEY_BYTES or len(key.encode(errors="replace")) > MAX_KEY_BYTES:
+        raise OptionError(f"{name} is longer than {MAX_KEY_BYTES} bytes. Use a hash of it.")
+    if "\0" in key or key.encode(errors="replace").decode() != key:
+        raise OptionError(f"{name} holds a NUL or half a surrogate pair. Use a hash of it.")
+    return key
+
+
+def _parents(item: object) -> list[list[Any]]:
+    """Each parent as its id and, where known, when its message was made."""
+    match item:
+        case dramatiq.Message() | dramatiq.MessageProxy():
+            return [[job_id(item), item.message_timestamp]]
+        case dramatiq.pipeline():
+            return _parents(item.messages[-1])
+        case dramatiq.group():
+            return [parent for child in item.children for parent in _parents(child)]
+        case str() | uuid.UUID():
+            return [[job_id(item), None]]
+        case [str(id), int() | None as made]:
+            return [[job_id(id), made]]
+    raise OptionError(
+        f"after is a list of messages, such as those that send returns, not of {type(item).__name__}."
+    )

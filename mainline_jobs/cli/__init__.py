@@ -1,0 +1,66 @@
+"""The `mainline-jobs` command."""
+
+import importlib
+import sys
+
+import click
+
+from mainline_jobs.cli.app import app_option
+from mainline_jobs.errors import MainlineError, nearest
+from mainline_middleware import TelemetryError
+
+# Each command's module, imported on demand so that a worker loads neither the web stack nor rich.
+COMMANDS = {
+    "migrate": "setup",
+    "check": "setup",
+    "procfile": "procfile",
+    "local": "local",
+    "worker": "worker",
+    "send": "send",
+    "status": "status",
+    "list": "jobs",
+    "show": "jobs",
+    "why": "why",
+    "retry": "control",
+    "cancel": "control",
+    "discard": "control",
+    "move": "control",
+    "pause": "control",
+    "resume": "control",
+    "budget": "control",
+    "plan": "plan",
+    "doctor": "doctor",
+    "monitoring": "monitoring",
+    "web": "web",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command {cmd_name!r}.{nearest(cmd_name, COMMANDS)}")
+        module = importlib.import_module(f"mainline_jobs.cli.{COMMANDS[cmd_name]}")
+        commands = (value for value in vars(module).values() if isinstance(value, click.Command))
+        return next(command for command in commands if command.name == cmd_name)
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except (MainlineError, TelemetryError) as error:
+            click.echo(f"{type(error).__name__}: {error}", err=True)
+            sys.exit(1)
+
+
+@click.group("mainline-jobs", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="mainline-jobs")
+@app_option
+def main() -> None:
+    """Background jobs on Dramatiq and PostgreSQL, where one kind of job can never starve another.
+
+    The database is DATABASE_URL, and the app is MAINLINE_APP or --app.
+    """

@@ -1,0 +1,80 @@
+"""Finding the app's broker and the database, for every command."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+import dramatiq.broker
+
+from mainline_jobs.broker import Broker
+from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.store import Database, schema
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def app_option(command: F) -> F:
+    """`--app`, which works before the command's name or after it."""
+
+    def remember(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
+        if value:
+            ctx.meta["mainline.app"] = value
+
+    return click.option(
+        "--app",
+        metavar="MODULE",
+        expose_value=False,
+        callback=remember,
+        help="The module that sets up the broker, the routes and the actors. [default: MAINLINE_APP]",
+    )(command)
+
+
+def app_name() -> str | None:
+    given: str = click.get_current_context().meta.get("mainline.app") or os.environ.get("MAINLINE_APP", "")
+    # As people type it from a shell's completion: jobs.py, or shop/jobs.py.
+    return given.strip().removeprefix("./").removesuffix(".py").rstrip("/").replace("/", ".") or None
+
+
+def load_broker() -> Broker:
+    name = app_name()
+    if name is None:
+        raise ConfigurationError("no app is given. Pass --app MODULE, or set MAINLINE_APP.")
+    module_name, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in module_name.replace("-", "_").split(".")):
+        raise ConfigurationError(
+            f"{name!r} is not a module's name. Give it as you would import it: shop.jobs."
+        )
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # One of the app's own imports, which its traceback will show.
+        raise ConfigurationError(
+            f"there is no module {module_name!r}. Install it, or run this from the folder that holds it."
+        ) from None
+    broker = getattr(module, attribute, None) if attribute else dramatiq.broker.global_broker
+    if not isinstance(broker, Broker):
+        raise ConfigurationError(
+            f"{name!r} sets up no Mainline Jobs broker. Call dramatiq.set_broker(Broker()) before its actors."
+        )
+    return broker
+
+
+def find_database() -> Database:
+    """The database, without importing the app if DATABASE_URL names one and --app was not typed."""
+    typed = "mainline.app" in click.get_current_context().meta
+    if typed or (app_name() and not os.environ.get("DATABASE_URL", "").strip()):
+        return load_broker().database
+    return Database()
+
+
+def open_database() -> Database:
+    """The database, once it is known to have this release's schema."""
+    database = find_database()
+    database.retrying(schema.check)
+    return database

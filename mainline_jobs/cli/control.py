@@ -1,0 +1,102 @@
+"""The commands that change a running system."""
+
+from collections.abc import Callable
+
+import click
+
+from mainline_jobs.broker import Control
+from mainline_jobs.cli.app import F, app_option, open_database
+
+
+def _choosing_jobs(command: F) -> F:
+    for decorate in (
+        app_option,
+        click.option("--state", help="Only jobs in this state."),
+        click.option("--kind", help="Only jobs of this kind."),
+        click.option("--queue", help="Only jobs in this queue."),
+        click.argument("jobs", nargs=-1, metavar="[JOB]..."),
+    ):
+        command = decorate(command)
+    return command
+
+
+def _change(
+    verb: str, applies_to: str, change: Callable[..., int], jobs: tuple[str, ...], **chosen: object
+) -> None:
+    count = change(*jobs, **chosen)
+    click.echo(f"{verb} {count:,} job{'' if count == 1 else 's'}.")
+    if count < len(set(jobs)):
+        raise click.ClickException(
+            f"Of the jobs named, {len(set(jobs)) - count} did not match a job that is {applies_to}."
+        )
+
+
+@click.command()
+@_choosing_jobs
+def retry(jobs: tuple[str, ...], **chosen: str | None) -> None:
+    """Give dead or cancelled jobs another attempt, or run scheduled ones now."""
+    _change(
+        "Retried", "dead, cancelled, scheduled or retrying", Control(open_database()).retry, jobs, **chosen
+    )
+
+
+@click.command()
+@_choosing_jobs
+def cancel(jobs: tuple[str, ...], **chosen: str | None) -> None:
+    """Cancel waiting jobs, and interrupt running ones."""
+    _change("Cancelled", "waiting or running", Control(open_database()).cancel, jobs, **chosen)
+
+
+@click.command()
+@_choosing_jobs
+def discard(jobs: tuple[str, ...], **chosen: str | None) -> None:
+    """Delete jobs that are not running, for good."""
+    if not jobs and chosen["state"] is None:
+        raise click.UsageError("Discarding cannot be undone, so name the jobs, or say which with --state.")
+    _change("Discarded", "not running", Control(open_database()).discard, jobs, **chosen)
+
+
+@click.command()
+@_choosing_jobs
+@click.option("--to", required=True, metavar="QUEUE", help="The queue to put them in.")
+def move(jobs: tuple[str, ...], **chosen: str | None) -> None:
+    """Put waiting or dead jobs in another queue."""
+    _change("Moved", "waiting or dead in another queue", Control(open_database()).move, jobs, **chosen)
+
+
+@click.command()
+@click.argument("queue", required=False)
+@click.option("--kind", help="Pause this kind, in whichever queue.")
+@app_option
+def pause(queue: str | None, kind: str | None) -> None:
+    """Start no more jobs of QUEUE, until it is resumed."""
+    Control(open_database()).pause(queue, kind=kind)
+    click.echo(f"Paused {queue or kind}. Its running jobs will finish.")
+
+
+@click.command()
+@click.argument("queue", required=False)
+@click.option("--kind", help="Resume this kind.")
+@app_option
+def resume(queue: str | None, kind: str | None) -> None:
+    """Undo a pause."""
+    Control(open_database()).resume(queue, kind=kind)
+    click.echo(f"Resumed {queue or kind}.")
+
+
+@click.command()
+@click.argument("queue")
+@click.argument("threads", type=int, required=False)
+@click.option("--reset", is_flag=True, help="Go back to the registry's budget.")
+@app_option
+def budget(queue: str, threads: int | None, reset: bool) -> None:
+    """Override QUEUE's budget in every worker, until it is reset."""
+    if reset == (threads is not None):
+        raise click.UsageError("Give either THREADS or --reset.")
+    control = Control(open_database())
+    if threads is None:
+        control.reset_budget(queue)
+        click.echo(f"{queue} has the registry's budget again.")
+    else:
+        control.set_budget(queue, threads)
+        click.echo(f"{queue} has a budget of {threads} in each worker.")

@@ -1,0 +1,50 @@
+"""`send`: one job from the command line."""
+
+import json
+import re
+from datetime import timedelta
+
+import click
+import dramatiq
+
+from mainline_jobs.cli.app import app_option, load_broker
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("kind")
+@click.argument("arguments", nargs=-1)
+@app_option
+@click.option("--queue", help="Pin the job to this declared queue.")
+@click.option(
+    "--delay", type=click.FloatRange(0, 3e9), metavar="S", help="Seconds to wait before it may run."
+)
+@click.option("--run-at", metavar="TIME", help="When it may run, with a timezone: 2030-01-31T02:00Z.")
+@click.option("--priority", type=int, help="Lower runs first.")
+@click.option("--unique-key", metavar="KEY")
+@click.option("--concurrency-key", metavar="KEY")
+def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: object) -> None:
+    """Send a job of KIND, and print its id.
+
+    Each argument is VALUE or NAME=VALUE. A value is read as JSON if it is JSON, and as text if not.
+    """
+    broker = load_broker()
+    args, kwargs = [], {}
+    for argument in arguments:
+        if re.match(r"--[a-z]", argument):  # Let through only so that a negative number is an argument.
+            known = [name for parameter in send.params for name in parameter.opts]
+            raise click.NoSuchOption(argument.partition("=")[0], possibilities=known)
+        name, equals, value = argument.partition("=")
+        if equals and name.isidentifier():
+            kwargs[name] = _value(value)
+        else:
+            args.append(_value(argument))
+    given = {name: value for name, value in options.items() if value is not None}
+    message: dramatiq.Message[object] = dramatiq.Message("", kind, tuple(args), kwargs, given)
+    click.echo(broker.enqueue(message, delay=None if delay is None else timedelta(seconds=delay)).message_id)
+
+
+def _value(text: str) -> object:
+    try:
+        return json.loads(text, parse_constant=str)
+    except ValueError:
+        return text

@@ -1,0 +1,43 @@
+"""`migrate` and `check`: what a deploy runs before it starts workers."""
+
+import click
+
+from mainline_jobs.broker.broker import describe_strays
+from mainline_jobs.cli.app import app_name, app_option, load_broker
+from mainline_jobs.store import Database, catalog, schema
+
+
+@click.command()
+@app_option
+def migrate() -> None:
+    """Build or upgrade the schema, also from dramatiq-pg's.
+
+    With an app, jobs that dramatiq-pg producers left in undeclared queues go to their routes at once.
+    Without one, they do when the first worker starts.
+    """
+    broker = load_broker() if app_name() else None
+    database = broker.database if broker else Database()
+    before = schema.migrate(database)
+    done = "is up to date, at" if before == schema.VERSION else "is now at"
+    click.echo(f"The schema {done} version {schema.VERSION}.")
+    unrouted = (
+        database.retrying(broker.publish) if broker else describe_strays(database.retrying(catalog.strays))
+    )
+    if unrouted:
+        click.echo(unrouted)
+
+
+@click.command()
+@app_option
+def check() -> None:
+    """Check the app's routing. It needs no database."""
+    broker = load_broker()
+    registry = broker.registry
+    registry.check(broker)
+    for name, queue in registry.queues.items():
+        kinds = ", ".join(route.kind for route in registry.routes.values() if route.queue == name)
+        click.echo(f"{name:<{max(map(len, registry.queues))}}  {queue.budget:>3}  {kinds}")
+    total = sum(queue.budget for queue in registry.queues.values())
+    click.echo(
+        f"The routing is sound. Kinds: {len(registry.routes)}, queues: {len(registry.queues)}, threads: {total}."
+    )

@@ -1,0 +1,53 @@
+"""`worker`: run jobs."""
+
+import logging
+import os
+import sys
+
+import click
+from dramatiq.threading import is_gevent_active
+
+from mainline_jobs.cli.app import app_option, load_broker
+from mainline_jobs.worker.main import run
+from mainline_jobs.worker.process import GRACE, Worker
+
+
+@click.command()
+@click.argument("queues", nargs=-1, metavar="[QUEUE]...")
+@app_option
+@click.option(
+    "--metrics-port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The port for /metrics and /healthz. [default: the first free one from 9464]",
+)
+@click.option(
+    "--metrics-host",
+    default="127.0.0.1",
+    envvar="OTEL_EXPORTER_PROMETHEUS_HOST",
+    show_default=True,
+    metavar="ADDRESS",
+    help="The address that they listen on.",
+)
+@click.option("--gevent", is_flag=True, help="Run jobs as greenlets.")
+@click.option(
+    "--grace",
+    type=click.FloatRange(min=0),
+    default=GRACE,
+    show_default=True,
+    metavar="S",
+    help="Seconds that running jobs get to finish after SIGTERM.",
+)
+def worker(
+    queues: tuple[str, ...], metrics_port: int | None, metrics_host: str, gevent: bool, grace: float
+) -> None:
+    """Run a group for each QUEUE, or for every queue, each with its own budget."""
+    if gevent and not is_gevent_active():
+        # gevent must patch before anything is imported, and much has been.
+        patched = ["-m", "gevent.monkey", "--module", "mainline_jobs", *sys.argv[1:]]
+        os.execv(sys.executable, [sys.executable, *patched])
+    broker = load_broker()
+    # After the import, so that the app's own logging set-up wins.
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    broker.registry.check(broker)
+    run(Worker(broker, queues), grace=grace, metrics_port=metrics_port, metrics_host=metrics_host)

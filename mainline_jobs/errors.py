@@ -1,0 +1,44 @@
+"""Every error that Mainline Jobs raises on purpose. Commands print these without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+import dramatiq
+
+
+class MainlineError(Exception):
+    """The base of our errors. The text names the cause and the fix."""
+
+
+class RoutingError(MainlineError):
+    """The registry refused a kind, a queue or a budget."""
+
+
+class ConfigurationError(MainlineError):
+    """A setting is missing or unusable: the database URL, the app's module, a thread count."""
+
+
+class OptionError(MainlineError, ValueError):
+    """An actor or send option is misspelt or has an unusable value."""
+
+
+class MessageError(MainlineError, ValueError, TypeError):
+    """Arguments or a result cannot be stored, or do not fit the actor."""
+
+
+class DatabaseError(MainlineError):
+    """The database refused, and would refuse again."""
+
+
+class SchemaError(DatabaseError):
+    """The schema is missing, or is not the version that this release works with."""
+
+
+class DatabaseUnavailable(MainlineError, dramatiq.ConnectionFailed):
+    """The database could not be reached or did not answer. A later try may succeed."""
+
+
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that suggests the closest known name, with a leading space, or nothing."""
+    matches = difflib.get_close_matches(str(name), list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

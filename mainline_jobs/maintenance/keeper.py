@@ -1,0 +1,111 @@
+"""A group's second thread and connection: it listens, beats, ticks schedules and does the upkeep."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Sized
+from typing import Protocol
+
+from mainline_jobs.errors import DatabaseError
+from mainline_jobs.maintenance.duties import DepthReader, Pruner, Rescuer, Tidier
+from mainline_jobs.maintenance.outage import Outage
+from mainline_jobs.maintenance.scheduler import TickJob, send_due_ticks
+from mainline_jobs.model import Timings
+from mainline_jobs.store import Connection, Database, workers
+
+logger = logging.getLogger("mainline_jobs.worker")
+
+CONTROL = "dramatiq.control"
+# Connections that jobs' own sends opened are closed after this many idle seconds.
+_IDLE = 2.0
+
+
+class Group(Protocol):
+    budget: int
+
+    @property
+    def identity(self) -> workers.Identity: ...
+    @property
+    def session(self) -> int | None: ...
+    @property
+    def stopping(self) -> bool: ...
+    def stuck(self) -> Sized: ...
+    def wake(self) -> None: ...
+    def obey(self, budget: int | None, cancelled: Iterable[str]) -> None: ...
+
+
+class Keeper:
+    def __init__(self, group: Group, database: Database, timings: Timings, tick_job: TickJob) -> None:
+        self._group = group
+        self._database = database
+        self._timings = timings
+        self._tick_job = tick_job
+        self._stopped = threading.Event()
+        queue = group.identity.queue
+        self.depth = DepthReader(queue)
+        duties = (Rescuer(group.identity.id, timings), Pruner(queue, timings), Tidier(), self.depth)
+        self._due = dict.fromkeys([self._beat, *(duty.run for duty in duties)], 0.0)
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=f"{self._group.identity.queue}-keeper", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        outage = Outage(f"{self._group.identity.queue} cannot send its heartbeat")
+        while not self._stopped.is_set():
+            try:
+                with self._database.connect() as connection:
+                    self._serve(connection, outage)
+            except Exception as error:
+                self.depth.latest = ({}, None)  # No reading is better than a stale one.
+                if not self._stopped.is_set():
+                    self._stopped.wait(outage.note(error))
+
+    def _serve(self, connection: Connection, outage: Outage) -> None:
+        # Behind a pooler, notifications would reach some other client.
+        if connection.session:
+            connection.listen(f"dramatiq.{self._group.identity.queue}.enqueue", CONTROL)
+        self._group.wake()
+        self._due[self._beat] = 0.0
+        while not self._stopped.is_set():
+            duty = min(self._due, key=self._due.__getitem__)
+            if channels := connection.notifications(self._due[duty] - time.monotonic()):
+                self._group.wake()
+                if CONTROL in channels:
+                    self._due[self._beat] = min(self._due[self._beat], time.monotonic())
+            if self._due[duty] <= time.monotonic() and not self._stopped.is_set():
+                self._run_duty(duty, connection)
+                outage.end()
+
+    def _run_duty(self, duty: Callable[[Connection], float], connection: Connection) -> None:
+        # Set first, so that a duty which keeps failing cannot crowd out the heartbeat.
+        self._due[duty] = time.monotonic() + 1
+        try:
+            wait = duty(connection)
+        except DatabaseError as error:
+            logger.error("Upkeep failed, and will be tried again: %s", error)
+            wait = 5.0
+        self._due[duty] = time.monotonic() + wait
+
+    def _beat(self, connection: Connection) -> float:
+        group = self._group
+        orders = workers.beat(
+            connection,
+            group.identity,
+            other_session=group.session,
+            budget=group.budget,
+            stuck=len(group.stuck()),
+            stopping=group.stopping,
+        )
+        answered = time.monotonic()
+        group.obey(orders["budget"], orders["cancelled"])
+        self._database.close(idle_for=_IDLE)
+        # A second's margin, so that a worker which has just started does not drop a tick that another is sending.
+        watched_since = orders["now"] - (answered - connection.opened_at) - 1
+        next_tick = send_due_ticks(
+            connection, orders["schedules"], self._tick_job, orders["now"], watched_since
+        )
+        until_tick = next_tick - orders["now"] - (time.monotonic() - answered)
+        return min(self._timings.heartbeat.total_seconds(), until_tick)

@@ -1,0 +1,77 @@
+"""The values that pass between the broker and the store, and the product's limits and timings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal, NamedTuple
+
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 200
+MAX_KEY_BYTES = 1000  # With the kind, it must fit an index entry.
+MAX_ERROR_BYTES = 16_000
+
+STATES = ("scheduled", "blocked", "ready", "running", "retrying", "done", "dead", "cancelled")
+
+Ending = Literal["done", "retry", "dead", "snoozed", "cancelled", "interrupted", "returned"]
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Every interval that a worker goes by."""
+
+    poll: timedelta = timedelta(seconds=0.8)  # The longest wait between claims when no notification comes.
+    heartbeat: timedelta = timedelta(seconds=0.8)
+    stale: timedelta = timedelta(seconds=4)  # Without a heartbeat or a session, a worker is dead.
+    silent: timedelta = timedelta(seconds=90)  # Without a heartbeat, it is dead whatever its session.
+    stuck: timedelta = timedelta(seconds=3)  # This far past its time limit, a job is stuck.
+    unhealthy: timedelta = timedelta(seconds=10)  # Without a claim's round trip, /healthz fails.
+    keep: timedelta = timedelta(days=7)  # How long done and cancelled jobs are kept.
+
+
+class Terms(NamedTuple):
+    """What a send may ask for beyond running as soon as a thread is free."""
+
+    delay: float = 0.0
+    run_at: str | None = None
+    unique_key: str | None = None
+    concurrency_key: str | None = None
+    after: Sequence[tuple[str, bool]] = ()  # Each parent's id, and whether it may have been pruned.
+
+
+class NewJob(NamedTuple):
+    id: str
+    queue: str
+    kind: str
+    priority: int
+    message: str
+    terms: Terms | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    type: str
+    message: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a claim ended, with everything that must commit with it. Times are `perf_counter` values."""
+
+    id: str
+    claim: int
+    ending: Ending
+    started: float | None = None
+    ended: float | None = None
+    delay: float = 0.0
+    message: str | None = None
+    failure: Failure | None = None
+    result: str | None = None
+    result_ttl: float | None = None
+    followers: Sequence[NewJob] = ()
+    barrier: str | None = None
+    barrier_followers: Sequence[NewJob] = ()
+
+
+# The commonest outcome, as id, claim, started and ended: done, with nothing to store or send.
+Done = tuple[str, int, float, float]

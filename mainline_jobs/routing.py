@@ -1,0 +1,186 @@
+"""The central registry: which queues exist, and the one queue that each kind goes to."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from types import MappingProxyType
+
+import dramatiq
+
+from mainline_jobs.errors import RoutingError, nearest
+
+# A channel name holds 63 bytes, and a queue's channel is dramatiq.<queue>.enqueue.
+MAX_QUEUE_NAME = 46
+MAX_KIND_NAME = 200
+_QUEUE_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9._-]*")
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    budget: int
+    fleet_limit: int | None = None
+    max_wait: timedelta | None = None
+    place: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Route:
+    kind: str
+    queue: str
+    place: str = field(default="", compare=False)
+
+
+class Registry:
+    """Queues and routes, added at import time. There is no default queue."""
+
+    def __init__(self) -> None:
+        self._queues: dict[str, Queue] = {}
+        self._routes: dict[str, Route] = {}
+        self.queues: Mapping[str, Queue] = MappingProxyType(self._queues)
+        self.routes: Mapping[str, Route] = MappingProxyType(self._routes)
+        # Kept so that an app which swallows the error at import still fails the boot check.
+        self.duplicates: list[str] = []
+
+    def add_queue(
+        self, name: str, budget: int, *, fleet_limit: int | None = None, max_wait: timedelta | None = None
+    ) -> None:
+        place = _caller()
+        _check_queue_name(name, place)
+        _check_count(name, "budget", budget, place)
+        if fleet_limit is not None:
+            _check_count(name, "fleet_limit", fleet_limit, place)
+        if max_wait is not None and not (isinstance(max_wait, timedelta) and max_wait > timedelta(0)):
+            raise RoutingError(
+                f"queue {name!r} has max_wait={max_wait!r} at {place}. "
+                "Give a positive timedelta, such as timedelta(seconds=5)."
+            )
+        if first := self._queues.get(name):
+            raise self._duplicate(
+                f"queue {name!r} is declared twice",
+                f"with budget {first.budget} at {first.place}",
+                f"with budget {budget} at {place}",
+            )
+        self._queues[name] = Queue(name, budget, fleet_limit, max_wait, place)
+
+    def add_kind(self, kind: str, queue: str) -> None:
+        """Route a kind. Its queue may be declared later, by another module."""
+        place = _caller()
+        if not is_kind_name(kind):
+            raise RoutingError(
+                f"{kind!r} at {place} cannot be a kind. "
+                f"Give the actor's name: 1 to {MAX_KIND_NAME} printable characters."
+            )
+        _check_queue_name(queue, place)
+        if first := self._routes.get(kind):
+            raise self._duplicate(
+                f"kind {kind!r} is routed twice",
+                f"to {first.queue!r} at {first.place}",
+                f"to {queue!r} at {place}",
+            )
+        self._routes[kind] = Route(kind, queue, place)
+
+    def queue_for(self, kind: str) -> str:
+        try:
+            return self._routes[kind].queue
+        except KeyError:
+            hint = nearest(kind, self._routes, cutoff=0.8)
+            fix = f" Route it with registry.add_kind({kind!r}, queue=...)."
+            raise RoutingError(f"kind {kind!r} has no queue.{hint or fix}") from None
+
+    def declared(self, name: str) -> Queue:
+        try:
+            return self._queues[name]
+        except (KeyError, TypeError):
+            fix = f" Declare it with registry.add_queue({name!r}, budget=...)."
+            raise RoutingError(
+                f"queue {name!r} is not declared.{nearest(name, self._queues) or fix}"
+            ) from None
+
+    def check(self, broker: dramatiq.Broker | None = None) -> None:
+        """Raise one report of everything that is wrong between the routes and the broker's actors."""
+        if problems := self.problems(broker or dramatiq.get_broker()):
+            count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
+            lines = "\n".join("- " + problem.replace("\n", "\n  ") for problem in problems)
+            raise RoutingError(f"the routing has {count}:\n{lines}")
+
+    def problems(self, broker: dramatiq.Broker) -> list[str]:
+        found = [*self.duplicates, *self.unresolved(broker), *self.dead_routes(broker), *self.empty_queues()]
+        if not self._queues and not found:
+            found.append("no queue is declared. Declare one with registry.add_queue(name, budget=...).")
+        return found
+
+    def unresolved(self, broker: dramatiq.Broker) -> list[str]:
+        found = []
+        for kind, actor in broker.actors.items():
+            route = self._routes.get(kind)
+            if route is None:
+                hint = nearest(kind, self._routes.keys() - broker.actors.keys(), cutoff=0.8)
+                found.append(
+                    f"actor {kind!r} has no route.{hint} Add registry.add_kind({kind!r}, queue=...)."
+                )
+            elif route.queue != actor.queue_name:
+                found.append(
+                    f"actor {kind!r} says queue {actor.queue_name!r}, but is routed to {route.queue!r} at "
+                    f"{route.place}. Use mainline_jobs.actor, or queue_name=registry.queue_for({kind!r})."
+                )
+        return found + [
+            f"kind {kind!r} is routed at {route.place} to {route.queue!r}, which is not declared."
+            + (nearest(route.queue, self._queues) or " Declare it with registry.add_queue.")
+            for kind, route in self._routes.items()
+            if route.queue not in self._queues
+        ]
+
+    def dead_routes(self, broker: dramatiq.Broker) -> list[str]:
+        return [
+            f"kind {kind!r}, routed at {route.place}, has no actor. "
+            "Import the module that declares it, or remove the route."
+            for kind, route in self._routes.items()
+            if kind not in broker.actors
+        ]
+
+    def empty_queues(self) -> list[str]:
+        used = {route.queue for route in self._routes.values()}
+        return [
+            f"queue {name!r}, declared at {queue.place}, has no kind. Route a kind to it, or remove it."
+            for name, queue in self._queues.items()
+            if name not in used
+        ]
+
+    def _duplicate(self, what: str, first: str, second: str) -> RoutingError:
+        self.duplicates.append(f"{what}:\n  {first}\n  {second}\nKeep one of them.")
+        return RoutingError(self.duplicates[-1])
+
+
+def is_kind_name(kind: object) -> bool:
+    return isinstance(kind, str) and 0 < len(kind) <= MAX_KIND_NAME and kind.isprintable()
+
+
+def _check_queue_name(name: object, place: str) -> None:
+    if not isinstance(name, str) or not _QUEUE_NAME.fullmatch(name):
+        fix = "Start with a letter or '_', and go on with ASCII letters, digits, '_', '-' or '.'."
+    elif len(name) > MAX_QUEUE_NAME:
+        fix = f"Keep it to {MAX_QUEUE_NAME} characters."
+    elif name.endswith((".DQ", ".XQ")):
+        fix = "Dramatiq reserves the endings .DQ and .XQ."
+    else:
+        return
+    raise RoutingError(f"{name!r} at {place} cannot be a queue's name. {fix}")
+
+
+def _check_count(queue: str, setting: str, value: object, place: str) -> None:
+    if type(value) is not int or not 1 <= value < 2**31:
+        raise RoutingError(
+            f"queue {queue!r} has {setting}={value!r} at {place}. Give a whole number of at least 1."
+        )
+
+
+def _caller() -> str:
+    frame = sys._getframe(2)
+    return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
+
+
+registry = Registry()

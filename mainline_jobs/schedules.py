@@ -1,0 +1,110 @@
+"""When a scheduled kind ticks. Pure: the caller gives the time."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from cronsim import CronSim, CronSimError
+
+from mainline_jobs.errors import OptionError, nearest
+
+CATCH_UP = ("latest", "all", "none")
+SHORTEST = timedelta(milliseconds=100)
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_BATCH = 500
+
+
+@dataclass(frozen=True)
+class Due:
+    """What to do about a schedule now: send `ticks`, then wait for `following`."""
+
+    ticks: list[datetime]
+    following: datetime
+    passed_over: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    cron: str | None = None
+    timezone: str = "UTC"
+    every: float | None = None  # In seconds. Ticks fall on its multiples since the epoch.
+    catch_up: str = "latest"
+
+    @property
+    def spec(self) -> dict[str, object]:
+        return asdict(self)
+
+    def after(self, moment: datetime) -> datetime:
+        """The first tick later than `moment`, in UTC."""
+        if self.every is not None:
+            period = timedelta(seconds=self.every)
+            return _EPOCH + ((moment - _EPOCH) // period + 1) * period
+        assert self.cron is not None
+        # In the hour that repeats in autumn, the next time on the clock may already have passed.
+        ticks = (
+            tick.astimezone(UTC) for tick in CronSim(self.cron, moment.astimezone(ZoneInfo(self.timezone)))
+        )
+        return next(tick for tick in ticks if tick > moment)
+
+    def due(self, next_tick: datetime, now: datetime, watched_since: datetime) -> Due:
+        """Given that `next_tick` has come. A tick before `watched_since` was missed through downtime."""
+        if self.catch_up == "all":
+            ticks = [next_tick]
+            while (following := self.after(ticks[-1])) <= now and len(ticks) < _BATCH:
+                ticks.append(following)
+            return Due(ticks, following, passed_over=False)
+        latest = self._latest(next_tick, now)
+        ticks = [] if self.catch_up == "none" and latest < watched_since else [latest]
+        return Due(ticks, self.after(now), passed_over=ticks != [next_tick])
+
+    def _latest(self, first: datetime, now: datetime) -> datetime:
+        # Look back in doubling steps, so that a year of downtime costs no more than a minute of it.
+        span = SHORTEST
+        while (tick := first if now - span <= first else self.after(now - span)) > now:
+            span *= 2
+        while (following := self.after(tick)) <= now:
+            tick = following
+        return tick
+
+
+def schedule_of(kind: str, options: Mapping[str, Any]) -> Schedule | None:
+    """The schedule in an actor's options, or an error that says what is wrong with it."""
+    cron, zone, every, catch_up = (options.get(name) for name in ("cron", "timezone", "every", "catch_up"))
+
+    def refuse(problem: str) -> OptionError:
+        return OptionError(f"actor {kind!r}: {problem}")
+
+    if cron is not None and every is not None:
+        raise refuse("it has both cron and every. Keep one of them.")
+    if zone is not None and cron is None:
+        raise refuse("timezone only applies to cron. Add cron=..., or remove it.")
+    if cron is None and every is None:
+        if catch_up is not None:
+            raise refuse("catch_up only applies to a schedule. Add cron=... or every=..., or remove it.")
+        return None
+    if catch_up is not None and catch_up not in CATCH_UP:
+        raise refuse(f"catch_up is 'latest', 'all' or 'none', not {catch_up!r}.{nearest(catch_up, CATCH_UP)}")
+    if every is not None:
+        if not isinstance(every, timedelta) or every < SHORTEST:
+            raise refuse(
+                f"every is a timedelta of at least 0.1 s, such as timedelta(minutes=5), not {every!r}."
+            )
+        return Schedule(every=every.total_seconds(), catch_up=catch_up or "latest")
+
+    zone = "UTC" if zone is None else str(zone)
+    try:
+        ZoneInfo(zone)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        hint = nearest(zone, available_timezones()) or " Give an IANA name, such as 'Europe/Berlin'."
+        raise refuse(f"there is no timezone {zone!r}.{hint}") from None
+    schedule = Schedule(" ".join(str(cron).split()), zone, catch_up=catch_up or "latest")
+    try:
+        schedule.after(datetime.now(UTC))
+    except (CronSimError, StopIteration) as error:
+        raise refuse(
+            f"cron={cron!r} cannot be used: {str(error).lower() or 'it never ticks'}. "
+            "Give minute, hour, day, month and weekday, such as '0 2 * * *'."
+        ) from None
+    return schedule

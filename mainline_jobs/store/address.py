@@ -1,0 +1,53 @@
+"""A database URL, in any form that libpq takes, without ever repeating its password."""
+
+import os
+import re
+
+import psycopg2
+from psycopg2.extensions import parse_dsn
+
+from mainline_jobs.errors import ConfigurationError
+
+_EXAMPLE = "Give postgresql://user:password@host:5432/database, or libpq's key=value form."
+_ESCAPE = "In a URL, percent-encode any @ / ? # % or space in the password."
+
+
+def resolve(url: str | None) -> dict[str, str]:
+    """The connection parameters of `url`, or of DATABASE_URL."""
+    text = (os.environ.get("DATABASE_URL", "") if url is None else url).strip()
+    if not text:
+        raise ConfigurationError(
+            "no database is given. Set DATABASE_URL or pass Broker(url); "
+            "`mainline-jobs local -- COMMAND` runs a command against a private one."
+        )
+    if driver := re.match(r"postgres(?:ql)?(\+\w+)://", text):
+        raise ConfigurationError(f"the database URL names a driver. Remove {driver[1]!r} from its scheme.")
+    try:
+        parameters: dict[str, str] = parse_dsn(text)
+    except (psycopg2.ProgrammingError, ValueError) as error:
+        # libpq's message quotes the text that it stumbled on, which may be the password.
+        unknown = re.search(r'invalid URI query parameter: "(\w+)"', str(error))
+        fix = f"Remove {unknown[1]!r}, which libpq does not know." if unknown else f"{_EXAMPLE} {_ESCAPE}"
+        raise ConfigurationError(f"the database URL cannot be read. {fix}") from None
+
+    # An unescaped @ or / spills the password into these, from where libpq would put it in an error.
+    spilt = (
+        "@" in parameters.get("host", "")[1:] and not parameters["host"].startswith("/"),
+        not re.fullmatch(r"[\d,]*", parameters.get("port", "")),
+        "://" in text and "@" in parameters.get("dbname", "") and "%40" not in text.rpartition("/")[2],
+    )
+    if any(spilt):
+        raise ConfigurationError(f"the database URL's host or port cannot be read. {_ESCAPE}")
+    return parameters
+
+
+def rotations(parameters: dict[str, str]) -> list[dict[str, str]]:
+    """The parameters once for each host, with that host first.
+
+    libpq moves on from a host that refuses, but only its blocking connect moves on from a silent one.
+    """
+    lists = {key: parameters[key].split(",") for key in ("host", "hostaddr", "port") if key in parameters}
+    return [
+        parameters | {key: ",".join(items[n:] + items[:n]) for key, items in lists.items()}
+        for n in range(max(map(len, lists.values()), default=1))
+    ]

@@ -1,0 +1,107 @@
+"""A group's round trip: outcomes out, claims back."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypedDict
+
+from mainline_jobs.model import Done, Outcome
+from mainline_jobs.store.connection import Connection
+from mainline_jobs.store.sending import as_json
+
+# id, kind, priority, run_at, scheduled_at, ready_at, attempt, suspect, message. Times are epoch seconds.
+Claimed = tuple[str, str, int, float, float, float, int, bool, str]
+Position = tuple[int, float]
+START: Position = (-(2**31), float("-inf"))
+
+
+class Lane(NamedTuple):
+    """A kind to claim, from which position, and its rate limit as starts in a period of seconds."""
+
+    kind: str
+    position: Position = START
+    rate: tuple[int, float] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    worker: str
+    epoch: int
+    queue: str
+    lanes: Sequence[Lane] = ()
+    free: int = 0
+    ahead: int = 0
+    fleet_limit: int | None = None
+    suspect_ok: bool = True
+    done: Sequence[Done] = ()
+    outcomes: Sequence[Outcome] = ()
+
+
+class Report(TypedDict):
+    member: bool  # False once the group has been taken for dead. It claims nothing until it enters again.
+    claim: int
+    now: float
+    dropped: list[str]  # Outcomes whose claim no longer owned the job.
+    again: float | None  # Seconds until a held job may be ready.
+    heads: dict[str, list[float]]  # Each kind's first ready job.
+    scan_seconds: float | None  # How long those took to find.
+
+
+def exchange(connection: Connection, request: Request, timeout: float = 10.0) -> tuple[list[Claimed], Report]:
+    now = time.perf_counter()
+    done = sorted(request.done)
+    lanes = [
+        {"kind": kind, "priority": priority, "run_at": str(run_at)}
+        | ({"rate": rate[0], "period": rate[1]} if rate else {})
+        for kind, (priority, run_at), rate in request.lanes
+    ]
+    rows = connection.query(
+        "SELECT * FROM dramatiq.exchange(%s,%s,%s,%s,%s,%s,%s,%s,%s,%s,%s,%s,%s)",
+        (
+            request.worker,
+            request.epoch,
+            request.queue,
+            # Array literals: psycopg2 would adapt, and PostgreSQL parse, each item on its own.
+            "{" + ",".join([job[0] for job in done]) + "}",
+            "{" + str([job[1] for job in done])[1:-1] + "}",
+            "{" + str([int((now - job[2]) * 1e6) for job in done])[1:-1] + "}",
+            "{" + str([int((now - job[3]) * 1e6) for job in done])[1:-1] + "}",
+            outcomes_json(request.outcomes) if request.outcomes else None,
+            json.dumps(lanes),
+            request.free,
+            request.ahead,
+            request.fleet_limit,
+            request.suspect_ok,
+        ),
+        timeout,
+    )
+    report: Report = json.loads(rows.pop()[-1])
+    rows.sort(key=lambda row: row[2:4])
+    return rows, report
+
+
+def outcomes_json(outcomes: Iterable[Outcome]) -> str:
+    now = time.perf_counter()
+    return json.dumps(
+        [
+            {
+                "id": outcome.id,
+                "claim": outcome.claim,
+                "ending": outcome.ending,
+                "started_ago": outcome.started and now - outcome.started,
+                "ended_ago": outcome.ended and now - outcome.ended,
+                "delay": outcome.delay,
+                "message": outcome.message,
+                "error_type": outcome.failure and outcome.failure.type,
+                "error": outcome.failure and outcome.failure.message,
+                "traceback": outcome.failure and outcome.failure.traceback,
+                "result": outcome.result,
+                "result_ttl": outcome.result_ttl,
+                "followers": as_json(outcome.followers) or None,
+                "barrier": outcome.barrier,
+                "barrier_followers": as_json(outcome.barrier_followers),
+            }
+            for outcome in outcomes
+        ]
+    )

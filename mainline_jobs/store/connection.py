@@ -1,0 +1,168 @@
+"""One connection, on which no call can hang and every failure is one of our errors.
+
+It uses psycopg2's asynchronous mode and waits in `select.poll`, which gives each call a deadline and
+yields to other greenlets under gevent. Statements commit as they end.
+"""
+
+import re
+import select
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import psycopg2
+from psycopg2 import extensions
+
+from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, MainlineError, SchemaError
+from mainline_jobs.store import address
+
+Parameters = Sequence[object] | Mapping[str, object] | None
+Row = tuple[Any, ...]
+
+_DEFAULTS = {
+    "fallback_application_name": "mainline-jobs",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+}
+# Lost connections, shutdowns, deadlocks, lock timeouts, no free slot, and a primary that became a standby.
+_PASSING = ("08", "57", "40", "55P03", "53300", "25006")
+_MISSING = ("3F000", "42P01", "42883", "42703", "42704")
+# libpq gives no SQLSTATE for a failed connect.
+_REFUSED = re.compile(
+    r"authentication failed|no password supplied|pg_hba\.conf|does not exist|permission denied"
+    r"|not permitted to log in|no such (database|user)|invalid .*value|definition of service"
+    r"|certificate|does not support SSL|could not match",
+    re.IGNORECASE,
+)
+
+
+def translate(error: psycopg2.Error) -> MainlineError:
+    # Only the first line: the details quote the statement, and with it a job's arguments.
+    text = error.diag.message_primary or " ".join(str(error).split())
+    code = error.pgcode
+    if code is None:
+        passing = isinstance(error, psycopg2.OperationalError | psycopg2.InterfaceError)
+        passing = (passing or type(error) is psycopg2.DatabaseError) and not _REFUSED.search(text)
+    elif code in _MISSING and "dramatiq" in text:
+        return SchemaError(f"the schema is missing or out of date ({text}). Run `mainline-jobs migrate`.")
+    else:
+        passing = code.startswith(_PASSING)
+    if passing:
+        return DatabaseUnavailable(f"the database is unavailable: {text}")
+    return DatabaseError(f"the database refused: {text}")
+
+
+def cooperate_with_gevent() -> None:
+    """Make the app's own psycopg2 connections yield to other greenlets while they wait."""
+    extensions.set_wait_callback(lambda connection: _finish(connection, None))
+
+
+def _finish(connection: extensions.connection, timeout: float | None) -> None:
+    while (state := connection.poll()) != extensions.POLL_OK:
+        events = select.POLLIN if state == extensions.POLL_READ else select.POLLOUT
+        if not _ready(connection, events, timeout):
+            raise DatabaseUnavailable(f"the database did not answer within {timeout:.0f} s")
+
+
+def _ready(connection: extensions.connection, events: int, timeout: float | None) -> bool:
+    waiter = select.poll()
+    waiter.register(connection.fileno(), events)
+    # The second look is for a process that was held up while the answer came in.
+    return bool(waiter.poll(None if timeout is None else max(timeout, 0) * 1000) or waiter.poll(0))
+
+
+class Connection:
+    def __init__(self, parameters: dict[str, str], timeout: float = 3.0) -> None:
+        self.opened_at = self.used_at = time.monotonic()
+        self._prefix = ""
+        hosts = address.rotations(parameters)
+        for candidate in hosts:
+            try:
+                self._open(candidate, timeout)
+                return
+            except DatabaseUnavailable:
+                if candidate is hosts[-1]:
+                    raise
+
+    def _open(self, parameters: dict[str, str], timeout: float) -> None:
+        dsn = extensions.make_dsn(None, **(_DEFAULTS | parameters | {"client_encoding": "UTF8"}))
+        try:
+            self._raw = psycopg2.connect(dsn, async_=True)
+        except psycopg2.Error as error:
+            raise translate(error) from None
+        self._cursor: Any = None
+        self._wait(timeout)
+        self._cursor = self._raw.cursor()
+        [(backend, isolation)] = self.query(
+            "SELECT pg_backend_pid(), current_setting('default_transaction_isolation')", timeout=timeout
+        )
+        # A pooler makes up the pid in its handshake. Behind one, sessions are shared and prove nothing.
+        self.session: int | None = backend if backend == self._raw.info.backend_pid else None
+        if isolation != "read committed":
+            # Our functions take a lock and then expect to see what its last holder committed.
+            self._prefix = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+
+    @property
+    def reusable(self) -> bool:
+        """Whether it is open, with no statement or transaction under way."""
+        return (
+            not self._raw.closed and self._raw.get_transaction_status() == extensions.TRANSACTION_STATUS_IDLE
+        )
+
+    def query(self, sql: str, parameters: Parameters = None, timeout: float | None = 10.0) -> list[Row]:
+        """Run a statement. `timeout` is the longest silence to put up with."""
+        self.begin_query(sql, parameters)
+        return self.end_query(timeout)
+
+    def query_alone(self, sql: str) -> None:
+        """Run a statement that cannot be part of a transaction."""
+        self._execute(sql, None)
+        self._wait(None)
+
+    def begin_query(self, sql: str, parameters: Parameters = None) -> None:
+        self._execute(self._prefix + sql, parameters)
+
+    def _execute(self, sql: str, parameters: Parameters) -> None:
+        try:
+            self._cursor.execute(sql, parameters)
+        except psycopg2.Error as error:
+            self.close()
+            raise translate(error) from None
+
+    def end_query(self, timeout: float | None = 10.0) -> list[Row]:
+        self._wait(timeout)
+        return self._cursor.fetchall() if self._cursor.description else []  # type: ignore[no-any-return]
+
+    def listen(self, *channels: str) -> None:
+        self.query("; ".join(f"LISTEN {extensions.quote_ident(name, self._raw)}" for name in channels))
+
+    def notifications(self, timeout: float) -> set[str]:
+        """The channels that have been notified, waiting up to `timeout` for the first."""
+        if not self._raw.notifies and _ready(self._raw, select.POLLIN, timeout):
+            self._wait(timeout)
+        channels = {notification.channel for notification in self._raw.notifies}
+        self._raw.notifies.clear()
+        return channels
+
+    def _wait(self, timeout: float | None) -> None:
+        try:
+            _finish(self._raw, timeout)
+        except psycopg2.Error as error:
+            ours = translate(error)
+            if error.pgcode is None or isinstance(ours, DatabaseUnavailable):
+                self.close()
+            raise ours from None
+        except BaseException:
+            # A timeout or an interrupt leaves a statement under way, whose answer the next would read.
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._raw.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

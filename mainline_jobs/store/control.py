@@ -1,0 +1,104 @@
+"""Operators' changes to queues, kinds and jobs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mainline_jobs.store.database import Database
+
+Action = Literal["cancel", "retry", "discard", "move"]
+Scope = Literal["queue", "kind"]
+
+# Small enough that a worker never waits long for a row that an operator's change has locked.
+BATCH = 1000
+_ANNOUNCE = "; SELECT pg_notify('dramatiq.control', '')"
+
+
+@dataclass(frozen=True)
+class Filter:
+    ids: Sequence[str] | None = None
+    queue: str | None = None
+    kind: str | None = None
+    state: str | None = None
+
+
+def change(database: Database, action: Action, jobs: Filter, to_queue: str | None = None) -> int:
+    call = f"SELECT dramatiq.{action}(%s::uuid[]{', %s' if action == 'move' else ''})"
+    extra = [to_queue] if action == "move" else []
+    return sum(database.query(call, [ids, *extra])[0][0] for ids in _matching(database, jobs))
+
+
+def _matching(database: Database, jobs: Filter) -> Iterator[list[str]]:
+    # Only jobs sent by now, so that a change to a busy queue comes to an end.
+    [(began,)] = database.query("SELECT clock_timestamp()")
+    after = None
+    while True:
+        rows = database.query(
+            """
+            SELECT id::text FROM dramatiq.job AS job
+            WHERE (%(ids)s::uuid[] IS NULL OR id = ANY (%(ids)s::uuid[]))
+                AND (%(queue)s IS NULL OR queue = %(queue)s)
+                AND (%(kind)s IS NULL OR kind = %(kind)s)
+                AND (%(state)s IS NULL OR state = %(state)s)
+                AND (%(after)s::uuid IS NULL OR id > %(after)s::uuid)
+                AND sent_at <= %(began)s
+            ORDER BY job.id LIMIT %(batch)s
+            """,
+            vars(jobs) | {"after": after, "began": began, "batch": BATCH},
+            timeout=300,
+        )
+        if rows:
+            yield [id for (id,) in rows]
+        if len(rows) < BATCH:
+            return
+        after = rows[-1][0]
+
+
+def set_paused(database: Database, scope: Scope, name: str, paused: bool) -> None:
+    if paused:
+        sql = "INSERT INTO dramatiq.paused (scope, name) VALUES (%s, %s) ON CONFLICT DO NOTHING"
+    else:
+        sql = "DELETE FROM dramatiq.paused WHERE scope = %s AND name = %s"
+    database.query(sql + _ANNOUNCE, (scope, name))
+
+
+def set_budget(database: Database, queue: str, budget: int | None) -> None:
+    if budget is None:
+        database.query("DELETE FROM dramatiq.budget_override WHERE queue_name = %s" + _ANNOUNCE, [queue])
+    else:
+        database.query(
+            "INSERT INTO dramatiq.budget_override VALUES (%s, %s) "
+            "ON CONFLICT (queue_name) DO UPDATE SET budget = excluded.budget" + _ANNOUNCE,
+            (queue, budget),
+        )
+
+
+def declared(database: Database, scope: Scope) -> set[str]:
+    """The queues or kinds that workers have published."""
+    table = "name FROM dramatiq.declared_queue" if scope == "queue" else "kind FROM dramatiq.route"
+    return {name for (name,) in database.query(f"SELECT {table}")}
+
+
+def in_use(database: Database, scope: Scope, name: str) -> bool:
+    """Whether any job, pause or override has this name, declared or not."""
+    [(found,)] = database.query(
+        f"""
+        SELECT EXISTS (SELECT FROM dramatiq.paused WHERE scope = %(scope)s AND name = %(name)s)
+            OR EXISTS (SELECT FROM dramatiq.budget_override WHERE %(scope)s = 'queue' AND queue_name = %(name)s)
+            OR EXISTS (SELECT FROM dramatiq.job WHERE {scope} = %(name)s)
+        """,
+        {"scope": scope, "name": name},
+    )
+    return bool(found)
+
+
+def has_unfinished(database: Database, queue: str) -> bool:
+    [(found,)] = database.query(
+        """
+        SELECT EXISTS (SELECT FROM dramatiq.queue WHERE state = 'queued' AND hold IS NULL AND queue_name = %(queue)s)
+            OR EXISTS (SELECT FROM dramatiq.queue WHERE state = 'consumed' AND queue_name = %(queue)s)
+            OR EXISTS (SELECT FROM dramatiq.queue WHERE hold IN ('time', 'parents', 'key') AND queue_name = %(queue)s)
+        """,
+        {"queue": queue},
+    )
+    return bool(found)

@@ -1,0 +1,112 @@
+"""A database's address, and a pool of connections to it that opens at first use."""
+
+import os
+import threading
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from typing import Self, TypeVar
+
+from mainline_jobs.errors import DatabaseUnavailable
+from mainline_jobs.store import address
+from mainline_jobs.store.connection import Connection, Parameters, Row
+from mainline_middleware import current_job
+
+T = TypeVar("T")
+
+# For each queue's jobs, and for everything else, so that no queue waits for another's connections.
+SHARE = 10
+# No try starts later than this after the first. With a try's own timeouts, a call ends within 10 s.
+PATIENCE = 3.0
+
+
+class Database:
+    def __init__(self, url: str | None = None) -> None:
+        self._url = url
+        self._reset()
+        _databases.add(self)
+
+    def _reset(self) -> None:
+        self._idle: list[Connection] = []
+        self._users: defaultdict[str, set[object]] = defaultdict(set)
+        self._lock = threading.Lock()
+        self._freed = threading.Condition(self._lock)
+
+    @cached_property
+    def parameters(self) -> dict[str, str]:
+        return address.resolve(self._url)
+
+    def connect(self) -> Connection:
+        """A connection of the caller's own, outside the pool."""
+        return Connection(self.parameters)
+
+    def query(self, sql: str, parameters: Parameters = None, timeout: float | None = 30.0) -> list[Row]:
+        """Run a statement that is safe to repeat."""
+        return self.retrying(lambda connection: connection.query(sql, parameters, timeout))
+
+    def retrying(self, work: Callable[[Connection], T]) -> T:
+        """Do `work` on a pooled connection, again for a few seconds while the database is unavailable."""
+        deadline = time.monotonic() + PATIENCE
+        pause = 0.0
+        while True:
+            try:
+                return self.borrow(work)
+            except DatabaseUnavailable:
+                self.close()  # What broke one connection has probably broken the rest.
+                if time.monotonic() + pause > deadline:
+                    raise
+            time.sleep(pause)
+            pause = min(pause + 0.05, 0.25)
+
+    def borrow(self, work: Callable[[Connection], T]) -> T:
+        job = current_job()
+        users = self._users[job.queue if job else ""]
+        # A set of tickets, not a semaphore: a time limit may interrupt this thread between any two steps.
+        ticket = object()
+        try:
+            with self._lock:
+                if len(users) >= SHARE and not self._freed.wait_for(lambda: len(users) < SHARE, PATIENCE):
+                    raise DatabaseUnavailable(f"the database is keeping all {SHARE} connections waiting")
+                users.add(ticket)
+                connection = self._idle.pop() if self._idle else None
+            connection = connection or self.connect()
+            try:
+                return work(connection)
+            finally:
+                if connection.reusable:
+                    connection.used_at = time.monotonic()
+                    self._idle.append(connection)
+                else:
+                    connection.close()
+        finally:
+            with self._lock:
+                users.discard(ticket)
+                if len(users) == SHARE - 1:
+                    self._freed.notify_all()
+
+    def close(self, idle_for: float = 0.0) -> None:
+        """Close the connections that have not been used for so many seconds. New ones open on demand."""
+        cutoff = time.monotonic() - idle_for
+        with self._lock:
+            while self._idle and self._idle[0].used_at <= cutoff:
+                self._idle.pop(0).close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+
+
+def _forget_inherited_connections() -> None:
+    # Dropped, not closed: closing would end the parent's sessions.
+    for database in _databases:
+        database._reset()
+
+
+os.register_at_fork(after_in_child=_forget_inherited_connections)

@@ -1,0 +1,101 @@
+-- Jobs written by stock dramatiq-pg, before the migration or after it. Only theirs have no kind.
+
+CREATE FUNCTION dramatiq.adopted(job dramatiq.queue) RETURNS dramatiq.queue
+LANGUAGE plpgsql AS $$
+DECLARE
+    fields json;
+    route dramatiq.route;
+    problem text := 'It was rejected by a dramatiq-pg worker.';
+BEGIN
+    job.queue_name := regexp_replace(job.queue_name, '\.(DQ|XQ)$', '');
+    job.mtime := least(job.mtime, now());
+    job.sent_at := job.mtime;
+    job.run_at := job.mtime;
+    -- A consumed job was running or delayed in the memory of a worker that has since been stopped.
+    IF job.state IS NULL OR job.state = 'consumed' THEN
+        job.state := 'queued';
+    END IF;
+    BEGIN
+        -- Reading any field fails if the document holds a NUL or half a surrogate pair anywhere.
+        fields := regexp_replace(job.message::text, '\\u(0000|d[89a-f]..)', '\\u003f', 'gi');
+        job.kind := coalesce(left(fields ->> 'actor_name', 200), '');
+        job.run_at := coalesce(to_timestamp((fields #>> '{options,eta}')::float8 / 1000), job.run_at);
+        job.attempt := coalesce((fields #>> '{options,retries}')::integer, 0) + 1;
+    EXCEPTION WHEN data_exception THEN
+        job.kind := coalesce(job.kind, '');
+    END;
+
+    IF job.state = 'queued' AND job.kind = '' THEN
+        job.state := 'rejected';
+        problem := 'The message cannot be decoded: it names no actor.';
+    END IF;
+    IF job.state = 'rejected' THEN
+        job.attempt := greatest(job.attempt - 1, 1);
+        INSERT INTO dramatiq.attempt
+            (message_id, claim, attempt, queue_name, kind, ended_at, ending, error_type, error, traceback)
+        VALUES (
+            job.message_id, 0, job.attempt, job.queue_name, job.kind, job.mtime, 'dead',
+            'Rejected', problem, right(fields #>> '{options,traceback}', 3000)
+        ) ON CONFLICT DO NOTHING;
+    ELSIF job.state = 'queued' THEN
+        SELECT * INTO route FROM dramatiq.route WHERE kind = job.kind;
+        job.priority := coalesce(route.priority, 0);
+        job.hold := dramatiq.hold_for(job.run_at, NULL);
+        IF NOT EXISTS (SELECT FROM dramatiq.declared_queue WHERE name = job.queue_name) THEN
+            job.hold := CASE WHEN route.kind IS NULL THEN 'route' ELSE job.hold END;
+            job.queue_name := coalesce(route.queue_name, job.queue_name);
+        END IF;
+    END IF;
+    RETURN job;
+END
+$$;
+
+UPDATE dramatiq.queue AS job
+SET (queue_name, state, mtime, sent_at, run_at, priority, attempt, hold, kind) = (
+    SELECT queue_name, state, mtime, sent_at, run_at, priority, attempt, hold, kind FROM dramatiq.adopted(job)
+);
+
+ALTER TABLE dramatiq.queue ALTER kind SET NOT NULL, ALTER state SET NOT NULL;
+
+CREATE FUNCTION dramatiq.adopt() RETURNS trigger
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- The stock insert is an upsert, which would requeue a running job and leave our columns stale.
+    DELETE FROM dramatiq.queue WHERE message_id = NEW.message_id AND claim IS NULL;
+    IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = NEW.message_id) THEN
+        RETURN NULL;
+    END IF;
+    RETURN dramatiq.adopted(NEW);
+END
+$$;
+
+CREATE TRIGGER adopt BEFORE INSERT ON dramatiq.queue
+FOR EACH ROW WHEN (NEW.kind IS NULL) EXECUTE FUNCTION dramatiq.adopt();
+
+-- Release stock jobs whose queue has since been declared, or whose kind has since been routed.
+CREATE FUNCTION dramatiq.route_strays(batch integer) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    routed integer;
+BEGIN
+    WITH stray AS MATERIALIZED (
+        SELECT job.message_id, coalesce(declared.name, route.queue_name) AS queue_name, route.priority
+        FROM dramatiq.queue AS job
+        LEFT JOIN dramatiq.declared_queue AS declared ON declared.name = job.queue_name
+        LEFT JOIN dramatiq.route ON route.kind = job.kind
+        WHERE job.hold = 'route' AND coalesce(declared.name, route.queue_name) IS NOT NULL
+        LIMIT batch
+        FOR UPDATE OF job SKIP LOCKED
+    ), moved AS (
+        UPDATE dramatiq.queue AS job
+        SET queue_name = stray.queue_name,
+            priority = coalesce(stray.priority, 0),
+            hold = dramatiq.hold_for(job.run_at, NULL)
+        FROM stray
+        WHERE job.message_id = stray.message_id
+        RETURNING dramatiq.wake(job.queue_name)
+    )
+    SELECT count(*) INTO routed FROM moved;
+    RETURN routed;
+END
+$$;

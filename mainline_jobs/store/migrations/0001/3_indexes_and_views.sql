@@ -1,0 +1,74 @@
+-- A job is in one of the first four, so its state costs one entry however many states there are.
+
+-- By kind, so that a kind which is paused, over its rate or unknown to a worker is not read at all.
+CREATE INDEX queue_ready ON dramatiq.queue (queue_name, kind, priority, run_at)
+    WHERE state = 'queued' AND hold IS NULL;
+CREATE INDEX queue_held ON dramatiq.queue (hold, queue_name, run_at) WHERE hold IS NOT NULL;
+CREATE INDEX queue_running_or_dead ON dramatiq.queue (state, queue_name, cancelled, mtime)
+    WHERE state IN ('consumed', 'rejected');
+CREATE INDEX queue_done ON dramatiq.queue (mtime) WHERE state = 'done';
+
+CREATE UNIQUE INDEX queue_unique_key ON dramatiq.queue (kind, unique_key) WHERE unique_key IS NOT NULL;
+CREATE INDEX queue_concurrency_key ON dramatiq.queue (kind, concurrency_key, hold, priority, run_at)
+    WHERE concurrency_key IS NOT NULL AND state IN ('queued', 'consumed');
+
+-- Jobs as users see them.
+CREATE VIEW dramatiq.job AS
+SELECT
+    message_id AS id,
+    kind,
+    queue_name AS queue,
+    CASE
+        WHEN state = 'done' THEN 'done'
+        WHEN state = 'consumed' THEN 'running'
+        WHEN state = 'rejected' THEN CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END
+        WHEN hold IN ('parents', 'route') THEN 'blocked'
+        WHEN hold = 'time' AND run_at > now() THEN CASE WHEN attempt > 1 THEN 'retrying' ELSE 'scheduled' END
+        ELSE 'ready'
+    END AS state,
+    state AS stored_state,
+    hold,
+    priority,
+    attempt,
+    crashes,
+    cancelled,
+    worker,
+    unique_key,
+    concurrency_key,
+    sent_at,
+    coalesce(scheduled_at, run_at) AS scheduled_at,
+    run_at,
+    greatest(run_at, sent_at) AS ready_at,
+    started_at,
+    mtime AS changed_at,
+    message,
+    result
+FROM dramatiq.queue;
+
+-- Every attempt that has ended.
+CREATE VIEW dramatiq.history AS
+SELECT message_id AS id, kind, queue_name AS queue, attempt, worker, ready_at, started_at, ended_at,
+    ending, error_type, error, traceback
+FROM dramatiq.attempt
+UNION ALL
+SELECT message_id, kind, queue_name, attempt, worker, greatest(run_at, sent_at), started_at, mtime,
+    'done', NULL, NULL, NULL
+FROM dramatiq.queue
+WHERE state = 'done';
+
+-- A queue's unfinished and dead jobs by state. It reads one index for each branch, never the history.
+CREATE FUNCTION dramatiq.depth(of_queue text) RETURNS TABLE (state text, jobs bigint, oldest_age float8)
+LANGUAGE sql STABLE SET jit = off AS $$
+    SELECT state, count(*), date_part('epoch', now() - min(ready_at))
+    FROM (
+        SELECT 'ready' AS state, ready_at FROM dramatiq.job
+        WHERE queue = of_queue AND stored_state = 'queued' AND hold IS NULL
+        UNION ALL
+        SELECT state, ready_at FROM dramatiq.job
+        WHERE queue = of_queue AND hold IN ('time', 'parents', 'key', 'route')
+        UNION ALL
+        SELECT state, ready_at FROM dramatiq.job
+        WHERE queue = of_queue AND stored_state IN ('consumed', 'rejected') AND state <> 'cancelled'
+    ) AS unfinished
+    GROUP BY state
+$$;

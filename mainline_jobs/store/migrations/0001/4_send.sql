@@ -1,0 +1,151 @@
+-- Sending. An id that is already waiting or running is left alone, so a repeated send makes one job.
+-- One that has finished runs again, as in Dramatiq, unless it finished within the last `doubt` seconds:
+-- a sender that lost a reply gives the time since its first try.
+
+CREATE FUNCTION dramatiq.forget_finished(ids uuid[], doubt float8) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+    -- Here and below, a cast to text keeps the planner on the primary key: with stale statistics it would
+    -- as soon read a whole partial index.
+    DELETE FROM dramatiq.queue
+    WHERE message_id = ANY (ids) AND state::text IN ('done', 'rejected')
+        AND mtime <= clock_timestamp() - make_interval(secs => doubt);
+    RETURN FOUND;
+END
+$$;
+
+-- One job with no terms.
+CREATE FUNCTION dramatiq.send_one(
+    id uuid, queue text, kind text, priority integer, message json, doubt float8, notify boolean
+) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    LOOP
+        INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message)
+        VALUES (id, queue, 'queued', kind, priority, message)
+        ON CONFLICT (message_id) DO NOTHING;
+        EXIT WHEN FOUND;
+        EXIT WHEN NOT dramatiq.forget_finished(ARRAY[id], doubt);
+    END LOOP;
+    -- Transactions that notify commit one at a time, so only one of the concurrent senders does. A woken
+    -- worker looks again a few milliseconds later, and finds the others' jobs.
+    IF notify AND pg_try_advisory_xact_lock(hashtext('dramatiq.wake'), hashtext(queue)) THEN
+        PERFORM dramatiq.wake(queue);
+    END IF;
+END
+$$;
+
+-- Many jobs with no terms. The lists are joined by a character that JSON and kinds cannot hold.
+CREATE FUNCTION dramatiq.send_plain(
+    ids uuid[], queues text, kinds text, priorities integer[], messages text, doubt float8
+) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queue_list text[] := string_to_array(queues, E'\x1e');
+    added integer;
+BEGIN
+    LOOP
+        INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
+        SELECT id, queue, 'queued', kind, priority, message::json, clock_timestamp()
+        FROM (
+            SELECT unnest(ids), unnest(queue_list), unnest(string_to_array(kinds, E'\x1e')),
+                unnest(priorities), unnest(string_to_array(messages, E'\x1e'))
+        ) AS job (id, queue, kind, priority, message)
+        ON CONFLICT (message_id) DO NOTHING;
+        GET DIAGNOSTICS added = ROW_COUNT;
+        EXIT WHEN added = cardinality(ids);
+        EXIT WHEN NOT dramatiq.forget_finished(ids, doubt);
+    END LOOP;
+    PERFORM dramatiq.wake(queue) FROM (SELECT DISTINCT unnest(queue_list)) AS sent (queue);
+END
+$$;
+
+-- Any jobs. Returns the message of the waiting job for each one that matched a unique key.
+CREATE FUNCTION dramatiq.send(jobs json, doubt float8) RETURNS SETOF text
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    job record;
+    due timestamptz;
+    held dramatiq.hold;
+    match record;
+    last_key text[];
+BEGIN
+    <<next_job>>
+    FOR job IN
+        SELECT * FROM json_to_recordset(jobs) AS job (
+            id uuid, queue text, kind text, priority integer, message text,
+            delay float8, run_at timestamptz, unique_key text, concurrency_key text, after json
+        )
+    LOOP
+        due := coalesce(job.run_at, clock_timestamp() + make_interval(secs => coalesce(job.delay, 0)));
+        held := dramatiq.hold_for(due, job.concurrency_key);
+        IF json_array_length(job.after) > 0 THEN
+            held := 'parents';
+        END IF;
+        PERFORM dramatiq.wake(job.queue);
+
+        LOOP
+            INSERT INTO dramatiq.queue (
+                message_id, queue_name, state, kind, priority, message, run_at, hold, unique_key, concurrency_key
+            ) VALUES (
+                job.id, job.queue, 'queued', job.kind, job.priority, job.message::json, due, held,
+                job.unique_key, job.concurrency_key
+            ) ON CONFLICT DO NOTHING;
+            EXIT WHEN FOUND;
+            CONTINUE WHEN dramatiq.forget_finished(ARRAY[job.id], doubt);
+            CONTINUE next_job WHEN EXISTS (SELECT FROM dramatiq.queue WHERE message_id = job.id);
+
+            -- The weakest lock that a claim skips: the job cannot start until the sender's transaction ends,
+            -- and other senders do not wait. If it has started meanwhile, the key is free for the next turn.
+            SELECT message_id, queue_name, message INTO match FROM dramatiq.queue
+            WHERE kind = job.kind AND unique_key = job.unique_key
+            FOR KEY SHARE;
+            IF FOUND THEN
+                INSERT INTO dramatiq.duplicate (message_id, job) VALUES (job.id, match.message_id)
+                ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at;
+                PERFORM dramatiq.recheck_children(ARRAY[job.id]), dramatiq.wake(match.queue_name);
+                RETURN NEXT match.message::text;
+                CONTINUE next_job;
+            END IF;
+        END LOOP;
+
+        IF held = 'parents' THEN
+            INSERT INTO dramatiq.dependency (child, parent, queue_name, maybe_pruned)
+            SELECT DISTINCT ON (1, 2) job.id, (parent ->> 0)::uuid, job.queue, (parent ->> 1)::boolean
+            FROM json_array_elements(job.after) AS parent
+            ON CONFLICT (child, parent) DO UPDATE SET status = 'check', queue_name = excluded.queue_name;
+        ELSIF held = 'key' AND last_key IS DISTINCT FROM ARRAY[job.queue, job.kind, job.concurrency_key] THEN
+            last_key := ARRAY[job.queue, job.kind, job.concurrency_key];
+            INSERT INTO dramatiq.changed_key VALUES (job.queue, job.kind, job.concurrency_key);
+        END IF;
+    END LOOP;
+END
+$$;
+
+-- Send a schedule's due ticks, unless another worker just has. Returns 'sent', 'skipped' or 'taken'.
+CREATE FUNCTION dramatiq.tick(of_kind text, seen_spec jsonb, seen timestamptz, following timestamptz, jobs json)
+RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    previous uuid;
+BEGIN
+    UPDATE dramatiq.schedule SET next_tick = following
+    WHERE kind = of_kind AND spec = seen_spec AND next_tick = seen
+    RETURNING last_job INTO previous;
+    IF NOT FOUND THEN
+        RETURN 'taken';
+    END IF;
+    IF seen_spec ->> 'catch_up' <> 'all' AND EXISTS (
+        SELECT FROM dramatiq.queue WHERE message_id = previous AND state::text = 'queued' AND started_at IS NULL
+    ) THEN
+        RETURN 'skipped';
+    END IF;
+    IF json_array_length(jobs) > 0 THEN
+        PERFORM dramatiq.send(jobs, 0);
+        UPDATE dramatiq.schedule
+        SET last_tick = (jobs -> -1 ->> 'run_at')::timestamptz, last_job = (jobs -> -1 ->> 'id')::uuid
+        WHERE kind = of_kind;
+    END IF;
+    RETURN 'sent';
+END
+$$;

@@ -1,0 +1,97 @@
+-- What operators do to jobs. Each function takes a batch of ids, passes over those in a state that it does
+-- not apply to, and returns how many it changed.
+
+CREATE FUNCTION dramatiq.cancel(ids uuid[]) RETURNS integer
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    changed integer;
+BEGIN
+    -- A running job is only flagged. It keeps its thread and its limits until it has really stopped.
+    UPDATE dramatiq.queue
+    SET cancelled = true,
+        state = CASE state WHEN 'queued' THEN 'rejected' ELSE state END,
+        hold = NULL,
+        unique_key = NULL,
+        mtime = clock_timestamp()
+    WHERE message_id = ANY (ids) AND state::text IN ('queued', 'consumed');
+    GET DIAGNOSTICS changed = ROW_COUNT;
+    PERFORM pg_notify('dramatiq.control', '');
+    RETURN changed;
+END
+$$;
+
+-- A dead or cancelled job gets another attempt; a scheduled or retrying one stops waiting.
+CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    job record;
+    held dramatiq.hold;
+    changed integer := 0;
+BEGIN
+    FOR job IN
+        SELECT message_id, queue_name, concurrency_key FROM dramatiq.queue
+        WHERE message_id = ANY (ids) AND (state::text = 'rejected' OR hold::text = 'time')
+        FOR NO KEY UPDATE
+    LOOP
+        UPDATE dramatiq.dependency SET status = 'check' WHERE child = job.message_id AND status <> 'met';
+        held := CASE
+            WHEN FOUND THEN 'parents'
+            -- A stock job that died in a queue which nobody serves.
+            WHEN job.concurrency_key IS NULL AND EXISTS (SELECT FROM dramatiq.declared_queue)
+                AND NOT EXISTS (SELECT FROM dramatiq.declared_queue WHERE name = job.queue_name) THEN 'route'
+            ELSE dramatiq.hold_for(now(), job.concurrency_key)
+        END;
+        UPDATE dramatiq.queue
+        SET attempt = attempt + (state = 'rejected' AND NOT cancelled)::integer,
+            state = 'queued',
+            hold = held,
+            cancelled = false,
+            crashes = 0,
+            scheduled_at = coalesce(scheduled_at, run_at),
+            run_at = clock_timestamp(),
+            mtime = clock_timestamp(),
+            result = NULL
+        WHERE message_id = job.message_id;
+        PERFORM dramatiq.wake(job.queue_name) WHERE held IS DISTINCT FROM 'route';
+        changed := changed + 1;
+    END LOOP;
+    PERFORM dramatiq.route_strays(changed);
+    RETURN changed;
+END
+$$;
+
+-- Delete jobs that are not running. A child whose parent will now never be done is cancelled, and runs
+-- without that parent if it is retried.
+CREATE FUNCTION dramatiq.discard(ids uuid[]) RETURNS integer
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    doomed uuid[];
+    undone uuid[];
+BEGIN
+    SELECT array_agg(message_id), array_agg(message_id) FILTER (WHERE state <> 'done') INTO doomed, undone
+    FROM (SELECT message_id, state FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL FOR UPDATE) AS job;
+    PERFORM dramatiq.cancel(ARRAY(SELECT child FROM dramatiq.dependency WHERE parent = ANY (undone) AND status <> 'met'));
+    UPDATE dramatiq.dependency SET status = 'check', maybe_pruned = true WHERE parent = ANY (doomed) AND status <> 'met';
+    PERFORM dramatiq.remove(doomed);
+    RETURN coalesce(cardinality(doomed), 0);
+END
+$$;
+
+CREATE FUNCTION dramatiq.move(ids uuid[], to_queue text) RETURNS integer
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    moved uuid[];
+BEGIN
+    WITH updated AS (
+        UPDATE dramatiq.queue
+        SET queue_name = to_queue,
+            hold = CASE hold WHEN 'route' THEN dramatiq.hold_for(run_at, concurrency_key) ELSE hold END
+        WHERE message_id = ANY (ids) AND state::text IN ('queued', 'rejected') AND queue_name <> to_queue
+        RETURNING message_id
+    )
+    SELECT array_agg(message_id) INTO moved FROM updated;
+    UPDATE dramatiq.dependency SET queue_name = to_queue WHERE child = ANY (moved);
+    PERFORM dramatiq.wake(to_queue);
+    RETURN coalesce(cardinality(moved), 0);
+END
+$$;

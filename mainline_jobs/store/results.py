@@ -1,0 +1,35 @@
+"""Reading what a job returned, or why it never will."""
+
+from mainline_jobs.model import Failure
+from mainline_jobs.store.database import Database
+
+
+def read(database: Database, id: str) -> str | Failure | None:
+    rows = database.query(
+        """
+        SELECT CASE WHEN coalesce(result_ttl > now(), true) THEN result::text END,
+            state = 'rejected', cancelled, last.error_type, last.error
+        FROM dramatiq.queue AS job
+        LEFT JOIN LATERAL (
+            SELECT error_type, error FROM dramatiq.attempt
+            WHERE message_id = job.message_id ORDER BY claim DESC LIMIT 1
+        ) AS last ON true
+        WHERE message_id = %s
+        """,
+        [id],
+    )
+    for result, rejected, cancelled, error_type, error in rows:
+        if not rejected:
+            return None if result is None else str(result)
+        return Failure("Cancelled", "The job was cancelled.") if cancelled else Failure(error_type, error)
+    return None
+
+
+def write(database: Database, id: str, result: str, ttl: float) -> None:
+    database.query(
+        """
+        UPDATE dramatiq.queue SET result = %s, result_ttl = now() + make_interval(secs => %s)
+        WHERE message_id = %s
+        """,
+        (result, ttl, id),
+    )

@@ -1,0 +1,71 @@
+"""Building the schema, and checking its version."""
+
+from importlib.resources import files
+
+from dramatiq_pg import generate_init_sql
+
+from mainline_jobs.errors import SchemaError
+from mainline_jobs.store.connection import Connection
+from mainline_jobs.store.database import Database
+
+VERSION = 1
+
+
+def version(connection: Connection) -> int:
+    """The schema's version. An empty database and a stock dramatiq-pg one are both at 0."""
+    # From the catalog's table, not its cache, which may be stale after waiting for another migration.
+    if not connection.query(
+        "SELECT 1 FROM pg_tables WHERE schemaname = 'dramatiq' AND tablename = 'migration'"
+    ):
+        return 0
+    return int(connection.query("SELECT coalesce(max(version), 0) FROM dramatiq.migration")[0][0])
+
+
+def check(connection: Connection) -> None:
+    found = version(connection)
+    _refuse_newer(found)
+    if found < VERSION:
+        state = f"at version {found}, and this release needs {VERSION}" if found else "missing"
+        raise SchemaError(f"the Mainline Jobs schema is {state}. Run `mainline-jobs migrate`.")
+
+
+def migrate(database: Database) -> int:
+    """Bring the schema up to date in one transaction, and return the version that it had."""
+    database.query("SELECT 1")  # Waits a moment for a database that is still starting.
+    with database.connect() as connection:
+        connection.query("BEGIN; SELECT pg_advisory_xact_lock(hashtext('dramatiq.migrate'), 0)", timeout=None)
+        found = version(connection)
+        _refuse_newer(found)
+        if found == 0:
+            _prepare_stock_schema(connection)
+        for number in range(found + 1, VERSION + 1):
+            folder = files("mainline_jobs.store") / "migrations" / f"{number:04}"
+            for script in sorted(folder.iterdir(), key=lambda file: file.name):
+                connection.query(script.read_text(encoding="utf-8"), timeout=None)
+            connection.query("INSERT INTO dramatiq.migration (version) VALUES (%s)", [number])
+        connection.query("COMMIT", timeout=None)
+    return found
+
+
+def _prepare_stock_schema(connection: Connection) -> None:
+    if not connection.query("SELECT 1 FROM pg_tables WHERE schemaname = 'dramatiq' AND tablename = 'queue'"):
+        connection.query(generate_init_sql())
+    elif connection.query(
+        # A stock worker holds an advisory lock for each job that it is running or delaying.
+        """
+        SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
+        WHERE locktype = 'advisory' AND datname = current_database() AND application_name = 'dramatiq-pg'
+        """
+    ):
+        raise SchemaError(
+            "dramatiq-pg workers are still holding jobs, which would run twice. "
+            "Stop them, then run `mainline-jobs migrate` again. Producers can keep running."
+        )
+
+
+def _refuse_newer(found: int) -> None:
+    if found > VERSION:
+        raise SchemaError(
+            f"the Mainline Jobs schema is at version {found}, newer than this release's {VERSION}. "
+            "Upgrade mainline-jobs to the release that migrated it."
+        )

@@ -1,0 +1,113 @@
+"""Writing new jobs, on one of our connections or in a caller's transaction."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from inspect import iscoroutinefunction
+from typing import Any
+
+from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.model import NewJob
+from mainline_jobs.store.connection import Connection, Row
+
+Statement = tuple[str, tuple[object, ...]]
+
+# The longest silence in a send. With the pool's patience, a send to a dead database fails within 10 s.
+TIMEOUT = 4.0
+
+
+def as_json(jobs: Iterable[NewJob]) -> list[dict[str, object]]:
+    return [
+        {"id": job.id, "queue": job.queue, "kind": job.kind, "priority": job.priority, "message": job.message}
+        | (job.terms._asdict() if job.terms else {})
+        for job in jobs
+    ]
+
+
+def _statement(jobs: Sequence[NewJob], doubt: float) -> Statement:
+    ids, queues, kinds, priorities, messages, terms = zip(*jobs, strict=True)
+    if any(terms):
+        return "SELECT dramatiq.send(%s::json, %s::float8)", (json.dumps(as_json(jobs)), doubt)
+    return (
+        "SELECT dramatiq.send_plain(%s::uuid[], %s::text, %s::text, %s::integer[], %s::text, %s::float8)",
+        (
+            "{" + ",".join(ids) + "}",
+            "\x1e".join(queues),
+            "\x1e".join(kinds),
+            "{" + ",".join(map(str, priorities)) + "}",
+            "\x1e".join(messages),
+            doubt,
+        ),
+    )
+
+
+def _matches(rows: Iterable[Row]) -> list[str]:
+    return [message for (message,) in rows if message]
+
+
+def send_one(connection: Connection, job: NewJob, doubt: float, notify: bool) -> list[str]:
+    if job.terms:
+        return send(connection, [job], doubt)
+    connection.query("SELECT dramatiq.send_one(%s,%s,%s,%s,%s,%s,%s)", (*job[:5], doubt, notify), TIMEOUT)
+    return []
+
+
+def send(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> list[str]:
+    """Write jobs atomically. Returns the waiting job's message for each one that matched a unique key."""
+    return _matches(connection.query(*_statement(jobs, doubt), TIMEOUT))
+
+
+def send_batches(connection: Connection, batches: Iterator[Sequence[NewJob]]) -> None:
+    """Write any number of batches in one transaction, building each while the database takes the last."""
+    connection.begin_query("BEGIN")
+    for jobs in batches:
+        statement = _statement(jobs, 0.0)
+        connection.end_query(timeout=30)
+        connection.begin_query(*statement)
+    connection.end_query(timeout=30)
+    connection.query("COMMIT", timeout=30)
+
+
+def create_barrier(connection: "Connection | CallerConnection", key: str, parties: int) -> None:
+    connection.query("INSERT INTO dramatiq.barrier VALUES (%s, %s) ON CONFLICT DO NOTHING", (key, parties))
+
+
+class CallerConnection:
+    """A psycopg2, psycopg 3, Django or SQLAlchemy connection. Its own errors reach its owner as they are."""
+
+    def __init__(self, connection: Any) -> None:
+        self.query: Callable[[str, tuple[object, ...]], list[Row]]
+        self._connection = connection
+        name = type(connection).__name__
+        if iscoroutinefunction(getattr(connection, "commit", None)):
+            raise ConfigurationError(
+                f"broker.using needs a blocking connection, and {name} is asynchronous. "
+                "With SQLAlchemy, send inside `await session.run_sync(...)`."
+            )
+        if hasattr(connection, "exec_driver_sql") or hasattr(connection, "get_bind"):
+            self.query = self._query_sqlalchemy
+        elif hasattr(connection, "cursor") and hasattr(connection, "commit"):
+            self.query = self._query_cursor
+        else:
+            raise ConfigurationError(
+                "broker.using takes a psycopg2, psycopg 3 or Django connection, or a SQLAlchemy Connection "
+                f"or Session, not {name}."
+            )
+
+    def send(self, jobs: Sequence[NewJob]) -> list[str]:
+        return _matches(self.query(*_statement(jobs, 0.0)))
+
+    def _query_sqlalchemy(self, sql: str, parameters: tuple[object, ...]) -> list[Row]:
+        from sqlalchemy import text
+
+        # Named parameters, which SQLAlchemy rewrites for whichever driver it has.
+        names = [f"p{n}" for n in range(len(parameters))]
+        statement = text(sql % tuple(f"(:{name})" for name in names))
+        result = self._connection.execute(statement, dict(zip(names, parameters, strict=True)))
+        return list(result) if result.returns_rows else []
+
+    def _query_cursor(self, sql: str, parameters: tuple[object, ...]) -> list[Row]:
+        with closing(self._connection.cursor()) as cursor:
+            cursor.execute(sql, parameters)
+            rows = cursor.fetchall() if cursor.description else []
+        return [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]

@@ -1,0 +1,134 @@
+"""A group's standing in the database: entering, heartbeats, leaving, and the upkeep that all groups share."""
+
+import json
+import os
+import secrets
+import socket
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypedDict
+
+from mainline_jobs.model import Outcome
+from mainline_jobs.store.claims import outcomes_json
+from mainline_jobs.store.connection import Connection
+
+# Short, so that a connection which has gone silent is replaced before its heartbeat is missed.
+HEARTBEAT_TIMEOUT = 2.0
+
+
+@dataclass(frozen=True)
+class Identity:
+    queue: str
+    metrics_address: str | None = None
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    # A replacement may have the same host name and pid, as in a container.
+    token: str = field(default_factory=lambda: secrets.token_hex(4))
+
+    @property
+    def id(self) -> str:
+        return f"{self.host}:{self.pid}:{self.token}"
+
+
+class Orders(TypedDict):
+    now: float
+    budget: int | None
+    cancelled: list[str]
+    schedules: list[tuple[str, dict[str, Any], float]]  # Kind, spec and next tick.
+
+
+def enter(
+    connection: Connection,
+    me: Identity,
+    *,
+    epoch: int,
+    budget: int,
+    routes: Mapping[str, str],
+    held: Iterable[tuple[str, int]] = (),
+) -> int:
+    """Register the group, give back any claims of its that are not in `held`, and return its new epoch."""
+    row = {
+        "id": me.id,
+        "queue_name": me.queue,
+        "host": me.host,
+        "pid": me.pid,
+        "metrics_address": me.metrics_address,
+        "budget": budget,
+        "routes": dict(routes),
+        "sessions": connection.session and [connection.session],
+        "epoch": epoch + 1,
+    }
+    [(epoch,)] = connection.query(
+        "SELECT dramatiq.enter(json_populate_record(NULL::dramatiq.worker, %s), %s)",
+        (json.dumps(row), [f"{id}:{claim}" for id, claim in held]),
+    )
+    return epoch
+
+
+def beat(
+    connection: Connection,
+    me: Identity,
+    *,
+    other_session: int | None,
+    budget: int,
+    stuck: int,
+    stopping: bool,
+) -> Orders:
+    sessions = [session for session in (connection.session, other_session) if session]
+    orders: Orders = connection.query(
+        "SELECT dramatiq.beat(%s, %s, %s, %s, %s, %s)",
+        (me.id, me.queue, sessions or None, budget, stuck, stopping),
+        HEARTBEAT_TIMEOUT,
+    )[0][0]
+    return orders
+
+
+def mark_stopping(connection: Connection, me: Identity) -> None:
+    connection.query("UPDATE dramatiq.worker SET stopping = true WHERE id = %s", [me.id])
+
+
+def leave(connection: Connection, me: Identity) -> None:
+    """Remove a group that is running nothing."""
+    connection.query(
+        """
+        SELECT FROM dramatiq.worker WHERE id = %(id)s FOR UPDATE;
+        SELECT dramatiq.take_back(%(id)s, %(queue)s, '{}', 'returned', NULL, NULL);
+        DELETE FROM dramatiq.worker WHERE id = %(id)s
+        """,
+        {"id": me.id, "queue": me.queue},
+    )
+
+
+def leave_running(connection: Connection, me: Identity, outcomes: Iterable[Outcome]) -> None:
+    """Leave outcomes for jobs that will only stop when the process does. Its rescuer writes them."""
+    connection.query(
+        "UPDATE dramatiq.worker SET stopping = true, heartbeat_at = now(), last_outcomes = %s WHERE id = %s",
+        (outcomes_json(outcomes), me.id),
+        HEARTBEAT_TIMEOUT,
+    )
+
+
+def rescue(
+    connection: Connection, me: str, *, judging: bool, stale: timedelta, silent: timedelta
+) -> dict[str, int]:
+    """Take back dead workers' jobs, and return how many each had."""
+    return dict(
+        connection.query("SELECT * FROM dramatiq.rescue(%s, %s, %s, %s)", (me, judging, stale, silent))
+    )
+
+
+def prune(connection: Connection, queue: str, keep: timedelta, batch: int) -> bool:
+    return bool(connection.query("SELECT dramatiq.prune(%s, %s, %s)", (queue, keep, batch))[0][0])
+
+
+def tidy(connection: Connection) -> None:
+    connection.query("SELECT dramatiq.tidy()")
+
+
+def depth(connection: Connection, queue: str) -> tuple[dict[str, int], float]:
+    """A queue's unfinished and dead jobs by state, and the age of its oldest ready job."""
+    rows = connection.query("SELECT * FROM dramatiq.depth(%s)", [queue], timeout=30)
+    counts = dict.fromkeys(("scheduled", "blocked", "ready", "running", "retrying", "dead"), 0)
+    oldest = max((age for state, _, age in rows if state == "ready"), default=0.0)
+    return counts | {state: jobs for state, jobs, _ in rows}, max(oldest, 0.0)

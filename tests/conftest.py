@@ -1,0 +1,91 @@
+import os
+
+import dramatiq
+import pytest
+
+from mainline_jobs import Broker, Registry, actor
+from mainline_jobs.local import temporary_postgres
+from mainline_jobs.store import Database, migrate
+from mainline_jobs.store.databases import scratch_database_on
+from mainline_jobs.worker import Worker
+from tests.support import QUICK, App
+
+# Taken out of the environment, so that no test can reach that database's own tables or a real collector.
+GIVEN_URL = os.environ.pop("DATABASE_URL", "")
+for name in [name for name in os.environ if name.startswith(("OTEL_", "MAINLINE_"))]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def server_url():
+    if GIVEN_URL:
+        yield GIVEN_URL
+    else:
+        with temporary_postgres() as server:
+            yield server.url
+
+
+@pytest.fixture
+def empty_url(server_url):
+    with scratch_database_on(server_url) as url:
+        yield url
+
+
+@pytest.fixture
+def url(empty_url):
+    with Database(empty_url) as database:
+        migrate(database)
+    return empty_url
+
+
+@pytest.fixture
+def database(url):
+    with Database(url) as database:
+        yield database
+
+
+@pytest.fixture
+def broker(url, monkeypatch):
+    """The global broker for one test, with an empty registry of its own."""
+    broker = Broker(url, registry=Registry(), timings=QUICK)
+    monkeypatch.setattr(dramatiq.broker, "global_broker", broker)
+    yield broker
+    broker.close()
+
+
+@pytest.fixture
+def routed(broker):
+    """`@routed("queue", budget=2, max_retries=0)` declares the queue if it is new, the route and the actor."""
+
+    def routed(queue="work", budget=2, fleet_limit=None, max_wait=None, **options):
+        def declare(fn):
+            if queue not in broker.registry.queues:
+                broker.registry.add_queue(queue, budget=budget, fleet_limit=fleet_limit, max_wait=max_wait)
+            broker.registry.add_kind(options.get("actor_name", fn.__name__), queue=queue)
+            return actor(fn, broker=broker, **options)
+
+        return declare
+
+    return routed
+
+
+@pytest.fixture
+def start_worker(broker):
+    """Start a worker in this process. Several are as good as separate ones, but for crashes and signals."""
+    workers = []
+
+    def start(*queues):
+        workers.append(Worker(broker, queues))
+        workers[-1].start()
+        return workers[-1]
+
+    yield start
+    for worker in workers:
+        worker.stop(grace=0)
+
+
+@pytest.fixture
+def app(tmp_path, url):
+    app = App(tmp_path, url)
+    yield app
+    app.close()

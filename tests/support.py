@@ -1,0 +1,194 @@
+"""What tests share besides fixtures."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.error
+import urllib.request
+from datetime import timedelta
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from mainline_jobs import Timings
+from mainline_jobs.store import Database
+
+QUICK = Timings(
+    poll=timedelta(seconds=0.1),
+    heartbeat=timedelta(seconds=0.1),
+    stale=timedelta(seconds=1),
+    stuck=timedelta(seconds=0.5),
+)
+COMMAND = [sys.executable, "-m", "mainline_jobs"]
+
+
+def wait_until(condition, timeout=30, what=None):
+    """The first true value of `condition`. The timeout is a backstop, never a measure."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, (
+            f"gave up waiting: {what() if callable(what) else what or condition}"
+        )
+        time.sleep(0.02)
+    return value
+
+
+def job_row(database, message):
+    """A job's row of the dramatiq.job view, without its message and result, or None."""
+    columns = (
+        "state, queue, kind, attempt, crashes, priority, worker, hold::text, run_at, scheduled_at, started_at"
+    )
+    rows = database.query(
+        f"SELECT {columns} FROM dramatiq.job WHERE id = %s", [getattr(message, "message_id", message)]
+    )
+    return dict(zip(columns.replace("::text", "").split(", "), rows[0], strict=True)) if rows else None
+
+
+def state_of(database, message):
+    return (job_row(database, message) or {}).get("state")
+
+
+def wait_for_state(database, message, state, timeout=30):
+    wait_until(
+        lambda: state_of(database, message) == state,
+        timeout,
+        lambda: f"{state}: {job_row(database, message)}",
+    )
+
+
+def count_states(database):
+    return dict(database.query("SELECT state, count(*) FROM dramatiq.job GROUP BY state"))
+
+
+def endings(database, message):
+    """Each ended attempt of a job, as its ending and its error's type."""
+    sql = "SELECT ending, error_type FROM dramatiq.history WHERE id = %s ORDER BY ended_at"
+    return database.query(sql, [getattr(message, "message_id", message)])
+
+
+class Process:
+    """A child in its own process group, with its output in a file."""
+
+    def __init__(self, command, folder, env, log):
+        self.log_path = log
+        with log.open("wb") as output:
+            self.popen = subprocess.Popen(
+                command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True
+            )
+        self.pid = self.popen.pid
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, pattern, timeout=30):
+        return wait_until(
+            lambda: re.search(pattern, self.log), timeout, lambda: f"{pattern!r} in:\n{self.log}"
+        )
+
+    @property
+    def address(self):
+        return self.wait_for_log(r"Metrics at (http://\S+)/metrics")[1]
+
+    def get(self, path):
+        try:
+            with urllib.request.urlopen(self.address + path, timeout=10) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the matching samples on /metrics, or None if there is none."""
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        samples = [
+            s for f in families for s in f.samples if s.name == name and labels.items() <= s.labels.items()
+        ]
+        return sum(sample.value for sample in samples) if samples else None
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def wait(self, timeout=30):
+        return self.popen.wait(timeout)
+
+    def kill(self):
+        if self.popen.poll() is None:
+            os.killpg(self.pid, signal.SIGKILL)
+            self.popen.wait()
+
+
+class App:
+    """An app in a folder of its own, run by real processes.
+
+    Its source follows a preamble that imports the public names and sets `broker` up. Jobs call
+    `note(...)`, and the test reads `app.notes`.
+    """
+
+    PREAMBLE = """\
+import asyncio, json, os, signal, sys, time
+from datetime import UTC, datetime, timedelta
+import dramatiq
+from mainline_jobs import Broker, Snooze, Timings, actor, current_job, registry
+
+broker = Broker(timings=Timings({timings}))
+dramatiq.set_broker(broker)
+
+def note(*words):
+    with open("notes", "a") as file:
+        file.write(" ".join(map(str, words)) + "\\n")
+"""
+
+    def __init__(self, folder, url):
+        self.folder = folder
+        self.database = Database(url)
+        self.env = os.environ | {"DATABASE_URL": url, "MAINLINE_APP": "app", "PYTHONDONTWRITEBYTECODE": ""}
+        self.processes = []
+
+    def write(self, source, timings=QUICK, name="app"):
+        seconds = ", ".join(
+            f"{key}=timedelta(seconds={value.total_seconds()})" for key, value in vars(timings).items()
+        )
+        (self.folder / f"{name}.py").write_text(
+            self.PREAMBLE.format(timings=seconds) + textwrap.dedent(source)
+        )
+        return self
+
+    @property
+    def notes(self):
+        path = self.folder / "notes"
+        return path.read_text().splitlines() if path.exists() else []
+
+    def run(self, *arguments, **env):
+        """Run a `mainline-jobs` command to its end."""
+        return self._run([*COMMAND, *arguments], env)
+
+    def python(self, code, **env):
+        """Run code after `from app import *`, and return what it prints."""
+        done = self._run([sys.executable, "-c", "from app import *\n" + textwrap.dedent(code)], env)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def _run(self, command, env):
+        return subprocess.run(
+            command, cwd=self.folder, env=self.env | env, capture_output=True, text=True, timeout=90
+        )
+
+    def start(self, command, **env):
+        log = self.folder / f"process-{len(self.processes)}.log"
+        self.processes.append(Process(command, self.folder, self.env | env, log))
+        return self.processes[-1]
+
+    def worker(self, *arguments, **env):
+        """Start a worker, and return once it has booted."""
+        worker = self.start([*COMMAND, "worker", *arguments], **env)
+        worker.wait_for_log("Working on")
+        return worker
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            print(f"--- process {process.pid}\n{process.log[-6000:]}")
+        self.database.close()
