@@ -66,6 +66,7 @@ class Broker(PostgresBroker):
         self.timings = timings
         self.database = Database(url)
         self.control = Control(self.database, registry)
+        self.metric_prefix = metric_prefix
         self.chain = Chain(prefix=metric_prefix)
         self.hooks = Hooks(self)
         self.kinds: dict[str, Kind] = {}
