@@ -52,7 +52,8 @@ def actor(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         queue = getattr(broker, "registry", registry).queue_for(kind)
         if options.get("queue_name", queue) != queue:
             raise RoutingError(
-                f"actor {kind!r} says queue {options['queue_name']!r}, but is routed to {queue!r}. Remove queue_name."
+                f"actor {kind!r} says queue {options['queue_name']!r}, but is routed to {queue!r}. "
+                "Remove queue_name."
             )
         return dramatiq.actor(fn, **(options | {"broker": broker, "queue_name": queue}))
 

@@ -55,7 +55,7 @@ def broker(url, monkeypatch):
 
 @pytest.fixture
 def routed(broker):
-    """`@routed("queue", budget=2, max_retries=0)` declares the queue if it is new, the route and the actor."""
+    """`@routed("queue", budget=2, max_retries=0)` declares the queue (if new), the route and the actor."""
 
     def routed(queue="work", budget=2, fleet_limit=None, max_wait=None, **options):
         def declare(fn):

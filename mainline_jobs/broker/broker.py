@@ -182,8 +182,9 @@ class Broker(PostgresBroker):
         needed = sum(self.registry.declared(name).budget for name in names)
         if worker.worker_threads < needed:
             raise ConfigurationError(
-                f"this worker shares {worker.worker_threads} threads among queues whose budgets come to {needed}, "
-                f"so one could starve another. Pass --threads {needed}, or run `mainline-jobs worker`."
+                f"this worker shares {worker.worker_threads} threads among queues whose budgets come to "
+                f"{needed}, so one could starve another. Pass --threads {needed}, "
+                "or run `mainline-jobs worker`."
             )
 
     def flush(self, queue_name: str) -> None:

@@ -1,6 +1,7 @@
 """Dramatiq's results and group callbacks, kept in the job's own database and written with its outcome."""
 
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import dramatiq
@@ -61,7 +62,7 @@ class GroupCompletion(GroupCallbacks):
         self, broker: dramatiq.Broker, message: Any, *, result: object = None, exception: object = None
     ) -> None:
         if exception is None and (key := message.options.get("group_completion_uuid")):
-            callbacks = (
+            callbacks: Iterator[dramatiq.Message[Any]] = (
                 dramatiq.Message(**fields) for fields in message.options["group_completion_callbacks"]
             )
             message.barrier = (key, [self._sender.prepare(callback, None)[1] for callback in callbacks])

@@ -80,7 +80,7 @@ class Sender:
 
     def enqueue_many(self, messages: Iterable[Message]) -> int:
         if settling.get() is not None:
-            return sum(1 for message in messages if self.enqueue(message, None))
+            return len([self.enqueue(message, None) for message in messages])
         count = 0
         hooks = self._broker.hooks
 

@@ -38,6 +38,4 @@ def check() -> None:
         kinds = ", ".join(route.kind for route in registry.routes.values() if route.queue == name)
         click.echo(f"{name:<{max(map(len, registry.queues))}}  {queue.budget:>3}  {kinds}")
     total = sum(queue.budget for queue in registry.queues.values())
-    click.echo(
-        f"The routing is sound. Kinds: {len(registry.routes)}, queues: {len(registry.queues)}, threads: {total}."
-    )
+    click.echo(f"The routing is sound. The budgets come to {total}.")

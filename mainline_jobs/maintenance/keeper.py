@@ -44,7 +44,8 @@ class Keeper:
         queue = group.identity.queue
         self.depth = DepthReader(queue)
         duties = (Rescuer(group.identity.id, timings), Pruner(queue, timings), Tidier(), self.depth)
-        self._due = dict.fromkeys([self._beat, *(duty.run for duty in duties)], 0.0)
+        steps: list[Callable[[Connection], float]] = [self._beat, *(duty.run for duty in duties)]
+        self._due = dict.fromkeys(steps, 0.0)
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=f"{self._group.identity.queue}-keeper", daemon=True).start()
@@ -102,7 +103,7 @@ class Keeper:
         answered = time.monotonic()
         group.obey(orders["budget"], orders["cancelled"])
         self._database.close(idle_for=_IDLE)
-        # A second's margin, so that a worker which has just started does not drop a tick that another is sending.
+        # Less a second, or a worker that has just started would drop a tick that another is sending.
         watched_since = orders["now"] - (answered - connection.opened_at) - 1
         next_tick = send_due_ticks(
             connection, orders["schedules"], self._tick_job, orders["now"], watched_since

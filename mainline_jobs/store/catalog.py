@@ -95,10 +95,12 @@ def publish_schedules(
         SET queue_name = excluded.queue_name,
             spec = excluded.spec,
             next_tick = CASE
-                WHEN old.spec - 'catch_up' = excluded.spec - 'catch_up' THEN old.next_tick ELSE excluded.next_tick
+                WHEN old.spec - 'catch_up' = excluded.spec - 'catch_up' THEN old.next_tick
+                ELSE excluded.next_tick
             END
         WHERE %(overwrite)s;
-        DELETE FROM dramatiq.schedule WHERE %(overwrite)s AND queue_name = %(queue)s AND kind <> ALL (%(kinds)s)
+        DELETE FROM dramatiq.schedule
+        WHERE %(overwrite)s AND queue_name = %(queue)s AND kind <> ALL (%(kinds)s)
         """,
         {"rows": json.dumps(rows), "queue": queue, "kinds": list(schedules), "overwrite": overwrite},
     )

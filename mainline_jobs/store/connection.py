@@ -132,7 +132,7 @@ class Connection:
 
     def end_query(self, timeout: float | None = 10.0) -> list[Row]:
         self._wait(timeout)
-        return self._cursor.fetchall() if self._cursor.description else []  # type: ignore[no-any-return]
+        return self._cursor.fetchall() if self._cursor.description else []
 
     def listen(self, *channels: str) -> None:
         self.query("; ".join(f"LISTEN {extensions.quote_ident(name, self._raw)}" for name in channels))

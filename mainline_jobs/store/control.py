@@ -84,7 +84,7 @@ def in_use(database: Database, scope: Scope, name: str) -> bool:
     [(found,)] = database.query(
         f"""
         SELECT EXISTS (SELECT FROM dramatiq.paused WHERE scope = %(scope)s AND name = %(name)s)
-            OR EXISTS (SELECT FROM dramatiq.budget_override WHERE %(scope)s = 'queue' AND queue_name = %(name)s)
+            OR %(scope)s = 'queue' AND %(name)s IN (SELECT queue_name FROM dramatiq.budget_override)
             OR EXISTS (SELECT FROM dramatiq.job WHERE {scope} = %(name)s)
         """,
         {"scope": scope, "name": name},
@@ -95,9 +95,10 @@ def in_use(database: Database, scope: Scope, name: str) -> bool:
 def has_unfinished(database: Database, queue: str) -> bool:
     [(found,)] = database.query(
         """
-        SELECT EXISTS (SELECT FROM dramatiq.queue WHERE state = 'queued' AND hold IS NULL AND queue_name = %(queue)s)
-            OR EXISTS (SELECT FROM dramatiq.queue WHERE state = 'consumed' AND queue_name = %(queue)s)
-            OR EXISTS (SELECT FROM dramatiq.queue WHERE hold IN ('time', 'parents', 'key') AND queue_name = %(queue)s)
+        WITH jobs AS NOT MATERIALIZED (SELECT * FROM dramatiq.queue WHERE queue_name = %(queue)s)
+        SELECT EXISTS (SELECT FROM jobs WHERE state = 'queued' AND hold IS NULL)
+            OR EXISTS (SELECT FROM jobs WHERE state = 'consumed')
+            OR EXISTS (SELECT FROM jobs WHERE hold IN ('time', 'parents', 'key'))
         """,
         {"queue": queue},
     )

@@ -63,7 +63,7 @@ def enter(
         "SELECT dramatiq.enter(json_populate_record(NULL::dramatiq.worker, %s), %s)",
         (json.dumps(row), [f"{id}:{claim}" for id, claim in held]),
     )
-    return epoch
+    return int(epoch)
 
 
 def beat(
