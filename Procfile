@@ -1,0 +1,12 @@
+web: flask --app mainline_actors.web run --host 127.0.0.1 --port $PORT
+app-store-stand-in: python -m mainline_actors.standin ${STAND_IN_PORT:-8700}
+worker-apprank_scan: mainline-jobs worker apprank_scan --app mainline_actors
+worker-apprank_agg: mainline-jobs worker apprank_agg --app mainline_actors
+worker-cron_short: mainline-jobs worker cron_short --app mainline_actors
+worker-signing: mainline-jobs worker signing --app mainline_actors
+worker-signing_refresh: mainline-jobs worker signing_refresh --app mainline_actors
+worker-release: mainline-jobs worker release --app mainline_actors
+worker-media: mainline-jobs worker media --app mainline_actors
+worker-import: mainline-jobs worker import --app mainline_actors
+worker-publish: mainline-jobs worker publish --app mainline_actors
+dashboard: mainline-jobs web --app mainline_actors
