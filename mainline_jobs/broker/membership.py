@@ -1,6 +1,7 @@
 """A group's place among the workers: its claim connection, and what it publishes when it connects."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mainline_jobs.store import Connection, catalog, workers
@@ -35,7 +36,7 @@ class Membership:
     def __init__(self, broker: "Broker", queue: str) -> None:
         self._broker = broker
         self._published = False
-        self.identity = workers.Identity(queue, broker.metrics_address)
+        self.identity = workers.Identity(queue)
         self.id = self.identity.id
         self.epoch = 0
         self.connection: Connection | None = None
@@ -47,9 +48,8 @@ class Membership:
         self.connection = connection = broker.database.connect()
         routes = {name: kind.actor.queue_name for name, kind in broker.kinds.items()}
         self.session = connection.session
-        self.epoch = workers.enter(
-            connection, self.identity, epoch=self.epoch, budget=budget, routes=routes, held=held
-        )
+        me = replace(self.identity, metrics_address=broker.metrics_address)
+        self.epoch = workers.enter(connection, me, epoch=self.epoch, budget=budget, routes=routes, held=held)
         publish_registry(broker, connection, overwrite=not self._published)
         publish_schedules(broker, connection, self.identity.queue, overwrite=not self._published)
         self._published = True
