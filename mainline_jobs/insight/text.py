@@ -1,0 +1,62 @@
+"""Values as people and scripts read them, the same on a terminal and on a page."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
+from datetime import UTC, datetime, timedelta
+
+# Control characters other than newline and tab, the marks that reorder text, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(value: object) -> str:
+    """The value as text, with whatever could drive a terminal or disguise the text spelt out."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
+
+
+def duration(span: float | timedelta | None) -> str:
+    """Seconds in the unit that suits them: 4.2 ms, 94 s, 14 min, 3.5 h. None is a dash."""
+    if span is None:
+        return "-"
+    seconds = max(span.total_seconds() if isinstance(span, timedelta) else span, 0)
+    if seconds == 0:
+        return "0 s"
+    for unit, size, below in (("ms", 0.001, 0.9995), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):
+        if seconds < below:
+            return f"{figure(seconds / size)} {unit}"
+    return f"{figure(seconds / 86_400)} days"
+
+
+def figure(value: float) -> str:
+    """A number with one decimal while that matters."""
+    return f"{value:.1f}".removesuffix(".0") if value < 10 else f"{value:,.0f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(words: Sequence[str], most: int = 3) -> str:
+    """'a, b and c', or 'a, b, c and 4 more'."""
+    shown = [*words[:most], f"{len(words) - most:,} more"] if len(words) > most else words
+    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
+
+
+def moment(time: datetime | None) -> str:
+    return "-" if time is None else f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def to_json(value: object) -> str:
+    """Dataclasses become objects, times ISO 8601 in UTC, and spans seconds."""
+    return json.dumps(value, default=_plain, indent=2)
+
+
+def _plain(value: object) -> object:
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, datetime):
+        return value.astimezone(UTC).isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    raise TypeError(f"{type(value).__name__} has no JSON form")
