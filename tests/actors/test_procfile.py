@@ -92,9 +92,8 @@ def test_the_procfile_runs_lean_and_prometheus_scrapes_it(running, mainline, dat
         findings = (check.stdout + check.stderr).splitlines()
         assert [line for line in findings if not line.startswith(FIXED_NAMES)] == []
 
-    # Two of these are the test's own: the one that asks, and the one that sent.
-    connections = (
-        "SELECT count(*) - 2 FROM pg_stat_activity WHERE datname = current_database() AND usename IS NOT NULL"
-    )
+    connections = """
+        SELECT count(*) FROM pg_stat_activity
+        WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()
+    """
     wait_until(lambda: database.query(connections)[0][0] <= 20, what=lambda: database.query(connections))
-    print("FIG", database.query(connections), findings)

@@ -10,6 +10,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from dramatiq import Actor
+
 from mainline_actors import sample
 from mainline_actors.apprank import apprank_daily_scan, apprank_scan_country
 from mainline_actors.demo.fleet import Fleet
@@ -26,6 +28,7 @@ SCAN_SECONDS = 1.2
 # How long the cron stream lasts, in scan lengths: as long as 36 threads take over the scans.
 STREAM_LENGTH = 3
 
+_CRON: list[Actor[..., None]] = [stale_task_check, trunk_import, release_status_poll]
 _SHOWN = ("river_job_active", "river_job_count_total", "river_queue_budget", "river_queue_depth")
 
 
@@ -74,7 +77,7 @@ def run_phase(
             fleet.wait_until(lambda: _count(database, "kind = 'apprank_scan_country'") > 0, "the fan-out")
 
             began = time.monotonic()
-            kinds = itertools.cycle([stale_task_check, trunk_import, release_status_poll])
+            kinds = itertools.cycle(_CRON)
             for number in range(CRON_JOBS):
                 due = began + number / CRON_JOBS * STREAM_LENGTH * scan_seconds
                 time.sleep(max(0, due - time.monotonic()))
