@@ -84,10 +84,11 @@ class Claim(dramatiq.MessageProxy):
             self.job.cancel()
 
     def run_again(self, message: dramatiq.Message[Any] | dramatiq.MessageProxy, delay: float) -> None:
-        if message is self or message.args is self.args:
+        if message is self or (message.args is self.args and message.kwargs is self.kwargs):
             # From the stored text, because the job may have changed its arguments in place.
             fields = encoding.decode(self.row[8]) | {"options": dict(message.options)}
         else:
+            encoding.encode_message(dramatiq.Message(**message.asdict()))  # Within the limits, or refused.
             fields = message.asdict() | {"options": dict(message.options)}
         if isinstance(trace := fields["options"].get("traceback"), str):
             fields["options"]["traceback"] = encoding.cut(trace, MAX_ERROR_BYTES)

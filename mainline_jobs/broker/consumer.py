@@ -54,7 +54,7 @@ class Consumer(dramatiq.Consumer):
     def start(self) -> None:
         self.broker.consumers.append(self)
         self._unregister = [add_health_check(self.problem), watch_queues(self._readings)]
-        self._dispatcher.start(on_entry=self._keeper.start, on_exit=self._closed)
+        self._dispatcher.start(on_entry=self._entered, on_exit=self._closed)
 
     def __next__(self) -> Claim | None:
         try:
@@ -163,7 +163,14 @@ class Consumer(dramatiq.Consumer):
         depth, oldest_age = self._keeper.depth.latest
         return [QueueReading(self.queue, self.budget, depth, oldest_age, len(self.stuck()))]
 
+    def _entered(self) -> None:
+        self._keeper.start()
+        if self._add_threads:  # Dramatiq's worker announces its own consumer threads.
+            self.broker.emit_after("consumer_thread_boot", threading.current_thread())
+
     def _closed(self) -> None:
+        if self._add_threads:
+            self.broker.emit_before("consumer_thread_shutdown", threading.current_thread())
         self._keeper.stop()
         self.broker.consumers.remove(self)
         for unregister in self._unregister:

@@ -15,8 +15,19 @@ from mainline_jobs.model import MAX_BYTES, MAX_DEPTH, MAX_ERROR_BYTES, Failure
 
 # What is not JSON (a NaN, or another encoder's bytes) is stored inside this.
 _WRAPPED = '{"base64":"'
-_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-_loads = json.JSONDecoder().decode
+# json's own compact encoder, refusing NaN. Built once: json.dumps spends half its time building one.
+_dump = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None,
+    json.JSONEncoder().default,
+    json.encoder.encode_basestring_ascii,
+    None,
+    ":",
+    ",",
+    False,
+    False,
+    False,
+)
+_load = json.JSONDecoder().raw_decode
 
 
 class _TooDeep(Exception):
@@ -27,10 +38,14 @@ def encode_message(message: dramatiq.Message[Any], names: Sequence[str] = ()) ->
     """`names` are the actor's positional parameters, for the error."""
     try:
         # Weighed first, so that a huge argument is refused without being copied.
-        size = _weigh(message.args, 0, {}) if message.args else 0
+        size = 0
+        for argument in message.args:
+            size += _weigh(argument, 1, {})
+            if size > MAX_BYTES:
+                break
         if message.kwargs or message.options:
             size += _weigh(message.kwargs, 0, {}) + _weigh(message.options, 0, {})
-        if size <= MAX_BYTES and _fits(text := encode(vars(message))):
+        if size <= MAX_BYTES and (len(text := encode(vars(message))) < MAX_BYTES // 4 or _fits(text)):
             return text
     except Exception:
         pass
@@ -50,11 +65,11 @@ def encode(value: Any) -> str:
     encoder = get_encoder()
     if type(encoder) is JSONEncoder:
         try:
-            if not (text := _dumps(value)).startswith(_WRAPPED):
+            if not (text := "".join(_dump(value, 0))).startswith(_WRAPPED):
                 return text
         except ValueError:
             pass
-    data = encoder.encode(value)
+    data = encoder.encode(value.copy() if type(value) is dict else value)  # An encoder may edit it.
     try:
         json.loads(text := data.decode(), parse_constant=_not_json)
         if not text.startswith(_WRAPPED):
@@ -68,7 +83,7 @@ def decode(text: str) -> Any:
     encoder = get_encoder()
     if text.startswith(_WRAPPED):
         return encoder.decode(base64.b64decode(text[len(_WRAPPED) : -2]))
-    return _loads(text) if type(encoder) is JSONEncoder else encoder.decode(text.encode())
+    return _load(text.lstrip())[0] if type(encoder) is JSONEncoder else encoder.decode(text.encode())
 
 
 def _not_json(constant: str) -> NoReturn:
@@ -82,10 +97,10 @@ def _fits(text: str) -> bool:
 
 def _weigh(value: Any, depth: int, large: dict[int, int]) -> int:
     """The fewest bytes that a value can encode to, counted only until the limit is passed."""
-    if isinstance(value, (str, bytes)):
-        return len(value)
+    if type(value) is int or type(value) is float:
+        return len(repr(value))
     if not isinstance(value, (dict, list, tuple)):
-        return len(repr(value)) if type(value) in (int, float) else 1
+        return len(value) if isinstance(value, (str, bytes)) else 1
     if depth > MAX_DEPTH:
         raise _TooDeep
     if id(value) in large:  # One list held many times over is small in memory, but not when encoded.

@@ -6,18 +6,19 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 import dramatiq
 
 from mainline_jobs.broker import encoding, options
 from mainline_jobs.broker.claim import Claim, settling
-from mainline_jobs.errors import DatabaseUnavailable, OptionError, RoutingError
-from mainline_jobs.model import NewJob, Terms
+from mainline_jobs.broker.hooks import Hooks
+from mainline_jobs.errors import DatabaseUnavailable, MessageError, OptionError, RoutingError
+from mainline_jobs.model import MAX_DEPTH, NewJob, Terms
 from mainline_jobs.routing import is_kind_name
 from mainline_jobs.store import Connection, sending
 from mainline_jobs.store.sending import CallerConnection
@@ -30,7 +31,7 @@ Message = dramatiq.Message[Any]
 
 # A process notifies a queue at most this often. A woken worker looks again once it has passed.
 QUIET = 0.003
-_BATCH_JOBS = 250
+_FIRST_BATCH, _LARGEST_BATCH = 80, 1000
 _BATCH_BYTES = 2**20
 _CANONICAL_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
 
@@ -42,8 +43,8 @@ class Sender:
             "using", default=None
         )
         self._notified: dict[str, float] = {}
-        # When each send that may or may not have committed was first tried, by its first job's id.
-        self._in_doubt: dict[str, float] = {}
+        self._doubts = _Doubts()
+        self._routes: dict[str, str] = {}  # A route never changes once it is made.
 
     @contextmanager
     def using(self, connection: object) -> Iterator[None]:
@@ -81,38 +82,18 @@ class Sender:
     def enqueue_many(self, messages: Iterable[Message]) -> int:
         if settling.get() is not None:
             return len([self.enqueue(message, None) for message in messages])
-        count = 0
-        hooks = self._broker.hooks
-
-        def batches() -> Iterator[list[NewJob]]:
-            nonlocal count
-            batch: list[NewJob] = []
-            size = 0
-            for message in messages:
-                if len(batch) == _BATCH_JOBS or size > _BATCH_BYTES:
-                    yield batch
-                    batch, size = [], 0
-                message, new = self.prepare(message, None)
-                batch.append(new)
-                size += len(new.message)
-                count += 1
-                if hooks.named("after_enqueue"):
-                    hooks.call("after_enqueue", message, None)
-            if batch:
-                yield batch
-
-        rest = batches()
-        first = list(itertools.islice(rest, 2))
-        if len(first) == 1:
-            self._write(first[0])
+        batches = _Batches(self, self._broker.hooks, messages)
+        first = next(batches, None)
+        if first is None:
+            return 0
+        if batches.exhausted:
+            self._write(first)
         elif caller := self._callers_connection():
-            for batch in itertools.chain(first, rest):
+            for batch in itertools.chain([first], batches):
                 caller.send(batch)
-        elif first:
-            # A generator cannot be replayed, so only reaching the database is retried.
-            self._broker.database.query("SELECT 1", timeout=sending.TIMEOUT)
-            self._broker.database.borrow(lambda c: sending.send_batches(c, itertools.chain(first, rest)))
-        return count
+        else:
+            self._write_batches(first, batches)
+        return batches.count
 
     def create_barrier(self, key: str, parties: int) -> None:
         if caller := self._callers_connection():
@@ -135,14 +116,16 @@ class Sender:
         if not (type(id) is str and _CANONICAL_ID(id)):
             message = dataclasses.replace(message, message_id=(id := options.job_id(id)))
 
-        queue = self._route(message.actor_name, message.options.get("queue"))
         terms = None
         if message.options or delay:
-            plain = self._plain_options(message.options)
+            queue = self._route(message.actor_name, message.options.get("queue"))
+            plain = self._plain_options(message.actor_name, message.options)
             message = dataclasses.replace(message, queue_name=queue, options=plain)
             priority = priority if plain.get("priority") is None else plain["priority"]
             terms = self._terms(id, plain, delay)
-        elif queue != message.queue_name:
+        elif (
+            queue := self._routes.get(message.actor_name) or self._route(message.actor_name)
+        ) != message.queue_name:
             message = dataclasses.replace(message, queue_name=queue)
 
         if broker.hooks.named("before_enqueue"):
@@ -150,35 +133,55 @@ class Sender:
         text = encoding.encode_message(message, kind.positional if kind else ())
         return message, NewJob(id, queue, message.actor_name, priority, text, terms)
 
-    def _route(self, kind: str, pinned: str | None) -> str:
+    def _route(self, kind: str, pinned: str | None = None) -> str:
         # Here and not in a hook, whose error Dramatiq would log and drop.
         registry = self._broker.registry
-        if pinned is not None and not is_kind_name(kind):
+        if pinned is None:
+            return self._routes.setdefault(kind, registry.declared(registry.queue_for(kind)).name)
+        if not is_kind_name(kind):
             raise RoutingError(f"{kind!r} cannot be a kind. Give an actor's name.")
-        return registry.declared(registry.queue_for(kind) if pinned is None else pinned).name
+        return registry.declared(pinned).name
 
-    def _plain_options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Check the options now, and those of the messages that will follow from this one."""
+    def _plain_options(self, kind: str, given: dict[str, Any], step: int = 1) -> dict[str, Any]:
+        """Check the options now, and the messages that will follow from this one."""
+        if step >= MAX_DEPTH // 2:  # Each step of a pipeline is two levels inside the last.
+            raise MessageError(
+                f"a pipeline holds at most {MAX_DEPTH // 2 - 1} steps. Split it, or use after=."
+            )
         options.refuse_misspelt(given, self._broker.actor_options)
         plain = options.send_options(given)
 
-        def follower(fields: dict[str, Any]) -> dict[str, Any]:
-            self._route(fields["actor_name"], fields["options"].get("queue"))
-            return fields | {"options": self._plain_options(fields["options"])}
+        def check(name: str, pinned: str | None, args: list[object], kwargs: dict[str, Any]) -> None:
+            self._route(name, pinned)
+            if known := self._broker.kinds.get(name):
+                known.check_arguments(args, kwargs)
 
-        if plain.get("pipe_target"):
-            plain["pipe_target"] = follower(plain["pipe_target"])
+        def follower(fields: dict[str, Any], *results: object) -> dict[str, Any]:
+            name = fields["actor_name"]
+            check(name, fields["options"].get("queue"), [*fields["args"], *results], fields["kwargs"])
+            return fields | {"options": self._plain_options(name, fields["options"], step + 1)}
+
+        if target := plain.get("pipe_target"):
+            actor = self._broker.actors.get(kind)
+            ignored = target["options"].get("pipe_ignore") or (actor and actor.options.get("pipe_ignore"))
+            plain["pipe_target"] = follower(target) if ignored else follower(target, None)
         if plain.get("group_completion_callbacks"):
             plain["group_completion_callbacks"] = list(map(follower, plain["group_completion_callbacks"]))
         for name in options.CALLBACKS:
             if plain.get(name):
-                self._route(plain[name], None)
+                check(plain[name], None, [None, None], {})
         return plain
 
     def _terms(self, id: str, plain: dict[str, Any], delay: float | None) -> Terms | None:
         delay = delay or plain.get("delay")
         if delay and plain.get("run_at"):
             raise OptionError("the send has both delay and run_at. Keep one of them.")
+        run_at = plain.get("run_at")
+        if not (delay or run_at) and (eta := plain.get("eta")) is not None:
+            # Dramatiq's own field, which a message that another broker has delayed still carries.
+            if type(eta) not in (int, float) or not 0 <= eta < 1e14:
+                raise OptionError(f"eta is Dramatiq's time in epoch milliseconds, not {eta!r}. Use run_at.")
+            run_at = datetime.fromtimestamp(eta / 1000, UTC).isoformat()
         # A parent that is older than any kept job, and is not in the table, has been done and pruned.
         pruned_before = (time.time() - self._broker.timings.keep.total_seconds()) * 1000
         after = [
@@ -188,7 +191,7 @@ class Sender:
             raise OptionError("the job is after itself, so it could never run. Remove it from after.")
         terms = Terms(
             (delay or 0) / 1000,
-            plain.get("run_at"),
+            run_at,
             plain.get("unique_key"),
             plain.get("concurrency_key"),
             after,
@@ -199,28 +202,85 @@ class Sender:
         if caller := self._callers_connection():
             return caller.send(jobs)
         first = jobs[0]
-        tried = self._in_doubt.pop(first.id, None)
 
         def write(connection: Connection) -> list[str]:
-            nonlocal tried
-            now = time.monotonic()
-            # An earlier try may have committed, and its job have run since. A second covers the latency.
-            doubt = 0.0 if tried is None else now - tried + 1
-            tried = tried or now
+            doubt = self._doubts.begin(first.id)()
             if len(jobs) > 1:
                 return sending.send(connection, jobs, doubt)
+            now = time.monotonic()
             if notify := bool(doubt) or now - self._notified.get(first.queue, 0.0) > QUIET:
                 self._notified[first.queue] = now
             return sending.send_one(connection, first, doubt, notify)
 
-        try:
-            return self._broker.database.retrying(write)
-        except DatabaseUnavailable:
-            if tried is not None:
-                if len(self._in_doubt) >= 10_000:
-                    self._in_doubt.clear()
-                self._in_doubt[first.id] = tried
-            raise
+        matches = self._broker.database.retrying(write)
+        self._doubts.end(first.id)
+        return matches
+
+    def _write_batches(self, first: list[NewJob], rest: Iterable[list[NewJob]]) -> None:
+        def write(connection: Connection) -> DatabaseUnavailable | None:
+            sending.begin(connection)
+            try:
+                sending.send_batches(
+                    connection, itertools.chain([first], rest), self._doubts.begin(first[0].id)
+                )
+            except DatabaseUnavailable as error:
+                return error  # Past the retries: a generator cannot be replayed.
+            return None
+
+        if error := self._broker.database.retrying(write):
+            raise error
+        self._doubts.end(first[0].id)
+
+
+class _Doubts:
+    """Sends that may or may not have committed, each by its first job's id.
+
+    Their jobs may have run since, and must not be taken for finished jobs that are being sent anew.
+    """
+
+    def __init__(self) -> None:
+        self._first_tried: dict[str, float] = {}
+
+    def begin(self, id: str) -> Callable[[], float]:
+        """Note a try. The result gives the seconds since an earlier one, with one for latency, or 0."""
+        if (tried := self._first_tried.get(id)) is not None:
+            return lambda: time.monotonic() - tried + 1
+        if len(self._first_tried) >= 10_000:
+            self._first_tried.clear()
+        self._first_tried[id] = time.monotonic()
+        return lambda: 0.0
+
+    def end(self, id: str) -> None:
+        self._first_tried.pop(id, None)
+
+
+class _Batches(Iterator[list[NewJob]]):
+    """Messages as jobs. The first batch is small, so that the database starts early."""
+
+    def __init__(self, sender: Sender, hooks: Hooks, messages: Iterable[Message]) -> None:
+        self._prepare = sender.prepare
+        self._hooks = hooks
+        self._messages = iter(messages)
+        self.count = 0
+        self.exhausted = False
+
+    def __next__(self) -> list[NewJob]:
+        batch: list[NewJob] = []
+        room, size = min(self.count + _FIRST_BATCH, _LARGEST_BATCH), 0
+        announce = self._hooks.named("after_enqueue")
+        for given in itertools.islice(self._messages, room):
+            message, new = self._prepare(given, None)
+            batch.append(new)
+            if announce:
+                self._hooks.call("after_enqueue", message, None)
+            if (size := size + len(new.message)) > _BATCH_BYTES:
+                break
+        else:
+            self.exhausted = len(batch) < room
+        if not batch:
+            raise StopIteration
+        self.count += len(batch)
+        return batch
 
 
 def _plain_message(message: object) -> Message:

@@ -1,7 +1,7 @@
 """Writing new jobs, on one of our connections or in a caller's transaction."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from inspect import iscoroutinefunction
 from typing import Any
@@ -32,13 +32,17 @@ def _statement(jobs: Sequence[NewJob], doubt: float) -> Statement:
         "SELECT dramatiq.send_plain(%s::uuid[], %s::text, %s::text, %s::integer[], %s::text, %s::float8)",
         (
             "{" + ",".join(ids) + "}",
-            "\x1e".join(queues),
-            "\x1e".join(kinds),
-            "{" + ",".join(map(str, priorities)) + "}",
+            "\x1e".join(_once_if_shared(queues)),
+            "\x1e".join(_once_if_shared(kinds)),
+            "{" + ",".join(map(str, _once_if_shared(priorities))) + "}",
             "\x1e".join(messages),
             doubt,
         ),
     )
+
+
+def _once_if_shared(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return values[:1] if values.count(values[0]) == len(values) else values
 
 
 def _matches(rows: Iterable[Row]) -> list[str]:
@@ -57,12 +61,18 @@ def send(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> list[s
     return _matches(connection.query(*_statement(jobs, doubt), TIMEOUT))
 
 
-def send_batches(connection: Connection, batches: Iterator[Sequence[NewJob]]) -> None:
-    """Write any number of batches in one transaction, building each while the database takes the last."""
-    connection.begin_query("BEGIN")
-    for jobs in batches:
-        statement = _statement(jobs, 0.0)
-        connection.end_query(timeout=30)
+def begin(connection: Connection) -> None:
+    connection.query("BEGIN", timeout=TIMEOUT)
+
+
+def send_batches(
+    connection: Connection, batches: Iterable[Sequence[NewJob]], doubt: Callable[[], float]
+) -> None:
+    """After `begin`, write the batches and commit, building each while the database takes the last."""
+    for n, jobs in enumerate(batches):
+        statement = _statement(jobs, doubt())
+        if n:
+            connection.end_query(timeout=30)
         connection.begin_query(*statement)
     connection.end_query(timeout=30)
     connection.query("COMMIT", timeout=30)

@@ -16,6 +16,8 @@ ALTER TABLE dramatiq.queue
     -- jsonb reorders keys, rewrites numbers and refuses NUL.
     ALTER message TYPE json,
     ALTER result TYPE json,
+    -- Names lead the indexes, and comparing them by a language's rules is many times slower.
+    ALTER queue_name TYPE text COLLATE "C",
     -- The last change of state, and so the end of a finished job. The stock default is wrong outside UTC.
     ALTER mtime SET DEFAULT now(),
     ADD sent_at timestamptz NOT NULL DEFAULT now(),
@@ -34,11 +36,11 @@ ALTER TABLE dramatiq.queue
     -- Claimed before a thread was free, so a crash may have come before it started.
     ADD ahead boolean NOT NULL DEFAULT false,
     ADD never_ahead boolean NOT NULL DEFAULT false,
-    ADD kind text,
+    ADD kind text COLLATE "C",
     ADD worker text,
     -- Cleared when the job starts, which frees the key.
-    ADD unique_key text,
-    ADD concurrency_key text,
+    ADD unique_key text COLLATE "C",
+    ADD concurrency_key text COLLATE "C",
     -- Vacuum after a fixed number of dead rows, not a share of the table: the history makes the table
     -- large while the churn is all at the head of the ready index. The room left in each page lets a
     -- job's next version stay beside the last.

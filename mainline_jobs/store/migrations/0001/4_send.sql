@@ -4,13 +4,20 @@
 
 CREATE FUNCTION dramatiq.forget_finished(ids uuid[], doubt float8) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    forgotten uuid[];
 BEGIN
     -- Here and below, a cast to text keeps the planner on the primary key: with stale statistics it would
     -- as soon read a whole partial index.
-    DELETE FROM dramatiq.queue
-    WHERE message_id = ANY (ids) AND state::text IN ('done', 'rejected')
-        AND mtime <= clock_timestamp() - make_interval(secs => doubt);
-    RETURN FOUND;
+    WITH deleted AS (
+        DELETE FROM dramatiq.queue
+        WHERE message_id = ANY (ids) AND state::text IN ('done', 'rejected')
+            AND mtime <= clock_timestamp() - make_interval(secs => doubt)
+        RETURNING message_id
+    )
+    SELECT array_agg(message_id) INTO forgotten FROM deleted;
+    DELETE FROM dramatiq.dependency WHERE child = ANY (forgotten);
+    RETURN forgotten IS NOT NULL;
 END
 $$;
 
@@ -36,20 +43,25 @@ END
 $$;
 
 -- Many jobs with no terms. The lists are joined by a character that JSON and kinds cannot hold.
+-- A queue, kind or priority that all of the jobs share is given once.
 CREATE FUNCTION dramatiq.send_plain(
     ids uuid[], queues text, kinds text, priorities integer[], messages text, doubt float8
 ) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     queue_list text[] := string_to_array(queues, E'\x1e');
+    kind_list text[] := string_to_array(kinds, E'\x1e');
+    first_queue text := queue_list[1];
+    first_kind text := kind_list[1];
     added integer;
 BEGIN
     LOOP
         INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
-        SELECT id, queue, 'queued', kind, priority, message::json, clock_timestamp()
+        SELECT id, coalesce(queue, first_queue), 'queued', coalesce(kind, first_kind),
+            coalesce(priority, priorities[1]), message::json, clock_timestamp()
         FROM (
-            SELECT unnest(ids), unnest(queue_list), unnest(string_to_array(kinds, E'\x1e')),
-                unnest(priorities), unnest(string_to_array(messages, E'\x1e'))
+            SELECT unnest(ids), unnest(queue_list), unnest(kind_list), unnest(priorities),
+                unnest(string_to_array(messages, E'\x1e'))
         ) AS job (id, queue, kind, priority, message)
         ON CONFLICT (message_id) DO NOTHING;
         GET DIAGNOSTICS added = ROW_COUNT;
@@ -112,8 +124,7 @@ BEGIN
         IF held = 'parents' THEN
             INSERT INTO dramatiq.dependency (child, parent, queue_name, maybe_pruned)
             SELECT DISTINCT ON (1, 2) job.id, (parent ->> 0)::uuid, job.queue, (parent ->> 1)::boolean
-            FROM json_array_elements(job.after) AS parent
-            ON CONFLICT (child, parent) DO UPDATE SET status = 'check', queue_name = excluded.queue_name;
+            FROM json_array_elements(job.after) AS parent;
         ELSIF held = 'key' AND last_key IS DISTINCT FROM ARRAY[job.queue, job.kind, job.concurrency_key] THEN
             last_key := ARRAY[job.queue, job.kind, job.concurrency_key];
             INSERT INTO dramatiq.changed_key VALUES (job.queue, job.kind, job.concurrency_key);

@@ -15,6 +15,7 @@ BEGIN
         UPDATE dramatiq.queue
         SET state = 'done',
             claim = NULL,
+            cancelled = false,
             started_at = moment - started_ago[width_bucket(message_id, ids)] * interval '1 microsecond',
             mtime = moment - ended_ago[width_bucket(message_id, ids)] * interval '1 microsecond'
         WHERE message_id = ANY (ids) AND claim = claims[width_bucket(message_id, ids)]
