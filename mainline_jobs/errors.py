@@ -29,6 +29,8 @@ class MessageError(MainlineError, ValueError, TypeError):
 class DatabaseError(MainlineError):
     """The database refused, and would refuse again."""
 
+    code = ""  # The SQLSTATE, where there is one.
+
 
 class SchemaError(DatabaseError):
     """The schema is missing, or is not the version that this release works with."""

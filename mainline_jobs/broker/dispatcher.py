@@ -15,7 +15,7 @@ from mainline_jobs.broker.bookmark import Bookmark
 from mainline_jobs.broker.claim import Claim
 from mainline_jobs.broker.lookahead import Lookahead
 from mainline_jobs.broker.membership import Membership
-from mainline_jobs.errors import DatabaseError, MainlineError, SchemaError
+from mainline_jobs.errors import DatabaseError, MainlineError
 from mainline_jobs.maintenance import Outage
 from mainline_jobs.model import Done, Failure, Outcome
 from mainline_jobs.store import Connection, claims, workers
@@ -141,7 +141,8 @@ class Dispatcher:
         try:
             rows, report = claims.exchange(connection, request, self._timeout)
         except DatabaseError as error:
-            if not request.outcomes or isinstance(error, SchemaError):
+            # Bad data, a broken constraint or a limit. Any other refusal is no outcome's doing.
+            if not request.outcomes or not error.code.startswith(("22", "23", "54")):
                 raise
             self._isolate(error)
             return began

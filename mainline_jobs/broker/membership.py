@@ -49,7 +49,6 @@ class Membership:
         routes = {name: kind.actor.queue_name for name, kind in broker.kinds.items()}
         self.session = connection.session
         me = replace(self.identity, metrics_address=broker.metrics_address)
-        self.epoch += 1  # Before the try, so that one which timed out cannot undo a later one.
         self.epoch = workers.enter(connection, me, epoch=self.epoch, budget=budget, routes=routes, held=held)
         publish_registry(broker, connection, overwrite=not self._published)
         publish_schedules(broker, connection, self.identity.queue, overwrite=not self._published)
