@@ -1,4 +1,4 @@
-web: flask --app mainline_actors.web run --host 127.0.0.1 --port $PORT
+web: waitress-serve --listen 127.0.0.1:$PORT mainline_actors.web:app
 app-store-stand-in: python -m mainline_actors.standin ${STAND_IN_PORT:-8700}
 worker-apprank_scan: mainline-jobs worker apprank_scan --app mainline_actors
 worker-apprank_agg: mainline-jobs worker apprank_agg --app mainline_actors

@@ -36,7 +36,7 @@ def running(mainline):
     honcho = mainline.start([ROOT / "scripts/up", *names], PORT="0", STAND_IN_PORT="0")
     try:
         honcho.wait_for_log("stand-in for the App Store", 120)
-        web = honcho.wait_for_log(r"Running on http://(127\.0\.0\.1:\d+)", 120)[1]
+        web = honcho.wait_for_log(r"Serving on http://(127\.0\.0\.1:\d+)", 120)[1]
         honcho.wait_for_log(r"(?s)(Metrics at.*?){9}", 120)
         yield web, re.findall(r"Metrics at http://(127\.0\.0\.1:\d+)", honcho.log)
     finally:
