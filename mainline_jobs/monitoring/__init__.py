@@ -1,0 +1,88 @@
+"""Prometheus and Grafana configuration, written from the registry."""
+
+import json
+from collections.abc import Iterable
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from urllib.parse import SplitResult, urlsplit
+
+from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.monitoring import grafana
+from mainline_jobs.routing import Queue
+
+__all__ = ["render", "write"]
+
+# A file that lacks this is someone's own, and is never overwritten.
+MARK = "Written by `mainline-jobs monitoring`, which overwrites this file while this line is in it."
+
+
+class _Template(Template):
+    delimiter = "@"  # Prometheus has uses of its own for $ and for braces.
+
+
+def render(
+    queues: Iterable[Queue], prefix: str, dashboard: str, password_file: Path | None = None
+) -> dict[str, str]:
+    """Each file's name and text."""
+    prefix = prefix.replace(".", "_")
+    url = _dashboard_url(dashboard)
+    # JSON is YAML too, so json.dumps quotes whatever comes from outside.
+    login = password_file and {"username": "prometheus", "password_file": str(password_file.absolute())}
+    values = {
+        "mark": MARK,
+        "prefix": prefix,
+        "scheme": url.scheme,
+        "address": json.dumps(url.netloc),
+        "metrics_path": json.dumps(f"{url.path}/metrics"),
+        "discovery_url": json.dumps(f"{url.geturl()}/discovery"),
+        "login": json.dumps(login),
+        "registry": "\n".join(line for queue in queues for line in _declare(queue, prefix)),
+    }
+    texts = {
+        name: _Template((files(__name__) / name).read_text(encoding="utf-8")).substitute(values)
+        for name in ("prometheus.yml", "rules.yml")
+    }
+    return texts | {"grafana.json": json.dumps(grafana.dashboard(prefix, MARK), indent=2) + "\n"}
+
+
+def write(folder: Path, texts: dict[str, str]) -> None:
+    try:
+        for path in (folder / name for name in texts):
+            if path.exists() and MARK.encode() not in path.read_bytes():
+                raise ConfigurationError(
+                    f"{path} was not written by this command, so nothing was changed. "
+                    "Move it, or choose another folder."
+                )
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ConfigurationError(
+            f"{error.filename} cannot be written: {error.strerror}. Choose another folder."
+        ) from None
+
+
+def _declare(queue: Queue, prefix: str) -> list[str]:
+    facts = {"declared": 1, "max_wait_seconds": queue.max_wait and queue.max_wait.total_seconds()}
+    return [
+        f"      - {{record: queue:{prefix}_{fact}, expr: vector({value}), "
+        f"labels: {{queue: {json.dumps(queue.name)}}}}}"
+        for fact, value in facts.items()
+        if value
+    ]
+
+
+def _dashboard_url(text: str) -> SplitResult:
+    try:
+        url = urlsplit((text if "://" in text else f"http://{text}").rstrip("/"))
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        usable = False
+    if not usable or "@" in text or url.query or url.fragment:
+        # Not repeated, since it may hold a password.
+        raise ConfigurationError(
+            "the dashboard's URL cannot be used. Give one like http://127.0.0.1:8642, "
+            "and any password with --password-file."
+        )
+    return url
