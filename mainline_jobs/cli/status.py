@@ -1,0 +1,111 @@
+"""`status`: every queue at a glance."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from mainline_jobs.cli.app import app_option, open_database
+from mainline_jobs.cli.output import Table, console, duration, json_option, print_json, text
+from mainline_jobs.errors import DatabaseUnavailable
+from mainline_jobs.insight.status import QueueStatus, Status, read_status
+from mainline_jobs.insight.text import counted, figure, listed, moment, to_json
+from mainline_jobs.store import Database
+
+_PAUSE = 2.0
+_NEEDS_ATTENTION = 3  # 1 is an error, and 2 a mistake in the command line.
+_SHOWN_IF_ANY = ("scheduled", "blocked", "retrying", "done")
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Refresh until interrupted. With --json, print a line each time.")
+@click.option("--check", is_flag=True, help="Exit with 3 if a queue needs attention now.")
+@json_option
+@app_option
+def status(watch: bool, check: bool, as_json: bool) -> None:
+    """Show each queue's threads, workers, jobs, waits and errors."""
+    if watch and check:
+        raise click.UsageError("--watch never ends, so it cannot be used with --check.")
+    database = open_database()
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _watch(database, as_json)
+        return
+    found = read_status(database)
+    if as_json:
+        print_json(found)
+    else:
+        console().print(_report(found))
+    if check and any(queue.needs_attention for queue in found.queues):
+        sys.exit(_NEEDS_ATTENTION)
+
+
+def _watch(database: Database, as_json: bool) -> None:
+    out = console()
+    if out.is_terminal and not as_json:
+        with Live(console=out, auto_refresh=False) as live:
+            for found in _readings(database):
+                live.update(_report(found) if isinstance(found, Status) else text(found, "red"), refresh=True)
+    for found in _readings(database):
+        if not isinstance(found, Status):
+            click.echo(found, err=True)
+        elif as_json:
+            click.echo(json.dumps(json.loads(to_json(found))))
+        else:
+            out.print(_report(found), "")
+
+
+def _readings(database: Database) -> Iterator[Status | DatabaseUnavailable]:
+    while True:
+        try:
+            yield read_status(database)
+        except DatabaseUnavailable as error:
+            yield error  # An outage is when someone is watching.
+        time.sleep(_PAUSE)
+
+
+def _report(found: Status) -> RenderableType:
+    if not found.queues:
+        return text("There are no queues yet. Start a worker: `mainline-jobs worker --app MODULE`.")
+    states = ["ready", *(s for s in _SHOWN_IF_ANY if any(queue.jobs[s] for queue in found.queues)), "dead"]
+    headings = ["Threads", "Workers", *map(str.title, states), "Oldest", "Done/min", "Errors"]
+    table = Table("Queue", *(f">{heading}" for heading in headings))
+    table.columns[0].no_wrap = True
+    for queue in found.queues:
+        late = queue.missed is not None and queue.missed.ongoing
+        table.add(
+            text(queue.name, "bold red" if queue.needs_attention else ""),
+            f"{queue.threads_in_use}/{queue.threads}",
+            text(queue.workers, "" if queue.workers else "red"),
+            *(text(f"{queue.jobs[state]:,}", "" if queue.jobs[state] else "dim") for state in states),
+            text(duration(queue.oldest_ready_age), "red" if late else ""),
+            figure(queue.done_per_minute),
+            None if queue.error_rate is None else f"{figure(queue.error_rate * 100)}%",
+        )
+    notes = [note for queue in found.queues for note in _notes(queue)]
+    if found.paused_kinds:
+        notes.append(text(f"Paused kinds: {listed(found.paused_kinds, 10)}.", "yellow"))
+    footer = (
+        f"{counted(found.workers, 'worker')} at {moment(found.at)}. "
+        f"Done jobs and missed waits cover the last {duration(found.at - found.history_since)}."
+    )
+    return Group(table, "", *notes, text(footer, "dim"))
+
+
+def _notes(queue: QueueStatus) -> Iterator[Text]:
+    if queue.missed:
+        yield text(f"{queue.name} {queue.missed.text}.", "red" if queue.missed.ongoing else "yellow")
+    if queue.paused or queue.needs_attention or (queue.jobs["ready"] and queue.why.reason != "ready"):
+        yield text(f"{queue.name}: {queue.why.text}.")
+    if queue.threads_stuck:
+        yield text(
+            f"{queue.name} has {counted(queue.threads_stuck, 'job')} stuck past the time limit.", "red"
+        )
+    if queue.overridden:
+        yield text(f"{queue.name} has its budget overridden to {queue.budget}, from {queue.declared_budget}.")

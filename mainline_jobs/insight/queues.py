@@ -1,0 +1,116 @@
+"""Everything that bears on a queue's waits, gathered in one value."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from typing import TypeVar
+
+from mainline_jobs.model import STATES
+from mainline_jobs.store import Database
+from mainline_jobs.store.reading import backlog, fleet, history
+from mainline_jobs.store.reading.backlog import Pile, Running
+from mainline_jobs.store.reading.fleet import Group, Route, Settings
+from mainline_jobs.store.reading.history import Period, Record
+
+RECENT = timedelta(hours=1)  # For missed targets, done jobs and how long a kind takes.
+LATELY = timedelta(minutes=5)  # For throughput and the error rate.
+
+T = TypeVar("T", Group, Running, Pile, Record)
+
+
+@dataclass(frozen=True)
+class QueueFacts:
+    settings: Settings
+    groups: Sequence[Group] = ()
+    running: Sequence[Running] = ()
+    piles: Sequence[Pile] = ()
+    records: Sequence[Record] = ()
+    routes: Mapping[str, Route] = field(default_factory=dict)  # Of every queue: a job can be moved.
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @cached_property
+    def serving(self) -> list[Group]:
+        """The groups that may yet start a job."""
+        return [group for group in self.groups if group.health != "gone" and not group.stopping]
+
+    @property
+    def threads(self) -> int:
+        return sum(group.budget for group in self.serving)
+
+    @cached_property
+    def on_threads(self) -> list[Running]:
+        """The running jobs that hold one of those threads: not one claimed ahead, or left by a crash."""
+        free = Counter({group.id: group.budget for group in self.serving})
+        holding = []
+        for job in self.running:
+            if free[job.worker] > 0:
+                free[job.worker] -= 1
+                holding.append(job)
+        return holding
+
+    @property
+    def holders(self) -> dict[str, int]:
+        """Threads by kind, the most first."""
+        return dict(Counter(job.kind for job in self.on_threads).most_common())
+
+    @cached_property
+    def jobs(self) -> dict[str, int]:
+        counts = dict.fromkeys(STATES, 0)
+        for pile in self.piles:
+            counts[pile.state] += pile.jobs
+        return counts | {"running": len(self.running), "done": sum(record.done for record in self.records)}
+
+    def oldest(self, state: str) -> Pile | None:
+        return max(
+            (pile for pile in self.piles if pile.state == state), key=lambda pile: pile.age, default=None
+        )
+
+    def route(self, kind: str) -> Route:
+        return self.routes.get(kind) or Route(kind, None)
+
+    def knows(self, kind: str) -> bool:
+        return any(kind in group.kinds for group in self.serving)
+
+
+def recent_period(database: Database) -> Period:
+    now = fleet.now(database)
+    return history.affordable(database, Period(now - RECENT, now))
+
+
+def gather(
+    database: Database, period: Period | None, only: str | None = None, *, count: bool = True
+) -> dict[str, QueueFacts]:
+    """Every queue that is declared or has jobs, or `only` that one.
+
+    The slow parts can be left out: the history, with no `period`, and the backlog, with no `count`.
+    """
+    settings = {queue.name: queue for queue in fleet.settings(database)}
+    routes = {route.kind: route for route in fleet.routes(database)}
+    records = _by_queue(history.records(database, period, period.until - LATELY) if period else ())
+    piles = _by_queue(backlog.piles(database, only) if count else ())
+    running = _by_queue(backlog.running(database, only))
+    groups = _by_queue(fleet.workers(database))
+    return {
+        name: QueueFacts(
+            settings.get(name) or Settings(name),
+            groups[name],
+            running[name],
+            piles[name],
+            records[name],
+            routes,
+        )
+        for name in sorted({*settings, *piles, *running, *records})
+        if only in (None, name)
+    }
+
+
+def _by_queue(rows: Iterable[T]) -> defaultdict[str, list[T]]:
+    grouped = defaultdict(list)
+    for row in rows:
+        grouped[row.queue].append(row)
+    return grouped

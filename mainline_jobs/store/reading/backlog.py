@@ -1,0 +1,88 @@
+"""The jobs that are not done, counted. Where there may be millions, the count comes from an index alone."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading.rows import read
+
+_IN_QUEUE = "(%(queue)s IS NULL OR queue_name = %(queue)s)"
+
+
+@dataclass(frozen=True)
+class Pile:
+    """A queue's jobs in one state. Those that are ready or have no route are also split by kind."""
+
+    queue: str
+    state: str
+    jobs: int
+    kind: str = ""
+    hold: str | None = None
+    age: float = 0.0  # Since the first of them was ready: negative while it is not due.
+
+
+@dataclass(frozen=True)
+class Running:
+    queue: str
+    worker: str
+    kind: str
+    elapsed: float
+
+
+def piles(database: Database, queue: str | None = None) -> list[Pile]:
+    sql = f"""
+        SELECT lane.queue_name, 'ready', jobs, lane.kind, NULL, date_part('epoch', now() - least(
+            first.ready_at,
+            -- The index has run_at, but a job sent with one in the past is only ready from its sending.
+            (
+                SELECT min(greatest(run_at, sent_at)) FROM dramatiq.queue
+                WHERE state = 'queued' AND hold IS NULL AND queue_name = lane.queue_name AND kind = lane.kind
+                    AND priority BETWEEN lane.best AND lane.worst AND run_at < first.ready_at
+                    AND first.ready_at > lane.run_at
+            ),
+            now()
+        ))
+        FROM (
+            SELECT queue_name, kind, count(*) AS jobs, min(run_at) AS run_at, min(priority) AS best,
+                max(priority) AS worst
+            FROM dramatiq.queue WHERE state = 'queued' AND hold IS NULL AND {_IN_QUEUE}
+            GROUP BY queue_name, kind
+        ) AS lane
+        LEFT JOIN LATERAL (
+            SELECT greatest(run_at, sent_at) AS ready_at FROM dramatiq.queue
+            WHERE state = 'queued' AND hold IS NULL AND queue_name = lane.queue_name AND kind = lane.kind
+                AND run_at = lane.run_at
+            ORDER BY priority LIMIT 1
+        ) AS first ON true
+
+        UNION ALL
+        SELECT queue, state, count(*), kind, hold::text, date_part('epoch', now() - min(ready_at))
+        FROM dramatiq.job WHERE hold IS NOT NULL AND (%(queue)s IS NULL OR queue = %(queue)s)
+        GROUP BY queue, state, kind, hold
+
+        UNION ALL
+        SELECT queue_name, CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END, count(*), '', NULL, 0
+        FROM dramatiq.queue WHERE state = 'rejected' AND {_IN_QUEUE}
+        GROUP BY queue_name, cancelled
+    """
+    return read(database, Pile, sql, queue=queue)
+
+
+def running(database: Database, queue: str | None = None) -> list[Running]:
+    """In the order that they got, or will get, a thread."""
+    sql = f"""
+        SELECT queue_name, worker, kind, coalesce(date_part('epoch', now() - started_at), 0)
+        FROM dramatiq.queue WHERE state = 'consumed' AND {_IN_QUEUE} ORDER BY started_at, ahead
+    """
+    return read(database, Running, sql, queue=queue)
+
+
+def ahead_of(database: Database, queue: str, priority: int, run_at: datetime) -> dict[str, int]:
+    """How many ready jobs of each kind come before this place in a queue."""
+    sql = """
+        SELECT kind, count(*) FROM dramatiq.queue
+        WHERE state = 'queued' AND hold IS NULL AND queue_name = %(queue)s
+            AND (priority, run_at) < (%(priority)s, %(run_at)s)
+        GROUP BY kind
+    """
+    return dict(read(database, lambda *row: row, sql, queue=queue, priority=priority, run_at=run_at))

@@ -1,0 +1,123 @@
+"""The workers, and what they have published: queues, routes and schedules."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from mainline_jobs.model import Timings
+from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading.rows import read
+
+
+@dataclass(frozen=True)
+class Group:
+    """One queue's threads in one worker."""
+
+    id: str
+    queue: str
+    host: str
+    pid: int
+    budget: int
+    metrics_address: str | None
+    kinds: list[str]
+    started_at: datetime
+    quiet: float  # Seconds since its heartbeat.
+    stuck: int
+    stopping: bool
+    # A silent group has missed heartbeats but may be alive, as when a job holds the GIL. A row outlasts a
+    # group that is gone, until another worker takes its jobs back.
+    health: Literal["live", "silent", "gone"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A queue as declared, and as operators have changed it. One that is not declared has no budget."""
+
+    name: str
+    budget: int | None = None
+    fleet_limit: int | None = None
+    max_wait: float | None = None
+    override: int | None = None
+    paused: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    kind: str
+    queue: str | None
+    paused: bool = False
+    rate_count: int | None = None
+    rate_period: float = 0.0
+    rate_used: int = 0  # Starts within the last period.
+    rate_frees_in: float = 0.0  # Until the first of them has left it.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kind: str
+    queue: str
+    cron: str | None
+    timezone: str
+    every: float | None
+    catch_up: str
+    next_tick: datetime
+    last_tick: datetime | None
+    last_job: str | None
+    last_state: str | None
+
+
+def now(database: Database) -> datetime:
+    moment: datetime = database.query("SELECT now()")[0][0]
+    return moment
+
+
+def workers(database: Database) -> list[Group]:
+    sql = """
+        SELECT id, queue_name, host, pid, budget, metrics_address, ARRAY(SELECT jsonb_object_keys(routes)),
+            started_at, date_part('epoch', now() - heartbeat_at), stuck, stopping,
+            CASE
+                WHEN heartbeat_at < now() - %(silent)s THEN 'gone'
+                WHEN sessions IS NOT NULL AND NOT EXISTS (SELECT FROM dramatiq.sessions_of(w)) THEN 'gone'
+                WHEN heartbeat_at < now() - %(stale)s THEN 'silent'
+                ELSE 'live'
+            END
+        FROM dramatiq.worker AS w ORDER BY queue_name, host, pid
+    """
+    return read(database, Group, sql, stale=Timings.stale, silent=Timings.silent)
+
+
+def settings(database: Database) -> list[Settings]:
+    sql = """
+        SELECT name, declared.budget, fleet_limit, date_part('epoch', max_wait), override.budget,
+            since IS NOT NULL
+        FROM dramatiq.declared_queue AS declared
+        FULL JOIN dramatiq.budget_override AS override (name, budget) USING (name)
+        FULL JOIN (SELECT name, since FROM dramatiq.paused WHERE scope = 'queue') AS paused USING (name)
+    """
+    return read(database, Settings, sql)
+
+
+def routes(database: Database) -> list[Route]:
+    """Every kind that is routed or paused."""
+    sql = """
+        SELECT kind, queue_name, since IS NOT NULL, rate_count, coalesce(date_part('epoch', rate_period), 0),
+            used, coalesce(date_part('epoch', first + rate_period - now()), 0)
+        FROM dramatiq.route
+        FULL JOIN (SELECT name, since FROM dramatiq.paused WHERE scope = 'kind') AS paused (kind) USING (kind)
+        CROSS JOIN LATERAL (
+            SELECT count(*), min(started_at) FROM dramatiq.rate_start AS start
+            WHERE start.kind = route.kind AND started_at > now() - rate_period
+        ) AS rate (used, first)
+        ORDER BY kind
+    """
+    return read(database, Route, sql)
+
+
+def schedules(database: Database) -> list[Schedule]:
+    sql = """
+        SELECT kind, queue_name, spec ->> 'cron', spec ->> 'timezone', (spec ->> 'every')::float8,
+            spec ->> 'catch_up', next_tick, last_tick, last_job::text,
+            (SELECT state FROM dramatiq.job WHERE id = last_job)
+        FROM dramatiq.schedule ORDER BY kind
+    """
+    return read(database, Schedule, sql)

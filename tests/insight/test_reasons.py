@@ -1,0 +1,231 @@
+"""Each reason, brought about with real workers and read back through the command."""
+
+import json
+import threading
+import uuid
+from datetime import timedelta
+
+import dramatiq
+import pytest
+from click.testing import CliRunner
+
+from mainline_jobs import Snooze
+from mainline_jobs.cli import main
+from tests.support import count_states, job_row, wait_for_state, wait_until
+
+
+@pytest.fixture
+def why(url):
+    def why(subject):
+        arguments = ["why", getattr(subject, "message_id", subject), "--json"]
+        result = CliRunner().invoke(main, arguments, env={"DATABASE_URL": url}, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)
+
+    return why
+
+
+@pytest.fixture
+def start_worker(start_worker, database):
+    """Returns only once the worker can be seen in the database."""
+    started = []
+
+    def start():
+        started.append(start_worker())
+        wait_until(lambda: database.query("SELECT count(*) FROM dramatiq.worker") == [(len(started),)])
+
+    return start
+
+
+@pytest.fixture
+def gate(start_worker):
+    """Holds jobs until the test is over, and opens before the workers stop."""
+    gate = threading.Event()
+    yield gate
+    gate.set()
+
+
+def send_as_stock_producer(database, queue, kind):
+    message = dramatiq.Message(queue, kind, (), {}, {})
+    database.query(
+        "INSERT INTO dramatiq.queue (message_id, queue_name, state, message) VALUES (%s, %s, 'queued', %s)",
+        (message.message_id, queue, message.encode().decode()),
+    )
+    return message
+
+
+def test_budget_full_names_the_holders_and_the_place_in_line(routed, start_worker, database, gate, why):
+    @routed("scans", budget=2)
+    def scan(hold):
+        if hold:
+            gate.wait()
+
+    start_worker()
+    wait_for_state(database, scan.send(False), "done")
+    running = [scan.send(True) for _ in range(2)]
+    waiting = [scan.send(True) for _ in range(4)]
+    wait_until(lambda: count_states(database) == {"done": 1, "running": 2, "ready": 4})
+
+    answer = wait_until(lambda: (found := why(waiting[3]))["ahead"] == 3 and found)
+    assert answer["reason"] == "budget_full"
+    assert "all 2 threads of scans are held by scan; 3 jobs are ahead; expected to start in" in answer["text"]
+    assert why("scans")["reason"] == "budget_full"
+    assert why(running[0])["reason"] == "running"
+
+
+def test_an_override_is_the_budget_that_is_full(routed, broker, start_worker, database, gate, why):
+    hold = routed(budget=3, actor_name="hold")(lambda: gate.wait())
+    start_worker()
+    broker.control.set_budget("work", 1)
+    wait_until(lambda: database.query("SELECT budget FROM dramatiq.worker") == [(1,)])
+    wait_for_state(database, hold.send(), "running")
+
+    answer = why(hold.send())
+    assert answer["reason"] == "budget_full"
+    assert "the only thread of work is held by hold (its budget is overridden to 1)" in answer["text"]
+
+
+def test_no_worker_before_one_starts(routed, why):
+    message = routed(actor_name="lonely")(lambda: None).send()
+    assert why(message)["reason"] == why("work")["reason"] == "no_worker"
+    assert why(message)["fix"] == "Run `mainline-jobs worker work`."
+
+
+def test_no_worker_once_it_is_killed_though_its_row_remains(app, why):
+    app.write("""
+        registry.add_queue("work", budget=1)
+        registry.add_kind("nap", queue="work")
+
+        @actor
+        def nap():
+            time.sleep(600)
+
+        first, second = nap.message(), nap.message()
+    """)
+    worker = app.worker()
+    first, second = app.python("for m in first, second: print(broker.enqueue(m).message_id)").split()
+    wait_for_state(app.database, first, "running")
+    worker.kill()
+
+    wait_until(lambda: why(second)["reason"] == "no_worker")
+    assert app.database.query("SELECT count(*) FROM dramatiq.worker") == [(1,)]
+    assert "its worker is gone" in why(first)["text"]
+
+
+@pytest.mark.parametrize("queue", ["work", "default"])
+def test_unknown_kind_in_a_served_queue_or_an_undeclared_one(routed, start_worker, database, why, queue):
+    routed(actor_name="known")(lambda: None)
+    start_worker()
+    message = send_as_stock_producer(database, queue, "stranger")
+
+    assert why(message)["reason"] == why(queue)["reason"] == "unknown_kind"
+    assert "stranger" in why(message)["text"]
+
+
+@pytest.mark.parametrize(
+    ("paused", "text"), [({"queue": "work"}, "queue work"), ({"kind": "job"}, "kind job")]
+)
+def test_paused_by_queue_or_by_kind(routed, broker, start_worker, why, paused, text):
+    job = routed(actor_name="job")(lambda: None)
+    start_worker()
+    broker.control.pause(**paused)
+
+    answer = why(job.send())
+    assert answer["reason"] == why("work")["reason"] == "paused"
+    assert f"{text} is paused" in answer["text"]
+
+
+def test_scheduled_by_its_sender_or_by_a_snooze(routed, start_worker, database, why):
+    @routed()
+    def later():
+        raise Snooze(timedelta(hours=1))
+
+    start_worker()
+    delayed, snoozed = later.send_with_options(delay=timedelta(hours=3)), later.send()
+    wait_for_state(database, snoozed, "scheduled")
+
+    assert why(delayed)["reason"] == why(snoozed)["reason"] == why("work")["reason"] == "scheduled"
+    assert why(delayed)["starts_in"] == pytest.approx(3 * 3600, abs=120)
+    assert "snoozed" in why(snoozed)["text"]
+
+
+def test_retrying_names_the_error(routed, start_worker, database, why):
+    message = routed(actor_name="divide", min_backoff=3_600_000)(lambda: 1 / 0).send()
+    start_worker()
+    wait_for_state(database, message, "retrying")
+
+    assert why(message)["reason"] == why("work")["reason"] == "retrying"
+    assert "attempt 1 failed with ZeroDivisionError; attempt 2 is due in" in why(message)["text"]
+
+
+def test_blocked_names_the_parents_that_will_not_finish(routed, broker, start_worker, database, why):
+    step = routed(actor_name="step", max_retries=0)(lambda divisor: 1 / divisor)
+    done, dead, unsent = step.send(1), step.send(0), step.message(1)
+    cancelled = step.send_with_options(args=(1,), delay=3_600_000)
+    broker.control.cancel(cancelled)
+    child = step.send_with_options(args=(1,), after=[done, dead, cancelled, unsent])
+    start_worker()
+    wait_for_state(database, dead, "dead")
+
+    answer = wait_until(lambda: "for 3 parents" in (found := why(child))["text"] and found)
+    assert answer["reason"] == why("work")["reason"] == "blocked"
+    assert f"step {dead.message_id} is dead" in answer["text"]
+    assert f"step {cancelled.message_id} is cancelled" in answer["text"]
+    assert f"job {unsent.message_id} has not been sent yet" in answer["text"]
+    assert set(answer["waits_for"]) == {dead.message_id, cancelled.message_id, unsent.message_id}
+    assert [why(job)["reason"] for job in (done, dead, cancelled)] == ["done", "dead", "cancelled"]
+
+
+def test_fleet_limit_while_threads_are_free(routed, start_worker, database, gate, why):
+    hold = routed(budget=2, fleet_limit=3, actor_name="hold")(lambda: gate.wait())
+    start_worker()
+    start_worker()
+    for message in [hold.send() for _ in range(3)]:
+        wait_for_state(database, message, "running")
+
+    answer = why(hold.send())
+    assert answer["reason"] == why("work")["reason"] == "fleet_limit"
+    assert "fleet limit of 3, held by hold" in answer["text"]
+
+
+def test_rate_limit_says_when_the_turn_comes(routed, start_worker, database, why):
+    call = routed(actor_name="call", rate_limit=(1, timedelta(hours=1)))(lambda: None)
+    first, second, third = call.send(), call.send(), call.send()
+    start_worker()
+    wait_for_state(database, first, "done")
+
+    assert why(second)["reason"] == why("work")["reason"] == "rate_limit"
+    assert why(second)["starts_in"] == pytest.approx(3600, abs=120)
+    assert why(third)["starts_in"] == pytest.approx(7200, abs=120)
+
+
+def test_concurrency_key_names_the_job_that_has_it(routed, start_worker, database, gate, why):
+    hold = routed(actor_name="hold")(lambda: gate.wait())
+    first, second = (hold.send_with_options(concurrency_key="account-7") for _ in range(2))
+    start_worker()
+    wait_for_state(database, first, "running")
+
+    answer = why(second)
+    assert answer["reason"] == why("work")["reason"] == "concurrency_key"
+    assert answer["waits_for"] == [first.message_id]
+    assert "'account-7'" in answer["text"]
+
+
+def test_a_send_that_matched_a_unique_key_is_explained_as_that_job(routed, broker, database, why):
+    job = routed(actor_name="job")(lambda: None)
+    first, repeat = job.send_with_options(unique_key="k"), job.message_with_options(unique_key="k")
+    broker.enqueue(repeat)
+
+    assert job_row(database, repeat) is None
+    assert why(repeat)["id"] == first.message_id
+
+
+def test_an_unknown_subject_is_an_error_with_the_nearest_queue(routed, start_worker, url, why):
+    routed("publish", actor_name="job")(lambda: None)
+    start_worker()
+    assert why("publish")["reason"] == "idle"
+
+    for subject, error in (("publsh", "Did you mean 'publish'?"), (str(uuid.uuid4()), "there is no job")):
+        result = CliRunner().invoke(main, ["why", subject], env={"DATABASE_URL": url})
+        assert result.exit_code == 1
+        assert error in result.stderr
