@@ -24,6 +24,7 @@ from dramatiq.threading import is_gevent_active
 from dramatiq_pg import PostgresBroker
 
 from mainline_jobs import routing
+from mainline_jobs.broker.batches import Message
 from mainline_jobs.broker.claim import Claim
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.control import Control
@@ -32,7 +33,7 @@ from mainline_jobs.broker.kinds import Kind
 from mainline_jobs.broker.membership import publish_registry
 from mainline_jobs.broker.options import ACTOR_ONLY
 from mainline_jobs.broker.results import GroupCompletion, ResultStore
-from mainline_jobs.broker.sender import Message, Sender
+from mainline_jobs.broker.sender import Sender
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.model import NewJob, Timings
 from mainline_jobs.store import Connection, Database, catalog, control, schema

@@ -6,7 +6,7 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 import dramatiq
 
 from mainline_jobs.broker import encoding, options
+from mainline_jobs.broker.batches import Batches, Message
 from mainline_jobs.broker.claim import Claim, settling
-from mainline_jobs.broker.hooks import Hooks
+from mainline_jobs.broker.doubts import Doubts
 from mainline_jobs.errors import DatabaseUnavailable, MessageError, OptionError, RoutingError
 from mainline_jobs.model import MAX_DEPTH, NewJob, Terms
 from mainline_jobs.routing import is_kind_name
@@ -27,12 +28,8 @@ from mainline_middleware import current_job
 if TYPE_CHECKING:
     from mainline_jobs.broker.broker import Broker
 
-Message = dramatiq.Message[Any]
-
 # A process notifies a queue at most this often. A woken worker looks again once it has passed.
 QUIET = 0.003
-_FIRST_BATCH, _LARGEST_BATCH = 80, 1000
-_BATCH_BYTES = 2**20
 _CANONICAL_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
 
 
@@ -43,7 +40,7 @@ class Sender:
             "using", default=None
         )
         self._notified: dict[str, float] = {}
-        self._doubts = _Doubts()
+        self._doubts = Doubts()
         self._routes: dict[str, str] = {}  # A route never changes once it is made.
 
     @contextmanager
@@ -82,7 +79,7 @@ class Sender:
     def enqueue_many(self, messages: Iterable[Message]) -> int:
         if settling.get() is not None:
             return len([self.enqueue(message, None) for message in messages])
-        batches = _Batches(self, self._broker.hooks, messages)
+        batches = Batches(self.prepare, self._broker.hooks, messages)
         first = next(batches, None)
         if first is None:
             return 0
@@ -230,57 +227,6 @@ class Sender:
         if error := self._broker.database.retrying(write):
             raise error
         self._doubts.end(first[0].id)
-
-
-class _Doubts:
-    """Sends that may or may not have committed, each by its first job's id.
-
-    Their jobs may have run since, and must not be taken for finished jobs that are being sent anew.
-    """
-
-    def __init__(self) -> None:
-        self._first_tried: dict[str, float] = {}
-
-    def begin(self, id: str) -> Callable[[], float]:
-        """Note a try. The result gives the seconds since an earlier one, with one for latency, or 0."""
-        if (tried := self._first_tried.get(id)) is not None:
-            return lambda: time.monotonic() - tried + 1
-        if len(self._first_tried) >= 10_000:
-            self._first_tried.clear()
-        self._first_tried[id] = time.monotonic()
-        return lambda: 0.0
-
-    def end(self, id: str) -> None:
-        self._first_tried.pop(id, None)
-
-
-class _Batches(Iterator[list[NewJob]]):
-    """Messages as jobs. The first batch is small, so that the database starts early."""
-
-    def __init__(self, sender: Sender, hooks: Hooks, messages: Iterable[Message]) -> None:
-        self._prepare = sender.prepare
-        self._hooks = hooks
-        self._messages = iter(messages)
-        self.count = 0
-        self.exhausted = False
-
-    def __next__(self) -> list[NewJob]:
-        batch: list[NewJob] = []
-        room, size = min(self.count + _FIRST_BATCH, _LARGEST_BATCH), 0
-        announce = self._hooks.named("after_enqueue")
-        for given in itertools.islice(self._messages, room):
-            message, new = self._prepare(given, None)
-            batch.append(new)
-            if announce:
-                self._hooks.call("after_enqueue", message, None)
-            if (size := size + len(new.message)) > _BATCH_BYTES:
-                break
-        else:
-            self.exhausted = len(batch) < room
-        if not batch:
-            raise StopIteration
-        self.count += len(batch)
-        return batch
 
 
 def _plain_message(message: object) -> Message:

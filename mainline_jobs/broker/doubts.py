@@ -1,0 +1,26 @@
+"""Sends that may or may not have committed, because their reply was lost.
+
+Their jobs may have run since, and must not be taken for finished jobs that are being sent anew.
+"""
+
+import time
+from collections.abc import Callable
+
+
+class Doubts:
+    """Each send goes by its first job's id."""
+
+    def __init__(self) -> None:
+        self._first_tried: dict[str, float] = {}
+
+    def begin(self, id: str) -> Callable[[], float]:
+        """Note a try. The result gives the seconds since an earlier one, with one for latency, or 0."""
+        if (tried := self._first_tried.get(id)) is not None:
+            return lambda: time.monotonic() - tried + 1
+        if len(self._first_tried) >= 10_000:
+            self._first_tried.clear()
+        self._first_tried[id] = time.monotonic()
+        return lambda: 0.0
+
+    def end(self, id: str) -> None:
+        self._first_tried.pop(id, None)
