@@ -31,7 +31,7 @@ from mainline_jobs.broker.control import Control
 from mainline_jobs.broker.hooks import Hooks
 from mainline_jobs.broker.kinds import Kind
 from mainline_jobs.broker.membership import publish_registry
-from mainline_jobs.broker.options import ACTOR_ONLY
+from mainline_jobs.broker.options import ACTOR_ONLY, ActorOptions
 from mainline_jobs.broker.results import GroupCompletion, ResultStore
 from mainline_jobs.broker.sender import Sender
 from mainline_jobs.errors import ConfigurationError
@@ -76,7 +76,7 @@ class Broker(PostgresBroker):
         self._sender = Sender(self)
         super().__init__(pool=self.database, results=False, middleware=[self.chain])
 
-        self.actor_options |= ACTOR_ONLY
+        self.actor_options = ActorOptions(self.actor_options | ACTOR_ONLY)
         self.backend: Any = ResultStore(self.database)
         self.add_middleware(Results(backend=self.backend))
         self.add_middleware(GroupCompletion(self._sender))

@@ -29,7 +29,9 @@ def _statement(jobs: Sequence[NewJob], doubt: float) -> Statement:
     if any(terms):
         return "SELECT dramatiq.send(%s::json, %s::float8)", (json.dumps(as_json(jobs)), doubt)
     return (
-        "SELECT dramatiq.send_plain(%s::uuid[], %s::text, %s::text, %s::integer[], %s::text, %s::float8)",
+        # Through text, for the drivers that want a list where the parameter is an array.
+        "SELECT dramatiq.send_plain("
+        "%s::text::uuid[], %s::text, %s::text, %s::text::integer[], %s::text, %s::float8)",
         (
             "{" + ",".join(ids) + "}",
             "\x1e".join(_once_if_shared(queues)),
