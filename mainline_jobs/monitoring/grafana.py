@@ -1,25 +1,25 @@
 """The Grafana dashboard."""
 
 _SOURCE = {"type": "prometheus", "uid": "${datasource}"}
-_CHOSEN = '{queue=~"$queue"}'
+_CHOSEN = 'queue=~"$queue"'
 
 
 def dashboard(prefix: str, description: str) -> dict[str, object]:
-    def rate(series: str, by: str) -> str:
-        return f"sum by ({by}) (rate({prefix}_{series}{_CHOSEN}[$__rate_interval]))"
+    def rate(series: str, by: str, only: str = "") -> str:
+        return f"sum by ({by}) (rate({prefix}_{series}{{{_CHOSEN}{only}}}[$__rate_interval]))"
 
     def p95(histogram: str, by: str) -> str:
         return f"histogram_quantile(0.95, {rate(f'{histogram}_seconds_bucket', f'{by}, le')})"
 
     def recorded(name: str) -> str:
-        return f"queue:{prefix}_{name}{_CHOSEN}"
+        return f"queue:{prefix}_{name}{{{_CHOSEN}}}"
 
     def depth(states: str) -> str:
-        return f'queue:{prefix}_depth{{queue=~"$queue", state=~"{states}"}}'
+        return f'queue:{prefix}_depth{{{_CHOSEN}, state=~"{states}"}}'
 
-    workers_only = '{queue=~"$queue", job="mainline-workers"}'
+    workers_only = f'{{{_CHOSEN}, job="mainline-workers"}}'
     attempts = rate("job_count_total", "queue")
-    errors = f'sum by (queue) (rate({prefix}_job_count_total{{queue=~"$queue", status="error"}}[$__rate_interval]))'
+    errors = rate("job_count_total", "queue", ', status="error"')
     active, budget, stuck = (
         f"sum by (queue) ({prefix}_{gauge}{workers_only})"
         for gauge in ("job_active", "queue_budget", "job_stuck")
@@ -31,7 +31,7 @@ def dashboard(prefix: str, description: str) -> dict[str, object]:
             "s",
             {"{{queue}}": recorded("oldest_age_seconds"), "{{queue}} max_wait": recorded("max_wait_seconds")},
         ),
-        ("Running, by kind", "short", {"{{queue}}: {{kind}}": f"queue_kind:{prefix}_running{_CHOSEN}"}),
+        ("Running, by kind", "short", {"{{queue}}: {{kind}}": f"queue_kind:{prefix}_running{{{_CHOSEN}}}"}),
         ("Wait, p95", "s", {"{{queue}}": p95("job_wait", "queue")}),
         ("Threads in use", "percentunit", {"{{queue}}": f"{active} / {budget}"}),
         ("Ready jobs", "short", {"{{queue}}": depth("ready")}),

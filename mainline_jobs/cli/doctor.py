@@ -1,0 +1,48 @@
+"""`doctor`: what is wrong, and how to fix it."""
+
+import sys
+
+import click
+
+from mainline_jobs.cli.app import app_option, find_database, load_broker
+from mainline_jobs.cli.output import Table, console, json_option, print_json, text
+from mainline_jobs.insight.doctor import CHECKS, Report, examine
+from mainline_jobs.insight.text import counted
+
+_FOUND_ERRORS = 3  # 1 is a failure of the command, and 2 a mistake in the command line.
+_STYLES = {"ok": "green", "warning": "yellow", "error": "bold red", "skipped": "dim"}
+
+
+@click.command()
+@json_option
+@app_option
+@click.pass_context
+def doctor(ctx: click.Context, as_json: bool) -> None:
+    """Check the schema, the workers and PostgreSQL, and say how to fix what is wrong.
+
+    It exits with 3 if it finds an error, and with 0 if it finds only warnings. With --app, it also
+    compares the workers with that app.
+    """
+    registry = load_broker().registry if "mainline.app" in ctx.meta else None
+    report = examine(find_database(), registry)
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
+    if not report.ok:
+        sys.exit(_FOUND_ERRORS)
+
+
+def _print(report: Report) -> None:
+    table = Table("", "")
+    for check, verdict in report.checks.items():
+        findings = [finding for finding in report.findings if finding.check == check]
+        if not findings:
+            table.add(text(verdict, _STYLES[verdict]), text(CHECKS[check], "" if verdict == "ok" else "dim"))
+        for finding in findings:
+            table.add(text(finding.severity, _STYLES[finding.severity]), text(finding.problem, "bold"))
+            table.add("", f"Fix: {finding.fix}")
+    errors = sum(finding.severity == "error" for finding in report.findings)
+    out = console()
+    out.print(table)
+    out.print(f"\n{counted(errors, 'error')}, {counted(len(report.findings) - errors, 'warning')}.")

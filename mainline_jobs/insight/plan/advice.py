@@ -1,0 +1,120 @@
+"""What to change: the smallest budget that meets a target, and the kinds that should not share a queue."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+
+from mainline_jobs.insight.plan.replay import Attempt, Replay, Rules
+from mainline_jobs.insight.text import duration, listed
+from mainline_jobs.routing import Queue
+
+_SLICE = 5000
+_SLOW = 10  # Times as long as a neighbour.
+_NOTICEABLE = 0.25  # Seconds of waiting, in a queue that declares no max_wait.
+
+
+@dataclass(frozen=True)
+class Spread:
+    """In seconds."""
+
+    p50: float
+    p95: float
+    max: float
+
+
+def spread(values: Iterable[float]) -> Spread:
+    ordered = sorted(values)
+
+    def at(share: float) -> float:
+        whole, part = divmod(share * (len(ordered) - 1), 1)
+        low, high = ordered[int(whole)], ordered[int(whole) + (part > 0)]
+        return round(low + (high - low) * part, 6)
+
+    return Spread(at(0.5), at(0.95), at(1))
+
+
+@dataclass(frozen=True)
+class KindPlan:
+    kind: str
+    attempts: int
+    duration: Spread
+    actual_wait: Spread
+    predicted_wait: Spread
+
+
+@dataclass(frozen=True)
+class SlowNeighbour:
+    queue: str
+    kind: str
+    delays: list[str]
+    text: str
+
+
+def threads(queue: Queue, budget: int, workers: int) -> int:
+    return min(budget * workers, queue.fleet_limit or budget * workers)
+
+
+def smallest_budget(
+    queue: Queue, workers: int, attempts: list[Attempt], rules: Rules, ends: Mapping[Attempt, float]
+) -> int | None:
+    """The least with which none of a queue's attempts waits past max_wait. None if no budget is enough."""
+    assert queue.max_wait is not None
+    target = queue.max_wait.total_seconds()
+    most = ceil(min(len(attempts), queue.fleet_limit or len(attempts)) / workers)
+
+    # Part of the history needs no more than the whole. So cheap searches in slices find a floor, which
+    # one replay of the whole then usually confirms.
+    unlinked = [attempt for attempt in attempts if attempt.after is None]
+    slices = [unlinked[first : first + _SLICE] for first in range(0, len(unlinked), _SLICE)]
+    budget: int | None = 1
+    for part in [*slices, attempts]:
+
+        def meets(budget: int, part: list[Attempt] = part) -> bool:
+            trial = replace(rules, threads={queue.name: threads(queue, budget, workers)})
+            return Replay(trial, ends).run(part, give_up_at=target).longest <= target
+
+        budget = budget and _least(meets, budget, most)
+    return budget
+
+
+def _least(meets: Callable[[int], bool], low: int, most: int) -> int | None:
+    if meets(low):
+        return low
+    if not meets(most):
+        return None
+    step = 1
+    while low + step < most and not meets(low + step):
+        low, step = low + step, step * 2
+    return low + 1 + bisect_left(range(low + 1, min(low + step, most)), True, key=meets)
+
+
+def slow_neighbours(queue: Queue, kinds: Sequence[KindPlan]) -> list[SlowNeighbour]:
+    """Kinds that hold a thread for long, in a queue with quick kinds that cannot or should not wait."""
+    target = queue.max_wait and queue.max_wait.total_seconds()
+
+    def delays(slow: KindPlan, quick: KindPlan) -> bool:
+        if slow.duration.p95 <= _SLOW * quick.duration.p95:
+            return False
+        if target:
+            return max(slow.duration.p95, quick.predicted_wait.max) > target
+        return quick.predicted_wait.p95 > max(_NOTICEABLE, _SLOW * quick.duration.p95)
+
+    def busy(kind: KindPlan) -> float:
+        return kind.attempts * kind.duration.p50
+
+    found = []
+    for slow in sorted(kinds, key=busy, reverse=True):
+        # Beside a far heavier kind, one that is within the target by itself is a victim, not a cause.
+        culprit = busy(slow) * _SLOW >= max(map(busy, kinds)) or (target and slow.duration.p95 > target)
+        if culprit and (delayed := [quick for quick in kinds if delays(slow, quick)]):
+            names = [quick.kind for quick in delayed]
+            wait = max(quick.predicted_wait.p95 for quick in delayed)
+            text = (
+                f"{slow.kind} runs for {duration(slow.duration.p95)} (p95) and shares {queue.name} with "
+                f"the far quicker {listed(names)}, whose p95 wait is up to {duration(wait)}"
+                + (f" against a max_wait of {duration(target)}" if target else "")
+                + f". Try a queue of its own: --route {slow.kind}=NEW --budget NEW={queue.budget}"
+            )
+            found.append(SlowNeighbour(queue.name, slow.kind, names, text))
+    return found

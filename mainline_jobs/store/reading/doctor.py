@@ -1,0 +1,128 @@
+"""What the doctor asks of PostgreSQL itself, and of how each worker stands."""
+
+import secrets
+from datetime import timedelta
+from typing import NamedTuple
+
+from mainline_jobs.store.database import Database
+
+
+class Standing(NamedTuple):
+    routes: dict[str, str]
+    pooled: bool
+
+
+class Slots(NamedTuple):
+    scope: str  # server, database or role.
+    name: str
+    used: int
+    limit: int
+
+
+class Holder(NamedTuple):
+    """Something that stops vacuum from removing the rows that have died since it began."""
+
+    sort: str  # session, prepared or slot.
+    name: str
+    who: str
+    age: float | None  # Seconds. Hidden for another role's session, and unknown for a slot.
+    transactions: int  # How many have begun since.
+
+
+class Table(NamedTuple):
+    name: str
+    live: int
+    dead: int
+    size: int
+    row_size: int | None  # Unknown until the table has been analysed.
+    autovacuum: bool
+
+
+def in_recovery(database: Database) -> bool:
+    return bool(database.query("SELECT pg_is_in_recovery()")[0][0])
+
+
+def pooled(database: Database) -> bool:
+    return database.retrying(lambda connection: connection.session is None)
+
+
+def notification_arrives(database: Database, patience: float) -> bool:
+    channel = f"dramatiq.doctor.{secrets.token_hex(8)}"
+    with database.connect() as listener:
+        listener.listen(channel)
+        database.query("SELECT pg_notify(%s, '')", [channel])
+        return channel in listener.notifications(patience)
+
+
+def groups(database: Database) -> dict[str, Standing]:
+    """By id."""
+    rows = database.query("SELECT id, routes, sessions IS NULL FROM dramatiq.worker")
+    return {group: Standing(*standing) for group, *standing in rows}
+
+
+def slots(database: Database) -> list[Slots]:
+    """Each limit on connections that applies to ours."""
+    rows = database.query(
+        """
+        -- Another role's backend_type is hidden, but only a client has both a database and a role.
+        WITH client AS (SELECT datid, usesysid FROM pg_stat_activity WHERE datid > 0 AND usesysid > 0)
+        SELECT 'server', '', (SELECT count(*) FROM client),
+            current_setting('max_connections')::integer
+                - current_setting('superuser_reserved_connections')::integer
+        UNION ALL
+        SELECT 'database', quote_ident(datname), (SELECT count(*) FROM client WHERE datid = oid), datconnlimit
+        FROM pg_database
+        WHERE datname = current_database() AND datconnlimit >= 0 AND current_setting('is_superuser') = 'off'
+        UNION ALL
+        SELECT 'role', quote_ident(rolname), (SELECT count(*) FROM client WHERE usesysid = oid), rolconnlimit
+        FROM pg_roles WHERE rolname = session_user AND rolconnlimit >= 0 AND NOT rolsuper
+        """
+    )
+    return [Slots(*row) for row in rows]
+
+
+def holders(database: Database, older_than: timedelta, transactions: int) -> list[Holder]:
+    rows = database.query(
+        """
+        SELECT * FROM (
+            -- Not the session's query, which may hold secrets. In another database, only a writer counts.
+            SELECT 'session', pid::text, concat_ws(', ', usename, nullif(application_name, ''), state),
+                date_part('epoch', now() - xact_start), greatest(age(backend_xid), age(backend_xmin))
+            FROM pg_stat_activity
+            WHERE usesysid > 0 AND pid <> pg_backend_pid()
+                AND coalesce(backend_xid, CASE WHEN datname <> current_database() THEN NULL ELSE backend_xmin END)
+                    IS NOT NULL
+            UNION ALL
+            SELECT 'prepared', quote_literal(gid), 'in database ' || database,
+                date_part('epoch', now() - prepared), age(transaction)
+            FROM pg_prepared_xacts
+            UNION ALL
+            SELECT 'slot', quote_literal(slot_name), slot_type, NULL, age(xmin)
+            FROM pg_replication_slots WHERE xmin IS NOT NULL
+        ) AS holder (sort, name, who, seconds, transactions)
+        WHERE coalesce(seconds > %s, transactions > %s)
+        ORDER BY transactions DESC LIMIT 10
+        """,
+        (older_than.total_seconds(), transactions),
+    )
+    return [Holder(*row) for row in rows]
+
+
+def tables(database: Database) -> list[Table]:
+    rows = database.query(
+        """
+        SELECT 'dramatiq.' || quote_ident(t.relname), greatest(n_live_tup, reltuples::bigint), n_dead_tup,
+            pg_relation_size(relid),
+            (
+                SELECT sum(avg_width * (1 - null_frac))::integer FROM pg_stats
+                WHERE schemaname = 'dramatiq' AND tablename = t.relname
+            ),
+            current_setting('autovacuum')::boolean AND NOT EXISTS (
+                SELECT FROM pg_options_to_table(reloptions)
+                WHERE CASE option_name WHEN 'autovacuum_enabled' THEN NOT option_value::boolean END
+            )
+        FROM pg_stat_user_tables AS t JOIN pg_class ON pg_class.oid = relid
+        WHERE schemaname = 'dramatiq' ORDER BY 1
+        """
+    )
+    return [Table(*row) for row in rows]
