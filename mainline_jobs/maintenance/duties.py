@@ -17,10 +17,19 @@ PRUNE_BATCH = 1000
 class Rescuer:
     me: str
     timings: Timings
+    _last_beat: float = 0.0
+    _paused_at: float = 0.0
+
+    def note_beat(self, now: float) -> None:
+        """`now` is the database's. What paused this group, or moved that clock, may have met the others too."""
+        if self._last_beat and now - self._last_beat > self.timings.silent.total_seconds() / 2:
+            self._paused_at = time.monotonic()
+        self._last_beat = now
 
     def run(self, connection: Connection) -> float:
         timings = self.timings
-        judging = time.monotonic() - connection.opened_at > timings.stale.total_seconds()
+        in_touch_for = time.monotonic() - max(connection.opened_at, self._paused_at)
+        judging = in_touch_for > timings.stale.total_seconds()
         dead = workers.rescue(
             connection, self.me, judging=judging, stale=timings.stale, silent=timings.silent
         )
@@ -58,9 +67,13 @@ class DepthReader:
 
     queue: str
     latest: tuple[dict[str, int], float | None] = field(default_factory=lambda: ({}, None))
+    _timeout: float = 5.0
 
     def run(self, connection: Connection) -> float:
         began = time.monotonic()
-        self.latest = workers.depth(connection, self.queue)
+        # No longer than it needs, since a silent connection holds up the other duties for as long.
+        timeout, self._timeout = self._timeout, min(self._timeout * 2, 60.0)
+        self.latest = workers.depth(connection, self.queue, timeout)
+        self._timeout = 2 + 4 * (time.monotonic() - began)
         # Counting takes as long as the backlog is deep, so count a deep one less often.
         return min(max(1.0, 100 * (time.monotonic() - began)), 60.0)

@@ -1,19 +1,16 @@
 """A group's second thread and connection: it listens, beats, ticks schedules and does the upkeep."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sized
 from typing import Protocol
 
-from mainline_jobs.errors import DatabaseError
+from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.maintenance.duties import DepthReader, Pruner, Rescuer, Tidier
 from mainline_jobs.maintenance.outage import Outage
 from mainline_jobs.maintenance.scheduler import TickJob, send_due_ticks
 from mainline_jobs.model import Timings
 from mainline_jobs.store import Connection, Database, workers
-
-logger = logging.getLogger("mainline_jobs.worker")
 
 CONTROL = "dramatiq.control"
 # Connections that jobs' own sends opened are closed after this many idle seconds.
@@ -43,9 +40,13 @@ class Keeper:
         self._stopped = threading.Event()
         queue = group.identity.queue
         self.depth = DepthReader(queue)
-        duties = (Rescuer(group.identity.id, timings), Pruner(queue, timings), Tidier(), self.depth)
+        self._rescuer = Rescuer(group.identity.id, timings)
+        duties = (self._rescuer, Pruner(queue, timings), Tidier(), self.depth)
         steps: list[Callable[[Connection], float]] = [self._beat, *(duty.run for duty in duties)]
         self._due = dict.fromkeys(steps, 0.0)
+        self._failures = {
+            step: Outage(f"Upkeep of {queue} failed, and will be tried again") for step in steps
+        }
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=f"{self._group.identity.queue}-keeper", daemon=True).start()
@@ -81,13 +82,18 @@ class Keeper:
                 outage.end()
 
     def _run_duty(self, duty: Callable[[Connection], float], connection: Connection) -> None:
-        # Set first, so that a duty which keeps failing cannot crowd out the heartbeat.
-        self._due[duty] = time.monotonic() + 1
+        began = time.monotonic()
         try:
             wait = duty(connection)
-        except DatabaseError as error:
-            logger.error("Upkeep failed, and will be tried again: %s", error)
-            wait = 5.0
+            self._failures[duty].end()
+        except DatabaseUnavailable:
+            # A duty that keeps timing out must leave the next connection time enough for a rescue.
+            self._due[duty] = time.monotonic() + 1 + 3 * (time.monotonic() - began)
+            raise
+        except Exception as error:
+            if not connection.reusable:
+                raise
+            wait = self._failures[duty].note(error)
         self._due[duty] = time.monotonic() + wait
 
     def _beat(self, connection: Connection) -> float:
@@ -101,6 +107,7 @@ class Keeper:
             stopping=group.stopping,
         )
         answered = time.monotonic()
+        self._rescuer.note_beat(orders["now"])
         group.obey(orders["budget"], orders["cancelled"])
         self._database.close(idle_for=_IDLE)
         # Less a second, or a worker that has just started would drop a tick that another is sending.

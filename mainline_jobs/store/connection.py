@@ -4,10 +4,13 @@ It uses psycopg2's asynchronous mode and waits in `select.poll`, which gives eac
 yields to other greenlets under gevent. Statements commit as they end.
 """
 
+import os
 import re
 import select
 import time
+import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import psycopg2
@@ -25,8 +28,9 @@ _DEFAULTS = {
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
-# Lost connections, shutdowns, deadlocks, lock timeouts, no free slot, and a primary that became a standby.
-_PASSING = ("08", "57", "40", "55P03", "53300", "25006")
+# Lost connections, shutdowns, deadlocks, lock timeouts, no free slot, disk or memory, and a primary that
+# became a standby.
+_PASSING = ("08", "57", "40", "55P03", "53", "25006")
 _MISSING = ("3F000", "42P01", "42883", "42703", "42704")
 # libpq gives no SQLSTATE for a failed connect.
 _REFUSED = re.compile(
@@ -91,6 +95,7 @@ class Connection:
             self._raw = psycopg2.connect(dsn, async_=True)
         except psycopg2.Error as error:
             raise translate(error) from None
+        _connections.add(self)
         self._cursor: Any = None
         self._wait(timeout)
         self._cursor = self._raw.cursor()
@@ -102,6 +107,11 @@ class Connection:
         if isolation != "read committed":
             # Our functions take a lock and then expect to see what its last holder committed.
             self._prefix = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+        if self.session:
+            # Or each statement that we give up on would keep its backend for as long as a lock held it up,
+            # until no slot was left. Servers on some systems refuse the setting.
+            with suppress(DatabaseError):
+                self.query("SET client_connection_check_interval = '1s'", timeout=timeout)
 
     @property
     def reusable(self) -> bool:
@@ -166,3 +176,18 @@ class Connection:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _let_go_of_inherited_sockets() -> None:
+    """A child that kept them would keep a dead worker's sessions open, and so hold up its rescue."""
+    # Replaced, not closed: libpq would say goodbye in the parent's name, and still owns the numbers.
+    with open(os.devnull) as nothing:
+        for connection in _connections:
+            with suppress(psycopg2.Error, OSError):
+                os.dup2(nothing.fileno(), connection._raw.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go_of_inherited_sockets)

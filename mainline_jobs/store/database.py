@@ -20,6 +20,8 @@ T = TypeVar("T")
 SHARE = 10
 # No try starts later than this after the first. With a try's own timeouts, a call ends within 10 s.
 PATIENCE = 3.0
+# But the second may, since an idle connection that a firewall has dropped takes a whole timeout to fail.
+_SECOND_TRY_BY = 4.5
 
 
 class Database:
@@ -48,26 +50,26 @@ class Database:
 
     def retrying(self, work: Callable[[Connection], T]) -> T:
         """Do `work` on a pooled connection, again for a few seconds while the database is unavailable."""
-        deadline = time.monotonic() + PATIENCE
+        began = time.monotonic()
         pause = 0.0
         while True:
             try:
-                return self.borrow(work)
+                return self.borrow(work, began + PATIENCE - time.monotonic())
             except DatabaseUnavailable:
                 self.close()  # What broke one connection has probably broken the rest.
-                if time.monotonic() + pause > deadline:
+                if time.monotonic() + pause - began > (PATIENCE if pause else _SECOND_TRY_BY):
                     raise
             time.sleep(pause)
             pause = min(pause + 0.05, 0.25)
 
-    def borrow(self, work: Callable[[Connection], T]) -> T:
+    def borrow(self, work: Callable[[Connection], T], wait: float = PATIENCE) -> T:
         job = current_job()
         users = self._users[job.queue if job else ""]
         # A set of tickets, not a semaphore: a time limit may interrupt this thread between any two steps.
         ticket = object()
         try:
             with self._lock:
-                if len(users) >= SHARE and not self._freed.wait_for(lambda: len(users) < SHARE, PATIENCE):
+                if len(users) >= SHARE and not self._freed.wait_for(lambda: len(users) < SHARE, wait):
                     raise DatabaseUnavailable(f"the database is keeping all {SHARE} connections waiting")
                 users.add(ticket)
                 connection = self._idle.pop() if self._idle else None

@@ -1,5 +1,6 @@
 """A group's standing in the database: entering, heartbeats, leaving, and the upkeep that all groups share."""
 
+import itertools
 import json
 import os
 import secrets
@@ -15,6 +16,8 @@ from mainline_jobs.store.connection import Connection
 
 # Short, so that a connection which has gone silent is replaced before its heartbeat is missed.
 HEARTBEAT_TIMEOUT = 2.0
+# Every try to enter has a higher epoch than the last, whether or not that one was answered.
+_epochs = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def enter(
         "budget": budget,
         "routes": dict(routes),
         "sessions": connection.session and [connection.session],
-        "epoch": epoch + 1,
+        "epoch": max(epoch + 1, next(_epochs)),
     }
     [(epoch,)] = connection.query(
         "SELECT dramatiq.enter(json_populate_record(NULL::dramatiq.worker, %s), %s)",
@@ -126,9 +129,9 @@ def tidy(connection: Connection) -> None:
     connection.query("SELECT dramatiq.tidy()")
 
 
-def depth(connection: Connection, queue: str) -> tuple[dict[str, int], float]:
+def depth(connection: Connection, queue: str, timeout: float = 30.0) -> tuple[dict[str, int], float]:
     """A queue's unfinished and dead jobs by state, and the age of its oldest ready job."""
-    rows = connection.query("SELECT * FROM dramatiq.depth(%s)", [queue], timeout=30)
+    rows = connection.query("SELECT * FROM dramatiq.depth(%s)", [queue], timeout)
     counts = dict.fromkeys(("scheduled", "blocked", "ready", "running", "retrying", "dead"), 0)
     oldest = max((age for state, _, age in rows if state == "ready"), default=0.0)
     return counts | {state: jobs for state, jobs, _ in rows}, max(oldest, 0.0)

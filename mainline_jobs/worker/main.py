@@ -8,6 +8,9 @@ import sys
 import time
 from typing import NoReturn
 
+from dramatiq.threading import is_gevent_active
+
+from mainline_jobs.broker.claim import Claim
 from mainline_jobs.worker.process import Worker
 from mainline_middleware import flush_traces
 
@@ -21,6 +24,18 @@ def run(worker: Worker, *, grace: float, metrics_port: int | None, metrics_host:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: signals.append(number))
+    # Or a job could not terminate its own multiprocessing children. Ctrl-C reaches those too, and is
+    # still left to the grace.
+    os.register_at_fork(after_in_child=_die_on_sigterm)
+    if is_gevent_active():
+        from mainline_jobs.worker import hub
+
+        def on_stuck(claim: Claim) -> NoReturn:
+            worker.abandon_all(claim)
+            _end(signals, replace=True, clean=False)
+
+        os.register_at_fork(after_in_child=hub.leave_behind)
+        hub.watch(worker, on_stuck)
 
     worker.start(metrics_port, metrics_host)
     replace = False
@@ -37,6 +52,14 @@ def run(worker: Worker, *, grace: float, metrics_port: int | None, metrics_host:
         min(grace, _GRACE_WHEN_STUCK) if replace else grace, hurry=lambda: signals.count(signal.SIGINT) > 1
     )
     flush_traces()
+    _end(signals, replace=replace, clean=clean)
+
+
+def _die_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _end(signals: list[int], *, replace: bool, clean: bool) -> NoReturn:
     if replace and not signals:
         logger.warning("Replacing this worker, to free its stuck threads.")
         _flush_output()

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from mainline_jobs.broker import Broker
+from mainline_jobs.broker.claim import Claim
+from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.errors import MainlineError
 from mainline_jobs.worker.group import Group, timed_out
 
@@ -13,6 +15,7 @@ logger = logging.getLogger("mainline_jobs.worker")
 GRACE = 25.0
 # How long interrupted jobs get to unwind, and their outcomes to be stored.
 _UNWIND = 1.5
+_UNREACHABLE = "%s cannot reach the database. Its unfinished jobs will be rescued."
 
 
 class Worker:
@@ -24,6 +27,7 @@ class Worker:
         # What middleware reads from Dramatiq's own worker.
         self.consumers = {group.consumer.queue: group.consumer for group in self.groups}
         self.worker_threads = sum(consumer.budget for consumer in self.consumers.values())
+        self._overdue: list[Claim] = []
 
     def start(self, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
         broker = self.broker
@@ -43,8 +47,10 @@ class Worker:
         work on meanwhile.
         """
         ready = False
+        # Only on a second look: after a freeze or a held GIL, a job has had no chance to be interrupted.
+        seen, self._overdue = self._overdue, [claim for c in self.consumers.values() for claim in c.stuck()]
         for consumer in self.consumers.values():
-            stuck = consumer.stuck()
+            stuck = [claim for claim in consumer.stuck() if claim in seen]
             if stuck and not consumer.stopping:
                 logger.error(
                     "Stuck past the time limit, in code that cannot be interrupted: %s. "
@@ -79,13 +85,9 @@ class Worker:
         deadline = time.monotonic() + _UNWIND
         for consumer in unfinished:
             if consumer.flush(deadline - time.monotonic()):
-                overdue = [claim for claim in consumer.running() if claim.job and claim.job.overdue()]
-                try:
-                    consumer.abandon([timed_out(self.broker, claim) for claim in overdue])
-                    continue
-                except MainlineError:
-                    pass
-            logger.error("%s cannot reach the database. Its unfinished jobs will be rescued.", consumer.queue)
+                self._abandon(consumer, [c for c in consumer.running() if c.job and c.job.overdue()])
+            else:
+                logger.error(_UNREACHABLE, consumer.queue)
 
         ending = [group for group in self.groups if group.consumer.closed]
         for group in ending:
@@ -93,6 +95,18 @@ class Worker:
         _wait(lambda: not any(thread.is_alive() for group in ending for thread in group.threads), _UNWIND)
         self.broker.emit_after("worker_shutdown", self)
         return not unfinished
+
+    def abandon_all(self, stuck: Claim) -> None:
+        """For a process that must end without a drain, because `stuck` keeps all else from running."""
+        logger.error("Stuck past the time limit, and holding the gevent hub: %s.", stuck)
+        for consumer in self.consumers.values():
+            self._abandon(consumer, [stuck] if stuck.consumer is consumer else [])
+
+    def _abandon(self, consumer: Consumer, overdue: list[Claim]) -> None:
+        try:
+            consumer.abandon([timed_out(self.broker, claim) for claim in overdue])
+        except MainlineError:
+            logger.error(_UNREACHABLE, consumer.queue)
 
 
 def _wait(condition: Callable[[], bool], timeout: float) -> None:

@@ -33,9 +33,12 @@ BEGIN
     INSERT INTO dramatiq.worker AS w (id, queue_name, host, pid, budget, metrics_address, routes, sessions, epoch)
     VALUES (me.id, me.queue_name, me.host, me.pid, me.budget, me.metrics_address, me.routes, me.sessions, me.epoch)
     ON CONFLICT (id) DO UPDATE
-    SET epoch = greatest(w.epoch + 1, me.epoch), sessions = me.sessions, heartbeat_at = clock_timestamp()
-    RETURNING epoch INTO me.epoch;
-    PERFORM dramatiq.take_back(me.id, me.queue_name, held, 'returned', NULL, NULL);
+    SET epoch = me.epoch, sessions = me.sessions, heartbeat_at = clock_timestamp()
+    WHERE w.epoch < me.epoch;
+    -- Otherwise this try was given up on and has arrived late: `held` lacks the claims made since.
+    IF FOUND THEN
+        PERFORM dramatiq.take_back(me.id, me.queue_name, held, 'returned', NULL, NULL);
+    END IF;
     RETURN me.epoch;
 END
 $$;
@@ -44,7 +47,7 @@ $$;
 CREATE FUNCTION dramatiq.beat(
     me text, of_queue text, my_sessions integer[], my_budget integer, my_stuck integer, am_stopping boolean
 ) RETURNS json
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '1500ms' AS $$
 BEGIN
     UPDATE dramatiq.worker
     SET heartbeat_at = clock_timestamp(), sessions = my_sessions, budget = my_budget, stuck = my_stuck,
@@ -74,7 +77,7 @@ $$;
 
 -- Take back the jobs of dead workers. A stale heartbeat alone is not enough at first, since a job that holds
 -- the GIL stops it too. Only a worker that has been connected for a while is `judging`: after an outage,
--- every heartbeat is stale and every session gone.
+-- every heartbeat is stale and every session gone. Nor is one that has just been paused with the rest.
 CREATE FUNCTION dramatiq.rescue(me text, judging boolean, stale interval, silent interval)
 RETURNS TABLE (worker text, jobs integer)
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '2s' AS $$
@@ -83,13 +86,16 @@ DECLARE
     quiet interval;
     disconnected boolean;
 BEGIN
+    judging := judging AND NOT EXISTS (SELECT FROM dramatiq.worker WHERE id = me AND heartbeat_at < now() - silent / 2);
     FOR w IN
         SELECT * FROM dramatiq.worker
         WHERE id <> me AND (last_outcomes IS NOT NULL OR (judging AND heartbeat_at < now() - stale))
     LOOP
         quiet := now() - w.heartbeat_at;
         disconnected := w.sessions IS NOT NULL AND NOT EXISTS (SELECT FROM dramatiq.sessions_of(w));
-        CONTINUE WHEN NOT disconnected AND quiet < CASE WHEN w.last_outcomes IS NULL THEN silent ELSE stale END;
+        -- Behind a pooler, a process that said it was exiting is taken at its word.
+        CONTINUE WHEN NOT disconnected
+            AND quiet < CASE WHEN w.sessions IS NULL AND w.last_outcomes IS NOT NULL THEN stale ELSE silent END;
 
         PERFORM FROM dramatiq.worker WHERE id = w.id AND heartbeat_at = w.heartbeat_at FOR UPDATE SKIP LOCKED;
         IF NOT FOUND THEN
@@ -105,7 +111,11 @@ BEGIN
             CONTINUE;
         END IF;
 
-        PERFORM dramatiq.settle_all(w.last_outcomes);
+        BEGIN
+            PERFORM dramatiq.settle_all(w.last_outcomes);
+        EXCEPTION WHEN data_exception THEN
+            NULL;  -- They go back with the rest. Failing here would stop every rescue for good.
+        END;
         worker := w.id;
         IF w.stopping THEN
             jobs := dramatiq.take_back(w.id, w.queue_name, '{}', 'interrupted', NULL, NULL);

@@ -1,0 +1,45 @@
+"""What a worker must do for itself under gevent, where all of its jobs share one real thread."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import gevent.hub
+from gevent.monkey import get_original
+
+from mainline_jobs.broker.claim import Claim
+from mainline_jobs.worker import group
+from mainline_jobs.worker.process import Worker
+
+
+def watch(worker: Worker, on_stuck: Callable[[Claim], object]) -> None:
+    """Call `on_stuck`, from another real thread, when a stuck job holds the hub: no greenlet could."""
+    sleep = get_original("time", "sleep")
+    hub_thread = get_original("_thread", "get_ident")()
+
+    def look() -> None:
+        suspect = None
+        while True:
+            sleep(0.5)
+            stuck = [claim for consumer in worker.consumers.values() for claim in consumer.stuck()]
+            # Jobs that wait for the hub run over their limits too, through no fault of their own.
+            holder = _job_on(hub_thread) if stuck else None
+            if holder is not None and holder is suspect:
+                on_stuck(holder)
+            suspect = holder if holder in stuck else None
+
+    get_original("_thread", "start_new_thread")(look, ())
+
+
+def _job_on(thread: int) -> Claim | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread]))
+    return next((f.f_locals["claim"] for f in frames if f.f_code is group.process.__code__), None)
+
+
+def leave_behind() -> None:
+    """Give a forked child a hub of its own. On its parent's, it would run the other jobs a second time."""
+    hubs: Any = gevent.hub
+    hubs.get_hub().loop.destroy()
+    hubs.set_loop(None)
+    hubs.set_hub(None)
