@@ -9,12 +9,14 @@ from datetime import timedelta
 from types import MappingProxyType
 
 import dramatiq
+import dramatiq.broker
 
-from mainline_jobs.errors import RoutingError, nearest
+from mainline_jobs.errors import ConfigurationError, RoutingError, nearest
 
 # A channel name holds 63 bytes, and a queue's channel is dramatiq.<queue>.enqueue.
 MAX_QUEUE_NAME = 46
 MAX_KIND_NAME = 200
+CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
 _QUEUE_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9._-]*")
 
 
@@ -102,7 +104,10 @@ class Registry:
 
     def check(self, broker: dramatiq.Broker | None = None) -> None:
         """Raise one report of everything that is wrong between the routes and the broker's actors."""
-        if problems := self.problems(broker or dramatiq.get_broker()):
+        # Not get_broker, which would make a default one for a server on localhost.
+        if (broker := broker or dramatiq.broker.global_broker) is None:
+            raise ConfigurationError("there is no broker to check. Call dramatiq.set_broker(Broker()) first.")
+        if problems := self.problems(broker):
             count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
             lines = "\n".join("- " + problem.replace("\n", "\n  ") for problem in problems)
             raise RoutingError(f"the routing has {count}:\n{lines}")
@@ -127,6 +132,13 @@ class Registry:
                     f"actor {kind!r} says queue {actor.queue_name!r}, but is routed to {route.queue!r} at "
                     f"{route.place}. Use mainline_jobs.actor, or queue_name=registry.queue_for({kind!r})."
                 )
+            found += [
+                f"actor {kind!r} has {option}={target!r}, which is no actor's name."
+                + (nearest(target, broker.actors) or " Import the module that declares it.")
+                for option in CALLBACKS
+                if (target := actor.options.get(option))
+                and getattr(target, "actor_name", str(target)) not in broker.actors
+            ]
         return found + [
             f"kind {kind!r} is routed at {route.place} to {route.queue!r}, which is not declared."
             + (nearest(route.queue, self._queues) or " Declare it with registry.add_queue.")

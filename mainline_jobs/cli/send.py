@@ -1,6 +1,7 @@
 """`send`: one job from the command line."""
 
 import json
+import math
 import re
 from datetime import timedelta
 
@@ -27,6 +28,8 @@ def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: 
 
     Each argument is VALUE or NAME=VALUE. A value is read as JSON if it is JSON, and as text if not.
     """
+    if delay is not None and math.isnan(delay):
+        raise click.BadParameter("Give a number of seconds.", param_hint="--delay")
     broker = load_broker()
     args, kwargs = [], {}
     for argument in arguments:
@@ -35,6 +38,8 @@ def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: 
             raise click.NoSuchOption(argument.partition("=")[0], possibilities=known)
         name, equals, value = argument.partition("=")
         if equals and name.isidentifier():
+            if name in kwargs:
+                raise click.UsageError(f"The argument {name!r} is given twice. Keep one of them.")
             kwargs[name] = _value(value)
         else:
             args.append(_value(argument))
@@ -46,5 +51,9 @@ def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: 
 def _value(text: str) -> object:
     try:
         return json.loads(text, parse_constant=str)
-    except ValueError:
+    except (ValueError, RecursionError):
+        if text.startswith(("{", "[")):  # Most likely JSON whose quotes the shell took.
+            raise click.UsageError(
+                f"{text[:80]!r} is not valid JSON. If it is text, give it as a JSON string: '\"...\"'."
+            ) from None
         return text

@@ -20,9 +20,13 @@ def migrate() -> None:
     before = schema.migrate(database)
     done = "is up to date, at" if before == schema.VERSION else "is now at"
     click.echo(f"The schema {done} version {schema.VERSION}.")
-    unrouted = (
-        database.retrying(broker.publish) if broker else describe_strays(database.retrying(catalog.strays))
-    )
+    # Unsound routes could move jobs to a queue that no worker will ever serve.
+    if broker and not broker.registry.problems(broker):
+        unrouted = database.retrying(broker.publish)
+    else:
+        if broker:
+            click.echo("The app's routes were not applied: `mainline-jobs check` says what is wrong.")
+        unrouted = describe_strays(database.retrying(catalog.strays))
     if unrouted:
         click.echo(unrouted)
 

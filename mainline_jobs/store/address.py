@@ -9,11 +9,13 @@ from psycopg2.extensions import parse_dsn
 from mainline_jobs.errors import ConfigurationError
 
 _EXAMPLE = "Give postgresql://user:password@host:5432/database, or libpq's key=value form."
-_ESCAPE = "In a URL, percent-encode any @ / ? # % or space in the password."
+_ESCAPE = "In a URL, percent-encode any @ / ? # % & or space in the password."
 
 
 def resolve(url: str | None) -> dict[str, str]:
     """The connection parameters of `url`, or of DATABASE_URL."""
+    if not isinstance(url, str | None):
+        raise ConfigurationError(f"the database URL is a {type(url).__name__}, not a string. {_EXAMPLE}")
     text = (os.environ.get("DATABASE_URL", "") if url is None else url).strip()
     if not text:
         raise ConfigurationError(
@@ -27,6 +29,8 @@ def resolve(url: str | None) -> dict[str, str]:
     except (psycopg2.ProgrammingError, ValueError) as error:
         # libpq's message quotes the text that it stumbled on, which may be the password.
         unknown = re.search(r'invalid URI query parameter: "(\w+)"', str(error))
+        if "@" in (query := text.partition("?")[2]) or "password=" in query:
+            unknown = None  # What looks like a parameter may be the rest of a password.
         fix = f"Remove {unknown[1]!r}, which libpq does not know." if unknown else f"{_EXAMPLE} {_ESCAPE}"
         raise ConfigurationError(f"the database URL cannot be read. {fix}") from None
 

@@ -57,9 +57,14 @@ SET (queue_name, state, mtime, sent_at, run_at, priority, attempt, hold, kind) =
 
 ALTER TABLE dramatiq.queue ALTER kind SET NOT NULL, ALTER state SET NOT NULL;
 
+-- SECURITY DEFINER: a producer's role may have rights on the stock table alone.
 CREATE FUNCTION dramatiq.adopt() RETURNS trigger
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    -- The stock result backend upserts a row with no message, which must not replace the job's own.
+    IF NEW.message IS NULL THEN
+        RETURN dramatiq.adopted(NEW);
+    END IF;
     -- The stock insert is an upsert, which would requeue a running job and leave our columns stale.
     DELETE FROM dramatiq.queue WHERE message_id = NEW.message_id AND claim IS NULL;
     IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = NEW.message_id) THEN
@@ -71,6 +76,7 @@ $$;
 
 CREATE TRIGGER adopt BEFORE INSERT ON dramatiq.queue
 FOR EACH ROW WHEN (NEW.kind IS NULL) EXECUTE FUNCTION dramatiq.adopt();
+REVOKE EXECUTE ON FUNCTION dramatiq.adopt() FROM PUBLIC;
 
 -- Release stock jobs whose queue has since been declared, or whose kind has since been routed.
 CREATE FUNCTION dramatiq.route_strays(batch integer) RETURNS integer
@@ -99,3 +105,7 @@ BEGIN
     RETURN routed;
 END
 $$;
+
+-- A stock worker that was left running would take jobs without a claim, and nobody could rescue them.
+ALTER TABLE dramatiq.queue ADD CONSTRAINT stop_the_dramatiq_pg_workers
+    CHECK (state <> 'consumed' OR claim IS NOT NULL);

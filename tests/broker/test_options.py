@@ -1,0 +1,61 @@
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from mainline_jobs import Broker, OptionError, Registry, actor
+from tests.support import job_row, wait_for_state
+
+pytestmark = pytest.mark.dramatiq
+
+HOUR = timedelta(hours=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"max_retires": 1}, "no send option 'max_retires'. Did you mean 'max_retries'"),
+        ({"queue_name": "work"}, "Did you mean 'queue'"),
+        ({"countdown": 5}, "Did you mean 'delay'"),
+        ({"cron": "* * * * *"}, "Move it to the decorator"),
+        ({"delay": "5s"}, "delay is a timedelta or a number of milliseconds"),
+        ({"delay": float("nan")}, "delay is a timedelta"),
+        ({"delay": float("inf")}, "more than 100 years"),
+        ({"delay": 5, "run_at": datetime(2030, 1, 1, tzinfo=UTC)}, "both delay and run_at"),
+        ({"run_at": datetime.fromisoformat("2030-01-01")}, "with a timezone"),
+        ({"run_at": HOUR}, "use delay"),
+        ({"eta": datetime(2030, 1, 1, tzinfo=UTC)}, "run_at"),
+        ({"time_limit": -1}, "time_limit cannot be negative"),
+        ({"max_retries": -1}, "max_retries is a number"),
+        ({"priority": 2**31}, "priority is a whole number"),
+    ],
+)
+def test_a_bad_send_option_is_refused_before_the_database_is_asked(options, error):
+    broker = Broker(registry=Registry())
+    broker.registry.add_queue("work", budget=1)
+    broker.registry.add_kind("work", queue="work")
+    with pytest.raises(OptionError, match=error):
+        actor(lambda: None, actor_name="work", broker=broker).send_with_options(**options)
+
+
+def test_every_way_to_give_a_delay_waits_in_the_jobs_own_queue(broker, database, routed):
+    work = routed(actor_name="work")(lambda: None)
+    broker.enqueue_many([in_bulk := work.message_with_options(delay=HOUR)])
+    for message in (
+        in_bulk,
+        work.send_with_options(delay=HOUR),
+        work.send_with_options(delay=3_600_000),
+        work.send_with_options(eta=int(time.time() * 1000) + 3_600_000),
+        broker.enqueue(work.message(), delay=HOUR),
+    ):
+        row = job_row(database, message)
+        assert (row["state"], row["queue"]) == ("scheduled", "work")
+        assert abs(row["run_at"] - datetime.now(UTC) - HOUR) < timedelta(minutes=1)
+
+
+def test_a_delayed_job_runs_and_never_early(database, routed, start_either_worker):
+    work = routed(actor_name="work")(lambda: None)
+    start_either_worker()
+    wait_for_state(database, work.send_with_options(delay=200), "done")
+    [(waited,)] = database.query("SELECT started_at - sent_at FROM dramatiq.job")
+    assert waited >= timedelta(milliseconds=200)
