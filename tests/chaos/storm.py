@@ -1,0 +1,145 @@
+"""A seeded plan of faults, and its execution."""
+
+import itertools
+import signal
+import threading
+import time
+from typing import NamedTuple
+
+from tests.chaos.fleet import SLOTS
+from tests.chaos.settings import SILENT, STALE
+
+# The mix repeats, so that any 20 faults hold every sort. Each has the range of seconds that it lasts.
+MIX = [
+    ("kill", 0, 0),
+    ("crash", 0, 5),
+    ("term", 0, 0),
+    ("drop", 0, 0),
+    ("freeze", SILENT + 2, SILENT + 4),
+    ("freeze", 0.3, 2),
+    ("drop_all", 0, 0),
+    ("kill", 0, 0),
+    ("freeze", STALE + 1, STALE + 3),  # A stale heartbeat with live sessions: it must not be rescued.
+    ("crash", 0, 1),
+    ("term", 0, 0),
+    ("drop", 0, 0),
+    ("kill", 0, 0),
+    ("freeze", 0.3, 2),
+    ("drop_all", 0, 0),
+    ("crash", 0, 1),
+    ("term", 0, 0),
+    ("drop", 0, 0),
+    ("kill", 0, 0),
+    ("freeze", 0.3, 2),
+]
+
+
+class Fault(NamedTuple):
+    sort: str
+    slot: str
+    seconds: float
+    gap: float  # Until the next fault.
+
+
+def plan(random, count):
+    """Faults overlap, but a lengthy freeze keeps its sessions: losing them would cut its rescue time."""
+    deck = list(itertools.islice(itertools.cycle(MIX), count))
+    random.shuffle(deck)
+    faults = []
+    frozen, frozen_for = None, 0.0
+    while deck:
+        fitting = (card for card in deck if card[0] not in ("crash", "drop_all") and card[1] < STALE)
+        card = next(fitting, None) if frozen_for > 0 else deck[0]
+        if card is None:
+            faults[-1] = faults[-1]._replace(gap=faults[-1].gap + frozen_for)
+            frozen_for = 0.0
+            continue
+        deck.remove(card)
+        sort, seconds = card[0], random.uniform(*card[1:])
+        slot = random.choice([slot for slot in SLOTS if slot != frozen or frozen_for <= 0])
+        faults.append(Fault(sort, slot, seconds, gap := random.uniform(0.3, 3.2)))
+        if sort == "freeze" and seconds > STALE:
+            frozen, frozen_for = slot, seconds
+        frozen_for -= gap
+    return faults
+
+
+class Storm:
+    def __init__(self, faults, server, database, fleet, ledger):
+        self._faults = faults
+        self._server, self._database, self._fleet, self._ledger = server, database, fleet, ledger
+        self._thaws = {}
+        self._step = (0.0, 0.0, 0.0)  # Planned seconds behind us, those of this fault, and when it began.
+
+    def progress(self):
+        """From 0 to 1. The senders keep pace with it, so that the work lasts as long as the storm."""
+        behind, length, began = self._step
+        total = sum(fault.gap for fault in self._faults)
+        return (behind + min(time.monotonic() - began, length)) / total
+
+    def blow(self):
+        behind = 0.0
+        for fault in self._faults:
+            self._step = (behind, fault.gap, time.monotonic())
+            getattr(self, f"_{fault.sort}")(fault)
+            time.sleep(fault.gap)
+            behind += fault.gap
+        for thaw in self._thaws.values():
+            thaw.join()
+        self._ledger.write("calm")
+
+    def _target(self, fault):
+        if thaw := self._thaws.get(fault.slot):
+            thaw.join()
+        return self._fleet.working(fault.slot)
+
+    def _note(self, fault, began, worker=None):
+        self._ledger.write("fault", sort=fault.sort, worker=worker and worker.name, began=began)
+
+    def _end(self, fault, number):
+        worker = self._target(fault)
+        worker.ending = True
+        began = time.time()
+        worker.signal(number)
+        self._note(fault, began, worker)
+
+    def _kill(self, fault):
+        self._end(fault, signal.SIGKILL)
+
+    def _term(self, fault):
+        self._end(fault, signal.SIGTERM)
+
+    def _freeze(self, fault):
+        worker = self._target(fault)
+        began = time.time()
+        worker.signal(signal.SIGSTOP)
+
+        def thaw():
+            worker.signal(signal.SIGCONT)
+            self._note(fault, began, worker)
+
+        self._thaws[fault.slot] = timer = threading.Timer(fault.seconds, thaw)
+        timer.daemon = True
+        timer.start()
+
+    def _drop(self, fault):
+        self._terminate_sessions(fault, self._target(fault))
+
+    def _drop_all(self, fault):
+        self._terminate_sessions(fault, None)
+
+    def _terminate_sessions(self, fault, worker):
+        began = time.time()
+        self._database.query(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'client backend' "
+            "AND pid <> pg_backend_pid() AND application_name = coalesce(%s, application_name)",
+            [worker and worker.name],
+        )
+        self._note(fault, began, worker)
+
+    def _crash(self, fault):
+        began = time.time()
+        self._server.stop("immediate")
+        time.sleep(fault.seconds)
+        self._server.start()
+        self._note(fault, began)
