@@ -83,6 +83,8 @@ def show(job: str, as_json: bool) -> None:
 
 
 def _fields(job: JobDetail) -> Iterator[tuple[str, object]]:
+    # Dramatiq keeps the last traceback among the options, and the attempts show it better.
+    options = {name: value for name, value in (job.options or {}).items() if name != "traceback"}
     fields = {
         "Job": job.id,
         "Kind": job.kind,
@@ -98,7 +100,7 @@ def _fields(job: JobDetail) -> Iterator[tuple[str, object]]:
         "Started": job.started_at,
         "Args": None if job.args is None else as_text(job.args),
         "Kwargs": as_text(job.kwargs) if job.kwargs else None,
-        "Options": as_text(job.options) if job.options else None,
+        "Options": as_text(options) if options else None,
     }
     yield from ((label, value) for label, value in fields.items() if value is not None)
     for label, part in (("Message", job.unreadable), ("Result", job.result)):

@@ -20,7 +20,7 @@ from mainline_jobs.store import Database
 
 _PAUSE = 2.0
 _NEEDS_ATTENTION = 3  # 1 is an error, and 2 a mistake in the command line.
-_SHOWN_IF_ANY = ("scheduled", "blocked", "retrying", "done")
+_SHOWN_IF_ANY = ("scheduled", "blocked", "retrying", "done", "cancelled")
 
 
 @click.command()
@@ -73,29 +73,44 @@ def _readings(database: Database) -> Iterator[Status | DatabaseUnavailable]:
 def _report(found: Status) -> RenderableType:
     if not found.queues:
         return text("There are no queues yet. Start a worker: `mainline-jobs worker --app MODULE`.")
-    states = ["ready", *(s for s in _SHOWN_IF_ANY if any(queue.jobs[s] for queue in found.queues)), "dead"]
+    others = [state for state in _SHOWN_IF_ANY if any(queue.jobs[state] for queue in found.queues)]
+    parts: list[RenderableType] = [_queues(found, ["ready", *others, "dead"]), ""]
+    if others and (out := console()).measure(parts[0]).maximum >= out.width:
+        overflow = Table("Queue", *(f">{state.title()}" for state in others))
+        for queue in found.queues:
+            if any(queue.jobs[state] for state in others):
+                overflow.add(queue.name, *_counts(queue, others))
+        parts = [_queues(found, ["ready", "dead"]), "", overflow, ""]
+    parts += [note for queue in found.queues for note in _notes(queue)]
+    if found.paused_kinds:
+        parts.append(text(f"Paused kinds: {listed(found.paused_kinds, 10)}.", "yellow"))
+    footer = (
+        f"{counted(found.workers, 'worker')} at {moment(found.at)}. "
+        f"Rates cover the last {duration(found.at - found.rates_since)}, "
+        f"done jobs and missed waits the last {duration(found.at - found.history_since)}."
+    )
+    return Group(*parts, text(footer, "dim"))
+
+
+def _queues(found: Status, states: list[str]) -> Table:
     headings = ["Threads", "Workers", *map(str.title, states), "Oldest", "Done/min", "Errors"]
     table = Table("Queue", *(f">{heading}" for heading in headings))
-    table.columns[0].no_wrap = True
     for queue in found.queues:
         late = queue.missed is not None and queue.missed.ongoing
         table.add(
             text(queue.name, "bold red" if queue.needs_attention else ""),
-            f"{queue.threads_in_use}/{queue.threads}",
+            f"{queue.threads_in_use}/{queue.threads or queue.budget or 0}",
             text(queue.workers, "" if queue.workers else "red"),
-            *(text(f"{queue.jobs[state]:,}", "" if queue.jobs[state] else "dim") for state in states),
+            *_counts(queue, states),
             text(duration(queue.oldest_ready_age), "red" if late else ""),
             figure(queue.done_per_minute),
             None if queue.error_rate is None else f"{figure(queue.error_rate * 100)}%",
         )
-    notes = [note for queue in found.queues for note in _notes(queue)]
-    if found.paused_kinds:
-        notes.append(text(f"Paused kinds: {listed(found.paused_kinds, 10)}.", "yellow"))
-    footer = (
-        f"{counted(found.workers, 'worker')} at {moment(found.at)}. "
-        f"Done jobs and missed waits cover the last {duration(found.at - found.history_since)}."
-    )
-    return Group(table, "", *notes, text(footer, "dim"))
+    return table
+
+
+def _counts(queue: QueueStatus, states: list[str]) -> list[Text]:
+    return [text(f"{queue.jobs[state]:,}", "" if queue.jobs[state] else "dim") for state in states]
 
 
 def _notes(queue: QueueStatus) -> Iterator[Text]:

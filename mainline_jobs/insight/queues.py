@@ -104,7 +104,7 @@ def gather(
             records[name],
             routes,
         )
-        for name in sorted({*settings, *piles, *running, *records})
+        for name in sorted({*settings, *piles, *running, *records, *groups})
         if only in (None, name)
     }
 

@@ -51,6 +51,7 @@ class QueueStatus:
 @dataclass(frozen=True)
 class Status:
     at: datetime
+    rates_since: datetime
     history_since: datetime
     queues: Sequence[QueueStatus]
     paused_kinds: Sequence[str]
@@ -66,6 +67,7 @@ def read_status(database: Database) -> Status:
         held[name][kind] = seconds
     return Status(
         period.until,
+        max(period.since, period.until - LATELY),
         period.since,
         [_summarise(queue, period, held[queue.name]) for queue in queues],
         [route.kind for route in fleet.routes(database) if route.paused],

@@ -190,9 +190,12 @@ def _blocked(facts: JobFacts) -> Why:
     stalled = [parent for parent in facts.parents if parent.state in _NEEDS_AN_OPERATOR]
     named = [
         f"{parent.kind or 'job'} {parent.id} {_NEEDS_AN_OPERATOR.get(parent.state, f'is {parent.state}')}"
-        for parent in stalled or facts.parents
+        for parent in stalled[:3] or facts.parents[:1]
     ]
-    text = f"waiting for {counted(max(facts.unmet_parents, len(ids)), 'parent')}: {listed(named)}"
+    count = max(facts.unmet_parents, len(ids))
+    text = (
+        f"waiting for {counted(count, 'parent')}{', of which' if count > len(named) else ':'} {listed(named)}"
+    )
     fix = None
     if failed := [parent.id for parent in stalled if parent.state != "unsent"]:
         fix = f"Run `mainline-jobs retry {' '.join(failed[:3])}`, or cancel this job."

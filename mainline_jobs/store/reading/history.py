@@ -67,7 +67,7 @@ class Cell:
     starts: float  # The sum of their starts, and of their ends, each cut to the period.
     ends: float
     earliest_ready: float
-    longest_wait: float  # In seconds.
+    longest_wait: float | None  # In seconds. None if they all started before the period.
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def cells(database: Database, period: Period, steps: int) -> list[Cell]:
     sql = f"""
         SELECT queue, kind, floor(started)::integer, floor(ended)::integer, count(*),
             sum(started), sum(ended), date_part('epoch', min(ready_at) - %(since)s) / %(step)s,
-            coalesce(date_part('epoch', max(started_at - ready_at) FILTER (WHERE started_at >= %(since)s)), 0)
+            date_part('epoch', max(started_at - ready_at) FILTER (WHERE started_at >= %(since)s))
         FROM (
             SELECT queue, kind, ready_at, started_at,
                 {place.format("started_at")} AS started, {place.format("ended_at")} AS ended

@@ -1,0 +1,64 @@
+"""`web`: serve the dashboard."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+
+import click
+import waitress
+
+from mainline_jobs.cli.app import app_name, app_option, load_broker
+from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.store import Database, schema
+from mainline_jobs.web.access import is_loopback
+from mainline_jobs.web.app import build
+
+
+@click.command()
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    metavar="ADDRESS",
+    help="The address to listen on. Any but loopback needs a password.",
+)
+# Not $PORT, which in a Procfile is the app's own web process's.
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8642, show_default=True, metavar="N", help="The port."
+)
+@app_option
+def web(host: str, port: int) -> None:
+    """Serve the dashboard, with /metrics and /discovery for Prometheus.
+
+    If MAINLINE_DASHBOARD_PASSWORD is set, every request needs it, under any user name.
+    """
+    password = os.environ.get("MAINLINE_DASHBOARD_PASSWORD") or None
+    if password is None and not is_loopback(host):
+        raise ConfigurationError(
+            f"on {host!r}, others could read every job's arguments and cancel jobs. "
+            "Set MAINLINE_DASHBOARD_PASSWORD, or leave out --host."
+        )
+    broker = load_broker() if app_name() else None
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    with broker.database if broker else Database() as database:
+        database.retrying(schema.check)
+    app = build(database, password, None, broker.metric_prefix if broker else "river")
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise ConfigurationError(
+            f"cannot listen on {host} port {port}: {error.strerror}. Choose another with --host or --port."
+        ) from None
+    # The guard has to see a proxy's headers in order to refuse them.
+    server = waitress.create_server(
+        app, sockets=[listener], threads=8, clear_untrusted_proxy_headers=False, max_request_body_size=100_000
+    )
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    click.echo(
+        f"The dashboard is at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    )
+    server.run()

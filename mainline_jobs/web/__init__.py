@@ -1,0 +1,5 @@
+"""The dashboard: `mainline-jobs web`, or a WSGI app to mount in your own."""
+
+from mainline_jobs.web.app import dashboard
+
+__all__ = ["dashboard"]

@@ -1,0 +1,89 @@
+"""Who may look, and the proof that a change came from one of our own pages."""
+
+import hmac
+import ipaddress
+import secrets
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from flask import Flask, Request, Response, abort, g, request
+
+Authorize = Callable[[Request], bool]
+
+_TOKEN = "mainline_csrf"
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def guard(app: Flask, password: str | None, authorize: Authorize | None) -> None:
+    """With neither a password nor a hook, only this machine's own browsers get in."""
+
+    @app.before_request
+    def admit() -> Response | None:
+        if password and not _same(password, request.authorization and request.authorization.password):
+            challenge = {"WWW-Authenticate": 'Basic realm="Mainline Jobs", charset="UTF-8"'}
+            return Response("The dashboard needs its password.\n", 401, challenge, "text/plain")
+        if authorize and authorize(request) is not True:
+            return Response("You may not use this dashboard.\n", 403, mimetype="text/plain")
+        if not password and not authorize and not _is_local():
+            advice = (
+                "Use http://localhost, or set MAINLINE_DASHBOARD_PASSWORD to serve other names and proxies."
+            )
+            return Response(f"This dashboard has no password. {advice}\n", 403, mimetype="text/plain")
+        if request.method not in ("GET", "HEAD") and not _is_from_our_page():
+            abort(
+                403, "That change did not come from this dashboard's own page. Reload the page and try again."
+            )
+        return None
+
+    @app.template_global()
+    def csrf_token() -> str:
+        return str(g.setdefault("token", request.cookies.get(_TOKEN) or secrets.token_urlsafe()))
+
+    @app.after_request
+    def protect(response: Response) -> Response:
+        response.headers.update(_HEADERS)
+        response.headers.setdefault("Cache-Control", "no-store")
+        if "token" in g and g.token != request.cookies.get(_TOKEN):
+            set_cookie(response, _TOKEN, g.token)
+        return response
+
+
+def set_cookie(response: Response, name: str, value: str, max_age: int | None = None) -> None:
+    path = request.script_root or "/"
+    response.set_cookie(
+        name, value, max_age, path=path, secure=request.is_secure, httponly=True, samesite="Lax"
+    )
+
+
+def _is_local() -> bool:
+    # Any site can point its own name at 127.0.0.1, and a proxy on this machine lets the world in.
+    proxied = any(name in request.headers for name in ("Forwarded", "X-Forwarded-For", "X-Real-IP"))
+    try:
+        return not proxied and is_loopback(urlsplit(f"//{request.host}").hostname or "")
+    except ValueError:
+        return False
+
+
+def _is_from_our_page() -> bool:
+    # Cookies ignore ports, so another app on this host could plant the token. The browser's word settles it.
+    same_origin = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
+    token = request.cookies.get(_TOKEN, "")
+    return same_origin and bool(token) and _same(token, request.form.get("csrf_token"))
+
+
+def _same(secret: str, given: str | None) -> bool:
+    return hmac.compare_digest(secret.encode(errors="replace"), (given or "").encode(errors="replace"))

@@ -1,0 +1,73 @@
+"""Putting the dashboard together."""
+
+from flask import Flask, render_template
+from flask.typing import ResponseReturnValue
+from markupsafe import Markup
+from werkzeug.exceptions import HTTPException
+
+from mainline_jobs.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, MainlineError
+from mainline_jobs.insight import contents, gauges, status, text
+from mainline_jobs.insight.jobs import NoSuchJob
+from mainline_jobs.store import Database
+from mainline_jobs.web import access, actions, charts, pages, prometheus
+from mainline_jobs.web.access import Authorize
+from mainline_middleware import HttpMetrics
+
+
+def dashboard(
+    url: str | None = None,
+    *,
+    password: str | None = None,
+    authorize: Authorize | None = None,
+    metric_prefix: str = "river",
+) -> Flask:
+    """The dashboard as a WSGI app, on `url` or DATABASE_URL.
+
+    `authorize(request)` returns True to let a request in. Given both it and a password, both must pass.
+    """
+    if not password and authorize is None:
+        raise ConfigurationError(
+            "a mounted dashboard shows every job's arguments to whoever can reach it. "
+            "Pass password=..., or authorize=... with a function that takes the request and returns a bool."
+        )
+    return build(Database(url), password, authorize, metric_prefix)
+
+
+def build(database: Database, password: str | None, authorize: Authorize | None, metric_prefix: str) -> Flask:
+    app = Flask(__name__)
+    app.config["MAX_CONTENT_LENGTH"] = 100_000
+    app.extensions["database"] = database
+    app.jinja_options = {"finalize": _printable}
+    for function in (text.duration, text.figure, text.counted, text.listed, text.moment, contents.as_text):
+        app.add_template_filter(function)
+    app.add_template_filter(status.blame)
+    app.add_template_filter("{:,}".format, "number")
+    app.add_template_global(charts.thread_bar)
+
+    access.guard(app, password, authorize)
+    for blueprint in (pages.blueprint, actions.blueprint, prometheus.blueprint):
+        app.register_blueprint(blueprint)
+    gauges.register(database, metric_prefix)
+    app.register_error_handler(MainlineError, _explain)
+    app.register_error_handler(HTTPException, _explain_http)
+    # A dashboard is idle most of the day, and the connections are better left to the workers.
+    app.teardown_request(lambda error: database.close())
+    app.wsgi_app = HttpMetrics(app.wsgi_app)  # type: ignore[method-assign]
+    return app
+
+
+def _printable(value: object) -> object:
+    return text.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _explain(error: MainlineError) -> ResponseReturnValue:
+    code, title = 400, "That cannot be done"
+    if isinstance(error, NoSuchJob):
+        code, title = 404, "No such job"
+    elif isinstance(error, DatabaseUnavailable | DatabaseError | ConfigurationError):
+        code, title = 503, "The database cannot be read"
+    return render_template("error.html", title=title, message=str(error)), code
+
+
+def _explain_http(error: HTTPException) -> ResponseReturnValue:
+    return render_template("error.html", title=error.name, message=error.description), error.code or 500

@@ -1,0 +1,131 @@
+"""The geometry of the charts. Every one is 100 by 100, and the page stretches it to fit."""
+
+import math
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from mainline_jobs.insight.timeline import STEPS, Lane
+from mainline_jobs.store.reading.history import Period
+
+_COLOURS = 8
+_MOST_SLOTS = 40
+_STEP = 100 / STEPS
+_TICKS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 43_200, 86_400)
+
+
+@dataclass(frozen=True)
+class Slot:
+    x: float
+    width: float
+    kind: str | None  # None for free threads.
+    colour: str
+
+
+@dataclass(frozen=True)
+class Band:
+    """One kind in a lane."""
+
+    kind: str
+    colour: str
+    area: str
+    dots: str
+    longest_wait: float | None
+
+
+@dataclass(frozen=True)
+class LaneChart:
+    lane: Lane
+    bands: Sequence[Band]
+    top_threads: int
+    top_wait: float
+    wait_line: str
+    target_y: float | None
+    late_area: str  # Between the target and the waits that passed it.
+
+
+def colours(kinds: Iterable[str]) -> dict[str, str]:
+    """A kind has the same colour everywhere, unless an earlier one has taken it. The rest share grey."""
+    chosen: dict[str, str] = {}
+    for kind in kinds:
+        start = zlib.crc32(kind.encode())
+        choices = (f"c{(start + n) % _COLOURS}" for n in range(_COLOURS))
+        chosen[kind] = next((colour for colour in choices if colour not in chosen.values()), "other")
+    return chosen
+
+
+def thread_bar(held_by: Mapping[str, int], threads: int) -> list[Slot]:
+    """A slot for each thread or, where there are too many to see, for each kind."""
+    palette = colours(held_by)
+    runs: list[tuple[str | None, int]] = [*held_by.items(), (None, threads - sum(held_by.values()))]
+    if threads <= _MOST_SLOTS:
+        runs = [(kind, 1) for kind, count in runs for _ in range(count)]
+    slots, x = [], 0.0
+    for kind, count in runs:
+        if count > 0:
+            width = count / threads * 100
+            colour = "free" if kind is None else palette[kind]
+            slots.append(Slot(round(x, 2), round(max(width - 0.8, 0.2), 2), kind, colour))
+            x += width
+    return slots
+
+
+def lane_chart(lane: Lane) -> LaneChart:
+    totals = [sum(step) for step in zip(*lane.threads.values(), strict=True)]
+    # Less a little, since a job that is claimed ahead overlaps the one before it.
+    top_threads = max(lane.capacity, math.ceil(max(totals, default=0) - 0.5), 1)
+    # At least a second, or waits of no consequence would fill the chart.
+    top_wait = _round_up(max(max(lane.waits) * 1.05, (lane.max_wait or 0) * 1.5 or 1))
+
+    def wait_y(seconds: float) -> float:
+        return round(100 - seconds / top_wait * 100, 1)
+
+    bands, floor = [], [100.0] * STEPS
+    for kind, colour in colours(lane.threads).items():
+        roof = [
+            max(y - held / top_threads * 100, 0) for y, held in zip(floor, lane.threads[kind], strict=True)
+        ]
+        waits = lane.started_after.get(kind, {})
+        dots = "".join(f"M{(n + 0.5) * _STEP:.2f} {wait_y(wait)}h0" for n, wait in waits.items())
+        bands.append(Band(kind, colour, _between(floor, roof), dots, max(waits.values(), default=None)))
+        floor = roof
+
+    def points(at_least: float) -> str:
+        waits = (max(wait, at_least) for wait in lane.waits)
+        return " ".join(f"{(n + 0.5) * _STEP:.2f},{wait_y(wait)}" for n, wait in enumerate(waits))
+
+    target_y = None if lane.max_wait is None else wait_y(lane.max_wait)
+    late_area = "" if lane.max_wait is None else f"M0,{target_y} {points(lane.max_wait)} 100,{target_y}Z"
+    return LaneChart(lane, bands, top_threads, top_wait, f"M{points(0)}", target_y, late_area)
+
+
+def _between(floor: Sequence[float], roof: Sequence[float]) -> str:
+    there = "".join(f"V{y:.1f}H{(n + 1) * _STEP:.2f}" for n, y in enumerate(roof))
+    back = "".join(f"V{y:.1f}H{n * _STEP:.2f}" for n, y in reversed(list(enumerate(floor))))
+    return f"M0 {floor[0]:.1f}{there}{back}Z"
+
+
+def _round_up(seconds: float) -> float:
+    """To a figure that reads well in the unit that it will be shown in."""
+    unit = 3600 if seconds > 7200 else 60 if seconds > 100 else 1
+    power: float = 10 ** math.floor(math.log10(seconds / unit))
+    return next(n * power * unit for n in (1, 1.5, 2, 3, 4, 5, 6, 8, 10, 15) if n * power * unit >= seconds)
+
+
+def time_ticks(period: Period) -> list[tuple[float, str]]:
+    """Round times within a period, each with its x."""
+    since, span = period.since.timestamp(), (period.until - period.since).total_seconds()
+    gap = next((gap for gap in _TICKS if span / gap <= 6), math.ceil(span / 6 / 86_400) * 86_400)
+    ticks = []
+    for number in range(math.ceil(since / gap), math.floor((since + span) / gap) + 1):
+        time = datetime.fromtimestamp(round(number * gap, 2), UTC)
+        if gap < 1:
+            label = f"{time:%M:%S.%f}"[:-4]
+        else:
+            label = (
+                f"{time:%H:%M:%S}" if gap < 60 else f"{time:%H:%M}" if gap < 43_200 else f"{time:%d %b %Hh}"
+            )
+        if 3 < (x := (number * gap - since) / span * 100) < 97:
+            ticks.append((round(x, 2), label))
+    return ticks

@@ -1,0 +1,50 @@
+"""What Prometheus reads: every queue's gauges, and the list of workers to scrape."""
+
+from functools import partial
+
+from flask import Blueprint, Response, jsonify, request
+
+from mainline_jobs.insight.queues import gather
+from mainline_jobs.store import Database
+from mainline_jobs.store.reading import fleet
+from mainline_jobs.store.reading.fleet import Group
+from mainline_jobs.web.pages import database
+from mainline_middleware import QueueReading, metrics_app, watch_queues
+
+blueprint = Blueprint("prometheus", __name__)
+
+
+@blueprint.get("/metrics")
+def metrics() -> Response:
+    # For this scrape only, so that an app which mounts the dashboard does not count the queues at its own.
+    stop = watch_queues(partial(_readings, database()))
+    try:
+        return Response.force_type(metrics_app(), request.environ)  # type: ignore[arg-type,return-value]
+    finally:
+        stop()
+
+
+def _readings(database: Database) -> list[QueueReading]:
+    """The budget is left to the workers: summed over them, it is the queue's threads."""
+    readings = []
+    for name, queue in gather(database, None).items():
+        depth = {state: jobs for state, jobs in queue.jobs.items() if state not in ("done", "cancelled")}
+        oldest = queue.oldest("ready")
+        readings.append(QueueReading(name, None, depth, max(oldest.age, 0.0) if oldest else 0.0))
+    return readings
+
+
+@blueprint.get("/discovery")
+def discovery() -> Response:
+    # Keyed by address, since a process has one whatever its number of queues.
+    hosts = {
+        _address(group): group.host
+        for group in fleet.workers(database())
+        if group.health != "gone" and group.metrics_address
+    }
+    return jsonify([{"targets": [address], "labels": {"host": host}} for address, host in hosts.items()])
+
+
+def _address(group: Group) -> str:
+    listens_on, _, port = (group.metrics_address or "").rpartition(":")
+    return f"{group.host if listens_on in ('0.0.0.0', '[::]') else listens_on}:{port}"
