@@ -15,11 +15,12 @@ from mainline_jobs.model import MAX_BYTES, MAX_DEPTH, MAX_ERROR_BYTES, Failure
 
 # What is not JSON (a NaN, or another encoder's bytes) is stored inside this.
 _WRAPPED = '{"base64":"'
+_escape = json.encoder.encode_basestring_ascii
 # json's own compact encoder, refusing NaN. Built once: json.dumps spends half its time building one.
 _dump = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
     None,
     json.JSONEncoder().default,
-    json.encoder.encode_basestring_ascii,
+    _escape,
     None,
     ":",
     ",",
@@ -36,29 +37,30 @@ class _TooDeep(Exception):
 
 def encode_message(message: dramatiq.Message[Any], names: Sequence[str] = ()) -> str:
     """`names` are the actor's positional parameters, for the error."""
+    large: dict[int, int] = {}
     try:
         # Weighed first, so that a huge argument is refused without being copied.
         size = 0
         for argument in message.args:
-            size += _weigh(argument, 1, {})
-            if size > MAX_BYTES:
+            if (size := size + _weigh(argument, 1, large)) > MAX_BYTES:
                 break
         if message.kwargs or message.options:
-            size += _weigh(message.kwargs, 0, {}) + _weigh(message.options, 0, {})
+            size += _weigh(message.kwargs, 0, large) + _weigh(message.options, 0, large)
         if size <= MAX_BYTES and (len(text := encode(vars(message))) < MAX_BYTES // 4 or _fits(text)):
             return text
     except Exception:
         pass
-    _explain(f"{message.actor_name!r} cannot be sent", _parts(message, names))
+    _explain(f"{message.actor_name!r} cannot be sent", _parts(message, names), large)
 
 
 def encode_result(kind: str, result: object) -> str:
+    large: dict[int, int] = {}
     try:
-        if _weigh(result, 1, {}) <= MAX_BYTES and _fits(text := encode(result)):
+        if _weigh(result, 1, large) <= MAX_BYTES and _fits(text := encode(result)):
             return text
     except Exception:
         pass
-    _explain(f"{kind!r} ran, but cannot finish", [("its result", result)])
+    _explain(f"{kind!r} ran, but cannot finish", [("its result", result)], large)
 
 
 def encode(value: Any) -> str:
@@ -96,20 +98,28 @@ def _fits(text: str) -> bool:
 
 
 def _weigh(value: Any, depth: int, large: dict[int, int]) -> int:
-    """The fewest bytes that a value can encode to, counted only until the limit is passed."""
+    """About the fewest bytes that a value can encode to, counted only until the limit is passed.
+
+    `large` remembers containers by identity: one that is held many times over is small only in memory.
+    """
     if type(value) is int or type(value) is float:
         return len(repr(value))
+    if isinstance(value, str):
+        if not 10_000 < len(value) <= MAX_BYTES or value.isascii() or type(get_encoder()) is not JSONEncoder:
+            return len(value) + 2
+        # Escaped, a character takes up to 12 bytes.
+        return sum(len(_escape(value[n : n + 65536])) - 2 for n in range(0, len(value), 65536))
     if not isinstance(value, (dict, list, tuple)):
-        return len(value) if isinstance(value, (str, bytes)) else 1
+        return len(value) if isinstance(value, bytes) else 4
     if depth > MAX_DEPTH:
         raise _TooDeep
-    if id(value) in large:  # One list held many times over is small in memory, but not when encoded.
+    if id(value) in large:
         return large[id(value)]
-    size = len(value) + 1
+    size = len(value) + 1 if len(value) <= MAX_BYTES // 2 else MAX_BYTES + 1
     for item in chain(value, value.values()) if isinstance(value, dict) else value:
-        if size > MAX_BYTES or len(value) > MAX_BYTES // 2:
-            return MAX_BYTES + 1
-        size += _weigh(item, depth + 1, large)
+        if size > MAX_BYTES:
+            break
+        size += 4 if item is None else _weigh(item, depth + 1, large)
     if size > 1000:
         large[id(value)] = size
     return size
@@ -124,12 +134,12 @@ def _parts(message: dramatiq.Message[Any], names: Sequence[str]) -> Iterator[tup
         yield f"option {name!r}", value
 
 
-def _explain(what: str, parts: Iterable[tuple[str, object]]) -> NoReturn:
+def _explain(what: str, parts: Iterable[tuple[str, object]], large: dict[int, int]) -> NoReturn:
     """Find the part that is to blame."""
     sizes: dict[str, int] = {}
     for name, value in parts:
         try:
-            size = _weigh(value, 1, {})
+            size = _weigh(value, 1, large)
             sizes[name] = size if size > MAX_BYTES else len(encode(value))
         except _TooDeep:
             raise MessageError(
