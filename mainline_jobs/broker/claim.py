@@ -78,6 +78,11 @@ class Claim(dramatiq.MessageProxy):
         self._fields = message
         vars(self).update(vars(message))
 
+    def asdict(self) -> dict[str, Any]:
+        """With the arguments as they were sent: the job may have changed them in place."""
+        sent = encoding.decode(self.row[8])
+        return vars(self._fields) | {"args": tuple(sent["args"]), "kwargs": sent["kwargs"]}
+
     def cancel(self) -> None:
         self.cancelled = True
         if self.job is not None:
@@ -85,11 +90,11 @@ class Claim(dramatiq.MessageProxy):
 
     def run_again(self, message: dramatiq.Message[Any] | dramatiq.MessageProxy, delay: float) -> None:
         if message is self or (message.args is self.args and message.kwargs is self.kwargs):
-            # From the stored text, because the job may have changed its arguments in place.
-            fields = encoding.decode(self.row[8]) | {"options": dict(message.options)}
+            fields = self.asdict()
         else:
             encoding.encode_message(dramatiq.Message(**message.asdict()))  # Within the limits, or refused.
-            fields = message.asdict() | {"options": dict(message.options)}
+            fields = message.asdict()
+        fields["options"] = dict(message.options)
         if isinstance(trace := fields["options"].get("traceback"), str):
             fields["options"]["traceback"] = encoding.cut(trace, MAX_ERROR_BYTES)
         self.rerun = (encoding.encode(fields), delay)
