@@ -21,7 +21,7 @@ class Rescuer:
     _paused_at: float = 0.0
 
     def note_beat(self, now: float) -> None:
-        """`now` is the database's. What paused this group, or moved that clock, may have met the others too."""
+        """`now` is the database's. A gap is a pause or a clock step, which others may have met too."""
         if self._last_beat and now - self._last_beat > self.timings.silent.total_seconds() / 2:
             self._paused_at = time.monotonic()
         self._last_beat = now
@@ -67,13 +67,9 @@ class DepthReader:
 
     queue: str
     latest: tuple[dict[str, int], float | None] = field(default_factory=lambda: ({}, None))
-    _timeout: float = 5.0
 
     def run(self, connection: Connection) -> float:
         began = time.monotonic()
-        # No longer than it needs, since a silent connection holds up the other duties for as long.
-        timeout, self._timeout = self._timeout, min(self._timeout * 2, 60.0)
-        self.latest = workers.depth(connection, self.queue, timeout)
-        self._timeout = 2 + 4 * (time.monotonic() - began)
+        self.latest = workers.depth(connection, self.queue)
         # Counting takes as long as the backlog is deep, so count a deep one less often.
         return min(max(1.0, 100 * (time.monotonic() - began)), 60.0)

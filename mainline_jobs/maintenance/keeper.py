@@ -44,9 +44,8 @@ class Keeper:
         duties = (self._rescuer, Pruner(queue, timings), Tidier(), self.depth)
         steps: list[Callable[[Connection], float]] = [self._beat, *(duty.run for duty in duties)]
         self._due = dict.fromkeys(steps, 0.0)
-        self._failures = {
-            step: Outage(f"Upkeep of {queue} failed, and will be tried again") for step in steps
-        }
+        self._took = dict.fromkeys(steps, 0.0)
+        self._failures = {step: Outage(f"Upkeep of {queue} failed, and is tried again") for step in steps}
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=f"{self._group.identity.queue}-keeper", daemon=True).start()
@@ -66,6 +65,7 @@ class Keeper:
                     self._stopped.wait(outage.note(error))
 
     def _serve(self, connection: Connection, outage: Outage) -> None:
+        connection.patience = workers.HEARTBEAT_TIMEOUT
         # Behind a pooler, notifications would reach some other client.
         if connection.session:
             connection.listen(f"dramatiq.{self._group.identity.queue}.enqueue", CONTROL)
@@ -82,6 +82,8 @@ class Keeper:
                 outage.end()
 
     def _run_duty(self, duty: Callable[[Connection], float], connection: Connection) -> None:
+        # Little more than it needed last time, since a silent connection holds up every duty for as long.
+        connection.patience = workers.HEARTBEAT_TIMEOUT + min(2 * self._took[duty], 60)
         began = time.monotonic()
         try:
             wait = duty(connection)
@@ -94,6 +96,8 @@ class Keeper:
             if not connection.reusable:
                 raise
             wait = self._failures[duty].note(error)
+        finally:
+            self._took[duty] = time.monotonic() - began
         self._due[duty] = time.monotonic() + wait
 
     def _beat(self, connection: Connection) -> float:

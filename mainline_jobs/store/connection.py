@@ -54,7 +54,9 @@ def translate(error: psycopg2.Error) -> MainlineError:
         passing = code.startswith(_PASSING)
     if passing:
         return DatabaseUnavailable(f"the database is unavailable: {text}")
-    return DatabaseError(f"the database refused: {text}")
+    refusal = DatabaseError(f"the database refused: {text}")
+    refusal.code = code or ""
+    return refusal
 
 
 def cooperate_with_gevent() -> None:
@@ -78,6 +80,10 @@ def _ready(connection: extensions.connection, events: int, timeout: float | None
 
 class Connection:
     def __init__(self, parameters: dict[str, str], timeout: float = 3.0) -> None:
+        # libpq applies this to a blocking connect only.
+        if (given := parameters.get("connect_timeout", "")).isdecimal():
+            timeout = int(given) or timeout
+        self.patience: float | None = None  # If set, it takes the place of each call's timeout.
         self.opened_at = self.used_at = time.monotonic()
         self._prefix = ""
         hosts = address.rotations(parameters)
@@ -85,9 +91,10 @@ class Connection:
             try:
                 self._open(candidate, timeout)
                 return
-            except DatabaseUnavailable:
+            except DatabaseUnavailable as error:
                 if candidate is hosts[-1]:
-                    raise
+                    where = [f"{key} {parameters[key]}" for key in ("host", "port") if parameters.get(key)]
+                    raise DatabaseUnavailable(f"{error} ({', '.join(where) or 'the default host'})") from None
 
     def _open(self, parameters: dict[str, str], timeout: float) -> None:
         dsn = extensions.make_dsn(None, **(_DEFAULTS | parameters | {"client_encoding": "UTF8"}))
@@ -157,7 +164,7 @@ class Connection:
 
     def _wait(self, timeout: float | None) -> None:
         try:
-            _finish(self._raw, timeout)
+            _finish(self._raw, self.patience or timeout)
         except psycopg2.Error as error:
             ours = translate(error)
             if error.pgcode is None or isinstance(ours, DatabaseUnavailable):

@@ -129,9 +129,9 @@ def tidy(connection: Connection) -> None:
     connection.query("SELECT dramatiq.tidy()")
 
 
-def depth(connection: Connection, queue: str, timeout: float = 30.0) -> tuple[dict[str, int], float]:
+def depth(connection: Connection, queue: str) -> tuple[dict[str, int], float]:
     """A queue's unfinished and dead jobs by state, and the age of its oldest ready job."""
-    rows = connection.query("SELECT * FROM dramatiq.depth(%s)", [queue], timeout)
+    rows = connection.query("SELECT * FROM dramatiq.depth(%s)", [queue], timeout=30)
     counts = dict.fromkeys(("scheduled", "blocked", "ready", "running", "retrying", "dead"), 0)
     oldest = max((age for state, _, age in rows if state == "ready"), default=0.0)
     return counts | {state: jobs for state, jobs, _ in rows}, max(oldest, 0.0)

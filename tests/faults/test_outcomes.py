@@ -1,0 +1,82 @@
+"""The record of attempts, and outcomes that the database refuses."""
+
+import logging
+
+from mainline_jobs import current_job
+from mainline_jobs.model import MAX_ERROR_BYTES
+from tests.support import endings, job_row, wait_for_state, wait_until
+
+
+def test_every_attempt_is_on_record_with_its_worker_times_and_error(routed, start_worker, database):
+    @routed(min_backoff=1, max_backoff=1)
+    def flaky():
+        if (attempt := current_job().attempt) < 3:
+            raise ValueError(f"failure {attempt}")
+
+    worker = start_worker()
+    wait_for_state(database, flaky.send(), "done")
+    rows = database.query(
+        """
+        SELECT attempt, ending, error, traceback LIKE '%in flaky%', worker,
+            ready_at <= started_at + interval '1 s' AND started_at <= ended_at
+        FROM dramatiq.history ORDER BY attempt
+        """
+    )
+    me = worker.consumers["work"].identity.id
+    assert rows == [
+        (1, "retry", "failure 1", True, me, True),
+        (2, "retry", "failure 2", True, me, True),
+        (3, "done", None, None, me, True),
+    ]
+
+
+def test_the_record_keeps_the_latest_fifty_attempts_each_cut_to_size(routed, start_worker, database, caplog):
+    caplog.set_level(logging.CRITICAL)
+
+    @routed(max_retries=59, min_backoff=1, max_backoff=1)
+    def hopeless():
+        raise ValueError("é" * 50_000)
+
+    start_worker()
+    wait_for_state(database, hopeless.send(), "dead")
+    rows = database.query("SELECT attempt, octet_length(error || traceback) FROM dramatiq.history ORDER BY 1")
+    assert [attempt for attempt, _ in rows] == list(range(11, 61))
+    assert max(size for _, size in rows) <= MAX_ERROR_BYTES
+
+
+def test_an_outcome_that_the_database_refuses_is_dead_and_holds_up_no_other(routed, start_worker, database):
+    database.query("ALTER TABLE dramatiq.queue ADD CHECK (result::text <> '13')")
+
+    @routed(budget=8, store_results=True)
+    def echo(n):
+        return n
+
+    messages = [echo.send(n) for n in range(20)]
+    start_worker()
+    for n, message in enumerate(messages):
+        wait_for_state(database, message, "dead" if n == 13 else "done")
+    [(error,)] = database.query("SELECT error FROM dramatiq.history WHERE ending = 'dead'")
+    assert "could not be stored" in error
+    assert "check constraint" in error
+
+
+def test_a_refusal_that_is_not_the_outcomes_fault_leaves_it_as_it_is(routed, start_worker, database, caplog):
+    database.query(
+        """
+        CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN RAISE insufficient_privilege; END';
+        CREATE TRIGGER refuse BEFORE INSERT ON dramatiq.attempt EXECUTE FUNCTION refuse()
+        """
+    )
+
+    @routed(min_backoff=1, max_backoff=1)
+    def flaky():
+        if current_job().attempt == 1:
+            raise ValueError
+
+    start_worker()
+    message = flaky.send()
+    wait_until(lambda: "cannot claim" in caplog.text)
+    database.query("DROP TRIGGER refuse ON dramatiq.attempt")
+    wait_until(lambda: job_row(database, message)["state"] in ("done", "dead"))
+    assert endings(database, message) == [("retry", "ValueError"), ("done", None)]

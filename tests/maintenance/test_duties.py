@@ -1,0 +1,87 @@
+from contextlib import closing
+from datetime import timedelta
+
+import psycopg2
+
+from mainline_jobs.maintenance import duties
+from mainline_jobs.model import Failure, Outcome
+from mainline_jobs.store import claims, workers
+from tests.faults.support import send, timings
+from tests.support import count_states, endings, wait_until
+
+
+def add_finished(database, count, state, age, cancelled=False, result_ttl=None):
+    database.query(
+        """
+        WITH job AS (
+            INSERT INTO dramatiq.queue
+                (message_id, queue_name, state, kind, message, mtime, cancelled, result_ttl)
+            SELECT gen_random_uuid(), 'work', %s, 'old', '{}', now() - %s, %s, now() + %s::interval
+            FROM generate_series(1, %s)
+            RETURNING message_id
+        )
+        INSERT INTO dramatiq.attempt (message_id, claim, attempt, queue_name, kind, ended_at, ending)
+        SELECT message_id, 1, 1, 'work', 'old', now(), 'retry' FROM job
+        """,
+        (state, age, cancelled, result_ttl, count),
+    )
+
+
+def test_pruning_takes_one_batch_at_a_time_and_comes_straight_back_for_more(database):
+    add_finished(database, duties.PRUNE_BATCH + 10, "done", timedelta(days=8))
+    pruner = duties.Pruner("work", timings())
+    with database.connect() as connection:
+        soon = pruner.run(connection)
+        assert count_states(database) == {"done": 10}
+        assert soon < pruner.run(connection)
+    assert database.query("SELECT count(*) FROM dramatiq.attempt") == [(0,)]
+
+
+def test_pruning_keeps_dead_jobs_recent_ones_and_results_within_their_ttl(database):
+    old = timedelta(days=8)
+    add_finished(database, 1, "rejected", old)
+    add_finished(database, 2, "rejected", old, cancelled=True)
+    add_finished(database, 4, "done", timedelta(days=6))
+    add_finished(database, 8, "done", old, result_ttl=timedelta(hours=1))
+    add_finished(database, 16, "done", old, result_ttl=timedelta(hours=-1))
+    with database.connect() as connection:
+        duties.Pruner("work", timings()).run(connection)
+    assert count_states(database) == {"dead": 1, "done": 12}
+
+
+def test_last_outcomes_that_cannot_be_stored_do_not_stop_the_rescue(app, database):
+    job, gone = send(app, "quick"), workers.Identity("work")
+    with database.connect() as connection:
+        epoch = workers.enter(connection, gone, epoch=0, budget=1, routes={})
+        request = claims.Request(gone.id, epoch, "work", [claims.Lane("quick")], free=1)
+        _, report = claims.exchange(connection, request)
+        outcome = Outcome(job, report["claim"], "dead", failure=Failure("Error", "\0"))
+        workers.leave_running(connection, gone, [outcome])
+    with database.connect() as connection:
+        wait_until(lambda: duties.Rescuer("me", timings()).run(connection) and endings(database, job))
+    assert endings(database, job) == [("interrupted", None)]
+
+
+def test_a_child_is_not_stranded_when_its_parent_matched_a_unique_key_in_an_open_transaction(
+    broker, routed, database, url
+):
+    step = routed(actor_name="step")(lambda: None)
+    waiting = step.send_with_options(unique_key="k", delay=timedelta(hours=1))
+    parent = step.message_with_options(unique_key="k")
+    with closing(psycopg2.connect(url)) as caller, database.connect() as connection:
+        with broker.using(caller):
+            broker.enqueue(parent)
+        step.send_with_options(after=[parent])
+        connection.query("SELECT dramatiq.release('work')")
+        caller.commit()
+        workers.enter(connection, workers.Identity("work"), epoch=0, budget=1, routes={})
+        duties.Tidier().run(connection)
+        connection.query("SELECT dramatiq.release('work')")
+    assert database.query("SELECT parent::text FROM dramatiq.dependency") == [(waiting.message_id,)]
+
+
+def test_the_table_is_set_up_for_a_queues_churn(database):
+    [(options,)] = database.query("SELECT reloptions FROM pg_class WHERE oid = 'dramatiq.queue'::regclass")
+    settings = dict(option.split("=") for option in options)
+    assert int(settings["fillfactor"]) < 100
+    assert float(settings["autovacuum_vacuum_scale_factor"]) <= 0.01

@@ -1,0 +1,93 @@
+"""A worker claims ahead of its threads only while that holds no job up."""
+
+import signal
+from datetime import timedelta
+
+import pytest
+
+from mainline_jobs.broker import lookahead
+from tests.faults.support import open_gate, start, wait_for_note, write
+from tests.support import count_states, wait_until
+
+# Empty jobs, and one among them that stops the only thread with others claimed behind it.
+STREAM = """
+from mainline_jobs.broker import lookahead
+lookahead.PATIENCE = float(os.environ.get("PATIENCE", lookahead.PATIENCE))
+
+@job()
+def step(n):
+    if n == 300 and not os.path.exists("open"):
+        note("stopped")
+        wait_for("open")
+"""
+HELD = "SELECT message_id::text FROM dramatiq.queue WHERE state = 'consumed' AND ahead"
+both_modes = pytest.mark.parametrize("mode", [(), ("--gevent",)], ids=["threads", "gevent"])
+
+
+def stop_mid_stream(app, *arguments, **env):
+    write(app, STREAM, budget=1, stale=0.3).python("broker.enqueue_many(step.message(n) for n in range(900))")
+    worker = start(app, *arguments, **env)
+    wait_for_note(app, "stopped")
+    return worker
+
+
+def assert_handed_back_for_nothing(database):
+    wait_until(lambda: count_states(database) == {"done": 300, "running": 1, "ready": 599})
+    returned = "FROM dramatiq.job WHERE state = 'ready' AND worker IS NOT NULL"
+    assert database.query(f"SELECT DISTINCT attempt, crashes, started_at {returned}") == [(1, 0, None)]
+    assert not database.query("SELECT 1 FROM dramatiq.attempt")
+
+
+@both_modes
+def test_jobs_claimed_ahead_go_back_unstarted_when_the_thread_is_held_up(app, mode):
+    stop_mid_stream(app, *mode)
+    assert_handed_back_for_nothing(app.database)
+
+
+@both_modes
+def test_sigterm_hands_back_the_unstarted_jobs_while_a_running_one_goes_on(app, mode):
+    worker = stop_mid_stream(app, *mode, PATIENCE="3600")
+    wait_until(lambda: count_states(app.database)["running"] > 1)
+    worker.signal(signal.SIGTERM)
+    assert_handed_back_for_nothing(app.database)
+
+
+def test_a_job_claimed_ahead_is_not_charged_for_a_crash_nor_claimed_ahead_again(app):
+    worker = stop_mid_stream(app, PATIENCE="3600")
+    wait_until(lambda: len(app.database.query(HELD)) > 1)
+    worker.kill()
+    caught = [id for (id,) in app.database.query(HELD)]
+    open_gate(app)
+    start(app)
+    wait_until(lambda: count_states(app.database) == {"done": 900})
+    sql = "SELECT DISTINCT crashes, attempt, ahead FROM dramatiq.queue WHERE message_id = ANY (%s::uuid[])"
+    assert app.database.query(sql, [caught]) == [(0, 1, False)]
+
+
+@pytest.mark.parametrize(
+    ("actor_options", "send_options"),
+    [
+        ({"fleet_limit": 1000}, lambda n: {}),
+        ({"rate_limit": (10_000, timedelta(seconds=1))}, lambda n: {}),
+        ({}, lambda n: {"concurrency_key": str(n)}),
+        ({}, lambda n: {"unique_key": str(n)}),
+    ],
+    ids=["fleet limit", "rate limit", "concurrency key", "unique key"],
+)
+def test_jobs_under_a_limit_are_never_claimed_ahead(
+    routed, broker, start_worker, database, actor_options, send_options
+):
+    empty = routed(budget=1, actor_name="empty", **actor_options)(lambda: None)
+    broker.enqueue_many(empty.message_with_options(**send_options(n)) for n in range(100))
+    start_worker()
+    wait_until(lambda: count_states(database) == {"done": 100})
+    assert database.query("SELECT count(*) FROM dramatiq.queue WHERE ahead") == [(0,)]
+
+
+def test_jobs_longer_than_a_round_trip_are_never_claimed_ahead():
+    ahead = lookahead.Lookahead()
+    for now in range(10):
+        ahead.measure([("id", 1, now, now + 0.002)], round_trip=0.001, now=now)
+    assert ahead.room(waiting=0) == 0
+    ahead.measure([("id", 1, 10, 10.0001)], round_trip=0.001, now=10)
+    assert ahead.room(waiting=0) > 0
