@@ -211,3 +211,13 @@ def test_dramatiqs_worker_can_be_paused_with_a_job_running(broker, database, rou
         assert endings(database, first) == [("done", None)]
     finally:
         worker.stop()
+
+
+def test_a_callback_gets_the_arguments_as_they_were_sent(database, routed, start_worker):
+    calls = []
+    report = routed(actor_name="report")(lambda message, result: calls.append(message["args"]))
+    edit = routed(actor_name="edit", on_success=report)(lambda data: data.update(unencodable=object()))
+    start_worker()
+    edit.send({"a": 1})
+    wait_until(lambda: count_states(database) == {"done": 2})
+    assert calls == [[{"a": 1}]]

@@ -62,7 +62,7 @@ def test_a_result_that_cannot_be_stored_makes_the_job_dead_at_once(database, rou
 
 
 def test_results_middleware_without_a_backend_sets_the_defaults_of_ours(broker, routed, start_worker):
-    broker.add_middleware(Results(store_results=True))
+    broker.add_middleware(Results(backend=None, store_results=True))
     answer = routed(actor_name="answer")(lambda: 42)
     start_worker()
     assert answer.send().get_result(block=True, timeout=30_000) == 42
@@ -72,7 +72,8 @@ def test_another_backend_takes_the_place_of_ours(broker, database, routed, start
     broker.add_middleware(Results(backend=StubBackend()))
     invert = routed(actor_name="invert", store_results=True, max_retries=0)(lambda x: 1 / x)
     start_either_worker()
-    assert (message := invert.send(4)).get_result(block=True, timeout=30_000) == 0.25
+    message = invert.send(4)
+    assert message.get_result(block=True, timeout=30_000) == 0.25
     with pytest.raises(ResultFailure, match="ZeroDivisionError"):
         invert.send(0).get_result(block=True, timeout=30_000)
     wait_for_state(database, message, "done")
