@@ -22,6 +22,10 @@ def server_url():
         yield GIVEN_URL
     else:
         with temporary_postgres() as server:
+            # Creating and dropping a database for each test would mostly wait for the disk.
+            with Database(server.url).connect() as connection:
+                connection.query_alone("ALTER SYSTEM SET fsync = off")
+                connection.query("SELECT pg_reload_conf()")
             yield server.url
 
 
