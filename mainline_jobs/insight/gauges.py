@@ -50,7 +50,11 @@ _registered: list[Gauges] = []
 
 def register(database: Database, prefix: str = "river") -> None:
     """Add the gauges to prometheus-client's shared registry, in place of any that an earlier call added."""
-    while _registered:
-        prometheus_client.REGISTRY.unregister(_registered.pop())
+    unregister()
     _registered.append(Gauges(database, prefix))
     prometheus_client.REGISTRY.register(_registered[0])
+
+
+def unregister() -> None:
+    while _registered:
+        prometheus_client.REGISTRY.unregister(_registered.pop())

@@ -17,11 +17,10 @@ def dashboard(prefix: str, description: str) -> dict[str, object]:
     def depth(states: str) -> str:
         return f'queue:{prefix}_depth{{{_CHOSEN}, state=~"{states}"}}'
 
-    workers_only = f'{{{_CHOSEN}, job="mainline-workers"}}'
     attempts = rate("job_count_total", "queue")
     errors = rate("job_count_total", "queue", ', status="error"')
     active, budget, stuck = (
-        f"sum by (queue) ({prefix}_{gauge}{workers_only})"
+        f"sum by (queue) ({prefix}_{gauge}{{{_CHOSEN}}})"
         for gauge in ("job_active", "queue_budget", "job_stuck")
     )
     # Each is a title, a unit, and queries by their legends.

@@ -34,7 +34,7 @@ groups:
         annotations:
           summary: "{{ $labels.queue }} is missing its max_wait: a job has waited {{ humanizeDuration $value }}."
           description: >-
-            {{ with printf "queue_kind:@{prefix}_running{queue=%q} > 0" $labels.queue | query | sortByLabel "kind" -}}
+            {{ with printf "sort_desc(queue_kind:@{prefix}_running{queue=%q} > 0)" $labels.queue | query -}}
             Its threads are held by
             {{- range $n, $held := . }}{{ if $n }},{{ end }} {{ $held.Labels.kind }} ({{ $held.Value }}){{ end }}.
             {{- else }}No job is known to hold its threads.{{ end }}

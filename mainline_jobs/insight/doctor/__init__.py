@@ -68,9 +68,9 @@ def _examine(
     if not found["schema"]:
         published = {queue.name for queue in queues if queue.settings.budget}
         declared = set(registry.queues) if registry else published
-        routes_of = {f"worker {group.host}:{group.pid}": standing.routes for group, standing in groups}
+        routes_of = [(f"worker {group.host}:{group.pid}", standing.routes) for group, standing in groups]
         if registry:
-            routes_of["the app"] = {kind: route.queue for kind, route in registry.routes.items()}
+            routes_of.append(("the app", {kind: route.queue for kind, route in registry.routes.items()}))
         found["workers"] = list(fleet.workers(queues, declared))
         found["stranded"] = list(fleet.stranded(queues, declared) if declared else ())
         found["routing"] = list(fleet.routing(routes_of))

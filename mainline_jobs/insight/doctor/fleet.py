@@ -50,18 +50,19 @@ def stranded(queues: Iterable[QueueFacts], declared: Collection[str]) -> Iterato
             yield Finding("stranded", "error", problem, fix)
 
 
-def routing(routes_of: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
+def routing(routes_of: Collection[tuple[str, Mapping[str, str]]]) -> Iterator[Finding]:
     """`routes_of` gives each worker's routes, and the app's. Kinds with the same split share a finding."""
     splits: defaultdict[tuple[str | None, ...], list[str]] = defaultdict(list)
-    for kind in sorted({kind for routes in routes_of.values() for kind in routes}):
-        splits[tuple(routes.get(kind) for routes in routes_of.values())].append(kind)
+    for kind in sorted({kind for _, routes in routes_of for kind in routes}):
+        splits[tuple(routes.get(kind) for _, routes in routes_of)].append(kind)
     for split, kinds in splits.items():
-        camps: defaultdict[str | None, list[str]] = defaultdict(list)
-        for who, queue in zip(routes_of, split, strict=True):
-            camps[queue].append(who)
+        camps: defaultdict[str | None, set[str]] = defaultdict(set)
+        for (who, _), queue in zip(routes_of, split, strict=True):
+            camps[queue].add(who)
         if len(camps) > 1:
             views = "; ".join(
-                f"{f'to {queue}' if queue else 'unknown'} for {listed(who)}" for queue, who in camps.items()
+                f"{f'to {queue}' if queue else 'unknown'} for {listed(sorted(who))}"
+                for queue, who in camps.items()
             )
             fix = "During a deploy this passes. Otherwise restart the workers that run the old code."
             yield Finding("routing", "warning", f"The routing of {listed(kinds)} differs: {views}.", fix)

@@ -67,8 +67,8 @@ def _link(attempts: list[Attempt], jobs: list[int], children: Iterable[Child]) -
         if job in only:
             first = several[job][0] if job in several else only[job]
             lasts = (several[one][-1] if one in several else only[one] for one in parents if one in only)
-            # A parent that ended later was run again, and is not what this job waited for.
-            if earlier_ones := [last for last in lasts if last.ended < first.started]:
+            # A parent that started later was run again, and is not what this job waited for.
+            if earlier_ones := [last for last in lasts if last.started < first.started]:
                 lag = first.ready - max(due, *(one.ended for one in earlier_ones))
                 _follow(first, After(earlier_ones, min(max(lag, 0.0), _SLOWEST_PICKUP), due))
 

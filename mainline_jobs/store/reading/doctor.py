@@ -90,8 +90,8 @@ def holders(database: Database, older_than: timedelta, transactions: int) -> lis
                 date_part('epoch', now() - xact_start), greatest(age(backend_xid), age(backend_xmin))
             FROM pg_stat_activity
             WHERE usesysid > 0 AND pid <> pg_backend_pid()
-                AND coalesce(backend_xid, CASE WHEN datname <> current_database() THEN NULL ELSE backend_xmin END)
-                    IS NOT NULL
+                AND (backend_xid IS NOT NULL OR backend_xmin IS NOT NULL)
+                AND (backend_xid IS NOT NULL OR datname IS NULL OR datname = current_database())
             UNION ALL
             SELECT 'prepared', quote_literal(gid), 'in database ' || database,
                 date_part('epoch', now() - prepared), age(transaction)

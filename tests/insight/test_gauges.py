@@ -1,0 +1,23 @@
+import prometheus_client
+
+from mainline_jobs.insight import gauges
+from mainline_jobs.store import Database
+
+
+def samples(name):
+    families = prometheus_client.REGISTRY.collect()
+    return [sample.value for family in families for sample in family.samples if sample.name == name]
+
+
+def test_registering_again_replaces_the_gauges(database, request):
+    request.addfinalizer(gauges.unregister)
+    gauges.register(database)
+    gauges.register(database)
+    assert samples("river_database_up") == [1]
+
+
+def test_a_database_that_cannot_be_read_is_a_zero_and_not_a_failed_scrape(empty_url, request):
+    request.addfinalizer(gauges.unregister)
+    with Database(empty_url) as database:
+        gauges.register(database, "acme.jobs")
+        assert (samples("acme_jobs_database_up"), samples("acme_jobs_queue_workers")) == ([0], [])
