@@ -12,6 +12,7 @@ from mainline_jobs.errors import OptionError, nearest
 
 CATCH_UP = ("latest", "all", "none")
 SHORTEST = timedelta(milliseconds=100)
+LONGEST = timedelta(days=36_500)
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _BATCH = 500
 
@@ -87,9 +88,9 @@ def schedule_of(kind: str, options: Mapping[str, Any]) -> Schedule | None:
     if catch_up is not None and catch_up not in CATCH_UP:
         raise refuse(f"catch_up is 'latest', 'all' or 'none', not {catch_up!r}.{nearest(catch_up, CATCH_UP)}")
     if every is not None:
-        if not isinstance(every, timedelta) or every < SHORTEST:
+        if not isinstance(every, timedelta) or not SHORTEST <= every <= LONGEST:
             raise refuse(
-                f"every is a timedelta of at least 0.1 s, such as timedelta(minutes=5), not {every!r}."
+                f"every is a timedelta from 0.1 s to 100 years, such as timedelta(minutes=5), not {every!r}."
             )
         return Schedule(every=every.total_seconds(), catch_up=catch_up or "latest")
 
@@ -101,6 +102,9 @@ def schedule_of(kind: str, options: Mapping[str, Any]) -> Schedule | None:
         raise refuse(f"there is no timezone {zone!r}.{hint}") from None
     schedule = Schedule(" ".join(str(cron).split()), zone, catch_up=catch_up or "latest")
     try:
+        # cronsim would take a sixth field for seconds, and then run a daily job twice in autumn.
+        if len(str(cron).split()) == 6:
+            raise CronSimError("it has six fields (for seconds, use every=...)")
         schedule.after(datetime.now(UTC))
     except (CronSimError, StopIteration) as error:
         raise refuse(

@@ -51,7 +51,10 @@ class Control:
     def retry(
         self, *jobs: object, queue: str | None = None, kind: str | None = None, state: str | None = None
     ) -> int:
-        """Give dead and cancelled jobs another attempt, and run scheduled and retrying ones now."""
+        """Give dead and cancelled jobs another attempt, and run retrying ones now.
+
+        A scheduled job runs now only if it is chosen by its id or by `state`.
+        """
         return self._change("retry", jobs, queue, kind, state)
 
     def discard(
@@ -80,7 +83,7 @@ class Control:
         state: str | None,
         to: str | None = None,
     ) -> int:
-        ids = [job_id(job) for job in jobs]
+        ids = list(dict.fromkeys(map(job_id, jobs)))
         if not ids and queue is None and kind is None and state is None:
             raise OptionError(
                 f"no jobs are chosen to {action}. Give their ids, or a queue, a kind or a state."

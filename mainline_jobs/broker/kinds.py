@@ -21,6 +21,7 @@ class Kind:
             actor.options.update(shared_options(actor.options))
             self.priority = check_priority(actor.priority)
             self.rate_limit = rate_limit_of(actor.options)
+            _check_retry_rules(actor.options)
         except OptionError as error:
             raise OptionError(f"actor {self.name!r}: {error}") from None
         self.rate = self.rate_limit and (self.rate_limit[0], self.rate_limit[1].total_seconds())
@@ -42,25 +43,50 @@ class Kind:
         shape = (len(args), *kwargs) if kwargs else len(args)
         if shape in self._fitting or self._signature is None:
             return
+        self.check_names(args, kwargs)  # A misspelt name before the one that it leaves out.
+        self._bind(self._signature.bind, args, kwargs)
+        if len(self._fitting) < 100:
+            self._fitting.add(shape)
+
+    def check_names(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        """Refuse arguments that the actor does not take. Some may be missing."""
+        if self._signature is not None:
+            self._bind(self._signature.bind_partial, args, kwargs)
+
+    def _bind(
+        self, bind: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> None:
+        assert self._signature is not None
         parameters = self._signature.parameters
         try:
-            self._signature.bind_partial(
-                *args, **kwargs
-            )  # A misspelt name before the one that it leaves out.
-            self._signature.bind(*args, **kwargs)
+            bind(*args, **kwargs)
         except TypeError as error:
             hints = "".join(nearest(name, parameters) for name in kwargs if name not in parameters)
             raise MessageError(
                 f"{self.name!r} cannot be sent: {error}. It takes ({', '.join(parameters)}).{hints}"
             ) from None
-        if len(self._fitting) < 100:
-            self._fitting.add(shape)
+
+
+def _check_retry_rules(options: Mapping[str, Any]) -> None:
+    """Dramatiq would first trip over these while it handles a job's error."""
+    if (retry_when := options.get("retry_when")) is not None and not callable(retry_when):
+        raise OptionError(
+            f"retry_when is a function of the retries so far and the error, not {retry_when!r}."
+        )
+    try:
+        isinstance(None, options.get("throws") or ())
+    except TypeError:
+        raise OptionError(
+            f"throws is an exception class or a tuple of them, not {options['throws']!r}."
+        ) from None
 
 
 def _signature(actor: dramatiq.Actor[Any, Any]) -> inspect.Signature | None:
     if type(actor).__call__ is not dramatiq.Actor.__call__:
         return None  # The subclass decides what reaches the function.
     fn: Callable[..., object] = actor.fn
+    if isinstance(fn, dramatiq.GenericActor) and type(fn).__call__ is dramatiq.GenericActor.__call__:
+        fn = fn.perform
     if getattr(fn, "__globals__", {}).get("__name__") == "dramatiq.asyncio":
         fn = fn.__wrapped__  # type: ignore[attr-defined]
     try:

@@ -1,5 +1,6 @@
 """Checking actor and send options, and turning them into plain data."""
 
+import functools
 import math
 import uuid
 from collections.abc import Collection, Iterable, Mapping
@@ -10,6 +11,7 @@ import dramatiq
 
 from mainline_jobs.errors import OptionError, nearest
 from mainline_jobs.model import MAX_KEY_BYTES
+from mainline_jobs.schedules import LONGEST
 
 ACTOR_ONLY = frozenset({"cron", "timezone", "every", "catch_up", "rate_limit"})
 SEND_ONLY = frozenset({"queue", "run_at", "priority", "unique_key", "concurrency_key", "after", "delay"})
@@ -28,8 +30,48 @@ _INTERNAL = frozenset(
     }
 )
 # What other job systems call our options.
-_ALIASES = {"queue_name": "queue", "countdown": "delay", "depends_on": "after", "scheduled_at": "run_at"}
-_LONGEST = timedelta(days=36_500) / timedelta(milliseconds=1)
+_ALIASES = {
+    alias: name
+    for name, aliases in {
+        "queue": ("queue_name",),
+        "delay": ("countdown", "schedule_in"),
+        "after": ("depends_on", "parents"),
+        "run_at": ("scheduled_at", "schedule_at", "run_after"),
+        "unique_key": ("unique", "queueing_lock"),
+        "concurrency_key": ("concurrency", "lock"),
+        "cron": ("schedule", "periodic"),
+        "every": ("interval",),
+        "timezone": ("tz",),
+    }.items()
+    for alias in aliases
+}
+_LONGEST = LONGEST / timedelta(milliseconds=1)
+
+
+class ActorOptions(set[str]):
+    """A broker's actor options. `@dramatiq.actor` subtracts them from those that it was given, and would
+    blame any that are left on a missing middleware: that subtraction is the only place to say better.
+    """
+
+    def __rsub__(self, given: Any) -> Any:
+        for name in sorted(name for name in given if name not in self):
+            raise OptionError(no_actor_option(name, self))
+        return set()
+
+
+def no_actor_option(name: str, known: Iterable[str]) -> str:
+    meant = _ALIASES.get(name, name)
+    if meant == "queue":
+        fix = " Route the kind with registry.add_kind(kind, queue=...)."
+    elif meant in SEND_ONLY:
+        fix = f" {meant} is an option of a send: pass it to send_with_options."
+    elif name in ("budget", "fleet_limit", "max_wait"):
+        fix = " It is an option of the queue: pass it to registry.add_queue."
+    else:
+        fix = (
+            nearest(meant, {*known, "priority"}) or " If it is a middleware's, add that to the broker first."
+        )
+    return f"there is no actor option {name!r}.{fix}"
 
 
 def milliseconds(name: str, value: object) -> float:
@@ -55,7 +97,7 @@ def rate_limit_of(options: Mapping[str, Any]) -> tuple[int, timedelta] | None:
     match options.get("rate_limit"):
         case None:
             return None
-        case (int(count), timedelta() as period) if 1 <= count < 2**31 and period > timedelta(0):
+        case (int(count), timedelta() as period) if 1 <= count < 2**31 and timedelta(0) < period <= LONGEST:
             return int(count), period
         case other:
             raise OptionError(
@@ -83,10 +125,18 @@ def refuse_misspelt(options: Iterable[str], known: Collection[str]) -> None:
     for name in options:
         if name in ACTOR_ONLY and name != "timezone":
             raise OptionError(f"{name} is an option of the actor, not of a send. Move it to the decorator.")
-        if name not in SEND_ONLY and name not in known and name not in _INTERNAL:
-            hint = nearest(_ALIASES.get(name, name), {*known, *SEND_ONLY} - ACTOR_ONLY, cutoff=0.8)
-            if hint:
-                raise OptionError(f"there is no send option {name!r}.{hint}")
+        if name in SEND_ONLY or name in known or name in _INTERNAL:
+            continue
+        if hint := _near_miss(name, frozenset(known)):
+            raise OptionError(f"there is no send option {name!r}.{hint}")
+
+
+# Cached, because a middleware's own option comes here with every send.
+@functools.lru_cache(maxsize=1000)
+def _near_miss(name: str, known: frozenset[str]) -> str:
+    return nearest(
+        _ALIASES.get(name, name), (known | SEND_ONLY | {"args", "kwargs"}) - ACTOR_ONLY, cutoff=0.8
+    )
 
 
 def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,8 +149,15 @@ def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("unique_key", "concurrency_key"):
         if plain.get(name) is not None:
             plain[name] = _key(name, plain[name])
+    if isinstance(plain.get("eta"), datetime):
+        raise OptionError("there is no send option 'eta'. Did you mean 'run_at'?")
+    if plain.get("unique_key") is not None and "group_completion_uuid" in plain:
+        raise OptionError(
+            "a job in a group with a completion callback cannot have a unique_key: if it matched, the "
+            "group would never complete. Send the callback with after=[...] instead."
+        )
     if (after := plain.get("after")) is not None:
-        several = isinstance(after, Iterable) and not isinstance(after, str)
+        several = isinstance(after, Iterable) and not isinstance(after, str | Mapping)
         plain["after"] = [parent for item in (after if several else [after]) for parent in _parents(item)]
     return plain
 
@@ -142,6 +199,8 @@ def _parents(item: object) -> list[list[Any]]:
     match item:
         case dramatiq.Message() | dramatiq.MessageProxy():
             return [[job_id(item), item.message_timestamp]]
+        case {"message_id": id, "message_timestamp": made}:  # As a pipeline or a callback holds one.
+            return [[job_id(id), made]]
         case dramatiq.pipeline():
             return _parents(item.messages[-1])
         case dramatiq.group():

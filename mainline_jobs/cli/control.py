@@ -1,11 +1,30 @@
 """The commands that change a running system."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import click
 
 from mainline_jobs.broker import Control
-from mainline_jobs.cli.app import F, app_option, open_database
+from mainline_jobs.cli.app import F, app_name, app_option, load_broker, open_database
+from mainline_jobs.errors import ConfigurationError, RoutingError
+
+T = TypeVar("T")
+
+
+def _control(act: Callable[[Control], T]) -> T:
+    """Import the app only for a name that no worker has published, such as the next deploy's queue."""
+    database = open_database()
+    try:
+        return act(Control(database))
+    except RoutingError as unknown:
+        if app_name() is None:
+            raise
+        try:
+            registry = load_broker().registry
+        except ConfigurationError:
+            raise unknown from None
+    return act(Control(database, registry))
 
 
 def _choosing_jobs(command: F) -> F:
@@ -23,7 +42,7 @@ def _choosing_jobs(command: F) -> F:
 def _change(
     verb: str, applies_to: str, change: Callable[..., int], jobs: tuple[str, ...], **chosen: object
 ) -> None:
-    count = change(*jobs, **chosen)
+    count = _control(lambda control: change(control, *jobs, **chosen))
     click.echo(f"{verb} {count:,} job{'' if count == 1 else 's'}.")
     if count < len(set(jobs)):
         raise click.ClickException(
@@ -34,17 +53,18 @@ def _change(
 @click.command()
 @_choosing_jobs
 def retry(jobs: tuple[str, ...], **chosen: str | None) -> None:
-    """Give dead or cancelled jobs another attempt, or run scheduled ones now."""
-    _change(
-        "Retried", "dead, cancelled, scheduled or retrying", Control(open_database()).retry, jobs, **chosen
-    )
+    """Give dead or cancelled jobs another attempt, or run retrying ones now.
+
+    A scheduled job runs now only if it is named, or with --state scheduled.
+    """
+    _change("Retried", "dead, cancelled, scheduled or retrying", Control.retry, jobs, **chosen)
 
 
 @click.command()
 @_choosing_jobs
 def cancel(jobs: tuple[str, ...], **chosen: str | None) -> None:
     """Cancel waiting jobs, and interrupt running ones."""
-    _change("Cancelled", "waiting or running", Control(open_database()).cancel, jobs, **chosen)
+    _change("Cancelled", "waiting or running", Control.cancel, jobs, **chosen)
 
 
 @click.command()
@@ -53,7 +73,7 @@ def discard(jobs: tuple[str, ...], **chosen: str | None) -> None:
     """Delete jobs that are not running, for good."""
     if not jobs and chosen["state"] is None:
         raise click.UsageError("Discarding cannot be undone, so name the jobs, or say which with --state.")
-    _change("Discarded", "not running", Control(open_database()).discard, jobs, **chosen)
+    _change("Discarded", "not running", Control.discard, jobs, **chosen)
 
 
 @click.command()
@@ -61,7 +81,7 @@ def discard(jobs: tuple[str, ...], **chosen: str | None) -> None:
 @click.option("--to", required=True, metavar="QUEUE", help="The queue to put them in.")
 def move(jobs: tuple[str, ...], **chosen: str | None) -> None:
     """Put waiting or dead jobs in another queue."""
-    _change("Moved", "waiting or dead in another queue", Control(open_database()).move, jobs, **chosen)
+    _change("Moved", "waiting or dead in another queue", Control.move, jobs, **chosen)
 
 
 @click.command()
@@ -70,7 +90,7 @@ def move(jobs: tuple[str, ...], **chosen: str | None) -> None:
 @app_option
 def pause(queue: str | None, kind: str | None) -> None:
     """Start no more jobs of QUEUE, until it is resumed."""
-    Control(open_database()).pause(queue, kind=kind)
+    _control(lambda control: control.pause(queue, kind=kind))
     click.echo(f"Paused {queue or kind}. Its running jobs will finish.")
 
 
@@ -80,7 +100,7 @@ def pause(queue: str | None, kind: str | None) -> None:
 @app_option
 def resume(queue: str | None, kind: str | None) -> None:
     """Undo a pause."""
-    Control(open_database()).resume(queue, kind=kind)
+    _control(lambda control: control.resume(queue, kind=kind))
     click.echo(f"Resumed {queue or kind}.")
 
 
@@ -93,10 +113,9 @@ def budget(queue: str, threads: int | None, reset: bool) -> None:
     """Override QUEUE's budget in every worker, until it is reset."""
     if reset == (threads is not None):
         raise click.UsageError("Give either THREADS or --reset.")
-    control = Control(open_database())
     if threads is None:
-        control.reset_budget(queue)
+        _control(lambda control: control.reset_budget(queue))
         click.echo(f"{queue} has the registry's budget again.")
     else:
-        control.set_budget(queue, threads)
+        _control(lambda control: control.set_budget(queue, threads))
         click.echo(f"{queue} has a budget of {threads} in each worker.")

@@ -31,8 +31,13 @@ def send_due_ticks(
             soonest = min(soonest, next_tick)
             continue
         seen = _moment(next_tick)
-        due = Schedule(**spec).due(seen, _moment(now), _moment(watched_since))
-        jobs = [job for tick in due.ticks if (job := tick_job(kind, tick))]
+        try:
+            due = Schedule(**spec).due(seen, _moment(now), _moment(watched_since))
+            jobs = [job for tick in due.ticks if (job := tick_job(kind, tick))]
+        except Exception:
+            # Such as a middleware's refusal. It must not stop the other schedules, or the upkeep.
+            logger.exception("Cannot make the %s tick of %s, and will try again.", seen, kind)
+            continue
         if len(jobs) < len(due.ticks):
             continue  # A worker that knows the kind will send it.
         answer = catalog.tick(connection, kind, spec, seen, due.following, jobs)

@@ -82,7 +82,11 @@ def publish_schedules(
     *,
     overwrite: bool,
 ) -> None:
-    """Store a queue's schedules, each a spec and its first tick. An unchanged one keeps its next tick."""
+    """Store a queue's schedules, each a spec and its first tick. An unchanged one keeps its next tick.
+
+    A worker that is only reconnecting does not `overwrite`, and adds a missing schedule only if the queue
+    has just been without workers, when it may have been tidied away. Otherwise a deploy removed it.
+    """
     rows = [
         {"kind": kind, "queue_name": queue, "spec": spec, "next_tick": first.isoformat()}
         for kind, (spec, first) in sorted(schedules.items())
@@ -91,6 +95,9 @@ def publish_schedules(
         """
         INSERT INTO dramatiq.schedule AS old
         SELECT * FROM json_populate_recordset(NULL::dramatiq.schedule, %(rows)s)
+        WHERE %(overwrite)s OR NOT EXISTS (
+            SELECT FROM dramatiq.worker WHERE queue_name = %(queue)s AND started_at < now() - interval '10 s'
+        )
         ON CONFLICT (kind) DO UPDATE
         SET queue_name = excluded.queue_name,
             spec = excluded.spec,

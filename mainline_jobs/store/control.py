@@ -25,10 +25,17 @@ class Filter:
 def change(database: Database, action: Action, jobs: Filter, to_queue: str | None = None) -> int:
     call = f"SELECT dramatiq.{action}(%s::uuid[]{', %s' if action == 'move' else ''})"
     extra = [to_queue] if action == "move" else []
-    return sum(database.query(call, [ids, *extra])[0][0] for ids in _matching(database, jobs))
+    return sum(database.query(call, [ids, *extra])[0][0] for ids in _matching(database, action, jobs))
 
 
-def _matching(database: Database, jobs: Filter) -> Iterator[list[str]]:
+def _matching(database: Database, action: Action, jobs: Filter) -> Iterator[list[str]]:
+    if jobs.ids is not None and jobs == Filter(jobs.ids):
+        # As they are, since a parent that is only waited for has no row.
+        yield from (list(jobs.ids[n : n + BATCH]) for n in range(0, len(jobs.ids), BATCH))
+        return
+    done_too = action == "discard" and jobs.state in (None, "done")
+    # Retrying a whole queue or kind must not run next week's jobs today.
+    scheduled_too = action != "retry" or jobs.ids is not None or jobs.state is not None
     # Only jobs sent by now, so that a change to a busy queue comes to an end.
     [(began,)] = database.query("SELECT clock_timestamp()")
     after = None
@@ -40,11 +47,22 @@ def _matching(database: Database, jobs: Filter) -> Iterator[list[str]]:
                 AND (%(queue)s IS NULL OR queue = %(queue)s)
                 AND (%(kind)s IS NULL OR kind = %(kind)s)
                 AND (%(state)s IS NULL OR state = %(state)s)
+                AND (%(scheduled_too)s OR state <> 'scheduled')
+                -- Spelt as the partial indexes are, so that the history is not read.
+                AND (%(done_too)s OR stored_state = 'queued' AND hold IS NULL OR hold IS NOT NULL
+                    OR stored_state IN ('consumed', 'rejected'))
                 AND (%(after)s::uuid IS NULL OR id > %(after)s::uuid)
                 AND sent_at <= %(began)s
             ORDER BY job.id LIMIT %(batch)s
             """,
-            vars(jobs) | {"after": after, "began": began, "batch": BATCH},
+            vars(jobs)
+            | {
+                "after": after,
+                "began": began,
+                "batch": BATCH,
+                "done_too": done_too,
+                "scheduled_too": scheduled_too,
+            },
             timeout=300,
         )
         if rows:

@@ -1,8 +1,9 @@
 -- What operators do to jobs. Each function takes a batch of ids, passes over those in a state that it does
--- not apply to, and returns how many it changed.
+-- not apply to, and returns how many it changed. With JIT on, the price put on a sequential scan would have
+-- each query of a small table compiled, which takes far longer than running it.
 
 CREATE FUNCTION dramatiq.cancel(ids uuid[]) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     changed integer;
 BEGIN
@@ -22,7 +23,7 @@ $$;
 
 -- A dead or cancelled job gets another attempt; a scheduled or retrying one stops waiting.
 CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     job record;
     held dramatiq.hold;
@@ -61,15 +62,31 @@ END
 $$;
 
 -- Delete jobs that are not running. A child whose parent will now never be done is cancelled, and runs
--- without that parent if it is retried.
+-- without that parent if it is retried. A parent that was never sent can be discarded too, to that end.
 CREATE FUNCTION dramatiq.discard(ids uuid[]) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     doomed uuid[];
     undone uuid[];
+    unsent uuid[];
 BEGIN
+    -- Edges before jobs, the order in which a worker locks them to release a child.
+    PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) OR parent = ANY (ids) ORDER BY child, parent FOR UPDATE;
+    -- Wait for workers, but pass over a job whose unique key an open transaction has just matched: that
+    -- wait has no end, and workers would queue up behind these locks.
+    PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL FOR NO KEY UPDATE;
     SELECT array_agg(message_id), array_agg(message_id) FILTER (WHERE state <> 'done') INTO doomed, undone
-    FROM (SELECT message_id, state FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL FOR UPDATE) AS job;
+    FROM (
+        SELECT message_id, state FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL
+        FOR UPDATE SKIP LOCKED
+    ) AS job;
+    unsent := ARRAY(
+        SELECT DISTINCT parent FROM dramatiq.dependency
+        WHERE parent = ANY (ids) AND status <> 'met' AND NOT maybe_pruned
+            AND NOT EXISTS (SELECT FROM dramatiq.queue WHERE message_id = parent)
+    );
+    doomed := doomed || unsent;
+    undone := undone || unsent;
     PERFORM dramatiq.cancel(ARRAY(SELECT child FROM dramatiq.dependency WHERE parent = ANY (undone) AND status <> 'met'));
     UPDATE dramatiq.dependency SET status = 'check', maybe_pruned = true WHERE parent = ANY (doomed) AND status <> 'met';
     PERFORM dramatiq.remove(doomed);
@@ -78,10 +95,11 @@ END
 $$;
 
 CREATE FUNCTION dramatiq.move(ids uuid[], to_queue text) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     moved uuid[];
 BEGIN
+    PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
     WITH updated AS (
         UPDATE dramatiq.queue
         SET queue_name = to_queue,

@@ -1,0 +1,222 @@
+import threading
+import time
+import uuid
+from datetime import timedelta
+
+import pytest
+
+from mainline_jobs import OptionError, RoutingError, current_job
+from mainline_jobs.broker import Control
+from mainline_jobs.store import control as store
+from mainline_jobs.testing import open_sandbox
+from tests.support import count_states, endings, job_row, state_of, wait_for_state, wait_until
+
+HOUR = timedelta(hours=1)
+
+
+@pytest.fixture
+def finish():
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def work(routed, finish):
+    @routed(budget=2, min_backoff=HOUR, throws=KeyError)
+    def work(how="return"):
+        while how == "wait" and not finish.wait(0.01):
+            pass
+        if how in ("retry", "die"):
+            raise ValueError if how == "retry" else KeyError
+
+    return work
+
+
+@pytest.fixture
+def other(routed, work):
+    return routed("other", actor_name="other")(lambda: None)
+
+
+@pytest.fixture
+def jobs(broker, url, work, other):
+    """A job in each state but running, by its state."""
+    with open_sandbox(broker, url) as sandbox:
+        jobs = {"done": work.send(), "dead": work.send("die"), "retrying": work.send("retry")}
+        sandbox.drain(raise_errors=False)
+    jobs |= {"ready": work.send(), "cancelled": work.send(), "scheduled": work.send_with_options(delay=HOUR)}
+    jobs["blocked"] = work.send_with_options(after=[work.message()])
+    broker.control.cancel(jobs["cancelled"])
+    return jobs
+
+
+def test_a_paused_queue_finishes_what_runs_and_starts_nothing_even_after_a_restart(
+    broker, database, start_worker, work, other, finish
+):
+    worker = start_worker()
+    wait_for_state(database, running := work.send("wait"), "running")
+    broker.control.pause("work")
+    held = work.send()
+    finish.set()
+    wait_for_state(database, running, "done")
+    worker.stop()
+    start_worker()
+    wait_for_state(database, other.send(), "done")
+    assert state_of(database, held) == "ready"
+    broker.control.resume("work")
+    wait_for_state(database, held, "done")
+
+
+def test_a_paused_kind_holds_up_no_other_in_any_queue(broker, database, start_worker, work, other):
+    broker.control.pause(kind="other")
+    broker.control.pause(kind="other")
+    broker.enqueue_many(other.message_with_options(queue=queue) for queue in ["work", "other"] * 50)
+    start_worker()
+    wait_for_state(database, work.send(), "done")
+    assert count_states(database) == {"ready": 100, "done": 1}
+    broker.control.resume(kind="other")
+    wait_until(lambda: count_states(database) == {"done": 101})
+
+
+def test_a_budget_override_applies_to_running_workers_and_new_ones_until_it_is_reset(
+    broker, database, start_worker, work
+):
+    def running(count):
+        wait_until(
+            lambda: count_states(database).get("running") == count, what=lambda: count_states(database)
+        )
+
+    broker.enqueue_many(work.message("wait") for _ in range(20))
+    worker = start_worker()
+    running(2)
+    broker.control.set_budget("work", 5)
+    running(5)
+    broker.control.set_budget("work", 1)
+    worker.stop(grace=0)
+    start_worker()
+    running(1)
+    assert database.query("SELECT count(*) FROM dramatiq.history") == [(5,)]
+    broker.control.reset_budget("work")
+    running(2)
+
+
+def test_a_lower_budget_lets_running_jobs_finish_and_then_holds(
+    broker, database, routed, start_worker, finish
+):
+    at_once, running = [], set()
+
+    @routed(budget=4)
+    def work():
+        running.add(current_job().id)
+        at_once.append(len(running))
+        finish.wait(30)
+        time.sleep(0.005)
+        running.remove(current_job().id)
+
+    broker.enqueue_many(work.message() for _ in range(20))
+    start_worker()
+    wait_until(lambda: len(running) == 4)
+    broker.control.set_budget("work", 1)
+    wait_until(lambda: database.query("SELECT budget FROM dramatiq.worker") == [(1,)])
+    finish.set()
+    wait_until(lambda: count_states(database) == {"done": 20})
+    assert at_once[4:] == [1] * 16
+
+
+def test_a_running_job_is_flagged_and_interrupted_and_not_retried(broker, database, routed, start_worker):
+    flags = []
+
+    @routed()
+    def work():
+        try:
+            flags.append(current_job().cancelled)
+            while True:
+                time.sleep(0.01)
+        finally:
+            flags.append(current_job().cancelled)
+
+    message = work.send()
+    start_worker()
+    wait_until(lambda: flags)
+    assert broker.control.cancel(message) == 1
+    wait_for_state(database, message, "cancelled")
+    assert (flags, endings(database, message)) == ([False, True], [("cancelled", None)])
+
+
+def test_a_cancelled_job_that_is_not_in_python_keeps_its_key_until_it_stops(
+    broker, database, routed, start_worker, finish
+):
+    started = []
+    work = routed(actor_name="work")(lambda: started.append(current_job()) or finish.wait(30))
+    first, second = (work.send_with_options(concurrency_key="k") for _ in range(2))
+    start_worker()
+    wait_until(lambda: started)
+    broker.control.cancel(first)
+    wait_until(lambda: started[0].cancelled)
+    assert (state_of(database, first), state_of(database, second)) == ("running", "ready")
+    assert (broker.control.discard(first), broker.control.retry(first)) == (0, 0)
+    finish.set()
+    wait_until(lambda: count_states(database) == {"cancelled": 1, "done": 1})
+
+
+def test_cancel_applies_to_every_waiting_job(broker, database, jobs):
+    assert broker.control.cancel(queue="work") == 4
+    assert count_states(database) == {"done": 1, "dead": 1, "cancelled": 5}
+
+
+def test_retry_by_filter_leaves_next_weeks_jobs_for_next_week(broker, database, jobs):
+    assert broker.control.retry(kind="work") == 3
+    assert count_states(database) == {"done": 1, "ready": 4, "scheduled": 1, "blocked": 1}
+    attempts = {
+        state: job_row(database, jobs[state])["attempt"] for state in ("dead", "retrying", "cancelled")
+    }
+    assert attempts == {"dead": 2, "retrying": 2, "cancelled": 1}
+    assert broker.control.retry(jobs["scheduled"], jobs["done"], jobs["blocked"]) == 1
+    assert state_of(database, jobs["scheduled"]) == "ready"
+
+
+def test_each_state_chooses_its_own_jobs_and_discard_takes_their_record(broker, database, jobs):
+    for state, message in jobs.items():
+        assert broker.control.discard(state=state, queue="other") == 0
+        assert (broker.control.discard(state=state, kind="work"), job_row(database, message)) == (1, None)
+    assert database.query("SELECT id FROM dramatiq.history UNION SELECT child FROM dramatiq.dependency") == []
+
+
+def test_moved_jobs_keep_their_state_and_run_in_the_other_queue(broker, database, start_worker, jobs):
+    assert broker.control.move(queue="work", to="other") == 6
+    assert {state: state_of(database, message) for state, message in jobs.items()} == {s: s for s in jobs}
+    start_worker("other")
+    wait_for_state(database, jobs["ready"], "done")
+    assert job_row(database, jobs["ready"])["queue"] == "other"
+
+
+def test_a_filter_covers_more_jobs_than_one_batch(broker, database, work, other, monkeypatch):
+    monkeypatch.setattr(store, "BATCH", 10)
+    messages = [one.message() for one in (work, other) for _ in range(25)]
+    broker.enqueue_many(messages)
+    assert broker.control.cancel(kind="work") == 25
+    assert broker.control.retry(*messages, str(uuid.uuid4())) == 25
+    assert broker.control.cancel(*messages, queue="other") == 25
+    assert count_states(database) == {"ready": 25, "cancelled": 25}
+
+
+def test_a_bad_order_is_refused_with_its_fix_and_changes_nothing(broker, database, work):
+    database.retrying(broker.publish)
+    control, message = Control(database), work.send()
+    for order, error, fix in [
+        (lambda: control.pause("wrok"), RoutingError, "Did you mean 'work'"),
+        (lambda: control.pause(kind="wrok"), RoutingError, "Did you mean 'work'"),
+        (lambda: control.pause("a\0"), RoutingError, "is not declared"),
+        (lambda: control.pause(), OptionError, "either a queue or a kind"),
+        (lambda: control.resume("work", kind="work"), OptionError, "either a queue or a kind"),
+        (lambda: control.set_budget("work", 0), RoutingError, "to stop the queue, pause it"),
+        (lambda: control.set_budget("work", 10**6), RoutingError, "from 1 to 10,000"),
+        (lambda: control.cancel(), OptionError, "no jobs are chosen"),
+        (lambda: control.cancel(message, "42"), OptionError, "'42' is not a job's id"),
+        (lambda: control.discard(state="daed"), OptionError, "Did you mean 'dead'"),
+        (lambda: control.move(message, to="nowhere"), RoutingError, "'nowhere' is not declared"),
+    ]:
+        with pytest.raises(error, match=fix):
+            order()
+    assert count_states(database) == {"ready": 1}
+    assert database.query("SELECT name FROM dramatiq.paused") == []

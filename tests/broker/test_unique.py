@@ -1,0 +1,167 @@
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import dramatiq
+import psycopg
+import pytest
+
+from mainline_jobs import Broker, OptionError, Registry, actor, current_job
+from tests.support import count_states, state_of, wait_for_state, wait_until
+
+
+@pytest.fixture
+def work(routed):
+    return routed(actor_name="work")(lambda value=None: None)
+
+
+def test_forty_racing_sends_with_one_key_make_one_job(app):
+    app.write("""
+        registry.add_queue("work", budget=3)
+        registry.add_kind("work", queue="work")
+
+        @actor
+        def work():
+            note(current_job().id)
+    """)
+    returned = app.python("""
+        import multiprocessing
+        together = multiprocessing.get_context("fork").Barrier(40)
+        for _ in range(40):
+            if os.fork() == 0:
+                broker.database.query("SELECT 1")
+                together.wait(60)
+                os.write(1, f"{work.send_with_options(unique_key='one').message_id} ".encode())
+                os._exit(0)
+        for _ in range(40):
+            os.wait()
+    """).split()
+    app.worker()
+    wait_until(lambda: count_states(app.database) == {"done": 1})
+    assert returned == app.notes * 40
+
+
+def test_another_send_returns_the_waiting_job_as_it_was_sent(database, work):
+    first = work.send_with_options(args=["first"], unique_key=7, delay=timedelta(hours=1))
+    second = work.send_with_options(args=["second"], unique_key="7")
+    assert (second.message_id, second.args) == (first.message_id, ("first",))
+    assert count_states(database) == {"scheduled": 1}
+
+
+def test_a_key_belongs_to_one_kind_and_also_holds_within_a_batch(broker, database, routed, work):
+    other = routed(actor_name="other")(lambda: None)
+    keys = ["a", "a", uuid.UUID(int=1), uuid.UUID(int=1)]
+    broker.enqueue_many(one.message_with_options(unique_key=key) for one in (work, other) for key in keys)
+    assert count_states(database) == {"ready": 4}
+
+
+def test_the_key_is_free_once_the_job_starts_and_its_retry_never_collides(
+    broker, database, routed, start_worker
+):
+    ran, sent = [], []
+
+    @routed(min_backoff=1, max_backoff=1)
+    def sync(version):
+        ran.append(version)
+        if ran == [1]:
+            sent.append(sync.send_with_options(args=[2], unique_key="k", delay=timedelta(hours=1)))
+            raise ConnectionError
+
+    first = sync.send_with_options(args=[1], unique_key="k")
+    start_worker()
+    wait_for_state(database, first, "done")
+    broker.control.retry(*sent)
+    wait_until(lambda: count_states(database) == {"done": 2})
+    assert ran == [1, 1, 2]
+
+
+def test_a_cancelled_job_gives_up_its_key_and_can_still_be_retried(broker, database, work):
+    first = work.send_with_options(unique_key="k")
+    broker.control.cancel(first)
+    assert work.send_with_options(unique_key="k").message_id != first.message_id
+    broker.control.retry(first)
+    assert count_states(database) == {"ready": 2}
+
+
+@pytest.mark.parametrize("end", ["commit", "rollback"])
+@pytest.mark.parametrize("terms", [{}, {"concurrency_key": "k"}], ids=["alone", "with-concurrency-key"])
+def test_a_matched_job_waits_for_the_callers_transaction_while_others_go_on(
+    broker, database, url, routed, start_worker, work, end, terms
+):
+    other = routed(actor_name="other")(lambda: None)
+    waiting = work.send_with_options(unique_key="k", **terms)
+    with psycopg.connect(url) as connection:
+        with broker.using(connection):
+            assert work.send_with_options(unique_key="k").message_id == waiting.message_id
+        start_worker()
+        for message in (work.send(), other.send(), work.send_with_options(unique_key="another")):
+            wait_for_state(database, message, "done")
+        assert work.send_with_options(unique_key="k").message_id == waiting.message_id
+        assert broker.control.discard(waiting) == 0
+        assert state_of(database, waiting) == "ready"
+        getattr(connection, end)()
+    wait_for_state(database, waiting, "done")
+
+
+def test_a_send_makes_its_own_job_if_the_one_that_it_met_is_rolled_back(broker, database, url, work):
+    waits = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+    with psycopg.connect(url) as connection, ThreadPoolExecutor(1) as pool:
+        with broker.using(connection):
+            work.send_with_options(args=["first"], unique_key="k")
+        second = pool.submit(work.send_with_options, args=["second"], unique_key="k")
+        wait_until(lambda: database.query(waits))
+        connection.rollback()
+        assert second.result().args == ("second",)
+    assert count_states(database) == {"ready": 1}
+
+
+def test_every_change_is_seen_by_the_job_that_its_send_returns(broker, database, url, routed, start_worker):
+    database.query("CREATE TABLE change (id serial)")
+    seen = {}
+
+    @routed(budget=3)
+    def sync():
+        seen[current_job().id] = {id for (id,) in database.query("SELECT id FROM change")}
+
+    def change(_):
+        with psycopg.connect(url) as connection:
+            for _ in range(25):
+                with connection.transaction(), broker.using(connection):
+                    [id] = connection.execute("INSERT INTO change DEFAULT VALUES RETURNING id").fetchone()
+                    yield id, sync.send_with_options(unique_key="k").message_id
+
+    start_worker()
+    start_worker()
+    with ThreadPoolExecutor(3) as pool:
+        changes = [pair for pairs in pool.map(list, map(change, range(3))) for pair in pairs]
+    wait_until(lambda: count_states(database).keys() == {"done"})
+    assert [id for id, job in changes if id not in seen[job]] == []
+
+
+@pytest.mark.dramatiq
+def test_a_key_that_could_keep_a_group_from_completing_is_refused(work):
+    group = dramatiq.group([work.message_with_options(unique_key="k")])
+    group.add_completion_callback(work.message())
+    with pytest.raises(OptionError, match="with after="):
+        group.run()
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        ({"uniqe_key": "k"}, "Did you mean 'unique_key'"),
+        ({"unique": True}, "Did you mean 'unique_key'"),
+        ({"unique_key": True}, "a non-empty string, an integer or a UUID"),
+        ({"unique_key": ""}, "a non-empty string"),
+        ({"unique_key": "é" * 501}, "longer than 1000 bytes. Use a hash"),
+        ({"unique_key": "a\0"}, "NUL"),
+        ({"concurency_key": "k"}, "Did you mean 'concurrency_key'"),
+        ({"concurrency_key": (1, 2)}, "concurrency_key is a non-empty string"),
+    ],
+)
+def test_a_bad_key_is_refused_at_send_with_its_fix(options, fix):
+    broker = Broker(registry=Registry())
+    broker.registry.add_queue("work", budget=1)
+    broker.registry.add_kind("work", queue="work")
+    with pytest.raises(OptionError, match=fix):
+        actor(lambda: None, actor_name="work", broker=broker).send_with_options(**options)
