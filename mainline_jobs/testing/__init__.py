@@ -9,8 +9,13 @@ from mainline_jobs.testing.guards import (
     assert_routing,
     assert_total_budget,
 )
+from mainline_jobs.testing.inline import Run
+from mainline_jobs.testing.sandbox import Sandbox, SentJob, open_sandbox
 
 __all__ = [
+    "Run",
+    "Sandbox",
+    "SentJob",
     "assert_budgets_are_positive",
     "assert_every_kind_resolves",
     "assert_every_queue_has_a_kind",
@@ -18,4 +23,5 @@ __all__ = [
     "assert_no_kind_is_routed_twice",
     "assert_routing",
     "assert_total_budget",
+    "open_sandbox",
 ]

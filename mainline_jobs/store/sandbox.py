@@ -1,0 +1,134 @@
+"""A database that belongs to a test run: taking it, emptying it, reading it, and moving its time on."""
+
+import json
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+
+from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.store import address, schema
+from mainline_jobs.store.connection import Connection, Row
+from mainline_jobs.store.database import Database
+from mainline_jobs.store.sending import CallerConnection
+
+# The schema's comment starts so once tests have taken it. Nothing is ever deleted from one without it.
+_MARK = "Emptied by each test of Mainline Jobs: "
+
+
+@contextmanager
+def redirected(database: Database, url: str) -> Iterator[None]:
+    """Point the object itself at `url`, because the broker's parts each hold it."""
+    parameters = address.resolve(url)
+    before = vars(database).get("parameters")
+    database.close()
+    database.parameters = parameters
+    try:
+        yield
+    finally:
+        database.close()
+        del database.parameters
+        if before is not None:
+            database.parameters = before
+
+
+def mark_of(connection: Connection | CallerConnection) -> str | None:
+    """What tells this test database from every other, or None if it is not one."""
+    [(comment,)] = connection.query("SELECT obj_description(to_regnamespace('dramatiq'), 'pg_namespace')", ())
+    return comment if comment and comment.startswith(_MARK) else None
+
+
+def take(database: Database) -> str:
+    """Leave the database with the schema and no rows in it, and return its mark."""
+    mark = database.retrying(mark_of)
+    if mark is None and _in_use(database):
+        raise ConfigurationError(
+            "this database holds jobs or has had workers, and tests would delete its jobs. "
+            "Give them a database of their own."
+        )
+    schema.migrate(database)
+    if mark is None:
+        database.query("COMMENT ON SCHEMA dramatiq IS %s", [mark := _MARK + uuid.uuid4().hex])
+    # The jobs first, since deleting one may note a changed key. On tables this small, DELETE beats TRUNCATE.
+    tables = sorted(_tables(database) - {"migration"}, key=lambda table: table != "queue")
+    database.query("; ".join(f"DELETE FROM dramatiq.{table}" for table in tables))
+    return mark
+
+
+def _tables(database: Database) -> set[str]:
+    rows = database.query("SELECT quote_ident(tablename) FROM pg_tables WHERE schemaname = 'dramatiq'")
+    return {name for (name,) in rows}
+
+
+def _in_use(database: Database) -> bool:
+    tables = _tables(database) & {"queue", "worker", "declared_queue"}
+    return any(database.query(f"SELECT 1 FROM dramatiq.{table} LIMIT 1") for table in tables)
+
+
+def jobs(database: Database) -> list[Row]:
+    return database.query(
+        """
+        SELECT message::text, id::text, kind, queue, state, attempt, priority, scheduled_at,
+            greatest(run_at - clock_timestamp(), '0')
+        FROM dramatiq.job ORDER BY sent_at, scheduled_at, id
+        """
+    )
+
+
+def release(connection: Connection, queues: Sequence[str]) -> bool:
+    """Release a batch of held jobs in each queue. Returns whether there may be more."""
+    sql = "SELECT min(dramatiq.release(name)) <= 0 FROM unnest(%s::text[]) AS name"
+    return bool(connection.query(sql, [list(queues)])[0][0])
+
+
+def next_wait(connection: Connection, rates: Mapping[str, tuple[int, float] | None]) -> timedelta | None:
+    """How long until time alone may free a job of these kinds, each given with its rate limit."""
+    [(seconds,)] = connection.query(
+        """
+        SELECT least(
+            (
+                SELECT date_part('epoch', min(run_at) - clock_timestamp()) FROM dramatiq.queue
+                WHERE hold = 'time' AND %(rates)s::jsonb ? kind
+            ), (
+                SELECT min((dramatiq.rate_room(key, (value ->> 0)::integer, (value ->> 1)::float8, 1)).again)
+                FROM jsonb_each(%(rates)s) WHERE value <> 'null'
+            )
+        )
+        """,
+        {"rates": json.dumps(rates)},
+    )
+    return None if seconds is None else timedelta(seconds=max(seconds, 1e-6))
+
+
+def skip(connection: Connection, span: timedelta) -> None:
+    """The database's clock cannot be moved on, so move back all that waits for it."""
+    connection.query(
+        """
+        UPDATE dramatiq.queue
+        SET scheduled_at = coalesce(scheduled_at, run_at), run_at = run_at - %(span)s::interval
+        WHERE state = 'queued';
+        UPDATE dramatiq.rate_start SET started_at = started_at - %(span)s::interval
+        """,
+        # In seconds: a day of an interval is not always 24 hours.
+        {"span": f"{span.total_seconds():f} seconds"},
+    )
+
+
+def await_tick(connection: Connection, kind: str, queue: str, spec: object, tick: datetime) -> None:
+    connection.query(
+        """
+        INSERT INTO dramatiq.schedule (kind, queue_name, spec, next_tick) VALUES (%s, %s, %s, %s)
+        ON CONFLICT (kind) DO UPDATE SET spec = excluded.spec, next_tick = excluded.next_tick
+        """,
+        (kind, queue, json.dumps(spec), tick),
+    )
+
+
+def make_tick_due(connection: Connection, kind: str, tick: datetime) -> None:
+    connection.query(
+        """
+        UPDATE dramatiq.queue SET scheduled_at = run_at, run_at = clock_timestamp()
+        WHERE message_id = (SELECT last_job FROM dramatiq.schedule WHERE kind = %s) AND run_at = %s
+        """,
+        (kind, tick),
+    )

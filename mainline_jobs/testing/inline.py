@@ -1,0 +1,115 @@
+"""A worker with no threads: it claims one job at a time and runs it in the caller's."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import Context
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from time import perf_counter
+from typing import NamedTuple, cast
+
+from mainline_jobs.broker import Broker
+from mainline_jobs.broker.claim import Claim
+from mainline_jobs.broker.consumer import Consumer
+from mainline_jobs.broker.kinds import Kind
+from mainline_jobs.maintenance.scheduler import send_due_ticks
+from mainline_jobs.model import Done, Ending, Outcome
+from mainline_jobs.store import Connection, claims, sandbox, workers
+from mainline_jobs.store.claims import Lane, Request
+from mainline_jobs.worker.group import process
+
+
+class Run(NamedTuple):
+    """One attempt at a job, and how it ended."""
+
+    id: str
+    kind: str
+    attempt: int
+    ending: Ending
+    error: BaseException | None
+
+
+@dataclass
+class _Receipt:
+    """Takes a consumer's place for one claim, and keeps what a consumer would send on."""
+
+    broker: Broker
+    queue: str
+    outcome: Outcome | Done | None = None
+    error: BaseException | None = None
+
+    def ack(self, claim: Claim) -> None:
+        claim.settled = True
+        self.outcome = claim.outcome()
+        self.error = claim.fault or claim.error
+
+
+class InlineWorker:
+    def __init__(self, broker: Broker, connection: Connection, kinds: Sequence[Kind]) -> None:
+        self._broker = broker
+        self._connection = connection
+        self._kinds = kinds
+        self._lanes = [Lane(kind.name, rate=kind.rate) for kind in kinds]
+        self._me = workers.Identity("")
+        self._epoch = 0
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        routes = {name: kind.actor.queue_name for name, kind in self._broker.kinds.items()}
+        self._epoch = workers.enter(self._connection, self._me, epoch=0, budget=1, routes=routes)
+        try:
+            yield
+        finally:
+            if self._connection.reusable:
+                workers.leave(self._connection, self._me)
+
+    def run_due(self) -> Iterator[Run]:
+        """Run jobs until none is due, taking the queues in turn."""
+        queues = list(self._broker.registry.queues)
+        busy = True
+        while busy:
+            busy = sandbox.release(self._connection, queues)
+            for queue in queues:
+                if run := self._run_one(queue):
+                    busy = True
+                    yield run
+
+    def advance(self, now: datetime, end: datetime) -> datetime:
+        """Skip to the next moment at which a job may come due, or to `end`, and return that moment."""
+        wait = sandbox.next_wait(self._connection, {kind.name: kind.rate for kind in self._kinds})
+        ticks = {kind: kind.schedule.after(now) for kind in self._kinds if kind.schedule}
+        then = min([now + min(wait or timedelta.max, end - now), *ticks.values()])
+        sandbox.skip(self._connection, then - now)
+        for kind, tick in ticks.items():
+            if tick == then:
+                self._tick(kind, tick)
+        return then
+
+    def _tick(self, kind: Kind, tick: datetime) -> None:
+        assert kind.schedule is not None
+        connection, spec, at = self._connection, kind.schedule.spec, tick.timestamp()
+        sandbox.await_tick(connection, kind.name, kind.actor.queue_name, spec, tick)
+        send_due_ticks(connection, [(kind.name, spec, at)], self._broker.tick_job, now=at, watched_since=at)
+        sandbox.make_tick_due(connection, kind.name, tick)
+
+    def _run_one(self, queue: str) -> Run | None:
+        me = (self._me.id, self._epoch, queue)
+        rows, report = claims.exchange(self._connection, Request(*me, self._lanes, free=1))
+        if not rows:
+            return None
+        receipt = _Receipt(self._broker, queue)
+        claim = Claim(cast(Consumer, receipt), rows[0], report["claim"], perf_counter() - report["now"])
+        claim.started = perf_counter()
+        claim.open()
+        # As in a worker's thread, the job sees none of the test's context, such as its `broker.using`.
+        Context().run(process, self._broker, claim)
+
+        ending: Ending = "done"
+        if isinstance(receipt.outcome, Outcome):
+            ending = receipt.outcome.ending
+            claims.exchange(self._connection, Request(*me, outcomes=[receipt.outcome]))
+        else:
+            assert receipt.outcome is not None
+            claims.exchange(self._connection, Request(*me, done=[receipt.outcome]))
+        assert claim.job is not None
+        return Run(claim.job.id, claim.job.kind, claim.job.attempt, ending, receipt.error)

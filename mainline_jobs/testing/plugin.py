@@ -1,0 +1,39 @@
+"""The pytest plugin. It adds three fixtures, and does nothing for a test that asks for none of them."""
+
+from collections.abc import Iterator
+
+import dramatiq.broker
+import pytest
+
+from mainline_jobs.broker import Broker
+from mainline_jobs.testing.sandbox import Sandbox, open_sandbox
+
+
+@pytest.fixture
+def mainline_broker() -> Broker:
+    """The app's broker, which is Dramatiq's global one unless you override this. It needs no database."""
+    # Not get_broker, which would make a default one for a server on localhost.
+    broker = dramatiq.broker.global_broker
+    if not isinstance(broker, Broker):
+        pytest.fail(
+            "No Mainline Jobs broker is set. Import the module that calls dramatiq.set_broker(Broker()) "
+            "in conftest.py, or override the mainline_broker fixture.",
+            pytrace=False,
+        )
+    return broker
+
+
+@pytest.fixture(scope="session")
+def mainline_database_url() -> Iterator[str]:
+    """A new database for this run: on DATABASE_URL's server, or without one on a temporary server."""
+    from mainline_jobs.local import scratch_database
+
+    with scratch_database() as url:
+        yield url
+
+
+@pytest.fixture
+def mainline_sandbox(mainline_broker: Broker, mainline_database_url: str) -> Iterator[Sandbox]:
+    """The app's broker on the private database, with no jobs in it: assert on what is sent, and drain it."""
+    with open_sandbox(mainline_broker, mainline_database_url) as sandbox:
+        yield sandbox

@@ -1,0 +1,185 @@
+"""An app's broker on a database of the test's own: what it was sent, and running that."""
+
+from asyncio import CancelledError
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from unittest import mock
+
+import dramatiq
+
+from mainline_jobs.broker import Broker, encoding
+from mainline_jobs.broker.kinds import Kind
+from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
+from mainline_jobs.store import sandbox as store
+from mainline_jobs.store.sending import CallerConnection
+from mainline_jobs.testing.inline import InlineWorker, Run
+from mainline_middleware import Panic
+
+ActorOrKind = dramatiq.Actor[Any, Any] | str
+_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class SentJob:
+    """A job as it stood when it was read. `due_in` is zero once its time has come."""
+
+    id: str
+    kind: str
+    queue: str
+    state: str
+    attempt: int
+    priority: int
+    scheduled_at: datetime
+    due_in: timedelta
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    options: dict[str, Any]
+
+    @property
+    def message_id(self) -> str:
+        """So that `broker.control` takes it as it takes a message."""
+        return self.id
+
+
+class Sandbox:
+    """`now` is the time that schedules go by. Only a drain moves it, and a test may set it."""
+
+    def __init__(self, broker: Broker, url: str) -> None:
+        self.broker = broker
+        self.url = url
+        self.now = datetime.now(UTC)
+
+    def sent(self, actor: ActorOrKind | None = None, /, *args: object, **kwargs: object) -> list[SentJob]:
+        """The committed jobs in any state, oldest first: all, or an actor's with at least these arguments."""
+        jobs = []
+        for text, *columns in store.jobs(self.broker.database):
+            fields = encoding.decode(text)
+            columns += [tuple(fields["args"]), fields["kwargs"], fields["options"]]
+            jobs.append(SentJob(*columns))
+        if actor is None:
+            return jobs
+        name = self._name(actor)
+        positional: Sequence[str] = ()
+        if kind := self.broker.kinds.get(name):
+            kind.check_names(args, kwargs)  # Or a misspelt name would satisfy assert_not_sent.
+            positional = kind.positional
+        wanted = _by_name(positional, args, kwargs).items()
+        return [
+            j for j in jobs if j.kind == name and wanted <= _by_name(positional, j.args, j.kwargs).items()
+        ]
+
+    def assert_sent(self, actor: ActorOrKind, /, *args: object, **kwargs: object) -> SentJob:
+        """Exactly one job matches, which is returned."""
+        __tracebackhide__ = True
+        if len(jobs := self.sent(actor, *args, **kwargs)) != 1:
+            raise self._mismatch(f"one job like {_call(self._name(actor), args, kwargs)}", len(jobs))
+        return jobs[0]
+
+    def assert_not_sent(self, actor: ActorOrKind, /, *args: object, **kwargs: object) -> None:
+        __tracebackhide__ = True
+        if jobs := self.sent(actor, *args, **kwargs):
+            raise self._mismatch(f"no job like {_call(self._name(actor), args, kwargs)}", len(jobs))
+
+    def drain(
+        self,
+        *only: ActorOrKind,
+        ahead: timedelta = timedelta(0),
+        raise_errors: bool = True,
+        limit: int = 2000,
+    ) -> list[Run]:
+        """Run due jobs in this thread, and those that follow from them, until none is left.
+
+        `ahead` goes on through so much time, with each job and tick at its moment. With `only`, other
+        kinds neither run nor tick. A job's error is raised once its outcome is stored.
+        """
+        __tracebackhide__ = True
+        if not isinstance(ahead, timedelta) or ahead < timedelta(0):
+            raise OptionError(f"ahead is a timedelta of zero or more, not {ahead!r}.")
+        if self.now.utcoffset() is None:
+            raise OptionError(f"now is a datetime with a timezone, not {self.now!r}.")
+        self.now = self.now.astimezone(UTC)
+        end = self.now + ahead
+        runs: list[Run] = []
+        # Not from the pool, which the jobs' own sends use.
+        with self.broker.database.connect() as connection:
+            worker = InlineWorker(self.broker, connection, self._kinds(only))
+            with worker.entered():
+                while True:
+                    for run in worker.run_due():
+                        runs.append(run)
+                        if error := _error_to_raise(run, raise_errors):
+                            error.add_note(f"Raised by attempt {run.attempt} of {run.kind} (job {run.id}).")
+                            raise error
+                        if len(runs) > limit:
+                            raise AssertionError(
+                                f"The drain has run more than {limit:,} jobs, the last of them {run.kind}. "
+                                "If that is meant, pass a higher limit=; or name the actors to drain."
+                            )
+                    if self.now >= end:
+                        return runs
+                    self.now = worker.advance(self.now, end)
+
+    def _kinds(self, only: Sequence[ActorOrKind]) -> list[Kind]:
+        kinds = self.broker.kinds
+        for name in (names := [self._name(actor) for actor in only]):
+            if name not in kinds:
+                raise RoutingError(f"kind {name!r} has no actor. Import the module that declares it.")
+        return [kinds[name] for name in dict.fromkeys(names or kinds)]
+
+    def _name(self, actor: ActorOrKind) -> str:
+        name = actor.actor_name if isinstance(actor, dramatiq.Actor) else actor
+        known = {*self.broker.kinds, *self.broker.registry.routes}
+        if not isinstance(name, str) or name not in known:
+            fix = nearest(name, known) or " Give an actor or its name."
+            raise RoutingError(f"there is no kind {name!r}.{fix}")
+        return name
+
+    def _mismatch(self, expected: str, found: int) -> AssertionError:
+        jobs = self.sent()
+        lines = [f"\n  {_call(job.kind, job.args, job.kwargs)}, {job.state}" for job in jobs[:_SHOWN]]
+        if len(jobs) > _SHOWN:
+            lines.append(f"\n  and {len(jobs) - _SHOWN:,} more")
+        sent = "Sent:" + "".join(lines) if jobs else "Nothing was sent, or nothing was committed."
+        return AssertionError(f"Expected {expected}, and found {found}. {sent}")
+
+
+@contextmanager
+def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
+    """Point `broker` at the database at `url`, which is migrated and emptied, and then back again."""
+    sender = broker._sender
+    callers_connection = sender._callers_connection
+
+    def checked() -> CallerConnection | None:
+        # At each send, not on entering `using`, where a query could begin the caller's transaction early.
+        if (caller := callers_connection()) and store.mark_of(caller) != mark:
+            raise ConfigurationError(
+                "broker.using was given a connection to another database than the test's, where the job "
+                "would be real. Connect to the sandbox's url, or override the mainline_database_url fixture."
+            )
+        return caller
+
+    with store.redirected(broker.database, url), mock.patch.object(sender, "_callers_connection", checked):
+        mark = store.take(broker.database)
+        yield Sandbox(broker, url)
+
+
+def _error_to_raise(run: Run, raise_errors: bool) -> BaseException | None:
+    cause = run.error.__cause__ if isinstance(run.error, Panic) else None
+    if cause is not None and not isinstance(cause, SystemExit | CancelledError):
+        return cause  # Ctrl-C or pytest.fail, which are meant for the test run.
+    asked_for = isinstance(run.error, dramatiq.Retry) and run.ending == "retry"
+    return run.error if raise_errors and not asked_for else None
+
+
+def _by_name(
+    positional: Sequence[str], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    return {positional[n] if n < len(positional) else str(n): arg for n, arg in enumerate(args)} | {**kwargs}
+
+
+def _call(kind: str, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+    parts = [f"{arg!r:.100}" for arg in args] + [f"{name}={arg!r:.100}" for name, arg in kwargs.items()]
+    return f"{kind}({', '.join(parts)})"

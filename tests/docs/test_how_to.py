@@ -1,0 +1,147 @@
+"""Each how-to's example, taken from its Markdown and run."""
+
+import re
+import shlex
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import psycopg
+import pytest
+from click.testing import CliRunner
+
+import mainline_jobs
+from mainline_jobs.cli import main
+from mainline_jobs.testing import assert_every_kind_resolves, open_sandbox
+from tests.support import count_states
+
+pytest_plugins = ["pytester"]
+
+PAGES = Path(__file__).parents[2] / "docs" / "how-to"
+MINUTE, DAY = timedelta(minutes=1), timedelta(days=1)
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", (PAGES / f"{page}.md").read_text(), re.M | re.S)
+
+
+@pytest.fixture
+def sandbox(broker, url):
+    with open_sandbox(broker, url) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def example(broker, sandbox, monkeypatch):
+    """Run a page's Python as one module, and return its names."""
+    monkeypatch.setattr(mainline_jobs, "registry", broker.registry)
+
+    def example(page):
+        names = {"__name__": page}
+        exec(compile("\n".join(blocks(page)), f"{page}.md", "exec"), names)
+        assert_every_kind_resolves(broker)
+        return SimpleNamespace(**names)
+
+    return example
+
+
+@pytest.fixture
+def printed(sandbox, capsys):
+    """Drain, and return the lines that the jobs printed."""
+
+    def printed(**options):
+        sandbox.drain(**options)
+        return capsys.readouterr().out.splitlines()
+
+    return printed
+
+
+def test_every_page_is_listed_and_has_its_example_run_here():
+    pages = {path.stem for path in PAGES.glob("*.md")} - {"README"}
+    assert set(re.findall(r"\((\w+)\.md\)", (PAGES / "README.md").read_text())) == pages
+    assert pages <= {name.split("_")[1] for name in globals() if name.startswith("test_")}
+
+
+def test_transactions_send_a_receipt_only_for_an_order_that_is_kept(example, printed, url):
+    page = example("transactions")
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute("CREATE TABLE orders (id serial, total integer)")
+        with pytest.raises(ValueError, match="nothing to pay"):
+            page.place_order(connection, 0)
+        page.place_order(connection, 30)
+        [(order,)] = connection.execute("SELECT id FROM orders")
+    assert printed() == [f"receipt for order {order}"]
+
+
+def test_ordering_goes_by_priority_and_time(example, printed):
+    example("ordering")
+    assert printed() == ["Reset your password", "Welcome"]
+    assert printed(ahead=13 * DAY) == ["How is it going?"]
+    assert printed(ahead=DAY) == ["Your trial ends"]
+
+
+def test_unique_gathers_a_burst_of_changes_into_one_job(example, printed):
+    page = example("unique")
+    assert len({page.product_changed(product).message_id for product in (1, 1, 2, 1)}) == 2
+    assert printed(ahead=MINUTE) == ["reindexing 1", "reindexing 2"]
+    page.product_changed(1)
+    assert printed(ahead=MINUTE) == ["reindexing 1"]
+
+
+def test_workflows_summarise_after_every_scan(example, printed):
+    page = example("workflows")
+    for start in (page.scan_all, page.scan_as_group):
+        start(["de", "fr", "jp"])
+        assert printed() == ["scanned de", "scanned fr", "scanned jp", "summary"]
+
+
+def test_schedules_tick_at_their_times(example, printed, sandbox):
+    example("schedules")
+    sandbox.now = datetime(2025, 1, 1, tzinfo=UTC)
+    assert printed(ahead=DAY) == [
+        "report at 2025-01-01 01:00:00+00:00",
+        "billing up to 2025-01-01 12:00:00+00:00",
+        "billing up to 2025-01-02 00:00:00+00:00",
+    ]
+
+
+def test_limits_give_each_account_one_turn_and_let_ten_through_a_minute(example, printed, database):
+    page = example("limits")
+    for contact in range(12):
+        page.contact_changed("large", contact)
+    page.contact_changed("small", 0)
+    database.query("SELECT dramatiq.release('crm')")
+    free = database.query("SELECT concurrency_key FROM dramatiq.job WHERE hold IS NULL")
+    assert sorted(free) == [("large",), ("small",)]
+    assert printed() == [f"pushed large {contact}" for contact in range(10)]
+    assert printed(ahead=MINUTE) == ["pushed large 10", "pushed large 11", "pushed small 0"]
+
+
+def test_snooze_waits_for_the_review_and_gives_up_in_the_end(example, printed, sandbox):
+    page = example("snooze")
+    page.await_review.send(41)
+    assert [run.ending for run in sandbox.drain(ahead=25 * MINUTE)] == ["snoozed"] * 3
+    page.approved.add(41)
+    assert printed(ahead=10 * MINUTE) == ["releasing 41"]
+    page.await_review.send_with_options(args=[42], run_at=datetime.now(UTC) - 4 * DAY)
+    with pytest.raises(TimeoutError):
+        sandbox.drain()
+
+
+def test_control_works_from_python_and_the_command_line(example, printed, sandbox, database, url):
+    page = example("control")
+    assert printed() == []
+    assert count_states(database) == {"ready": 1, "cancelled": 1}
+    database.retrying(page.broker.publish)
+    for line in blocks("control", "sh")[0].splitlines():
+        result = CliRunner().invoke(main, shlex.split(line)[1:], env={"DATABASE_URL": url})
+        assert result.exit_code == 0, result.output
+    assert printed() == ["resized a.png"]
+    assert [(job.id, job.queue) for job in sandbox.sent()] == [(page.wanted.message_id, "overflow")]
+    assert database.query("SELECT * FROM dramatiq.budget_override") == [("overflow", 16)]
+
+
+def test_testing_passes_as_an_apps_own_suite_with_no_database_given(pytester):
+    shop, tests = blocks("testing")
+    pytester.makepyfile(shop=shop, test_shop=tests)
+    pytester.runpytest_subprocess().assert_outcomes(passed=3)
