@@ -6,8 +6,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 import dramatiq
 import dramatiq.broker
 
-from mainline_jobs.broker.options import SEND_ONLY
-from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
+from mainline_jobs.broker.options import no_actor_option
+from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
 from mainline_jobs.routing import registry
 
 P = ParamSpec("P")
@@ -42,13 +42,7 @@ def actor(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
             )
         known = broker.actor_options | _DECORATOR_OPTIONS
         for name in options.keys() - known:
-            if name == "queue":
-                fix = f" Route the kind with registry.add_kind({kind!r}, queue=...)."
-            elif name in SEND_ONLY:
-                fix = " It is an option of a send: pass it to send_with_options."
-            else:
-                fix = nearest(name, known) or " If it is a middleware's, add that to the broker first."
-            raise OptionError(f"actor {kind!r}: there is no actor option {name!r}.{fix}")
+            raise OptionError(f"actor {kind!r}: {no_actor_option(name, known)}")
         queue = getattr(broker, "registry", registry).queue_for(kind)
         if options.get("queue_name", queue) != queue:
             raise RoutingError(
