@@ -21,7 +21,7 @@ _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yello
 @click.option("--state", help="Only jobs in this state.")
 @click.option("--queue", help="Only jobs in this queue.")
 @click.option("--kind", help="Only jobs of this kind.")
-@click.option("--error", metavar="TYPE", help="Only jobs whose latest error is of this type.")
+@click.option("--error", metavar="TYPE", help="Only jobs that died of, or will retry after, this error.")
 @click.option(
     "--limit",
     type=click.IntRange(1, 1_000_000),

@@ -50,12 +50,7 @@ def list_jobs(
     database: Database, wanted: Filter, limit: int, before: tuple[datetime, str] | None = None
 ) -> list[ListedJob]:
     """The jobs that changed last. A filter that matches nothing because of a typo is an error."""
-    if wanted.state not in (None, *STATES):
-        hint = nearest(wanted.state, STATES) or f" The states are {', '.join(STATES)}."
-        raise OptionError(f"there is no state {wanted.state!r}.{hint}")
-    for name in filter(None, vars(wanted).values()):
-        if not name.isprintable():
-            raise OptionError(f"{name!r} cannot be the name of a queue, a kind or an error.")
+    check_filter(wanted)
     found = jobs.latest(database, wanted, limit, before)
     if not found:
         _check_name(database, "queue", wanted.queue)
@@ -71,6 +66,15 @@ def list_jobs(
         for job in found
         if (seen := glimpses.get(job.id))
     ]
+
+
+def check_filter(wanted: Filter) -> None:
+    if wanted.state not in (None, *STATES):
+        hint = nearest(wanted.state, STATES) or f" The states are {', '.join(STATES)}."
+        raise OptionError(f"there is no state {wanted.state!r}.{hint}")
+    for name in filter(None, vars(wanted).values()):
+        if not name.isprintable():
+            raise OptionError(f"{name!r} cannot be the name of a queue, a kind or an error.")
 
 
 def _check_name(database: Database, scope: Scope, name: str | None) -> None:

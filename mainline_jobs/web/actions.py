@@ -5,9 +5,10 @@ from urllib.parse import urlsplit
 from flask import Blueprint, Response, abort, g, request, url_for
 
 from mainline_jobs.broker import Control
+from mainline_jobs.insight.jobs import check_filter
 from mainline_jobs.insight.text import counted
 from mainline_jobs.store.control import BATCH
-from mainline_jobs.store.reading.jobs import Filter, matching_ids
+from mainline_jobs.store.reading.jobs import Filter, failed_ids
 from mainline_jobs.web.access import set_cookie
 from mainline_jobs.web.pages import database
 
@@ -21,12 +22,13 @@ def change_jobs(action: str) -> Response:
     control = Control(database())
     change, verb = (control.retry, "Retried") if action == "retry" else (control.cancel, "Cancelled")
     wanted = Filter(**{name: request.form.get(name) or None for name in vars(Filter())})
+    check_filter(wanted)
     if id := request.form.get("job"):
         count = change(id)
     elif wanted.error is None:
         count = change(queue=wanted.queue, kind=wanted.kind, state=wanted.state)
     else:
-        ids = matching_ids(database(), wanted)
+        ids = failed_ids(database(), wanted)
         count = sum(change(*ids[n : n + BATCH], state=wanted.state) for n in range(0, len(ids), BATCH))
     return _back(f"{verb} {counted(count, 'job')}." if count else "Nothing changed: the jobs had moved on.")
 

@@ -175,16 +175,15 @@ def failures(database: Database) -> list[FailureGroup]:
         FROM (
             SELECT failed.kind, error_type, count(*) AS attempts, min(ended_at) AS first_at,
                 max(ended_at) AS last_at,
-                count(*) FILTER (WHERE state = 'dead' AND ending = 'dead' AND since_then = 0) AS dead,
-                count(*) FILTER (WHERE state = 'retrying' AND since_then = 1) AS retrying
+                count(*) FILTER (WHERE state = 'dead' AND changed_at = ended_at) AS dead,
+                count(*) FILTER (WHERE state = 'retrying' AND changed_at = ended_at) AS retrying
             FROM (
-                SELECT message_id, kind, error_type, attempt, ending, ended_at FROM dramatiq.attempt
+                SELECT message_id, kind, error_type, ended_at FROM dramatiq.attempt
                 WHERE ending IN ('retry', 'dead', 'crashed') AND error_type IS NOT NULL
                 ORDER BY ended_at DESC LIMIT %(most)s
             ) AS failed
             LEFT JOIN LATERAL (
-                SELECT state, attempt - failed.attempt AS since_then FROM dramatiq.job
-                WHERE id = message_id LIMIT 1
+                SELECT state, changed_at FROM dramatiq.job WHERE id = message_id LIMIT 1
             ) AS job ON true
             GROUP BY failed.kind, error_type
         ) AS grouped

@@ -20,15 +20,20 @@ _INDEXES = {
     "stored_state = 'queued' AND hold IS NULL": {"ready"},
     "hold IS NOT NULL": {"ready", "scheduled", "retrying", "blocked"},
 }
-_MATCHES = """
-    (%(queue)s IS NULL OR queue = %(queue)s) AND (%(kind)s IS NULL OR kind = %(kind)s)
-"""
-# A dead job keeps the number of the attempt that failed. Any other has moved on to the next.
-_LATEST_ERROR = """
-    (id, attempt - (stored_state <> 'rejected')::integer) IN (
-        SELECT message_id, attempt FROM dramatiq.attempt AS failed
-        WHERE error_type = %(error)s AND (%(kind)s IS NULL OR failed.kind = %(kind)s)
-    )
+_MATCHES = "(%(queue)s IS NULL OR queue = %(queue)s) AND (%(kind)s IS NULL OR kind = %(kind)s)"
+_IN_STATE = "(%(state)s IS NULL OR state = %(state)s)"
+# Jobs whose last change was an attempt that ended in an error. Read from the attempts, which are indexed by
+# their end, and with a subquery for each, so that a LIMIT stops the work.
+_FAILED = f"""
+    (
+        SELECT message_id AS id, ended_at AS changed_at FROM dramatiq.attempt AS failed
+        WHERE error_type = %(error)s AND (%(kind)s IS NULL OR kind = %(kind)s)
+            AND (%(state)s IS NULL OR (ending = 'dead') = (%(state)s = 'dead'))
+            AND (
+                SELECT changed_at = ended_at AND {_IN_STATE} AND {_MATCHES} FROM dramatiq.job
+                WHERE id = message_id
+            )
+    ) AS failed
 """
 
 
@@ -58,7 +63,7 @@ class Filter:
     state: str | None = None
     queue: str | None = None
     kind: str | None = None
-    error: str | None = None  # The type of the job's latest error.
+    error: str | None = None  # The type of error that the job died of, or is waiting to retry after.
 
 
 @dataclass(frozen=True)
@@ -117,19 +122,19 @@ def by_id(database: Database, ids: Sequence[str]) -> list[Job]:
 
 def latest(database: Database, wanted: Filter, limit: int, before: tuple[datetime, str] | None) -> list[Job]:
     """The jobs that changed last, or last before a job's time and id."""
-    conditions = [_MATCHES]
-    if wanted.error is not None:
-        conditions.append(_LATEST_ERROR)
-    if before is not None:
-        conditions.append("changed_at <= %(time)s AND (changed_at < %(time)s OR id < %(id)s::uuid)")
-    branches = " UNION ALL ".join(
-        f"""(
-            SELECT id, changed_at FROM dramatiq.job WHERE {index} AND {" AND ".join(conditions)}
-            {"AND state = %(state)s" if wanted.state and len(states) > 1 else ""}
-            ORDER BY changed_at DESC, id DESC LIMIT %(limit)s
-        )"""
+    sources = [
+        f"dramatiq.job WHERE {index} AND {_MATCHES} AND {_IN_STATE if len(states) > 1 else 'true'}"
         for index, states in _INDEXES.items()
         if wanted.state in {None, *states}
+    ]
+    branches = " UNION ALL ".join(
+        f"""(
+            SELECT id, changed_at FROM {source} AND (
+                %(time)s IS NULL OR changed_at <= %(time)s AND (changed_at < %(time)s OR id < %(id)s::uuid)
+            )
+            ORDER BY changed_at DESC, id DESC LIMIT %(limit)s
+        )"""
+        for source in (sources if wanted.error is None else [f"{_FAILED} WHERE true"])
     )
     sql = f"""
         SELECT {_COLUMNS} FROM dramatiq.job AS job
@@ -142,13 +147,9 @@ def latest(database: Database, wanted: Filter, limit: int, before: tuple[datetim
     return read(database, Job, sql, **vars(wanted), limit=limit, time=time, id=id)
 
 
-def matching_ids(database: Database, wanted: Filter) -> list[str]:
-    sql = f"""
-        SELECT id::text FROM dramatiq.job
-        WHERE (%(state)s IS NULL OR state = %(state)s) AND {_MATCHES}
-            AND {_LATEST_ERROR if wanted.error else "true"}
-    """
-    return read(database, str, sql, **vars(wanted))
+def failed_ids(database: Database, wanted: Filter) -> list[str]:
+    """Every job that matches a filter with an error."""
+    return read(database, str, f"SELECT id::text FROM {_FAILED}", **vars(wanted))
 
 
 def glimpses(database: Database, ids: Sequence[str]) -> list[Glimpse]:

@@ -1,0 +1,75 @@
+"""The decision alone, for cases that are hard to catch in a running system."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from mainline_jobs.insight.queues import QueueFacts
+from mainline_jobs.insight.why import JobFacts, explain_job
+from mainline_jobs.store.reading.backlog import Running
+from mainline_jobs.store.reading.fleet import Group, Route, Settings
+from mainline_jobs.store.reading.history import Record
+from mainline_jobs.store.reading.jobs import Job
+
+NOW = datetime(2030, 1, 1, tzinfo=UTC)
+SENT = NOW - timedelta(seconds=94)
+JOB = Job(
+    "id", "scan", "scans", "ready", None, 0, 1, 0, False, None, None, None, SENT, SENT, SENT, None, SENT
+)
+GROUP = Group("w", "scans", "box", 1, 10, None, ["scan", "other"], SENT, 0.5, 0, False, "live")
+
+
+def why(running=10, ahead=None, group=GROUP, **changes):
+    queue = QueueFacts(
+        Settings("scans", 10),
+        [group],
+        [Running("scans", "w", "scan", 94)] * running,
+        records=[Record("scans", "scan", mean_duration=136)],
+    )
+    return explain_job(JobFacts(JOB, NOW, replace(queue, **changes), ahead or {}))
+
+
+def test_the_estimate_counts_rounds_of_the_jobs_ahead():
+    answer = why(ahead={"scan": 61})
+    assert answer.starts_in == (136 - 94) + 6 * 136
+    assert answer.text == (
+        "ready for 94 s; all 10 threads of scans are held by scan; 61 jobs are ahead; "
+        "expected to start in about 14 min"
+    )
+
+
+def test_there_is_no_estimate_without_history_or_with_stuck_threads():
+    assert why(ahead={"other": 1}).starts_in is None
+    assert why(group=replace(GROUP, stuck=2)).starts_in is None
+
+
+def test_jobs_claimed_ahead_hold_no_thread():
+    assert "all 10 threads" in why(running=25).text
+
+
+def test_a_free_thread_is_this_jobs_only_if_none_ahead_will_take_it():
+    assert why(running=8, ahead={"scan": 1}).reason == "ready"
+    assert why(running=8, ahead={"scan": 2}).reason == "budget_full"
+
+
+@pytest.mark.parametrize(
+    "route", [Route("other", "scans", paused=True), Route("other", "scans", False, 5, 60, rate_used=5)]
+)
+def test_jobs_that_cannot_start_do_not_hold_up_those_behind(route):
+    assert why(running=0, ahead={"other": 500}, routes={"other": route}).reason == "ready"
+
+
+def test_a_fleet_limit_above_the_threads_is_not_to_blame():
+    assert why(settings=Settings("scans", 10, fleet_limit=11)).reason == "budget_full"
+    assert why(settings=Settings("scans", 10, fleet_limit=10)).reason == "fleet_limit"
+
+
+def test_a_silent_worker_is_busy_if_its_threads_are_and_otherwise_missing():
+    silent = replace(GROUP, health="silent", quiet=30)
+    assert why(group=silent).reason == "budget_full"
+    assert "has been heard from for 30 s" in why(running=1, group=silent).text
+
+
+def test_a_worker_that_is_stopping_serves_nobody():
+    assert why(group=replace(GROUP, stopping=True)).reason == "no_worker"

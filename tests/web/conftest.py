@@ -1,0 +1,38 @@
+import threading
+
+import prometheus_client
+import pytest
+from werkzeug.serving import make_server
+
+from mainline_jobs.insight import gauges
+from mainline_jobs.store import Database
+from mainline_jobs.web.app import build
+
+
+@pytest.fixture(autouse=True)
+def forget_gauges():
+    """Or other tests' scrapes would go on reading a database that has been dropped."""
+    yield
+    while gauges._registered:
+        prometheus_client.REGISTRY.unregister(gauges._registered.pop())
+
+
+@pytest.fixture
+def site(url):
+    """The dashboard as `mainline-jobs web` builds it with no password."""
+    return build(Database(url), None, None, "river")
+
+
+@pytest.fixture
+def serve():
+    """Serve a WSGI app on a free loopback port, and return its URL."""
+    servers = []
+
+    def serve(app):
+        servers.append(make_server("127.0.0.1", 0, app, threaded=True))
+        threading.Thread(target=servers[-1].serve_forever, args=[0.02], daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].port}"
+
+    yield serve
+    for server in servers:
+        server.shutdown()

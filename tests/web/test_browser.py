@@ -1,0 +1,251 @@
+"""The dashboard in Chromium."""
+
+import re
+import shutil
+import threading
+from datetime import timedelta
+
+import dramatiq
+import pytest
+from flask import Flask
+from playwright.sync_api import expect, sync_playwright
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.wrappers import Response
+
+from mainline_jobs.web import dashboard
+from tests.support import count_states, state_of, wait_for_state, wait_until
+
+PAGES = ("/", "/timeline", "/jobs", "/failures", "/workers", "/schedules")
+HOSTILE = "\"'></title></pre><img id=planted src=x><script>document.title='planted'</script>{{7*7}}"
+
+expect.set_options(timeout=30_000)
+
+
+# Not for the session: while Playwright is open, no other test could start an event loop in this thread.
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "These tests need Chromium on the PATH."
+    with sync_playwright() as playwright:
+        rules = "--host-resolver-rules=MAP rebound.test 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=chromium, args=[rules, "--no-proxy-server"])
+
+
+@pytest.fixture
+def base(serve, site):
+    return serve(site)
+
+
+@pytest.fixture
+def page(browser, base):
+    problems = []
+    with browser.new_context(base_url=base) as context:
+        page = context.new_page()
+        page.on("pageerror", problems.append)
+        page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
+        yield page
+    assert problems == []
+
+
+@pytest.fixture
+def divide(routed, start_worker, database):
+    """An actor with a worker. It dies when given 0 or a string."""
+    divide = routed(actor_name="divide", max_retries=0)(lambda by: 1 / by)
+    start_worker()
+    wait_until(lambda: database.query("SELECT 1 FROM dramatiq.route"))
+    return divide
+
+
+def tab_to(page, target):
+    for _ in range(60):
+        page.keyboard.press("Tab")
+        if target.evaluate("element => element === document.activeElement"):
+            return
+    pytest.fail(f"Tab never reached {target}")
+
+
+def test_every_page_of_an_empty_database_says_what_will_appear(page):
+    for path in PAGES:
+        assert page.goto(path).ok
+        expect(page.locator(".empty p").first).to_be_visible()
+
+
+def test_a_queue_is_paused_and_given_a_budget_by_keyboard_alone(divide, database, page):
+    page.goto("/")
+    page.keyboard.press("Tab")
+    expect(page.get_by_role("link", name="Skip to content")).to_be_in_viewport()
+    tab_to(page, page.get_by_role("button", name="Pause: work"))
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_contain_text("Paused work")
+    assert database.query("SELECT scope, name FROM dramatiq.paused") == [("queue", "work")]
+
+    tab_to(page, page.get_by_label("Budget of work"))
+    for key in ("Enter", "Tab", "Escape"):
+        page.keyboard.press(key)
+    expect(page.get_by_label("Budget of work")).to_be_focused()
+    for key in ("Enter", "Tab", "5", "Enter"):
+        page.keyboard.press(key)
+    expect(page.get_by_role("article", name="work")).to_contain_text("0 of 5 threads")
+
+    page.get_by_label("Budget of work").click()
+    page.get_by_role("button", name="Reset to 2").click()
+    expect(page.get_by_role("article", name="work")).to_contain_text("0 of 2 threads")
+    page.get_by_role("button", name="Resume: work").click()
+    expect(page.get_by_role("status")).to_have_text("Resumed work.")
+    assert database.query("SELECT 1 FROM dramatiq.paused") == []
+
+
+def test_the_overview_keeps_up_without_losing_the_focus(divide, broker, page):
+    broker.control.pause("work")
+    page.goto("/")
+    resume = page.get_by_role("button", name="Resume: work")
+    resume.focus()
+    divide.send(1)
+
+    expect(page.get_by_role("article", name="work")).to_contain_text("1 job ready")
+    expect(resume).to_be_focused()
+    page.context.set_offline(True)
+    expect(page.get_by_role("button", name="Out of date")).to_be_visible()
+
+
+def test_a_job_is_found_explained_cancelled_and_retried(divide, database, page):
+    message = divide.send_with_options(args=(1,), delay=timedelta(hours=1))
+    page.goto("/jobs")
+    page.get_by_label("Job id").fill(message.message_id)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("region", name="Why")).to_contain_text("Scheduled to run in")
+
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.get_by_role("status")).to_have_text("Cancelled 1 job.")
+    assert state_of(database, message) == "cancelled"
+    page.get_by_role("button", name="Retry").click()
+    expect(page.get_by_role("region", name="Why")).to_contain_text("it waited")
+    assert state_of(database, message) == "done"
+
+
+def test_retrying_a_group_of_failures_leaves_the_others_dead(divide, broker, database, page):
+    zeros, word = [divide.send(0), divide.send(0)], divide.send("x")
+    wait_until(lambda: count_states(database) == {"dead": 3})
+    broker.control.pause("work")
+    page.goto("/failures")
+    group = page.get_by_role("row").filter(has_text="ZeroDivisionError")
+    group.get_by_text("Retry dead").click()
+    group.get_by_role("button", name="Yes, retry them").click()
+
+    expect(page.get_by_role("status")).to_have_text("Retried 2 jobs.")
+    assert [state_of(database, job) for job in (*zeros, word)] == ["ready", "ready", "dead"]
+
+
+def test_pages_of_jobs_neither_repeat_nor_skip_and_cancel_all_reaches_them_all(
+    routed, broker, database, page
+):
+    job = routed(actor_name="job")(lambda n: None)
+    routed("other", actor_name="bystander")(lambda: None).send()
+    broker.enqueue_many(job.message(n) for n in range(70))
+    page.goto("/jobs?queue=work&state=ready")
+    seen = page.locator("td .mono").all_inner_texts()
+    with page.expect_navigation():
+        page.get_by_role("link", name="Older jobs").click()
+    assert sorted(map(int, seen + page.locator("td .mono").all_inner_texts())) == list(range(70))
+
+    page.get_by_text("Cancel all").click()
+    page.get_by_role("button", name="Yes, cancel them").click()
+    expect(page.get_by_role("status")).to_have_text("Cancelled 70 jobs.")
+    assert count_states(database) == {"cancelled": 70, "ready": 1}
+
+
+def test_the_workflow_graph_leads_to_parents_and_shows_steps_not_yet_sent(divide, database, page):
+    root = divide.send(0)
+    middle = divide.send_with_options(args=(1,), after=[root])
+    last = divide.message_with_options(args=(1,), after=[root, middle])
+    (last | divide.message()).run()
+    wait_for_state(database, root, "dead")
+    page.goto(f"/jobs/{last.message_id}")
+
+    assert page.locator(".node .state").all_text_contents() == ["dead", "blocked", "blocked", "not sent yet"]
+    expect(page.locator(".arrow")).to_have_count(3)
+    page.locator(".node.dead").click()
+    expect(page.locator(".attempt")).to_contain_text("ZeroDivisionError")
+
+
+def test_starvation_is_named_on_the_overview_and_the_timeline(routed, start_worker, database, page):
+    gate = threading.Event()
+    scan = routed(budget=1, max_wait=timedelta(seconds=0.2), actor_name="scan")(lambda: gate.wait())
+    cron = routed(actor_name="cron")(lambda: None)
+    start_worker()
+    wait_for_state(database, scan.send(), "running")
+    starved = cron.send()
+    page.goto("/")
+    expect(page.locator(".alert.now")).to_contain_text(re.compile("cron has waited .* held by scan"))
+    gate.set()
+    wait_for_state(database, starved, "done")
+
+    page.get_by_role("link", name="Timeline", exact=True).click()
+    expect(page.locator("figcaption")).to_contain_text(re.compile(r"held by scan \(.*That starved cron"))
+    box = page.locator(".plot").bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.25, box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.75, box["y"] + 50)
+    page.mouse.up()
+    expect(page).to_have_url(re.compile(r"span=[\d.]+&until=[\d.]+"))
+
+
+def test_hostile_text_stays_text_and_fits_a_phone(routed, start_worker, database, page):
+    @routed(max_retries=0, every=timedelta(days=1))
+    def echo(words=""):
+        raise type(HOSTILE, (Exception,), {})(words)
+
+    start_worker()
+    failed = echo.send_with_options(args=(HOSTILE + "\0\ud800" + "x" * 300,), concurrency_key=HOSTILE)
+    wait_for_state(database, failed, "dead")
+    stock = dramatiq.Message(HOSTILE[:40], HOSTILE, (HOSTILE,), {}, {})
+    database.query(
+        "INSERT INTO dramatiq.queue (message_id, queue_name, message) VALUES (%s, %s, %s)",
+        (stock.message_id, stock.queue_name, stock.encode().decode()),
+    )
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    for path in (*PAGES, f"/jobs/{failed.message_id}", f"/jobs/{stock.message_id}"):
+        assert page.goto(path).ok
+        assert page.locator("#planted, body script").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+        if path not in ("/timeline", "/workers", "/schedules"):
+            expect(page.get_by_role("main")).to_contain_text("<img id=planted src=x>")
+
+
+def test_it_follows_the_systems_dark_mode(page):
+    page.goto("/")
+    brightness = {}
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        brightness[scheme] = int(re.search(r"\d+", colour)[0])
+    assert brightness["dark"] < 50 < 200 < brightness["light"]
+
+
+def test_another_site_cannot_make_a_change_even_with_a_planted_token(divide, database, serve, base, page):
+    form = f"""<form method=post action="{base}/pause">
+        <input name=queue value=work><input name=csrf_token value=planted><button>Go</button></form>"""
+    page.goto(serve(Response(form, headers={"Set-Cookie": "mainline_csrf=planted"}, mimetype="text/html")))
+    page.get_by_role("button").click()
+
+    expect(page.get_by_role("heading")).to_have_text("Forbidden")
+    assert database.query("SELECT 1 FROM dramatiq.paused") == []
+
+
+def test_another_name_for_this_machine_is_refused(base, page):
+    assert page.goto(base.replace("127.0.0.1", "rebound.test")).status == 403
+    assert page.goto(base.replace("127.0.0.1", "localhost")).ok
+
+
+def test_it_works_mounted_under_a_path_behind_its_password(divide, url, serve, browser):
+    host = serve(DispatcherMiddleware(Flask("shop"), {"/admin/jobs": dashboard(url, password="sésame")}))
+    with browser.new_context(http_credentials={"username": "anyone", "password": "sésame"}) as context:
+        page = context.new_page()
+        page.goto(f"{host}/admin/jobs/")
+        expect(page.get_by_role("button", name="Live")).to_be_visible()
+        page.get_by_role("button", name="Pause: work").click()
+
+        expect(page.get_by_role("status")).to_contain_text("Paused work")
+        assert page.url == f"{host}/admin/jobs/"

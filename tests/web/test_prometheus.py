@@ -1,0 +1,45 @@
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import wait_until
+
+
+def test_metrics_show_a_queue_that_has_no_worker(site, routed, broker):
+    job = routed("unserved", actor_name="job")(lambda: None)
+    broker.database.retrying(broker.publish)
+    job.send()
+    job.send()
+    client = site.test_client()
+    client.get("/jobs/7").close()
+
+    samples = [
+        s for family in text_string_to_metric_families(client.get("/metrics").text) for s in family.samples
+    ]
+
+    def values(name, **labels):
+        return [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+
+    assert values("river_queue_depth", queue="unserved", state="ready") == [2]
+    assert values("river_queue_oldest_age_seconds", queue="unserved")[0] > 0
+    assert values("river_queue_workers", queue="unserved") == [0]
+    assert values("river_queue_budget", queue="unserved") == []
+    assert values("http_server_request_duration_seconds_count", http_route="/jobs/<id>")
+
+
+def test_discovery_has_a_target_for_each_live_process(site, app):
+    app.write("""
+        for name in "first", "second":
+            registry.add_queue(name, budget=1)
+            registry.add_kind(name, queue=name)
+            actor(lambda: None, actor_name=name)
+    """)
+    worker = app.worker()
+    wait_until(lambda: app.database.query("SELECT count(*) FROM dramatiq.worker") == [(2,)])
+    client = site.test_client()
+    address = worker.address.removeprefix("http://")
+    assert [entry["targets"] for entry in client.get("/discovery").json] == [[address]]
+
+    app.database.query("UPDATE dramatiq.worker SET host = 'box', metrics_address = '0.0.0.0:9464'")
+    assert client.get("/discovery").json == [{"targets": ["box:9464"], "labels": {"host": "box"}}]
+
+    worker.kill()
+    wait_until(lambda: client.get("/discovery").json == [])
