@@ -145,7 +145,10 @@ CREATE TABLE dramatiq.dependency (
 );
 CREATE INDEX dependency_parent ON dramatiq.dependency (parent);
 CREATE INDEX dependency_unmet ON dramatiq.dependency (child) WHERE status <> 'met';
-CREATE INDEX dependency_to_check ON dramatiq.dependency (queue_name) WHERE status = 'check';
+-- Not deduplicated, here and wherever a claim reads: a merged entry stays live while any of its rows does,
+-- and every read fetches the dead ones again.
+CREATE INDEX dependency_to_check ON dramatiq.dependency (queue_name) WITH (deduplicate_items = off)
+    WHERE status = 'check';
 
 -- A send that matched a waiting job's unique key, so that `after` its message means after that job.
 CREATE TABLE dramatiq.duplicate (
@@ -162,7 +165,7 @@ CREATE TABLE dramatiq.changed_key (
     kind text NOT NULL,
     key text NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
-CREATE INDEX changed_key_queue ON dramatiq.changed_key (queue_name);
+CREATE INDEX changed_key_queue ON dramatiq.changed_key (queue_name) WITH (deduplicate_items = off);
 
 -- The latest starts of each rate-limited kind, as many as its limit.
 CREATE TABLE dramatiq.rate_start (

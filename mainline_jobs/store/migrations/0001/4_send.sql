@@ -3,7 +3,7 @@
 -- a sender that lost a reply gives the time since its first try.
 
 CREATE FUNCTION dramatiq.forget_finished(ids uuid[], doubt float8) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     forgotten uuid[];
 BEGIN
