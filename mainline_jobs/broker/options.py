@@ -11,13 +11,13 @@ import dramatiq
 
 from mainline_jobs.errors import OptionError, nearest
 from mainline_jobs.model import MAX_KEY_BYTES
+from mainline_jobs.routing import CALLBACKS as CALLBACKS
 from mainline_jobs.schedules import LONGEST
 
 ACTOR_ONLY = frozenset({"cron", "timezone", "every", "catch_up", "rate_limit"})
 SEND_ONLY = frozenset({"queue", "run_at", "priority", "unique_key", "concurrency_key", "after", "delay"})
 
 _MILLISECONDS = ("delay", "min_backoff", "max_backoff", "time_limit", "max_age", "result_ttl")
-CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
 # Dramatiq's own middleware writes these into messages.
 _INTERNAL = frozenset(
     {

@@ -11,6 +11,8 @@ Scope = Literal["queue", "kind"]
 
 # Small enough that a worker never waits long for a row that an operator's change has locked.
 BATCH = 1000
+# Finding jobs may read all that match, so it is done for many batches at once.
+PAGE = 50 * BATCH
 _ANNOUNCE = "; SELECT pg_notify('dramatiq.control', '')"
 
 
@@ -23,22 +25,30 @@ class Filter:
 
 
 def change(database: Database, action: Action, jobs: Filter, to_queue: str | None = None) -> int:
-    call = f"SELECT dramatiq.{action}(%s::uuid[]{', %s' if action == 'move' else ''})"
-    extra = [to_queue] if action == "move" else []
-    return sum(database.query(call, [ids, *extra])[0][0] for ids in _matching(database, action, jobs))
+    ids = "%(ids)s::uuid[]"
+    if jobs.state is not None:  # Again, since a job may have moved on since it was found.
+        ids = f"ARRAY(SELECT id FROM dramatiq.job WHERE id = ANY ({ids}) AND state = %(state)s)"
+    call = f"SELECT dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''})"
+    return sum(
+        database.query(call, {"ids": page[n : n + BATCH], "state": jobs.state, "to": to_queue})[0][0]
+        for page in _matching(database, action, jobs)
+        for n in range(0, len(page), BATCH)
+    )
 
 
 def _matching(database: Database, action: Action, jobs: Filter) -> Iterator[list[str]]:
     if jobs.ids is not None and jobs == Filter(jobs.ids):
-        # As they are, since a parent that is only waited for has no row.
-        yield from (list(jobs.ids[n : n + BATCH]) for n in range(0, len(jobs.ids), BATCH))
+        yield list(jobs.ids)  # As they are, since a parent that is only waited for has no row.
         return
-    done_too = action == "discard" and jobs.state in (None, "done")
-    # Retrying a whole queue or kind must not run next week's jobs today.
-    scheduled_too = action != "retry" or jobs.ids is not None or jobs.state is not None
-    # Only jobs sent by now, so that a change to a busy queue comes to an end.
-    [(began,)] = database.query("SELECT clock_timestamp()")
-    after = None
+    parameters = vars(jobs) | {
+        # Only jobs sent by now, so that a change to a busy queue comes to an end.
+        "began": database.query("SELECT clock_timestamp()")[0][0],
+        "done_too": action == "discard" and jobs.state in (None, "done"),
+        # Retrying a whole queue or kind must not run next week's jobs today.
+        "scheduled_too": action != "retry" or jobs.ids is not None or jobs.state is not None,
+        "after": None,
+        "page": PAGE,
+    }
     while True:
         rows = database.query(
             """
@@ -53,23 +63,15 @@ def _matching(database: Database, action: Action, jobs: Filter) -> Iterator[list
                     OR stored_state IN ('consumed', 'rejected'))
                 AND (%(after)s::uuid IS NULL OR id > %(after)s::uuid)
                 AND sent_at <= %(began)s
-            ORDER BY job.id LIMIT %(batch)s
+            ORDER BY job.id LIMIT %(page)s
             """,
-            vars(jobs)
-            | {
-                "after": after,
-                "began": began,
-                "batch": BATCH,
-                "done_too": done_too,
-                "scheduled_too": scheduled_too,
-            },
+            parameters,
             timeout=300,
         )
-        if rows:
-            yield [id for (id,) in rows]
-        if len(rows) < BATCH:
+        yield [id for (id,) in rows]
+        if len(rows) < PAGE:
             return
-        after = rows[-1][0]
+        parameters["after"] = rows[-1][0]
 
 
 def set_paused(database: Database, scope: Scope, name: str, paused: bool) -> None:

@@ -191,7 +191,8 @@ def test_moved_jobs_keep_their_state_and_run_in_the_other_queue(broker, database
 
 
 def test_a_filter_covers_more_jobs_than_one_batch(broker, database, work, other, monkeypatch):
-    monkeypatch.setattr(store, "BATCH", 10)
+    monkeypatch.setattr(store, "BATCH", 4)
+    monkeypatch.setattr(store, "PAGE", 10)
     messages = [one.message() for one in (work, other) for _ in range(25)]
     broker.enqueue_many(messages)
     assert broker.control.cancel(kind="work") == 25

@@ -83,6 +83,15 @@ def test_jobs_held_by_a_key_take_no_thread_from_other_keys_or_kinds(broker, data
     finish.set()
 
 
+def test_a_backlog_on_some_keys_is_passed_in_a_few_claims(broker, database, routed):
+    work = routed(actor_name="work")(lambda: None)
+    broker.enqueue_many(work.message_with_options(concurrency_key=n % 2) for n in range(3000))
+    behind = work.send_with_options(concurrency_key="another")
+    database.query("SELECT dramatiq.release('work'), dramatiq.release('work')")
+    assert job_row(database, behind)["hold"] is None
+    assert database.query("SELECT count(*) FROM dramatiq.job WHERE hold IS NULL") == [(3,)]
+
+
 @pytest.mark.parametrize("how", ["retrying", "snoozed", "dead", "cancelled", "discarded"])
 def test_a_key_passes_on_however_its_holder_leaves_off(broker, database, url, routed, how):
     @routed(min_backoff=HOUR, throws=KeyError)

@@ -183,6 +183,15 @@ def test_a_parent_that_matched_a_unique_key_stands_for_the_waiting_job(broker, s
     assert ran == ["waiting", "child"]
 
 
+def test_discarding_the_job_that_a_parent_matched_cancels_the_child(broker, database, step, drain):
+    waiting = step.send_with_options(args=["waiting"], unique_key="k")
+    double = step.message_with_options(args=["double"], unique_key="k")
+    broker.enqueue_many([double, step.message_with_options(args=["child"], after=[double])])
+    assert (broker.control.discard(double), broker.control.discard(waiting)) == (0, 1)
+    drain()
+    assert count_states(database) == {"cancelled": 1}
+
+
 def test_a_child_whose_parent_finishes_during_the_senders_transaction_runs(
     broker, database, url, start_worker, step
 ):

@@ -99,6 +99,9 @@ BEGIN
 END
 $$;
 
+-- Not deduplicated, or scans go on visiting the deleted rows of a merged entry.
+CREATE INDEX changed_key_key ON dramatiq.changed_key (kind, key) WITH (deduplicate_items = off);
+
 -- Of the jobs that share a concurrency key, at most one is ever ready or running. The rest are held.
 CREATE FUNCTION dramatiq.release_keys(of_queue text) RETURNS float8
 LANGUAGE plpgsql AS $$
@@ -109,17 +112,21 @@ DECLARE
     again float8;
 BEGIN
     FOR change IN
-        SELECT kind, key, array_agg(place) AS places FROM (
-            SELECT ctid AS place, kind, key FROM dramatiq.changed_key WHERE queue_name = of_queue
+        SELECT kind, key, count(*) AS notes FROM (
+            SELECT kind, key FROM dramatiq.changed_key WHERE queue_name = of_queue
             LIMIT 250 FOR UPDATE SKIP LOCKED
         ) AS batch GROUP BY kind, key
     LOOP
-        seen := seen + cardinality(change.places);
+        seen := seen + change.notes;
         IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.keys'), hashtext(change.kind)) THEN
             again := 0.005;
             CONTINUE;
         END IF;
-        DELETE FROM dramatiq.changed_key WHERE ctid = ANY (change.places);
+        -- All of the key's notes, not just this batch's, or a backlog of them would keep other keys waiting.
+        DELETE FROM dramatiq.changed_key WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM dramatiq.changed_key WHERE kind = change.kind AND key = change.key
+            FOR UPDATE SKIP LOCKED
+        ));
         CONTINUE WHEN EXISTS (
             SELECT FROM dramatiq.queue
             WHERE kind = change.kind AND concurrency_key = change.key AND hold IS NULL

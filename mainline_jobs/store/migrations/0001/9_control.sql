@@ -84,10 +84,17 @@ BEGIN
         SELECT DISTINCT parent FROM dramatiq.dependency
         WHERE parent = ANY (ids) AND status <> 'met' AND NOT maybe_pruned
             AND NOT EXISTS (SELECT FROM dramatiq.queue WHERE message_id = parent)
+            AND NOT EXISTS (SELECT FROM dramatiq.duplicate WHERE message_id = parent)
     );
     doomed := doomed || unsent;
     undone := undone || unsent;
-    PERFORM dramatiq.cancel(ARRAY(SELECT child FROM dramatiq.dependency WHERE parent = ANY (undone) AND status <> 'met'));
+    PERFORM dramatiq.cancel(ARRAY(
+        SELECT child FROM dramatiq.dependency WHERE parent = ANY (undone) AND status <> 'met'
+        UNION
+        -- An edge that has not been checked yet may still name a send that matched the job's unique key.
+        SELECT child FROM dramatiq.dependency JOIN dramatiq.duplicate ON duplicate.message_id = parent
+        WHERE status = 'check' AND duplicate.job = ANY (undone)
+    ));
     UPDATE dramatiq.dependency SET status = 'check', maybe_pruned = true WHERE parent = ANY (doomed) AND status <> 'met';
     PERFORM dramatiq.remove(doomed);
     RETURN coalesce(cardinality(doomed), 0);
