@@ -60,10 +60,18 @@ def gated(name):
     note("end", name)
 """
 
+# With `poll=HOUR`, a worker then claims only for a notification, an outcome or a timer.
+NO_SECOND_LOOKS = """
+from mainline_jobs.broker import dispatcher
+dispatcher.FIRST_LOOK += 3600
+"""
+
 
 def write(app, source="", budget=2, queues=(), **seconds):
     """An app of `quick` and `gated` on `work`, more `queues`, and `source`. `seconds` are timings."""
     settings = f"BUDGET, QUEUES = {budget}, {list(queues)}"
+    if seconds.get("poll") == HOUR:
+        settings += NO_SECOND_LOOKS
     return app.write(settings + JOBS + textwrap.dedent(source), timings(**seconds))
 
 

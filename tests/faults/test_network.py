@@ -31,7 +31,9 @@ def test_a_notification_starts_a_job_on_a_listen_connection_that_was_replaced(ap
     [listener, _] = wait_until(lambda: app.database.query(sessions))
     app.database.query("SELECT pg_terminate_backend(%s)", listener)
     wait_until(lambda: listener not in (app.database.query(sessions) or [listener]))
-    wait_for_state(app.database, send(app, "quick", "a"), "done")
+    # Twice, since the claim that follows the reconnect might find the first.
+    for name in "ab":
+        wait_for_state(app.database, send(app, "quick", name), "done")
 
 
 def test_a_claim_whose_reply_was_lost_goes_back_and_a_running_one_is_kept(app, proxy, mode):

@@ -6,7 +6,7 @@ import psycopg2
 from mainline_jobs.maintenance import duties
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.store import claims, workers
-from tests.faults.support import send, timings
+from tests.faults.support import groups, send, timings
 from tests.support import count_states, endings, wait_until
 
 
@@ -60,6 +60,17 @@ def test_last_outcomes_that_cannot_be_stored_do_not_stop_the_rescue(app, databas
     with database.connect() as connection:
         wait_until(lambda: duties.Rescuer("me", timings()).run(connection) and endings(database, job))
     assert endings(database, job) == [("interrupted", None)]
+
+
+def test_a_worker_that_froze_while_reading_a_large_reply_is_rescued(database):
+    rescuer = duties.Rescuer("me", timings(stale=0, silent=0))
+    with database.connect() as frozen, database.connect() as connection:
+        workers.enter(frozen, workers.Identity("work"), epoch=0, budget=1, routes={})
+        # Like a claim, it holds the worker's row until the whole reply has been sent.
+        frozen.begin_query("SELECT repeat('x', 50000000) FROM dramatiq.worker FOR KEY SHARE")
+        sending = "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND wait_event = 'ClientWrite'"
+        wait_until(lambda: database.query(sending, [frozen.session]))
+        wait_until(lambda: rescuer.run(connection) and not groups(database))
 
 
 def test_a_child_is_not_stranded_when_its_parent_matched_a_unique_key_in_an_open_transaction(

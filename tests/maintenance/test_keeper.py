@@ -38,11 +38,8 @@ def test_a_duty_that_keeps_failing_does_not_stop_the_rescue(broker, routed, star
     routed(actor_name="quick")(lambda: None)
     with database.connect() as connection:
         workers.enter(connection, gone := workers.Identity("work"), epoch=0, budget=1, routes={})
+    database.query("DROP FUNCTION dramatiq.depth")
     start_worker()
-    # As a later release might write it.
-    wait_until(lambda: len(groups(database)) == 2)
-    wait_until(lambda: database.query("SELECT 1 FROM dramatiq.worker WHERE cardinality(sessions) = 2"))
-    database.query("""INSERT INTO dramatiq.schedule VALUES ('quick', 'work', '{"moon": "full"}', now())""")
 
     wait_until(lambda: not database.query("SELECT 1 FROM dramatiq.worker WHERE id = %s", [gone.id]))
     assert "Upkeep of work failed" in caplog.text

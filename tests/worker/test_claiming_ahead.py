@@ -13,6 +13,7 @@ from tests.support import count_states, wait_until
 STREAM = """
 from mainline_jobs.broker import lookahead
 lookahead.PATIENCE = float(os.environ.get("PATIENCE", lookahead.PATIENCE))
+lookahead.REST = 0  # Or a stall on a busy machine could switch it off for the whole stream.
 
 @job()
 def step(n):
