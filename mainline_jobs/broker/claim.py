@@ -1,5 +1,6 @@
 """A claimed job: the message that Dramatiq's middleware sees, and what they decide about it."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,6 @@ class Claim(dramatiq.MessageProxy):
     # Defaults on the class: most jobs never set them.
     job: Job | None = None
     failed = False
-    cancelled = False
     settled = False
     started: float | None = None
     followers: tuple[NewJob, ...] = ()
@@ -33,6 +33,7 @@ class Claim(dramatiq.MessageProxy):
     fault: BaseException | None = None  # What kept a hook from doing its part of the outcome.
     _exception: BaseException | None = None
     _fields: Any = None
+    _interrupt: Callable[[Job], None] | None = None
 
     def __init__(self, consumer: "Consumer", row: Claimed, number: int, clock: float) -> None:
         """`clock` turns the database's epoch seconds into `perf_counter` values."""
@@ -65,8 +66,8 @@ class Claim(dramatiq.MessageProxy):
         )
         self._message = message
         self.job = Job(self, attempt, scheduled, ready + self.clock)
-        if self.cancelled:
-            self.job.cancel()
+        if self._interrupt is not None:
+            self._interrupt(self.job)
 
     @property  # type: ignore[override, unused-ignore]
     def _message(self) -> Any:
@@ -83,10 +84,11 @@ class Claim(dramatiq.MessageProxy):
         sent = encoding.decode(self.row[8])
         return vars(self._fields) | {"args": tuple(sent["args"]), "kwargs": sent["kwargs"]}
 
-    def cancel(self) -> None:
-        self.cancelled = True
-        if self.job is not None:
-            self.job.cancel()
+    def interrupt(self, how: Callable[[Job], None]) -> None:
+        """Apply `Job.cancel` or `Job.shut_down`, now or as soon as the message is decoded."""
+        self._interrupt = how
+        if (job := self.job) is not None:
+            how(job)
 
     def run_again(self, message: dramatiq.Message[Any] | dramatiq.MessageProxy, delay: float) -> None:
         if message is self or (message.args is self.args and message.kwargs is self.kwargs):

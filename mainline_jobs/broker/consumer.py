@@ -15,7 +15,7 @@ from mainline_jobs.broker.dispatcher import Dispatcher
 from mainline_jobs.maintenance import Keeper
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.store import workers
-from mainline_middleware import QueueReading, add_health_check, watch_queues
+from mainline_middleware import Job, QueueReading, add_health_check, watch_queues
 
 if TYPE_CHECKING:
     from mainline_jobs.broker.broker import Broker
@@ -146,7 +146,7 @@ class Consumer(dramatiq.Consumer):
         if ids := set(cancelled):
             for claim in list(self._dispatcher.held.values()):
                 if claim.row[0] in ids:
-                    claim.cancel()
+                    claim.interrupt(Job.cancel)
 
     def problem(self) -> str | None:
         """Why this group is not claiming, if it is not."""

@@ -20,6 +20,7 @@ from mainline_jobs.maintenance import Outage
 from mainline_jobs.model import Done, Failure, Outcome
 from mainline_jobs.store import Connection, claims, workers
 from mainline_jobs.store.claims import Claimed, Report, Request
+from mainline_middleware import Job
 
 if TYPE_CHECKING:
     from mainline_jobs.broker.consumer import Consumer
@@ -170,6 +171,11 @@ class Dispatcher:
         held = [(claim.row[0], claim.number) for claim in self.held.values()]
         connection = self.membership.connect(consumer.budget, held)
         self._said_stopping = False
+        current = claims.current(connection, [job for job, _ in held]) if held else set()
+        for claim in self.held.values():
+            if not claim.settled and (claim.row[0], claim.number) not in current:
+                logger.warning("Interrupting %s: it was rescued, and may be running elsewhere.", claim)
+                claim.interrupt(Job.shut_down)
         # Before the first claim, so that an operator's lower budget is never passed.
         orders = workers.beat(
             connection,

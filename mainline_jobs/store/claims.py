@@ -81,6 +81,12 @@ def exchange(connection: Connection, request: Request, timeout: float = 10.0) ->
     return rows, report
 
 
+def current(connection: Connection, ids: list[str]) -> set[tuple[str, int]]:
+    """Each of these jobs with its current claim."""
+    sql = "SELECT message_id::text, claim FROM dramatiq.queue WHERE message_id = ANY (%s::uuid[])"
+    return set(connection.query(sql, [ids]))
+
+
 def outcomes_json(outcomes: Iterable[Outcome]) -> str:
     now = time.perf_counter()
     return json.dumps(
