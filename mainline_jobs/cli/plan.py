@@ -1,5 +1,6 @@
 """`plan`: the waits that other budgets and routes would have given."""
 
+import gc
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -57,6 +58,9 @@ def plan(
         registry = broker.registry
         registry.check(broker)
     within = timedelta(hours=hours) if hours else None
+    # A replay makes millions of objects and no cycles: looking for some would add a third to its time.
+    gc.disable()
+    ctx.call_on_close(gc.enable)
     found = read_plan(open_database(), Changes(registry, budgets, routes, workers), within)
     if as_json:
         print_json(found)

@@ -41,6 +41,8 @@ def deploy(url):
         with Database(url) as database:
             sql = "SELECT 1 FROM dramatiq.worker WHERE routes = %s"
             wait_until(lambda: len(database.query(sql, [json.dumps(routes)])) >= len(set(routes.values())))
+            published = "SELECT kind, queue_name FROM dramatiq.route"
+            wait_until(lambda: routes.items() <= set(database.query(published)))
         return worker, broker
 
     yield deploy
@@ -200,6 +202,36 @@ def test_an_old_transaction_is_found_without_its_query_and_the_fix_ends_it(datab
         assert "secret" not in repr(found)
         database.query(re.search(r"SELECT \S+\)", found.fix)[0])
         wait_until(lambda: not ours())
+
+
+def test_another_roles_transaction_is_found_although_its_age_is_hidden(database, url):
+    database.query("CREATE ROLE onlooker LOGIN IN ROLE pg_read_all_data")
+    with database.connect() as forgotten, Database(changed_url(url, user="onlooker")) as theirs:
+        forgotten.query("BEGIN; SELECT pg_current_xact_id()")
+        for _ in range(20):
+            database.query("SELECT pg_current_xact_id()")
+        old = findings(theirs, "transactions", transactions_since=10)
+        assert re.search(rf"Session {forgotten.session} .* open for \d+ transactions", repr(old))
+
+
+def test_a_prepared_transaction_and_then_a_standby_are_found():
+    with temporary_postgres() as server, Database(server.url) as database:
+
+        def restart():
+            server.stop()
+            server.start()
+
+        with database.connect() as connection:
+            connection.query_alone("ALTER SYSTEM SET max_prepared_transactions = 1")
+        restart()
+        database.query("BEGIN; CREATE TABLE t (); PREPARE TRANSACTION 'half done'")
+        assert "ROLLBACK PREPARED 'half done'" in repr(
+            findings(database, "transactions", transaction=timedelta(0))
+        )
+
+        (server.data_dir / "standby.signal").touch()
+        restart()
+        assert [found.fix for found in examine(database).findings] == ["Point DATABASE_URL at the primary."]
 
 
 def test_dead_rows_then_empty_space_and_a_disabled_autovacuum_are_found(database):

@@ -1,15 +1,17 @@
 """Looking for what stops or slows jobs. Nothing is changed, and every finding comes with its fix."""
 
+import re
 from dataclasses import dataclass
 
 from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, SchemaError
 from mainline_jobs.insight.doctor import fleet, server
 from mainline_jobs.insight.doctor.finding import Finding
 from mainline_jobs.insight.doctor.server import Limits
-from mainline_jobs.insight.queues import QueueFacts, gather
+from mainline_jobs.insight.queues import gather
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import doctor
+from mainline_jobs.store.reading.fleet import Group
 
 __all__ = ["CHECKS", "Finding", "Limits", "Report", "examine"]
 
@@ -24,6 +26,8 @@ CHECKS = {
     "transactions": "No old transaction holds back vacuum",
     "bloat": "The tables are not bloated",
 }
+
+_Serving = tuple[Group, doctor.Standing]
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ def examine(database: Database, registry: Registry | None = None, limits: Limits
     except (DatabaseError, DatabaseUnavailable) as error:
         problem = str(error)[0].upper() + str(error)[1:]
         fix = "Check that PostgreSQL is running, and that DATABASE_URL is right and its role has access."
+        if re.search(r"too many (clients|connections)|connection slots", problem):
+            fix = "Close idle sessions, or raise the limit on connections."
         found["database"] = [Finding("database", "error", problem, fix)]
     findings = [finding for check in CHECKS for finding in found.get(check, ())]
     checks = {check: _verdict(found.get(check)) for check in CHECKS}
@@ -52,37 +58,47 @@ def examine(database: Database, registry: Registry | None = None, limits: Limits
 def _examine(
     database: Database, registry: Registry | None, limits: Limits, found: dict[str, list[Finding]]
 ) -> None:
-    queues: list[QueueFacts] = []
-    standings: dict[str, doctor.Standing] = {}
-    declared: set[str] = set()
+    groups: list[_Serving] = []
+    unserved: set[str] = set()
     found["schema"] = list(server.schema_version(database))
-    try:
-        if not found["schema"]:
-            queues, standings = list(gather(database, None).values()), doctor.groups(database)
-    except SchemaError as error:
-        fix = "Restore it from a backup. `migrate` does not rebuild a version that it has applied."
-        problem = f"Part of the schema has been removed or changed: {str(error).partition('. Run')[0]}."
-        found["schema"] = [Finding("schema", "error", problem, fix)]
-    groups = [(group, standings[group.id]) for q in queues for group in q.serving if group.id in standings]
-
     if not found["schema"]:
-        published = {queue.name for queue in queues if queue.settings.budget}
-        declared = set(registry.queues) if registry else published
-        routes_of = [(f"worker {group.host}:{group.pid}", standing.routes) for group, standing in groups]
-        if registry:
-            routes_of.append(("the app", {kind: route.queue for kind, route in registry.routes.items()}))
-        found["workers"] = list(fleet.workers(queues, declared))
-        found["stranded"] = list(fleet.stranded(queues, declared) if declared else ())
-        found["routing"] = list(fleet.routing(routes_of))
+        try:
+            groups, unserved = _examine_fleet(database, registry, found)
+        except SchemaError as error:
+            fix = "Restore it from a backup. `migrate` does not rebuild a version that it has applied."
+            problem = f"Part of the schema has been removed or changed: {str(error).partition('. Run')[0]}."
+            found["schema"] = [Finding("schema", "error", problem, fix)]
 
-    served = {group.queue for group, _ in groups}
-    pooled = dict.fromkeys(sorted(served), False) | {
-        g.queue: True for g, standing in groups if standing.pooled
+    pooled = {
+        group.queue: standing.pooled for group, standing in sorted(groups, key=lambda one: one[1].pooled)
     }
-    found["connections"] = list(server.connections(database, len(groups), len(declared - served), limits))
+    found["connections"] = list(server.connections(database, len(groups), len(unserved), limits))
     found["listen"] = list(server.notifications(database, pooled, limits))
     found["transactions"] = list(server.transactions(database, limits))
     found["bloat"] = list(server.bloat(database, limits))
+
+
+def _examine_fleet(
+    database: Database, registry: Registry | None, found: dict[str, list[Finding]]
+) -> tuple[list[_Serving], set[str]]:
+    """Returns the groups that are serving, and the declared queues that have none."""
+    queues = gather(database, None, count=False).values()
+    standings, waiting = doctor.groups(database), doctor.waiting(database)
+    groups = [(group, standings[group.id]) for q in queues for group in q.serving if group.id in standings]
+    known = {q.name: {kind for group in q.serving for kind in group.kinds} for q in queues if q.serving}
+    declared = {queue.name for queue in queues if queue.settings.budget}
+    routes = {kind: route.queue for queue in queues for kind, route in queue.routes.items()}
+    routes_of = [(f"worker {group.host}:{group.pid}", standing.routes) for group, standing in groups]
+    if registry:
+        declared = set(registry.queues)
+        routes_of.append(("the app", {kind: route.queue for kind, route in registry.routes.items()}))
+        routes = dict(routes_of[-1][1])
+
+    unserved = declared - known.keys()
+    found["workers"] = list(fleet.workers(unserved, declared, waiting))
+    found["stranded"] = list(fleet.stranded(waiting, declared, routes, known) if declared else ())
+    found["routing"] = list(fleet.routing(routes_of))
+    return groups, unserved
 
 
 def _verdict(findings: list[Finding] | None) -> str:

@@ -1,53 +1,57 @@
 """Checks of the workers against the queues, the waiting jobs and each other. None touches the database."""
 
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import groupby
+from operator import attrgetter
 
 from mainline_jobs.insight.doctor.finding import Finding
-from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.text import counted, listed
+from mainline_jobs.store.reading.doctor import Waiting
 
-_FINISHED = ("dead", "cancelled")
 
-
-def workers(queues: Iterable[QueueFacts], declared: Collection[str]) -> Iterator[Finding]:
-    found = {queue.name: queue for queue in queues}
+def workers(
+    unserved: Iterable[str], declared: Collection[str], waiting: Collection[Waiting]
+) -> Iterator[Finding]:
     if not declared:
         fix = "Start one with `mainline-jobs worker --app MODULE`."
         yield Finding("workers", "error", "No worker has declared a queue in this database yet.", fix)
-    for name in sorted(declared):
-        queue = found.get(name)
-        if queue is None or not queue.serving:
-            waiting = sum(_waiting(queue).values()) if queue else 0
-            problem = f"Queue {name} has no live worker, and {counted(waiting, 'job')} waiting."
-            yield Finding("workers", "error", problem, f"Start one with `mainline-jobs worker {name}`.")
+    for name in sorted(unserved):
+        jobs = sum(pile.jobs for pile in waiting if pile.queue == name)
+        problem = f"Queue {name} has no live worker, and {counted(jobs, 'job')} waiting."
+        yield Finding("workers", "error", problem, f"Start one with `mainline-jobs worker {name}`.")
 
 
-def stranded(queues: Iterable[QueueFacts], declared: Collection[str]) -> Iterator[Finding]:
-    for queue in queues:
-        for kind, jobs in sorted(_waiting(queue).items()):
-            # A queue that is only without a worker is another check's, and a worker may yet bring the route.
-            route = queue.route(kind).queue
-            removed = queue.name not in declared
-            if queue.knows(kind) or (route and not removed and not queue.serving):
-                continue
-            chosen = f"--queue {shlex.quote(queue.name)} --kind {shlex.quote(kind)}"
-            states = sorted({pile.state for pile in queue.piles if pile.kind == kind})
+def stranded(
+    waiting: Iterable[Waiting],
+    declared: Collection[str],
+    routes: Mapping[str, str | None],
+    known: Mapping[str, Collection[str]],
+) -> Iterator[Finding]:
+    """`waiting` is sorted. `known` gives, for each queue that has workers, the kinds that they can run."""
+    for (queue, kind), group in groupby(waiting, key=attrgetter("queue", "kind")):
+        piles, route = list(group), routes.get(kind)
+        if kind in known.get(queue, ()):
+            continue
+        if queue not in declared:
+            cause, missing = "which is not declared", "the queue and the actor"
+        elif queue in known:
+            cause, missing = "whose workers do not know that kind", "the actor"
+        elif route is None:
+            cause, missing = "and that kind has no route", "the actor"
+        else:
+            continue  # Its queue only lacks a worker, which is another check's finding.
+
+        chosen = f"--queue {shlex.quote(queue)} --kind {shlex.quote(kind)}"
+        if route and route != queue:
+            fix = f"Send them to the kind's queue with `mainline-jobs move {chosen} --to {route}`."
+        else:
+            states = sorted({pile.state for pile in piles})
             discard = " and ".join(f"`mainline-jobs discard {chosen} --state {state}`" for state in states)
-            if removed:
-                cause = "which is not declared"
-            else:
-                cause = (
-                    "whose workers do not know that kind" if queue.serving else "and that kind has no route"
-                )
-            if route and route != queue.name:
-                fix = f"Send them to the kind's queue with `mainline-jobs move {chosen} --to {route}`."
-            else:
-                what = "the queue and the actor" if removed else "the actor"
-                fix = f"Deploy a worker that has {what}, or delete them with {discard}."
-            problem = f"{counted(jobs, 'job')} of {kind} cannot start in queue {queue.name}, {cause}."
-            yield Finding("stranded", "error", problem, fix)
+            fix = f"Deploy a worker that has {missing}, or delete them with {discard}."
+        jobs = counted(sum(pile.jobs for pile in piles), "job")
+        yield Finding("stranded", "error", f"{jobs} of {kind} cannot start in queue {queue}, {cause}.", fix)
 
 
 def routing(routes_of: Collection[tuple[str, Mapping[str, str]]]) -> Iterator[Finding]:
@@ -66,11 +70,3 @@ def routing(routes_of: Collection[tuple[str, Mapping[str, str]]]) -> Iterator[Fi
             )
             fix = "During a deploy this passes. Otherwise restart the workers that run the old code."
             yield Finding("routing", "warning", f"The routing of {listed(kinds)} differs: {views}.", fix)
-
-
-def _waiting(queue: QueueFacts) -> Counter[str]:
-    kinds: Counter[str] = Counter()
-    for pile in queue.piles:
-        if pile.state not in _FINISHED:
-            kinds[pile.kind] += pile.jobs
-    return kinds

@@ -1,8 +1,9 @@
 """What to change: the smallest budget that meets a target, and the kinds that should not share a queue."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 from math import ceil
 
 from mainline_jobs.insight.plan.replay import Attempt, Replay, Rules
@@ -10,6 +11,8 @@ from mainline_jobs.insight.text import duration, listed
 from mainline_jobs.routing import Queue
 
 _SLICE = 5000
+# A long history is slow to replay, so its search stops when it is close: within 5% at a million attempts.
+_SLACK = 0.05 / 1_000_000
 _SLOW = 10  # Times as long as a neighbour.
 _NOTICEABLE = 0.25  # Seconds of waiting, in a queue that declares no max_wait.
 
@@ -67,26 +70,39 @@ def smallest_budget(
     # one replay of the whole then usually confirms.
     unlinked = [attempt for attempt in attempts if attempt.after is None]
     slices = [unlinked[first : first + _SLICE] for first in range(0, len(unlinked), _SLICE)]
+
+    def longest(part: list[Attempt], budget: int) -> float:
+        trial = replace(rules, threads={queue.name: threads(queue, budget, workers)})
+        return Replay(trial, ends).run(part).longest / target
+
     budget: int | None = 1
     for part in [*slices, attempts]:
-
-        def meets(budget: int, part: list[Attempt] = part) -> bool:
-            trial = replace(rules, threads={queue.name: threads(queue, budget, workers)})
-            return Replay(trial, ends).run(part, give_up_at=target).longest <= target
-
-        budget = budget and _least(meets, budget, most)
+        budget = budget and _least(partial(longest, part), budget, most, _SLACK * len(part))
     return budget
 
 
-def _least(meets: Callable[[int], bool], low: int, most: int) -> int | None:
-    if meets(low):
-        return low
-    if not meets(most):
-        return None
-    step = 1
-    while low + step < most and not meets(low + step):
-        low, step = low + step, step * 2
-    return low + 1 + bisect_left(range(low + 1, min(low + step, most)), True, key=meets)
+def _least(longest: Callable[[int], float], budget: int, most: int, slack: float) -> int | None:
+    """The least from `budget` up whose longest wait, as a share of the target, is at most 1."""
+    fails, meets = budget - 1, None
+    for tries in count():
+        if (wait := longest(budget)) <= 1:
+            meets = budget
+        else:
+            fails = budget
+        step = max(int((meets or budget) * slack), 1)
+        # After a burst, the longest wait falls in proportion as the budget rises.
+        guess = ceil(budget * wait)
+        if meets is None:
+            if fails >= most or (tries == 2 and longest(most) > 1):
+                break
+            budget = min(max(guess, fails + step * 2**tries), most)
+        elif meets - fails <= step:
+            break
+        else:
+            # Other loads mislead the guess, so halve the range now and then.
+            guess = guess if fails <= guess <= meets and tries % 4 != 3 else (fails + meets) // 2
+            budget = max(min(guess, meets - step), min(fails + step, meets - 1))
+    return meets
 
 
 def slow_neighbours(queue: Queue, kinds: Sequence[KindPlan]) -> list[SlowNeighbour]:

@@ -17,6 +17,7 @@ _SAMPLE = 20_000
 _STRETCH = 64
 # Longer than a poll, so a job that took this long to reach a free thread was paused, or had no worker.
 _SLOWEST_PICKUP = 1.0
+_BATCH = 0.001  # Jobs that were ready this close together were sent together.
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,11 @@ def _measure_overheads(attempts: list[Attempt], rate_limited: Container[str]) ->
             elif attempt.started - attempt.ready < _SLOWEST_PICKUP:
                 pickups[attempt] = attempt.started - attempt.ready
 
-    # A batch counts once, since its jobs' waits all include the one transaction that sent it.
-    typical = list({attempt.ready: pickup for attempt, pickup in pickups.items()}.values()) or [0.0]
+    # A batch's waits include the transaction that sent it, which says nothing about other jobs.
+    neighbours = pairwise(sorted(pickups, key=attrgetter("ready")))
+    batched = {one for pair in neighbours if pair[1].ready - pair[0].ready < _BATCH for one in pair}
+    alone = [pickup for attempt, pickup in pickups.items() if attempt not in batched]
+    typical = alone or [min(pickups.values(), default=0.0)]
     Random(0).shuffle(typical)
     for attempt, drawn in zip(attempts, cycle(typical)):
         attempt.pickup = drawn

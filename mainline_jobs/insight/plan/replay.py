@@ -85,8 +85,8 @@ class Replay:
         self._unmet: dict[Attempt, int] = {}
         self._numbers = count()
 
-    def run(self, attempts: list[Attempt], give_up_at: float = inf) -> "Replay":
-        """Replay attempts that are in order of `ready`, until a job waits longer than `give_up_at`."""
+    def run(self, attempts: list[Attempt]) -> "Replay":
+        """Replay attempts that are in order of `ready`."""
         self._link(attempts)
         events = self._events
         for attempt in attempts:
@@ -94,9 +94,7 @@ class Replay:
                 while events and events[0][0] <= attempt.ready:
                     self._step()
                 self._arrive(attempt, attempt.ready)
-                if self.longest > give_up_at:
-                    return self
-        while events and self.longest <= give_up_at:
+        while events:
             self._step()
         return self
 

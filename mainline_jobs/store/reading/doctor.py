@@ -5,11 +5,19 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading.rows import read
 
 
 class Standing(NamedTuple):
     routes: dict[str, str]
     pooled: bool
+
+
+class Waiting(NamedTuple):
+    queue: str
+    kind: str
+    state: str
+    jobs: int
 
 
 class Slots(NamedTuple):
@@ -58,6 +66,17 @@ def groups(database: Database) -> dict[str, Standing]:
     """By id."""
     rows = database.query("SELECT id, routes, sessions IS NULL FROM dramatiq.worker")
     return {group: Standing(*standing) for group, *standing in rows}
+
+
+def waiting(database: Database) -> list[Waiting]:
+    sql = """
+        SELECT queue_name, kind, 'ready', count(*) FROM dramatiq.queue
+        WHERE state = 'queued' AND hold IS NULL GROUP BY queue_name, kind
+        UNION ALL
+        SELECT queue, kind, state, count(*) FROM dramatiq.job
+        WHERE hold IS NOT NULL GROUP BY queue, kind, state
+    """
+    return sorted(read(database, Waiting, sql))
 
 
 def slots(database: Database) -> list[Slots]:

@@ -116,6 +116,13 @@ def test_a_pause_is_not_taken_for_overhead():
     assert plan([steady("a"), paused]).queues[0].predicted_wait.max == pytest.approx(PICKUP, abs=1e-4)
 
 
+def test_the_time_that_a_batch_took_to_send_is_not_charged_to_other_jobs():
+    batch = ran("scan", [(10 + n / 1e5, 10.3, 20) for n in range(30)])
+    starved = ran("cron", [(0, PICKUP, 0.1), *((11 + n / 4, 20 + HANDOVER, 20.1) for n in range(30))])
+    cron = plan([batch, starved], budgets={"new": 1}, routes={"cron": "new"}).queues[0]
+    assert cron.predicted_wait.max == pytest.approx(PICKUP, abs=1e-4)
+
+
 def test_history_follows_a_changed_route_but_jobs_sent_to_a_queue_stay_there():
     routes = {"a": "shared", "b": "other"}
     rerouted = plan([steady("a", queue="other"), steady("a", 40)], routed=routes)

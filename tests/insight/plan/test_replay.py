@@ -92,6 +92,20 @@ def test_the_search_finds_what_trying_every_budget_finds(attempts, target, worke
     assert advice.smallest_budget(queue, workers, attempts, rules, {}) == expected
 
 
+@settings(deadline=None, database=None)
+@given(st.integers(1, 5000), st.floats(1.0001, 1000), st.floats(0, 1), st.sampled_from([0, 0.05]))
+def test_the_search_ends_close_to_the_least_however_misleading_the_waits(least, over, under, slack):
+    tried = []
+
+    def longest(budget):
+        tried.append(budget)
+        return over if budget < least else under
+
+    found = advice._least(longest, 1, 10_000, slack)
+    assert found * (1 - slack) <= least <= found
+    assert len(tried) < 80
+
+
 def test_the_search_sees_a_backlog_that_builds_over_many_slices():
     attempts = [job("a", ready=n, lasts=1.01) for n in range(12_000)]
     queue = Queue("work", 1, max_wait=timedelta(seconds=100))
