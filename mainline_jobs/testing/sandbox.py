@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import dramatiq
+import dramatiq.broker
 
 from mainline_jobs.broker import Broker, encoding
 from mainline_jobs.broker.kinds import Kind
@@ -161,7 +162,12 @@ def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
             )
         return caller
 
-    with store.redirected(broker.database, url), mock.patch.object(sender, "_callers_connection", checked):
+    with (
+        store.redirected(broker.database, url),
+        mock.patch.object(sender, "_callers_connection", checked),
+        # Pipelines and groups send on the global broker, which might be a real one.
+        mock.patch.object(dramatiq.broker, "global_broker", broker),
+    ):
         mark = store.take(broker.database)
         yield Sandbox(broker, url)
 

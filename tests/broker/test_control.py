@@ -175,6 +175,14 @@ def test_retry_by_filter_leaves_next_weeks_jobs_for_next_week(broker, database, 
     assert state_of(database, jobs["scheduled"]) == "ready"
 
 
+def test_a_job_that_died_in_a_queue_which_is_gone_is_retried_on_its_route(broker, database, jobs):
+    database.retrying(broker.publish)
+    database.query("UPDATE dramatiq.queue SET queue_name = 'gone' WHERE state = 'rejected'")
+    assert broker.control.retry(queue="gone", state="dead") == 1
+    row = job_row(database, jobs["dead"])
+    assert (row["queue"], row["state"]) == ("work", "ready")
+
+
 def test_each_state_chooses_its_own_jobs_and_discard_takes_their_record(broker, database, jobs):
     for state, message in jobs.items():
         assert broker.control.discard(state=state, queue="other") == 0

@@ -125,6 +125,13 @@ def test_the_package_imports_without_pytest():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_a_sandboxs_broker_is_the_global_one_while_it_is_open(broker, mainline_database_url):
+    other = Broker(registry=Registry())
+    with open_sandbox(other, mainline_database_url):
+        assert dramatiq.get_broker() is other
+    assert dramatiq.get_broker() is broker
+
+
 def test_a_database_that_is_in_use_is_refused_and_left_alone(broker, url, database, mail):
     with Database(url) as real:
         Broker(url, registry=broker.registry).enqueue(mail.message(1))

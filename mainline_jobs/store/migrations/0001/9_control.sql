@@ -25,39 +25,43 @@ $$;
 CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    job record;
-    held dramatiq.hold;
-    changed integer := 0;
+    chosen uuid[];
+    blocked uuid[];
+    served text[] := ARRAY(SELECT name FROM dramatiq.declared_queue);
+    queues text[];
 BEGIN
-    FOR job IN
-        SELECT message_id, queue_name, concurrency_key FROM dramatiq.queue
+    chosen := ARRAY(
+        SELECT message_id FROM dramatiq.queue
         WHERE message_id = ANY (ids) AND (state::text = 'rejected' OR hold::text = 'time')
         FOR NO KEY UPDATE
-    LOOP
-        UPDATE dramatiq.dependency SET status = 'check' WHERE child = job.message_id AND status <> 'met';
-        held := CASE
-            WHEN FOUND THEN 'parents'
-            -- A stock job that died in a queue which nobody serves.
-            WHEN job.concurrency_key IS NULL AND EXISTS (SELECT FROM dramatiq.declared_queue)
-                AND NOT EXISTS (SELECT FROM dramatiq.declared_queue WHERE name = job.queue_name) THEN 'route'
-            ELSE dramatiq.hold_for(now(), job.concurrency_key)
-        END;
+    );
+    WITH unmet AS (
+        UPDATE dramatiq.dependency SET status = 'check' WHERE child = ANY (chosen) AND status <> 'met' RETURNING child
+    )
+    SELECT array_agg(DISTINCT child) INTO blocked FROM unmet;
+    WITH updated AS (
         UPDATE dramatiq.queue
         SET attempt = attempt + (state = 'rejected' AND NOT cancelled)::integer,
             state = 'queued',
-            hold = held,
+            hold = CASE
+                WHEN message_id = ANY (blocked) THEN 'parents'
+                -- A stock job that died in a queue which nobody serves.
+                WHEN concurrency_key IS NULL AND served <> '{}' AND queue_name <> ALL (served) THEN 'route'
+                ELSE dramatiq.hold_for(now(), concurrency_key)
+            END,
             cancelled = false,
             crashes = 0,
             scheduled_at = coalesce(scheduled_at, run_at),
             run_at = clock_timestamp(),
             mtime = clock_timestamp(),
             result = NULL
-        WHERE message_id = job.message_id;
-        PERFORM dramatiq.wake(job.queue_name) WHERE held IS DISTINCT FROM 'route';
-        changed := changed + 1;
-    END LOOP;
-    PERFORM dramatiq.route_strays(changed);
-    RETURN changed;
+        WHERE message_id = ANY (chosen)
+        RETURNING queue_name, hold
+    )
+    SELECT array_agg(DISTINCT queue_name) INTO queues FROM updated WHERE hold IS DISTINCT FROM 'route';
+    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+    PERFORM dramatiq.route_strays(cardinality(chosen));
+    RETURN cardinality(chosen);
 END
 $$;
 
