@@ -49,6 +49,17 @@ CREATE TYPE dramatiq.outcome AS (
     barrier_followers json
 );
 
+-- A follower's unique key may be in a caller's open transaction, which could yet roll back. Waiting for it
+-- would stop the whole group, so the follower goes without its key: one job too many, and none lost.
+CREATE FUNCTION dramatiq.send_without_waiting(jobs json) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
+BEGIN
+    PERFORM dramatiq.send(jobs, 0);
+EXCEPTION WHEN lock_not_available THEN
+    PERFORM dramatiq.send(json_agg(job::jsonb - 'unique_key'), 0) FROM json_array_elements(jobs) AS job;
+END
+$$;
+
 -- Any outcome, with its record, its result and the jobs that follow from it. Returns whether it counted.
 CREATE FUNCTION dramatiq.settle(outcome dramatiq.outcome) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -60,6 +71,8 @@ DECLARE
     started timestamptz := moment - make_interval(secs => outcome.started_ago);
     due timestamptz := ended + make_interval(secs => coalesce(outcome.delay, 0));
     unfinished integer;
+    followers json[] := ARRAY[outcome.followers];
+    jobs json;
 BEGIN
     SELECT queue_name, kind, worker, attempt, crashes, cancelled, ahead, started_at,
         greatest(run_at, sent_at) AS ready_at
@@ -136,17 +149,21 @@ BEGIN
         );
     END IF;
 
-    IF outcome.followers IS NOT NULL THEN
-        PERFORM dramatiq.send(outcome.followers, 0);
-    END IF;
     IF ending = 'done' AND outcome.barrier IS NOT NULL THEN
         UPDATE dramatiq.barrier SET remaining = remaining - 1 WHERE key = outcome.barrier
         RETURNING remaining INTO unfinished;
         IF unfinished = 0 THEN
             DELETE FROM dramatiq.barrier WHERE key = outcome.barrier;
-            PERFORM dramatiq.send(outcome.barrier_followers, 0);
+            followers := followers || outcome.barrier_followers;
         END IF;
     END IF;
+    FOREACH jobs IN ARRAY followers LOOP
+        IF EXISTS (SELECT FROM json_array_elements(jobs) AS one WHERE one ->> 'unique_key' IS NOT NULL) THEN
+            PERFORM dramatiq.send_without_waiting(jobs);
+        ELSIF jobs IS NOT NULL THEN
+            PERFORM dramatiq.send(jobs, 0);
+        END IF;
+    END LOOP;
     RETURN true;
 END
 $$;
