@@ -7,7 +7,7 @@ import socket
 import sys
 
 import click
-import waitress
+from waitress.server import create_server
 
 from mainline_jobs.cli.app import app_name, app_option, load_broker
 from mainline_jobs.errors import ConfigurationError
@@ -42,6 +42,7 @@ def web(host: str, port: int) -> None:
         )
     broker = load_broker() if app_name() else None
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns of any request that has to wait.
     with broker.database if broker else Database() as database:
         database.retrying(schema.check)
     app = build(database, password, None, broker.metric_prefix if broker else "river")
@@ -54,7 +55,7 @@ def web(host: str, port: int) -> None:
             f"cannot listen on {host} port {port}: {error.strerror}. Choose another with --host or --port."
         ) from None
     # The guard has to see a proxy's headers in order to refuse them.
-    server = waitress.create_server(
+    server = create_server(
         app, sockets=[listener], threads=8, clear_untrusted_proxy_headers=False, max_request_body_size=100_000
     )
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))

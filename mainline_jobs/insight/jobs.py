@@ -111,7 +111,7 @@ def show_job(database: Database, id: str, *, whole: bool = False) -> JobDetail:
     """A long message or result is cut, unless the `whole` is asked for."""
     job = find_job(database, id)
     stored = jobs.contents(database, job.id, 2 * MAX_BYTES if whole else _SHOWN)
-    message, result = (part and contents.parse(part) for part in stored)
+    message, result = (contents.parse(part) if part else None for part in stored)
     parts = contents.call(message) if message else None
     if parts is None and (message is None or message.problem is None):
         message = Contents(

@@ -193,9 +193,8 @@ def _blocked(facts: JobFacts) -> Why:
         for parent in stalled[:3] or facts.parents[:1]
     ]
     count = max(facts.unmet_parents, len(ids))
-    text = (
-        f"waiting for {counted(count, 'parent')}{', of which' if count > len(named) else ':'} {listed(named)}"
-    )
+    link = ":" if count == len(named) else ", of which" if stalled else "; for example,"
+    text = f"waiting for {counted(count, 'parent')}{link} {listed(named)}"
     fix = None
     if failed := [parent.id for parent in stalled if parent.state != "unsent"]:
         fix = f"Run `mainline-jobs retry {' '.join(failed[:3])}`, or cancel this job."

@@ -33,7 +33,8 @@ def guard(app: Flask, password: str | None, authorize: Authorize | None) -> None
 
     @app.before_request
     def admit() -> Response | None:
-        if password and not _same(password, request.authorization and request.authorization.password):
+        login = request.authorization
+        if password and not _same(password, login.password if login else None):
             challenge = {"WWW-Authenticate": 'Basic realm="Mainline Jobs", charset="UTF-8"'}
             return Response("The dashboard needs its password.\n", 401, challenge, "text/plain")
         if authorize and authorize(request) is not True:

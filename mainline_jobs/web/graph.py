@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from mainline_jobs.insight.workflow import Node, Workflow
 
-_WIDTH, _HEIGHT = 196, 48
-_ACROSS, _DOWN = _WIDTH + 52, _HEIGHT + 12
+_WIDTH, _HEIGHT = 188, 48
+_ACROSS, _DOWN = _WIDTH + 48, _HEIGHT + 12
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,8 @@ def test_a_missed_max_wait_is_blamed_on_the_holders_during_and_after(routed, sta
     cron = routed(actor_name="cron")(lambda: None)
     start_worker()
     wait_for_state(database, scan.send(), "running")
+    # On a slow machine, its own wait for the worker to boot could be the longest.
+    database.query("UPDATE dramatiq.queue SET run_at = started_at")
     starved = cron.send()
 
     missed = wait_until(lambda: (miss := queue_status(run)["missed"]) and miss["ongoing"] and miss)

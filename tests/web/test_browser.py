@@ -175,6 +175,8 @@ def test_starvation_is_named_on_the_overview_and_the_timeline(routed, start_work
     cron = routed(actor_name="cron")(lambda: None)
     start_worker()
     wait_for_state(database, scan.send(), "running")
+    # On a slow machine, its own wait for the worker to boot could be the longest.
+    database.query("UPDATE dramatiq.queue SET run_at = started_at")
     starved = cron.send()
     page.goto("/")
     expect(page.locator(".alert.now")).to_contain_text(re.compile("cron has waited .* held by scan"))

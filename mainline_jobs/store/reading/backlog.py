@@ -1,4 +1,4 @@
-"""The jobs that are not done, counted. Where there may be millions, the count comes from an index alone."""
+"""The jobs that are not done, counted."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -57,8 +57,17 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
 
         UNION ALL
         SELECT queue, state, count(*), kind, hold::text, date_part('epoch', now() - min(ready_at))
-        FROM dramatiq.job WHERE hold IS NOT NULL AND (%(queue)s IS NULL OR queue = %(queue)s)
+        FROM dramatiq.job
+        WHERE (hold IN ('parents', 'key', 'route') OR hold = 'time' AND run_at <= now())
+            AND (%(queue)s IS NULL OR queue = %(queue)s)
         GROUP BY queue, state, kind, hold
+
+        -- Apart from those above, since there may be very many, and fewer keys halve the cost.
+        UNION ALL
+        SELECT queue_name, CASE WHEN attempt > 1 THEN 'retrying' ELSE 'scheduled' END, count(*), '', 'time',
+            date_part('epoch', now() - min(run_at))
+        FROM dramatiq.queue WHERE hold = 'time' AND run_at > now() AND {_IN_QUEUE}
+        GROUP BY queue_name, attempt > 1
 
         UNION ALL
         SELECT queue_name, CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END, count(*), '', NULL, 0
