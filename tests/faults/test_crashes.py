@@ -104,7 +104,7 @@ def test_a_job_that_holds_the_gil_or_the_hub_runs_once(app, mode):
     assert app.notes == ["hog"]
 
 
-def test_a_frozen_worker_is_rescued_late_and_its_outcome_is_dropped_when_it_thaws(app, mode):
+def test_a_frozen_worker_is_rescued_and_on_thawing_drops_its_outcomes_and_stops_its_jobs(app, mode):
     write(
         app,
         """
@@ -115,13 +115,23 @@ def test_a_frozen_worker_is_rescued_late_and_its_outcome_is_dropped_when_it_thaw
                 wait_for("open")
                 raise ValueError("too late")
             wait_for("finish")
+
+        @job()
+        def endless():
+            try:
+                note("endless")
+                wait_for("never")
+            except dramatiq.middleware.Shutdown:
+                note("interrupted in", os.getpid())
+                raise
         """,
         stale=0.3,
         silent=2,
     )
     job = send(app, "fails_if_frozen")
+    endless = send(app, "endless")
     frozen = start(app, *mode, FROZEN="yes")
-    wait_for_note(app, "start")
+    wait_until(lambda: len(app.notes) == 2)
     frozen.signal(signal.SIGSTOP)
     start(app)
     wait_for_note(app, "start", times=2)
@@ -129,7 +139,9 @@ def test_a_frozen_worker_is_rescued_late_and_its_outcome_is_dropped_when_it_thaw
     open_gate(app)
     frozen.signal(signal.SIGCONT)
     frozen.wait_for_log(f"Dropped the late outcome of job {job}")
-    assert job_row(app.database, job)["state"] == "running"
+    wait_for_note(app, f"interrupted in {frozen.pid}")
+    frozen.wait_for_log(f"Dropped the late outcome of job {endless}")
+    assert count_states(app.database) == {"running": 2}
     open_gate(app, "finish")
     wait_for_state(app.database, job, "done")
     assert endings(app.database, job) == [("crashed", "WorkerCrashed"), ("done", None)]
