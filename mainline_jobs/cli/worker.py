@@ -1,5 +1,6 @@
 """`worker`: run jobs."""
 
+import io
 import logging
 import os
 import sys
@@ -46,6 +47,8 @@ def worker(
         # gevent must patch before anything is imported, and much has been.
         patched = ["-m", "gevent.monkey", "--module", "mainline_jobs", *sys.argv[1:]]
         os.execv(sys.executable, [sys.executable, *patched])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # Or what jobs print would reach a log only at exit.
     broker = load_broker()
     # After the import, so that the app's own logging set-up wins.
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
