@@ -7,6 +7,7 @@ import time
 from typing import NamedTuple
 
 from tests.chaos.fleet import SLOTS
+from tests.chaos.history import LEEWAY
 from tests.chaos.settings import SILENT, STALE
 
 # The mix repeats, so that any 20 faults hold every sort. Each has the range of seconds that it lasts.
@@ -59,7 +60,7 @@ def plan(random, count):
         slot = random.choice([slot for slot in SLOTS if slot != frozen or frozen_for <= 0])
         faults.append(Fault(sort, slot, seconds, gap := random.uniform(0.3, 3.2)))
         if sort == "freeze" and seconds > STALE:
-            frozen, frozen_for = slot, seconds
+            frozen, frozen_for = slot, seconds + 0.5  # So that no crash races the thaw.
         frozen_for -= gap
     return faults
 
@@ -69,6 +70,7 @@ class Storm:
         self._faults = faults
         self._server, self._database, self._fleet, self._ledger = server, database, fleet, ledger
         self._thaws = {}
+        self._sessions_lost = 0.0
         self._step = (0.0, 0.0, 0.0)  # Planned seconds behind us, those of this fault, and when it began.
 
     def progress(self):
@@ -95,6 +97,8 @@ class Storm:
 
     def _note(self, fault, began, worker=None):
         self._ledger.write("fault", sort=fault.sort, worker=worker and worker.name, began=began)
+        if fault.sort in ("crash", "drop", "drop_all"):
+            self._sessions_lost = time.time()
 
     def _end(self, fault, number):
         worker = self._target(fault)
@@ -111,6 +115,9 @@ class Storm:
 
     def _freeze(self, fault):
         worker = self._target(fault)
+        if fault.seconds > STALE:
+            # Let it reconnect first, or the audit would have to excuse a rescue that came too soon.
+            time.sleep(max(self._sessions_lost + LEEWAY + 0.1 - time.time(), 0))
         began = time.time()
         worker.signal(signal.SIGSTOP)
 
