@@ -2,14 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-
-import dramatiq
 
 from mainline_jobs.broker.hooks import Hooks
+from mainline_jobs.broker.messages import Message
 from mainline_jobs.model import NewJob
 
-Message = dramatiq.Message[Any]
 Prepare = Callable[[Message, None], tuple[Message, NewJob]]
 
 # Small at first, so that the database starts early. Each is built while it takes the one before.

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from time import perf_counter
+from types import MethodType
 from typing import Any
 
 import dramatiq
@@ -24,13 +25,13 @@ from dramatiq.threading import is_gevent_active
 from dramatiq_pg import PostgresBroker
 
 from mainline_jobs import routing
-from mainline_jobs.broker.batches import Message
 from mainline_jobs.broker.claim import Claim
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.control import Control
 from mainline_jobs.broker.hooks import Hooks
 from mainline_jobs.broker.kinds import Kind
 from mainline_jobs.broker.membership import publish_registry
+from mainline_jobs.broker.messages import Message, new_message
 from mainline_jobs.broker.options import ACTOR_ONLY, ActorOptions
 from mainline_jobs.broker.results import GroupCompletion, ResultStore
 from mainline_jobs.broker.sender import Sender
@@ -109,6 +110,8 @@ class Broker(PostgresBroker):
 
     def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
         self.kinds[actor.actor_name] = Kind(actor)
+        if type(actor) is dramatiq.Actor:
+            vars(actor)["message"] = MethodType(new_message, actor)
         super().declare_actor(actor)
 
     def declare_queue(self, queue_name: str) -> None:

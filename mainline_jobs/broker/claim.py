@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import dramatiq
 
 from mainline_jobs.broker import encoding
+from mainline_jobs.broker.messages import assemble
 from mainline_jobs.model import MAX_ERROR_BYTES, Done, Ending, Failure, NewJob, Outcome
 from mainline_jobs.store.claims import Claimed
 from mainline_middleware import Job
@@ -53,18 +54,8 @@ class Claim(dramatiq.MessageProxy):
             options.pop("eta", None)
             if attempt > 1:
                 options["retries"] = attempt - 1
-        # Message's own constructor costs a fifth of an empty job.
-        message = object.__new__(dramatiq.Message)
-        vars(message).update(
-            queue_name=self.consumer.queue,
-            actor_name=kind,
-            args=tuple(args),
-            kwargs=kwargs,
-            options=options,
-            message_id=id,
-            message_timestamp=fields["message_timestamp"],
-        )
-        self._message = message
+        made = fields["message_timestamp"]
+        self._message = assemble(self.consumer.queue, kind, tuple(args), kwargs, options, id, made)
         self.job = Job(self, attempt, scheduled, ready + self.clock)
         if self._interrupt is not None:
             self._interrupt(self.job)

@@ -15,19 +15,22 @@ from dramatiq.results import Results
 
 from mainline_jobs.broker.claim import Claim, settling
 from mainline_jobs.broker.options import milliseconds
+from mainline_jobs.broker.results import GroupCompletion
 
 logger = logging.getLogger("mainline_jobs.broker")
 
 _DECIDING = (Callbacks, GroupCallbacks, Pipelines, Results, Retries)
+
+Hook = Callable[..., object]
 
 
 class Hooks:
     def __init__(self, broker: dramatiq.Broker) -> None:
         self._broker = broker
         self._middleware: list[dramatiq.Middleware] = []
-        self._by_name: dict[str, list[Callable[..., object]]] = {}
+        self._by_name: dict[object, list[Hook]] = {}
 
-    def named(self, name: str) -> list[Callable[..., object]]:
+    def named(self, name: str) -> list[Hook]:
         """The hooks of this name that do anything, in the order in which they run."""
         if self._broker.middleware != self._middleware:  # Apps edit that list in place.
             self._by_name, self._middleware = {}, list(self._broker.middleware)
@@ -54,14 +57,26 @@ class Hooks:
         claim.error = exception
         if isinstance(exception, dramatiq.Retry) and isinstance(exception.delay, timedelta):
             exception.delay = int(milliseconds("Retry's delay", max(exception.delay, timedelta(0))))
-        self._settle(claim, "after_process_message", {"result": result, "exception": exception})
+        hooks = self.named("after_process_message")
+        if exception is None and result is None and not claim.options:
+            hooks = self._after_plain_success(claim.actor_name, hooks)
+        self._settle(claim, hooks, {"result": result, "exception": exception})
+
+    def _after_plain_success(self, kind: str, hooks: list[Hook]) -> list[Hook]:
+        """Only the chain's hook, if the rest are Dramatiq's own and the actor gives them nothing to do."""
+        if (kept := self._by_name.get(key := ("plain", kind))) is None:
+            options = self._broker.actors[kind].options
+            others = [hook for hook in hooks if not _idle_without_options(hook)]
+            idle = len(others) == 1 and not (options.get("on_success") or options.get("store_results"))
+            kept = self._by_name[key] = others if idle else hooks
+        return kept
 
     def after_skip(self, claim: Claim) -> None:
-        self._settle(claim, "after_skip_message", {})
+        self._settle(claim, self.named("after_skip_message"), {})
 
-    def _settle(self, claim: Claim, name: str, kwargs: dict[str, Any]) -> None:
+    def _settle(self, claim: Claim, hooks: list[Hook], kwargs: dict[str, Any]) -> None:
         token = settling.set(claim)
-        for hook in self.named(name):
+        for hook in hooks:
             try:
                 hook(self._broker, claim, **kwargs)
             except BaseException as error:
@@ -76,3 +91,11 @@ class Hooks:
             elif claim.fault is not None:
                 claim.followers = ()
                 claim.fail()
+
+
+def _idle_without_options(hook: Hook) -> bool:
+    middleware = getattr(hook, "__self__", None)
+    # Exact types: a subclass may do more.
+    return type(middleware) in (*_DECIDING, GroupCompletion) and not getattr(
+        middleware, "store_results", False
+    )

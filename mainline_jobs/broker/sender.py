@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 import dramatiq
 
 from mainline_jobs.broker import encoding, options
-from mainline_jobs.broker.batches import Batches, Message
+from mainline_jobs.broker.batches import Batches
 from mainline_jobs.broker.claim import Claim, settling
 from mainline_jobs.broker.doubts import Doubts
+from mainline_jobs.broker.messages import Message
 from mainline_jobs.errors import DatabaseUnavailable, MessageError, OptionError, RoutingError
 from mainline_jobs.model import MAX_DEPTH, NewJob, Terms
 from mainline_jobs.routing import is_kind_name

@@ -54,7 +54,7 @@ def _matches(rows: Iterable[Row]) -> list[str]:
 def send_one(connection: Connection, job: NewJob, doubt: float, notify: bool) -> list[str]:
     if job.terms:
         return send(connection, [job], doubt)
-    connection.query("SELECT dramatiq.send_one(%s,%s,%s,%s,%s,%s,%s)", (*job[:5], doubt, notify), TIMEOUT)
+    connection.query("CALL dramatiq.send_one(%s,%s,%s,%s,%s,%s,%s)", (*job[:5], doubt, notify), TIMEOUT)
     return []
 
 

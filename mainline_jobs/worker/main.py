@@ -1,6 +1,7 @@
 """A worker as a whole process: its signals, and its exit or replacement."""
 
 import atexit
+import gc
 import logging
 import os
 import signal
@@ -38,6 +39,7 @@ def run(worker: Worker, *, grace: float, metrics_port: int | None, metrics_host:
         hub.watch(worker, on_stuck)
 
     worker.start(metrics_port, metrics_host)
+    gc.freeze()  # What the app has imported is here to stay, and collections need not walk it.
     replace = False
     while not signals and not replace:
         time.sleep(0.25)

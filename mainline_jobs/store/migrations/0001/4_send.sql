@@ -21,10 +21,10 @@ BEGIN
 END
 $$;
 
--- One job with no terms.
-CREATE FUNCTION dramatiq.send_one(
+-- One job with no terms. A procedure, because a call needs no plan and returns no row.
+CREATE PROCEDURE dramatiq.send_one(
     id uuid, queue text, kind text, priority integer, message json, doubt float8, notify boolean
-) RETURNS void
+)
 LANGUAGE plpgsql AS $$
 BEGIN
     LOOP

@@ -1,0 +1,42 @@
+"""Dramatiq's messages, made quickly: its own constructor and ids take a third of a bulk send's time."""
+
+import os
+import time
+from typing import Any
+
+import dramatiq
+
+Message = dramatiq.Message[Any]
+
+# A version 4 UUID's variant digit, from any hexadecimal one.
+_VARIANT = {digit: "89ab"[int(digit, 16) % 4] for digit in "0123456789abcdef"}
+
+
+def assemble(
+    queue: str,
+    kind: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: dict[str, Any],
+    id: str,
+    made: int,
+) -> Message:
+    message = object.__new__(dramatiq.Message)
+    fields = {
+        "queue_name": queue,
+        "actor_name": kind,
+        "args": args,
+        "kwargs": kwargs,
+        "options": options,
+        "message_id": id,
+        "message_timestamp": made,
+    }
+    object.__setattr__(message, "__dict__", fields)
+    return message
+
+
+def new_message(actor: dramatiq.Actor[Any, Any], /, *args: Any, **kwargs: Any) -> Message:
+    """What `Actor.message` returns."""
+    x = os.urandom(16).hex()
+    id = f"{x[:8]}-{x[8:12]}-4{x[13:16]}-{_VARIANT[x[16]]}{x[17:20]}-{x[20:]}"
+    return assemble(actor.queue_name, actor.actor_name, args, kwargs, {}, id, time.time_ns() // 1_000_000)
