@@ -14,7 +14,7 @@ from mainline_jobs.store import Database
 
 Figures = dict[str, float]
 
-DRAIN_SECONDS = 5.0
+DRAIN_SECONDS = 4.0
 SEND_SECONDS = 3.0
 SENDERS = 16
 WARM_UP, SAMPLES, GAP = 10, 300, 0.03

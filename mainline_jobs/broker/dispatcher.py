@@ -137,7 +137,7 @@ class Dispatcher:
 
         outbox = self._outbox
         self._sending += [outbox.popleft() for _ in range(len(outbox))]
-        batch = self._sending[:1] if self._singly else self._sending
+        batch = self._sending[: 1 if self._singly else self._lookahead.trip_size(len(self._sending))]
         request = self._request(batch, began)
         try:
             rows, report = claims.exchange(connection, request, self._timeout)

@@ -12,6 +12,8 @@ WORK = 0.012
 PATIENCE = 0.035
 # After a hand-back, so that a mix of short and long jobs is not claimed and returned over and over.
 REST = 0.5
+# About what one outcome and one claim add to a round trip.
+ROW = 25e-6
 
 
 class Lookahead:
@@ -24,6 +26,14 @@ class Lookahead:
     def room(self, waiting: int) -> int:
         """Half at a time, so that the database claims one half while the threads run the other."""
         return max(0, min(self.size // 2, self.size - waiting))
+
+    def trip_size(self, outcomes: int) -> int:
+        """How many outcomes to write at once. With nothing claimed ahead, their threads idle for the whole
+        trip, and jobs that start in one crowd end in one. So split a crowd, unless round trips are dear.
+        """
+        if self.size:
+            return outcomes
+        return int(max(24, outcomes / 3, min(self._round_trip / ROW, outcomes)))
 
     def measure(self, done: Sequence[Done], round_trip: float, now: float) -> None:
         # The least of late: a large batch makes its own round trip long.

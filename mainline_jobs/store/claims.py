@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 from mainline_jobs.model import Done, Outcome
@@ -24,8 +23,7 @@ class Lane(NamedTuple):
     rate: tuple[int, float] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     worker: str
     epoch: int
     queue: str
