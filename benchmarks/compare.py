@@ -123,7 +123,8 @@ class Comparison:
     def _connections(self, target: Target) -> int:
         with Database(self.servers.postgres.url) as database:
             [(count,)] = database.query(
-                "SELECT count(*) FROM pg_stat_activity WHERE datname = %s AND backend_type = 'client backend'",
+                "SELECT count(*) FROM pg_stat_activity "
+                "WHERE datname = %s AND backend_type = 'client backend'",
                 [target.namespace],
             )
         return count + self.servers.redis_cli("CLIENT", "LIST").count(f"name={target.namespace}")

@@ -23,9 +23,17 @@ class Bookmark:
         self._kinds = kinds
         self._positions: dict[str, Position] = {}
         self._due = dict.fromkeys(_SPANS, 0.0)
+        self._costs: dict[float, float] = {}
         self._span = 0.0
+        self._asked = False
+
+    def look_back(self) -> None:
+        """Old jobs may be ready again, after a rescue or an operator's change. Any thread may call this."""
+        self._asked = True
 
     def lanes(self, now: float) -> list[Lane]:
+        if self._asked:
+            self._asked, self._due[_SPANS[0]] = False, now
         self._span = next((span for span in _SPANS if self._due[span] <= now), 0.0)
         if self._span == _SPANS[0]:
             # Every kind, because any of them may have been pinned or moved to this queue.
@@ -37,9 +45,12 @@ class Bookmark:
     def advance(self, rows: Sequence[Claimed], report: Report, now: float) -> None:
         if report["scan_seconds"] is None:
             return
+        # The lesser of the last two, so that one stall of the database does not pass for a bloated index.
+        cost = min(report["scan_seconds"], self._costs.get(self._span, 0.0))
+        self._costs[self._span] = report["scan_seconds"]
         for span in _SPANS:
             if span <= self._span:
-                self._due[span] = now + report["scan_seconds"] / _SHARE
+                self._due[span] = now + cost / _SHARE
         if self._span == _SPANS[0]:
             self._positions = {
                 name: (kind.priority, report["now"] - 0.1)

@@ -107,8 +107,8 @@ class Consumer(dramatiq.Consumer):
         with self.broker.database.connect() as connection:
             workers.leave_running(connection, self.identity, outcomes)
 
-    def wake(self) -> None:
-        self._dispatcher.wake()
+    def wake(self, look_back: bool = False) -> None:
+        self._dispatcher.wake(look_back)
 
     @property
     def session(self) -> int | None:

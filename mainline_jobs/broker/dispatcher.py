@@ -64,8 +64,10 @@ class Dispatcher:
         name = f"{self._consumer.queue}-dispatcher"
         threading.Thread(target=self._run, args=[on_exit], name=name, daemon=True).start()
 
-    def wake(self) -> None:
-        """There may be new jobs."""
+    def wake(self, look_back: bool = False) -> None:
+        """There may be new jobs, or with `look_back` old ones."""
+        if look_back:
+            self._bookmark.look_back()
         self._gap = FIRST_LOOK
         self._ring()
 

@@ -27,7 +27,7 @@ class Group(Protocol):
     @property
     def stopping(self) -> bool: ...
     def stuck(self) -> Sized: ...
-    def wake(self) -> None: ...
+    def wake(self, look_back: bool = False) -> None: ...
     def obey(self, budget: int | None, cancelled: Iterable[str]) -> None: ...
 
 
@@ -74,7 +74,7 @@ class Keeper:
         while not self._stopped.is_set():
             duty = min(self._due, key=self._due.__getitem__)
             if channels := connection.notifications(self._due[duty] - time.monotonic()):
-                self._group.wake()
+                self._group.wake(look_back=CONTROL in channels)
                 if CONTROL in channels:
                     self._due[self._beat] = min(self._due[self._beat], time.monotonic())
             if self._due[duty] <= time.monotonic() and not self._stopped.is_set():

@@ -125,6 +125,7 @@ BEGIN
             );
         END IF;
         DELETE FROM dramatiq.worker WHERE id = w.id;
+        PERFORM pg_notify('dramatiq.control', '');
         RETURN NEXT;
     END LOOP;
 END

@@ -120,7 +120,7 @@ BEGIN
     )
     SELECT array_agg(message_id) INTO moved FROM updated;
     UPDATE dramatiq.dependency SET queue_name = to_queue WHERE child = ANY (moved);
-    PERFORM dramatiq.wake(to_queue);
+    PERFORM pg_notify('dramatiq.control', '');
     RETURN coalesce(cardinality(moved), 0);
 END
 $$;
