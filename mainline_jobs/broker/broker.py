@@ -75,7 +75,7 @@ class Broker(PostgresBroker):
         self.consumers: list[Consumer] = []
         self.metrics_address: str | None = None
         self._sender = Sender(self)
-        super().__init__(pool=self.database, results=False, middleware=[self.chain])
+        super().__init__(pool=self.database, results=False, middleware=[self.chain])  # type: ignore[no-untyped-call]
 
         self.actor_options = ActorOptions(self.actor_options | ACTOR_ONLY)
         self.backend: Any = ResultStore(self.database)
@@ -103,16 +103,16 @@ class Broker(PostgresBroker):
             if isinstance(old, one) and isinstance(middleware, one)
         ]
         if before or after:
-            super().add_middleware(middleware, before=before, after=after)
+            super().add_middleware(middleware, before=before, after=after)  # type: ignore[no-untyped-call]
         self.middleware[:] = [old for old in self.middleware if old not in replaced]
         if not (before or after):
-            super().add_middleware(middleware)
+            super().add_middleware(middleware)  # type: ignore[no-untyped-call]
 
     def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
         self.kinds[actor.actor_name] = Kind(actor)
         if type(actor) is dramatiq.Actor:
             vars(actor)["message"] = MethodType(new_message, actor)
-        super().declare_actor(actor)
+        super().declare_actor(actor)  # type: ignore[no-untyped-call]
 
     def declare_queue(self, queue_name: str) -> None:
         """With no delay queue beside it: delays wait in the database."""

@@ -73,7 +73,7 @@ class Claim(dramatiq.MessageProxy):
     def asdict(self) -> dict[str, Any]:
         """With the arguments as they were sent: the job may have changed them in place."""
         sent = encoding.decode(self.row[8])
-        return vars(self._fields) | {"args": tuple(sent["args"]), "kwargs": sent["kwargs"]}
+        return {**vars(self._fields), "args": tuple(sent["args"]), "kwargs": sent["kwargs"]}
 
     def interrupt(self, how: Callable[[Job], None]) -> None:
         """Apply `Job.cancel` or `Job.shut_down`, now or as soon as the message is decoded."""

@@ -55,7 +55,7 @@ class GroupCompletion(GroupCallbacks):
     """Counts a group down in the transaction of each job's outcome, so its callbacks are sent once."""
 
     def __init__(self, sender: "Sender") -> None:
-        super().__init__(_Barriers(sender))
+        super().__init__(_Barriers(sender))  # type: ignore[no-untyped-call]
         self._sender = sender
 
     def after_process_message(
