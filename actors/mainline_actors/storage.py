@@ -7,7 +7,10 @@ from importlib.resources import files
 from pathlib import Path
 
 import psycopg2
+from psycopg2.extensions import make_dsn
 from psycopg2.extras import NamedTupleCursor
+
+from mainline_jobs.store import address
 
 Cursor = NamedTupleCursor
 
@@ -15,10 +18,8 @@ Cursor = NamedTupleCursor
 @contextmanager
 def transaction(url: str | None = None) -> Iterator[Cursor]:
     """One transaction on a connection of its own, so that an idle worker holds none for the app."""
-    url = url or os.environ.get("DATABASE_URL")
-    if not url:
-        raise RuntimeError("DATABASE_URL is not set. Set it, or run under `mainline-jobs local --`.")
-    with closing(psycopg2.connect(url)) as connection, connection:
+    parameters = address.resolve(url)  # psycopg2's own error for a malformed URL would quote its password.
+    with closing(psycopg2.connect(make_dsn(None, **parameters))) as connection, connection:
         yield connection.cursor(cursor_factory=Cursor)
 
 

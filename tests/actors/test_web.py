@@ -47,3 +47,10 @@ def test_without_a_collector_messages_carry_no_trace_context(client, database):
         name for (name,) in database.query("SELECT json_object_keys(message -> 'options') FROM dramatiq.job")
     }
     assert options == {"after"}
+
+
+def test_a_malformed_database_url_keeps_its_password_out_of_the_log(client, monkeypatch, caplog):
+    monkeypatch.setenv("DATABASE_URL", "postgresql://app:open%zzsesame@/app")
+    assert client.get("/api/v1/products/app-2").status_code == 500
+    assert "percent-encode" in caplog.text
+    assert "sesame" not in caplog.text
