@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from shlex import quote
 
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.text import counted, duration, listed, moment
@@ -82,14 +83,15 @@ def explain_queue(queue: QueueFacts) -> Why:
 def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
     """What would keep a job from starting even if it were alone."""
     name = queue.name
+    typed = quote(name)  # A fix gets pasted into a shell, and a dramatiq-pg producer can choose any name.
     if queue.settings.paused:
-        return Why("paused", f"queue {name} is paused", f"Run `mainline-jobs resume {name}`.")
+        return Why("paused", f"queue {name} is paused", f"Run `mainline-jobs resume {typed}`.")
     if kind is not None and queue.route(kind).paused:
-        return Why("paused", f"kind {kind} is paused", f"Run `mainline-jobs resume --kind {kind}`.")
+        return Why("paused", f"kind {kind} is paused", f"Run `mainline-jobs resume --kind {quote(kind)}`.")
     if not queue.serving:
-        fix = f"Run `mainline-jobs worker {name}`."
+        fix = f"Run `mainline-jobs worker {typed}`."
         if queue.settings.budget is None and any(route.queue for route in queue.routes.values()):
-            fix = f"The queue is no longer declared. Run `mainline-jobs move --queue {name} --to QUEUE`."
+            fix = f"The queue is no longer declared. Run `mainline-jobs move --queue {typed} --to QUEUE`."
         return Why("no_worker", f"no worker is serving {name}", fix)
     # A silent worker whose threads are all taken is more likely busy than lost.
     if all(group.health == "silent" for group in queue.serving) and len(queue.on_threads) < queue.threads:
@@ -97,7 +99,7 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
         fix = "See whether it is frozen, cut off, or running a job that holds the GIL."
         return Why("no_worker", f"no worker of {name} has been heard from for {quiet}", fix)
     if kind is not None and not queue.knows(kind):
-        fix = f"Deploy the actor to them, or run `mainline-jobs cancel --kind {kind}`."
+        fix = f"Deploy the actor to them, or run `mainline-jobs cancel --queue {typed} --kind {quote(kind)}`."
         return Why("unknown_kind", f"no worker of {name} knows the kind {kind}", fix)
     return None
 

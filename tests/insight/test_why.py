@@ -73,3 +73,9 @@ def test_a_silent_worker_is_busy_if_its_threads_are_and_otherwise_missing():
 
 def test_a_worker_that_is_stopping_serves_nobody():
     assert why(group=replace(GROUP, stopping=True)).reason == "no_worker"
+
+
+def test_the_fix_for_an_unknown_kind_names_it_as_one_word_and_spares_other_queues():
+    job = replace(JOB, kind="scan; echo $HOME")
+    answer = explain_job(JobFacts(job, NOW, QueueFacts(Settings("scans", 10), [GROUP])))
+    assert "`mainline-jobs cancel --queue scans --kind 'scan; echo $HOME'`" in answer.fix
