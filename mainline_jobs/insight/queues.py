@@ -44,8 +44,11 @@ class QueueFacts:
 
     @cached_property
     def on_threads(self) -> list[Running]:
-        """The running jobs that hold one of those threads: not one claimed ahead, or left by a crash."""
-        free = Counter({group.id: group.budget for group in self.serving})
+        return self.held_in(self.serving)
+
+    def held_in(self, groups: Iterable[Group]) -> list[Running]:
+        """The running jobs that hold these groups' threads: not one claimed ahead, or left by a crash."""
+        free = Counter({group.id: group.budget for group in groups})
         holding = []
         for job in self.running:
             if free[job.worker] > 0:

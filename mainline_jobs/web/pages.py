@@ -1,6 +1,6 @@
 """The pages. Each reads through `insight`, and changes nothing."""
 
-from collections import defaultdict
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 from flask import Blueprint, abort, current_app, redirect, render_template, request, url_for
@@ -94,13 +94,14 @@ def failures() -> str:
 @blueprint.get("/workers")
 def workers() -> str:
     queues = gather(database(), None, count=False).values()
-    running: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    groups = [group for queue in queues for group in queue.groups]
+    running: dict[str, Counter[str]] = {group.id: Counter() for group in groups}
     for queue in queues:
-        for held in queue.on_threads:
-            running[held.worker][held.kind] = running[held.worker].get(held.kind, 0) + 1
+        for job in queue.held_in(group for group in queue.groups if group.health != "gone"):
+            running[job.worker][job.kind] += 1
     return render_template(
         "workers.html",
-        groups=[group for queue in queues for group in queue.groups],
+        groups=groups,
         running=running,
         unserved=[queue.name for queue in queues if not queue.serving],
         now=fleet.now(database()),
