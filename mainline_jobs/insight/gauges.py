@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import prometheus_client
 from prometheus_client.core import GaugeMetricFamily
@@ -45,16 +46,12 @@ class Gauges(Collector):
         yield from (GaugeMetricFamily(*up, value=1), workers, running)
 
 
-_registered: list[Gauges] = []
-
-
-def register(database: Database, prefix: str = "river") -> None:
-    """Add the gauges to prometheus-client's shared registry, in place of any that an earlier call added."""
-    unregister()
-    _registered.append(Gauges(database, prefix))
-    prometheus_client.REGISTRY.register(_registered[0])
-
-
-def unregister() -> None:
-    while _registered:
-        prometheus_client.REGISTRY.unregister(_registered.pop())
+@contextmanager
+def registered(database: Database, prefix: str) -> Iterator[None]:
+    """Add the gauges to prometheus-client's shared registry, for the length of a `with` block."""
+    gauges = Gauges(database, prefix)
+    prometheus_client.REGISTRY.register(gauges)
+    try:
+        yield
+    finally:
+        prometheus_client.REGISTRY.unregister(gauges)

@@ -6,7 +6,7 @@ from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
 from mainline_jobs.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, MainlineError
-from mainline_jobs.insight import contents, gauges, status, text
+from mainline_jobs.insight import contents, status, text
 from mainline_jobs.insight.jobs import NoSuchJob
 from mainline_jobs.store import Database
 from mainline_jobs.web import access, actions, charts, pages, prometheus
@@ -36,6 +36,7 @@ def dashboard(
 def build(database: Database, password: str | None, authorize: Authorize | None, metric_prefix: str) -> Flask:
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = 100_000
+    app.config["METRIC_PREFIX"] = metric_prefix
     app.extensions["database"] = database
     app.jinja_options = {"finalize": _printable}
     for function in (text.duration, text.figure, text.counted, text.listed, text.moment, contents.as_text):
@@ -47,7 +48,6 @@ def build(database: Database, password: str | None, authorize: Authorize | None,
     access.guard(app, password, authorize)
     for blueprint in (pages.blueprint, actions.blueprint, prometheus.blueprint):
         app.register_blueprint(blueprint)
-    gauges.register(database, metric_prefix)
     app.register_error_handler(MainlineError, _explain)
     app.register_error_handler(HTTPException, _explain_http)
     # A dashboard is idle most of the day, and the connections are better left to the workers.

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from flask import Blueprint, Response, jsonify, request
+from flask import Blueprint, Response, current_app, jsonify, request
 
+from mainline_jobs.insight import gauges
 from mainline_jobs.insight.queues import gather
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet
@@ -19,7 +20,8 @@ def metrics() -> Response:
     # For this scrape only, so that an app which mounts the dashboard does not count the queues at its own.
     stop = watch_queues(partial(_readings, database()))
     try:
-        return Response.force_type(metrics_app(), request.environ)  # type: ignore[arg-type,return-value]
+        with gauges.registered(database(), current_app.config["METRIC_PREFIX"]):
+            return Response.force_type(metrics_app(), request.environ)  # type: ignore[arg-type,return-value]
     finally:
         stop()
 

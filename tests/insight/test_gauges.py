@@ -9,15 +9,13 @@ def samples(name):
     return [sample.value for family in families for sample in family.samples if sample.name == name]
 
 
-def test_registering_again_replaces_the_gauges(database, request):
-    request.addfinalizer(gauges.unregister)
-    gauges.register(database)
-    gauges.register(database)
-    assert samples("river_database_up") == [1]
+def test_the_gauges_leave_the_registry_with_their_block(database):
+    for _ in range(2):
+        with gauges.registered(database, "river"):
+            assert samples("river_database_up") == [1]
+    assert samples("river_database_up") == []
 
 
-def test_a_database_that_cannot_be_read_is_a_zero_and_not_a_failed_scrape(empty_url, request):
-    request.addfinalizer(gauges.unregister)
-    with Database(empty_url) as database:
-        gauges.register(database, "acme.jobs")
+def test_a_database_that_cannot_be_read_is_a_zero_and_not_a_failed_scrape(empty_url):
+    with Database(empty_url) as database, gauges.registered(database, "acme.jobs"):
         assert (samples("acme_jobs_database_up"), samples("acme_jobs_queue_workers")) == ([0], [])

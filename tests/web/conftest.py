@@ -1,20 +1,10 @@
 import threading
 
-import prometheus_client
 import pytest
 from werkzeug.serving import make_server
 
-from mainline_jobs.insight import gauges
 from mainline_jobs.store import Database
 from mainline_jobs.web.app import build
-
-
-@pytest.fixture(autouse=True)
-def forget_gauges():
-    """Or other tests' scrapes would go on reading a database that has been dropped."""
-    yield
-    while gauges._registered:
-        prometheus_client.REGISTRY.unregister(gauges._registered.pop())
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
+from mainline_jobs.web import dashboard
+from mainline_middleware import metrics_app
 from tests.support import wait_until
 
 
@@ -23,6 +25,15 @@ def test_metrics_show_a_queue_that_has_no_worker(site, routed, broker):
     assert values("river_queue_workers", queue="unserved") == [0]
     assert values("river_queue_budget", queue="unserved") == []
     assert values("http_server_request_duration_seconds_count", http_route="/jobs/<id>")
+
+
+def test_a_dashboards_gauges_are_on_its_own_page_alone(site, url):
+    other = dashboard(url, authorize=lambda request: True, metric_prefix="acme")
+    assert "acme_database_up 1" in other.test_client().get("/metrics").text
+    page = site.test_client().get("/metrics").text
+    assert "river_database_up 1" in page
+    assert "acme_database_up" not in page
+    assert b"database_up" not in b"".join(metrics_app()({}, lambda *_: None))
 
 
 def test_discovery_has_a_target_for_each_live_process(site, app):
