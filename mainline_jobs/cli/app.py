@@ -38,6 +38,11 @@ def app_name() -> str | None:
     return given.strip().removeprefix("./").removesuffix(".py").rstrip("/").replace("/", ".") or None
 
 
+def app_was_typed() -> bool:
+    """Whether --app was given, as opposed to MAINLINE_APP."""
+    return "mainline.app" in click.get_current_context().meta
+
+
 def load_broker() -> Broker:
     name = app_name()
     if name is None:
@@ -67,8 +72,7 @@ def load_broker() -> Broker:
 
 def find_database() -> Database:
     """The database, without importing the app if DATABASE_URL names one and --app was not typed."""
-    typed = "mainline.app" in click.get_current_context().meta
-    if typed or (app_name() and not os.environ.get("DATABASE_URL", "").strip()):
+    if app_was_typed() or (app_name() and not os.environ.get("DATABASE_URL", "").strip()):
         return load_broker().database
     return Database()
 

@@ -8,6 +8,7 @@ import click
 from mainline_jobs.broker import Control
 from mainline_jobs.cli.app import F, app_name, app_option, load_broker, open_database
 from mainline_jobs.errors import ConfigurationError, RoutingError
+from mainline_jobs.insight.text import counted
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ def _change(
     verb: str, applies_to: str, change: Callable[..., int], jobs: tuple[str, ...], **chosen: object
 ) -> None:
     count = _control(lambda control: change(control, *jobs, **chosen))
-    click.echo(f"{verb} {count:,} job{'' if count == 1 else 's'}.")
+    click.echo(f"{verb} {counted(count, 'job')}.")
     if count < len(set(jobs)):
         raise click.ClickException(
             f"Of the jobs named, {len(set(jobs)) - count} did not match a job that is {applies_to}."

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from mainline_jobs.cli.app import app_option, find_database, load_broker
+from mainline_jobs.cli.app import app_option, app_was_typed, find_database, load_broker
 from mainline_jobs.cli.output import Table, console, json_option, print_json, text
 from mainline_jobs.insight.doctor import CHECKS, Report, examine
 from mainline_jobs.insight.text import counted
@@ -16,14 +16,13 @@ _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red", "skipped": "
 @click.command()
 @json_option
 @app_option
-@click.pass_context
-def doctor(ctx: click.Context, as_json: bool) -> None:
+def doctor(as_json: bool) -> None:
     """Check the schema, the workers and PostgreSQL, and say how to fix what is wrong.
 
     It exits with 3 if it finds an error, and with 0 if it finds only warnings. With --app, it also
     compares the workers with that app.
     """
-    registry = load_broker().registry if "mainline.app" in ctx.meta else None
+    registry = load_broker().registry if app_was_typed() else None
     report = examine(find_database(), registry)
     if as_json:
         print_json(report)

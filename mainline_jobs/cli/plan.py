@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import click
 
-from mainline_jobs.cli.app import F, app_option, load_broker, open_database
+from mainline_jobs.cli.app import F, app_option, app_was_typed, load_broker, open_database
 from mainline_jobs.cli.output import Table, console, duration, json_option, print_json, text
 from mainline_jobs.insight.plan import Changes, Plan, read_plan
 from mainline_jobs.insight.text import counted, moment
@@ -53,7 +53,7 @@ def plan(
     It starts from the queues and routes in the database or, with --app, from that app's. It changes nothing.
     """
     registry = None
-    if "mainline.app" in ctx.meta:
+    if app_was_typed():
         broker = load_broker()
         registry = broker.registry
         registry.check(broker)

@@ -16,3 +16,8 @@ def start_either_worker(request, broker, start_worker):
         return worker
 
     return start
+
+
+@pytest.fixture
+def ran():
+    return []

@@ -9,11 +9,6 @@ pytestmark = pytest.mark.dramatiq
 
 
 @pytest.fixture
-def ran():
-    return []
-
-
-@pytest.fixture
 def work(routed, ran):
     @routed()
     def work(n=0):

@@ -87,11 +87,6 @@ class Abandon(Exception):
 
 
 @pytest.fixture
-def ran():
-    return []
-
-
-@pytest.fixture
 def work(routed, ran):
     return routed(actor_name="work")(lambda value: ran.append(value))
 

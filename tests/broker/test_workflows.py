@@ -13,11 +13,6 @@ from tests.support import count_states, job_row, state_of, wait_for_state, wait_
 
 
 @pytest.fixture
-def ran():
-    return []
-
-
-@pytest.fixture
 def broken():
     return set()
 

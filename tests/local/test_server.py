@@ -3,13 +3,13 @@ import shutil
 import stat
 import subprocess
 import sys
-import time
 from contextlib import closing
 
 import psycopg2
 import pytest
 
 from mainline_jobs.local import LocalPostgres, LocalPostgresError, programs, temporary_postgres
+from tests.support import wait_until
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root runs the server as another account")
 
@@ -101,8 +101,5 @@ with temporary_postgres() as server:
         assert query(server.url, "SELECT 1") == [(1,)]
         owner.kill()
 
-    deadline = time.monotonic() + 60
-    while server.folder.exists():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_until(lambda: not server.folder.exists(), timeout=60)
     assert not server.socket_dir.exists()
