@@ -40,6 +40,10 @@ class DatabaseUnavailable(MainlineError, dramatiq.ConnectionFailed):
     """The database could not be reached or did not answer. A later try may succeed."""
 
 
+class DatabaseSilent(DatabaseUnavailable):
+    """The connection stayed open, and no answer came in time."""
+
+
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that suggests the closest known name, with a leading space, or nothing."""
     matches = difflib.get_close_matches(str(name), list(known), n=1, cutoff=cutoff)

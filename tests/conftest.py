@@ -93,3 +93,11 @@ def app(tmp_path, url):
     app = App(tmp_path, url)
     yield app
     app.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some jobs log half a surrogate pair on purpose, which xdist cannot pass between its processes."""
+    report = yield
+    report.sections = [(title, text.encode(errors="replace").decode()) for title, text in report.sections]
+    return report

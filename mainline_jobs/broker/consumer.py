@@ -12,9 +12,10 @@ import dramatiq
 from mainline_jobs.broker import encoding
 from mainline_jobs.broker.claim import Claim
 from mainline_jobs.broker.dispatcher import Dispatcher
+from mainline_jobs.broker.membership import publish_registry, publish_schedules
 from mainline_jobs.maintenance import Keeper
 from mainline_jobs.model import Failure, Outcome
-from mainline_jobs.store import workers
+from mainline_jobs.store import Connection, workers
 from mainline_middleware import Job, QueueReading, add_health_check, watch_queues
 
 if TYPE_CHECKING:
@@ -147,6 +148,11 @@ class Consumer(dramatiq.Consumer):
             for claim in list(self._dispatcher.held.values()):
                 if claim.row[0] in ids:
                     claim.interrupt(Job.cancel)
+
+    def publish(self, connection: Connection) -> None:
+        """Make this group's settings and schedules the queue's."""
+        publish_registry(self.broker, connection, only=self.queue)
+        publish_schedules(self.broker, connection, self.queue)
 
     def problem(self) -> str | None:
         """Why this group is not claiming, if it is not."""

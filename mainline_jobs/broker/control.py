@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from mainline_jobs.broker.options import job_id
+from mainline_jobs.broker.options import check_state, job_id
 from mainline_jobs.errors import OptionError, RoutingError, nearest
-from mainline_jobs.model import STATES
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database, control
 from mainline_jobs.store.control import Action, Filter, Scope
@@ -88,9 +87,7 @@ class Control:
             raise OptionError(
                 f"no jobs are chosen to {action}. Give their ids, or a queue, a kind or a state."
             )
-        if state is not None and state not in STATES:
-            hint = nearest(state, STATES) or f" The states are {', '.join(STATES)}."
-            raise OptionError(f"there is no state {state!r}.{hint}")
+        check_state(state)
         chosen = Filter(
             ids or None,
             None if queue is None else self._known("queue", queue),

@@ -15,7 +15,7 @@ from mainline_jobs.broker.bookmark import Bookmark
 from mainline_jobs.broker.claim import Claim
 from mainline_jobs.broker.lookahead import Lookahead
 from mainline_jobs.broker.membership import Membership
-from mainline_jobs.errors import DatabaseError, MainlineError
+from mainline_jobs.errors import DatabaseError, DatabaseSilent, MainlineError
 from mainline_jobs.maintenance import Outage
 from mainline_jobs.model import Done, Failure, Outcome
 from mainline_jobs.store import Connection, claims, workers
@@ -105,7 +105,9 @@ class Dispatcher:
                 self.membership.disconnect()
                 self._resending = True
                 # A claim that outlasts its timeout would otherwise do so for ever.
-                self._timeout = min(self._timeout * 1.5, 60) if "did not answer" in str(error) else _TIMEOUT
+                self._timeout = (
+                    min(self._timeout * 1.5, 60) if isinstance(error, DatabaseSilent) else _TIMEOUT
+                )
                 time.sleep(outage.note(error))
                 continue
             if self.held or not self.stopping:

@@ -83,9 +83,14 @@ def encode(value: Any) -> str:
 
 def decode(text: str) -> Any:
     encoder = get_encoder()
-    if text.startswith(_WRAPPED):
-        return encoder.decode(base64.b64decode(text[len(_WRAPPED) : -2]))
-    return _load(text.lstrip())[0] if type(encoder) is JSONEncoder else encoder.decode(text.encode())
+    if type(encoder) is JSONEncoder and not text.startswith(_WRAPPED):
+        return _load(text.lstrip())[0]
+    return encoder.decode(unwrap(text))
+
+
+def unwrap(text: str) -> bytes:
+    """The bytes that the encoder wrote."""
+    return base64.b64decode(text[len(_WRAPPED) : -2]) if text.startswith(_WRAPPED) else text.encode()
 
 
 def _not_json(constant: str) -> NoReturn:

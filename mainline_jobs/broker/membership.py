@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from mainline_jobs.store import Connection, catalog, workers
@@ -11,13 +12,19 @@ if TYPE_CHECKING:
     from mainline_jobs.broker.broker import Broker
 
 
-def publish_registry(broker: "Broker", connection: Connection, *, overwrite: bool = True) -> None:
+def publish_registry(
+    broker: "Broker", connection: Connection, only: str | None = None, *, overwrite: bool = True
+) -> None:
+    """Every queue and route, or `only` one queue's."""
     routes = []
     for name, route in sorted(broker.registry.routes.items()):
+        if only not in (None, route.queue):
+            continue
         kind = broker.kinds.get(name)
         rate = (kind and kind.rate_limit) or (None, None)
         routes.append(PublishedRoute(name, route.queue, kind.priority if kind else 0, *rate))
-    catalog.publish(connection, broker.registry.queues.values(), routes, overwrite=overwrite)
+    queues = [queue for queue in broker.registry.queues.values() if only in (None, queue.name)]
+    catalog.publish(connection, queues, routes, overwrite=overwrite)
 
 
 def publish_schedules(
@@ -36,6 +43,7 @@ class Membership:
     def __init__(self, broker: "Broker", queue: str) -> None:
         self._broker = broker
         self._published = False
+        self._started_at: datetime | None = None
         self.identity = workers.Identity(queue)
         self.id = self.identity.id
         self.epoch = 0
@@ -49,7 +57,16 @@ class Membership:
         routes = {name: kind.actor.queue_name for name, kind in broker.kinds.items()}
         self.session = connection.session
         me = replace(self.identity, metrics_address=broker.metrics_address)
-        self.epoch = workers.enter(connection, me, epoch=self.epoch, budget=budget, routes=routes, held=held)
+        self._started_at = self._started_at or catalog.now(connection)  # A rescue does not make it newer.
+        self.epoch = workers.enter(
+            connection,
+            me,
+            epoch=self.epoch,
+            budget=budget,
+            routes=routes,
+            held=held,
+            started_at=self._started_at,
+        )
         publish_registry(broker, connection, overwrite=not self._published)
         publish_schedules(broker, connection, self.identity.queue, overwrite=not self._published)
         self._published = True

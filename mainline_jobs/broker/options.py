@@ -10,7 +10,7 @@ from typing import Any
 import dramatiq
 
 from mainline_jobs.errors import OptionError, nearest
-from mainline_jobs.model import MAX_KEY_BYTES
+from mainline_jobs.model import MAX_KEY_BYTES, STATES
 from mainline_jobs.routing import CALLBACKS as CALLBACKS
 from mainline_jobs.schedules import LONGEST
 
@@ -39,6 +39,8 @@ _ALIASES = {
         "run_at": ("scheduled_at", "schedule_at", "run_after"),
         "unique_key": ("unique", "queueing_lock"),
         "concurrency_key": ("concurrency", "lock"),
+        "max_age": ("expires",),
+        "time_limit": ("soft_time_limit",),
         "cron": ("schedule", "periodic"),
         "every": ("interval",),
         "timezone": ("tz",),
@@ -160,6 +162,12 @@ def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
         several = isinstance(after, Iterable) and not isinstance(after, str | Mapping)
         plain["after"] = [parent for item in (after if several else [after]) for parent in _parents(item)]
     return plain
+
+
+def check_state(state: str | None) -> None:
+    if state not in (None, *STATES):
+        hint = nearest(state, STATES) or f" The states are {', '.join(STATES)}."
+        raise OptionError(f"there is no state {state!r}.{hint}")
 
 
 def job_id(value: object) -> str:

@@ -71,7 +71,8 @@ def show(job: str, as_json: bool) -> None:
         shown = text(moment(value) if isinstance(value, datetime) else value)
         out.print(Text.assemble((f"{label:<17}", "bold"), shown), soft_wrap=True)
     for attempt in detail.attempts:
-        heading = f"\nAttempt {attempt.attempt}: {attempt.ending} at {moment(attempt.ended_at)}"
+        ending = "failed" if attempt.ending == "retry" else attempt.ending
+        heading = f"\nAttempt {attempt.attempt}: {ending} at {moment(attempt.ended_at)}"
         if attempt.started_at and attempt.ready_at:
             waited, ran = attempt.started_at - attempt.ready_at, attempt.ended_at - attempt.started_at
             heading += f", after waiting {duration(waited)} and running {duration(ran)}"

@@ -28,7 +28,7 @@ def procfile(check: bool) -> None:
         old = path.read_text(encoding="utf-8-sig") if path.exists() else ""
         new = rewrite(old, broker.registry.queues, app_name() or "")
         if check and new != old:
-            raise ConfigurationError("the Procfile is out of date. Run `mainline-jobs procfile`.")
+            raise ConfigurationError("the Procfile is out of date. Run this again without --check.")
         if new != old:
             path.write_text(new, encoding="utf-8")
     except UnicodeDecodeError:

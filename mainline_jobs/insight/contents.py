@@ -1,13 +1,11 @@
 """A message or a result, for showing. It is only ever parsed as JSON: an app's decoder could run code."""
 
-import base64
 import json
 from dataclasses import dataclass
 from typing import Any
 
+from mainline_jobs.broker.encoding import unwrap
 from mainline_jobs.store.reading.jobs import Stored
-
-_WRAPPED = '{"base64":"'
 
 
 @dataclass(frozen=True)
@@ -24,8 +22,7 @@ def parse(stored: Stored) -> Contents:
         return Contents(problem=problem, beginning=text[:2000])
     try:
         # A NaN becomes its name, so that the value can be written as strict JSON again.
-        source = base64.b64decode(text[len(_WRAPPED) : -2]) if text.startswith(_WRAPPED) else text
-        return Contents(json.loads(source, parse_constant=str))
+        return Contents(json.loads(unwrap(text), parse_constant=str))
     except (ValueError, RecursionError):
         return Contents(
             problem="Written by the app's own encoder, so shown as stored.", beginning=text[:2000]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from mainline_jobs.broker.options import job_id
+from mainline_jobs.broker.options import check_state, job_id
 from mainline_jobs.errors import MainlineError, OptionError, RoutingError, nearest
 from mainline_jobs.insight import contents
 from mainline_jobs.insight.contents import Contents
 from mainline_jobs.insight.queues import QueueFacts, gather, recent_period
 from mainline_jobs.insight.why import JobFacts, Why, explain_job
-from mainline_jobs.model import MAX_BYTES, STATES
+from mainline_jobs.model import MAX_BYTES
 from mainline_jobs.store import Database, control
 from mainline_jobs.store.control import Scope
 from mainline_jobs.store.reading import backlog, fleet, jobs
@@ -69,9 +69,7 @@ def list_jobs(
 
 
 def check_filter(wanted: Filter) -> None:
-    if wanted.state not in (None, *STATES):
-        hint = nearest(wanted.state, STATES) or f" The states are {', '.join(STATES)}."
-        raise OptionError(f"there is no state {wanted.state!r}.{hint}")
+    check_state(wanted.state)
     for name in filter(None, vars(wanted).values()):
         if not name.isprintable():
             raise OptionError(f"{name!r} cannot be the name of a queue, a kind or an error.")

@@ -89,7 +89,7 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
     if kind is not None and queue.route(kind).paused:
         return Why("paused", f"kind {kind} is paused", f"Run `mainline-jobs resume --kind {quote(kind)}`.")
     if not queue.serving:
-        fix = f"Run `mainline-jobs worker {typed}`."
+        fix = f"Run `mainline-jobs worker {typed} --app MODULE`."
         if queue.settings.budget is None and any(route.queue for route in queue.routes.values()):
             fix = f"The queue is no longer declared. Run `mainline-jobs move --queue {typed} --to QUEUE`."
         return Why("no_worker", f"no worker is serving {name}", fix)

@@ -35,7 +35,7 @@ class Rescuer:
         )
         for worker, jobs in dead.items():
             logger.log(
-                logging.WARNING if jobs else logging.INFO, "Rescued %d jobs from worker %s.", jobs, worker
+                logging.WARNING if jobs else logging.INFO, "Rescued the jobs of worker %s: %d.", worker, jobs
             )
         return timings.heartbeat.total_seconds()
 

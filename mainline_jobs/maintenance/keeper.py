@@ -28,6 +28,7 @@ class Group(Protocol):
     def stopping(self) -> bool: ...
     def stuck(self) -> Sized: ...
     def wake(self, look_back: bool = False) -> None: ...
+    def publish(self, connection: Connection) -> None: ...
     def obey(self, budget: int | None, cancelled: Iterable[str]) -> None: ...
 
 
@@ -38,6 +39,7 @@ class Keeper:
         self._timings = timings
         self._tick_job = tick_job
         self._stopped = threading.Event()
+        self._newest = True
         queue = group.identity.queue
         self.depth = DepthReader(queue)
         self._rescuer = Rescuer(group.identity.id, timings)
@@ -60,6 +62,7 @@ class Keeper:
                 with self._database.connect() as connection:
                     self._serve(connection, outage)
             except Exception as error:
+                self._newest = False  # Others may come and go meanwhile.
                 self.depth.latest = ({}, None)  # No reading is better than a stale one.
                 if not self._stopped.is_set():
                     self._stopped.wait(outage.note(error))
@@ -113,6 +116,10 @@ class Keeper:
         answered = time.monotonic()
         self._rescuer.note_beat(orders["now"])
         group.obey(orders["budget"], orders["cancelled"])
+        # The newest worker speaks for the queue, so a deploy that is withdrawn takes its schedules with it.
+        if orders["newest"] and not self._newest and not group.stopping:
+            group.publish(connection)
+        self._newest = bool(orders["newest"])
         self._database.close(idle_for=_IDLE)
         # Less a second, or a worker that has just started would drop a tick that another is sending.
         watched_since = orders["now"] - (answered - connection.opened_at) - 1

@@ -16,7 +16,13 @@ from typing import Any, Self
 import psycopg2
 from psycopg2 import extensions
 
-from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, MainlineError, SchemaError
+from mainline_jobs.errors import (
+    DatabaseError,
+    DatabaseSilent,
+    DatabaseUnavailable,
+    MainlineError,
+    SchemaError,
+)
 from mainline_jobs.store import address
 
 Parameters = Sequence[object] | Mapping[str, object] | None
@@ -68,7 +74,7 @@ def _finish(connection: extensions.connection, timeout: float | None) -> None:
     while (state := connection.poll()) != extensions.POLL_OK:
         events = select.POLLIN if state == extensions.POLL_READ else select.POLLOUT
         if not _ready(connection, events, timeout):
-            raise DatabaseUnavailable(f"the database did not answer within {timeout:.0f} s")
+            raise DatabaseSilent(f"the database did not answer within {timeout:.0f} s")
 
 
 def _ready(connection: extensions.connection, events: int, timeout: float | None) -> bool:

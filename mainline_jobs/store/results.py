@@ -14,9 +14,13 @@ def read(database: Database, id: str) -> str | Failure | None:
             SELECT error_type, error FROM dramatiq.attempt
             WHERE message_id = job.message_id ORDER BY claim DESC LIMIT 1
         ) AS last ON true
-        WHERE message_id = %s
+        WHERE message_id = coalesce(
+            (SELECT message_id FROM dramatiq.queue WHERE message_id = %(id)s),
+            -- A send that matched a waiting job's unique key stands for that job.
+            (SELECT job FROM dramatiq.duplicate WHERE message_id = %(id)s)
+        )
         """,
-        [id],
+        {"id": id},
     )
     for result, rejected, cancelled, error_type, error in rows:
         if not rejected:

@@ -7,7 +7,7 @@ import secrets
 import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, TypedDict
 
 from mainline_jobs.model import Outcome
@@ -37,6 +37,7 @@ class Identity:
 class Orders(TypedDict):
     now: float
     budget: int | None
+    newest: bool | None  # Of the queue's workers.
     cancelled: list[str]
     schedules: list[tuple[str, dict[str, Any], float]]  # Kind, spec and next tick.
 
@@ -49,6 +50,7 @@ def enter(
     budget: int,
     routes: Mapping[str, str],
     held: Iterable[tuple[str, int]] = (),
+    started_at: datetime | None = None,
 ) -> int:
     """Register the group, give back any claims of its that are not in `held`, and return its new epoch."""
     row = {
@@ -59,6 +61,7 @@ def enter(
         "metrics_address": me.metrics_address,
         "budget": budget,
         "routes": dict(routes),
+        "started_at": started_at and started_at.isoformat(),
         "sessions": connection.session and [connection.session],
         "epoch": max(epoch + 1, next(_epochs)),
     }

@@ -103,6 +103,10 @@ class Worker:
             self._abandon(consumer, [stuck] if stuck.consumer is consumer else [])
 
     def _abandon(self, consumer: Consumer, overdue: list[Claim]) -> None:
+        if running := ", ".join(map(str, consumer.running())):
+            logger.warning(
+                "Still running, so left for the next worker to rescue once this has gone: %s.", running
+            )
         try:
             consumer.abandon([timed_out(self.broker, claim) for claim in overdue])
         except MainlineError:

@@ -17,6 +17,7 @@ HOUR = timedelta(hours=1)
         ({"max_retires": 1}, "no send option 'max_retires'. Did you mean 'max_retries'"),
         ({"queue_name": "work"}, "Did you mean 'queue'"),
         ({"countdown": 5}, "Did you mean 'delay'"),
+        ({"expires": 60}, "Did you mean 'max_age'"),
         ({"cron": "* * * * *"}, "Move it to the decorator"),
         ({"delay": "5s"}, "delay is a timedelta or a number of milliseconds"),
         ({"delay": float("nan")}, "delay is a timedelta"),

@@ -165,3 +165,14 @@ def test_a_bad_key_is_refused_at_send_with_its_fix(options, fix):
     broker.registry.add_kind("work", queue="work")
     with pytest.raises(OptionError, match=fix):
         actor(lambda: None, actor_name="work", broker=broker).send_with_options(**options)
+
+
+def test_a_message_that_matched_a_waiting_job_has_that_jobs_result(broker, routed, start_worker):
+    @routed(store_results=True)
+    def echo(word):
+        return word
+
+    first, second = (echo.message_with_options(args=[word], unique_key="k") for word in ("one", "two"))
+    broker.enqueue_many([first, second])
+    start_worker()
+    assert second.get_result(block=True, timeout=30_000) == "one"

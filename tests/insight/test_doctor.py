@@ -103,7 +103,7 @@ def test_a_queue_whose_worker_has_stopped_is_found_and_its_jobs_are_not_stranded
     [found] = examine(database).findings
     assert (found.problem, found.fix) == (
         "Queue one has no live worker, and 1 job waiting.",
-        "Start one with `mainline-jobs worker one`.",
+        "Start one with `mainline-jobs worker one --app MODULE`.",
     )
 
 

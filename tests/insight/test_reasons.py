@@ -88,7 +88,7 @@ def test_an_override_is_the_budget_that_is_full(routed, broker, start_worker, da
 def test_no_worker_before_one_starts(routed, why):
     message = routed(actor_name="lonely")(lambda: None).send()
     assert why(message)["reason"] == why("work")["reason"] == "no_worker"
-    assert why(message)["fix"] == "Run `mainline-jobs worker work`."
+    assert why(message)["fix"] == "Run `mainline-jobs worker work --app MODULE`."
 
 
 def test_no_worker_once_it_is_killed_though_its_row_remains(app, why):

@@ -135,6 +135,27 @@ def test_a_removed_schedule_ends_on_deploy_and_an_old_worker_cannot_bring_it_bac
     assert (schedules(database), sent_ticks(database)) == ([], [])
 
 
+def test_a_schedule_comes_back_when_the_deploy_that_removed_it_is_withdrawn(routed, start_worker, app):
+    @routed("cron", budget=2, every=HOUR)
+    def report(): ...
+
+    def published():
+        budgets = app.database.query("SELECT budget FROM dramatiq.declared_queue")
+        return [kind for kind, *_ in schedules(app.database)], budgets
+
+    start_worker()
+    wait_until(lambda: published() == (["report"], [(2,)]))
+    app.write("""
+        registry.add_queue("cron", budget=5)
+        registry.add_kind("other", queue="cron")
+        actor(lambda: None, actor_name="other")
+    """)
+    canary = app.worker()
+    wait_until(lambda: published() == ([], [(5,)]))
+    canary.kill()
+    wait_until(lambda: published() == (["report"], [(2,)]))
+
+
 def test_a_schedule_that_was_tidied_away_comes_back_with_its_workers(deploy, database):
     database.borrow(lambda c: workers.enter(c, workers.Identity("cron"), epoch=0, budget=1, routes={}))
     deploy(every=HOUR, reconnecting=True)

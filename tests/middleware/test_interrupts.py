@@ -21,6 +21,7 @@ def test_throws_and_retry_when_see_the_time_limit_as_itself(app):
     app.settle(2)
     assert len(app.outcomes.dead) == 2
     assert [type(error) for error in seen] == [TimeLimitExceeded]
+    assert str(seen[0]) == "It ran past its time limit of 10 ms."
 
 
 def test_the_message_limit_beats_the_actor_limit_which_beats_the_default():

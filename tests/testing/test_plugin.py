@@ -67,7 +67,7 @@ def mail(routed):
 
 
 def test_an_apps_tests_get_a_private_database_that_each_finds_empty(pytester, monkeypatch, url, database):
-    database.query("SELECT dramatiq.send_one(gen_random_uuid(), 'mail', 'welcome', 0, '{}', 0, false)")
+    database.query("CALL dramatiq.send_one(gen_random_uuid(), 'mail', 'welcome', 0, '{}', 0, false)")
     monkeypatch.setenv("DATABASE_URL", url)
     pytester.makepyfile(
         shop=APP,

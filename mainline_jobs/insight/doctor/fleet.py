@@ -20,7 +20,9 @@ def workers(
     for name in sorted(unserved):
         jobs = sum(pile.jobs for pile in waiting if pile.queue == name)
         problem = f"Queue {name} has no live worker, and {counted(jobs, 'job')} waiting."
-        yield Finding("workers", "error", problem, f"Start one with `mainline-jobs worker {name}`.")
+        yield Finding(
+            "workers", "error", problem, f"Start one with `mainline-jobs worker {name} --app MODULE`."
+        )
 
 
 def stranded(

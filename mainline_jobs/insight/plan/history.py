@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import cycle, pairwise, repeat
 from operator import attrgetter
 from random import Random
-from statistics import median
+from statistics import median, median_low
 
 from mainline_jobs.insight.plan.replay import After, Attempt, Flow
 from mainline_jobs.store.reading.plan import Child, Recorded
@@ -102,6 +102,10 @@ def _measure_overheads(attempts: list[Attempt], rate_limited: Container[str]) ->
     neighbours = pairwise(sorted(pickups, key=attrgetter("ready")))
     batched = {one for pair in neighbours if pair[1].ready - pair[0].ready < _BATCH for one in pair}
     alone = [pickup for attempt, pickup in pickups.items() if attempt not in batched]
+    if 0 < len(alone) < 20:
+        # Among so few, one wait for a worker to boot would be drawn often enough to set every p95.
+        usual = median_low(alone)
+        alone = [pickup for pickup in alone if pickup <= 20 * usual]
     typical = alone or [min(pickups.values(), default=0.0)]
     Random(0).shuffle(typical)
     for attempt, drawn in zip(attempts, cycle(typical)):

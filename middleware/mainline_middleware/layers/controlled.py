@@ -5,7 +5,7 @@ from functools import partial
 from math import inf
 from time import perf_counter
 
-from dramatiq.middleware import Interrupt
+from dramatiq.middleware import Interrupt, TimeLimitExceeded
 
 from ..coroutines import Task
 from ..interrupts import watchdog
@@ -39,6 +39,10 @@ def controlled(job: Job) -> object:
                     _receive_late_interrupt()
                 except Interrupt:
                     pass
+    except TimeLimitExceeded as error:
+        # An interrupt is raised as a bare class. The unit shows up a limit that was meant as seconds.
+        error.args = error.args or (f"It ran past its time limit of {time_limit:,.0f} ms.",)
+        raise
     finally:
         job._target = None
         job._deadline = inf

@@ -51,6 +51,16 @@ def test_an_unchanged_setup_replays_to_the_waits_that_were_recorded():
         assert vars(kind.predicted_wait) == pytest.approx(vars(kind.actual_wait), abs=1e-4)
 
 
+def test_one_wait_for_a_worker_to_boot_does_not_set_the_predictions_from_a_short_history():
+    boot = ran("mail", [(-20, -19.2, -19.1)])
+    few = steady("mail", first=-10, count=3, jobs=[1, 2, 3])
+    scans = ran("scan", [(0, PICKUP, 10)] * 4)
+    behind = ran("cron", [(1 + n, 10 + HANDOVER + n / 50, 10.01 + n / 50) for n in range(8)])
+    found = plan([boot, few, scans, behind], budgets={"shared": 100})
+    cron = next(kind for kind in found.queues[0].kinds if kind.kind == "cron")
+    assert cron.predicted_wait.max == pytest.approx(PICKUP, abs=1e-4)
+
+
 def test_a_new_queue_frees_the_quick_kind_and_shows_the_slow_one_its_price():
     found = plan(incident(), budgets={"scans": 2}, routes={"scan": "scans"})
     scans, shared = found.queues

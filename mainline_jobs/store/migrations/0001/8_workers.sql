@@ -30,8 +30,12 @@ LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '5s' 
 BEGIN
     -- Waits for a claim that is still under way on the old connection.
     PERFORM FROM dramatiq.worker WHERE id = me.id FOR UPDATE;
-    INSERT INTO dramatiq.worker AS w (id, queue_name, host, pid, budget, metrics_address, routes, sessions, epoch)
-    VALUES (me.id, me.queue_name, me.host, me.pid, me.budget, me.metrics_address, me.routes, me.sessions, me.epoch)
+    INSERT INTO dramatiq.worker AS w
+        (id, queue_name, host, pid, budget, metrics_address, routes, sessions, epoch, started_at)
+    VALUES (
+        me.id, me.queue_name, me.host, me.pid, me.budget, me.metrics_address, me.routes, me.sessions, me.epoch,
+        coalesce(me.started_at, now())
+    )
     ON CONFLICT (id) DO UPDATE
     SET epoch = me.epoch, sessions = me.sessions, heartbeat_at = clock_timestamp()
     WHERE w.epoch < me.epoch;
@@ -56,6 +60,9 @@ BEGIN
     RETURN json_build_object(
         'now', date_part('epoch', clock_timestamp()),
         'budget', (SELECT budget FROM dramatiq.budget_override WHERE queue_name = of_queue),
+        'newest', me = (
+            SELECT id FROM dramatiq.worker WHERE queue_name = of_queue ORDER BY started_at DESC LIMIT 1
+        ),
         'cancelled', ARRAY(
             SELECT message_id FROM dramatiq.queue
             WHERE state = 'consumed' AND queue_name = of_queue AND cancelled AND worker = me
