@@ -29,6 +29,7 @@ chaos: .venv/.dev postgres
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: .venv/.dev postgres
+	@scripts/install-programs redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
 postgres: .venv/.app
