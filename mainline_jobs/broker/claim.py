@@ -75,6 +75,11 @@ class Claim(dramatiq.MessageProxy):
         sent = encoding.decode(self.row[8])
         return {**vars(self._fields), "args": tuple(sent["args"]), "kwargs": sent["kwargs"]}
 
+    def overdue(self) -> float:
+        """For how many seconds the job has been running past its time limit."""
+        job = self.job  # Read once: the dispatcher drops it as soon as the outcome is stored.
+        return job.overdue() if job else 0.0
+
     def interrupt(self, how: Callable[[Job], None]) -> None:
         """Apply `Job.cancel` or `Job.shut_down`, now or as soon as the message is decoded."""
         self._interrupt = how

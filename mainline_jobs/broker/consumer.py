@@ -131,7 +131,7 @@ class Consumer(dramatiq.Consumer):
     def stuck(self) -> list[Claim]:
         """Jobs that have been interrupted for their time limit, and run on."""
         limit = self.broker.timings.stuck.total_seconds()
-        return [claim for claim in self.running() if claim.job and claim.job.overdue() > limit]
+        return [claim for claim in self.running() if claim.overdue() > limit]
 
     def obey(self, budget: int | None, cancelled: Iterable[str]) -> None:
         """Apply an operator's budget override, or its absence, and cancel running jobs."""

@@ -9,6 +9,7 @@ from mainline_jobs.broker.claim import Claim
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.errors import MainlineError
 from mainline_jobs.worker.group import Group, timed_out
+from mainline_middleware import Job
 
 logger = logging.getLogger("mainline_jobs.worker")
 
@@ -76,16 +77,16 @@ class Worker:
         _wait(lambda: settled() or hurry(), grace)
         for consumer in consumers:
             for claim in consumer.running():
-                if claim.job is not None and not claim.job.overdue():
+                if not claim.overdue():
                     logger.warning("Interrupting %s, which goes back to its queue.", claim)
-                    claim.job.shut_down()
+                    claim.interrupt(Job.shut_down)
         _wait(settled, _UNWIND)
 
         unfinished = [consumer for consumer in consumers if not consumer.closed]
         deadline = time.monotonic() + _UNWIND
         for consumer in unfinished:
             if consumer.flush(deadline - time.monotonic()):
-                self._abandon(consumer, [c for c in consumer.running() if c.job and c.job.overdue()])
+                self._abandon(consumer, [c for c in consumer.running() if c.overdue()])
             else:
                 logger.error(_UNREACHABLE, consumer.queue)
 

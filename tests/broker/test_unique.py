@@ -1,9 +1,11 @@
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 
 import dramatiq
 import psycopg
+import psycopg2
 import pytest
 
 from mainline_jobs import Broker, OptionError, Registry, actor, current_job
@@ -176,3 +178,17 @@ def test_a_message_that_matched_a_waiting_job_has_that_jobs_result(broker, route
     broker.enqueue_many([first, second])
     start_worker()
     assert second.get_result(block=True, timeout=30_000) == "one"
+
+
+def test_a_pipeline_step_whose_key_is_in_an_open_transaction_does_not_stall_its_queue(
+    broker, routed, start_worker, url
+):
+    @routed(pipe_ignore=True)
+    def step(): ...
+
+    with closing(psycopg2.connect(url)) as connection:
+        with broker.using(connection):
+            step.send_with_options(unique_key="k")
+        pipe = (step.message() | step.message_with_options(unique_key="k")).run()
+        start_worker()
+        wait_for_state(broker.database, pipe.messages[-1], "done")
