@@ -196,7 +196,10 @@ BEGIN
         SELECT name FROM dramatiq.declared_queue UNION SELECT queue_name FROM dramatiq.changed_key
         EXCEPT SELECT queue_name FROM dramatiq.worker
     ) AS unserved;
-    DELETE FROM dramatiq.route WHERE NOT EXISTS (SELECT FROM dramatiq.worker WHERE routes ? kind);
+    -- Asked again in this statement's snapshot: the last worker may have left since, and must not take
+    -- the registry and the schedules with it.
+    DELETE FROM dramatiq.route
+    WHERE EXISTS (SELECT FROM dramatiq.worker) AND NOT EXISTS (SELECT FROM dramatiq.worker WHERE routes ? kind);
     DELETE FROM dramatiq.declared_queue
     WHERE name NOT IN (SELECT queue_name FROM dramatiq.route UNION SELECT queue_name FROM dramatiq.worker);
     DELETE FROM dramatiq.schedule WHERE kind NOT IN (SELECT kind FROM dramatiq.route);
