@@ -81,7 +81,7 @@ def release(connection: Connection, queues: Sequence[str]) -> bool:
     return bool(connection.query(sql, [list(queues)])[0][0])
 
 
-def next_wait(connection: Connection, rates: Mapping[str, tuple[int, float] | None]) -> timedelta | None:
+def next_wait(connection: Connection, rates: Mapping[str, tuple[int, float] | None]) -> timedelta:
     """How long until time alone may free a job of these kinds, each given with its rate limit."""
     [(seconds,)] = connection.query(
         """
@@ -97,7 +97,7 @@ def next_wait(connection: Connection, rates: Mapping[str, tuple[int, float] | No
         """,
         {"rates": json.dumps(rates)},
     )
-    return None if seconds is None else timedelta(seconds=max(seconds, 1e-6))
+    return timedelta.max if seconds is None else timedelta(seconds=max(seconds, 1e-6))
 
 
 def skip(connection: Connection, span: timedelta) -> None:

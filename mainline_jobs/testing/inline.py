@@ -74,11 +74,13 @@ class InlineWorker:
                     busy = True
                     yield run
 
-    def advance(self, now: datetime, end: datetime) -> datetime:
-        """Skip to the next moment at which a job may come due, or to `end`, and return that moment."""
-        wait = sandbox.next_wait(self._connection, {kind.name: kind.rate for kind in self._kinds})
+    def next_wait(self) -> timedelta:
+        return sandbox.next_wait(self._connection, {kind.name: kind.rate for kind in self._kinds})
+
+    def advance(self, now: datetime, span: timedelta) -> datetime:
+        """Skip through `span`, or to the first tick within it, and return that moment."""
         ticks = {kind: kind.schedule.after(now) for kind in self._kinds if kind.schedule}
-        then = min([now + min(wait or timedelta.max, end - now), *ticks.values()])
+        then = min([now + span, *ticks.values()])
         sandbox.skip(self._connection, then - now)
         for kind, tick in ticks.items():
             if tick == then:

@@ -109,6 +109,9 @@ class Sandbox:
             worker = InlineWorker(self.broker, connection, self._kinds(only))
             with worker.entered():
                 while True:
+                    # Asked before looking: the real clock goes on, and a job that came due between the look
+                    # and the question would be neither run nor waited for.
+                    wait, ran = worker.next_wait(), len(runs)
                     for run in worker.run_due():
                         runs.append(run)
                         if error := _error_to_raise(run, raise_errors):
@@ -121,7 +124,8 @@ class Sandbox:
                             )
                     if self.now >= end:
                         return runs
-                    self.now = worker.advance(self.now, end)
+                    if len(runs) == ran:
+                        self.now = worker.advance(self.now, min(wait, end - self.now))
 
     def _kinds(self, only: Sequence[ActorOrKind]) -> list[Kind]:
         kinds = self.broker.kinds

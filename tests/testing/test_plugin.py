@@ -18,7 +18,7 @@ from mainline_jobs import (
     Snooze,
     current_job,
 )
-from mainline_jobs.store import Database
+from mainline_jobs.store import Database, claims, sandbox
 from mainline_jobs.store.databases import scratch_database_on
 from mainline_jobs.testing import open_sandbox
 from mainline_middleware import Panic
@@ -280,6 +280,22 @@ def test_skipping_ahead_frees_a_rate_limit_one_period_at_a_time(broker, jobs, ro
     limited = routed(actor_name="limited", rate_limit=(3, HOUR))(lambda: None)
     broker.enqueue_many(limited.message() for _ in range(20))
     assert [len(jobs.drain(ahead=n * HOUR)) for n in (0, 0.5, 0.5, 2)] == [3, 0, 3, 6]
+
+
+def test_skipping_ahead_stops_for_a_job_that_comes_due_just_after_a_look(broker, jobs, routed, monkeypatch):
+    limited = routed(actor_name="limited", rate_limit=(1, HOUR))(lambda: None)
+    broker.enqueue_many(limited.message() for _ in range(5))
+    assert len(jobs.drain(ahead=55 * MINUTE)) == 1
+
+    def slow_look(connection, request):
+        monkeypatch.setattr(claims, "exchange", exchange)
+        found = exchange(connection, request)
+        sandbox.skip(connection, 5 * MINUTE)
+        return found
+
+    exchange = claims.exchange
+    monkeypatch.setattr(claims, "exchange", slow_look)
+    assert len(jobs.drain(ahead=90 * MINUTE)) == 2
 
 
 def test_schedules_tick_only_while_skipping_ahead_from_a_time_that_the_test_may_set(broker, jobs, routed):
