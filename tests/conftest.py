@@ -1,4 +1,5 @@
 import os
+import signal
 
 import dramatiq
 import pytest
@@ -14,6 +15,8 @@ from tests.support import QUICK, App
 GIVEN_URL = os.environ.pop("DATABASE_URL", "")
 for name in [name for name in os.environ if name.startswith(("OTEL_", "MAINLINE_"))]:
     del os.environ[name]
+# A script's background commands start with Ctrl-C ignored, which every process of a test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
