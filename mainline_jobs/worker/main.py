@@ -12,6 +12,7 @@ from typing import NoReturn
 from dramatiq.threading import is_gevent_active
 
 from mainline_jobs.broker.claim import Claim
+from mainline_jobs.worker import forks
 from mainline_jobs.worker.process import Worker
 from mainline_middleware import flush_traces
 
@@ -23,6 +24,7 @@ _GRACE_WHEN_STUCK = 15.0
 
 def run(worker: Worker, *, grace: float, metrics_port: int | None, metrics_host: str) -> NoReturn:
     signals: list[int] = []
+    forked: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: signals.append(number))
     # Or a job could not terminate its own multiprocessing children. Ctrl-C reaches those too, and is
@@ -33,12 +35,13 @@ def run(worker: Worker, *, grace: float, metrics_port: int | None, metrics_host:
 
         def on_stuck(claim: Claim) -> NoReturn:
             worker.abandon_all(claim)
-            _end(signals, replace=True, clean=False)
+            _end(signals, forked, replace=True, clean=False)
 
         os.register_at_fork(after_in_child=hub.leave_behind)
         hub.watch(worker, on_stuck)
 
     worker.start(metrics_port, metrics_host)
+    forked += forks.start(worker.broker)
     gc.freeze()  # What the app has imported is here to stay, and collections need not walk it.
     replace = False
     while not signals and not replace:
@@ -54,14 +57,15 @@ def run(worker: Worker, *, grace: float, metrics_port: int | None, metrics_host:
         min(grace, _GRACE_WHEN_STUCK) if replace else grace, hurry=lambda: signals.count(signal.SIGINT) > 1
     )
     flush_traces()
-    _end(signals, replace=replace, clean=clean)
+    _end(signals, forked, replace=replace, clean=clean)
 
 
 def _die_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _end(signals: list[int], *, replace: bool, clean: bool) -> NoReturn:
+def _end(signals: list[int], forked: list[int], *, replace: bool, clean: bool) -> NoReturn:
+    forks.stop(forked)
     if replace and not signals:
         logger.warning("Replacing this worker, to free its stuck threads.")
         _flush_output()

@@ -1,0 +1,61 @@
+"""The functions that Dramatiq middleware asks to have run in processes of their own."""
+
+import importlib
+import os
+import posix
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+import dramatiq
+
+_UNWIND = 1.0
+
+
+def start(broker: dramatiq.Broker) -> list[int]:
+    """Each in a new interpreter, which has none of this one's threads, sockets or gevent patches."""
+    command = [sys.executable, "-m", __name__, str(os.getpid())]
+    return [
+        os.posix_spawn(sys.executable, [*command, fork.__module__, fork.__name__], os.environ)
+        for middleware in broker.middleware
+        for fork in middleware.forks
+    ]
+
+
+def stop(pids: Sequence[int]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for pid in filter(_running, pids):
+            os.kill(pid, number)
+        deadline = time.monotonic() + _UNWIND
+        while any(map(_running, pids)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _running(pid: int) -> bool:
+    # Not through os or subprocess, whose gevent versions need the hub, which a stuck job may hold.
+    try:
+        return posix.waitpid(pid, os.WNOHANG)[0] == 0
+    except ChildProcessError:
+        return False
+
+
+def _run(worker: str, module: str, name: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the worker, which stops this once drained.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
+    threading.Thread(target=_end_with, args=[int(worker)], daemon=True).start()
+    sys.exit(getattr(importlib.import_module(module), name)())
+
+
+def _end_with(worker: int) -> None:
+    """A worker that is killed cannot stop its forks, and its replacement starts its own."""
+    while os.getppid() == worker:
+        time.sleep(0.25)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_UNWIND)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    _run(*sys.argv[1:])
