@@ -62,6 +62,26 @@ def test_last_outcomes_that_cannot_be_stored_do_not_stop_the_rescue(app, databas
     assert endings(database, job) == [("interrupted", None)]
 
 
+def test_the_registry_outlasts_a_last_worker_that_leaves_during_a_tidy(broker, routed, database):
+    routed(actor_name="job")(lambda: None)
+    with database.connect() as connection:
+        broker.publish(connection)
+        workers.enter(connection, workers.Identity("work"), epoch=0, budget=1, routes={"job": "work"})
+        # A tidy updates that table after it has seen a worker, and before it forgets anything.
+        connection.query(
+            """
+            CREATE FUNCTION leave() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN DELETE FROM dramatiq.worker; RETURN NULL; END';
+            CREATE TRIGGER leave AFTER UPDATE ON dramatiq.dependency EXECUTE FUNCTION leave()
+            """
+        )
+        workers.tidy(connection)
+    assert groups(database) == []
+    assert database.query("SELECT kind, name FROM dramatiq.route, dramatiq.declared_queue") == [
+        ("job", "work")
+    ]
+
+
 def test_a_worker_that_froze_while_reading_a_large_reply_is_rescued(database):
     rescuer = duties.Rescuer("me", timings(stale=0, silent=0))
     with database.connect() as frozen, database.connect() as connection:

@@ -1,7 +1,11 @@
 import signal
+import sys
+import threading
 
+from mainline_jobs.worker import Worker
+from mainline_middleware import Job
 from tests.faults.support import send, start, wait_for_note, write
-from tests.support import endings
+from tests.support import endings, wait_until
 
 
 def test_a_second_ctrl_c_ends_the_grace(app):
@@ -29,3 +33,21 @@ def test_a_clean_exit_runs_the_apps_exit_handlers_and_does_not_wait_for_its_thre
     worker.signal(signal.SIGTERM)
     assert worker.wait() == 0
     assert app.notes == ["exit handler"]
+
+
+def test_a_job_may_end_just_as_the_grace_does(routed, start_worker, database, monkeypatch):
+    gate = threading.Event()
+    message = routed(actor_name="job")(lambda: gate.wait()).send()
+    worker = start_worker()
+    [claim] = wait_until(lambda: [claim for claim in worker.consumers["work"].running() if claim.job])
+
+    def end_meanwhile(job):
+        # After the shutdown has found the job running, and before it interrupts it.
+        if sys._getframe(2).f_code is Worker.stop.__code__:
+            gate.set()
+            wait_until(lambda: claim.job is None)
+        return 0.0
+
+    monkeypatch.setattr(Job, "overdue", end_meanwhile)
+    assert worker.stop(grace=0)
+    assert endings(database, message) == [("done", None)]
