@@ -5,6 +5,7 @@ import json
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from types import TracebackType
 from typing import Any, NoReturn
 
 import dramatiq
@@ -15,6 +16,7 @@ from mainline_jobs.model import MAX_BYTES, MAX_DEPTH, MAX_ERROR_BYTES, Failure
 
 # What is not JSON (a NaN, or another encoder's bytes) is stored inside this.
 _WRAPPED = '{"base64":"'
+_MACHINERY = ("mainline_jobs.", "mainline_middleware.", "dramatiq.")
 _escape = json.encoder.encode_basestring_ascii
 # json's own compact encoder, refusing NaN. Built once: json.dumps spends half its time building one.
 _dump = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
@@ -169,10 +171,18 @@ def describe(error: BaseException) -> Failure:
     except BaseException:
         text = "(its __str__ failed)"
     try:
-        frames = "".join(cut(line, 2000) for line in traceback.format_exception(error, limit=-30))
+        lines = traceback.format_exception(type(error), error, _from_the_job(error.__traceback__), limit=-30)
+        frames = "".join(cut(line, 2000) for line in lines)
     except BaseException:
         frames = ""
     return Failure(cut(type(error).__name__, 200), cut(text, 3800), cut(frames, MAX_ERROR_BYTES - 4000))
+
+
+def _from_the_job(frames: TracebackType | None) -> TracebackType | None:
+    """Without the frames of the worker and the chain, which are the same for every job."""
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_MACHINERY):
+        frames = frames.tb_next
+    return frames
 
 
 def cut(text: str, size: int) -> str:

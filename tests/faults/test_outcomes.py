@@ -17,7 +17,7 @@ def test_every_attempt_is_on_record_with_its_worker_times_and_error(routed, star
     wait_for_state(database, flaky.send(), "done")
     rows = database.query(
         """
-        SELECT attempt, ending, error, traceback LIKE '%in flaky%', worker,
+        SELECT attempt, ending, error, split_part(traceback, E'\\n', 2) LIKE '%in flaky', worker,
             ready_at <= started_at + interval '1 s' AND started_at <= ended_at
         FROM dramatiq.history ORDER BY attempt
         """
