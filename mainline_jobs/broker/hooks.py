@@ -28,12 +28,13 @@ class Hooks:
     def __init__(self, broker: dramatiq.Broker) -> None:
         self._broker = broker
         self._middleware: list[dramatiq.Middleware] = []
-        self._by_name: dict[object, list[Hook]] = {}
+        self._by_name: dict[str, list[Hook]] = {}
+        self._plain_by_kind: dict[str, list[Hook]] = {}
 
     def named(self, name: str) -> list[Hook]:
         """The hooks of this name that do anything, in the order in which they run."""
         if self._broker.middleware != self._middleware:  # Apps edit that list in place.
-            self._by_name, self._middleware = {}, list(self._broker.middleware)
+            self._by_name, self._plain_by_kind, self._middleware = {}, {}, list(self._broker.middleware)
         hooks = self._by_name.get(name)
         if hooks is None:
             nothing = getattr(dramatiq.Middleware, name, None)
@@ -64,11 +65,11 @@ class Hooks:
 
     def _after_plain_success(self, kind: str, hooks: list[Hook]) -> list[Hook]:
         """Only the chain's hook, if the rest are Dramatiq's own and the actor gives them nothing to do."""
-        if (kept := self._by_name.get(key := ("plain", kind))) is None:
+        if (kept := self._plain_by_kind.get(kind)) is None:
             options = self._broker.actors[kind].options
             others = [hook for hook in hooks if not _idle_without_options(hook)]
             idle = len(others) == 1 and not (options.get("on_success") or options.get("store_results"))
-            kept = self._by_name[key] = others if idle else hooks
+            kept = self._plain_by_kind[kind] = others if idle else hooks
         return kept
 
     def after_skip(self, claim: Claim) -> None:
