@@ -1,14 +1,17 @@
 """The commands that change a running system."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
 import click
 
 from mainline_jobs.broker import Control
+from mainline_jobs.broker.options import job_id
 from mainline_jobs.cli.app import F, app_name, app_option, load_broker, open_database
 from mainline_jobs.errors import ConfigurationError, RoutingError
 from mainline_jobs.insight.text import counted
+from mainline_jobs.store.reading.jobs import by_id
 
 T = TypeVar("T")
 
@@ -45,9 +48,13 @@ def _change(
 ) -> None:
     count = _control(lambda control: change(control, *jobs, **chosen))
     click.echo(f"{verb} {counted(count, 'job')}.")
-    if count < len(set(jobs)):
+    named = list({job_id(job) for job in jobs})
+    if count < len(named):
+        states = Counter(job.state for job in by_id(open_database(), named))
+        states["not found"] = len(named) - states.total()
+        now = ", ".join(f"{number:,} {state}" for state, number in sorted(states.items()) if number)
         raise click.ClickException(
-            f"Of the jobs named, {len(set(jobs)) - count} did not match a job that is {applies_to}."
+            f"Of the jobs named, {len(named) - count} did not match a job that is {applies_to}. Now: {now}."
         )
 
 

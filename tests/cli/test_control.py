@@ -77,7 +77,7 @@ def test_a_named_job_that_was_not_changed_fails_the_command(command, work):
     code, output = command("cancel", work.send().message_id, str(uuid.uuid4()))
     assert code == 1
     assert "Cancelled 1 job." in output
-    assert "1 did not match a job that is waiting or running" in output
+    assert "1 did not match a job that is waiting or running. Now: 1 cancelled, 1 not found." in output
 
 
 def test_a_bad_order_prints_its_fix_and_changes_nothing(command, database, work):
