@@ -57,6 +57,12 @@ class QueueFacts:
         return holding
 
     @property
+    def left_running(self) -> int:
+        """How many running jobs have lost their worker, and wait for another to rescue them."""
+        alive = {group.id for group in self.groups if group.health != "gone"}
+        return sum(job.worker not in alive for job in self.running)
+
+    @property
     def holders(self) -> dict[str, int]:
         """Threads by kind, the most first."""
         return dict(Counter(job.kind for job in self.on_threads).most_common())

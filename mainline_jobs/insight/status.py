@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from shlex import quote
 
 from mainline_jobs.errors import RoutingError, nearest
 from mainline_jobs.insight.queues import LATELY, QueueFacts, gather, recent_period
@@ -79,6 +80,11 @@ def why_queue(database: Database, name: str) -> Why:
     period = recent_period(database)
     if name.isprintable() and (queue := gather(database, period, name).get(name)):
         return explain_queue(queue)
+    if queue_name := next((route.queue for route in fleet.routes(database) if route.kind == name), None):
+        raise RoutingError(
+            f"{name!r} is a kind. Ask about its queue with `mainline-jobs why {queue_name}`, "
+            f"or find one of its jobs with `mainline-jobs list --kind {quote(name)}`."
+        )
     hint = nearest(name, gather(database, None)) or " `mainline-jobs status` lists the queues."
     raise RoutingError(f"{name!r} is neither a job's id nor a queue.{hint}")
 
@@ -102,7 +108,8 @@ def _summarise(queue: QueueFacts, period: Period, held: Mapping[str, float]) -> 
     minutes = max(min(LATELY, period.until - period.since), timedelta(seconds=1)) / timedelta(minutes=1)
     missed = _ongoing_miss(queue, period.until) or _past_miss(queue, period.until, held)
     stuck = sum(group.stuck for group in queue.serving)
-    stranded = why.reason == "unknown_kind" or (why.reason == "no_worker" and oldest is not None)
+    stranded = why.reason == "unknown_kind" or (not queue.serving and queue.left_running > 0)
+    stranded |= why.reason == "no_worker" and oldest is not None
     return QueueStatus(
         name=queue.name,
         budget=settings.override or settings.budget,

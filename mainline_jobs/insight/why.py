@@ -251,7 +251,8 @@ def _nothing_ready(queue: QueueFacts) -> Why:
     if stray := next((pile for pile in queue.piles if pile.hold == "route"), None):
         return _unrouted(stray.kind, queue.name)
     if stopped := _stopped(queue, None):
-        return replace(stopped, text=f"no job is ready; {stopped.text}")
+        left = f"a worker that has gone left {counted(queue.left_running, 'job')} running"
+        return replace(stopped, text=f"{left if queue.left_running else 'no job is ready'}; {stopped.text}")
     states = [state for state in ("running", "blocked", "retrying", "scheduled") if queue.jobs[state]]
     if not states:
         return Why("idle", "no job is waiting or running")

@@ -225,7 +225,11 @@ def test_an_unknown_subject_is_an_error_with_the_nearest_queue(routed, start_wor
     start_worker()
     assert why("publish")["reason"] == "idle"
 
-    for subject, error in (("publsh", "Did you mean 'publish'?"), (str(uuid.uuid4()), "there is no job")):
+    for subject, error in (
+        ("publsh", "Did you mean 'publish'?"),
+        ("job", "is a kind. Ask about its queue with `mainline-jobs why publish`"),
+        (str(uuid.uuid4()), "there is no job"),
+    ):
         result = CliRunner().invoke(main, ["why", subject], env={"DATABASE_URL": url})
         assert result.exit_code == 1
         assert error in result.stderr
