@@ -19,10 +19,13 @@ SHAPES = {"done": (97, 98, 99), "ready": (2, 98, 99), "dead": (5, 9, 99), "sched
 COMMANDS = (
     *("status", "why q0", "why JOB", "show JOB", "doctor", "list", "list --kind kind_3"),
     *("list --state dead", "list --state ready --queue q0", "list --error Error1"),
+    # These match nothing, so no LIMIT ends them early.
+    *("list --error Error9", "list --error Error1 --kind kind_3 --queue q8", "list --kind kind_3 --queue q8"),
 )
 PAGES = (
     *("/", "/timeline", "/timeline?span=604800", "/jobs", "/jobs?state=dead&kind=kind_3&error=Error1"),
     *("/jobs/JOB", "/failures", "/workers", "/schedules", "/metrics", "/discovery"),
+    "/jobs?queue=q8&kind=kind_3&error=Error1",
 )
 COMMAND = [sys.executable, "-m", "mainline_jobs"]
 

@@ -9,11 +9,13 @@ SELECT name, name, 'host', 1, 10, '127.0.0.1:1', (SELECT jsonb_object_agg(kind, 
     now() + interval '1 day'
 FROM dramatiq.declared_queue;
 
-INSERT INTO dramatiq.queue
-    (message_id, queue_name, kind, state, hold, attempt, worker, sent_at, run_at, started_at, mtime, message)
+INSERT INTO dramatiq.queue (
+    message_id, queue_name, kind, state, hold, attempt, error_type, worker, sent_at, run_at, started_at, mtime, message
+)
 SELECT id, queue, kind, state::dramatiq.state,
     CASE WHEN held THEN 'time' END::dramatiq.hold,
     CASE WHEN held AND mod(n, 3) = 0 THEN 2 ELSE 1 END,
+    CASE WHEN state = 'rejected' OR held AND mod(n, 3) = 0 THEN 'Error' || mod(abs(hashtext(id::text)), 5) END,
     CASE WHEN state <> 'queued' THEN queue END,
     moment - interval '2 s',
     moment + CASE WHEN held THEN interval '1 day' ELSE interval '-2 s' END,
@@ -37,7 +39,7 @@ FROM (
 
 INSERT INTO dramatiq.attempt
 SELECT message_id, 1, 1, queue_name, kind, queue_name, sent_at, coalesce(started_at, sent_at), mtime,
-    CASE state WHEN 'rejected' THEN 'dead' ELSE 'retry' END, 'Error' || mod(abs(hashtext(message_id::text)), 5),
+    CASE state WHEN 'rejected' THEN 'dead' ELSE 'retry' END, error_type,
     'it went wrong', repeat(E'  File "app.py", line 1, in job\n', 15)
 FROM dramatiq.queue WHERE state = 'rejected' OR attempt = 2;
 

@@ -8,7 +8,7 @@ from mainline_jobs.broker import Control
 from mainline_jobs.insight.jobs import check_filter
 from mainline_jobs.insight.text import counted
 from mainline_jobs.store.control import BATCH
-from mainline_jobs.store.reading.jobs import Filter, failed_ids
+from mainline_jobs.store.reading.jobs import Filter, matching_ids
 from mainline_jobs.web.access import set_cookie
 from mainline_jobs.web.pages import database
 
@@ -28,7 +28,7 @@ def change_jobs(action: str) -> Response:
     elif wanted.error is None:
         count = change(queue=wanted.queue, kind=wanted.kind, state=wanted.state)
     else:
-        ids = failed_ids(database(), wanted)
+        ids = matching_ids(database(), wanted)
         count = sum(change(*ids[n : n + BATCH], state=wanted.state) for n in range(0, len(ids), BATCH))
     return _back(f"{verb} {counted(count, 'job')}." if count else "Nothing changed: the jobs had moved on.")
 

@@ -11,7 +11,9 @@ import dramatiq
 import pytest
 from click.testing import CliRunner
 
+from mainline_jobs import current_job
 from mainline_jobs.cli import main
+from tests.faults.support import send, start, wait_for_note, write
 from tests.support import COMMAND, count_states, wait_for_state, wait_until
 
 HOSTILE = "[bold]x[/bold] :smile: \x1b]0;title\x07\x1b[2J \x9b31m \u202e"
@@ -85,6 +87,19 @@ def test_a_missed_max_wait_is_blamed_on_the_holders_during_and_after(routed, sta
     assert "its threads were held by scan (100%)" in run("status", "--check")
 
 
+def test_a_job_that_the_last_worker_left_running_needs_attention(app, run):
+    send(write(app), "gated", "a")
+    worker = start(app)
+    wait_for_note(app, "start a")
+    worker.signal(signal.SIGTERM)
+    wait_until(lambda: queue_status(run)["workers"] == 0)
+    assert not queue_status(run)["needs_attention"]
+
+    worker.kill()
+    wait_until(lambda: queue_status(run)["needs_attention"])
+    assert "work: a worker that has gone left 1 job running" in run("status", "--check", exit_code=3)
+
+
 def test_a_job_sent_with_a_past_run_at_has_only_waited_since_its_sending(routed, database, run):
     job = routed(actor_name="job")(lambda: None)
     waiting = job.send()
@@ -105,6 +120,31 @@ def test_watch_prints_a_line_of_json_each_time_until_interrupted(app):
     assert watcher.wait() == 0
     first, second = map(json.loads, watcher.log.splitlines()[:2])
     assert first["at"] < second["at"]
+
+
+def test_an_error_finds_a_job_until_something_else_happens_to_it(routed, broker, start_worker, database, run):
+    @routed(min_backoff=3_600_000, max_retries=1)
+    def flaky(failures):
+        if current_job().attempt <= failures:
+            raise LookupError
+
+    def found(*filters):
+        return {job["id"] for job in run("list", "--json", "--error", "LookupError", *filters)}
+
+    routed("elsewhere", actor_name="other")(lambda: None)
+    ids = mends, dies, cancelled = [flaky.send(failures).message_id for failures in (1, 9, 9)]
+    start_worker("work")
+    wait_until(lambda: count_states(database) == {"retrying": 3})
+    assert found() == set(ids)
+
+    broker.control.cancel(cancelled)
+    broker.control.retry(mends, dies)
+    wait_until(lambda: count_states(database) == {"done": 1, "dead": 1, "cancelled": 1})
+    broker.control.move(dies, to="elsewhere")
+    assert found() == found("--queue", "elsewhere") == {dies}
+    assert found("--state", "done") == set()
+    broker.control.retry(dies)
+    assert found() == set()
 
 
 def test_list_filters_and_puts_the_latest_first(routed, start_worker, database, run):

@@ -101,6 +101,8 @@ def test_an_upgrade_keeps_every_job_in_its_state(app, database, producer, ran, s
     assert jobs["done"].get_result() == stock.backend.get_result(jobs["done"]) == "done"
     with pytest.raises(ResultFailure):
         jobs["rejected"].get_result()
+    sql = "SELECT id::text FROM dramatiq.job WHERE error_type = 'Rejected'"
+    assert database.query(sql) == [(jobs["rejected"].message_id,)]
     assert "ValueError: rejected" in database.query("SELECT traceback FROM dramatiq.attempt")[0][0]
 
     ids = [jobs[how].message_id for how in ("retried", "rejected", "delayed")]

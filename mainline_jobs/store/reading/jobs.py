@@ -20,21 +20,11 @@ _INDEXES = {
     "stored_state = 'queued' AND hold IS NULL": {"ready"},
     "hold IS NOT NULL": {"ready", "scheduled", "retrying", "blocked"},
 }
-_MATCHES = "(%(queue)s IS NULL OR queue = %(queue)s) AND (%(kind)s IS NULL OR kind = %(kind)s)"
+_MATCHES = " AND ".join(
+    f"(%({name})s IS NULL OR {column} = %({name})s)"
+    for name, column in {"queue": "queue", "kind": "kind", "error": "error_type"}.items()
+)
 _IN_STATE = "(%(state)s IS NULL OR state = %(state)s)"
-# Jobs whose last change was an attempt that ended in an error. Read from the attempts, which are indexed by
-# their end, and with a subquery for each, so that a LIMIT stops the work.
-_FAILED = f"""
-    (
-        SELECT message_id AS id, ended_at AS changed_at FROM dramatiq.attempt AS failed
-        WHERE error_type = %(error)s AND (%(kind)s IS NULL OR kind = %(kind)s)
-            AND (%(state)s IS NULL OR (ending = 'dead') = (%(state)s = 'dead'))
-            AND (
-                SELECT changed_at = ended_at AND {_IN_STATE} AND {_MATCHES} FROM dramatiq.job
-                WHERE id = message_id
-            )
-    ) AS failed
-"""
 
 
 @dataclass(frozen=True)
@@ -120,13 +110,17 @@ def by_id(database: Database, ids: Sequence[str]) -> list[Job]:
     return read(database, Job, sql, ids=list(ids))
 
 
-def latest(database: Database, wanted: Filter, limit: int, before: tuple[datetime, str] | None) -> list[Job]:
-    """The jobs that changed last, or last before a job's time and id."""
-    sources = [
+def _sources(wanted: Filter) -> list[str]:
+    """The jobs that match, from each index that may hold some."""
+    return [
         f"dramatiq.job WHERE {index} AND {_MATCHES} AND {_IN_STATE if len(states) > 1 else 'true'}"
         for index, states in _INDEXES.items()
-        if wanted.state in {None, *states}
+        if wanted.state in states or (wanted.state is None and not (wanted.error and "done" in states))
     ]
+
+
+def latest(database: Database, wanted: Filter, limit: int, before: tuple[datetime, str] | None) -> list[Job]:
+    """The jobs that changed last, or last before a job's time and id."""
     branches = " UNION ALL ".join(
         f"""(
             SELECT id, changed_at FROM {source} AND (
@@ -134,7 +128,7 @@ def latest(database: Database, wanted: Filter, limit: int, before: tuple[datetim
             )
             ORDER BY changed_at DESC, id DESC LIMIT %(limit)s
         )"""
-        for source in (sources if wanted.error is None else [f"{_FAILED} WHERE true"])
+        for source in _sources(wanted)
     )
     sql = f"""
         SELECT {_COLUMNS} FROM dramatiq.job AS job
@@ -147,15 +141,15 @@ def latest(database: Database, wanted: Filter, limit: int, before: tuple[datetim
     return read(database, Job, sql, **vars(wanted), limit=limit, time=time, id=id)
 
 
-def failed_ids(database: Database, wanted: Filter) -> list[str]:
-    """Every job that matches a filter with an error."""
-    return read(database, str, f"SELECT id::text FROM {_FAILED}", **vars(wanted))
+def matching_ids(database: Database, wanted: Filter) -> list[str]:
+    sql = " UNION ALL ".join(f"SELECT id::text FROM {source}" for source in _sources(wanted))
+    return read(database, str, sql, **vars(wanted))
 
 
 def glimpses(database: Database, ids: Sequence[str]) -> list[Glimpse]:
     sql = """
         SELECT message_id::text, CASE WHEN pg_column_size(message) < 4000 THEN message::text END,
-            error_type, left(error, 300)
+            failed.error_type, left(error, 300)
         FROM dramatiq.queue AS job LEFT JOIN LATERAL (
             SELECT error_type, error FROM dramatiq.attempt
             WHERE message_id = job.message_id AND error_type IS NOT NULL AND job.state <> 'done'

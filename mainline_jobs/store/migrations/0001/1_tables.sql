@@ -38,6 +38,8 @@ ALTER TABLE dramatiq.queue
     ADD never_ahead boolean NOT NULL DEFAULT false,
     ADD kind text COLLATE "C",
     ADD worker text,
+    -- What it died of, or will retry after. Copied from the attempt, so that a filter needs no join.
+    ADD error_type text COLLATE "C",
     -- Cleared when the job starts, which frees the key.
     ADD unique_key text COLLATE "C",
     ADD concurrency_key text COLLATE "C",

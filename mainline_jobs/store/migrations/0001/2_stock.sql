@@ -31,11 +31,12 @@ BEGIN
     END IF;
     IF job.state = 'rejected' THEN
         job.attempt := greatest(job.attempt - 1, 1);
+        job.error_type := 'Rejected';
         INSERT INTO dramatiq.attempt
             (message_id, claim, attempt, queue_name, kind, ended_at, ending, error_type, error, traceback)
         VALUES (
             job.message_id, 0, job.attempt, job.queue_name, job.kind, job.mtime, 'dead',
-            'Rejected', problem, right(fields #>> '{options,traceback}', 3000)
+            job.error_type, problem, right(fields #>> '{options,traceback}', 3000)
         ) ON CONFLICT DO NOTHING;
     ELSIF job.state = 'queued' THEN
         SELECT * INTO route FROM dramatiq.route WHERE kind = job.kind;
@@ -51,8 +52,9 @@ END
 $$;
 
 UPDATE dramatiq.queue AS job
-SET (queue_name, state, mtime, sent_at, run_at, priority, attempt, hold, kind) = (
-    SELECT queue_name, state, mtime, sent_at, run_at, priority, attempt, hold, kind FROM dramatiq.adopted(job)
+SET (queue_name, state, mtime, sent_at, run_at, priority, attempt, hold, kind, error_type) = (
+    SELECT queue_name, state, mtime, sent_at, run_at, priority, attempt, hold, kind, error_type
+    FROM dramatiq.adopted(job)
 );
 
 ALTER TABLE dramatiq.queue ALTER kind SET NOT NULL, ALTER state SET NOT NULL;

@@ -34,6 +34,7 @@ SELECT
     crashes,
     cancelled,
     worker,
+    CASE WHEN state IN ('queued', 'rejected') AND NOT cancelled THEN error_type END AS error_type,
     unique_key,
     concurrency_key,
     sent_at,

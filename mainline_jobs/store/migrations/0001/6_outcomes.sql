@@ -101,6 +101,7 @@ BEGIN
             cancelled = ending = 'cancelled',
             claim = NULL,
             crashes = job.crashes,
+            error_type = outcome.error_type,
             started_at = started,
             mtime = ended,
             result = outcome.result::json,
@@ -111,6 +112,7 @@ BEGIN
         SET state = 'queued',
             claim = NULL,
             crashes = job.crashes,
+            error_type = outcome.error_type,
             attempt = attempt + (ending = 'retry')::integer,
             scheduled_at = coalesce(scheduled_at, run_at),
             run_at = due,
@@ -125,6 +127,7 @@ BEGIN
         SET state = 'queued',
             claim = NULL,
             crashes = job.crashes,
+            error_type = CASE ending WHEN 'returned' THEN error_type ELSE outcome.error_type END,
             never_ahead = never_ahead OR ending = 'crashed',
             started_at = CASE WHEN ending <> 'returned' THEN started END,
             mtime = ended

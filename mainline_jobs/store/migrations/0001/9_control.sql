@@ -51,6 +51,7 @@ BEGIN
             END,
             cancelled = false,
             crashes = 0,
+            error_type = NULL,
             scheduled_at = coalesce(scheduled_at, run_at),
             run_at = clock_timestamp(),
             mtime = clock_timestamp(),
