@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -34,6 +35,16 @@ def wait_until(condition, timeout=30, what=None):
         )
         time.sleep(0.02)
     return value
+
+
+def wait_for_socket(path):
+    """Until it accepts: the file is there a moment before its server listens."""
+
+    def accepts():
+        with socket.socket(socket.AF_UNIX) as client:
+            return client.connect_ex(str(path)) == 0
+
+    wait_until(accepts, what=path)
 
 
 def job_row(database, message):

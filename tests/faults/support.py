@@ -19,7 +19,7 @@ import dramatiq
 from mainline_jobs.local.programs import Account
 from mainline_jobs.model import NewJob
 from mainline_jobs.store import Database, sending
-from tests.support import QUICK, wait_until
+from tests.support import QUICK, wait_for_socket, wait_until
 
 HOUR = 3600
 
@@ -262,7 +262,7 @@ def pgbouncer(url):
         as_account = {"user": account.uid, "group": account.gid} if os.geteuid() == 0 else {}
         process = subprocess.Popen([program, "--quiet", settings], **as_account)
         try:
-            wait_until(Path(folder, ".s.PGSQL.6432").exists)
+            wait_for_socket(Path(folder, ".s.PGSQL.6432"))
             yield f"postgresql://anyone@/pooled?host={folder}&port=6432"
         finally:
             process.kill()

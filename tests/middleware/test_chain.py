@@ -11,7 +11,8 @@ from dramatiq.brokers.stub import StubBroker
 from dramatiq.middleware import Retries, ShutdownNotifications, SkipMessage, TimeLimit, TimeLimitExceeded
 
 from mainline_middleware import Chain, Snooze, TelemetryError, current_job
-from tests.middleware.support import App, spin, total, unique, until
+from tests.middleware.support import App, spin, total, unique
+from tests.support import wait_for_socket
 
 pytestmark = pytest.mark.dramatiq
 
@@ -155,7 +156,7 @@ def redis_socket(tmp_path_factory):
     command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", ""]
     with subprocess.Popen(command, cwd=path.parent, stdout=subprocess.DEVNULL) as server:
         try:
-            until(path.exists)
+            wait_for_socket(path)
             yield path
         finally:
             server.terminate()
