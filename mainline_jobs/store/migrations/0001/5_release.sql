@@ -45,6 +45,7 @@ DECLARE
     parent_state dramatiq.state;
     same_as uuid;
     children uuid[] := '{}';
+    moment timestamptz;
     seen integer := 0;
     again float8;
 BEGIN
@@ -84,10 +85,13 @@ BEGIN
         WHERE child = edge.child AND parent = edge.parent;
     END LOOP;
 
+    -- Siblings are freed a microsecond apart, so that they start in the order in which they were sent.
+    children := ARRAY(SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (children) ORDER BY run_at DESC);
+    moment := clock_timestamp();
     UPDATE dramatiq.queue AS job
     SET hold = dramatiq.hold_for(run_at, concurrency_key),
         scheduled_at = coalesce(scheduled_at, run_at),
-        run_at = greatest(run_at, clock_timestamp()),
+        run_at = greatest(run_at, moment - array_position(children, message_id) * interval '1 microsecond'),
         mtime = clock_timestamp()
     WHERE message_id = ANY (children) AND hold::text = 'parents'
         AND (SELECT true FROM dramatiq.dependency WHERE child = job.message_id AND status <> 'met' LIMIT 1) IS NULL;
