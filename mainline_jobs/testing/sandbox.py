@@ -171,6 +171,8 @@ def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
         mock.patch.object(sender, "_callers_connection", checked),
         # Pipelines and groups send on the global broker, which might be a real one.
         mock.patch.object(dramatiq.broker, "global_broker", broker),
+        # Jitter would make what a drain runs differ from one test run to the next.
+        mock.patch("dramatiq.common.uniform", max),
     ):
         mark = store.take(broker.database)
         yield Sandbox(broker, url)

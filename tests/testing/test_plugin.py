@@ -298,6 +298,27 @@ def test_skipping_ahead_stops_for_a_job_that_comes_due_just_after_a_look(broker,
     assert len(jobs.drain(ahead=90 * MINUTE)) == 2
 
 
+@pytest.mark.parametrize("key", [None, "shared"])
+def test_siblings_run_in_the_order_in_which_they_were_sent(broker, jobs, routed, key):
+    order = []
+    step = routed(actor_name="step")(lambda n: order.append(n))
+    parent = step.send(0)
+    for n in range(1, 20):
+        step.send_with_options(args=[n], after=[parent], concurrency_key=key)
+    jobs.drain()
+    assert order == list(range(20))
+
+
+@pytest.mark.dramatiq
+def test_a_backoff_is_the_same_in_every_run(jobs, routed):
+    fails = routed(actor_name="fails", min_backoff=HOUR)(lambda: 1 / 0)
+    for _ in range(10):
+        fails.send()
+    jobs.drain(raise_errors=False)
+    waits = [job.due_in for job in jobs.sent()]
+    assert 30 * MINUTE < min(waits) <= max(waits) < min(waits) + MINUTE
+
+
 def test_schedules_tick_only_while_skipping_ahead_from_a_time_that_the_test_may_set(broker, jobs, routed):
     ticks = []
     options = {"cron": "30 2 * * *", "timezone": "Europe/Berlin"}
