@@ -1,7 +1,6 @@
 """`worker`: run jobs."""
 
 import io
-import logging
 import os
 import sys
 
@@ -10,7 +9,7 @@ from dramatiq.threading import is_gevent_active
 
 from mainline_jobs.cli.app import app_option, load_broker
 from mainline_jobs.worker.main import run
-from mainline_jobs.worker.process import GRACE, Worker
+from mainline_jobs.worker.process import GRACE, Worker, log_to_stderr
 
 
 @click.command()
@@ -50,7 +49,6 @@ def worker(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or what jobs print would reach a log only at exit.
     broker = load_broker()
-    # After the import, so that the app's own logging set-up wins.
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    log_to_stderr()
     broker.registry.check(broker)
     run(Worker(broker, queues), grace=grace, metrics_port=metrics_port, metrics_host=metrics_host)

@@ -1,6 +1,7 @@
 """The functions that Dramatiq middleware asks to have run in processes of their own."""
 
 import importlib
+import logging
 import os
 import posix
 import signal
@@ -10,6 +11,10 @@ import time
 from collections.abc import Sequence
 
 import dramatiq
+
+from mainline_jobs.worker.process import log_to_stderr
+
+logger = logging.getLogger("mainline_jobs.worker")
 
 _UNWIND = 1.0
 
@@ -45,7 +50,14 @@ def _run(worker: str, module: str, name: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the worker, which stops this once drained.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
     threading.Thread(target=_end_with, args=[int(worker)], daemon=True).start()
-    sys.exit(getattr(importlib.import_module(module), name)())
+    function = getattr(importlib.import_module(module), name)
+    log_to_stderr()
+    try:
+        code = function()
+    except Exception:
+        logger.exception("The middleware's fork %s.%s failed, and is not started again.", module, name)
+        sys.exit(1)
+    logger.info("The middleware's fork %s.%s has returned %r.", module, name, code)
 
 
 def _end_with(worker: int) -> None:

@@ -114,6 +114,11 @@ class Worker:
             logger.error(_UNREACHABLE, consumer.queue)
 
 
+def log_to_stderr() -> None:
+    """Call this after importing the app, so that its own logging set-up wins."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+
 def _wait(condition: Callable[[], bool], timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:

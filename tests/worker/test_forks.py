@@ -61,3 +61,19 @@ def test_a_worker_that_replaces_itself_ends_its_fork_before_it_starts_the_next(a
     send(app, "blocks")
     wait_for_note(app, "started", times=2)
     assert app.notes == ["started", "stopping", "started"]
+
+
+def test_a_forks_log_and_its_failure_are_in_the_workers_output(app):
+    source = """
+    import logging
+
+    def sidecar():
+        logging.getLogger("side").info("up")
+        raise LookupError
+
+    broker.add_middleware(type("WithSidecar", (dramatiq.Middleware,), {"forks": [sidecar]})())
+    """
+    worker = start(write(app, source))
+    worker.wait_for_log(r"(?s)INFO side: up.*ERROR .* fork app.sidecar failed.*LookupError")
+    send(app, "quick", "a")
+    wait_for_note(app, "ran a")
