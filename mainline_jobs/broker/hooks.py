@@ -81,7 +81,9 @@ class Hooks:
             try:
                 hook(self._broker, claim, **kwargs)
             except BaseException as error:
-                logger.error("While settling %s, %r failed.", claim, hook, exc_info=True)
+                logger.error(
+                    "While settling %s, %s failed.", claim, getattr(hook, "__qualname__", hook), exc_info=True
+                )
                 if isinstance(getattr(hook, "__self__", None), _DECIDING):
                     claim.fault = claim.fault or error
         settling.reset(token)

@@ -10,8 +10,8 @@ from mainline_jobs.cli.app import app_option, open_database
 from mainline_jobs.cli.output import Table, console, duration, json_option, print_json, text
 from mainline_jobs.insight.contents import as_text
 from mainline_jobs.insight.jobs import JobDetail, list_jobs, show_job
-from mainline_jobs.insight.text import moment
-from mainline_jobs.store.reading import fleet
+from mainline_jobs.insight.text import listed, moment
+from mainline_jobs.store.reading import fleet, history
 from mainline_jobs.store.reading.jobs import Filter
 
 _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yellow", "blocked": "magenta"}
@@ -41,6 +41,8 @@ def list_command(limit: int, as_json: bool, **wanted: str | None) -> None:
         return
     if not jobs:
         click.echo("No jobs match." if any(wanted.values()) else "There are no jobs.")
+        if wanted["error"] and (errors := history.recent_errors(database)):
+            console().print(text(f"Recent errors: {listed(errors, 10)}."), soft_wrap=True)
         return
     now, out = fleet.now(database), console()
     # An id is of no use unless it is whole, so a narrow terminal does without the last columns.

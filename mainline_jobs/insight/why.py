@@ -238,7 +238,12 @@ def _not_waiting(facts: JobFacts) -> Why:
     text = f"running for {duration(facts.now - job.started_at)}"
     group = next((group for group in facts.queue.groups if group.id == job.worker), None)
     if group is None or group.health == "gone":
-        return Why("running", f"{text}, but its worker is gone; any other worker will take it back")
+        text += ", but its worker is gone"
+        then = "finish cancelling it" if job.cancelled else "take it back"
+        if facts.queue.serving:
+            return Why("running", f"{text}; another worker will {then}")
+        fix = f"Run `mainline-jobs worker {quote(job.queue)} --app MODULE`, which will {then}."
+        return Why("running", f"{text}, and no other is serving {job.queue}", fix)
     cancelling = "; it has been told to stop" if job.cancelled else ""
     return Why("running", f"{text} on {group.host}, pid {group.pid}{cancelling}")
 

@@ -165,6 +165,10 @@ def test_list_filters_and_puts_the_latest_first(routed, start_worker, database, 
     assert listed("--state", "dead") == [2, 1]
     assert listed("--queue", "idle") == listed("--kind", "wait") == listed("--state", "ready") == [3]
     assert listed("--error", "ZeroDivisionError") == [1]
+    assert (
+        run("list", "--error", "typeerror")
+        == "No jobs match.\nRecent errors: TypeError and ZeroDivisionError.\n"
+    )
     assert 'name="é"' in run("list")
     assert run("list", "--kind", "wait", "--state", "dead") == "No jobs match.\n"
     for option, typo, meant in (

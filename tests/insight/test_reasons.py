@@ -110,6 +110,7 @@ def test_no_worker_once_it_is_killed_though_its_row_remains(app, why):
     wait_until(lambda: why(second)["reason"] == "no_worker")
     assert app.database.query("SELECT count(*) FROM dramatiq.worker") == [(1,)]
     assert "its worker is gone" in why(first)["text"]
+    assert why(first)["fix"] == "Run `mainline-jobs worker work --app MODULE`, which will take it back."
 
 
 @pytest.mark.parametrize("queue", ["work", "default"])

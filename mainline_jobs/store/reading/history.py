@@ -194,3 +194,13 @@ def failures(database: Database) -> list[FailureGroup]:
         ORDER BY last_at DESC
     """
     return read(database, FailureGroup, sql, most=MOST_FAILURES)
+
+
+def recent_errors(database: Database) -> list[str]:
+    """The types of error of the latest attempts, the most common first."""
+    sql = """
+        SELECT error_type
+        FROM (SELECT error_type FROM dramatiq.attempt ORDER BY ended_at DESC LIMIT %(most)s) AS latest
+        WHERE error_type IS NOT NULL GROUP BY error_type ORDER BY count(*) DESC, error_type
+    """
+    return read(database, str, sql, most=MOST_FAILURES)
