@@ -1,6 +1,7 @@
 """Mainline Jobs alone, under the loads that a no-op race does not show. Times come from its job history."""
 
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -41,11 +42,17 @@ class Run:
 
     def fill(self, count: int, kind: str = "noop") -> float:
         """Send from a generator, and return the sender's peak memory."""
-        sender = self.python(f"broker.enqueue_many({kind}.message(n) for n in range({count}))")
-        _, status, usage = os.wait4(sender.pid, 0)
-        assert status == 0
+        # It stops itself to be measured: the ru_maxrss of an ended child includes its parent's peak.
+        sender = self.python(
+            f"broker.enqueue_many({kind}.message(n) for n in range({count}))\n"
+            f"os.kill(os.getpid(), {signal.SIGSTOP:d})"
+        )
+        assert os.WIFSTOPPED(os.waitpid(sender.pid, os.WUNTRACED)[1])
+        peak = rss_mib(sender.pid, "VmHWM")
+        sender.kill()
+        sender.wait()
         self.database.query("ANALYZE; CHECKPOINT", timeout=300)
-        return usage.ru_maxrss / 1024
+        return peak
 
     def release_to(self, count: int) -> None:
         """Resume the paused queue once this many groups have booted."""
