@@ -8,7 +8,7 @@ import dramatiq
 
 Message = dramatiq.Message[Any]
 
-# A version 4 UUID's variant digit, from any hexadecimal one.
+# A UUID's variant digit, from any hexadecimal one.
 _VARIANT = {digit: "89ab"[int(digit, 16) % 4] for digit in "0123456789abcdef"}
 
 
@@ -36,7 +36,10 @@ def assemble(
 
 
 def new_message(actor: dramatiq.Actor[Any, Any], /, *args: Any, **kwargs: Any) -> Message:
-    """What `Actor.message` returns."""
-    x = os.urandom(16).hex()
-    id = f"{x[:8]}-{x[8:12]}-4{x[13:16]}-{_VARIANT[x[16]]}{x[17:20]}-{x[20:]}"
-    return assemble(actor.queue_name, actor.actor_name, args, kwargs, {}, id, time.time_ns() // 1_000_000)
+    """What `Actor.message` returns. Its id is a version 7 UUID, which starts with the time: jobs that are sent
+    together then share pages of the primary key, which each change of state writes to.
+    """
+    made = time.time_ns() // 1_000_000
+    x = (made.to_bytes(6) + os.urandom(10)).hex()
+    id = f"{x[:8]}-{x[8:12]}-7{x[13:16]}-{_VARIANT[x[16]]}{x[17:20]}-{x[20:]}"
+    return assemble(actor.queue_name, actor.actor_name, args, kwargs, {}, id, made)

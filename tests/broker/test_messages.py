@@ -20,10 +20,12 @@ def test_an_actors_message_is_the_one_that_dramatiq_would_make(routed):
     assert encode_message(ours).encode() == theirs.encode()
 
 
-def test_ids_are_distinct_random_uuids(routed):
+def test_ids_are_distinct_uuids_that_start_with_the_time(routed):
     @routed()
     def noop(): ...
 
-    ids = {noop.message().message_id for _ in range(500)}
-    assert len(ids) == 500
-    assert all(str(uuid.UUID(id, version=4)) == id for id in ids)
+    messages = [noop.message() for _ in range(500)]
+    assert len({message.message_id[-12:] for message in messages}) == 500
+    for message in messages:
+        id = uuid.UUID(message.message_id)
+        assert (str(id), id.version, id.int >> 80) == (message.message_id, 7, message.message_timestamp)
