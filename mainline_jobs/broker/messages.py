@@ -36,10 +36,10 @@ def assemble(
 
 
 def new_message(actor: dramatiq.Actor[Any, Any], /, *args: Any, **kwargs: Any) -> Message:
-    """What `Actor.message` returns. Its id is a version 7 UUID, which starts with the time: jobs that are sent
-    together then share pages of the primary key, which each change of state writes to.
-    """
+    """What `Actor.message` returns."""
     made = time.time_ns() // 1_000_000
+    # A version 7 UUID, which starts with the time. Every change of state writes to the primary key, and
+    # random ids would scatter those writes over all of its pages.
     x = (made.to_bytes(6) + os.urandom(10)).hex()
     id = f"{x[:8]}-{x[8:12]}-7{x[13:16]}-{_VARIANT[x[16]]}{x[17:20]}-{x[20:]}"
     return assemble(actor.queue_name, actor.actor_name, args, kwargs, {}, id, made)
