@@ -111,7 +111,7 @@ class Broker(PostgresBroker):
     def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
         self.kinds[actor.actor_name] = Kind(actor)
         if type(actor) is dramatiq.Actor:
-            vars(actor)["message"] = MethodType(new_message, actor)
+            vars(actor)["message_with_options"] = MethodType(new_message, actor)
         super().declare_actor(actor)  # type: ignore[no-untyped-call]
 
     def declare_queue(self, queue_name: str) -> None:

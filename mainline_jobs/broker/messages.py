@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import dramatiq
@@ -35,11 +36,20 @@ def assemble(
     return message
 
 
-def new_message(actor: dramatiq.Actor[Any, Any], /, *args: Any, **kwargs: Any) -> Message:
-    """What `Actor.message` returns."""
+def new_message(
+    actor: dramatiq.Actor[Any, Any],
+    /,
+    *,
+    args: Iterable[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+    **options: Any,
+) -> Message:
+    """In place of `Actor.message_with_options`, which makes every message of an actor."""
+    if options:  # Dramatiq checks the callbacks, and puts their names in their place.
+        options = dramatiq.Actor.message_with_options(actor, **options).options
     made = time.time_ns() // 1_000_000
     # A version 7 UUID, which starts with the time. Every change of state writes to the primary key, and
     # random ids would scatter those writes over all of its pages.
     x = (made.to_bytes(6) + os.urandom(10)).hex()
     id = f"{x[:8]}-{x[8:12]}-7{x[13:16]}-{_VARIANT[x[16]]}{x[17:20]}-{x[20:]}"
-    return assemble(actor.queue_name, actor.actor_name, args, kwargs, {}, id, made)
+    return assemble(actor.queue_name, actor.actor_name, tuple(args), kwargs or {}, options, id, made)
