@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import dramatiq
 
-from mainline_jobs.worker.process import log_to_stderr
+from mainline_jobs.worker.process import log_to_stderr, wait_until
 
 logger = logging.getLogger("mainline_jobs.worker")
 
@@ -33,9 +33,7 @@ def stop(pids: Sequence[int]) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
         for pid in filter(_running, pids):
             os.kill(pid, number)
-        deadline = time.monotonic() + _UNWIND
-        while any(map(_running, pids)) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_until(lambda: not any(map(_running, pids)), _UNWIND)
 
 
 def _running(pid: int) -> bool:

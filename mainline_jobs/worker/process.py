@@ -74,13 +74,13 @@ class Worker:
         def settled() -> bool:
             return all(c.closed or (c.stuck() and len(c.stuck()) == len(c.running())) for c in consumers)
 
-        _wait(lambda: settled() or hurry(), grace)
+        wait_until(lambda: settled() or hurry(), grace)
         for consumer in consumers:
             for claim in consumer.running():
                 if not claim.overdue():
                     logger.warning("Interrupting %s, which goes back to its queue.", claim)
                     claim.interrupt(Job.shut_down)
-        _wait(settled, _UNWIND)
+        wait_until(settled, _UNWIND)
 
         unfinished = [consumer for consumer in consumers if not consumer.closed]
         deadline = time.monotonic() + _UNWIND
@@ -93,7 +93,9 @@ class Worker:
         ending = [group for group in self.groups if group.consumer.closed]
         for group in ending:
             group.end_threads()
-        _wait(lambda: not any(thread.is_alive() for group in ending for thread in group.threads), _UNWIND)
+        wait_until(
+            lambda: not any(thread.is_alive() for group in ending for thread in group.threads), _UNWIND
+        )
         self.broker.emit_after("worker_shutdown", self)
         return not unfinished
 
@@ -119,7 +121,7 @@ def log_to_stderr() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
 
 
-def _wait(condition: Callable[[], bool], timeout: float) -> None:
+def wait_until(condition: Callable[[], bool], timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -20,10 +20,10 @@ _INDEXES = {
     "stored_state = 'queued' AND hold IS NULL": {"ready"},
     "hold IS NOT NULL": {"ready", "scheduled", "retrying", "blocked"},
 }
-_MATCHES = " AND ".join(
-    f"(%({name})s IS NULL OR {column} = %({name})s)"
-    for name, column in {"queue": "queue", "kind": "kind", "error": "error_type"}.items()
-)
+_MATCHES = """
+    (%(queue)s IS NULL OR queue = %(queue)s) AND (%(kind)s IS NULL OR kind = %(kind)s)
+    AND (%(error)s IS NULL OR error_type = %(error)s)
+"""
 _IN_STATE = "(%(state)s IS NULL OR state = %(state)s)"
 
 
