@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar, Token
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from math import inf
 from time import perf_counter
 from typing import Any, Literal
@@ -24,7 +24,6 @@ class Job(Interruptible):
         "_call",
         "_options",
         "_scheduled",
-        "_snooze",
         "_span",
         "_started",
         "_token",
@@ -36,24 +35,26 @@ class Job(Interruptible):
         "message",
         "queue",
         "ready",
+        "snooze",
+        "tenant",
     )
 
     _call: tuple[Any, ...]
-    _snooze: int
     _token: "Token[Job | None]"
 
     def __init__(self, message: MessageProxy, attempt: int, scheduled: float, ready: float) -> None:
-        # Each read through the proxy's __getattr__ costs more than a whole layer.
-        fields = message._message
-        self.id: str = fields.message_id
-        self.kind: str = fields.actor_name
-        self.queue: str = fields.queue_name
+        self.id: str = message.message_id
+        self.kind: str = message.actor_name
+        self.queue: str = message.queue_name
         self.attempt = attempt
         self.message = message
         self.ready = ready
         self.cancelled = False
         self.ending: Literal["snoozed", "cancelled", "shutdown"] | None = None
-        self._options: dict[str, Any] = fields.options
+        self.snooze: timedelta | None = None  # The delay that a snoozed job asked for.
+        self._options: dict[str, Any] = message.options
+        tenant = self._options.get("tenant")
+        self.tenant = None if tenant is None else str(tenant)
         self._scheduled = scheduled
         self._started = False
         self._span: Any = None

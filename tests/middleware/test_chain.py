@@ -34,6 +34,14 @@ def test_a_job_knows_itself(app):
     assert current_job() is None
 
 
+def test_a_job_knows_its_tenant_as_text(app):
+    work = app.actor(lambda: current_job().tenant or "nobody", actor_name="work")
+    for options in ({"tenant": "acme"}, {"tenant": 0}, {}):
+        work.send_with_options(**options)
+    app.settle(3)
+    assert sorted(app.outcomes.results) == ["0", "acme", "nobody"]
+
+
 def test_a_delayed_job_is_scheduled_for_the_end_of_its_delay(app):
     work = app.actor(lambda: current_job().scheduled_at, actor_name="work")
     message = work.send_with_options(delay=50)

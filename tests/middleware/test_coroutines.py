@@ -66,7 +66,7 @@ def test_a_coroutine_can_snooze(app):
 
     with pytest.raises(SkipMessage):
         app.run(job := app.job(work))
-    assert job.ending == "snoozed"
+    assert (job.ending, job.snooze) == ("snoozed", timedelta(seconds=1))
 
 
 def test_a_blocked_loop_holds_up_no_other_queue(app):

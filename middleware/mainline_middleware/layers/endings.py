@@ -22,7 +22,7 @@ def endings(proceed: Proceed) -> Proceed:
                 job.ending = "shutdown"
             elif isinstance(error, Snooze):
                 job.ending = "snoozed"
-                job._snooze = ceil(error.delay / timedelta(milliseconds=1))
+                job.snooze = error.delay
             else:
                 raise
             # Until `conclude`: Results stores None as the result of a skipped message that has not failed.
@@ -39,8 +39,9 @@ def conclude(broker: Broker, job: Job) -> None:
         message.fail()
     elif job.ending is not None:
         message.failed = False
+        delay = None if job.snooze is None else ceil(job.snooze / timedelta(milliseconds=1))
         try:
-            broker.enqueue(message, delay=job._snooze if job.ending == "snoozed" else None)
+            broker.enqueue(message, delay=delay)
         except Exception:
             message.fail()  # Dramatiq drops a hook's error and acknowledges: dead is better than lost.
             raise
