@@ -1,4 +1,4 @@
-"""Everything that knows SQL or psycopg2. The logic that must be atomic is in the migrations' functions."""
+"""Everything that knows SQL or psycopg2. The logic that must be atomic is in sql/functions."""
 
 from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.database import Database

@@ -50,7 +50,7 @@ def take(database: Database) -> str:
     if mark is None:
         database.query("COMMENT ON SCHEMA dramatiq IS %s", [mark := _MARK + uuid.uuid4().hex])
     # The jobs first, since deleting one may note a changed key. On tables this small, DELETE beats TRUNCATE.
-    tables = sorted(_tables(database) - {"migration"}, key=lambda table: table != "queue")
+    tables = sorted(_tables(database) - {"migration", "schema_state"}, key=lambda table: table != "queue")
     database.query("; ".join(f"DELETE FROM dramatiq.{table}" for table in tables))
     return mark
 

@@ -182,16 +182,3 @@ CREATE TABLE dramatiq.barrier (
     key text PRIMARY KEY,
     remaining integer NOT NULL
 );
-
-CREATE FUNCTION dramatiq.hold_for(run_at timestamptz, concurrency_key text) RETURNS dramatiq.hold
-LANGUAGE sql AS $$
-    SELECT CASE
-        WHEN run_at > clock_timestamp() THEN 'time'::dramatiq.hold
-        WHEN concurrency_key IS NOT NULL THEN 'key'::dramatiq.hold
-    END
-$$;
-
-CREATE FUNCTION dramatiq.wake(queue_name text) RETURNS void
-LANGUAGE sql AS $$
-    SELECT pg_notify('dramatiq.' || queue_name || '.enqueue', '')
-$$;

@@ -51,14 +51,6 @@ BEGIN
 END
 $$;
 
-UPDATE dramatiq.queue AS job
-SET (queue_name, state, mtime, sent_at, run_at, priority, attempt, hold, kind, error_type) = (
-    SELECT queue_name, state, mtime, sent_at, run_at, priority, attempt, hold, kind, error_type
-    FROM dramatiq.adopted(job)
-);
-
-ALTER TABLE dramatiq.queue ALTER kind SET NOT NULL, ALTER state SET NOT NULL;
-
 -- SECURITY DEFINER: a producer's role may have rights on the stock table alone.
 CREATE FUNCTION dramatiq.adopt() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -107,7 +99,3 @@ BEGIN
     RETURN routed;
 END
 $$;
-
--- A stock worker that was left running would take jobs without a claim, and nobody could rescue them.
-ALTER TABLE dramatiq.queue ADD CONSTRAINT stop_the_dramatiq_pg_workers
-    CHECK (state <> 'consumed' OR claim IS NOT NULL);

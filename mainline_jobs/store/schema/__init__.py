@@ -1,14 +1,15 @@
 """Building the schema, and checking its version."""
 
-from importlib.resources import files
+import json
 
 from dramatiq_pg import generate_init_sql
 
 from mainline_jobs.errors import SchemaError
 from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.database import Database
+from mainline_jobs.store.schema import scripts
 
-VERSION = 1
+VERSION = 2
 
 
 def version(connection: Connection) -> int:
@@ -18,7 +19,15 @@ def version(connection: Connection) -> int:
         "SELECT 1 FROM pg_tables WHERE schemaname = 'dramatiq' AND tablename = 'migration'"
     ):
         return 0
-    return int(connection.query("SELECT coalesce(max(version), 0) FROM dramatiq.migration")[0][0])
+    if not connection.query(
+        "SELECT 1 FROM pg_tables WHERE schemaname = 'dramatiq' AND tablename = 'schema_state'"
+    ):
+        return 1
+    return int(
+        connection.query(
+            "SELECT max(greatest(m.version, s.version)) FROM dramatiq.migration m, dramatiq.schema_state s"
+        )[0][0]
+    )
 
 
 def check(connection: Connection) -> None:
@@ -38,11 +47,21 @@ def migrate(database: Database) -> int:
         _refuse_newer(found)
         if found == 0:
             _prepare_stock_schema(connection)
-        for number in range(found + 1, VERSION + 1):
-            folder = files("mainline_jobs.store") / "migrations" / f"{number:04}"
-            for script in sorted(folder.iterdir(), key=lambda file: file.name):
-                connection.query(script.read_text(encoding="utf-8"), timeout=None)
-            connection.query("INSERT INTO dramatiq.migration (version) VALUES (%s)", [number])
+            release = scripts.read(scripts.SQL, VERSION, 1)
+            statements = [
+                "SET LOCAL check_function_bodies = off",
+                *(step.sql.replace("CONCURRENTLY", "", 1) for step in release.steps if not step.drops),
+                *(definition.sql for definition in release.definitions),
+                *(step.sql.replace("CONCURRENTLY", "", 1) for step in release.steps if step.drops),
+                scripts.text("adopt.sql"),
+                scripts.text("state.sql"),
+                "INSERT INTO dramatiq.migration (version) VALUES (1)",
+            ]
+            connection.query(";\n".join(statements), timeout=None)
+            connection.query(
+                "UPDATE dramatiq.schema_state SET version = %s, applied = %s, definitions = %s",
+                [VERSION, [step.digest for step in release.steps], json.dumps(release.digests)],
+            )
         connection.query("COMMIT", timeout=None)
     return found
 

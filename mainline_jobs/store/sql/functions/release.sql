@@ -1,6 +1,19 @@
 -- Held jobs become ready here. A queue's workers do it as part of each claim, in bounded batches. Each
 -- function returns the seconds until it should be called again, or NULL if only an event can give it work.
 
+CREATE FUNCTION dramatiq.hold_for(run_at timestamptz, concurrency_key text) RETURNS dramatiq.hold
+LANGUAGE sql AS $$
+    SELECT CASE
+        WHEN run_at > clock_timestamp() THEN 'time'::dramatiq.hold
+        WHEN concurrency_key IS NOT NULL THEN 'key'::dramatiq.hold
+    END
+$$;
+
+CREATE FUNCTION dramatiq.wake(queue_name text) RETURNS void
+LANGUAGE sql AS $$
+    SELECT pg_notify('dramatiq.' || queue_name || '.enqueue', '')
+$$;
+
 CREATE FUNCTION dramatiq.release_due(of_queue text) RETURNS float8
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -102,9 +115,6 @@ BEGIN
     RETURN CASE WHEN seen = 250 THEN 0 WHEN seen = 0 THEN 0.02 ELSE again END;
 END
 $$;
-
--- Not deduplicated, or scans go on visiting the deleted rows of a merged entry.
-CREATE INDEX changed_key_key ON dramatiq.changed_key (kind, key) WITH (deduplicate_items = off);
 
 -- Of the jobs that share a concurrency key, at most one is ever ready or running. The rest are held.
 CREATE FUNCTION dramatiq.release_keys(of_queue text) RETURNS float8

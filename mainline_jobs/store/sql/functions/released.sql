@@ -1,0 +1,2 @@
+-- Signatures that an earlier release's processes still call. When one changes, a thin routine with the old
+-- signature and the old result goes here, and forwards to the new one.
