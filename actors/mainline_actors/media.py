@@ -16,7 +16,8 @@ def media_process_asset(asset_id: int) -> None:
         asset = db.fetchone()
         if asset is None:
             return  # Deleted since the job was sent.
-        content = (files_folder() / asset[0]).read_bytes()
+        (path,) = asset
+        content = (files_folder() / path).read_bytes()
         digest = hashlib.sha256(content).hexdigest()
 
         public = files_folder() / "public"

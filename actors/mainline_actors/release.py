@@ -15,8 +15,9 @@ def release_submit(release_id: int) -> None:
         db.execute("SELECT notes FROM mainline.releases WHERE id = %s AND state = 'draft'", (release_id,))
         draft = db.fetchone()
     if draft:
+        (notes,) = draft
         # A PUT under our own id, so that a job that runs twice submits once.
-        _record(release_id, appstore.call("PUT", f"/releases/{release_id}", {"notes": draft[0]}))
+        _record(release_id, appstore.call("PUT", f"/releases/{release_id}", {"notes": notes}))
 
 
 @actor(every=timedelta(minutes=1))

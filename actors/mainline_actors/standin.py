@@ -21,7 +21,7 @@ class StandIn(ThreadingHTTPServer):
     request_queue_size = 128  # The default of 5 would drop connections in a burst.
 
     def __init__(self, port: int = 0, *, chart_seconds: float = 1, review_seconds: float = 2) -> None:
-        super().__init__(("127.0.0.1", port), _Handler)
+        super().__init__(("127.0.0.1", port), _StandInHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.chart_seconds = chart_seconds
         self.review_seconds = review_seconds
@@ -73,7 +73,7 @@ class StandIn(ThreadingHTTPServer):
         return {"state": "approved" if notes else "rejected"}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _StandInHandler(BaseHTTPRequestHandler):
     server: StandIn
     server_version = "AppStoreStandIn"
 

@@ -5,8 +5,8 @@ import sys
 import click
 
 from mainline_jobs.cli.app import app_option, app_was_typed, find_database, load_broker
-from mainline_jobs.cli.output import Table, console, json_option, print_json, text
-from mainline_jobs.insight.doctor import CHECKS, Report, examine
+from mainline_jobs.cli.output import TextTable, console, json_option, print_json, text
+from mainline_jobs.insight.doctor import CHECKS, Diagnosis, examine
 from mainline_jobs.insight.text import counted
 
 _FOUND_ERRORS = 3  # 1 is a failure of the command, and 2 a mistake in the command line.
@@ -32,8 +32,8 @@ def doctor(as_json: bool) -> None:
         sys.exit(_FOUND_ERRORS)
 
 
-def _print(report: Report) -> None:
-    table = Table("", "")
+def _print(report: Diagnosis) -> None:
+    table = TextTable("", "")
     for check, verdict in report.checks.items():
         findings = [finding for finding in report.findings if finding.check == check]
         if not findings:

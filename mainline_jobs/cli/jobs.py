@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from typing import Any
 
 import click
 from rich.text import Text
 
 from mainline_jobs.cli.app import app_option, open_database
-from mainline_jobs.cli.output import Table, console, duration, json_option, print_json, text
+from mainline_jobs.cli.output import TextTable, console, duration, json_option, print_json, text
 from mainline_jobs.insight.contents import as_text
 from mainline_jobs.insight.jobs import JobDetail, list_jobs, show_job
 from mainline_jobs.insight.text import listed, moment
+from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading import fleet, history
-from mainline_jobs.store.reading.jobs import Filter
 
 _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yellow", "blocked": "magenta"}
 
@@ -32,7 +33,7 @@ _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yello
 )
 @json_option
 @app_option
-def list_command(limit: int, as_json: bool, **wanted: str | None) -> None:
+def list_command(limit: int, as_json: bool, **wanted: Any) -> None:
     """List jobs, the latest to change first."""
     database = open_database()
     jobs = list_jobs(database, Filter(**wanted), limit + 1)
@@ -47,7 +48,9 @@ def list_command(limit: int, as_json: bool, **wanted: str | None) -> None:
     now, out = fleet.now(database), console()
     # An id is of no use unless it is whole, so a narrow terminal does without the last columns.
     columns = 8 if out.width >= 140 else 4
-    table = Table(*("Job", "Kind", "State", ">Changed", "Queue", ">Attempt", "Arguments", "Error")[:columns])
+    table = TextTable(
+        *("Job", "Kind", "State", ">Changed", "Queue", ">Attempt", "Arguments", "Error")[:columns]
+    )
     table.columns[0].no_wrap = True
     for job in jobs[:limit]:
         state, changed = text(job.state, _STYLES.get(job.state, "")), f"{duration(now - job.changed_at)} ago"

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from mainline_jobs.insight.text import duration, printable, to_json
 
-__all__ = ["Table", "console", "duration", "json_option", "print_json", "text"]
+__all__ = ["TextTable", "console", "duration", "json_option", "print_json", "text"]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
@@ -27,8 +27,8 @@ def text(value: object, style: str = "") -> Text:
     return value if isinstance(value, Text) else Text(printable(value), style)
 
 
-class Table(table.Table):
-    """`Table("Queue", ">Ready")`: a heading that starts with > is aligned right. Any value can be a cell."""
+class TextTable(table.Table):
+    """`TextTable("Queue", ">Ready")`: a heading that starts with > is aligned right."""
 
     def __init__(self, *headings: str) -> None:
         super().__init__(

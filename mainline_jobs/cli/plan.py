@@ -7,7 +7,7 @@ from datetime import timedelta
 import click
 
 from mainline_jobs.cli.app import F, app_option, app_was_typed, load_broker, open_database
-from mainline_jobs.cli.output import Table, console, duration, json_option, print_json, text
+from mainline_jobs.cli.output import TextTable, console, duration, json_option, print_json, text
 from mainline_jobs.insight.plan import Changes, Plan, read_plan
 from mainline_jobs.insight.text import counted, moment
 
@@ -76,7 +76,7 @@ def _print(found: Plan) -> None:
         waits = (
             f">{source}\n{figure}" for figure in ("p95", "longest") for source in ("Actual", "Predicted")
         )
-        table = Table("Queue", ">Threads", ">Attempts", *waits)
+        table = TextTable("Queue", ">Threads", ">Attempts", *waits)
         for queue in found.queues:
             actual, predicted = queue.actual_wait, queue.predicted_wait
             style = {True: "green", False: "red", None: ""}[queue.meets_max_wait]

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from mainline_jobs.cli.app import app_option, open_database
-from mainline_jobs.cli.output import Table, console, duration, json_option, print_json, text
+from mainline_jobs.cli.output import TextTable, console, duration, json_option, print_json, text
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.insight.status import QueueStatus, Status, read_status
 from mainline_jobs.insight.text import counted, figure, listed, moment, to_json
@@ -76,7 +76,7 @@ def _report(found: Status) -> RenderableType:
     others = [state for state in _SHOWN_IF_ANY if any(queue.jobs[state] for queue in found.queues)]
     parts: list[RenderableType] = [_queues(found, ["ready", *others, "dead"]), ""]
     if others and (out := console()).measure(parts[0]).maximum >= out.width:
-        overflow = Table("Queue", *(f">{state.title()}" for state in others))
+        overflow = TextTable("Queue", *(f">{state.title()}" for state in others))
         for queue in found.queues:
             if any(queue.jobs[state] for state in others):
                 overflow.add(queue.name, *_counts(queue, others))
@@ -92,9 +92,9 @@ def _report(found: Status) -> RenderableType:
     return Group(*parts, text(footer, "dim"))
 
 
-def _queues(found: Status, states: list[str]) -> Table:
+def _queues(found: Status, states: list[str]) -> TextTable:
     headings = ["Threads", "Workers", *map(str.title, states), "Oldest", "Done/min", "Errors"]
-    table = Table("Queue", *(f">{heading}" for heading in headings))
+    table = TextTable("Queue", *(f">{heading}" for heading in headings))
     for queue in found.queues:
         late = queue.missed is not None and queue.missed.ongoing
         table.add(

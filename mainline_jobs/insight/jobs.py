@@ -14,9 +14,10 @@ from mainline_jobs.insight.why import JobFacts, Why, explain_job
 from mainline_jobs.model import MAX_BYTES
 from mainline_jobs.store import Database, control
 from mainline_jobs.store.control import Scope
+from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading import backlog, fleet, jobs
 from mainline_jobs.store.reading.fleet import Settings
-from mainline_jobs.store.reading.jobs import Attempt, Filter, Job, Relative
+from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
 _SHOWN = 100_000  # Characters of a message or a result.
 _RELATIVES = 100
@@ -27,21 +28,21 @@ class NoSuchJob(MainlineError):
 
 
 @dataclass(frozen=True)
-class ListedJob(Job):
+class ListedJob(JobRow):
     arguments: str
     error_type: str | None
     error: str | None
 
 
 @dataclass(frozen=True)
-class JobDetail(Job):
+class JobDetail(JobRow):
     why: Why
     args: list[Any] | None
     kwargs: dict[str, Any] | None
     options: dict[str, Any] | None
     unreadable: Contents | None  # The message, when those three cannot be had from it.
     result: Contents | None
-    attempts: Sequence[Attempt]
+    attempts: Sequence[AttemptRow]
     parents: Sequence[Relative]
     children: Sequence[Relative]
 
@@ -70,7 +71,7 @@ def list_jobs(
 
 def check_filter(wanted: Filter) -> None:
     check_state(wanted.state)
-    for name in filter(None, vars(wanted).values()):
+    for name in filter(None, (wanted.queue, wanted.kind, wanted.error)):
         if not name.isprintable():
             raise OptionError(f"{name!r} cannot be the name of a queue, a kind or an error.")
 
@@ -81,13 +82,13 @@ def _check_name(database: Database, scope: Scope, name: str | None) -> None:
         raise RoutingError(f"{scope} {name!r} is not declared, and no job has it.{nearest(name, known)}")
 
 
-def find_job(database: Database, id: str) -> Job:
+def find_job(database: Database, id: str) -> JobRow:
     if found := jobs.by_id(database, [job_id(id)]):
         return found[0]
     raise NoSuchJob(f"there is no job {job_id(id)}. It was never sent, was discarded, or finished long ago.")
 
 
-def why_job(database: Database, job: Job) -> Why:
+def why_job(database: Database, job: JobRow) -> Why:
     ready, blocked = job.state == "ready", job.hold == "parents"
     queues = gather(database, recent_period(database) if ready else None, job.queue, count=False)
     parents = jobs.parents(database, [job.id], _RELATIVES) if blocked else []

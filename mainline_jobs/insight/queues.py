@@ -11,30 +11,30 @@ from mainline_jobs.model import STATES
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import backlog, fleet, history
 from mainline_jobs.store.reading.backlog import Pile, Running
-from mainline_jobs.store.reading.fleet import Group, Route, Settings
+from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings
 from mainline_jobs.store.reading.history import Period, Record
 
 RECENT = timedelta(hours=1)  # For missed targets, done jobs and how long a kind takes.
 LATELY = timedelta(minutes=5)  # For throughput and the error rate.
 
-T = TypeVar("T", Group, Running, Pile, Record)
+T = TypeVar("T", GroupRow, Running, Pile, Record)
 
 
 @dataclass(frozen=True)
 class QueueFacts:
     settings: Settings
-    groups: Sequence[Group] = ()
+    groups: Sequence[GroupRow] = ()
     running: Sequence[Running] = ()
     piles: Sequence[Pile] = ()
     records: Sequence[Record] = ()
-    routes: Mapping[str, Route] = field(default_factory=dict)  # Of every queue: a job can be moved.
+    routes: Mapping[str, RouteRow] = field(default_factory=dict)  # Of every queue: a job can be moved.
 
     @property
     def name(self) -> str:
         return self.settings.name
 
     @cached_property
-    def serving(self) -> list[Group]:
+    def serving(self) -> list[GroupRow]:
         """The groups that may yet start a job."""
         return [group for group in self.groups if group.health != "gone" and not group.stopping]
 
@@ -46,7 +46,7 @@ class QueueFacts:
     def on_threads(self) -> list[Running]:
         return self.held_in(self.serving)
 
-    def held_in(self, groups: Iterable[Group]) -> list[Running]:
+    def held_in(self, groups: Iterable[GroupRow]) -> list[Running]:
         """The running jobs that hold these groups' threads: not one claimed ahead, or left by a crash."""
         free = Counter({group.id: group.budget for group in groups})
         holding = []
@@ -79,8 +79,8 @@ class QueueFacts:
             (pile for pile in self.piles if pile.state == state), key=lambda pile: pile.age, default=None
         )
 
-    def route(self, kind: str) -> Route:
-        return self.routes.get(kind) or Route(kind, None)
+    def route(self, kind: str) -> RouteRow:
+        return self.routes.get(kind) or RouteRow(kind, None)
 
     def knows(self, kind: str) -> bool:
         return any(kind in group.kinds for group in self.serving)

@@ -18,7 +18,7 @@ _SHORTEST = timedelta(milliseconds=120)
 
 
 @dataclass(frozen=True)
-class Lane:
+class QueueTimeline:
     """One queue. Each sequence has a value for every step."""
 
     queue: str
@@ -36,7 +36,7 @@ class Lane:
 class Timeline:
     period: Period
     shortened: bool  # The period that was asked for holds too many attempts.
-    lanes: Sequence[Lane]  # Those that missed their target first, then the busiest.
+    lanes: Sequence[QueueTimeline]  # Those that missed their target first, then the busiest.
     quiet: Sequence[str]
 
 
@@ -76,7 +76,7 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
     return Timeline(period, shortened, lanes, sorted(queues.keys() - {lane.queue for lane in lanes}))
 
 
-def lane(queue: QueueFacts, cells: Sequence[Cell], step: float, waiting_from: float | None) -> Lane:
+def lane(queue: QueueFacts, cells: Sequence[Cell], step: float, waiting_from: float | None) -> QueueTimeline:
     """`waiting_from` is when, in steps, the oldest job that is still waiting became ready."""
     # Each list has a slot past the end, for what happened after the period.
     threads: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * (STEPS + 1))
@@ -106,7 +106,7 @@ def lane(queue: QueueFacts, cells: Sequence[Cell], step: float, waiting_from: fl
     settings = queue.settings
     target = math.inf if settings.max_wait is None else settings.max_wait
     late = [kind for kind, longest in started_after.items() if max(longest.values()) > target]
-    return Lane(
+    return QueueTimeline(
         queue.name,
         min(queue.threads or settings.override or settings.budget or 0, settings.fleet_limit or 2**31),
         settings.max_wait,

@@ -8,7 +8,7 @@ from shlex import quote
 
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.text import counted, duration, listed, moment
-from mainline_jobs.store.reading.jobs import Attempt, Job, Relative
+from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
 _NEEDS_AN_OPERATOR = {"dead": "is dead", "cancelled": "is cancelled", "unsent": "has not been sent yet"}
 
@@ -25,14 +25,14 @@ class Why:
 
 @dataclass(frozen=True)
 class JobFacts:
-    job: Job
+    job: JobRow
     now: datetime
     queue: QueueFacts
     ahead: Mapping[str, int] = field(default_factory=dict)  # Ready jobs, by kind.
-    last_attempt: Attempt | None = None
+    last_attempt: AttemptRow | None = None
     parents: Sequence[Relative] = ()  # The first few that are not done.
     unmet_parents: int = 0
-    key_holder: Job | None = None
+    key_holder: JobRow | None = None
 
 
 def explain_job(facts: JobFacts) -> Why:
@@ -248,7 +248,7 @@ def _not_waiting(facts: JobFacts) -> Why:
     return Why("running", f"{text} on {group.host}, pid {group.pid}{cancelling}")
 
 
-def _error(attempt: Attempt | None) -> str:
+def _error(attempt: AttemptRow | None) -> str:
     return f" with {attempt.error_type}" if attempt and attempt.error_type else ""
 
 

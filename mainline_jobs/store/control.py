@@ -1,10 +1,11 @@
 """Operators' changes to queues, kinds and jobs."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Literal
 
+from mainline_jobs.model import STATES
 from mainline_jobs.store.database import Database
+from mainline_jobs.store.filter import Filter as Filter
 
 Action = Literal["cancel", "retry", "discard", "move"]
 Scope = Literal["queue", "kind"]
@@ -16,62 +17,49 @@ PAGE = 50 * BATCH
 _ANNOUNCE = "; SELECT pg_notify('dramatiq.control', '')"
 
 
-@dataclass(frozen=True)
-class Filter:
-    ids: Sequence[str] | None = None
-    queue: str | None = None
-    kind: str | None = None
-    state: str | None = None
-
-
 def change(database: Database, action: Action, jobs: Filter, to_queue: str | None = None) -> int:
-    ids = "%(ids)s::uuid[]"
-    if jobs.state is not None:  # Again, since a job may have moved on since it was found.
-        ids = f"ARRAY(SELECT id FROM dramatiq.job WHERE id = ANY ({ids}) AND state = %(state)s)"
-    call = f"SELECT dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''})"
-    return sum(
-        database.query(call, {"ids": page[n : n + BATCH], "state": jobs.state, "to": to_queue})[0][0]
-        for page in _matching(database, action, jobs)
-        for n in range(0, len(page), BATCH)
-    )
-
-
-def _matching(database: Database, action: Action, jobs: Filter) -> Iterator[list[str]]:
     if jobs.ids is not None and jobs == Filter(jobs.ids):
-        yield list(jobs.ids)  # As they are, since a parent that is only waited for has no row.
-        return
-    parameters = vars(jobs) | {
-        # Only jobs sent by now, so that a change to a busy queue comes to an end.
-        "began": database.query("SELECT clock_timestamp()")[0][0],
-        "done_too": action == "discard" and jobs.state in (None, "done"),
-        # Retrying a whole queue or kind must not run next week's jobs today.
-        "scheduled_too": action != "retry" or jobs.ids is not None or jobs.state is not None,
-        "after": None,
-        "page": PAGE,
-    }
+        # They are taken as they are, since a parent that is only waited for has no row.
+        ids, pages = "%(batch)s::uuid[]", iter([list(jobs.ids)])
+    else:
+        where = jobs.where(_states_open_to(action, jobs))
+        # The filter is applied again, since a job may have moved on since it was found.
+        ids = f"ARRAY(SELECT id FROM dramatiq.job WHERE id = ANY (%(batch)s::uuid[]) AND {where})"
+        pages = _matching(database, jobs, where)
+    call = f"SELECT dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''})"
+    total = 0
+    for page in pages:
+        for n in range(0, len(page), BATCH):
+            [(changed,)] = database.query(call, vars(jobs) | {"batch": page[n : n + BATCH], "to": to_queue})
+            total += changed
+    return total
+
+
+def _states_open_to(action: Action, jobs: Filter) -> set[str]:
+    states = set(STATES)
+    if action != "discard":
+        states.remove("done")  # The action would pass them over, and there may be very many.
+    if action == "retry" and jobs.ids is None and jobs.state is None:
+        states.remove("scheduled")  # Retrying a whole queue or kind must not run next week's jobs today.
+    return states
+
+
+def _matching(database: Database, jobs: Filter, where: str) -> Iterator[list[str]]:
+    # Only jobs sent by now are taken, so that a change to a busy queue comes to an end.
+    [(began,)] = database.query("SELECT clock_timestamp()")
+    sql = f"""
+        SELECT id::text FROM dramatiq.job AS job
+        WHERE {where} AND sent_at <= %(began)s AND (%(after)s::uuid IS NULL OR id > %(after)s::uuid)
+        ORDER BY job.id LIMIT {PAGE}
+    """
+    after = None
     while True:
-        rows = database.query(
-            """
-            SELECT id::text FROM dramatiq.job AS job
-            WHERE (%(ids)s::uuid[] IS NULL OR id = ANY (%(ids)s::uuid[]))
-                AND (%(queue)s IS NULL OR queue = %(queue)s)
-                AND (%(kind)s IS NULL OR kind = %(kind)s)
-                AND (%(state)s IS NULL OR state = %(state)s)
-                AND (%(scheduled_too)s OR state <> 'scheduled')
-                -- Spelt as the partial indexes are, so that the history is not read.
-                AND (%(done_too)s OR stored_state = 'queued' AND hold IS NULL OR hold IS NOT NULL
-                    OR stored_state IN ('consumed', 'rejected'))
-                AND (%(after)s::uuid IS NULL OR id > %(after)s::uuid)
-                AND sent_at <= %(began)s
-            ORDER BY job.id LIMIT %(page)s
-            """,
-            parameters,
-            timeout=300,
-        )
-        yield [id for (id,) in rows]
-        if len(rows) < PAGE:
+        rows = database.query(sql, vars(jobs) | {"began": began, "after": after}, timeout=300)
+        page = [id for (id,) in rows]
+        yield page
+        if len(page) < PAGE:
             return
-        parameters["after"] = rows[-1][0]
+        after = page[-1]
 
 
 def set_paused(database: Database, scope: Scope, name: str, paused: bool) -> None:

@@ -5,12 +5,13 @@ from urllib.parse import urlsplit
 from flask import Blueprint, Response, abort, g, request, url_for
 
 from mainline_jobs.broker import Control
+from mainline_jobs.broker.options import job_id
 from mainline_jobs.insight.jobs import check_filter
 from mainline_jobs.insight.text import counted
-from mainline_jobs.store.control import BATCH
-from mainline_jobs.store.reading.jobs import Filter, matching_ids
+from mainline_jobs.store.control import Action, change
+from mainline_jobs.store.filter import Filter
 from mainline_jobs.web.access import set_cookie
-from mainline_jobs.web.pages import database
+from mainline_jobs.web.pages import database, filter_in
 
 blueprint = Blueprint("actions", __name__)
 
@@ -18,18 +19,15 @@ _NOTICE = "mainline_notice"
 
 
 @blueprint.post("/<any(retry, cancel):action>")
-def change_jobs(action: str) -> Response:
-    control = Control(database())
-    change, verb = (control.retry, "Retried") if action == "retry" else (control.cancel, "Cancelled")
-    wanted = Filter(**{name: request.form.get(name) or None for name in vars(Filter())})
+def change_jobs(action: Action) -> Response:
+    wanted = filter_in(request.form)
     check_filter(wanted)
     if id := request.form.get("job"):
-        count = change(id)
-    elif wanted.error is None:
-        count = change(queue=wanted.queue, kind=wanted.kind, state=wanted.state)
-    else:
-        ids = matching_ids(database(), wanted)
-        count = sum(change(*ids[n : n + BATCH], state=wanted.state) for n in range(0, len(ids), BATCH))
+        wanted = Filter([job_id(id)])
+    elif wanted.state is None:
+        abort(400, "No jobs are chosen. Give a job or a state.")
+    count = change(database(), action, wanted)
+    verb = "Retried" if action == "retry" else "Cancelled"
     return _back(f"{verb} {counted(count, 'job')}." if count else "Nothing changed: the jobs had moved on.")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from mainline_jobs.insight.timeline import STEPS, Lane
+from mainline_jobs.insight.timeline import STEPS, QueueTimeline
 from mainline_jobs.store.reading.history import Period
 
 _COLOURS = 8
@@ -36,7 +36,7 @@ class Band:
 
 @dataclass(frozen=True)
 class LaneChart:
-    lane: Lane
+    lane: QueueTimeline
     bands: Sequence[Band]
     top_threads: int
     top_wait: float
@@ -71,7 +71,7 @@ def thread_bar(held_by: Mapping[str, int], threads: int) -> list[Slot]:
     return slots
 
 
-def lane_chart(lane: Lane) -> LaneChart:
+def lane_chart(lane: QueueTimeline) -> LaneChart:
     totals = [sum(step) for step in zip(*lane.threads.values(), strict=True)]
     # Less a little, since a job that is claimed ahead overlaps the one before it.
     top_threads = max(lane.capacity, math.ceil(max(totals, default=0) - 0.5), 1)

@@ -1,7 +1,9 @@
 """The pages. Each reads through `insight`, and changes nothing."""
 
 from collections import Counter
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from flask import Blueprint, abort, current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
@@ -14,8 +16,8 @@ from mainline_jobs.insight.timeline import read_timeline
 from mainline_jobs.insight.workflow import read_workflow
 from mainline_jobs.model import STATES
 from mainline_jobs.store import Database
+from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading import fleet, history
-from mainline_jobs.store.reading.jobs import Filter
 from mainline_jobs.web import charts, graph
 
 blueprint = Blueprint("pages", __name__)
@@ -28,6 +30,11 @@ _LATEST = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 def database() -> Database:
     found: Database = current_app.extensions["database"]
     return found
+
+
+def filter_in(fields: Mapping[str, str]) -> Filter:
+    given: dict[str, Any] = {name: fields.get(name) or None for name in ("state", "queue", "kind", "error")}
+    return Filter(**given)
 
 
 @blueprint.get("/")
@@ -60,7 +67,7 @@ def timeline() -> str:
 def jobs() -> ResponseReturnValue:
     if id := request.args.get("job"):
         return redirect(url_for(".job", id=job_id(id)))
-    wanted = Filter(**{name: request.args.get(name) or None for name in vars(Filter())})
+    wanted = filter_in(request.args)
     time = request.args.get("before", type=datetime.fromisoformat)
     before = (time, job_id(request.args.get("id"))) if time else None
     found = list_jobs(database(), wanted, _PAGE + 1, before)

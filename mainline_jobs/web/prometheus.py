@@ -8,7 +8,7 @@ from mainline_jobs.insight import gauges
 from mainline_jobs.insight.queues import gather
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet
-from mainline_jobs.store.reading.fleet import Group
+from mainline_jobs.store.reading.fleet import GroupRow
 from mainline_jobs.web.pages import database
 from mainline_middleware import QueueReading, metrics_app, watch_queues
 
@@ -47,6 +47,6 @@ def discovery() -> Response:
     return jsonify([{"targets": [address], "labels": {"host": host}} for address, host in hosts.items()])
 
 
-def _address(group: Group) -> str:
+def _address(group: GroupRow) -> str:
     listens_on, _, port = (group.metrics_address or "").rpartition(":")
     return f"{group.host if listens_on in ('0.0.0.0', '[::]') else listens_on}:{port}"

@@ -8,16 +8,16 @@ import pytest
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.why import JobFacts, explain_job
 from mainline_jobs.store.reading.backlog import Running
-from mainline_jobs.store.reading.fleet import Group, Route, Settings
+from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings
 from mainline_jobs.store.reading.history import Record
-from mainline_jobs.store.reading.jobs import Job
+from mainline_jobs.store.reading.jobs import JobRow
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 SENT = NOW - timedelta(seconds=94)
-JOB = Job(
+JOB = JobRow(
     "id", "scan", "scans", "ready", None, 0, 1, 0, False, None, None, None, SENT, SENT, SENT, None, SENT
 )
-GROUP = Group("w", "scans", "box", 1, 10, None, ["scan", "other"], SENT, 0.5, 0, False, "live")
+GROUP = GroupRow("w", "scans", "box", 1, 10, None, ["scan", "other"], SENT, 0.5, 0, False, "live")
 
 
 def why(running=10, ahead=None, group=GROUP, **changes):
@@ -54,7 +54,7 @@ def test_a_free_thread_is_this_jobs_only_if_none_ahead_will_take_it():
 
 
 @pytest.mark.parametrize(
-    "route", [Route("other", "scans", paused=True), Route("other", "scans", False, 5, 60, rate_used=5)]
+    "route", [RouteRow("other", "scans", paused=True), RouteRow("other", "scans", False, 5, 60, rate_used=5)]
 )
 def test_jobs_that_cannot_start_do_not_hold_up_those_behind(route):
     assert why(running=0, ahead={"other": 500}, routes={"other": route}).reason == "ready"

@@ -105,7 +105,8 @@ def run_phase(
 
 
 def _count(database: Database, condition: str, *parameters: object) -> int:
-    return int(database.query(f"SELECT count(*) FROM dramatiq.job WHERE {condition}", parameters)[0][0])
+    [(count,)] = database.query(f"SELECT count(*) FROM dramatiq.job WHERE {condition}", parameters)
+    return int(count)
 
 
 def _done(database: Database, cron_ids: list[str]) -> int:

@@ -11,7 +11,7 @@ from mainline_jobs.insight.queues import gather
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import doctor
-from mainline_jobs.store.reading.fleet import Group
+from mainline_jobs.store.reading.fleet import GroupRow
 
 __all__ = ["CHECKS", "Finding", "Limits", "Report", "examine"]
 
@@ -27,17 +27,17 @@ CHECKS = {
     "bloat": "The tables are not bloated",
 }
 
-_Serving = tuple[Group, doctor.Standing]
+_Serving = tuple[GroupRow, doctor.Standing]
 
 
 @dataclass(frozen=True)
-class Report:
+class Diagnosis:
     ok: bool  # There may still be warnings.
     checks: dict[str, str]  # ok, warning, error, or skipped for want of the database or the schema.
     findings: list[Finding]
 
 
-def examine(database: Database, registry: Registry | None = None, limits: Limits = Limits()) -> Report:  # noqa: B008
+def examine(database: Database, registry: Registry | None = None, limits: Limits = Limits()) -> Diagnosis:  # noqa: B008
     """With the app's `registry`, queues that no worker has declared count too, and so do its routes."""
     found: dict[str, list[Finding]] = {}
     try:
@@ -52,7 +52,7 @@ def examine(database: Database, registry: Registry | None = None, limits: Limits
         found["database"] = [Finding("database", "error", problem, fix)]
     findings = [finding for check in CHECKS for finding in found.get(check, ())]
     checks = {check: _verdict(found.get(check)) for check in CHECKS}
-    return Report("error" not in checks.values(), checks, findings)
+    return Diagnosis("error" not in checks.values(), checks, findings)
 
 
 def _examine(
@@ -69,9 +69,8 @@ def _examine(
             problem = f"Part of the schema has been removed or changed: {str(error).partition('. Run')[0]}."
             found["schema"] = [Finding("schema", "error", problem, fix)]
 
-    pooled = {
-        group.queue: standing.pooled for group, standing in sorted(groups, key=lambda one: one[1].pooled)
-    }
+    behind_pooler = {group.queue for group, standing in groups if standing.pooled}
+    pooled = {group.queue: group.queue in behind_pooler for group, _ in groups}
     found["connections"] = list(server.connections(database, len(groups), len(unserved), limits))
     found["listen"] = list(server.notifications(database, pooled, limits))
     found["transactions"] = list(server.transactions(database, limits))
@@ -91,8 +90,9 @@ def _examine_fleet(
     routes_of = [(f"worker {group.host}:{group.pid}", standing.routes) for group, standing in groups]
     if registry:
         declared = set(registry.queues)
-        routes_of.append(("the app", {kind: route.queue for kind, route in registry.routes.items()}))
-        routes = dict(routes_of[-1][1])
+        in_app = {kind: route.queue for kind, route in registry.routes.items()}
+        routes_of.append(("the app", in_app))
+        routes = dict(in_app)
 
     unserved = declared - known.keys()
     found["workers"] = list(fleet.workers(unserved, declared, waiting))

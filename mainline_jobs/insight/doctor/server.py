@@ -9,7 +9,7 @@ from mainline_jobs.insight.text import counted, duration, listed
 from mainline_jobs.store import Database, schema
 from mainline_jobs.store.reading import doctor
 
-GROUP_CONNECTIONS = 2  # One claims; the other listens and beats.
+GROUP_CONNECTIONS = 2  # One claims jobs, and the other listens and sends heartbeats.
 _ROW_OVERHEAD = 32  # Bytes: a row's header and its pointer.
 _EMPTY = 5  # A table this many times the size of its rows is mostly empty space.
 

@@ -55,7 +55,7 @@ class Plan:
     since: datetime | None
     until: datetime | None
     attempts: int
-    enough_history: bool  # For some queue.
+    enough_history: bool  # Whether at least one queue has enough attempts to judge by.
     pickup: float
     handover: float
     queues: list[QueuePlan]
@@ -125,7 +125,7 @@ def _plan_queue(queue: Queue, workers: int, history: History, rules: Rules, repl
     by_kind: defaultdict[str, list[Flow]] = defaultdict(list)
     for flow, name in sorted(rules.queue_of.items()):
         if name == queue.name:
-            by_kind[flow[1]].append(flow)
+            by_kind[flow.kind].append(flow)
     kinds, actual, predicted = [], [], []
     for kind, flows in sorted(by_kind.items()):
         ran = list(chain.from_iterable(history.flows[flow] for flow in flows))

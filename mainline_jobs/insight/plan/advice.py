@@ -13,7 +13,7 @@ from mainline_jobs.routing import Queue
 _SLICE = 5000
 # A long history is slow to replay, so its search stops when it is close: within 5% at a million attempts.
 _SLACK = 0.05 / 1_000_000
-_SLOW = 10  # Times as long as a neighbour.
+_SLOW = 10  # A kind is slow if it takes this many times as long as another in its queue.
 _NOTICEABLE = 0.25  # Seconds of waiting, in a queue that declares no max_wait.
 
 

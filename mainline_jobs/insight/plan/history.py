@@ -36,7 +36,7 @@ def assemble(
     jobs: list[int] = []
     flows: defaultdict[Flow, list[Attempt]] = defaultdict(list)
     for part in recorded:
-        flow = (part.queue, part.kind)
+        flow = Flow(part.queue, part.kind)
         made = list(
             map(Attempt, repeat(flow), part.ready, part.started, part.ended, part.priorities, part.keys)
         )
@@ -84,14 +84,14 @@ def _measure_overheads(attempts: list[Attempt], rate_limited: Container[str]) ->
     """Give each attempt a pick-up time, and return the typical pick-up and hand-over."""
     queues: defaultdict[str, list[Attempt]] = defaultdict(list)
     for attempt in attempts:
-        queues[attempt.flow[0]].append(attempt)
+        queues[attempt.flow.queue].append(attempt)
     pickups: dict[Attempt, float] = {}
     handovers: list[float] = []
     for ran in queues.values():
         latest = sorted(ran, key=attrgetter("started"))[-_SAMPLE:]
         ends = sorted(attempt.ended for attempt in latest)
         for attempt, freed in zip(latest, _threads_freed(latest, ends), strict=True):
-            if attempt.key is not None or attempt.flow[1] in rate_limited:
+            if attempt.key is not None or attempt.flow.kind in rate_limited:
                 continue
             if freed > attempt.ready:
                 handovers.append(attempt.started - freed)

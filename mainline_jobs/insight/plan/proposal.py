@@ -58,7 +58,7 @@ def destinations(history: History, current: Setup, proposed: Setup) -> dict[Flow
         queue, kind = flow
         route = proposed.routes.get(kind, queue)
         # Jobs that ran elsewhere while their route was in use were sent there with `queue=`, and stay.
-        routed = history.flows.get((route, kind))
+        routed = history.flows.get(Flow(route, kind))
         beside_route = routed and routed[0].ready < attempts[-1].ready and route == current.routes.get(kind)
         if beside_route and queue in proposed.queues:
             found[flow] = queue

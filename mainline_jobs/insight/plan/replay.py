@@ -11,8 +11,14 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
-Flow = tuple[str, str]  # The queue that an attempt ran in, and its kind.
 Rate = tuple[int, float]  # So many starts in so many seconds.
+
+
+class Flow(NamedTuple):
+    """A kind's attempts in one queue."""
+
+    queue: str
+    kind: str
 
 
 @dataclass(slots=True, eq=False)
@@ -44,7 +50,8 @@ class Rules:
     handover: float = 0.0  # From one job's end to the start of the job that waited for its thread.
 
 
-_Waiting = tuple[int, float, int, Attempt]  # Priority, ready, and a number that breaks ties.
+# Priority, ready, and a number that breaks ties. It is a plain tuple because a replay makes millions.
+_Waiting = tuple[int, float, int, Attempt]
 _ENDS, _ARRIVES, _RATE_ALLOWS = range(3)
 
 
@@ -127,7 +134,7 @@ class Replay:
     def _arrive(self, attempt: Attempt, now: float) -> None:
         waiting = (attempt.priority, now, next(self._numbers), attempt)
         if attempt.key is not None:
-            key = (attempt.flow[1], attempt.key)
+            key = (attempt.flow.kind, attempt.key)
             if key in self._keys:
                 heappush(self._keys[key], waiting)
                 return
@@ -146,7 +153,7 @@ class Replay:
                 if not self._unmet[follower]:
                     self._release(follower)
         if attempt.key is not None:
-            key = (attempt.flow[1], attempt.key)
+            key = (attempt.flow.kind, attempt.key)
             if self._keys[key]:
                 self._admit(heappop(self._keys[key]), now)
             else:
@@ -155,7 +162,8 @@ class Replay:
             self._fill(pool, now)
 
     def _admit(self, waiting: _Waiting, now: float) -> None:
-        pool = self._pools[waiting[3].flow]
+        *_, attempt = waiting
+        pool = self._pools[attempt.flow]
         heappush(pool.waiting, waiting)
         self._fill(pool, now)
 
@@ -175,7 +183,8 @@ class Replay:
 
     def _rate_allows(self, waiting: _Waiting, now: float) -> bool:
         """Take a start from the job's rate limit, or else hold the job until there is one."""
-        window = self._windows.get(waiting[3].flow[1])
+        *_, attempt = waiting
+        window = self._windows.get(attempt.flow.kind)
         if window is None:
             return True
         allowed = window.opens() <= now
@@ -185,10 +194,10 @@ class Replay:
             heappush(window.held, waiting)
         # One held job at a time goes back to its queue, and its start lets out the next.
         if window.held and (allowed or len(window.held) == 1):
-            heappush(self._events, (max(window.opens(), now), _RATE_ALLOWS, next(self._numbers), waiting[3]))
+            heappush(self._events, (max(window.opens(), now), _RATE_ALLOWS, next(self._numbers), attempt))
         return allowed
 
     def _open_window(self, attempt: Attempt, now: float) -> None:
-        window = self._windows[attempt.flow[1]]
+        window = self._windows[attempt.flow.kind]
         if window.held and window.opens() <= now:
             self._admit(heappop(window.held), now)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.reading.rows import read
+from mainline_jobs.store.reading.rows import read, read_one
 
 
 class Standing(NamedTuple):
@@ -37,7 +37,7 @@ class Holder(NamedTuple):
     transactions: int  # How many have begun since.
 
 
-class Table(NamedTuple):
+class TableHealth(NamedTuple):
     name: str
     live: int
     dead: int
@@ -47,7 +47,7 @@ class Table(NamedTuple):
 
 
 def in_recovery(database: Database) -> bool:
-    return bool(database.query("SELECT pg_is_in_recovery()")[0][0])
+    return read_one(database, bool, "SELECT pg_is_in_recovery()")
 
 
 def pooled(database: Database) -> bool:
@@ -127,7 +127,7 @@ def holders(database: Database, older_than: timedelta, transactions: int) -> lis
     return [Holder(*row) for row in rows]
 
 
-def tables(database: Database) -> list[Table]:
+def tables(database: Database) -> list[TableHealth]:
     rows = database.query(
         """
         SELECT 'dramatiq.' || quote_ident(t.relname), greatest(n_live_tup, reltuples::bigint), n_dead_tup,
@@ -144,4 +144,4 @@ def tables(database: Database) -> list[Table]:
         WHERE schemaname = 'dramatiq' ORDER BY 1
         """
     )
-    return [Table(*row) for row in rows]
+    return [TableHealth(*row) for row in rows]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Literal, cast
 
 from mainline_jobs.model import Timings
 from mainline_jobs.store.database import Database
@@ -10,7 +10,7 @@ from mainline_jobs.store.reading.rows import read
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupRow:
     """One queue's threads in one worker."""
 
     id: str
@@ -42,7 +42,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Route:
+class RouteRow:
     kind: str
     queue: str | None
     paused: bool = False
@@ -53,7 +53,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ScheduleRow:
     kind: str
     queue: str
     cron: str | None
@@ -67,11 +67,11 @@ class Schedule:
 
 
 def now(database: Database) -> datetime:
-    moment: datetime = database.query("SELECT now()")[0][0]
-    return moment
+    [(moment,)] = database.query("SELECT now()")
+    return cast(datetime, moment)
 
 
-def workers(database: Database) -> list[Group]:
+def workers(database: Database) -> list[GroupRow]:
     sql = """
         SELECT id, queue_name, host, pid, budget, metrics_address, ARRAY(SELECT jsonb_object_keys(routes)),
             started_at, date_part('epoch', now() - heartbeat_at), stuck, stopping,
@@ -83,7 +83,7 @@ def workers(database: Database) -> list[Group]:
             END
         FROM dramatiq.worker AS w ORDER BY queue_name, host, pid
     """
-    return read(database, Group, sql, stale=Timings.stale, silent=Timings.silent)
+    return read(database, GroupRow, sql, stale=Timings.stale, silent=Timings.silent)
 
 
 def settings(database: Database) -> list[Settings]:
@@ -97,7 +97,7 @@ def settings(database: Database) -> list[Settings]:
     return read(database, Settings, sql)
 
 
-def routes(database: Database) -> list[Route]:
+def routes(database: Database) -> list[RouteRow]:
     """Every kind that is routed or paused."""
     sql = """
         SELECT kind, queue_name, since IS NOT NULL, rate_count, coalesce(date_part('epoch', rate_period), 0),
@@ -110,14 +110,14 @@ def routes(database: Database) -> list[Route]:
         ) AS rate (used, first)
         ORDER BY kind
     """
-    return read(database, Route, sql)
+    return read(database, RouteRow, sql)
 
 
-def schedules(database: Database) -> list[Schedule]:
+def schedules(database: Database) -> list[ScheduleRow]:
     sql = """
         SELECT kind, queue_name, spec ->> 'cron', spec ->> 'timezone', (spec ->> 'every')::float8,
             spec ->> 'catch_up', next_tick, last_tick, last_job::text,
             (SELECT state FROM dramatiq.job WHERE id = last_job)
         FROM dramatiq.schedule ORDER BY kind
     """
-    return read(database, Schedule, sql)
+    return read(database, ScheduleRow, sql)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.reading.rows import read
+from mainline_jobs.store.reading.rows import read, read_one
 
 MOST_ATTEMPTS = 50_000
 MOST_FAILURES = 20_000
@@ -94,7 +94,7 @@ def affordable(database: Database, period: Period) -> Period:
                 ORDER BY ended_at DESC OFFSET %(most)s LIMIT 1)
         ), %(until)s
     """
-    return read(database, Period, sql, **vars(period), most=MOST_ATTEMPTS)[0]
+    return read_one(database, Period, sql, **vars(period), most=MOST_ATTEMPTS)
 
 
 def active(database: Database, period: Period) -> Period | None:

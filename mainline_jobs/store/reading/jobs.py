@@ -5,30 +5,17 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.reading.rows import read
+from mainline_jobs.store.filter import Filter
+from mainline_jobs.store.reading.rows import read, read_one
 
 _COLUMNS = """
     id::text, kind, queue, state, hold::text, priority, attempt, crashes, cancelled, worker, unique_key,
     concurrency_key, sent_at, run_at, ready_at, started_at, changed_at
 """
-# The states that each index holds.
-_INDEXES = {
-    "stored_state = 'done'": {"done"},
-    "stored_state = 'consumed'": {"running"},
-    "stored_state = 'rejected' AND NOT cancelled": {"dead"},
-    "stored_state = 'rejected' AND cancelled": {"cancelled"},
-    "stored_state = 'queued' AND hold IS NULL": {"ready"},
-    "hold IS NOT NULL": {"ready", "scheduled", "retrying", "blocked"},
-}
-_MATCHES = """
-    (%(queue)s IS NULL OR queue = %(queue)s) AND (%(kind)s IS NULL OR kind = %(kind)s)
-    AND (%(error)s IS NULL OR error_type = %(error)s)
-"""
-_IN_STATE = "(%(state)s IS NULL OR state = %(state)s)"
 
 
 @dataclass(frozen=True)
-class Job:
+class JobRow:
     id: str
     kind: str
     queue: str
@@ -46,14 +33,6 @@ class Job:
     ready_at: datetime
     started_at: datetime | None
     changed_at: datetime
-
-
-@dataclass(frozen=True)
-class Filter:
-    state: str | None = None
-    queue: str | None = None
-    kind: str | None = None
-    error: str | None = None  # The type of error that the job died of, or is waiting to retry after.
 
 
 @dataclass(frozen=True)
@@ -75,7 +54,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptRow:
     attempt: int
     queue: str
     worker: str | None
@@ -98,7 +77,7 @@ class Relative:
     state: str
 
 
-def by_id(database: Database, ids: Sequence[str]) -> list[Job]:
+def by_id(database: Database, ids: Sequence[str]) -> list[JobRow]:
     """A send that matched a waiting job's unique key stands for that job."""
     sql = f"""
         SELECT {_COLUMNS} FROM dramatiq.job WHERE id = ANY (ARRAY(
@@ -107,28 +86,21 @@ def by_id(database: Database, ids: Sequence[str]) -> list[Job]:
             FROM unnest(%(ids)s::uuid[]) AS wanted
         ))
     """
-    return read(database, Job, sql, ids=list(ids))
+    return read(database, JobRow, sql, ids=list(ids))
 
 
-def _sources(wanted: Filter) -> list[str]:
-    """The jobs that match, from each index that may hold some."""
-    return [
-        f"dramatiq.job WHERE {index} AND {_MATCHES} AND {_IN_STATE if len(states) > 1 else 'true'}"
-        for index, states in _INDEXES.items()
-        if wanted.state in states or (wanted.state is None and not (wanted.error and "done" in states))
-    ]
-
-
-def latest(database: Database, wanted: Filter, limit: int, before: tuple[datetime, str] | None) -> list[Job]:
+def latest(
+    database: Database, wanted: Filter, limit: int, before: tuple[datetime, str] | None
+) -> list[JobRow]:
     """The jobs that changed last, or last before a job's time and id."""
     branches = " UNION ALL ".join(
         f"""(
-            SELECT id, changed_at FROM {source} AND (
+            SELECT id, changed_at FROM dramatiq.job WHERE {condition} AND (
                 %(time)s IS NULL OR changed_at <= %(time)s AND (changed_at < %(time)s OR id < %(id)s::uuid)
             )
             ORDER BY changed_at DESC, id DESC LIMIT %(limit)s
         )"""
-        for source in _sources(wanted)
+        for condition in wanted.conditions()
     )
     sql = f"""
         SELECT {_COLUMNS} FROM dramatiq.job AS job
@@ -138,12 +110,7 @@ def latest(database: Database, wanted: Filter, limit: int, before: tuple[datetim
         ORDER BY changed_at DESC, job.id DESC
     """
     time, id = before or (None, None)
-    return read(database, Job, sql, **vars(wanted), limit=limit, time=time, id=id)
-
-
-def matching_ids(database: Database, wanted: Filter) -> list[str]:
-    sql = " UNION ALL ".join(f"SELECT id::text FROM {source}" for source in _sources(wanted))
-    return read(database, str, sql, **vars(wanted))
+    return read(database, JobRow, sql, **vars(wanted), limit=limit, time=time, id=id)
 
 
 def glimpses(database: Database, ids: Sequence[str]) -> list[Glimpse]:
@@ -173,12 +140,12 @@ def contents(database: Database, id: str, length: int) -> list[Stored | None]:
     return read(database, lambda text, size: Stored(text, size) if text else None, sql, id=id, length=length)
 
 
-def attempts(database: Database, id: str) -> list[Attempt]:
+def attempts(database: Database, id: str) -> list[AttemptRow]:
     sql = """
         SELECT attempt, queue, worker, ready_at, started_at, ended_at, ending, error_type, error, traceback
         FROM dramatiq.history WHERE id = %(id)s ORDER BY ended_at
     """
-    return read(database, Attempt, sql, id=id)
+    return read(database, AttemptRow, sql, id=id)
 
 
 def parents(database: Database, ids: Sequence[str], limit: int) -> list[Relative]:
@@ -199,7 +166,7 @@ def parents(database: Database, ids: Sequence[str], limit: int) -> list[Relative
 
 def unmet_parents(database: Database, id: str) -> int:
     sql = "SELECT count(*) FROM dramatiq.dependency WHERE child = %(id)s AND status <> 'met'"
-    return read(database, int, sql, id=id)[0]
+    return read_one(database, int, sql, id=id)
 
 
 def children(database: Database, ids: Sequence[str], limit: int) -> list[Relative]:
@@ -211,7 +178,7 @@ def children(database: Database, ids: Sequence[str], limit: int) -> list[Relativ
     return read(database, Relative, sql, ids=list(ids), limit=limit)
 
 
-def key_holder(database: Database, job: Job) -> Job | None:
+def key_holder(database: Database, job: JobRow) -> JobRow | None:
     """The job whose turn it is at this one's concurrency key."""
     sql = f"""
         SELECT {_COLUMNS} FROM dramatiq.job
@@ -219,4 +186,4 @@ def key_holder(database: Database, job: Job) -> Job | None:
             AND stored_state IN ('queued', 'consumed') AND id <> %(id)s
         LIMIT 1
     """
-    return next(iter(read(database, Job, sql, kind=job.kind, key=job.concurrency_key, id=job.id)), None)
+    return next(iter(read(database, JobRow, sql, kind=job.kind, key=job.concurrency_key, id=job.id)), None)

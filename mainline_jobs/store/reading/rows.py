@@ -14,3 +14,9 @@ _SETTINGS = "SET LOCAL jit = off; SET LOCAL work_mem = '32MB'; SET LOCAL stateme
 def read(database: Database, make: Callable[..., T], sql: str, /, **parameters: object) -> list[T]:
     """`make(*columns)` for each row."""
     return [make(*row) for row in database.query(_SETTINGS + sql, parameters)]
+
+
+def read_one(database: Database, make: Callable[..., T], sql: str, /, **parameters: object) -> T:
+    """The same, for a query that always gives one row."""
+    [row] = read(database, make, sql, **parameters)
+    return row

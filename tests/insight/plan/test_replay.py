@@ -5,16 +5,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mainline_jobs.insight.plan import advice
-from mainline_jobs.insight.plan.replay import After, Attempt, Replay, Rules
+from mainline_jobs.insight.plan.replay import After, Attempt, Flow, Replay, Rules
 from mainline_jobs.routing import Queue
 
 
 def job(kind, ready=0.0, lasts=1.0, queue="work", **more):
-    return Attempt((queue, kind), ready, ready, ready + lasts, **more)
+    return Attempt(Flow(queue, kind), ready, ready, ready + lasts, **more)
 
 
 def rules_for(attempts, threads, **more):
-    return Rules({a.flow: a.flow[0] for a in attempts}, {a.flow[0]: threads for a in attempts}, **more)
+    return Rules({a.flow: a.flow.queue for a in attempts}, {a.flow.queue: threads for a in attempts}, **more)
 
 
 def waits(attempts, threads, **more):

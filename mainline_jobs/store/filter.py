@@ -1,0 +1,54 @@
+"""Which jobs are meant. Lists, counts and bulk changes all choose their jobs here."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from mainline_jobs.model import STATES
+
+DONE = "stored_state = 'done'"
+# The condition of each partial index, spelt so that the planner sees it, and the states that it holds.
+_INDEXES = {
+    DONE: {"done"},
+    "stored_state = 'consumed'": {"running"},
+    "stored_state = 'rejected' AND NOT cancelled": {"dead"},
+    "stored_state = 'rejected' AND cancelled": {"cancelled"},
+    "stored_state = 'queued' AND hold IS NULL": {"ready"},
+    "hold IS NOT NULL": {"ready", "scheduled", "retrying", "blocked"},
+}
+_CONDITIONS = {
+    "ids": "id = ANY (%(ids)s::uuid[])",
+    "queue": "queue = %(queue)s",
+    "kind": "kind = %(kind)s",
+    "error": "error_type = %(error)s",
+}
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The jobs that match every field that is given. Its `vars` are the parameters of its SQL."""
+
+    ids: Sequence[str] | None = None
+    queue: str | None = None
+    kind: str | None = None
+    state: str | None = None
+    error: str | None = None  # The type of error that the job died of, or is waiting to retry after.
+
+    def conditions(self, among: Collection[str] = STATES) -> list[str]:
+        """For each index that may hold matching jobs in these states, a condition on `dramatiq.job`."""
+        states = {state for state in among if self.state in (None, state)}
+        if self.error is not None:
+            states -= {"done", "running", "cancelled"}
+        given = [sql for name, sql in _CONDITIONS.items() if getattr(self, name) is not None]
+        return [
+            " AND ".join([index, *given, *([] if held <= states else [_in(held & states)])])
+            for index, held in _INDEXES.items()
+            if held & states
+        ] or ["false"]
+
+    def where(self, among: Collection[str] = STATES) -> str:
+        """The same jobs, as one condition."""
+        return "(" + " OR ".join(self.conditions(among)) + ")"
+
+
+def _in(states: set[str]) -> str:
+    return "state IN (" + ", ".join(f"'{state}'" for state in sorted(states)) + ")"
