@@ -39,6 +39,8 @@ class SchemaError(DatabaseError):
 class DatabaseUnavailable(MainlineError, dramatiq.ConnectionFailed):
     """The database could not be reached or did not answer. A later try may succeed."""
 
+    code = ""  # The SQLSTATE, where there is one.
+
 
 class DatabaseSilent(DatabaseUnavailable):
     """The connection stayed open, and no answer came in time."""

@@ -9,17 +9,28 @@ from mainline_jobs.store import Database, catalog, schema
 
 @click.command()
 @app_option
-def migrate() -> None:
+@click.option("--dry-run", is_flag=True, help="Print the SQL, and change nothing.")
+def migrate(dry_run: bool) -> None:
     """Build or upgrade the schema, also from dramatiq-pg's.
+
+    The last release can keep running meanwhile. It is safe to stop this and to run it again.
 
     With an app, jobs that dramatiq-pg producers left in undeclared queues go to their routes at once.
     Without one, they do when the first worker starts.
     """
     broker = load_broker() if app_name() else None
     database = broker.database if broker else Database()
-    before = schema.migrate(database)
-    done = "is up to date, at" if before == schema.VERSION else "is now at"
-    click.echo(f"The schema {done} version {schema.VERSION}.")
+    if dry_run:
+        click.echo(schema.pending_sql(database) or "-- There is nothing to do.")
+        return
+    before = schema.migrate(database, click.echo)
+    if before > schema.VERSION:
+        click.echo(
+            f"The schema stays at version {before}, which still serves this release's {schema.VERSION}."
+        )
+    else:
+        done = "is up to date, at" if before == schema.VERSION else "is now at"
+        click.echo(f"The schema {done} version {schema.VERSION}.")
     # Unsound routes could move jobs to a queue that no worker will ever serve.
     if broker and not broker.registry.problems(broker):
         unrouted = database.retrying(broker.publish)

@@ -58,11 +58,13 @@ def translate(error: psycopg2.Error) -> MainlineError:
         return SchemaError(f"the schema is missing or out of date ({text}). Run `mainline-jobs migrate`.")
     else:
         passing = code.startswith(_PASSING)
-    if passing:
-        return DatabaseUnavailable(f"the database is unavailable: {text}")
-    refusal = DatabaseError(f"the database refused: {text}")
-    refusal.code = code or ""
-    return refusal
+    ours = (
+        DatabaseUnavailable(f"the database is unavailable: {text}")
+        if passing
+        else DatabaseError(f"the database refused: {text}")
+    )
+    ours.code = code or ""
+    return ours
 
 
 def cooperate_with_gevent() -> None:

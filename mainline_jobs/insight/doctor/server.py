@@ -33,9 +33,10 @@ def writable(database: Database) -> Iterator[Finding]:
 
 
 def schema_version(database: Database) -> Iterator[Finding]:
-    found = database.retrying(schema.version)
-    if found > schema.VERSION:
-        problem = f"The schema is at version {found}, newer than this release's {schema.VERSION}."
+    standing = database.retrying(schema.state.read)
+    found = standing.version
+    if standing.serves_from > schema.VERSION:
+        problem = f"The schema is at version {found}, and no longer serves this release's {schema.VERSION}."
         yield Finding("schema", "error", problem, "Upgrade mainline-jobs to the release that migrated it.")
     elif found < schema.VERSION:
         state = f"at version {found}, and this release needs {schema.VERSION}" if found else "missing"

@@ -11,7 +11,8 @@ SQL = Path(__file__).parent.parent / "sql"
 
 _TOKEN = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'|\"[^\"]*\"|(\$\w*\$).*?\1|;|[^-/'\"$;]+|.", re.DOTALL)
 _DEFINITION = re.compile(
-    r"CREATE\s+(?:OR\s+REPLACE\s+)?(FUNCTION|PROCEDURE|TYPE|VIEW|TRIGGER)\s+(?:dramatiq\.)?(\w+)"
+    r"CREATE\s+(?:OR\s+REPLACE\s+)?(FUNCTION|PROCEDURE|TYPE|VIEW|(?:CONSTRAINT )?TRIGGER)"
+    r"\s+(?:dramatiq\.)?(\w+)"
 )
 # The order in which they are installed, so that neither files nor definitions need one.
 _SORTS = ("type", "routine", "view", "trigger", "other")
@@ -52,13 +53,16 @@ class Definition:
     name: str
     sql: str
 
+    @property
+    def key(self) -> str:
+        return f"{self.sort}:{self.name}"
+
 
 @dataclass(frozen=True)
 class Release:
     """The schema that one release wants."""
 
     version: int
-    serves_from: int
     steps: tuple[Step, ...]
     definitions: tuple[Definition, ...]
 
@@ -67,30 +71,29 @@ class Release:
         """A digest for each name that is defined. Overloads share one."""
         texts: dict[str, str] = {}
         for definition in self.definitions:
-            key = f"{definition.sort}:{definition.name}"
-            texts[key] = texts.get(key, "") + definition.sql
+            texts[definition.key] = texts.get(definition.key, "") + definition.sql
         return {key: _digest(text) for key, text in texts.items()}
 
 
 @cache
-def read(folder: Path, version: int, serves_from: int) -> Release:
+def read(folder: Path, version: int) -> Release:
     steps = [
         Step(int(script.parent.name), script.name, sql)
         for script in sorted(folder.glob("migrations/*/*.sql"))
-        for sql in _statements(script)
+        for sql in statements(script)
     ]
     definitions = [
-        _definition(sql) for script in sorted(folder.glob("functions/*.sql")) for sql in _statements(script)
+        _definition(sql) for script in sorted(folder.glob("functions/*.sql")) for sql in statements(script)
     ]
     definitions.sort(key=lambda definition: _SORTS.index(definition.sort))
-    return Release(version, serves_from, tuple(steps), tuple(definitions))
+    return Release(version, tuple(steps), tuple(definitions))
 
 
 def text(name: str) -> str:
-    return (SQL / name).read_text(encoding="utf-8")
+    return (SQL / name).read_text(encoding="utf-8").strip().removesuffix(";")
 
 
-def _statements(script: Path) -> Iterator[str]:
+def statements(script: Path) -> Iterator[str]:
     """Each statement, without the comments that stand outside its quotes."""
     parts: list[str] = []
     for token in _TOKEN.finditer(script.read_text(encoding="utf-8") + "\n;"):
@@ -105,7 +108,7 @@ def _statements(script: Path) -> Iterator[str]:
 def _definition(sql: str) -> Definition:
     if not (found := _DEFINITION.match(sql)):
         return Definition("other", "", sql)
-    sort = "routine" if found[1] in ("FUNCTION", "PROCEDURE") else found[1].lower()
+    sort = "routine" if found[1] in ("FUNCTION", "PROCEDURE") else found[1].split()[-1].lower()
     return Definition(sort, found[2], "CREATE " + sql[found.start(1) :])
 
 

@@ -1,9 +1,7 @@
--- What `migrate` has done, in one row. Version 1's code refuses to start if dramatiq.migration holds any
--- later version, so that table stays at 1.
+-- What `migrate` has done, in one row. The version is here because a release refuses to start once
+-- dramatiq.migration holds a version above its own: that table names the oldest release that is still served.
 CREATE TABLE dramatiq.schema_state (
     version integer PRIMARY KEY,
-    -- The oldest version whose code still works on this schema.
-    serves_from integer NOT NULL,
     -- A digest of each statement from sql/migrations that has been run, after version 1.
     applied text[] NOT NULL,
     -- A digest of each definition from sql/functions, by sort and name. Anything else in the schema is the
@@ -12,15 +10,19 @@ CREATE TABLE dramatiq.schema_state (
 );
 GRANT SELECT ON dramatiq.schema_state TO PUBLIC;
 
+-- What version 1 installed, since it kept no record.
 INSERT INTO dramatiq.schema_state
-SELECT 1, 1, '{}', jsonb_object_agg(name, ''::text) FROM unnest(ARRAY[
-    'routine:adopt', 'routine:adopted', 'routine:beat', 'routine:cancel', 'routine:depth',
-    'routine:discard', 'routine:enter', 'routine:exchange', 'routine:finish', 'routine:forget_finished',
-    'routine:hold_for', 'routine:move', 'routine:note_changed_key', 'routine:pick', 'routine:prune',
-    'routine:rate_room', 'routine:rate_use', 'routine:recheck_children', 'routine:release',
-    'routine:release_children', 'routine:release_due', 'routine:release_keys', 'routine:remove',
-    'routine:rescue', 'routine:retry', 'routine:route_strays', 'routine:send', 'routine:send_one',
-    'routine:send_plain', 'routine:send_without_waiting', 'routine:sessions_of', 'routine:settle',
-    'routine:settle_all', 'routine:take_back', 'routine:tick', 'routine:tidy', 'routine:wake',
-    'trigger:adopt', 'trigger:note_changed_key', 'type:lane', 'type:outcome', 'view:history', 'view:job'
+SELECT 1, '{}', jsonb_object_agg('routine:' || name, ''::text) || jsonb_build_object(
+    'type:lane', '26784f27787c08f0',
+    'type:outcome', '6acc03a5b37e6d83',
+    'view:job', '4cc069c8f279d4b5',
+    'view:history', '6a24ce4f3b94d39f',
+    'trigger:note_changed_key', '5e035642e8ca0aaa',
+    'trigger:adopt', 'f3f3e18d904aa225'
+) FROM unnest(ARRAY[
+    'adopt', 'adopted', 'beat', 'cancel', 'depth', 'discard', 'enter', 'exchange', 'finish',
+    'forget_finished', 'hold_for', 'move', 'note_changed_key', 'pick', 'prune', 'rate_room', 'rate_use',
+    'recheck_children', 'release', 'release_children', 'release_due', 'release_keys', 'remove', 'rescue',
+    'retry', 'route_strays', 'send', 'send_one', 'send_plain', 'send_without_waiting', 'sessions_of',
+    'settle', 'settle_all', 'take_back', 'tick', 'tidy', 'wake'
 ]) AS name;

@@ -4,6 +4,7 @@ CREATE TABLE dramatiq.migration (
     version integer PRIMARY KEY,
     applied_at timestamptz NOT NULL DEFAULT now()
 );
+INSERT INTO dramatiq.migration (version) VALUES (1);
 
 -- Why a queued job cannot be claimed yet: its run time, its parents, its turn at a concurrency key, or
 -- the lack of a route. Held jobs are outside the ready index, so a claim never reads past them.

@@ -1,0 +1,136 @@
+"""An app that the last release and this one both run. It uses only what the last release documents."""
+
+import itertools
+import os
+import time
+from datetime import timedelta
+
+import dramatiq
+import psycopg2
+
+from mainline_jobs import Broker, Snooze, Timings, actor, current_job, registry
+
+broker = Broker(timings=Timings(poll=timedelta(seconds=0.1), heartbeat=timedelta(seconds=0.2)))
+dramatiq.set_broker(broker)
+HOUR = timedelta(hours=1)
+
+for queue, kinds in {
+    "main": ["work", "halted", "flaky", "doomed", "sleepy", "answer", "rated", "tick"],
+    "slow": ["gated"],
+    "paused": ["waiting"],
+}.items():
+    registry.add_queue(queue, budget=4)
+    for kind in kinds:
+        registry.add_kind(kind, queue=queue)
+
+
+def note(text):
+    with open("notes", "a") as file:
+        file.write(f"{text}\n")
+
+
+def wait_for(path):
+    while not os.path.exists(path):
+        time.sleep(0.02)
+
+
+def run(name):
+    note(f"ran {name}")
+
+
+work, halted, waiting = (actor(run, actor_name=kind) for kind in ("work", "halted", "waiting"))
+rated = actor(run, actor_name="rated", rate_limit=(1, HOUR))
+
+
+@actor
+def gated(name):
+    run(name)
+    wait_for("gate")
+
+
+@actor(min_backoff=3_600_000, max_backoff=3_600_000)
+def flaky():
+    run(f"flaky {current_job().attempt}")
+    if current_job().attempt == 1:
+        raise ValueError
+
+
+@actor(max_retries=0)
+def doomed():
+    run("doomed")
+    raise ValueError
+
+
+@actor
+def sleepy():
+    if not os.path.exists("gate"):
+        raise Snooze(HOUR)
+    run("sleepy")
+
+
+@actor(store_results=True, result_ttl=3_600_000)
+def answer(number):
+    return number + 1
+
+
+@actor(every=timedelta(seconds=0.25), catch_up="all")
+def tick():
+    note(f"tick {current_job().scheduled_at.timestamp()}")
+
+
+def fill():
+    """Leave jobs that a worker will take into every state, and print the message of one with a result."""
+    broker.control.pause("paused")
+    broker.control.pause(kind="halted")
+    broker.control.set_budget("slow", 2)
+    work.send("done")
+    waiting.send("in a paused queue")
+    halted.send("of a paused kind")
+    flaky.send()
+    sleepy.send()
+    rated.send("within the rate")
+    rated.send("over the rate")
+    work.send_with_options(args=["child of the dead"], after=[doomed.send()])
+    broker.control.cancel(work.send_with_options(args=["cancelled"], delay=HOUR))
+
+    work.send_with_options(args=["unique"], unique_key="once", delay=HOUR)
+    duplicate = work.message_with_options(args=["duplicate"], unique_key="once")
+    broker.enqueue(duplicate)
+    work.send_with_options(args=["child of a duplicate"], after=[duplicate])
+
+    holder = gated.send_with_options(args=["holds a key"], concurrency_key="key")
+    gated.send_with_options(args=["waits for a key"], concurrency_key="key")
+    work.send_with_options(args=["child of the running"], after=[holder])
+    group = dramatiq.group([gated.message("in a group"), work.message("also in a group")])
+    group.add_completion_callback(work.message("callback"))
+    group.run()
+    (
+        waiting.message("first of a pipeline") | work.message_with_options(args=["piped"], pipe_ignore=True)
+    ).run()
+    print(answer.send(41).encode().decode())
+
+
+def keep_sending():
+    """Send in each of the ways that has a routine of its own, until told to stop. Any error ends it."""
+    connection = psycopg2.connect(os.environ["DATABASE_URL"])
+    for turn in itertools.count():
+        names = [f"{turn} {way}" for way in ("alone", "bulk", "bulk too", "parent", "child", "transaction")]
+        work.send(names[0])
+        broker.enqueue_many([work.message(names[1]), work.message(names[2])])
+        parent = work.send_with_options(args=[names[3]], concurrency_key="stream", unique_key=turn)
+        work.send_with_options(args=[names[4]], after=[parent])
+        with connection, broker.using(connection):
+            work.send(names[5])
+        for name in names:
+            note(f"sent {name}")
+        if os.path.exists("stop"):
+            return
+        time.sleep(0.03)
+
+
+def send_and_stay_open():
+    connection = psycopg2.connect(os.environ["DATABASE_URL"])
+    with connection, broker.using(connection):
+        work.send("in an open transaction")
+        print(f"session {connection.info.backend_pid}.", flush=True)
+        wait_for("commit")
