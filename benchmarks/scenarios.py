@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from benchmarks.compare import Figures
 from benchmarks.harness import ROOT, Servers, percentile, rss_mib
 from benchmarks.reading import reading
+from benchmarks.upgrade import upgrade
 from mainline_jobs.broker import Control
 from mainline_jobs.store import Database, claims, control, migrate, workers
 
@@ -224,5 +225,5 @@ def transaction(servers: Servers) -> Figures:
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (busy, million, backlog, fleet, neighbour, transaction, reading)
+    for scenario in (busy, million, backlog, fleet, neighbour, transaction, reading, upgrade)
 }
