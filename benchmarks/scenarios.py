@@ -14,6 +14,7 @@ from benchmarks.harness import ROOT, Servers, percentile, rss_mib
 from benchmarks.reading import reading
 from benchmarks.upgrade import upgrade
 from mainline_jobs.broker import Control
+from mainline_jobs.model import Outcome
 from mainline_jobs.store import Database, claims, control, migrate, workers
 
 MILLION = 1_000_000
@@ -144,11 +145,11 @@ def backlog(servers: Servers) -> Figures:
                 epoch = workers.enter(connection, me, epoch=0, budget=10, routes={})
                 times, done = [], []
                 for _ in range(300):
-                    request = claims.Request(me.id, epoch, "bench", [claims.Lane("nap")], free=10, done=done)
+                    request = claims.Request(me.id, epoch, "bench", [claims.Lane("nap")], 10, outcomes=done)
                     began = time.perf_counter()
                     rows, report = claims.exchange(connection, request)
                     times.append(time.perf_counter() - began)
-                    done = [(row[0], report["claim"], began, began) for row in rows]
+                    done = [Outcome(row.id, report["claim"], "done", began, began) for row in rows]
                 workers.leave(connection, me)
             worker = run.worker("bench")
             time.sleep(5)

@@ -6,8 +6,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 import dramatiq
 import dramatiq.broker
 
-from mainline_jobs.broker.options import no_actor_option
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
+from mainline_jobs.options import no_actor_option
 from mainline_jobs.routing import registry
 
 P = ParamSpec("P")

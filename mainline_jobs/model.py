@@ -12,7 +12,8 @@ MAX_ERROR_BYTES = 16_000
 
 STATES = ("scheduled", "blocked", "ready", "running", "retrying", "done", "dead", "cancelled")
 
-Ending = Literal["done", "retry", "dead", "snoozed", "cancelled", "interrupted", "returned"]
+# How a claim ends. SQL, the record of attempts and the docs use the same names.
+Ending = Literal["done", "retry", "dead", "snoozed", "cancelled", "interrupted", "returned", "crashed"]
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,7 @@ class Failure:
     traceback: str = ""
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """How a claim ended, with everything that must commit with it. Times are `perf_counter` values."""
 
     id: str
@@ -72,6 +72,7 @@ class Outcome:
     barrier: str | None = None
     barrier_followers: Sequence[NewJob] = ()
 
-
-# The commonest outcome, as id, claim, started and ended: done, with nothing to store or send.
-Done = tuple[str, int, float, float]
+    @property
+    def plain(self) -> bool:
+        """Whether the job is done, with nothing to store or send."""
+        return self.ending == "done" and not (self.result or self.followers or self.barrier)

@@ -1,4 +1,4 @@
-"""Dramatiq's broker and consumer interfaces over the store."""
+"""Dramatiq's interface and the public API. It only wires the layers below together."""
 
 from mainline_jobs.broker.broker import Broker
 from mainline_jobs.broker.control import Control

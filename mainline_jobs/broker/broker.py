@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from time import perf_counter
 from types import MethodType
 from typing import Any
+from weakref import WeakSet
 
 import dramatiq
 from dramatiq.middleware import (
@@ -25,20 +26,26 @@ from dramatiq.threading import is_gevent_active
 from dramatiq_pg import PostgresBroker
 
 from mainline_jobs import routing
-from mainline_jobs.broker.claim import Claim
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.control import Control
-from mainline_jobs.broker.hooks import Hooks
-from mainline_jobs.broker.kinds import Kind
-from mainline_jobs.broker.membership import publish_registry
-from mainline_jobs.broker.messages import Message, new_message
-from mainline_jobs.broker.options import ACTOR_ONLY, ActorOptions
-from mainline_jobs.broker.results import GroupCompletion, ResultStore
-from mainline_jobs.broker.sender import Sender
+from mainline_jobs.broker.results import ResultStore
+from mainline_jobs.dramatiq_internals import ActorOptions
 from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.execution.claim import Claim
+from mainline_jobs.execution.executor import Executor
+from mainline_jobs.execution.groups import GroupCompletion
+from mainline_jobs.hooks import Hooks
+from mainline_jobs.kinds import Kind
 from mainline_jobs.model import NewJob, Timings
+from mainline_jobs.options import ACTOR_ONLY, milliseconds
+from mainline_jobs.sending.messages import Message, new_message
+from mainline_jobs.sending.prepare import Preparer
+from mainline_jobs.sending.sender import Sender
+from mainline_jobs.sending.writer import Writer
 from mainline_jobs.store import Connection, Database, catalog, control, schema
 from mainline_jobs.store.connection import cooperate_with_gevent
+from mainline_jobs.worker.group import Group
+from mainline_jobs.worker.membership import publish_registry
 from mainline_middleware import Chain, serve_metrics
 
 logger = logging.getLogger("mainline_jobs.broker")
@@ -72,15 +79,17 @@ class Broker(PostgresBroker):
         self.chain = Chain(prefix=metric_prefix)
         self.hooks = Hooks(self)
         self.kinds: dict[str, Kind] = {}
-        self.consumers: list[Consumer] = []
+        self._lent_groups: WeakSet[Group] = WeakSet()  # Those that run on Dramatiq's worker's threads.
         self.metrics_address: str | None = None
-        self._sender = Sender(self)
         super().__init__(pool=self.database, results=False, middleware=[self.chain])  # type: ignore[no-untyped-call]
 
         self.actor_options = ActorOptions(self.actor_options | ACTOR_ONLY)
+        preparer = Preparer(registry, self.kinds, self.actor_options, lambda: self.timings.keep)
+        self.sender = Sender(preparer, Writer(self.database), self.hooks)
+        self.executor = Executor(self.hooks, self.sender)
         self.backend: Any = ResultStore(self.database)
         self.add_middleware(Results(backend=self.backend))
-        self.add_middleware(GroupCompletion(self._sender))
+        self.add_middleware(GroupCompletion(self.sender))
         if middleware is None:
             middleware = [AgeLimit(), Callbacks(), Pipelines(), Retries(max_retries=ATTEMPTS - 1)]
         for one in middleware:
@@ -123,26 +132,31 @@ class Broker(PostgresBroker):
 
     def enqueue(self, message: Message, *, delay: float | timedelta | None = None) -> Message:
         """Store a job. If its unique key matches a waiting job, return that job's message instead."""
-        return self._sender.enqueue(message, delay)
+        if delay is not None:
+            delay = milliseconds("delay", delay)
+        return self.executor.gather_send(message, delay) or self.sender.send(message, delay)
 
     def enqueue_many(self, messages: Iterable[Message]) -> int:
         """Store all of the messages or none, in constant memory, and return how many there were."""
-        return self._sender.enqueue_many(messages)
+        if self.executor.settling.get() is not None:
+            return len([self.enqueue(message) for message in messages])
+        return self.sender.send_all(messages)
 
     def using(self, connection: object) -> AbstractContextManager[None]:
         """Make this thread's or task's sends part of the transaction on `connection`."""
-        return self._sender.using(connection)
+        return self.sender.writer.using(connection)
 
     def tick_job(self, kind: str, tick: datetime) -> NewJob | None:
         """The job for one tick of a schedule, if this process knows the kind."""
         actor = self.actors.get(kind)
-        return actor and self._sender.prepare(actor.message_with_options(run_at=tick), None)[1]
+        return actor and self.sender.prepare(actor.message_with_options(run_at=tick))[1]
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> Consumer:
         """The queue's budget takes the place of `prefetch`."""
-        consumer = Consumer(self, queue_name, timeout / 1000)
-        consumer.start()
-        return consumer
+        group = Group(self, queue_name, own_threads=False)
+        self._lent_groups.add(group)
+        group.start()
+        return Consumer(group, self.executor, timeout / 1000)
 
     def boot(self, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
         """What every worker does before it claims anything."""
@@ -167,17 +181,17 @@ class Broker(PostgresBroker):
         elif signal == "worker_boot" and isinstance(args[0], dramatiq.Worker):
             self._check_shared_threads(args[0])
             self.boot()
-        elif signal == "worker_shutdown":
-            for consumer in list(self.consumers):
-                if consumer.queue in args[0].consumers:
-                    consumer.drain()
+        elif signal == "worker_shutdown" and isinstance(args[0], dramatiq.Worker):
+            for group in list(self._lent_groups):
+                if group.queue in args[0].consumers:
+                    group.drain()
         self.hooks.call("before_" + signal, *args, **kwargs)
 
     def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
         if signal == "process_message" and isinstance(args[0], Claim):
-            self.hooks.after_process(*args, **kwargs)
+            self.executor.after_process(*args, **kwargs)
         elif signal == "skip_message" and isinstance(args[0], Claim):
-            self.hooks.after_skip(*args)
+            self.executor.after_skip(*args)
         else:
             self.hooks.call("after_" + signal, *args, **kwargs)
 

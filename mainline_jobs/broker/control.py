@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from mainline_jobs.broker.options import check_state, job_id
 from mainline_jobs.errors import OptionError, RoutingError, nearest
+from mainline_jobs.options import check_state, job_id
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database, control
 from mainline_jobs.store.control import Action, Filter, Scope

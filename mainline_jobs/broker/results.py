@@ -1,23 +1,16 @@
-"""Dramatiq's results and group callbacks, kept in the job's own database and written with its outcome."""
+"""Dramatiq's results, kept in the job's own database and written with its outcome."""
 
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import dramatiq
-from dramatiq.middleware import GroupCallbacks
-from dramatiq.rate_limits import RateLimiterBackend
 from dramatiq.results import ResultBackend, ResultFailure, ResultMissing, ResultTimeout
 from dramatiq.results.backend import DEFAULT_TIMEOUT
 
-from mainline_jobs.broker import encoding
-from mainline_jobs.broker.claim import Claim
-from mainline_jobs.broker.options import job_id, milliseconds
+from mainline_jobs import encoding
+from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Failure
+from mainline_jobs.options import job_id, milliseconds
 from mainline_jobs.store import Database, results
-
-if TYPE_CHECKING:
-    from mainline_jobs.broker.sender import Sender
 
 
 class ResultStore(ResultBackend):
@@ -49,31 +42,3 @@ class ResultStore(ResultBackend):
 
     def store_exception(self, message: Any, exception: BaseException, ttl: int) -> None:
         """A dead job's error is already on record, also when it died in a crash."""
-
-
-class GroupCompletion(GroupCallbacks):
-    """Counts a group down in the transaction of each job's outcome, so its callbacks are sent once."""
-
-    def __init__(self, sender: "Sender") -> None:
-        super().__init__(_Barriers(sender))  # type: ignore[no-untyped-call]
-        self._sender = sender
-
-    def after_process_message(
-        self, broker: dramatiq.Broker, message: Any, *, result: object = None, exception: object = None
-    ) -> None:
-        if exception is None and (key := message.options.get("group_completion_uuid")):
-            callbacks: Iterator[dramatiq.Message[Any]] = (
-                dramatiq.Message(**fields) for fields in message.options["group_completion_callbacks"]
-            )
-            message.barrier = (key, [self._sender.prepare(callback, None)[1] for callback in callbacks])
-
-
-class _Barriers(RateLimiterBackend):
-    """The one call that `group.run` makes."""
-
-    def __init__(self, sender: "Sender") -> None:
-        self._sender = sender
-
-    def add(self, key: str, value: int, ttl: int) -> bool:
-        self._sender.create_barrier(key, value)
-        return True

@@ -7,10 +7,10 @@ from typing import TypeVar
 import click
 
 from mainline_jobs.broker import Control
-from mainline_jobs.broker.options import job_id
 from mainline_jobs.cli.app import F, app_name, app_option, load_broker, open_database
 from mainline_jobs.errors import ConfigurationError, RoutingError
 from mainline_jobs.insight.text import counted
+from mainline_jobs.options import job_id
 from mainline_jobs.store.reading.jobs import by_id
 
 T = TypeVar("T")

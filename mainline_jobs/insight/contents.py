@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from mainline_jobs.broker.encoding import unwrap
+from mainline_jobs.encoding import unwrap
 from mainline_jobs.store.reading.jobs import Stored
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from mainline_jobs.broker.options import check_state, job_id
 from mainline_jobs.errors import MainlineError, OptionError, RoutingError, nearest
 from mainline_jobs.insight import contents
 from mainline_jobs.insight.contents import Contents
 from mainline_jobs.insight.queues import QueueFacts, gather, recent_period
 from mainline_jobs.insight.why import JobFacts, Why, explain_job
 from mainline_jobs.model import MAX_BYTES
+from mainline_jobs.options import check_state, job_id
 from mainline_jobs.store import Database, control
 from mainline_jobs.store.control import Scope
 from mainline_jobs.store.filter import Filter

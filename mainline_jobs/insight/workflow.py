@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mainline_jobs.broker.options import job_id
 from mainline_jobs.errors import OptionError
 from mainline_jobs.insight.jobs import JobDetail
+from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import jobs
 

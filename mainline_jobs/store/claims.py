@@ -3,16 +3,36 @@
 import json
 import time
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypedDict
 
-from mainline_jobs.model import Done, Outcome
+from mainline_jobs.model import Outcome
 from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.sending import as_json
 
-# id, kind, priority, run_at, scheduled_at, ready_at, attempt, suspect, message. Times are epoch seconds.
-Claimed = tuple[str, str, int, float, float, float, int, bool, str]
-Position = tuple[int, float]
-START: Position = (-(2**31), float("-inf"))
+
+class Claimed(NamedTuple):
+    """A claimed job's row. Times are the database's epoch seconds."""
+
+    id: str
+    kind: str
+    priority: int
+    run_at: float
+    scheduled_at: float
+    ready_at: float
+    attempt: int
+    suspect: bool  # It has been caught in two crashes.
+    message: str
+
+
+class Position(NamedTuple):
+    """A place among a kind's ready jobs."""
+
+    priority: int
+    run_at: float
+
+
+START = Position(-(2**31), float("-inf"))
 
 
 class Lane(NamedTuple):
@@ -32,7 +52,6 @@ class Request(NamedTuple):
     ahead: int = 0
     fleet_limit: int | None = None
     suspect_ok: bool = True
-    done: Sequence[Done] = ()
     outcomes: Sequence[Outcome] = ()
 
 
@@ -48,7 +67,8 @@ class Report(TypedDict):
 
 def exchange(connection: Connection, request: Request, timeout: float = 10.0) -> tuple[list[Claimed], Report]:
     now = time.perf_counter()
-    done = sorted(request.done)
+    done = sorted([outcome for outcome in request.outcomes if outcome.plain])
+    others = [o for o in request.outcomes if not o.plain] if len(done) < len(request.outcomes) else []
     lanes = [
         {"kind": kind, "priority": priority, "run_at": str(run_at)}
         | ({"rate": rate[0], "period": rate[1]} if rate else {})
@@ -61,11 +81,11 @@ def exchange(connection: Connection, request: Request, timeout: float = 10.0) ->
             request.epoch,
             request.queue,
             # Array literals: psycopg2 would adapt, and PostgreSQL parse, each item on its own.
-            "{" + ",".join([job[0] for job in done]) + "}",
-            "{" + str([job[1] for job in done])[1:-1] + "}",
-            "{" + str([int((now - job[2]) * 1e6) for job in done])[1:-1] + "}",
-            "{" + str([int((now - job[3]) * 1e6) for job in done])[1:-1] + "}",
-            outcomes_json(request.outcomes) if request.outcomes else None,
+            "{" + ",".join([job.id for job in done]) + "}",
+            "{" + str([job.claim for job in done])[1:-1] + "}",
+            "{" + str([int((now - (job.started or now)) * 1e6) for job in done])[1:-1] + "}",
+            "{" + str([int((now - (job.ended or now)) * 1e6) for job in done])[1:-1] + "}",
+            outcomes_json(others) if others else None,
             json.dumps(lanes),
             request.free,
             request.ahead,
@@ -74,9 +94,9 @@ def exchange(connection: Connection, request: Request, timeout: float = 10.0) ->
         ),
         timeout,
     )
-    report: Report = json.loads(rows.pop()[-1])
-    rows.sort(key=lambda row: row[2:4])
-    return rows, report
+    *claimed, last = map(Claimed._make, rows)
+    claimed.sort(key=attrgetter("priority", "run_at"))
+    return claimed, json.loads(last.message)
 
 
 def current(connection: Connection, ids: list[str]) -> set[tuple[str, int]]:

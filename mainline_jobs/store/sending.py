@@ -54,7 +54,8 @@ def _matches(rows: Iterable[Row]) -> list[str]:
 def send_one(connection: Connection, job: NewJob, doubt: float, notify: bool) -> list[str]:
     if job.terms:
         return send(connection, [job], doubt)
-    connection.query("CALL dramatiq.send_one(%s,%s,%s,%s,%s,%s,%s)", (*job[:5], doubt, notify), TIMEOUT)
+    arguments = (job.id, job.queue, job.kind, job.priority, job.message, doubt, notify)
+    connection.query("CALL dramatiq.send_one(%s,%s,%s,%s,%s,%s,%s)", arguments, TIMEOUT)
     return []
 
 

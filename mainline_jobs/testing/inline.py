@@ -3,20 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from time import perf_counter
-from typing import NamedTuple, cast
+from typing import NamedTuple
+
+from dramatiq.middleware import SkipMessage
 
 from mainline_jobs.broker import Broker
-from mainline_jobs.broker.claim import Claim
-from mainline_jobs.broker.consumer import Consumer
-from mainline_jobs.broker.kinds import Kind
-from mainline_jobs.maintenance.scheduler import send_due_ticks
-from mainline_jobs.model import Done, Ending, Outcome
+from mainline_jobs.execution.claim import Claim
+from mainline_jobs.kinds import Kind
+from mainline_jobs.model import Ending, Outcome
 from mainline_jobs.store import Connection, claims, sandbox, workers
 from mainline_jobs.store.claims import Lane, Request
-from mainline_jobs.worker.group import process
+from mainline_jobs.worker.scheduler import send_due_ticks
 
 
 class Run(NamedTuple):
@@ -27,21 +26,6 @@ class Run(NamedTuple):
     attempt: int
     ending: Ending
     error: BaseException | None
-
-
-@dataclass
-class _Receipt:
-    """Takes a consumer's place for one claim, and keeps what a consumer would send on."""
-
-    broker: Broker
-    queue: str
-    outcome: Outcome | Done | None = None
-    error: BaseException | None = None
-
-    def ack(self, claim: Claim) -> None:
-        claim.settled = True
-        self.outcome = claim.outcome()
-        self.error = claim.fault or claim.error
 
 
 class InlineWorker:
@@ -99,19 +83,16 @@ class InlineWorker:
         rows, report = claims.exchange(self._connection, Request(*me, self._lanes, free=1))
         if not rows:
             return None
-        receipt = _Receipt(self._broker, queue)
-        claim = Claim(cast(Consumer, receipt), rows[0], report["claim"], perf_counter() - report["now"])
-        claim.started = perf_counter()
-        claim.open()
-        # As in a worker's thread, the job sees none of the test's context, such as its `broker.using`.
-        Context().run(process, self._broker, claim)
 
-        ending: Ending = "done"
-        if isinstance(receipt.outcome, Outcome):
-            ending = receipt.outcome.ending
-            claims.exchange(self._connection, Request(*me, outcomes=[receipt.outcome]))
-        else:
-            assert receipt.outcome is not None
-            claims.exchange(self._connection, Request(*me, done=[receipt.outcome]))
-        assert claim.job is not None
-        return Run(claim.job.id, claim.job.kind, claim.job.attempt, ending, receipt.error)
+        def store(claim: Claim, outcome: Outcome) -> None:
+            claims.exchange(self._connection, Request(*me, outcomes=[outcome]))
+
+        [row] = rows
+        claim = Claim(row, queue, report["claim"], perf_counter() - report["now"], store)
+        # As in a worker's thread, the job sees none of the test's context, such as its `broker.using`.
+        claim.settle(outcome := Context().run(self._broker.executor.run, claim))
+        # A skip is how the chain passes on a snooze or a cancellation, and is no error of the job's.
+        raised = None if isinstance(claim.error, SkipMessage) else claim.error
+        return Run(
+            row.id, row.kind, row.attempt, outcome.ending, raised if claim.fault is None else claim.fault
+        )

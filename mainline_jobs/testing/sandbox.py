@@ -11,9 +11,10 @@ from unittest import mock
 import dramatiq
 import dramatiq.broker
 
-from mainline_jobs.broker import Broker, encoding
-from mainline_jobs.broker.kinds import Kind
+from mainline_jobs import encoding
+from mainline_jobs.broker import Broker
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
+from mainline_jobs.kinds import Kind
 from mainline_jobs.store import sandbox as store
 from mainline_jobs.store.sending import CallerConnection
 from mainline_jobs.testing.inline import InlineWorker, Run
@@ -154,8 +155,8 @@ class Sandbox:
 @contextmanager
 def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
     """Point `broker` at the database at `url`, which is migrated and emptied, and then back again."""
-    sender = broker._sender
-    callers_connection = sender._callers_connection
+    writer = broker.sender.writer
+    callers_connection = writer.callers_connection
 
     def checked() -> CallerConnection | None:
         # At each send, not on entering `using`, where a query could begin the caller's transaction early.
@@ -168,7 +169,7 @@ def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
 
     with (
         store.redirected(broker.database, url),
-        mock.patch.object(sender, "_callers_connection", checked),
+        mock.patch.object(writer, "callers_connection", checked),
         # Pipelines and groups send on the global broker, which might be a real one.
         mock.patch.object(dramatiq.broker, "global_broker", broker),
         # Jitter would make what a drain runs differ from one test run to the next.

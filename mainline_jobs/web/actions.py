@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 from flask import Blueprint, Response, abort, g, request, url_for
 
 from mainline_jobs.broker import Control
-from mainline_jobs.broker.options import job_id
 from mainline_jobs.insight.jobs import check_filter
 from mainline_jobs.insight.text import counted
+from mainline_jobs.options import job_id
 from mainline_jobs.store.control import Action, change
 from mainline_jobs.store.filter import Filter
 from mainline_jobs.web.access import set_cookie

@@ -8,13 +8,13 @@ from typing import Any
 from flask import Blueprint, abort, current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from mainline_jobs.broker.options import job_id
 from mainline_jobs.insight.jobs import list_jobs, show_job
 from mainline_jobs.insight.queues import gather
 from mainline_jobs.insight.status import read_status
 from mainline_jobs.insight.timeline import read_timeline
 from mainline_jobs.insight.workflow import read_workflow
 from mainline_jobs.model import STATES
+from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
 from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading import fleet, history

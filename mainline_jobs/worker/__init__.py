@@ -1,4 +1,4 @@
-"""Running jobs: a group of threads for each queue, and the process that holds the groups."""
+"""The engine: a group for each queue, which claims, runs and keeps up, and the process that holds them."""
 
 from mainline_jobs.worker.process import Worker
 

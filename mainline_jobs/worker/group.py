@@ -1,98 +1,94 @@
-"""One queue's threads, which serve nothing else."""
+"""One queue in one process: its threads, its dispatcher and its keeper, and how they are doing."""
 
-import logging
 import threading
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
 from time import perf_counter
 
-import dramatiq
-from dramatiq.middleware import SkipMessage, TimeLimitExceeded
-
-from mainline_jobs.broker import Broker
-from mainline_jobs.broker.claim import Claim
-from mainline_jobs.broker.consumer import Consumer
+from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Outcome
-
-logger = logging.getLogger("mainline_jobs.worker")
+from mainline_jobs.store import workers
+from mainline_jobs.worker.app import App
+from mainline_jobs.worker.dispatcher import Dispatcher
+from mainline_jobs.worker.keeper import Keeper
+from mainline_jobs.worker.threads import Threads
+from mainline_middleware import QueueReading, add_health_check, watch_queues
 
 
 class Group:
-    def __init__(self, broker: Broker, queue: str) -> None:
-        self.broker = broker
-        self.consumer = Consumer(broker, queue, add_threads=self._add_threads)
-        self.threads: list[threading.Thread] = []
+    """Without `own_threads`, the caller takes claims from `ready` and runs them, as Dramatiq's worker does.
 
-    def _add_threads(self, count: int) -> int:
-        for added in range(count):
-            name = f"{self.consumer.queue}-{len(self.threads) + 1}"
-            thread = threading.Thread(target=self._work, name=name, daemon=True)
-            try:
-                thread.start()
-            except RuntimeError as error:
-                logger.error("%s has only %d threads: %s", self.consumer.queue, len(self.threads), error)
-                return added
-            self.threads.append(thread)
-        return count
+    Those threads are shared with other queues, so nothing is claimed ahead and an override can only lower
+    the budget.
+    """
 
-    def end_threads(self) -> None:
-        for _ in self.threads:
-            self.consumer.ready.put(None)
+    def __init__(self, app: App, queue: str, *, own_threads: bool = True) -> None:
+        self._app = app
+        self.queue = queue
+        self.declared = app.registry.declared(queue)
+        self.ready: SimpleQueue[Claim | None] = SimpleQueue()
+        self.threads = Threads(app, queue, self.ready)
+        self._own_threads = own_threads
+        self._dispatcher = Dispatcher(app, queue, self.ready, self.threads if own_threads else None)
+        self._keeper = Keeper(app, self._dispatcher)
+        self.identity = self._dispatcher.membership.identity
+        self._unregister: list[Callable[[], None]] = []
 
-    def _work(self) -> None:
-        broker, consumer = self.broker, self.consumer
-        broker.emit_after("worker_thread_boot", threading.current_thread())
-        while (claim := consumer.ready.get()) is not None:
-            claim.started = perf_counter()
-            if consumer.open(claim):
-                process(broker, claim)
-            del claim  # It may be large, and the next may be long in coming.
-        broker.emit_before("worker_thread_shutdown", threading.current_thread())
+    def start(self) -> None:
+        self._unregister = [add_health_check(self.problem), watch_queues(self._readings)]
+        self._dispatcher.start(on_entry=self._entered, on_exit=self._left)
 
+    def drain(self) -> None:
+        """Stop claiming and hand back what has not started. It leaves once the rest have been settled."""
+        self._dispatcher.stopping = True
+        self._dispatcher.wake()
 
-def process(broker: Broker, claim: Claim) -> None:
-    """Run one job between Dramatiq's hooks, in the order that its own worker calls them."""
-    hooks = broker.hooks
-    try:
-        hooks.call("before_process_message", claim)
-        result = None
-        if not claim.failed:
-            actor = broker.actors[claim.actor_name]
-            # Actor.__call__ only adds debug lines that hold the arguments.
-            call = actor.fn if type(actor) is dramatiq.Actor else actor
-            result = call(*claim.args, **claim.kwargs)
-    except SkipMessage as skip:
-        if claim.failed:
-            claim.stuff_exception(skip)
-        hooks.after_skip(claim)
-    except BaseException as error:
-        claim.stuff_exception(error)
-        hooks.after_process(claim, exception=error)
-    else:
-        hooks.after_process(claim, result)
+    def flush(self, timeout: float) -> bool:
+        """Wait until every outcome so far is stored."""
+        return self._dispatcher.flush(timeout)
 
-    before, after = ("before_nack", "after_nack") if claim.failed else ("before_ack", "after_ack")
-    try:
-        hooks.call(before, claim)
-    except BaseException:
-        logger.critical("Unexpected failure in %s.", before, exc_info=True)
-    claim.consumer.ack(claim)
-    try:
-        hooks.call(after, claim)
-    except BaseException:
-        logger.critical("Unexpected failure in %s.", after, exc_info=True)
-    if claim._exception is not None:
-        claim.clear_exception()
+    def abandon(self, outcomes: Iterable[Outcome]) -> None:
+        """For a process that is about to end with jobs still running."""
+        with self._app.database.connect() as connection:
+            workers.leave_running(connection, self.identity, outcomes)
 
+    @property
+    def stopping(self) -> bool:
+        return self._dispatcher.stopping
 
-def timed_out(broker: Broker, stuck: Claim) -> Outcome:
-    """The outcome of a stuck job, had its time limit been able to interrupt it."""
-    claim = Claim(stuck.consumer, stuck.row, stuck.number, stuck.clock)
-    claim.open()
-    claim.started = stuck.started
-    try:
-        raise TimeLimitExceeded("It ran past its time limit and could not be interrupted.")
-    except TimeLimitExceeded as error:
-        claim.stuff_exception(error)
-        broker.hooks.after_process(claim, exception=error)
-    outcome = claim.outcome()
-    assert isinstance(outcome, Outcome)
-    return outcome
+    @property
+    def closed(self) -> bool:
+        return self._dispatcher.finished.is_set()
+
+    def running(self) -> list[Claim]:
+        return self._dispatcher.running()
+
+    def stuck(self) -> list[Claim]:
+        return self._dispatcher.stuck()
+
+    def problem(self) -> str | None:
+        """Why this group is not claiming, if it is not."""
+        quiet = perf_counter() - self._dispatcher.last_trip
+        if self.stopping:
+            return f"{self.queue} is stopping"
+        if quiet > self._app.timings.unhealthy.total_seconds():
+            return f"{self.queue} has not been able to claim for {quiet:.0f} s"
+        if len(self.stuck()) >= self._dispatcher.budget:
+            return f"every thread of {self.queue} is stuck"
+        return None
+
+    def _readings(self) -> list[QueueReading]:
+        depth, oldest_age = self._keeper.depth.latest
+        return [QueueReading(self.queue, self._dispatcher.budget, depth, oldest_age, len(self.stuck()))]
+
+    def _entered(self) -> None:
+        self._keeper.start()
+        if self._own_threads:  # Dramatiq's worker announces its own consumer threads.
+            self._app.hooks.call("after_consumer_thread_boot", threading.current_thread())
+
+    def _left(self) -> None:
+        if self._own_threads:
+            self._app.hooks.call("before_consumer_thread_shutdown", threading.current_thread())
+        self._keeper.stop()
+        for unregister in self._unregister:
+            unregister()

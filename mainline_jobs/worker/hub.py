@@ -8,8 +8,8 @@ from typing import Any
 import gevent.hub
 from gevent.monkey import get_original
 
-from mainline_jobs.broker.claim import Claim
-from mainline_jobs.worker import group
+from mainline_jobs.execution.claim import Claim
+from mainline_jobs.execution.executor import Executor
 from mainline_jobs.worker.process import Worker
 
 
@@ -22,7 +22,7 @@ def watch(worker: Worker, on_stuck: Callable[[Claim], object]) -> None:
         suspect = None
         while True:
             sleep(0.5)
-            stuck = [claim for consumer in worker.consumers.values() for claim in consumer.stuck()]
+            stuck = [claim for group in worker.groups for claim in group.stuck()]
             # Jobs that wait for the hub run over their limits too, through no fault of their own.
             holder = _job_on(hub_thread) if stuck else None
             if holder is not None and holder is suspect:
@@ -34,7 +34,7 @@ def watch(worker: Worker, on_stuck: Callable[[Claim], object]) -> None:
 
 def _job_on(thread: int) -> Claim | None:
     frames = (frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread]))
-    return next((f.f_locals["claim"] for f in frames if f.f_code is group.process.__code__), None)
+    return next((f.f_locals["claim"] for f in frames if f.f_code is Executor.run.__code__), None)
 
 
 def leave_behind() -> None:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from dramatiq.threading import is_gevent_active
 
-from mainline_jobs.broker.claim import Claim
+from mainline_jobs.execution.claim import Claim
 from mainline_jobs.worker import forks
 from mainline_jobs.worker.process import Worker
 from mainline_middleware import flush_traces

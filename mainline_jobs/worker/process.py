@@ -4,11 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from mainline_jobs.broker import Broker
-from mainline_jobs.broker.claim import Claim
-from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.errors import MainlineError
-from mainline_jobs.worker.group import Group, timed_out
+from mainline_jobs.execution.claim import Claim
+from mainline_jobs.worker.app import App
+from mainline_jobs.worker.group import Group
 from mainline_middleware import Job
 
 logger = logging.getLogger("mainline_jobs.worker")
@@ -22,24 +21,24 @@ _UNREACHABLE = "%s cannot reach the database. Its unfinished jobs will be rescue
 class Worker:
     """One independent group for each of `queues`, or for every queue."""
 
-    def __init__(self, broker: Broker, queues: Iterable[str] = ()) -> None:
-        self.broker = broker
-        self.groups = [Group(broker, name) for name in dict.fromkeys(list(queues) or broker.registry.queues)]
+    def __init__(self, app: App, queues: Iterable[str] = ()) -> None:
+        self.app = app
+        self.groups = [Group(app, name) for name in dict.fromkeys(list(queues) or app.registry.queues)]
         # What middleware reads from Dramatiq's own worker.
-        self.consumers = {group.consumer.queue: group.consumer for group in self.groups}
-        self.worker_threads = sum(consumer.budget for consumer in self.consumers.values())
+        self.broker = app.hooks.broker
+        self.consumers = {group.queue: group for group in self.groups}
+        self.worker_threads = sum(group.declared.budget for group in self.groups)
         self._overdue: list[Claim] = []
 
     def start(self, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
-        broker = self.broker
-        broker.boot(metrics_port, metrics_host)
-        broker.emit_after("process_boot")
-        broker.emit_before("worker_boot", self)
-        for consumer in self.consumers.values():
-            consumer.start()
-        broker.emit_after("worker_boot", self)
-        budgets = ", ".join(f"{name} (budget {c.declared.budget})" for name, c in self.consumers.items())
-        logger.info("Working on %s. Metrics at http://%s/metrics", budgets, broker.metrics_address)
+        self.app.boot(metrics_port, metrics_host)
+        self.broker.emit_after("process_boot")
+        self.broker.emit_before("worker_boot", self)
+        for group in self.groups:
+            group.start()
+        self.broker.emit_after("worker_boot", self)
+        budgets = ", ".join(f"{group.queue} (budget {group.declared.budget})" for group in self.groups)
+        logger.info("Working on %s. Metrics at http://%s/metrics", budgets, self.app.metrics_address)
 
     def must_be_replaced(self) -> bool:
         """Whether only a new process can free this one's stuck threads, and the time for it has come.
@@ -49,18 +48,18 @@ class Worker:
         """
         ready = False
         # Only on a second look: after a freeze or a held GIL, a job has had no chance to be interrupted.
-        seen, self._overdue = self._overdue, [claim for c in self.consumers.values() for claim in c.stuck()]
-        for consumer in self.consumers.values():
-            stuck = [claim for claim in consumer.stuck() if claim in seen]
-            if stuck and not consumer.stopping:
+        seen, self._overdue = self._overdue, [claim for g in self.groups for claim in g.stuck()]
+        for group in self.groups:
+            stuck = [claim for claim in group.stuck() if claim in seen]
+            if stuck and not group.stopping:
                 logger.error(
                     "Stuck past the time limit, in code that cannot be interrupted: %s. "
                     "%s lets its other jobs finish, then this worker replaces itself.",
                     ", ".join(map(str, stuck)),
-                    consumer.queue,
+                    group.queue,
                 )
-                consumer.drain()
-            ready |= consumer.stopping and len(consumer.running()) == len(stuck)
+                group.drain()
+            ready |= group.stopping and len(group.running()) == len(stuck)
         return ready
 
     def stop(self, grace: float = GRACE, hurry: Callable[[], bool] = lambda: False) -> bool:
@@ -68,52 +67,51 @@ class Worker:
 
         If not, the process must exit: the rest go back to their queues once it has.
         """
-        consumers = self.consumers.values()
+        for group in self.groups:
+            group.drain()
         self.broker.emit_before("worker_shutdown", self)
 
         def settled() -> bool:
-            return all(c.closed or (c.stuck() and len(c.stuck()) == len(c.running())) for c in consumers)
+            return all(g.closed or (g.stuck() and len(g.stuck()) == len(g.running())) for g in self.groups)
 
         wait_until(lambda: settled() or hurry(), grace)
-        for consumer in consumers:
-            for claim in consumer.running():
+        for group in self.groups:
+            for claim in group.running():
                 if not claim.overdue():
                     logger.warning("Interrupting %s, which goes back to its queue.", claim)
                     claim.interrupt(Job.shut_down)
         wait_until(settled, _UNWIND)
 
-        unfinished = [consumer for consumer in consumers if not consumer.closed]
+        unfinished = [group for group in self.groups if not group.closed]
         deadline = time.monotonic() + _UNWIND
-        for consumer in unfinished:
-            if consumer.flush(deadline - time.monotonic()):
-                self._abandon(consumer, [c for c in consumer.running() if c.overdue()])
+        for group in unfinished:
+            if group.flush(deadline - time.monotonic()):
+                self._abandon(group, [claim for claim in group.running() if claim.overdue()])
             else:
-                logger.error(_UNREACHABLE, consumer.queue)
+                logger.error(_UNREACHABLE, group.queue)
 
-        ending = [group for group in self.groups if group.consumer.closed]
+        ending = [group for group in self.groups if group.closed]
         for group in ending:
-            group.end_threads()
-        wait_until(
-            lambda: not any(thread.is_alive() for group in ending for thread in group.threads), _UNWIND
-        )
+            group.threads.end()
+        wait_until(lambda: all(group.threads.ended for group in ending), _UNWIND)
         self.broker.emit_after("worker_shutdown", self)
         return not unfinished
 
     def abandon_all(self, stuck: Claim) -> None:
         """For a process that must end without a drain, because `stuck` keeps all else from running."""
         logger.error("Stuck past the time limit, and holding the gevent hub: %s.", stuck)
-        for consumer in self.consumers.values():
-            self._abandon(consumer, [stuck] if stuck.consumer is consumer else [])
+        for group in self.groups:
+            self._abandon(group, [stuck] if stuck.queue == group.queue else [])
 
-    def _abandon(self, consumer: Consumer, overdue: list[Claim]) -> None:
-        if running := ", ".join(map(str, consumer.running())):
+    def _abandon(self, group: Group, overdue: list[Claim]) -> None:
+        if running := ", ".join(map(str, group.running())):
             logger.warning(
                 "Still running, so left for the next worker to rescue once this has gone: %s.", running
             )
         try:
-            consumer.abandon([timed_out(self.broker, claim) for claim in overdue])
+            group.abandon([self.app.executor.timed_out(claim) for claim in overdue])
         except MainlineError:
-            logger.error(_UNREACHABLE, consumer.queue)
+            logger.error(_UNREACHABLE, group.queue)
 
 
 def log_to_stderr() -> None:

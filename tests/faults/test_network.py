@@ -89,7 +89,7 @@ def test_a_reconnect_that_arrives_late_takes_back_no_running_job(app, proxy):
 @pytest.fixture
 def proxied(broker, proxy):
     """The broker, sending through the proxy."""
-    broker.database = Database(proxy.url)
+    broker.database.parameters = Database(proxy.url).parameters
     broker.database.query("SELECT 1")
     return broker
 

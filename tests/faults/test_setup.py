@@ -72,7 +72,7 @@ def with_roles(own_server):
     ids=["password", "database", "privilege"],
 )
 def test_a_permanent_error_is_ours_and_is_not_retried(with_roles, own_server, broker, routed, changes, cause):
-    broker.database = Database(changed_url(with_roles, **changes))
+    broker.database.parameters = Database(changed_url(with_roles, **changes)).parameters
     with pytest.raises(DatabaseError, match=cause) as refusal:
         routed(actor_name="quick")(lambda: None).send()
     assert "hunter2" not in str(refusal.value)

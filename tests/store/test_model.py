@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import time
 import uuid
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -133,7 +132,7 @@ class Store(RuleBasedStateMachine):
         )
         assert report["member"] == group.member
         claimable = model.claimable(queue) if group.member else []
-        claimed = [model.jobs[row[0]] for row in rows]
+        claimed = [model.jobs[row.id] for row in rows]
         room = model.room(queue, free)
 
         assert all(job in claimable for job in claimed), "claimed a job that had to wait"
@@ -149,7 +148,7 @@ class Store(RuleBasedStateMachine):
         assert all(job.priority <= other.priority for job in claimed for other in left)
 
         for place, (job, row) in enumerate(zip(claimed, rows, strict=True)):
-            assert row[6:] == (job.attempt, job.suspect, job.message)
+            assert (row.attempt, row.suspect, row.message) == (job.attempt, job.suspect, job.message)
             model.start(job, (group.me.id, report["claim"]), ahead=place >= room)
             group.held.append((job.id, report["claim"]))
 
@@ -160,21 +159,16 @@ class Store(RuleBasedStateMachine):
 
     def report(self, group, ends, again=False):
         """Outcomes, also of claims that were rescued. With `again` the reply is lost, so they come twice."""
-        done, outcomes, dropped = [], [], []
+        outcomes, dropped = [], []
         for (id, claim), (ending, delayed, followed) in zip(group.held, ends, strict=False):
             follower = Job(next(self.ids), "c")
-            if ending == "done" and not followed:
-                done.append((id, claim, time.perf_counter(), time.perf_counter()))
-            else:
-                followers = [self.new_job(follower)] if followed else []
-                outcomes.append(
-                    Outcome(id, claim, ending, delay=FAR_OFF.seconds * delayed, followers=followers)
-                )
+            followers = [self.new_job(follower)] if followed else []
+            outcomes.append(Outcome(id, claim, ending, delay=FAR_OFF.seconds * delayed, followers=followers))
             if not self.model.settle(id, (group.me.id, claim), ending, delayed):
                 dropped.append(id)
             elif followed:
                 self.model.send(follower)
-        assert sorted(self.exchange(group, done=done, outcomes=outcomes)[1]["dropped"]) == sorted(dropped)
+        assert sorted(self.exchange(group, outcomes=outcomes)[1]["dropped"]) == sorted(dropped)
         if not again:
             del group.held[: len(ends)]
 

@@ -5,13 +5,14 @@ from datetime import timedelta
 
 import pytest
 
-from mainline_jobs.broker import lookahead
+from mainline_jobs.model import Outcome
+from mainline_jobs.worker import lookahead
 from tests.faults.support import open_gate, start, wait_for_note, write
 from tests.support import count_states, wait_until
 
 # Empty jobs, and one among them that stops the only thread with others claimed behind it.
 STREAM = """
-from mainline_jobs.broker import lookahead
+from mainline_jobs.worker import lookahead
 lookahead.PATIENCE = float(os.environ.get("PATIENCE", lookahead.PATIENCE))
 lookahead.REST = 0  # Or a stall on a busy machine could switch it off for the whole stream.
 
@@ -88,7 +89,7 @@ def test_jobs_under_a_limit_are_never_claimed_ahead(
 def test_jobs_longer_than_a_round_trip_are_never_claimed_ahead():
     ahead = lookahead.Lookahead()
     for now in range(10):
-        ahead.measure([("id", 1, now, now + 0.002)], round_trip=0.001, now=now)
+        ahead.measure([Outcome("id", 1, "done", now, now + 0.002)], round_trip=0.001, now=now)
     assert ahead.room(waiting=0) == 0
-    ahead.measure([("id", 1, 10, 10.0001)], round_trip=0.001, now=10)
+    ahead.measure([Outcome("id", 1, "done", 10, 10.0001)], round_trip=0.001, now=10)
     assert ahead.room(waiting=0) > 0

@@ -6,9 +6,10 @@ from typing import Any
 
 import dramatiq
 
-from mainline_jobs.broker.options import check_priority, rate_limit_of, shared_options
 from mainline_jobs.errors import MessageError, OptionError, nearest
+from mainline_jobs.options import check_priority, rate_limit_of, shared_options
 from mainline_jobs.schedules import schedule_of
+from mainline_middleware.coroutines import coroutine_function
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -43,7 +44,7 @@ class Kind:
         shape = (len(args), *kwargs) if kwargs else len(args)
         if shape in self._fitting or self._signature is None:
             return
-        self.check_names(args, kwargs)  # A misspelt name before the one that it leaves out.
+        self.check_names(args, kwargs)  # First, or a misspelt name would be reported as a missing one.
         self._bind(self._signature.bind, args, kwargs)
         if len(self._fitting) < 100:
             self._fitting.add(shape)
@@ -87,8 +88,7 @@ def _signature(actor: dramatiq.Actor[Any, Any]) -> inspect.Signature | None:
     fn: Callable[..., object] = actor.fn
     if isinstance(fn, dramatiq.GenericActor) and type(fn).__call__ is dramatiq.GenericActor.__call__:
         fn = fn.perform
-    if getattr(fn, "__globals__", {}).get("__name__") == "dramatiq.asyncio":
-        fn = fn.__wrapped__  # type: ignore[attr-defined]
+    fn = coroutine_function(fn) or fn
     try:
         # Not through the app's decorators, which may supply arguments of their own.
         return inspect.signature(fn, follow_wrapped=False)

@@ -3,45 +3,40 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 from mainline_jobs.store import Connection, catalog, workers
 from mainline_jobs.store.catalog import PublishedRoute
-
-if TYPE_CHECKING:
-    from mainline_jobs.broker.broker import Broker
+from mainline_jobs.worker.app import App
 
 
 def publish_registry(
-    broker: "Broker", connection: Connection, only: str | None = None, *, overwrite: bool = True
+    app: App, connection: Connection, only: str | None = None, *, overwrite: bool = True
 ) -> None:
     """Every queue and route, or `only` one queue's."""
     routes = []
-    for name, route in sorted(broker.registry.routes.items()):
+    for name, route in sorted(app.registry.routes.items()):
         if only not in (None, route.queue):
             continue
-        kind = broker.kinds.get(name)
+        kind = app.kinds.get(name)
         rate = (kind and kind.rate_limit) or (None, None)
         routes.append(PublishedRoute(name, route.queue, kind.priority if kind else 0, *rate))
-    queues = [queue for queue in broker.registry.queues.values() if only in (None, queue.name)]
+    queues = [queue for queue in app.registry.queues.values() if only in (None, queue.name)]
     catalog.publish(connection, queues, routes, overwrite=overwrite)
 
 
-def publish_schedules(
-    broker: "Broker", connection: Connection, queue: str, *, overwrite: bool = True
-) -> None:
+def publish_schedules(app: App, connection: Connection, queue: str, *, overwrite: bool = True) -> None:
     now = catalog.now(connection)
     schedules = {
         name: (kind.schedule.spec, kind.schedule.after(now))
-        for name, kind in broker.kinds.items()
+        for name, kind in app.kinds.items()
         if kind.schedule and kind.actor.queue_name == queue
     }
     catalog.publish_schedules(connection, queue, schedules, overwrite=overwrite)
 
 
 class Membership:
-    def __init__(self, broker: "Broker", queue: str) -> None:
-        self._broker = broker
+    def __init__(self, app: App, queue: str) -> None:
+        self._app = app
         self._published = False
         self._started_at: datetime | None = None
         self.identity = workers.Identity(queue)
@@ -52,11 +47,11 @@ class Membership:
 
     def connect(self, budget: int, held: Iterable[tuple[str, int]]) -> Connection:
         """Connect and enter. A claim that is not in `held` was lost with its reply, and goes back."""
-        broker = self._broker
-        self.connection = connection = broker.database.connect()
-        routes = {name: kind.actor.queue_name for name, kind in broker.kinds.items()}
+        app = self._app
+        self.connection = connection = app.database.connect()
+        routes = {name: kind.actor.queue_name for name, kind in app.kinds.items()}
         self.session = connection.session
-        me = replace(self.identity, metrics_address=broker.metrics_address)
+        me = replace(self.identity, metrics_address=app.metrics_address)
         self._started_at = self._started_at or catalog.now(connection)  # A rescue does not make it newer.
         self.epoch = workers.enter(
             connection,
@@ -67,10 +62,15 @@ class Membership:
             held=held,
             started_at=self._started_at,
         )
-        publish_registry(broker, connection, overwrite=not self._published)
-        publish_schedules(broker, connection, self.identity.queue, overwrite=not self._published)
+        publish_registry(app, connection, overwrite=not self._published)
+        publish_schedules(app, connection, self.identity.queue, overwrite=not self._published)
         self._published = True
         return connection
+
+    def publish(self, connection: Connection) -> None:
+        """Make this group's settings and schedules the queue's."""
+        publish_registry(self._app, connection, only=self.identity.queue)
+        publish_schedules(self._app, connection, self.identity.queue)
 
     def disconnect(self) -> None:
         if self.connection is not None:

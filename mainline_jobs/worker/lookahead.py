@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Sequence
 
-from mainline_jobs.broker.claim import Claim
-from mainline_jobs.model import Done
+from mainline_jobs.execution.claim import Claim
+from mainline_jobs.model import Outcome
 
 MOST = 384
 # Claim about this much work ahead, in seconds, and hand back what has not started after the second.
@@ -35,11 +35,14 @@ class Lookahead:
             return outcomes
         return int(max(24, outcomes / 3, min(self._round_trip / ROW, outcomes)))
 
-    def measure(self, done: Sequence[Done], round_trip: float, now: float) -> None:
-        # The least of late: a large batch makes its own round trip long.
+    def measure(self, outcomes: Sequence[Outcome], round_trip: float, now: float) -> None:
+        # Close to the shortest recent round trip, since a large batch makes its own trip long.
         self._round_trip = min(round_trip, self._round_trip * 1.01)
-        if done and now >= self._resting_until:
-            sample = sorted([ended - started for _, _, started, ended in done[:: len(done) // 16 + 1]])
+        sampled = outcomes[:: len(outcomes) // 16 + 1]
+        sample = sorted(
+            [one.ended - one.started for one in sampled if one.started and one.ended and one.plain]
+        )
+        if sample and now >= self._resting_until:
             typical = max(sample[len(sample) // 2], 1e-6)
             short = typical < self._round_trip
             self.size = min(max(self.size * 2, 8), MOST, int(WORK / typical)) if short else 0

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
-from mainline_jobs.broker.bookmark import Bookmark
 from mainline_jobs.store.claims import START
+from mainline_jobs.worker.bookmark import Bookmark
 
 KINDS = {
     "ours": SimpleNamespace(rate=None, priority=0, actor=SimpleNamespace(queue_name="work")),
@@ -14,7 +14,7 @@ def claim(bookmark, now, scan_seconds):
     """Claim one job that was due at 500, and return where each kind's scan started."""
     starts = {lane.kind: lane.position for lane in bookmark.lanes(now)}
     report = {"scan_seconds": scan_seconds, "now": 1000 + now, "heads": {"ours": [0, 500.0]}}
-    bookmark.advance([("id", "ours", 0, 500.0)], report, now)
+    bookmark.advance([SimpleNamespace(kind="ours", priority=0, run_at=500.0)], report, now)
     return starts
 
 

@@ -3,11 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from mainline_jobs.broker.hooks import Hooks
-from mainline_jobs.broker.messages import Message
 from mainline_jobs.model import NewJob
-
-Prepare = Callable[[Message, None], tuple[Message, NewJob]]
+from mainline_jobs.sending.messages import Message
 
 # Small at first, so that the database starts early. Each is built while it takes the one before.
 _FIRST_BATCH, _LARGEST_BATCH = 80, 1000
@@ -15,9 +12,8 @@ _BATCH_BYTES = 2**20
 
 
 class Batches(Iterator[list[NewJob]]):
-    def __init__(self, prepare: Prepare, hooks: Hooks, messages: Iterable[Message]) -> None:
+    def __init__(self, prepare: Callable[[Message], NewJob], messages: Iterable[Message]) -> None:
         self._prepare = prepare
-        self._hooks = hooks
         self._messages = iter(messages)
         self.count = 0
         self.exhausted = False
@@ -25,12 +21,8 @@ class Batches(Iterator[list[NewJob]]):
     def __next__(self) -> list[NewJob]:
         batch: list[NewJob] = []
         room, size = min(self.count + _FIRST_BATCH, _LARGEST_BATCH), 0
-        announce = self._hooks.named("after_enqueue")
-        for given in itertools.islice(self._messages, room):
-            message, new = self._prepare(given, None)
+        for new in map(self._prepare, itertools.islice(self._messages, room)):
             batch.append(new)
-            if announce:
-                self._hooks.call("after_enqueue", message, None)
             if (size := size + len(new.message)) > _BATCH_BYTES:
                 break
         else:

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mainline_jobs import MessageError
-from mainline_jobs.broker import encoding
+from mainline_jobs import MessageError, encoding
 from mainline_jobs.model import MAX_BYTES, MAX_DEPTH
 from tests.support import count_states, wait_for_state, wait_until
 

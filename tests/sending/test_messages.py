@@ -3,7 +3,7 @@ import uuid
 import dramatiq
 import pytest
 
-from mainline_jobs.broker.encoding import encode_message
+from mainline_jobs.encoding import encode_message
 
 pytestmark = pytest.mark.dramatiq
 

@@ -3,9 +3,9 @@ from datetime import timedelta
 
 import psycopg2
 
-from mainline_jobs.maintenance import duties
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.store import claims, workers
+from mainline_jobs.worker import duties
 from tests.faults.support import groups, send, timings
 from tests.support import count_states, endings, wait_until
 

@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 
 from mainline_jobs import Broker, Registry, actor, current_job
-from mainline_jobs.broker.membership import publish_schedules
-from mainline_jobs.maintenance.scheduler import send_due_ticks
 from mainline_jobs.store import workers
+from mainline_jobs.worker.membership import publish_schedules
+from mainline_jobs.worker.scheduler import send_due_ticks
 from tests.support import wait_until
 
 HOUR = timedelta(hours=1)

@@ -8,7 +8,7 @@ table, nearly every time.
 
 from collections.abc import Mapping, Sequence
 
-from mainline_jobs.broker.kinds import Kind
+from mainline_jobs.kinds import Kind
 from mainline_jobs.store.claims import START, Claimed, Lane, Position, Report
 
 # Seconds to look back: over the whole index, and far enough for late commits while that is too slow.
@@ -39,7 +39,9 @@ class Bookmark:
             # Every kind, because any of them may have been pinned or moved to this queue.
             starts = dict.fromkeys(self._kinds, START)
         else:
-            starts = {kind: (priority, at - self._span) for kind, (priority, at) in self._positions.items()}
+            starts = {
+                kind: Position(at.priority, at.run_at - self._span) for kind, at in self._positions.items()
+            }
         return [Lane(kind, start, self._kinds[kind].rate) for kind, start in starts.items()]
 
     def advance(self, rows: Sequence[Claimed], report: Report, now: float) -> None:
@@ -53,13 +55,14 @@ class Bookmark:
                 self._due[span] = now + cost / _SHARE
         if self._span == _SPANS[0]:
             self._positions = {
-                name: (kind.priority, report["now"] - 0.1)
+                name: Position(kind.priority, report["now"] - 0.1)
                 for name, kind in list(self._kinds.items())
                 if kind.actor.queue_name == self._queue
             }
         for kind, (priority, at) in report["heads"].items():
-            self._positions[kind] = (int(priority), at)
-        self._positions.update({row[1]: (row[2], row[3]) for row in rows})
+            self._positions[kind] = Position(int(priority), at)
+        for kind, last in {row.kind: row for row in rows}.items():
+            self._positions[kind] = Position(last.priority, last.run_at)
 
     def look_back_at(self) -> float:
         """When to claim again to see what the last claim may have passed over."""

@@ -2,34 +2,19 @@
 
 import base64
 import json
-import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from types import TracebackType
 from typing import Any, NoReturn
 
 import dramatiq
 from dramatiq import JSONEncoder, get_encoder
 
 from mainline_jobs.errors import MessageError
-from mainline_jobs.model import MAX_BYTES, MAX_DEPTH, MAX_ERROR_BYTES, Failure
+from mainline_jobs.model import MAX_BYTES, MAX_DEPTH
 
 # What is not JSON (a NaN, or another encoder's bytes) is stored inside this.
 _WRAPPED = '{"base64":"'
-_MACHINERY = ("mainline_jobs.", "mainline_middleware.", "dramatiq.")
-_escape = json.encoder.encode_basestring_ascii
-# json's own compact encoder, refusing NaN. Built once: json.dumps spends half its time building one.
-_dump = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-    None,
-    json.JSONEncoder().default,
-    _escape,
-    None,
-    ":",
-    ",",
-    False,
-    False,
-    False,
-)
+_dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _load = json.JSONDecoder().raw_decode
 
 
@@ -69,7 +54,7 @@ def encode(value: Any) -> str:
     encoder = get_encoder()
     if type(encoder) is JSONEncoder:
         try:
-            if not (text := "".join(_dump(value, 0))).startswith(_WRAPPED):
+            if not (text := _dump(value)).startswith(_WRAPPED):
                 return text
         except ValueError:
             pass
@@ -107,7 +92,8 @@ def _fits(text: str) -> bool:
 def _weigh(value: Any, depth: int, large: dict[int, int]) -> int:
     """About the fewest bytes that a value can encode to, counted only until the limit is passed.
 
-    `large` remembers containers by identity: one that is held many times over is small only in memory.
+    `large` remembers big containers' sizes by identity. A value that refers to one container many times is
+    small in memory and huge once encoded, and would take as long to weigh as to encode.
     """
     if type(value) is int or type(value) is float:
         return len(repr(value))
@@ -115,7 +101,7 @@ def _weigh(value: Any, depth: int, large: dict[int, int]) -> int:
         if not 10_000 < len(value) <= MAX_BYTES or value.isascii() or type(get_encoder()) is not JSONEncoder:
             return len(value) + 2
         # Escaped, a character takes up to 12 bytes.
-        return sum(len(_escape(value[n : n + 65536])) - 2 for n in range(0, len(value), 65536))
+        return sum(len(_dump(value[n : n + 65536])) - 2 for n in range(0, len(value), 65536))
     if not isinstance(value, (dict, list, tuple)):
         return len(value) if isinstance(value, bytes) else 4
     if depth > MAX_DEPTH:
@@ -162,35 +148,3 @@ def _explain(what: str, parts: Iterable[tuple[str, object]], large: dict[int, in
         f"{what}: {max(sizes, key=sizes.__getitem__)} takes it past {MAX_BYTES // 2**20} MiB. "
         "Store the data elsewhere and pass a reference to it."
     )
-
-
-def describe(error: BaseException) -> Failure:
-    """An error as text that the database can store, whatever it holds."""
-    try:
-        text = str(error)
-    except BaseException:
-        text = "(its __str__ failed)"
-    try:
-        lines = traceback.format_exception(type(error), error, _from_the_job(error.__traceback__), limit=-30)
-        frames = "".join(cut(line, 2000) for line in lines)
-    except BaseException:
-        frames = ""
-    return Failure(cut(type(error).__name__, 200), cut(text, 3800), cut(frames, MAX_ERROR_BYTES - 4000))
-
-
-def _from_the_job(frames: TracebackType | None) -> TracebackType | None:
-    """Without the frames of the worker and the chain, which are the same for every job."""
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_MACHINERY):
-        frames = frames.tb_next
-    return frames
-
-
-def cut(text: str, size: int) -> str:
-    """At most `size` bytes, from the two ends, with NUL and lone surrogates spelt out."""
-    if len(text) > 2 * size:
-        text = text[:size] + text[-size:]
-    data = text.replace("\0", "\\x00").encode(errors="backslashreplace")
-    if len(data) > size:
-        half = size // 2 - 4
-        data = data[:half] + b" [...] " + data[-half:]
-    return data.decode(errors="ignore")

@@ -5,25 +5,23 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import TYPE_CHECKING
 
-from mainline_jobs.broker.bookmark import Bookmark
-from mainline_jobs.broker.claim import Claim
-from mainline_jobs.broker.lookahead import Lookahead
-from mainline_jobs.broker.membership import Membership
 from mainline_jobs.errors import DatabaseError, DatabaseSilent, MainlineError
-from mainline_jobs.maintenance import Outage
-from mainline_jobs.model import Done, Failure, Outcome
+from mainline_jobs.execution.claim import Claim
+from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.store import Connection, claims, workers
 from mainline_jobs.store.claims import Claimed, Report, Request
+from mainline_jobs.worker.app import App
+from mainline_jobs.worker.bookmark import Bookmark
+from mainline_jobs.worker.lookahead import Lookahead
+from mainline_jobs.worker.membership import Membership
+from mainline_jobs.worker.outage import Outage
+from mainline_jobs.worker.threads import Threads
 from mainline_middleware import Job
-
-if TYPE_CHECKING:
-    from mainline_jobs.broker.consumer import Consumer
 
 logger = logging.getLogger("mainline_jobs.worker")
 
@@ -35,22 +33,29 @@ _suspect = threading.Lock()
 
 
 class Dispatcher:
-    def __init__(self, consumer: "Consumer") -> None:
-        broker = consumer.broker
-        self._consumer = consumer
-        self.membership = Membership(broker, consumer.queue)
+    def __init__(
+        self, app: App, queue: str, ready: SimpleQueue[Claim | None], threads: Threads | None
+    ) -> None:
+        self._app = app
+        self._ready = ready
+        self._threads = threads
+        self.queue = queue
+        self._declared = app.registry.declared(queue)
+        self.budget = self._declared.budget
+        self._budget_lock = threading.Lock()
+        self.membership = Membership(app, queue)
         # Every claim whose outcome is not yet stored, by identity. Only this thread changes it.
         self.held: dict[int, Claim] = {}
         self.stopping = False
         self.finished = threading.Event()
         self.last_trip = perf_counter()
-        self._outbox: deque[tuple[Claim, Outcome | Done]] = deque()
-        self._sending: list[tuple[Claim, Outcome | Done]] = []
+        self._outbox: deque[tuple[Claim, Outcome]] = deque()
+        self._sending: list[tuple[Claim, Outcome]] = []
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._rung = False
-        self._bookmark = Bookmark(consumer.queue, broker.kinds)
+        self._bookmark = Bookmark(queue, app.kinds)
         self._lookahead = Lookahead()
-        self._poll = self._gap = broker.timings.poll.total_seconds()
+        self._poll = self._gap = app.timings.poll.total_seconds()
         self._timeout = _TIMEOUT
         self._suspect: Claim | None = None
         self._said_stopping = False
@@ -61,7 +66,7 @@ class Dispatcher:
     def start(self, on_entry: Callable[[], None], on_exit: Callable[[], None]) -> None:
         """`on_entry` is called once, when the group has entered and published its schedules."""
         self._on_entry = on_entry
-        name = f"{self._consumer.queue}-dispatcher"
+        name = f"{self.queue}-dispatcher"
         threading.Thread(target=self._run, args=[on_exit], name=name, daemon=True).start()
 
     def wake(self, look_back: bool = False) -> None:
@@ -71,14 +76,38 @@ class Dispatcher:
         self._gap = FIRST_LOOK
         self._ring()
 
-    def settle(self, claim: Claim, outcome: Outcome | Done) -> None:
-        claim.settled = True
-        self._outbox.append((claim, outcome))
-        if not self._rung:
-            self._ring()
+    def running(self) -> list[Claim]:
+        return [claim for claim in list(self.held.values()) if claim.started and not claim.settled]
 
-    def hand_back(self, claim: Claim) -> None:
-        self.settle(claim, Outcome(claim.row[0], claim.number, "returned"))
+    def stuck(self) -> list[Claim]:
+        """Jobs that have been interrupted for their time limit, and run on."""
+        limit = self._app.timings.stuck.total_seconds()
+        return [claim for claim in self.running() if claim.overdue() > limit]
+
+    def obey(self, budget: int | None, cancelled: Iterable[str]) -> None:
+        """Apply an operator's budget override, or its absence, and cancel running jobs."""
+        budget = budget or self._declared.budget
+        with self._budget_lock:
+            if self._threads is not None:
+                self._threads.grow_to(budget)
+            budget = min(budget, self._declared.budget if self._threads is None else len(self._threads))
+            if budget != self.budget:
+                logger.info("The budget of %s is now %d.", self.queue, budget)
+                self.budget = budget
+                self.wake()
+        if ids := set(cancelled):
+            for claim in list(self.held.values()):
+                if claim.row.id in ids:
+                    claim.interrupt(Job.cancel)
+
+    @property
+    def _may_claim_ahead(self) -> bool:
+        """Only the number of threads keeps jobs that were claimed ahead within the budget."""
+        return self._threads is not None and len(self._threads) == self.budget
+
+    def _settle(self, claim: Claim, outcome: Outcome) -> None:
+        self._outbox.append((claim, outcome))
+        self._ring()
 
     def flush(self, timeout: float) -> bool:
         deadline = perf_counter() + timeout
@@ -96,7 +125,7 @@ class Dispatcher:
             self._bell.put(None)
 
     def _run(self, on_exit: Callable[[], None]) -> None:
-        outage = Outage(f"{self._consumer.queue} cannot claim")
+        outage = Outage(f"{self.queue} cannot claim")
         while self.held or not self.stopping:
             try:
                 wake_at = self._trip()
@@ -121,15 +150,12 @@ class Dispatcher:
         # If this fails, the others will find the group gone, holding nothing that it ran.
         with suppress(MainlineError):
             if self.membership.epoch:
-                self.membership.connection = (
-                    self.membership.connection or self._consumer.broker.database.connect()
-                )
+                self.membership.connection = self.membership.connection or self._app.database.connect()
                 workers.leave(self.membership.connection, self.membership.identity)
         self.membership.disconnect()
 
     def _trip(self) -> float:
         """One round trip. Returns the time by which the next is due."""
-        consumer = self._consumer
         self._rung = False
         connection = self.membership.connection or self._connect()
         began = perf_counter()
@@ -147,7 +173,9 @@ class Dispatcher:
             rows, report = claims.exchange(connection, request, self._timeout)
         except DatabaseError as error:
             # Bad data, a broken constraint or a limit. Any other refusal is no outcome's doing.
-            if not request.outcomes or not error.code.startswith(("22", "23", "54")):
+            if all(outcome.plain for outcome in request.outcomes) or not error.code.startswith(
+                ("22", "23", "54")
+            ):
                 raise
             self._isolate(error)
             return began
@@ -158,26 +186,23 @@ class Dispatcher:
         if rows:
             self._deliver(rows, report, now)
         self._bookmark.advance(rows, report, now)
-        if consumer.own_threads == consumer.budget and consumer.declared.fleet_limit is None and self.held:
-            self._lookahead.measure(request.done, now - began, now)
+        if self._may_claim_ahead and self._declared.fleet_limit is None and self.held:
+            self._lookahead.measure(request.outcomes, now - began, now)
         else:
             self._lookahead.size = 0
         if not report["member"]:
-            logger.warning(
-                "%s was taken for dead, and its jobs were rescued. It joins again.", consumer.queue
-            )
+            logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
             self.membership.disconnect()
             return now
         return now if self._sending else self._next_trip(request, len(rows), report, now)
 
     def _connect(self) -> Connection:
-        consumer = self._consumer
-        held = [(claim.row[0], claim.number) for claim in self.held.values()]
-        connection = self.membership.connect(consumer.budget, held)
+        held = [(claim.row.id, claim.number) for claim in self.held.values()]
+        connection = self.membership.connect(self.budget, held)
         self._said_stopping = False
         current = claims.current(connection, [job for job, _ in held]) if held else set()
         for claim in self.held.values():
-            if not claim.settled and (claim.row[0], claim.number) not in current:
+            if not claim.settled and (claim.row.id, claim.number) not in current:
                 logger.warning("Interrupting %s: it was rescued, and may be running elsewhere.", claim)
                 claim.interrupt(Job.shut_down)
         # Before the first claim, so that an operator's lower budget is never passed.
@@ -185,37 +210,30 @@ class Dispatcher:
             connection,
             self.membership.identity,
             other_session=None,
-            budget=consumer.budget,
+            budget=self.budget,
             stuck=0,
             stopping=False,
         )
-        consumer.obey(orders["budget"], orders["cancelled"])
+        self.obey(orders["budget"], orders["cancelled"])
         if self._on_entry is not None:
             self._on_entry()
             self._on_entry = None
         return connection
 
-    def _request(self, batch: list[tuple[Claim, Outcome | Done]], now: float) -> Request:
-        consumer = self._consumer
-        spare = 0 if self.stopping else consumer.budget - len(self.held) + len(batch)
+    def _request(self, batch: list[tuple[Claim, Outcome]], now: float) -> Request:
+        spare = 0 if self.stopping else self.budget - len(self.held) + len(batch)
         free = max(spare, 0)
-        ahead = (
-            0
-            if self.stopping or consumer.own_threads != consumer.budget
-            else self._lookahead.room(free - spare)
-        )
-        done = [outcome for _, outcome in batch if isinstance(outcome, tuple)]
+        ahead = 0 if self.stopping or not self._may_claim_ahead else self._lookahead.room(free - spare)
         return Request(
             self.membership.id,
             self.membership.epoch,
-            consumer.queue,
+            self.queue,
             self._bookmark.lanes(now) if free or ahead else (),
             free,
             ahead,
-            consumer.declared.fleet_limit,
+            self._declared.fleet_limit,
             suspect_ok=not _suspect.locked(),
-            done=done,
-            outcomes=[o for _, o in batch if isinstance(o, Outcome)] if len(done) < len(batch) else (),
+            outcomes=[outcome for _, outcome in batch],
         )
 
     def _isolate(self, error: DatabaseError) -> None:
@@ -224,13 +242,12 @@ class Dispatcher:
             self._singly = len(self._sending)
             return
         claim, outcome = self._sending[0]
-        assert isinstance(outcome, Outcome)
         if (plainer := _plainer(outcome, error)) == outcome:
             raise error
         logger.error("The outcome of %s cannot be stored as it is: %s", claim, error)
         self._sending[0] = (claim, plainer)
 
-    def _forget(self, batch: list[tuple[Claim, Outcome | Done]], report: Report) -> None:
+    def _forget(self, batch: list[tuple[Claim, Outcome]], report: Report) -> None:
         for claim, _ in batch:
             self.held.pop(id(claim), None)
             claim.job = None  # It refers back, and a cycle would leave every job to the garbage collector.
@@ -246,26 +263,25 @@ class Dispatcher:
         self._resending = False
 
     def _deliver(self, rows: list[Claimed], report: Report, now: float) -> None:
-        consumer = self._consumer
         number, clock = report["claim"], now - report["now"]
         last = None
         for row in rows:
-            claim = Claim(consumer, row, number, clock)
+            claim = Claim(row, self.queue, number, clock, self._settle)
             self.held[id(claim)] = claim
-            if self.stopping or (row[7] and not _suspect.acquire(blocking=False)):
-                self.hand_back(claim)
+            if self.stopping or (row.suspect and not _suspect.acquire(blocking=False)):
+                claim.hand_back()
                 continue
-            if row[7]:
+            if row.suspect:
                 self._suspect = claim
-            consumer.ready.put(last := claim)
-        if last is not None and len(self.held) > consumer.budget:
+            self._ready.put(last := claim)
+        if last is not None and len(self.held) > self.budget:
             self._lookahead.note(last, now)
 
     def _hand_back_unstarted(self, now: float) -> None:
         self._lookahead.rest(now)
         with suppress(Empty):
-            while claim := self._consumer.ready.get_nowait():
-                self.hand_back(claim)
+            while claim := self._ready.get_nowait():
+                claim.hand_back()
 
     def _next_trip(self, request: Request, claimed: int, report: Report, now: float) -> float:
         # Behind a pooler no notification comes.
@@ -276,7 +292,7 @@ class Dispatcher:
             due = min(due, now + max(report["again"], 0.001))
         if report["scan_seconds"] is not None and claimed < request.free + request.ahead:
             due = min(due, self._bookmark.look_back_at())
-        elif claimed and self._lookahead.room(len(self.held) - self._consumer.budget):
+        elif claimed and self._lookahead.room(len(self.held) - self.budget):
             due = now
         return due
 
@@ -288,7 +304,7 @@ def _plainer(outcome: Outcome, error: DatabaseError) -> Outcome:
             text.encode("ascii", "backslashreplace").decode() for text in dataclasses.astuple(outcome.failure)
         )
         if (failure := Failure(*texts)) != outcome.failure:
-            return dataclasses.replace(outcome, failure=failure)
+            return outcome._replace(failure=failure)
     if not (outcome.message or outcome.result or outcome.followers or outcome.barrier):
         return outcome  # Nothing in it could be to blame.
     failure = Failure("DatabaseError", f"Its outcome ({outcome.ending}) could not be stored: {error!s:.500}")

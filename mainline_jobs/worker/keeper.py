@@ -2,47 +2,33 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sized
-from typing import Protocol
+from collections.abc import Callable
 
 from mainline_jobs.errors import DatabaseUnavailable
-from mainline_jobs.maintenance.duties import DepthReader, Pruner, Rescuer, Tidier
-from mainline_jobs.maintenance.outage import Outage
-from mainline_jobs.maintenance.scheduler import TickJob, send_due_ticks
-from mainline_jobs.model import Timings
-from mainline_jobs.store import Connection, Database, workers
+from mainline_jobs.store import Connection, workers
+from mainline_jobs.worker.app import App
+from mainline_jobs.worker.dispatcher import Dispatcher
+from mainline_jobs.worker.duties import DepthReader, Pruner, Rescuer, Tidier
+from mainline_jobs.worker.outage import Outage
+from mainline_jobs.worker.scheduler import send_due_ticks
 
 CONTROL = "dramatiq.control"
 # Connections that jobs' own sends opened are closed after this many idle seconds.
 _IDLE = 2.0
 
 
-class Group(Protocol):
-    budget: int
-
-    @property
-    def identity(self) -> workers.Identity: ...
-    @property
-    def session(self) -> int | None: ...
-    @property
-    def stopping(self) -> bool: ...
-    def stuck(self) -> Sized: ...
-    def wake(self, look_back: bool = False) -> None: ...
-    def publish(self, connection: Connection) -> None: ...
-    def obey(self, budget: int | None, cancelled: Iterable[str]) -> None: ...
-
-
 class Keeper:
-    def __init__(self, group: Group, database: Database, timings: Timings, tick_job: TickJob) -> None:
-        self._group = group
-        self._database = database
-        self._timings = timings
-        self._tick_job = tick_job
+    def __init__(self, app: App, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._me = dispatcher.membership.identity
+        self._database = app.database
+        self._timings = timings = app.timings
+        self._tick_job = app.tick_job
         self._stopped = threading.Event()
         self._newest = True
-        queue = group.identity.queue
+        queue = self._me.queue
         self.depth = DepthReader(queue)
-        self._rescuer = Rescuer(group.identity.id, timings)
+        self._rescuer = Rescuer(self._me.id, timings)
         duties = (self._rescuer, Pruner(queue, timings), Tidier(), self.depth)
         steps: list[Callable[[Connection], float]] = [self._beat, *(duty.run for duty in duties)]
         self._due = dict.fromkeys(steps, 0.0)
@@ -50,13 +36,13 @@ class Keeper:
         self._failures = {step: Outage(f"Upkeep of {queue} failed, and is tried again") for step in steps}
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name=f"{self._group.identity.queue}-keeper", daemon=True).start()
+        threading.Thread(target=self._run, name=f"{self._me.queue}-keeper", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _run(self) -> None:
-        outage = Outage(f"{self._group.identity.queue} cannot send its heartbeat")
+        outage = Outage(f"{self._me.queue} cannot send its heartbeat")
         while not self._stopped.is_set():
             try:
                 with self._database.connect() as connection:
@@ -71,13 +57,13 @@ class Keeper:
         connection.patience = workers.HEARTBEAT_TIMEOUT
         # Behind a pooler, notifications would reach some other client.
         if connection.session:
-            connection.listen(f"dramatiq.{self._group.identity.queue}.enqueue", CONTROL)
-        self._group.wake()
+            connection.listen(f"dramatiq.{self._me.queue}.enqueue", CONTROL)
+        self._dispatcher.wake()
         self._due[self._beat] = 0.0
         while not self._stopped.is_set():
             duty = min(self._due, key=self._due.__getitem__)
             if channels := connection.notifications(self._due[duty] - time.monotonic()):
-                self._group.wake(look_back=CONTROL in channels)
+                self._dispatcher.wake(look_back=CONTROL in channels)
                 if CONTROL in channels:
                     self._due[self._beat] = min(self._due[self._beat], time.monotonic())
             if self._due[duty] <= time.monotonic() and not self._stopped.is_set():
@@ -104,21 +90,21 @@ class Keeper:
         self._due[duty] = time.monotonic() + wait
 
     def _beat(self, connection: Connection) -> float:
-        group = self._group
+        dispatcher = self._dispatcher
         orders = workers.beat(
             connection,
-            group.identity,
-            other_session=group.session,
-            budget=group.budget,
-            stuck=len(group.stuck()),
-            stopping=group.stopping,
+            self._me,
+            other_session=dispatcher.membership.session,
+            budget=dispatcher.budget,
+            stuck=len(dispatcher.stuck()),
+            stopping=dispatcher.stopping,
         )
         answered = time.monotonic()
         self._rescuer.note_beat(orders["now"])
-        group.obey(orders["budget"], orders["cancelled"])
+        dispatcher.obey(orders["budget"], orders["cancelled"])
         # The newest worker speaks for the queue, so a deploy that is withdrawn takes its schedules with it.
-        if orders["newest"] and not self._newest and not group.stopping:
-            group.publish(connection)
+        if orders["newest"] and not self._newest and not dispatcher.stopping:
+            dispatcher.membership.publish(connection)
         self._newest = bool(orders["newest"])
         self._database.close(idle_for=_IDLE)
         # Less a second, or a worker that has just started would drop a tick that another is sending.

@@ -8,13 +8,16 @@ from collections.abc import Callable
 
 
 class Doubts:
-    """Each send goes by its first job's id."""
+    """A send is known by its first job's id."""
 
     def __init__(self) -> None:
         self._first_tried: dict[str, float] = {}
 
     def begin(self, id: str) -> Callable[[], float]:
-        """Note a try. The result gives the seconds since an earlier one, with one for latency, or 0."""
+        """Note a try, and return a function that says how long ago its jobs may already have been stored.
+
+        That is 0 on a first try. Later it is the time since the first, plus a second for the network.
+        """
         if (tried := self._first_tried.get(id)) is not None:
             return lambda: time.monotonic() - tried + 1
         if len(self._first_tried) >= 10_000:

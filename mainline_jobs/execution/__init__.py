@@ -1,0 +1,1 @@
+"""One claimed job in, one outcome out. `executor.py` tells how a job ends."""

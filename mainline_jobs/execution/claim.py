@@ -1,0 +1,92 @@
+"""A claimed job, which is also the message that Dramatiq's middleware sees."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mainline_jobs import encoding
+from mainline_jobs.dramatiq_internals import Proxy
+from mainline_jobs.model import NewJob, Outcome
+from mainline_jobs.sending.messages import assemble
+from mainline_jobs.store.claims import Claimed
+from mainline_middleware import Job
+
+
+class Claim(Proxy):
+    # Defaults on the class: most jobs never set them.
+    job: Job | None = None
+    started: float | None = None
+    settled = False
+    _interrupt: Callable[[Job], None] | None = None
+
+    # What happened to the job, and what middleware asked for. The executor makes an outcome of these.
+    error: BaseException | None = None  # What the job raised, or what it was rejected with.
+    fault: BaseException | None = None  # What kept a hook from doing its part of the outcome.
+    rerun: tuple[str, float] | None = None  # The message to run again, and the delay in seconds.
+    result: tuple[str, float] | None = None  # Encoded, and the seconds to keep it for.
+    followers: tuple[NewJob, ...] = ()
+    barrier: tuple[str, list[NewJob]] | None = None  # Its group's key and completion callbacks.
+
+    def __init__(
+        self, row: Claimed, queue: str, number: int, clock: float, owner: "Callable[[Claim, Outcome], None]"
+    ) -> None:
+        """`clock` turns the database's epoch seconds into `perf_counter` values. `owner` stores outcomes."""
+        self.row = row
+        self.queue = queue
+        self.number = number
+        self.clock = clock
+        self.owner = owner
+
+    def open(self) -> None:
+        """Decode the message. The row has the last word on what operators and retries change."""
+        row = self.row
+        fields = encoding.decode(row.message)
+        args, kwargs, options = fields["args"], fields["kwargs"], fields["options"]
+        if not (isinstance(args, (list, tuple)) and isinstance(kwargs, dict) and isinstance(options, dict)):
+            raise ValueError("its args, kwargs or options have the wrong type")
+        options.pop("eta", None)
+        if row.attempt > 1:
+            options["retries"] = row.attempt - 1
+        made = fields["message_timestamp"]
+        self.wrap(assemble(self.queue, row.kind, tuple(args), kwargs, options, row.id, made))
+        self.job = Job(self, row.attempt, row.scheduled_at, row.ready_at + self.clock)
+        if self._interrupt is not None:
+            self._interrupt(self.job)
+
+    def settle(self, outcome: Outcome) -> None:
+        self.settled = True
+        self.owner(self, outcome)
+
+    def hand_back(self) -> None:
+        """Return a job that has not started to its queue."""
+        self.settle(Outcome(self.row.id, self.number, "returned"))
+
+    def overdue(self) -> float:
+        """For how many seconds the job has been running past its time limit."""
+        job = self.job  # Read once: the dispatcher drops it as soon as the outcome is stored.
+        return job.overdue() if job else 0.0
+
+    def interrupt(self, how: Callable[[Job], None]) -> None:
+        """Apply `Job.cancel` or `Job.shut_down`, now or as soon as the message is decoded."""
+        self._interrupt = how
+        if (job := self.job) is not None:
+            how(job)
+
+    def asdict(self) -> dict[str, Any]:
+        """With the arguments as they were sent: the job may have changed them in place."""
+        sent = encoding.decode(self.row.message)
+        return {**vars(self._wrapped), "args": tuple(sent["args"]), "kwargs": sent["kwargs"]}
+
+    def stuff_exception(self, exception: BaseException) -> None:
+        super().stuff_exception(exception)  # type: ignore[no-untyped-call, unused-ignore]
+        self.error = exception
+
+    def clear_exception(self) -> None:
+        super().clear_exception()
+        self.error = self.fault = None
+
+    def __str__(self) -> str:
+        # Without the arguments, which Dramatiq's own worker would otherwise log.
+        return f"{self.row.kind}[{self.row.id}]"
+
+    def __repr__(self) -> str:
+        return f"<Claim {self}>"

@@ -1,0 +1,232 @@
+"""How a job ends, from top to bottom: a claim goes in, and an outcome comes out.
+
+1. The message is decoded. One that cannot be is dead.
+2. Middleware's before hooks run, and then the actor, inside the chain.
+3. The after hooks run. Dramatiq's ask for a retry, a callback or a pipeline's next step by enqueuing, and
+   none of that is written: it is gathered on the claim, to commit with the outcome.
+4. `ending_of` names the ending, and `outcome_of` puts everything into plain data.
+
+Dramatiq's own worker does step 2 itself, and reaches the others through the broker and its consumer.
+"""
+
+import logging
+from contextvars import ContextVar
+from datetime import timedelta
+from math import ceil
+from time import perf_counter
+from typing import Any
+
+import dramatiq
+from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries, SkipMessage, TimeLimitExceeded
+from dramatiq.results import Results
+
+from mainline_jobs import encoding
+from mainline_jobs.execution import failures
+from mainline_jobs.execution.claim import Claim
+from mainline_jobs.execution.groups import GroupCompletion
+from mainline_jobs.hooks import Hook, Hooks
+from mainline_jobs.model import MAX_ERROR_BYTES, Ending, Failure, Outcome
+from mainline_jobs.options import milliseconds
+from mainline_jobs.sending.messages import Message
+from mainline_jobs.sending.sender import Sender
+from mainline_middleware import current_job
+
+logger = logging.getLogger("mainline_jobs.worker")
+
+# Dramatiq logs and drops a hook's error. For these, that would lose a retry, a result or a next step and
+# mark the job done, so here their error makes it dead.
+_DECIDING = (Callbacks, GroupCallbacks, Pipelines, Results, Retries)
+
+
+class Executor:
+    def __init__(self, hooks: Hooks, sender: Sender) -> None:
+        self._hooks = hooks
+        self._sender = sender
+        # The job whose after hooks are running in this context.
+        self.settling: ContextVar[Claim | None] = ContextVar("mainline_settling", default=None)
+        self._after_plain_success: dict[str, tuple[list[Hook], list[Hook]]] = {}
+
+    def run(self, claim: Claim) -> Outcome:
+        """Hooks are called in the order in which Dramatiq's own worker calls them."""
+        claim.started = perf_counter()
+        if undecodable := self.open(claim):
+            return undecodable
+        try:
+            self._hooks.call("before_process_message", claim)
+            result = None
+            if not claim.failed:
+                actor = self._hooks.broker.actors[claim.actor_name]
+                # Actor.__call__ only adds debug lines that hold the arguments.
+                call = actor.fn if type(actor) is dramatiq.Actor else actor
+                result = call(*claim.args, **claim.kwargs)
+        except SkipMessage as skip:
+            if claim.failed:
+                claim.stuff_exception(skip)
+            self.after_skip(claim)
+        except BaseException as error:
+            claim.stuff_exception(error)
+            self.after_process(claim, exception=error)
+        else:
+            self.after_process(claim, result)
+
+        before, after = ("before_nack", "after_nack") if claim.failed else ("before_ack", "after_ack")
+        self._notify(before, claim)
+        outcome = outcome_of(claim)
+        self._notify(after, claim)
+        return outcome
+
+    def open(self, claim: Claim) -> Outcome | None:
+        """Decode the message, or return the outcome of one that cannot be decoded."""
+        try:
+            claim.open()
+        except Exception as error:
+            # Only the type: a decoder's error quotes the message.
+            reason = f"missing {error}" if isinstance(error, KeyError) else type(error).__name__
+            logger.error("%s is dead: its message cannot be decoded (%s).", claim, reason)
+            failure = Failure("DecodeError", failures.cut(f"The message cannot be decoded ({reason}).", 200))
+            return Outcome(claim.row.id, claim.number, "dead", failure=failure)
+        return None
+
+    def after_process(
+        self, claim: Claim, result: object = None, exception: BaseException | None = None
+    ) -> None:
+        """The job has returned or raised."""
+        if isinstance(exception, dramatiq.Retry) and isinstance(exception.delay, timedelta):
+            exception.delay = int(milliseconds("Retry's delay", max(exception.delay, timedelta(0))))
+        hooks = self._hooks.named("after_process_message")
+        if exception is None and result is None and not claim.options:
+            hooks = self._with_work_to_do(claim.actor_name, hooks)
+        self._gather(claim, hooks, {"result": result, "exception": exception})
+        if claim.rerun is None and (claim.error is not None or claim.fault is not None):
+            claim.fail()
+
+    def after_skip(self, claim: Claim) -> None:
+        """The job was snoozed, cancelled or interrupted, or middleware has skipped it."""
+        self._gather(claim, self._hooks.named("after_skip_message"), {})
+        if (job := claim.job) and job.ending in ("snoozed", "interrupted") and claim.rerun is None:
+            try:
+                self._run_again(claim, claim, job.snooze and ceil(job.snooze / timedelta(milliseconds=1)))
+                claim.failed = False  # The chain set this, so that middleware would store no result.
+            except Exception as error:
+                claim.fault = error
+        elif claim.rerun is None and claim.fault is not None:
+            claim.fail()
+
+    def timed_out(self, stuck: Claim) -> Outcome:
+        """The outcome that a stuck job would have, had its time limit been able to interrupt it."""
+        claim = Claim(stuck.row, stuck.queue, stuck.number, stuck.clock, stuck.owner)
+        claim.open()
+        claim.started = stuck.started
+        try:
+            raise TimeLimitExceeded("It ran past its time limit and could not be interrupted.")
+        except TimeLimitExceeded as error:
+            claim.stuff_exception(error)
+            self.after_process(claim, exception=error)
+        return outcome_of(claim)
+
+    def gather_send(self, message: Message, delay: float | None) -> Message | None:
+        """Keep a send for the running job's outcome, if it belongs there. Returns None if it does not."""
+        settling = self.settling.get()
+        claim = settling or (job.message if (job := current_job()) else None)
+        # Enqueuing a job's own message is how Dramatiq's middleware asks for a retry.
+        if isinstance(claim, Claim) and claim.message_id == message.message_id and not claim.settled:
+            self._run_again(claim, message, delay)
+        elif settling is not None:
+            message, follower = self._sender.prepare(message, delay)
+            settling.followers += (follower,)
+            self._hooks.call("after_enqueue", message, delay)
+        else:
+            return None
+        return message
+
+    def _run_again(self, claim: Claim, message: Message | Claim, delay: Any) -> None:
+        self._hooks.call("before_enqueue", message, delay)
+        if message is claim or (message.args is claim.args and message.kwargs is claim.kwargs):
+            fields = claim.asdict()
+        else:
+            fields = message.asdict()
+            encoding.encode_message(dramatiq.Message(**fields))  # Refuses arguments that are past a limit.
+        fields["options"] = dict(message.options)
+        if isinstance(trace := fields["options"].get("traceback"), str):
+            fields["options"]["traceback"] = failures.cut(trace, MAX_ERROR_BYTES)
+        claim.rerun = (encoding.encode(fields), (delay or 0) / 1000)
+        self._hooks.call("after_enqueue", message, delay)
+
+    def _gather(self, claim: Claim, hooks: list[Hook], kwargs: dict[str, Any]) -> None:
+        token = self.settling.set(claim)
+        for hook in hooks:
+            try:
+                hook(self._hooks.broker, claim, **kwargs)
+            except BaseException as error:
+                name = getattr(hook, "__qualname__", hook)
+                logger.error("While settling %s, %s failed.", claim, name, exc_info=True)
+                if claim.fault is None and isinstance(getattr(hook, "__self__", None), _DECIDING):
+                    claim.fault = error
+        self.settling.reset(token)
+
+    def _notify(self, name: str, claim: Claim) -> None:
+        try:
+            self._hooks.call(name, claim)
+        except BaseException:
+            logger.critical("Unexpected failure in %s.", name, exc_info=True)
+
+    def _with_work_to_do(self, kind: str, hooks: list[Hook]) -> list[Hook]:
+        """For a job with no options that returned None: only the chain's hook, if the rest would idle."""
+        known = self._after_plain_success.get(kind)
+        if known is None or known[0] is not hooks:
+            options = self._hooks.broker.actors[kind].options
+            others = [hook for hook in hooks if not _idle_without_options(hook)]
+            idle = len(others) == 1 and not (options.get("on_success") or options.get("store_results"))
+            known = self._after_plain_success[kind] = (hooks, others if idle else hooks)
+        return known[1]
+
+
+def ending_of(stopped: Ending | None, *, rejected: bool, raised: bool, runs_again: bool) -> Ending:
+    """`stopped` is the chain's word for a job that was snoozed, cancelled or interrupted."""
+    if stopped == "cancelled":
+        return "cancelled"
+    if rejected:
+        return "dead"
+    if runs_again:
+        return stopped or ("retry" if raised else "snoozed")
+    return "done"
+
+
+def outcome_of(claim: Claim) -> Outcome:
+    ended = perf_counter()
+    started = claim.started or ended
+    if not (claim.failed or claim.rerun or claim.result or claim.followers or claim.barrier):
+        return Outcome(claim.row.id, claim.number, "done", started, ended)
+
+    stopped = claim.job.ending if claim.job else None
+    raised = claim.error is not None and stopped is None
+    ending = ending_of(stopped, rejected=claim.failed, raised=raised, runs_again=claim.rerun is not None)
+    message, delay = claim.rerun or (None, 0.0)
+    result, result_ttl = claim.result if claim.result and ending == "done" else (None, None)
+    barrier, barrier_followers = claim.barrier or (None, [])
+    return Outcome(
+        claim.row.id,
+        claim.number,
+        ending,
+        started,
+        ended,
+        delay=delay,
+        message=message,
+        failure=failures.of(claim.error if raised else None, claim.fault)
+        if ending in ("dead", "retry")
+        else None,
+        result=result,
+        result_ttl=result_ttl,
+        # A job that returned and is dead all the same must not report its success.
+        followers=() if ending == "dead" and claim.fault is not None and not raised else claim.followers,
+        barrier=barrier,
+        barrier_followers=barrier_followers,
+    )
+
+
+def _idle_without_options(hook: Hook) -> bool:
+    middleware = getattr(hook, "__self__", None)
+    # Exact types: a subclass may do more.
+    return type(middleware) in (*_DECIDING, GroupCompletion) and not getattr(
+        middleware, "store_results", False
+    )

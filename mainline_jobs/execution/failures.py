@@ -1,0 +1,52 @@
+"""An exception as text that the database can store."""
+
+import traceback
+from types import TracebackType
+
+from mainline_jobs.model import MAX_ERROR_BYTES, Failure
+
+_MACHINERY = ("mainline_jobs.", "mainline_middleware.", "dramatiq.")
+
+
+def of(error: BaseException | None, fault: BaseException | None) -> Failure:
+    """Why a job failed, given what it raised and what a hook then raised."""
+    if error is None:
+        return Failure("Rejected", "A middleware failed the message.") if fault is None else describe(fault)
+    failure = describe(error)
+    if fault is None:
+        return failure
+    second = describe(fault)
+    text = f"{failure.message} (then, while handling that: {second.type}: {second.message})"
+    return Failure(failure.type, cut(text, 3800), failure.traceback)
+
+
+def describe(error: BaseException) -> Failure:
+    """An error as text that the database can store, whatever it holds."""
+    try:
+        text = str(error)
+    except BaseException:
+        text = "(its __str__ failed)"
+    try:
+        lines = traceback.format_exception(type(error), error, _from_the_job(error.__traceback__), limit=-30)
+        frames = "".join(cut(line, 2000) for line in lines)
+    except BaseException:
+        frames = ""
+    return Failure(cut(type(error).__name__, 200), cut(text, 3800), cut(frames, MAX_ERROR_BYTES - 4000))
+
+
+def _from_the_job(frames: TracebackType | None) -> TracebackType | None:
+    """Without the frames of the worker and the chain, which are the same for every job."""
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_MACHINERY):
+        frames = frames.tb_next
+    return frames
+
+
+def cut(text: str, size: int) -> str:
+    """At most `size` bytes, from the two ends, with NUL and lone surrogates spelt out."""
+    if len(text) > 2 * size:
+        text = text[:size] + text[-size:]
+    data = text.replace("\0", "\\x00").encode(errors="backslashreplace")
+    if len(data) > size:
+        half = size // 2 - 4
+        data = data[:half] + b" [...] " + data[-half:]
+    return data.decode(errors="ignore")

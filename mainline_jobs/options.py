@@ -1,0 +1,115 @@
+"""The options that actors take, and the checks that sends and commands share with them."""
+
+import math
+import uuid
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import dramatiq
+
+from mainline_jobs.errors import OptionError, nearest
+from mainline_jobs.model import STATES
+from mainline_jobs.routing import CALLBACKS
+from mainline_jobs.schedules import LONGEST
+
+ACTOR_ONLY = frozenset({"cron", "timezone", "every", "catch_up", "rate_limit"})
+SEND_ONLY = frozenset({"queue", "run_at", "priority", "unique_key", "concurrency_key", "after", "delay"})
+
+_MILLISECONDS = ("delay", "min_backoff", "max_backoff", "time_limit", "max_age", "result_ttl")
+# What other job systems call our options.
+ALIASES = {
+    alias: name
+    for name, aliases in {
+        "queue": ("queue_name",),
+        "delay": ("countdown", "schedule_in"),
+        "after": ("depends_on", "parents"),
+        "run_at": ("scheduled_at", "schedule_at", "run_after"),
+        "unique_key": ("unique", "queueing_lock"),
+        "concurrency_key": ("concurrency", "lock"),
+        "max_age": ("expires",),
+        "time_limit": ("soft_time_limit",),
+        "cron": ("schedule", "periodic"),
+        "every": ("interval",),
+        "timezone": ("tz",),
+    }.items()
+    for alias in aliases
+}
+_LONGEST = LONGEST / timedelta(milliseconds=1)
+
+
+def no_actor_option(name: str, known: Iterable[str]) -> str:
+    meant = ALIASES.get(name, name)
+    if meant == "queue":
+        fix = " Route the kind with registry.add_kind(kind, queue=...)."
+    elif meant in SEND_ONLY:
+        fix = f" {meant} is an option of a send: pass it to send_with_options."
+    elif name in ("budget", "fleet_limit", "max_wait"):
+        fix = " It is an option of the queue: pass it to registry.add_queue."
+    else:
+        fix = (
+            nearest(meant, {*known, "priority"}) or " If it is a middleware's, add that to the broker first."
+        )
+    return f"there is no actor option {name!r}.{fix}"
+
+
+def milliseconds(name: str, value: object) -> float:
+    if isinstance(value, timedelta):
+        value = value / timedelta(milliseconds=1)
+        value = int(value) if value.is_integer() else value
+    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value):
+        raise OptionError(f"{name} is a timedelta or a number of milliseconds, not {value!r}.")
+    if name in ("delay", "result_ttl") and value > _LONGEST:
+        raise OptionError(f"{name} is more than 100 years. Mind that a number is in milliseconds.")
+    if value < 0 and name != "delay":
+        raise OptionError(f"{name} cannot be negative.")
+    return max(value, 0)
+
+
+def check_priority(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not -(2**31) < value < 2**31:
+        raise OptionError(f"priority is a whole number within ±2**31, lower first, not {value!r}.")
+    return int(value)
+
+
+def rate_limit_of(options: Mapping[str, Any]) -> tuple[int, timedelta] | None:
+    match options.get("rate_limit"):
+        case None:
+            return None
+        case (int(count), timedelta() as period) if 1 <= count < 2**31 and timedelta(0) < period <= LONGEST:
+            return int(count), period
+        case other:
+            raise OptionError(
+                f"rate_limit is a count and a period, such as (100, timedelta(minutes=1)), not {other!r}."
+            )
+
+
+def shared_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Dramatiq's options, which both actors and sends take, in the form that its middleware reads."""
+    plain = dict(options)
+    for name in _MILLISECONDS:
+        if plain.get(name) is not None:
+            plain[name] = milliseconds(name, plain[name])
+    for name in CALLBACKS:
+        if isinstance(plain.get(name), dramatiq.Actor):
+            plain[name] = plain[name].actor_name
+    retries = plain.get("max_retries")
+    if retries is not None and (not isinstance(retries, int | float) or retries < 0):
+        raise OptionError(f"max_retries is a number of at least 0, or None for no end, not {retries!r}.")
+    return plain
+
+
+def check_state(state: str | None) -> None:
+    if state not in (None, *STATES):
+        hint = nearest(state, STATES) or f" The states are {', '.join(STATES)}."
+        raise OptionError(f"there is no state {state!r}.{hint}")
+
+
+def job_id(value: object) -> str:
+    """A job's id in its canonical form, from a message or an id."""
+    try:
+        return str(uuid.UUID(str(getattr(value, "message_id", value)).strip()))
+    except ValueError:
+        raise OptionError(
+            f"{str(value)[:80]!r} is not a job's id, which is its message_id: a UUID."
+        ) from None

@@ -1,0 +1,107 @@
+"""Checking a send's options, and turning them into plain data."""
+
+import functools
+import uuid
+from collections.abc import Collection, Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import dramatiq
+
+from mainline_jobs.errors import OptionError, nearest
+from mainline_jobs.model import MAX_KEY_BYTES
+from mainline_jobs.options import ACTOR_ONLY, ALIASES, SEND_ONLY, check_priority, job_id, shared_options
+
+# Dramatiq's own middleware writes these into messages.
+_INTERNAL = frozenset(
+    {
+        "eta",
+        "retries",
+        "traceback",
+        "requeue_timestamp",
+        "group_completion_uuid",
+        "group_completion_callbacks",
+    }
+)
+
+
+def refuse_misspelt(options: Iterable[str], known: Collection[str]) -> None:
+    """Middleware may read any option from a message, so only a near miss of a known name is an error."""
+    for name in options:
+        if name in ACTOR_ONLY and name != "timezone":
+            raise OptionError(f"{name} is an option of the actor, not of a send. Move it to the decorator.")
+        if name in SEND_ONLY or name in known or name in _INTERNAL:
+            continue
+        if hint := _near_miss(name, frozenset(known)):
+            raise OptionError(f"there is no send option {name!r}.{hint}")
+
+
+# Cached, because a middleware's own option comes here with every send.
+@functools.lru_cache(maxsize=1000)
+def _near_miss(name: str, known: frozenset[str]) -> str:
+    return nearest(ALIASES.get(name, name), (known | SEND_ONLY | {"args", "kwargs"}) - ACTOR_ONLY, cutoff=0.8)
+
+
+def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check a message's options and make them encodable. Options that have been through this pass again."""
+    plain = shared_options(options)
+    if plain.get("priority") is not None:
+        plain["priority"] = check_priority(plain["priority"])
+    if plain.get("run_at") is not None:
+        plain["run_at"] = _run_at(plain["run_at"])
+    for name in ("unique_key", "concurrency_key"):
+        if plain.get(name) is not None:
+            plain[name] = _key(name, plain[name])
+    if isinstance(plain.get("eta"), datetime):
+        raise OptionError("there is no send option 'eta'. Did you mean 'run_at'?")
+    if plain.get("unique_key") is not None and "group_completion_uuid" in plain:
+        raise OptionError(
+            "a job in a group with a completion callback cannot have a unique_key: if it matched, the "
+            "group would never complete. Send the callback with after=[...] instead."
+        )
+    if (after := plain.get("after")) is not None:
+        several = isinstance(after, Iterable) and not isinstance(after, str | Mapping)
+        plain["after"] = [parent for item in (after if several else [after]) for parent in _parents(item)]
+    return plain
+
+
+def _run_at(value: object) -> str:
+    try:
+        moment = datetime.fromisoformat(value) if isinstance(value, str) else value
+        if isinstance(moment, datetime) and moment.utcoffset() is not None:
+            return moment.astimezone(UTC).isoformat()
+    except (ValueError, OverflowError):
+        pass
+    fix = "For a span of time, use delay." if isinstance(value, timedelta) else "Try datetime.now(UTC) + ..."
+    raise OptionError(f"run_at is a datetime with a timezone, not {value!r}. {fix}")
+
+
+def _key(name: str, value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | uuid.UUID) or value == "":
+        raise OptionError(f"{name} is a non-empty string, an integer or a UUID, not {str(value)[:80]!r}.")
+    key = str(value)
+    if len(key) > MAX_KEY_BYTES or len(key.encode(errors="replace")) > MAX_KEY_BYTES:
+        raise OptionError(f"{name} is longer than {MAX_KEY_BYTES} bytes. Use a hash of it.")
+    if "\0" in key or key.encode(errors="replace").decode() != key:
+        raise OptionError(f"{name} holds a NUL or half a surrogate pair. Use a hash of it.")
+    return key
+
+
+def _parents(item: object) -> list[list[Any]]:
+    """Each parent as its id and, where known, when its message was made."""
+    match item:
+        case dramatiq.Message() | dramatiq.MessageProxy():
+            return [[job_id(item), item.message_timestamp]]
+        case {"message_id": id, "message_timestamp": made}:  # As a pipeline or a callback holds one.
+            return [[job_id(id), made]]
+        case dramatiq.pipeline():
+            return _parents(item.messages[-1])
+        case dramatiq.group():
+            return [parent for child in item.children for parent in _parents(child)]
+        case str() | uuid.UUID():
+            return [[job_id(item), None]]
+        case [str(id), int() | None as made]:
+            return [[job_id(id), made]]
+    raise OptionError(
+        f"after is a list of messages, such as those that send returns, not of {type(item).__name__}."
+    )

@@ -1,0 +1,141 @@
+"""From a message to a job's row: routing, checks and encoding. Nothing here waits or writes."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Collection, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import dramatiq
+
+from mainline_jobs import encoding
+from mainline_jobs.errors import MessageError, OptionError, RoutingError
+from mainline_jobs.kinds import Kind
+from mainline_jobs.model import MAX_DEPTH, NewJob, Terms
+from mainline_jobs.options import job_id
+from mainline_jobs.routing import CALLBACKS, Registry, is_kind_name
+from mainline_jobs.sending import options
+from mainline_jobs.sending.messages import Message
+
+_CANONICAL_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
+
+
+class Preparer:
+    """In two steps, because middleware may write to a message's options between them."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        kinds: Mapping[str, Kind],
+        known_options: Collection[str],
+        keep: Callable[[], timedelta],
+    ) -> None:
+        self._registry = registry
+        self._kinds = kinds
+        self._known_options = known_options
+        self._keep = keep
+        self._routes: dict[str, str] = {}  # A route never changes once it is made.
+
+    def check(self, message: Message, delay: float | None) -> tuple[Message, int, Terms | None]:
+        """The message as it will be stored, with its job's priority and terms."""
+        if type(message) is not dramatiq.Message:
+            message = _plain_message(message)
+        kind = self._kinds.get(message.actor_name)
+        if kind is not None:
+            kind.check_arguments(message.args, message.kwargs)
+        priority = kind.priority if kind else 0
+        id = message.message_id
+        if not (type(id) is str and _CANONICAL_ID(id)):
+            message = dataclasses.replace(message, message_id=(id := job_id(id)))
+
+        if not (message.options or delay):
+            queue = self._routes.get(message.actor_name) or self._route(message.actor_name)
+            if queue != message.queue_name:
+                message = dataclasses.replace(message, queue_name=queue)
+            return message, priority, None
+        queue = self._route(message.actor_name, message.options.get("queue"))
+        plain = self._plain_options(message.actor_name, message.options)
+        return (
+            dataclasses.replace(message, queue_name=queue, options=plain),
+            priority if plain.get("priority") is None else plain["priority"],
+            self._terms(id, plain, delay),
+        )
+
+    def encode(self, message: Message, priority: int, terms: Terms | None) -> NewJob:
+        kind = self._kinds.get(message.actor_name)
+        text = encoding.encode_message(message, kind.positional if kind else ())
+        return NewJob(message.message_id, message.queue_name, message.actor_name, priority, text, terms)
+
+    def _route(self, kind: str, pinned: str | None = None) -> str:
+        # Here and not in a hook, whose error Dramatiq would log and drop.
+        registry = self._registry
+        if pinned is None:
+            return self._routes.setdefault(kind, registry.declared(registry.queue_for(kind)).name)
+        if not is_kind_name(kind):
+            raise RoutingError(f"{kind!r} cannot be a kind. Give an actor's name.")
+        return registry.declared(pinned).name
+
+    def _plain_options(self, kind: str, given: dict[str, Any], step: int = 1) -> dict[str, Any]:
+        """Check the options now, and the messages that will follow from this one."""
+        if step >= MAX_DEPTH // 2:  # Each step of a pipeline is two levels inside the last.
+            raise MessageError(
+                f"a pipeline holds at most {MAX_DEPTH // 2 - 1} steps. Split it, or use after=."
+            )
+        options.refuse_misspelt(given, self._known_options)
+        plain = options.send_options(given)
+
+        def check(name: str, pinned: str | None, args: list[object], kwargs: dict[str, Any]) -> None:
+            self._route(name, pinned)
+            if known := self._kinds.get(name):
+                known.check_arguments(args, kwargs)
+
+        def follower(fields: dict[str, Any], *results: object) -> dict[str, Any]:
+            name = fields["actor_name"]
+            check(name, fields["options"].get("queue"), [*fields["args"], *results], fields["kwargs"])
+            return fields | {"options": self._plain_options(name, fields["options"], step + 1)}
+
+        if target := plain.get("pipe_target"):
+            this = self._kinds.get(kind)
+            ignored = target["options"].get("pipe_ignore") or (this and this.actor.options.get("pipe_ignore"))
+            plain["pipe_target"] = follower(target) if ignored else follower(target, None)
+        if plain.get("group_completion_callbacks"):
+            plain["group_completion_callbacks"] = list(map(follower, plain["group_completion_callbacks"]))
+        for name in CALLBACKS:
+            if plain.get(name):
+                check(plain[name], None, [None, None], {})
+        return plain
+
+    def _terms(self, id: str, plain: dict[str, Any], delay: float | None) -> Terms | None:
+        delay = delay or plain.get("delay")
+        if delay and plain.get("run_at"):
+            raise OptionError("the send has both delay and run_at. Keep one of them.")
+        run_at = plain.get("run_at")
+        if not (delay or run_at) and (eta := plain.get("eta")) is not None:
+            # Dramatiq's own field, which a message that another broker has delayed still carries.
+            if type(eta) not in (int, float) or not 0 <= eta < 1e14:
+                raise OptionError(f"eta is Dramatiq's time in epoch milliseconds, not {eta!r}. Use run_at.")
+            run_at = datetime.fromtimestamp(eta / 1000, UTC).isoformat()
+        # A parent that is older than any kept job, and is not in the table, has been done and pruned.
+        pruned_before = (time.time() - self._keep().total_seconds()) * 1000
+        after = [
+            (parent, made is not None and made < pruned_before) for parent, made in plain.get("after") or ()
+        ]
+        if any(parent == id for parent, _ in after):
+            raise OptionError("the job is after itself, so it could never run. Remove it from after.")
+        terms = Terms(
+            (delay or 0) / 1000,
+            run_at,
+            plain.get("unique_key"),
+            plain.get("concurrency_key"),
+            after,
+        )
+        return terms if any(terms) else None
+
+
+def _plain_message(message: object) -> Message:
+    if not isinstance(message, dramatiq.Message | dramatiq.MessageProxy):
+        raise OptionError(
+            f"a {type(message).__name__} cannot be enqueued. Give a message: actor.message(...)."
+        )
+    return dramatiq.Message(**message.asdict())

@@ -1,0 +1,48 @@
+"""A send from end to end: prepare the message, let middleware see it, and write it."""
+
+from collections.abc import Iterable
+
+import dramatiq
+
+from mainline_jobs import encoding
+from mainline_jobs.hooks import Hooks
+from mainline_jobs.model import NewJob
+from mainline_jobs.sending.batches import Batches
+from mainline_jobs.sending.messages import Message
+from mainline_jobs.sending.prepare import Preparer
+from mainline_jobs.sending.writer import Writer
+
+
+class Sender:
+    def __init__(self, preparer: Preparer, writer: Writer, hooks: Hooks) -> None:
+        self._preparer = preparer
+        self._hooks = hooks
+        self.writer = writer
+
+    def prepare(self, message: Message, delay: float | None = None) -> tuple[Message, NewJob]:
+        """The message as it will be stored, and its job. `delay` is in milliseconds."""
+        message, priority, terms = self._preparer.check(message, delay)
+        if self._hooks.named("before_enqueue"):
+            self._hooks.call("before_enqueue", message, delay)
+        return message, self._preparer.encode(message, priority, terms)
+
+    def send(self, message: Message, delay: float | None) -> Message:
+        """Returns the message as stored, or that of the waiting job whose unique key it matched."""
+        message, job = self.prepare(message, delay)
+        for match in self.writer.write([job]):
+            message = dramatiq.Message(**encoding.decode(match))
+        self._hooks.call("after_enqueue", message, delay)
+        return message
+
+    def send_all(self, messages: Iterable[Message]) -> int:
+        announce = self._hooks.named("after_enqueue")
+
+        def prepare(given: Message) -> NewJob:
+            message, job = self.prepare(given)
+            if announce:
+                self._hooks.call("after_enqueue", message, None)
+            return job
+
+        batches = Batches(prepare, messages)
+        self.writer.write_all(batches)
+        return batches.count
