@@ -50,7 +50,7 @@ class Job(Interruptible):
         self.message = message
         self.ready = ready
         self.cancelled = False
-        self.ending: Literal["snoozed", "cancelled", "shutdown"] | None = None
+        self.ending: Literal["snoozed", "cancelled", "interrupted"] | None = None
         self.snooze: timedelta | None = None  # The delay that a snoozed job asked for.
         self._options: dict[str, Any] = message.options
         tenant = self._options.get("tenant")

@@ -100,7 +100,7 @@ def test_an_interrupt_lands_only_in_the_body_of_its_own_job(app):
                     app.run(job)
                 app.run(app.job(work, 10))  # Raises if a shot at the last job hits this one.
                 runs += 1
-                interrupted += job.ending == "shutdown"
+                interrupted += job.ending == "interrupted"
         finally:
             stop.set()
             sys.setswitchinterval(interval)
@@ -157,7 +157,7 @@ def test_greenlets_are_interrupted_waiting_or_holding_the_hub_and_their_neighbou
         app.settle(4)
         release.set()
         app.settle(6)
-        assert [job.ending for job in jobs[:3]] == ["cancelled", "shutdown", None]
+        assert [job.ending for job in jobs[:3]] == ["cancelled", "interrupted", None]
         assert app.outcomes.results == [True, True]
         assert (app.count(status="error"), app.active()) == (2, 0)
         assert get(serve_metrics(0), "/healthz")[0] == 200

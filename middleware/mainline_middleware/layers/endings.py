@@ -19,7 +19,7 @@ def endings(proceed: Proceed) -> Proceed:
             if job.cancelled or isinstance(error, Cancelled):
                 job.ending = "cancelled"
             elif isinstance(error, Shutdown):
-                job.ending = "shutdown"
+                job.ending = "interrupted"
             elif isinstance(error, Snooze):
                 job.ending = "snoozed"
                 job.snooze = error.delay

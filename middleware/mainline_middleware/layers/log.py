@@ -22,7 +22,7 @@ def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
             result = proceed(job)
         except SkipMessage:
             level = logging.DEBUG if job.ending == "snoozed" else logging.INFO
-            what = "handed back" if job.ending == "shutdown" else job.ending or "skipped"
+            what = "handed back" if job.ending == "interrupted" else job.ending or "skipped"
             logger.log(level, "Job %s: %s", what, _identify(job))
             raise
         except BaseException as error:

@@ -92,7 +92,7 @@ def test_a_cancelled_job_is_interrupted_and_never_retried(app, clean_up):
     assert (app.count(status="cancelled"), app.active()) == (1, 0)
 
 
-@pytest.mark.parametrize(("method", "ending"), [("cancel", "cancelled"), ("shut_down", "shutdown")])
+@pytest.mark.parametrize(("method", "ending"), [("cancel", "cancelled"), ("shut_down", "interrupted")])
 def test_a_job_stopped_before_it_starts_never_calls_its_actor(app, method, ending):
     calls = []
     job = app.job(app.actor(lambda: calls.append(1), actor_name="work"))
