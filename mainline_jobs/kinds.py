@@ -21,7 +21,8 @@ class Kind:
         try:
             actor.options.update(shared_options(actor.options))
             self.priority = check_priority(actor.priority)
-            self.rate_limit = rate_limit_of(actor.options)
+            self.rate_limit = rate_limit_of(actor.options, "rate_limit")
+            self.tenant_rate_limit = rate_limit_of(actor.options, "tenant_rate_limit")
             _check_retry_rules(actor.options)
         except OptionError as error:
             raise OptionError(f"actor {self.name!r}: {error}") from None

@@ -13,8 +13,10 @@ from mainline_jobs.model import STATES
 from mainline_jobs.routing import CALLBACKS
 from mainline_jobs.schedules import LONGEST
 
-ACTOR_ONLY = frozenset({"cron", "timezone", "every", "catch_up", "rate_limit"})
-SEND_ONLY = frozenset({"queue", "run_at", "priority", "unique_key", "concurrency_key", "after", "delay"})
+ACTOR_ONLY = frozenset({"cron", "timezone", "every", "catch_up", "rate_limit", "tenant_rate_limit"})
+SEND_ONLY = frozenset(
+    {"queue", "run_at", "priority", "unique_key", "concurrency_key", "after", "delay", "tenant"}
+)
 
 _MILLISECONDS = ("delay", "min_backoff", "max_backoff", "time_limit", "max_age", "result_ttl")
 # What other job systems call our options.
@@ -44,7 +46,7 @@ def no_actor_option(name: str, known: Iterable[str]) -> str:
         fix = " Route the kind with registry.add_kind(kind, queue=...)."
     elif meant in SEND_ONLY:
         fix = f" {meant} is an option of a send: pass it to send_with_options."
-    elif name in ("budget", "fleet_limit", "max_wait"):
+    elif name in ("budget", "fleet_limit", "max_wait", "tenant_limit", "fair"):
         fix = " It is an option of the queue: pass it to registry.add_queue."
     else:
         fix = (
@@ -72,15 +74,15 @@ def check_priority(value: object) -> int:
     return int(value)
 
 
-def rate_limit_of(options: Mapping[str, Any]) -> tuple[int, timedelta] | None:
-    match options.get("rate_limit"):
+def rate_limit_of(options: Mapping[str, Any], name: str) -> tuple[int, timedelta] | None:
+    match options.get(name):
         case None:
             return None
         case (int(count), timedelta() as period) if 1 <= count < 2**31 and timedelta(0) < period <= LONGEST:
             return int(count), period
         case other:
             raise OptionError(
-                f"rate_limit is a count and a period, such as (100, timedelta(minutes=1)), not {other!r}."
+                f"{name} is a count and a period, such as (100, timedelta(minutes=1)), not {other!r}."
             )
 
 

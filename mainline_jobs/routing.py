@@ -26,6 +26,8 @@ class Queue:
     budget: int
     fleet_limit: int | None = None
     max_wait: timedelta | None = None
+    tenant_limit: int | None = None
+    fair: bool = True
     place: str = field(default="", compare=False)
 
 
@@ -48,13 +50,24 @@ class Registry:
         self.duplicates: list[str] = []
 
     def add_queue(
-        self, name: str, budget: int, *, fleet_limit: int | None = None, max_wait: timedelta | None = None
+        self,
+        name: str,
+        budget: int,
+        *,
+        fleet_limit: int | None = None,
+        max_wait: timedelta | None = None,
+        tenant_limit: int | None = None,
+        fair: bool = True,
     ) -> None:
         place = _caller()
         _check_queue_name(name, place)
         _check_count(name, "budget", budget, place)
         if fleet_limit is not None:
             _check_count(name, "fleet_limit", fleet_limit, place)
+        if tenant_limit is not None:
+            _check_count(name, "tenant_limit", tenant_limit, place)
+        if not isinstance(fair, bool):
+            raise RoutingError(f"queue {name!r} has fair={fair!r} at {place}. Give True or False.")
         if max_wait is not None and not (isinstance(max_wait, timedelta) and max_wait > timedelta(0)):
             raise RoutingError(
                 f"queue {name!r} has max_wait={max_wait!r} at {place}. "
@@ -66,7 +79,7 @@ class Registry:
                 f"with budget {first.budget} at {first.place}",
                 f"with budget {budget} at {place}",
             )
-        self._queues[name] = Queue(name, budget, fleet_limit, max_wait, place)
+        self._queues[name] = Queue(name, budget, fleet_limit, max_wait, tenant_limit, fair, place)
 
     def add_kind(self, kind: str, queue: str) -> None:
         """Route a kind. Its queue may be declared later, by another module."""

@@ -21,57 +21,6 @@ BEGIN
 END
 $$;
 
--- One job with no terms. A procedure, because a call needs no plan and returns no row.
-CREATE PROCEDURE dramatiq.send_one(
-    id uuid, queue text, kind text, priority integer, message json, doubt float8, notify boolean
-)
-LANGUAGE plpgsql AS $$
-BEGIN
-    LOOP
-        INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message)
-        VALUES (id, queue, 'queued', kind, priority, message)
-        ON CONFLICT (message_id) DO NOTHING;
-        EXIT WHEN FOUND;
-        EXIT WHEN NOT dramatiq.forget_finished(ARRAY[id], doubt);
-    END LOOP;
-    -- Transactions that notify commit one at a time, so only one of the concurrent senders does. A woken
-    -- worker looks again a few milliseconds later, and finds the others' jobs.
-    IF notify AND pg_try_advisory_xact_lock(hashtext('dramatiq.wake'), hashtext(queue)) THEN
-        PERFORM dramatiq.wake(queue);
-    END IF;
-END
-$$;
-
--- Many jobs with no terms. The lists are joined by a character that JSON and kinds cannot hold.
--- A queue, kind or priority that all of the jobs share is given once.
-CREATE FUNCTION dramatiq.send_plain(
-    ids uuid[], queues text, kinds text, priorities integer[], messages text, doubt float8
-) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    queue_list text[] := string_to_array(queues, E'\x1e');
-    kind_list text[] := string_to_array(kinds, E'\x1e');
-    first_queue text := queue_list[1];
-    first_kind text := kind_list[1];
-    added integer;
-BEGIN
-    LOOP
-        INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
-        SELECT id, coalesce(queue, first_queue), 'queued', coalesce(kind, first_kind),
-            coalesce(priority, priorities[1]), message::json, clock_timestamp()
-        FROM (
-            SELECT unnest(ids), unnest(queue_list), unnest(kind_list), unnest(priorities),
-                unnest(string_to_array(messages, E'\x1e'))
-        ) AS job (id, queue, kind, priority, message)
-        ON CONFLICT (message_id) DO NOTHING;
-        GET DIAGNOSTICS added = ROW_COUNT;
-        EXIT WHEN added = cardinality(ids);
-        EXIT WHEN NOT dramatiq.forget_finished(ids, doubt);
-    END LOOP;
-    PERFORM dramatiq.wake(queue) FROM (SELECT DISTINCT unnest(queue_list)) AS sent (queue);
-END
-$$;
-
 -- Any jobs. Returns the message of the waiting job for each one that matched a unique key.
 CREATE FUNCTION dramatiq.send(jobs json, doubt float8) RETURNS SETOF text
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
@@ -130,33 +79,5 @@ BEGIN
             INSERT INTO dramatiq.changed_key VALUES (job.queue, job.kind, job.concurrency_key);
         END IF;
     END LOOP;
-END
-$$;
-
--- Send a schedule's due ticks, unless another worker just has. Returns 'sent', 'skipped' or 'taken'.
-CREATE FUNCTION dramatiq.tick(of_kind text, seen_spec jsonb, seen timestamptz, following timestamptz, jobs json)
-RETURNS text
-LANGUAGE plpgsql AS $$
-DECLARE
-    previous uuid;
-BEGIN
-    UPDATE dramatiq.schedule SET next_tick = following
-    WHERE kind = of_kind AND spec = seen_spec AND next_tick = seen
-    RETURNING last_job INTO previous;
-    IF NOT FOUND THEN
-        RETURN 'taken';
-    END IF;
-    IF seen_spec ->> 'catch_up' <> 'all' AND EXISTS (
-        SELECT FROM dramatiq.queue WHERE message_id = previous AND state::text = 'queued' AND started_at IS NULL
-    ) THEN
-        RETURN 'skipped';
-    END IF;
-    IF json_array_length(jobs) > 0 THEN
-        PERFORM dramatiq.send(jobs, 0);
-        UPDATE dramatiq.schedule
-        SET last_tick = (jobs -> -1 ->> 'run_at')::timestamptz, last_job = (jobs -> -1 ->> 'id')::uuid
-        WHERE kind = of_kind;
-    END IF;
-    RETURN 'sent';
 END
 $$;
