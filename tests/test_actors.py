@@ -60,7 +60,7 @@ def test_an_actor_before_set_broker_is_refused(monkeypatch):
         ({"max_retires": 1}, "Did you mean 'max_retries'"),
         ({"queue": "media"}, "add_kind"),
         ({"unique_key": "a"}, "send_with_options"),
-        ({"tenant": "a"}, "middleware"),
+        ({"region": "a"}, "middleware"),
         ({"time_limit": "10s"}, "time_limit is a timedelta or a number of milliseconds"),
         ({"min_backoff": timedelta(seconds=-1)}, "min_backoff cannot be negative"),
         ({"max_retries": "3"}, "max_retries is a number"),
