@@ -17,6 +17,8 @@ class PublishedRoute(NamedTuple):
     priority: int
     rate_count: int | None
     rate_period: timedelta | None
+    tenant_rate_count: int | None = None
+    tenant_rate_period: timedelta | None = None
 
 
 def publish(
@@ -29,14 +31,22 @@ def publish(
         INSERT INTO dramatiq.declared_queue
         SELECT * FROM json_populate_recordset(NULL::dramatiq.declared_queue, %(queues)s)
         ON CONFLICT (name) DO UPDATE
-        SET budget = excluded.budget, fleet_limit = excluded.fleet_limit, max_wait = excluded.max_wait
+        SET budget = excluded.budget, fleet_limit = excluded.fleet_limit, max_wait = excluded.max_wait,
+            tenant_limit = excluded.tenant_limit, fair = excluded.fair
         WHERE %(overwrite)s;
         INSERT INTO dramatiq.route
         SELECT * FROM json_populate_recordset(NULL::dramatiq.route, %(routes)s)
         ON CONFLICT (kind) DO UPDATE
         SET queue_name = excluded.queue_name, priority = excluded.priority,
-            rate_count = excluded.rate_count, rate_period = excluded.rate_period
-        WHERE %(overwrite)s
+            rate_count = excluded.rate_count, rate_period = excluded.rate_period,
+            tenant_rate_count = excluded.tenant_rate_count, tenant_rate_period = excluded.tenant_rate_period
+        WHERE %(overwrite)s;
+        INSERT INTO dramatiq.rate_rule
+        SELECT kind, rule.* FROM json_populate_recordset(NULL::dramatiq.route, %(routes)s), LATERAL (
+            VALUES (false, rate_count, rate_period), (true, tenant_rate_count, tenant_rate_period)
+        ) AS rule (per_tenant, count, period)
+        WHERE count IS NOT NULL
+        ON CONFLICT DO NOTHING
         """,
         {
             "queues": _json([vars(queue) for queue in queues]),

@@ -19,7 +19,8 @@ def publish_registry(
             continue
         kind = app.kinds.get(name)
         rate = (kind and kind.rate_limit) or (None, None)
-        routes.append(PublishedRoute(name, route.queue, kind.priority if kind else 0, *rate))
+        tenant_rate = (kind and kind.tenant_rate_limit) or (None, None)
+        routes.append(PublishedRoute(name, route.queue, kind.priority if kind else 0, *rate, *tenant_rate))
     queues = [queue for queue in app.registry.queues.values() if only in (None, queue.name)]
     catalog.publish(connection, queues, routes, overwrite=overwrite)
 
