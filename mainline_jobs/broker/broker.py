@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from time import perf_counter
 from types import MethodType
@@ -41,6 +40,7 @@ from mainline_jobs.options import ACTOR_ONLY, milliseconds
 from mainline_jobs.sending.messages import Message, new_message
 from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.sender import Sender
+from mainline_jobs.sending.transactions import Using
 from mainline_jobs.sending.writer import Writer
 from mainline_jobs.store import Connection, Database, catalog, control, schema
 from mainline_jobs.store.connection import cooperate_with_gevent
@@ -142,9 +142,9 @@ class Broker(PostgresBroker):
             return len([self.enqueue(message) for message in messages])
         return self.sender.send_all(messages)
 
-    def using(self, connection: object) -> AbstractContextManager[None]:
+    def using(self, connection: object) -> Using:
         """Make this thread's or task's sends part of the transaction on `connection`."""
-        return self.sender.writer.using(connection)
+        return Using(self.sender.writer.transactions, connection)
 
     def tick_job(self, kind: str, tick: datetime) -> NewJob | None:
         """The job for one tick of a schedule, if this process knows the kind."""

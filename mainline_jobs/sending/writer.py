@@ -1,19 +1,16 @@
 """Writing prepared jobs, and blocking until they are durable or part of the caller's transaction."""
 
-import asyncio
 import itertools
-import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
 
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.model import NewJob
 from mainline_jobs.sending.batches import Batches
 from mainline_jobs.sending.doubts import Doubts
+from mainline_jobs.sending.transactions import Transactions
 from mainline_jobs.store import Connection, Database, sending
-from mainline_jobs.store.sending import CallerConnection
+from mainline_jobs.store.connection import Row
 
 # A process notifies a queue at most this often. A woken worker looks again once it has passed.
 QUIET = 0.003
@@ -22,26 +19,18 @@ QUIET = 0.003
 class Writer:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._using: ContextVar[tuple[CallerConnection, list[object]] | None] = ContextVar(
-            "using", default=None
-        )
+        self.transactions = Transactions(database)
         self._notified: dict[str, float] = {}
         self._doubts = Doubts()
 
-    @contextmanager
-    def using(self, connection: object) -> Iterator[None]:
-        owners: list[object] = [_owner()]
-        token = self._using.set((CallerConnection(connection), owners))
-        try:
-            yield
-        finally:
-            owners.clear()
-            self._using.reset(token)
+    def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        """Run a statement in the caller's transaction, or else by itself. It must be safe to repeat."""
+        return (self.transactions.current() or self._database).query(sql, parameters)
 
-    def callers_connection(self) -> CallerConnection | None:
-        # A new task or thread may inherit the context, but must not share the connection.
-        using = self._using.get()
-        return using[0] if using and _owner() in using[1] else None
+    async def aquery(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        if query := await self.transactions.acurrent():
+            return await query(sql, parameters)
+        return await self._database.in_thread(lambda: self._database.query(sql, parameters))
 
     def write_all(self, batches: Batches) -> None:
         """All of the batches or none."""
@@ -50,22 +39,19 @@ class Writer:
             return
         if batches.exhausted:
             self.write(first)
-        elif caller := self.callers_connection():
+        elif caller := self.transactions.current():
             for batch in itertools.chain([first], batches):
-                caller.send(batch)
+                sending.send_on(caller.query, batch)
         else:
             self._write_batches(first, batches)
 
     def create_barrier(self, key: str, parties: int) -> None:
-        if caller := self.callers_connection():
-            sending.create_barrier(caller, key, parties)
-        else:
-            self._database.retrying(lambda connection: sending.create_barrier(connection, key, parties))
+        sending.create_barrier(self.query, key, parties)
 
     def write(self, jobs: list[NewJob]) -> list[str]:
         """Returns the waiting job's message for each job that matched a unique key."""
-        if caller := self.callers_connection():
-            return caller.send(jobs)
+        if caller := self.transactions.current():
+            return sending.send_on(caller.query, jobs)
         first = jobs[0]
 
         def write(connection: Connection) -> list[str]:
@@ -95,9 +81,3 @@ class Writer:
         if error := self._database.retrying(write):
             raise error
         self._doubts.end(first[0].id)
-
-
-def _owner() -> object:
-    with suppress(RuntimeError):
-        return asyncio.current_task() or threading.get_ident()
-    return threading.get_ident()

@@ -1,11 +1,14 @@
 """A database's address, and a pool of connections to it that opens at first use."""
 
+import asyncio
+import contextvars
 import os
 import threading
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Self, TypeVar
 
@@ -24,6 +27,12 @@ PATIENCE = 3.0
 _SECOND_TRY_BY = 4.5
 
 
+def share() -> str:
+    """Whose share of the connections the caller uses."""
+    job = current_job()
+    return job.queue if job else ""
+
+
 class Database:
     def __init__(self, url: str | None = None) -> None:
         self._url = url
@@ -33,6 +42,7 @@ class Database:
     def _reset(self) -> None:
         self._idle: list[Connection] = []
         self._users: defaultdict[str, set[object]] = defaultdict(set)
+        self._threads: dict[str, ThreadPoolExecutor] = {}
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
 
@@ -62,9 +72,15 @@ class Database:
             time.sleep(pause)
             pause = min(pause + 0.05, 0.25)
 
+    def in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        """Do blocking work with this database off the event loop."""
+        # Not on the loop's own threads, which the app or another queue's jobs may be keeping busy.
+        if (threads := self._threads.get(name := share())) is None:
+            threads = self._threads[name] = ThreadPoolExecutor(SHARE, "mainline-jobs-database")
+        return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
+
     def borrow(self, work: Callable[[Connection], T], wait: float = PATIENCE) -> T:
-        job = current_job()
-        users = self._users[job.queue if job else ""]
+        users = self._users[share()]
         # A set of tickets, not a semaphore: a time limit may interrupt this thread between any two steps.
         ticket = object()
         try:

@@ -8,12 +8,13 @@ from datetime import datetime, timedelta
 
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store import address, schema
+from mainline_jobs.store.callers import AsyncQuery, CallerConnection
 from mainline_jobs.store.connection import Connection, Row
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.sending import CallerConnection
 
 # The schema's comment starts so once tests have taken it. Nothing is ever deleted from one without it.
 _MARK = "Emptied by each test of Mainline Jobs: "
+_COMMENT = "SELECT obj_description(to_regnamespace('dramatiq'), 'pg_namespace')"
 
 
 @contextmanager
@@ -34,8 +35,13 @@ def redirected(database: Database, url: str) -> Iterator[None]:
 
 def mark_of(connection: Connection | CallerConnection) -> str | None:
     """What tells this test database from every other, or None if it is not one."""
-    [(comment,)] = connection.query("SELECT obj_description(to_regnamespace('dramatiq'), 'pg_namespace')", ())
+    [(comment,)] = connection.query(_COMMENT, ())
     return comment if comment and comment.startswith(_MARK) else None
+
+
+async def has_mark(query: AsyncQuery, mark: str) -> bool:
+    [(comment,)] = await query(_COMMENT, ())
+    return bool(comment == mark)
 
 
 def take(database: Database) -> str:

@@ -1,13 +1,11 @@
 """Writing new jobs, on one of our connections or in a caller's transaction."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
-from inspect import iscoroutinefunction
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.model import NewJob
+from mainline_jobs.store.callers import AsyncQuery, Query
 from mainline_jobs.store.connection import Connection, Row
 
 Statement = tuple[str, tuple[object, ...]]
@@ -81,46 +79,14 @@ def send_batches(
     connection.query("COMMIT", timeout=30)
 
 
-def create_barrier(connection: "Connection | CallerConnection", key: str, parties: int) -> None:
-    connection.query("INSERT INTO dramatiq.barrier VALUES (%s, %s) ON CONFLICT DO NOTHING", (key, parties))
+def send_on(query: Query, jobs: Sequence[NewJob]) -> list[str]:
+    """Like `send`, in a caller's transaction."""
+    return _matches(query(*_statement(jobs, 0.0)))
 
 
-class CallerConnection:
-    """A psycopg2, psycopg 3, Django or SQLAlchemy connection. Its own errors reach its owner as they are."""
+async def asend_on(query: AsyncQuery, jobs: Sequence[NewJob]) -> list[str]:
+    return _matches(await query(*_statement(jobs, 0.0)))
 
-    def __init__(self, connection: Any) -> None:
-        self.query: Callable[[str, tuple[object, ...]], list[Row]]
-        self._connection = connection
-        name = type(connection).__name__
-        if iscoroutinefunction(getattr(connection, "commit", None)):
-            raise ConfigurationError(
-                f"broker.using needs a blocking connection, and {name} is asynchronous. "
-                "With SQLAlchemy, send inside `await session.run_sync(...)`."
-            )
-        if hasattr(connection, "exec_driver_sql") or hasattr(connection, "get_bind"):
-            self.query = self._query_sqlalchemy
-        elif hasattr(connection, "cursor") and hasattr(connection, "commit"):
-            self.query = self._query_cursor
-        else:
-            raise ConfigurationError(
-                "broker.using takes a psycopg2, psycopg 3 or Django connection, or a SQLAlchemy Connection "
-                f"or Session, not {name}."
-            )
 
-    def send(self, jobs: Sequence[NewJob]) -> list[str]:
-        return _matches(self.query(*_statement(jobs, 0.0)))
-
-    def _query_sqlalchemy(self, sql: str, parameters: tuple[object, ...]) -> list[Row]:
-        from sqlalchemy import text
-
-        # Named parameters, which SQLAlchemy rewrites for whichever driver it has.
-        names = [f"p{n}" for n in range(len(parameters))]
-        statement = text(sql % tuple(f"(:{name})" for name in names))
-        result = self._connection.execute(statement, dict(zip(names, parameters, strict=True)))
-        return list(result) if result.returns_rows else []
-
-    def _query_cursor(self, sql: str, parameters: tuple[object, ...]) -> list[Row]:
-        with closing(self._connection.cursor()) as cursor:
-            cursor.execute(sql, parameters)
-            rows = cursor.fetchall() if cursor.description else []
-        return [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]
+def create_barrier(query: Query, key: str, parties: int) -> None:
+    query("INSERT INTO dramatiq.barrier VALUES (%s, %s) ON CONFLICT DO NOTHING", (key, parties))

@@ -16,12 +16,16 @@ from mainline_jobs.broker import Broker
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
 from mainline_jobs.kinds import Kind
 from mainline_jobs.store import sandbox as store
-from mainline_jobs.store.sending import CallerConnection
+from mainline_jobs.store.callers import AsyncQuery, CallerConnection
 from mainline_jobs.testing.inline import InlineWorker, Run
 from mainline_middleware import Panic
 
 ActorOrKind = dramatiq.Actor[Any, Any] | str
 _SHOWN = 20
+_ANOTHER_DATABASE = (
+    "broker.using was given a connection to another database than the test's, where the job "
+    "would be real. Connect to the sandbox's url, or override the mainline_database_url fixture."
+)
 
 
 @dataclass(frozen=True)
@@ -155,21 +159,23 @@ class Sandbox:
 @contextmanager
 def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
     """Point `broker` at the database at `url`, which is migrated and emptied, and then back again."""
-    writer = broker.sender.writer
-    callers_connection = writer.callers_connection
+    transactions = broker.sender.writer.transactions
+    current, acurrent = transactions.current, transactions.acurrent
 
     def checked() -> CallerConnection | None:
         # At each send, not on entering `using`, where a query could begin the caller's transaction early.
-        if (caller := callers_connection()) and store.mark_of(caller) != mark:
-            raise ConfigurationError(
-                "broker.using was given a connection to another database than the test's, where the job "
-                "would be real. Connect to the sandbox's url, or override the mainline_database_url fixture."
-            )
+        if (caller := current()) and store.mark_of(caller) != mark:
+            raise ConfigurationError(_ANOTHER_DATABASE)
         return caller
+
+    async def achecked() -> AsyncQuery | None:
+        if (query := await acurrent()) and not await store.has_mark(query, mark):
+            raise ConfigurationError(_ANOTHER_DATABASE)
+        return query
 
     with (
         store.redirected(broker.database, url),
-        mock.patch.object(writer, "callers_connection", checked),
+        mock.patch.multiple(transactions, current=checked, acurrent=achecked),
         # Pipelines and groups send on the global broker, which might be a real one.
         mock.patch.object(dramatiq.broker, "global_broker", broker),
         # Jitter would make what a drain runs differ from one test run to the next.

@@ -179,7 +179,7 @@ def test_only_this_task_joins(broker, database, url, work):
     assert sent == [("child",), ("sibling",)]
 
 
-def test_an_async_session_is_refused_with_a_way_that_works(broker, database, url, work):
+def test_a_blocking_send_joins_an_async_session_only_in_run_sync(broker, database, url, work):
     def send(session):
         with broker.using(session):
             work.send(1)
@@ -189,7 +189,7 @@ def test_an_async_session_is_refused_with_a_way_that_works(broker, database, url
             "postgresql+psycopg://", async_creator=lambda: psycopg.AsyncConnection.connect(url)
         )
         async with sqlalchemy.ext.asyncio.async_sessionmaker(engine).begin() as session:
-            with pytest.raises(ConfigurationError, match="run_sync"):
+            with pytest.raises(ConfigurationError, match="asend"):
                 send(session)
             await session.run_sync(send)
             assert count_states(database) == {}
@@ -222,3 +222,20 @@ def test_an_open_transaction_holds_up_no_other_job(broker, database, url, routed
         wait_for_state(database, parent, "done")
         wait_for_state(database, work.send_with_options(args=[4], concurrency_key="k"), "done")
     wait_for_state(database, child, "done")
+
+
+def test_sends_and_statements_join_a_frameworks_transaction_unless_a_block_names_another(
+    broker, database, url, work
+):
+    writer = broker.sender.writer
+    with closing(psycopg.connect(url)) as ambient, psycopg.connect(url) as named:
+        writer.transactions.ambient = lambda: ambient
+        work.send("ambient")
+        assert writer.query("SELECT pg_backend_pid() + %s", [0]) == [(ambient.info.backend_pid,)]
+        with broker.using(named):
+            work.send("named")
+        writer.transactions.ambient = lambda: None
+        work.send("alone")
+        assert asyncio.run(writer.aquery("SELECT count(*) FROM dramatiq.job")) == [(1,)]
+    sent = database.query("SELECT message -> 'args' ->> 0 FROM dramatiq.job ORDER BY 1")
+    assert sent == [("alone",), ("named",)]

@@ -1,0 +1,108 @@
+"""Which of the app's transactions a send joins, if any."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+
+from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.store import Database
+from mainline_jobs.store.callers import AsyncCallerConnection, AsyncQuery, CallerConnection, is_async
+from mainline_jobs.store.connection import Row
+
+
+class Transactions:
+    """A `broker.using` block comes first, and then a framework's transaction."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.block: ContextVar[Using | None] = ContextVar("using", default=None)
+        # A framework sets these. Each is asked at every send, and answers None outside a transaction.
+        self.ambient: Callable[[], object | None] | None = None
+        self.async_ambient: Callable[[], AsyncQuery | None] | None = None
+
+    def current(self) -> CallerConnection | None:
+        """The caller's connection, for a blocking call."""
+        if block := self.block.get():
+            if not isinstance(block.caller, CallerConnection):
+                block.check_open()
+                raise ConfigurationError(
+                    "a blocking call cannot join the transaction of the asynchronous connection that "
+                    "broker.using was given. Await its twin, such as actor.asend(...)."
+                )
+            # A new task or thread may inherit the context, but must not share a blocking connection.
+            if block.owner == _owner():
+                return block.caller
+        if self.ambient and (connection := self.ambient()) is not None:
+            return CallerConnection(connection, self.database)
+        return None
+
+    async def acurrent(self) -> AsyncQuery | None:
+        """What runs a statement on the caller's connection, for an awaited call."""
+        if block := self.block.get():
+            if not isinstance(block.caller, CallerConnection):
+                return block.query
+            if block.owner is not None:
+                raise ConfigurationError(
+                    "an awaited call cannot join the transaction of the blocking connection that "
+                    "broker.using was given. Call its blocking twin, such as actor.send(...), or give "
+                    "broker.using an asynchronous connection."
+                )
+        return self.async_ambient() if self.async_ambient else None
+
+
+class Using:
+    """A `broker.using` block, for `with` or `async with`."""
+
+    def __init__(self, transactions: Transactions, connection: object) -> None:
+        adapter = AsyncCallerConnection if is_async(connection) else CallerConnection
+        self.caller = adapter(connection, transactions.database)
+        self.owner: object = None  # The task or thread that is in the block.
+        self._block = transactions.block
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._turn = asyncio.Lock()  # A connection takes one statement at a time.
+
+    def __enter__(self) -> None:
+        self.owner = _owner()
+        if isinstance(self.owner, asyncio.Task):
+            self._loop = self.owner.get_loop()
+        self._token = self._block.set(self)
+
+    def __exit__(self, *exception: object) -> None:
+        self.owner = None
+        self._block.reset(self._token)
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+        # A task may be in the middle of a statement, and the commit or rollback needs the connection.
+        async with self._turn:
+            pass
+
+    def check_open(self) -> None:
+        # Sent by itself, the job could outlive a rollback that its sender expected to take it back.
+        if self.owner is None:
+            raise ConfigurationError(
+                "this task began in a broker.using block that has ended, so it cannot join that "
+                "transaction. Await the task inside the block, or start it outside."
+            )
+
+    async def query(self, sql: str, parameters: Sequence[object]) -> list[Row]:
+        assert isinstance(self.caller, AsyncCallerConnection)
+        if self._loop not in (None, asyncio.get_running_loop()):
+            self.check_open()
+            raise ConfigurationError(
+                "broker.using was given a connection of another event loop. Send from that loop."
+            )
+        async with self._turn:
+            self.check_open()
+            return await self.caller.query(sql, parameters)
+
+
+def _owner() -> object:
+    try:
+        return asyncio.current_task() or threading.get_ident()
+    except RuntimeError:
+        return threading.get_ident()

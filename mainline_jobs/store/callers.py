@@ -1,0 +1,153 @@
+"""Running our statements on an app's own connection, whose errors reach its owner as they are.
+
+A statement has `%s` for each parameter, and no other percent sign. So that every driver reads it alike, a
+parameter is a string, a number, a boolean or None, and other types go through text: `%s::text::uuid`.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import closing
+from inspect import iscoroutinefunction
+from typing import Any
+
+from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.store.connection import Row
+from mainline_jobs.store.database import Database
+
+Query = Callable[[str, Sequence[object]], list[Row]]
+AsyncQuery = Callable[[str, Sequence[object]], Awaitable[list[Row]]]
+
+
+def _is(thing: object, library: str, *names: str) -> bool:
+    """Like `isinstance`, without importing a library that the app may not have."""
+    return any(
+        base.__name__ in names and base.__module__.partition(".")[0] == library
+        for base in type(thing).__mro__
+    )
+
+
+def is_async(connection: Any) -> bool:
+    return iscoroutinefunction(getattr(connection, "commit", None)) or _is_asyncpg(connection)
+
+
+def _is_asyncpg(connection: object) -> bool:
+    return _is(connection, "asyncpg", "Connection", "PoolConnectionProxy")
+
+
+def _unknown(connection: object) -> ConfigurationError:
+    return ConfigurationError(
+        "broker.using takes a psycopg2, psycopg 3, asyncpg or Django connection, or a SQLAlchemy "
+        f"connection or session, not {type(connection).__name__}."
+    )
+
+
+class CallerConnection:
+    """A blocking psycopg2, psycopg 3, Django or SQLAlchemy connection to `database`."""
+
+    def __init__(self, connection: Any, database: Database) -> None:
+        self.query: Query
+        self._connection = connection
+        self._database = database
+        if hasattr(connection, "exec_driver_sql") or hasattr(connection, "get_bind"):
+            self.query = self._query_sqlalchemy
+        elif _is(connection, "psycopg", "Connection"):
+            self.query = self._query_psycopg
+        elif hasattr(connection, "cursor") and hasattr(connection, "commit"):
+            self.query = self._query_cursor
+        else:
+            raise _unknown(connection)
+
+    def _query_sqlalchemy(self, sql: str, parameters: Sequence[object]) -> list[Row]:
+        from sqlalchemy import text
+
+        # Named parameters, which SQLAlchemy rewrites for whichever driver it has.
+        names = [f"p{n}" for n in range(len(parameters))]
+        statement = text(sql % tuple(f"(:{name})" for name in names))
+        result = self._connection.execute(
+            statement, dict(zip(names, parameters, strict=True)), **self._bind_arguments()
+        )
+        return list(result) if result.returns_rows else []
+
+    def _bind_arguments(self) -> dict[str, object]:
+        """Which engine to use, for a session that has one for each of its models and none of its own."""
+        session = self._connection() if callable(self._connection) else self._connection  # A scoped one.
+        # The attribute is private before SQLAlchemy 2.1.
+        binds = getattr(session, "binds", None) or getattr(session, "_Session__binds", None)
+        if not binds or session.bind is not None:
+            return {}
+        found = set(binds.values())
+        for theirs, ours in ("database", "dbname"), ("host", "host"), ("port", "port"):
+            if len(found) > 1:
+                wanted = self._database.parameters.get(ours, "")
+                found = {bind for bind in found if str(getattr(bind.engine.url, theirs) or "") == wanted}
+        if len(found) != 1:
+            raise ConfigurationError(
+                "broker.using cannot tell which of this session's engines has the jobs. "
+                'Give it session.connection(bind_arguments={"bind": engine}).'
+            )
+        return {"bind_arguments": {"bind": found.pop()}}
+
+    def _query_psycopg(self, sql: str, parameters: Sequence[object]) -> list[Row]:
+        from psycopg import ProgrammingError
+        from psycopg.rows import tuple_row
+
+        with self._connection.cursor(row_factory=tuple_row) as cursor:
+            cursor.execute(_numbered(sql) if _is(cursor, "psycopg", "RawCursor") else sql, parameters)
+            try:
+                return list(cursor.fetchall())
+            except ProgrammingError as error:
+                # In pipeline mode, only fetching tells whether there are rows.
+                if error.sqlstate:
+                    raise
+                return []
+
+    def _query_cursor(self, sql: str, parameters: Sequence[object]) -> list[Row]:
+        with closing(self._connection.cursor()) as cursor:
+            cursor.execute(sql, parameters)
+            rows = cursor.fetchall() if cursor.description else []
+        return [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]
+
+
+class AsyncCallerConnection:
+    """An asyncpg connection, or an asynchronous one of psycopg 3 or SQLAlchemy, to `database`."""
+
+    def __init__(self, connection: Any, database: Database) -> None:
+        self.query: AsyncQuery
+        # A scoped session is another one in each task, and the block's own is meant.
+        scoped = _is(connection, "sqlalchemy", "async_scoped_session")
+        self._connection = connection() if scoped else connection
+        self._database = database
+        if hasattr(self._connection, "run_sync"):
+            self.query = self._query_sqlalchemy
+        elif _is(connection, "psycopg", "AsyncConnection"):
+            self.query = self._query_psycopg
+        elif _is_asyncpg(connection):
+            self.query = self._query_asyncpg
+        else:
+            raise _unknown(connection)
+
+    async def _query_sqlalchemy(self, sql: str, parameters: Sequence[object]) -> list[Row]:
+        def query(blocking: object) -> list[Row]:
+            return CallerConnection(blocking, self._database).query(sql, parameters)
+
+        return list(await self._connection.run_sync(query))
+
+    async def _query_psycopg(self, sql: str, parameters: Sequence[object]) -> list[Row]:
+        from psycopg import ProgrammingError
+        from psycopg.rows import tuple_row
+
+        async with self._connection.cursor(row_factory=tuple_row) as cursor:
+            raw = _is(cursor, "psycopg", "AsyncRawCursor")
+            await cursor.execute(_numbered(sql) if raw else sql, parameters)
+            try:
+                return list(await cursor.fetchall())
+            except ProgrammingError as error:
+                if error.sqlstate:
+                    raise
+                return []
+
+    async def _query_asyncpg(self, sql: str, parameters: Sequence[object]) -> list[Row]:
+        return list(map(tuple, await self._connection.fetch(_numbered(sql), *parameters)))
+
+
+def _numbered(sql: str) -> str:
+    return sql % tuple(f"${n + 1}" for n in range(sql.count("%s")))
