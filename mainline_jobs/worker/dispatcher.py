@@ -49,6 +49,9 @@ class Dispatcher:
         self.stopping = False
         self.finished = threading.Event()
         self.last_trip = perf_counter()
+        self.error: str | None = None  # Why the last trip failed.
+        self.reserved = 0  # How many of the budget's threads it must not claim for.
+        self.due = float("inf")  # By when this thread comes round again, even in an outage.
         self._outbox: deque[tuple[Claim, Outcome]] = deque()
         self._sending: list[tuple[Claim, Outcome]] = []
         self._bell: SimpleQueue[None] = SimpleQueue()
@@ -103,7 +106,7 @@ class Dispatcher:
     @property
     def _may_claim_ahead(self) -> bool:
         """Only the number of threads keeps jobs that were claimed ahead within the budget."""
-        return self._threads is not None and len(self._threads) == self.budget
+        return self._threads is not None and len(self._threads) == self.budget and not self.reserved
 
     def _settle(self, claim: Claim, outcome: Outcome) -> None:
         self._outbox.append((claim, outcome))
@@ -127,10 +130,13 @@ class Dispatcher:
     def _run(self, on_exit: Callable[[], None]) -> None:
         outage = Outage(f"{self.queue} cannot claim")
         while self.held or not self.stopping:
+            self.due = perf_counter() + self._timeout + self._poll
             try:
                 wake_at = self._trip()
+                self.error = None
                 outage.end()
             except Exception as error:
+                self.error = f"{type(error).__name__}: {error}"
                 self.membership.disconnect()
                 self._resending = True
                 # A claim that outlasts its timeout would otherwise do so for ever.
@@ -221,7 +227,7 @@ class Dispatcher:
         return connection
 
     def _request(self, batch: list[tuple[Claim, Outcome]], now: float) -> Request:
-        spare = 0 if self.stopping else self.budget - len(self.held) + len(batch)
+        spare = 0 if self.stopping else self.budget - self.reserved - len(self.held) + len(batch)
         free = max(spare, 0)
         ahead = 0 if self.stopping or not self._may_claim_ahead else self._lookahead.room(free - spare)
         return Request(
