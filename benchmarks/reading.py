@@ -7,6 +7,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
@@ -21,11 +22,18 @@ COMMANDS = (
     *("list --state dead", "list --state ready --queue q0", "list --error Error1"),
     # These match nothing, so no LIMIT ends them early.
     *("list --error Error9", "list --error Error1 --kind kind_3 --queue q8", "list --kind kind_3 --queue q8"),
+    *(
+        "list --search nowhere",
+        "list --search text",
+        "list --search wrong --state dead",
+        "list --tenant nobody",
+    ),
 )
 PAGES = (
     *("/", "/timeline", "/timeline?span=604800", "/jobs", "/jobs?state=dead&kind=kind_3&error=Error1"),
     *("/jobs/JOB", "/failures", "/workers", "/schedules", "/metrics", "/discovery"),
     "/jobs?queue=q8&kind=kind_3&error=Error1",
+    *("/jobs?search=nowhere", "/jobs?search=actor_name", "/jobs?tenant=nobody", "/jobs?before=MIDDLE&id=JOB"),
 )
 COMMAND = [sys.executable, "-m", "mainline_jobs"]
 
@@ -51,10 +59,9 @@ def time_pages(env: dict[str, str], job: str) -> Figures:
     ) as web:
         try:
             base = web.stdout.readline().split()[-1]
-            return {
-                page: seconds(lambda page=page: opener.open(base + page.replace("JOB", job)).read())
-                for page in PAGES
-            }
+            middle = f"{datetime.now(UTC) - timedelta(minutes=25):%Y-%m-%dT%H:%M:%SZ}"
+            addresses = {page: base + page.replace("JOB", job).replace("MIDDLE", middle) for page in PAGES}
+            return {page: seconds(lambda url=url: opener.open(url).read()) for page, url in addresses.items()}
         finally:
             web.terminate()
 

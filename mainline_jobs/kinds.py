@@ -9,6 +9,7 @@ import dramatiq
 from mainline_jobs.errors import MessageError, OptionError, nearest
 from mainline_jobs.options import check_priority, rate_limit_of, shared_options
 from mainline_jobs.schedules import schedule_of
+from mainline_jobs.secret import rules_for
 from mainline_middleware.coroutines import coroutine_function
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -24,6 +25,7 @@ class Kind:
             self.rate_limit = rate_limit_of(actor.options, "rate_limit")
             self.tenant_rate_limit = rate_limit_of(actor.options, "tenant_rate_limit")
             _check_retry_rules(actor.options)
+            self.secret = _secret_rules(actor)
         except OptionError as error:
             raise OptionError(f"actor {self.name!r}: {error}") from None
         self.rate = self.rate_limit and (self.rate_limit[0], self.rate_limit[1].total_seconds())
@@ -83,7 +85,16 @@ def _check_retry_rules(options: Mapping[str, Any]) -> None:
         ) from None
 
 
-def _signature(actor: dramatiq.Actor[Any, Any]) -> inspect.Signature | None:
+def _secret_rules(actor: dramatiq.Actor[Any, Any]) -> list[str]:
+    outer, inner = (_signature(actor, unwrapped=unwrapped) for unwrapped in (False, True))
+    rules = rules_for(actor.options.get("secret"), list(inner.parameters.values()) if inner else [])
+    # Behind a decorator, or with no signature, there is no telling in which place a secret is sent.
+    if rules and (outer is None or inner is None or list(outer.parameters) != list(inner.parameters)):
+        return [*rules, "#0+"]
+    return rules
+
+
+def _signature(actor: dramatiq.Actor[Any, Any], *, unwrapped: bool = False) -> inspect.Signature | None:
     if type(actor).__call__ is not dramatiq.Actor.__call__:
         return None  # The subclass decides what reaches the function.
     fn: Callable[..., object] = actor.fn
@@ -92,6 +103,6 @@ def _signature(actor: dramatiq.Actor[Any, Any]) -> inspect.Signature | None:
     fn = coroutine_function(fn) or fn
     try:
         # Not through the app's decorators, which may supply arguments of their own.
-        return inspect.signature(fn, follow_wrapped=False)
+        return inspect.signature(fn, follow_wrapped=unwrapped)
     except (TypeError, ValueError):
         return None

@@ -44,6 +44,7 @@ from mainline_jobs.sending.transactions import Using
 from mainline_jobs.sending.writer import Writer
 from mainline_jobs.store import Connection, Database, catalog, control, schema
 from mainline_jobs.store.connection import cooperate_with_gevent
+from mainline_jobs.store.secret import publish_secrets
 from mainline_jobs.worker.group import Group
 from mainline_jobs.worker.membership import publish_registry
 from mainline_middleware import Chain, serve_metrics
@@ -171,6 +172,7 @@ class Broker(PostgresBroker):
     def publish(self, connection: Connection) -> str | None:
         """Store the registry and route stock producers' jobs by it. Returns a report on any that are left."""
         publish_registry(self, connection)
+        publish_secrets(connection, {name: kind.secret for name, kind in self.kinds.items()})
         while catalog.route_strays(connection):
             pass
         return describe_strays(catalog.strays(connection))

@@ -9,7 +9,9 @@ import click
 from mainline_jobs.broker import Control
 from mainline_jobs.cli.app import F, app_name, app_option, load_broker, open_database
 from mainline_jobs.errors import ConfigurationError, RoutingError
+from mainline_jobs.insight.pauses import pause_ended, pause_set
 from mainline_jobs.insight.text import counted
+from mainline_jobs.insight.threads import budget_set
 from mainline_jobs.options import job_id
 from mainline_jobs.store.reading.jobs import by_id
 
@@ -35,6 +37,7 @@ def _choosing_jobs(command: F) -> F:
     for decorate in (
         app_option,
         click.option("--state", help="Only jobs in this state."),
+        click.option("--tenant", help="Only this tenant's jobs."),
         click.option("--kind", help="Only jobs of this kind."),
         click.option("--queue", help="Only jobs in this queue."),
         click.argument("jobs", nargs=-1, metavar="[JOB]..."),
@@ -95,21 +98,23 @@ def move(jobs: tuple[str, ...], **chosen: str | None) -> None:
 @click.command()
 @click.argument("queue", required=False)
 @click.option("--kind", help="Pause this kind, in whichever queue.")
+@click.option("--tenant", help="Pause this tenant, in every queue.")
 @app_option
-def pause(queue: str | None, kind: str | None) -> None:
+def pause(queue: str | None, kind: str | None, tenant: str | None) -> None:
     """Start no more jobs of QUEUE, until it is resumed."""
-    _control(lambda control: control.pause(queue, kind=kind))
-    click.echo(f"Paused {queue or kind}. Its running jobs will finish.")
+    _control(lambda control: control.pause(queue, kind=kind, tenant=tenant))
+    click.echo(pause_set(open_database(), queue, kind, tenant))
 
 
 @click.command()
 @click.argument("queue", required=False)
 @click.option("--kind", help="Resume this kind.")
+@click.option("--tenant", help="Resume this tenant.")
 @app_option
-def resume(queue: str | None, kind: str | None) -> None:
+def resume(queue: str | None, kind: str | None, tenant: str | None) -> None:
     """Undo a pause."""
-    _control(lambda control: control.resume(queue, kind=kind))
-    click.echo(f"Resumed {queue or kind}.")
+    _control(lambda control: control.resume(queue, kind=kind, tenant=tenant))
+    click.echo(pause_ended(queue, kind, tenant))
 
 
 @click.command()
@@ -126,4 +131,4 @@ def budget(queue: str, threads: int | None, reset: bool) -> None:
         click.echo(f"{queue} has the registry's budget again.")
     else:
         _control(lambda control: control.set_budget(queue, threads))
-        click.echo(f"{queue} has a budget of {threads} in each worker.")
+        click.echo(budget_set(open_database(), queue, threads))

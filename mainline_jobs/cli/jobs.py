@@ -1,8 +1,7 @@
 """`list` and `show`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
 
 import click
 from rich.text import Text
@@ -10,10 +9,11 @@ from rich.text import Text
 from mainline_jobs.cli.app import app_option, open_database
 from mainline_jobs.cli.output import TextTable, console, duration, json_option, print_json, text
 from mainline_jobs.insight.contents import as_text
-from mainline_jobs.insight.jobs import JobDetail, list_jobs, show_job
+from mainline_jobs.insight.jobs import JobDetail, find_job, show_job
+from mainline_jobs.insight.lists import ListedJob, filter_from, last_changed, read_page
 from mainline_jobs.insight.text import listed, moment
-from mainline_jobs.store.filter import Filter
-from mainline_jobs.store.reading import fleet, history
+from mainline_jobs.store.reading import failures, fleet
+from mainline_jobs.store.reading.lists import Place, Stretch
 
 _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yellow", "blocked": "magenta"}
 
@@ -22,6 +22,11 @@ _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yello
 @click.option("--state", help="Only jobs in this state.")
 @click.option("--queue", help="Only jobs in this queue.")
 @click.option("--kind", help="Only jobs of this kind.")
+@click.option("--tenant", help="Only this tenant's jobs.")
+@click.option(
+    "--search", metavar="TEXT", help="Only jobs with this in their arguments or their latest error."
+)
+@click.option("--before", metavar="JOB", help="Only jobs sent before this one, to go on with a search.")
 @click.option("--error", metavar="TYPE", help="Only jobs that died of, or will retry after, this error.")
 @click.option(
     "--limit",
@@ -33,41 +38,70 @@ _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yello
 )
 @json_option
 @app_option
-def list_command(limit: int, as_json: bool, **wanted: Any) -> None:
-    """List jobs, the latest to change first."""
-    database = open_database()
-    jobs = list_jobs(database, Filter(**wanted), limit + 1)
+def list_command(
+    limit: int, as_json: bool, search: str | None, before: str | None, **typed: str | None
+) -> None:
+    """List jobs, the latest to change first. With --search or --before, the latest to be sent."""
+    database, wanted, search = open_database(), filter_from(typed), (search or "").strip()
+    stopped_at = None
+    if search or before:
+        last = find_job(database, before) if before else None
+        start = Place(last.sent_at, last.id) if last else None
+        page = read_page(database, wanted, Stretch(start), limit, search)
+        jobs, more, stopped_at = page.jobs, page.older is not None, page.stopped_at
+    else:
+        found = last_changed(database, wanted, limit + 1)
+        jobs, more = found[:limit], len(found) > limit
     if as_json:
-        print_json(jobs[:limit])
-        return
-    if not jobs:
-        click.echo("No jobs match." if any(wanted.values()) else "There are no jobs.")
-        if wanted["error"] and (errors := history.recent_errors(database)):
-            console().print(text(f"Recent errors: {listed(errors, 10)}."), soft_wrap=True)
-        return
-    now, out = fleet.now(database), console()
-    # An id is of no use unless it is whole, so a narrow terminal does without the last columns.
-    columns = 8 if out.width >= 140 else 4
-    table = TextTable(
-        *("Job", "Kind", "State", ">Changed", "Queue", ">Attempt", "Arguments", "Error")[:columns]
-    )
-    table.columns[0].no_wrap = True
-    for job in jobs[:limit]:
-        state, changed = text(job.state, _STYLES.get(job.state, "")), f"{duration(now - job.changed_at)} ago"
-        row = (job.id, job.kind, state, changed, job.queue, job.attempt, job.arguments, job.error_type or "")
-        table.add(*row[:columns])
-    out.print(table)
-    if len(jobs) > limit:
+        print_json(jobs)
+    elif jobs:
+        _print(jobs, fleet.now(database))
+    elif not stopped_at:
+        click.echo("No jobs match." if search or before or any(typed.values()) else "There are no jobs.")
+        if wanted.error and (errors := {failure.error_type for failure in failures.recent(database)}):
+            console().print(text(f"Recent errors: {listed(sorted(errors), 10)}."), soft_wrap=True)
+    if stopped_at:
+        reached = f"The search stopped short, at jobs sent {moment(stopped_at.sent_at)}."
+        click.echo(f"{reached} Filter them, or go on with --before {stopped_at.id}.", err=True)
+    elif more and not as_json:
         click.echo(f"These are the latest {limit:,}. Raise --limit, or filter them.", err=True)
+
+
+def _print(jobs: Sequence[ListedJob], now: datetime) -> None:
+    out = console()
+    headings = ["Job", "Kind", "State", ">Changed"]
+    # An id is of no use unless it is whole, so a narrow terminal does without the other columns.
+    if out.width >= 140:
+        headings += ["Queue", ">Attempt", "Arguments", "Error"]
+    if any(job.tenant for job in jobs) and out.width >= 100:
+        headings.insert(2, "Tenant")
+    table = TextTable(*headings)
+    table.columns[0].no_wrap = True
+    for job in jobs:
+        due = f", due in {duration(job.run_at - now)}" if job.state in ("scheduled", "retrying") else ""
+        cells = {
+            "Job": job.id,
+            "Kind": job.kind,
+            "Tenant": job.tenant,
+            "State": text(job.state + due, _STYLES.get(job.state, "")),
+            ">Changed": f"{duration(now - job.changed_at)} ago",
+            "Queue": job.queue,
+            ">Attempt": job.attempt,
+            "Arguments": job.arguments,
+            "Error": job.error_type or "",
+        }
+        table.add(*(cells[heading] for heading in headings))
+    out.print(table)
 
 
 @click.command()
 @click.argument("job")
+@click.option("--reveal", is_flag=True, help="Print secret arguments, which are otherwise masked.")
 @json_option
 @app_option
-def show(job: str, as_json: bool) -> None:
+def show(job: str, reveal: bool, as_json: bool) -> None:
     """Show a job, with its arguments, attempts and tracebacks."""
-    detail = show_job(open_database(), job, whole=as_json)
+    detail = show_job(open_database(), job, whole=as_json, reveal=reveal)
     if as_json:
         print_json(detail)
         return
@@ -95,6 +129,7 @@ def _fields(job: JobDetail) -> Iterator[tuple[str, object]]:
         "Job": job.id,
         "Kind": job.kind,
         "Queue": job.queue,
+        "Tenant": job.tenant,
         "State": text(job.state, _STYLES.get(job.state, "")),
         "Why": job.why.text,
         "Attempt": job.attempt,
@@ -111,7 +146,7 @@ def _fields(job: JobDetail) -> Iterator[tuple[str, object]]:
     yield from ((label, value) for label, value in fields.items() if value is not None)
     for label, part in (("Message", job.unreadable), ("Result", job.result)):
         if part:
-            yield label, f"{part.problem}\n{part.beginning}" if part.problem else as_text(part.value)
+            yield label, f"{part.problem}\n{part.beginning}".rstrip() if part.problem else as_text(part.value)
     for label, relatives in (("Parent", job.parents), ("Child", job.children)):
         for relative in relatives:
             yield label, f"{relative.id}  {relative.kind or '-'}  {relative.state}"

@@ -84,6 +84,8 @@ def _report(found: Status) -> RenderableType:
     parts += [note for queue in found.queues for note in _notes(queue)]
     if found.paused_kinds:
         parts.append(text(f"Paused kinds: {listed(found.paused_kinds, 10)}.", "yellow"))
+    if found.paused_tenants:
+        parts.append(text(f"Paused tenants: {listed(found.paused_tenants, 10)}.", "yellow"))
     footer = (
         f"{counted(found.workers, 'worker')} at {moment(found.at)}. "
         f"Rates cover the last {duration(found.at - found.rates_since)}, "
@@ -118,6 +120,7 @@ def _notes(queue: QueueStatus) -> Iterator[Text]:
         yield text(f"{queue.name} {queue.missed.text}.", "red" if queue.missed.ongoing else "yellow")
     if queue.paused or queue.needs_attention or (queue.jobs["ready"] and queue.why.reason != "ready"):
         yield text(f"{queue.name}: {queue.why.text}.")
+    yield from (text(f"{queue.name}: {note}.") for note in queue.notes)
     if queue.threads_stuck:
         yield text(
             f"{queue.name} has {counted(queue.threads_stuck, 'job')} stuck past the time limit.", "red"

@@ -10,10 +10,13 @@ import click
 from waitress.server import create_server
 
 from mainline_jobs.cli.app import app_name, app_option, load_broker
-from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.errors import ConfigurationError, DatabaseUnavailable
 from mainline_jobs.store import Database, schema
 from mainline_jobs.web.access import is_loopback
 from mainline_jobs.web.app import build
+
+# Well over the pool of connections, so that pages which wait for a hung database leave some for /metrics.
+_THREADS = 32
 
 
 @click.command()
@@ -44,7 +47,11 @@ def web(host: str, port: int) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns of any request that has to wait.
     with broker.database if broker else Database() as database:
-        database.retrying(schema.check)
+        try:
+            database.retrying(schema.check)
+        except DatabaseUnavailable as error:
+            # An outage is when people open the dashboard, and when Prometheus needs it to say so.
+            click.echo(f"Starting, although {error}", err=True)
     app = build(database, password, None, broker.metric_prefix if broker else "river")
     try:
         listener = socket.create_server(
@@ -56,7 +63,11 @@ def web(host: str, port: int) -> None:
         ) from None
     # The guard has to see a proxy's headers in order to refuse them.
     server = create_server(
-        app, sockets=[listener], threads=8, clear_untrusted_proxy_headers=False, max_request_body_size=100_000
+        app,
+        sockets=[listener],
+        threads=_THREADS,
+        clear_untrusted_proxy_headers=False,
+        max_request_body_size=100_000,
     )
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     click.echo(

@@ -1,51 +1,96 @@
 """A message or a result, for showing. It is only ever parsed as JSON: an app's decoder could run code."""
 
 import json
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mainline_jobs.encoding import unwrap
-from mainline_jobs.store.reading.jobs import Stored
+from mainline_jobs.insight.masking import Mask, NoMask
+from mainline_jobs.model import MAX_DEPTH
+
+_SHOWN = 100_000  # Characters of a message or a result.
+_BEGINNING = 2000
+_NOT_JSON = object()
 
 
 @dataclass(frozen=True)
 class Contents:
     value: Any = None
     problem: str | None = None  # Why there is no value.
-    beginning: str | None = None  # The stored text, when there is no value.
+    beginning: str | None = None  # The start of its text, when there is no value.
 
 
-def parse(stored: Stored) -> Contents:
-    text = stored.text
-    if len(text) < stored.size:
-        problem = f"Only the beginning of {stored.size:,} characters. `show --json` prints them all."
-        return Contents(problem=problem, beginning=text[:2000])
+@dataclass(frozen=True)
+class Call:
+    args: list[Any]
+    kwargs: dict[str, Any]
+    options: dict[str, Any]
+
+    def __str__(self) -> str:
+        named = (f"{name}={as_text(value)}" for name, value in self.kwargs.items())
+        return ", ".join([*map(as_text, self.args), *named])
+
+
+class Opened:
+    """A stored message, with its secrets masked unless `published` is None."""
+
+    def __init__(self, stored: str | None, published: Mapping[str, Collection[str]] | None) -> None:
+        self._stored = stored or ""
+        self._revealed = published is None
+        message = _parse(self._stored)
+        self.mask = NoMask(message) if published is None else Mask(message, published)
+
+    @property
+    def call(self) -> Call | None:
+        match self.mask.message:
+            case {"args": list(args), "kwargs": dict(kwargs), "options": dict(options)}:
+                return Call(args, kwargs, options)
+        return None
+
+    def message(self, whole: bool) -> Contents:
+        found = self._contents(self._stored, self.mask.message, whole)
+        if found.problem is None and self.call is None:
+            return Contents(problem="Not a Dramatiq message.", beginning=as_text(found.value)[:_BEGINNING])
+        return found
+
+    def result(self, stored: str, whole: bool) -> Contents:
+        value = _parse(stored)
+        return self._contents(stored, value if value is _NOT_JSON else self.mask.result(value), whole)
+
+    def _contents(self, stored: str, value: object, whole: bool) -> Contents:
+        if value is _NOT_JSON and self._revealed:
+            problem = "Written by the app's own encoder, so shown as stored."
+            return Contents(problem=problem, beginning=stored[:_BEGINNING])
+        if value is _NOT_JSON:
+            problem = "Written by the app's own encoder, so its secrets cannot be masked."
+            return Contents(problem=f"{problem} `show --reveal` prints it as stored.", beginning="")
+        if len(stored) > _SHOWN and not whole:
+            problem = f"Only the beginning of {len(stored):,} characters. `show --json` prints them all."
+            return Contents(problem=problem, beginning=as_text(value)[:_BEGINNING])
+        return Contents(value)
+
+
+def _parse(stored: str) -> object:
     try:
         # A NaN becomes its name, so that the value can be written as strict JSON again.
-        return Contents(json.loads(unwrap(text), parse_constant=str))
+        value = json.loads(unwrap(stored), parse_constant=str)
     except (ValueError, RecursionError):
-        return Contents(
-            problem="Written by the app's own encoder, so shown as stored.", beginning=text[:2000]
+        return _NOT_JSON
+    # Only another producer can store what is too deep to walk.
+    return _NOT_JSON if _deeper_than(value, MAX_DEPTH + 10) else value
+
+
+def _deeper_than(value: object, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth):
+        containers = (
+            one.values() if type(one) is dict else one for one in level if type(one) in (dict, list)
         )
-
-
-def call(message: Contents) -> tuple[list[Any], dict[str, Any], dict[str, Any]] | None:
-    """A message's args, kwargs and options, if it has a message's shape."""
-    match message.value:
-        case {"args": list(args), "kwargs": dict(kwargs), "options": dict(options)}:
-            return args, kwargs, options
-    return None
+        if not (level := [part for container in containers for part in container]):  # type: ignore[attr-defined]
+            return False
+    return True
 
 
 def as_text(value: object, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent)
-
-
-def signature(text: str | None, width: int = 80) -> str:
-    """A stored message's arguments on one short line."""
-    parts = call(parse(Stored(text, len(text)))) if text else None
-    if parts is None:
-        return "…"
-    args, kwargs, _ = parts
-    line = ", ".join([*map(as_text, args), *(f"{name}={as_text(value)}" for name, value in kwargs.items())])
-    return line if len(line) <= width else f"{line[: width - 1]}…"

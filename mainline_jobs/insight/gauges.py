@@ -1,7 +1,9 @@
 """The gauges that only the database can give, for the dashboard's /metrics. The alert rules rely on them."""
 
 import logging
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 import prometheus_client
@@ -9,27 +11,48 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from mainline_jobs.errors import MainlineError
-from mainline_jobs.insight.queues import gather
+from mainline_jobs.insight.queues import QueueFacts, gather
 from mainline_jobs.store import Database
 
 logger = logging.getLogger(__name__)
 
+Queues = Mapping[str, QueueFacts]
+
+_ONE_SCRAPE = threading.Lock()  # The registry is shared, so two at once would each show both sets of gauges.
+
+
+def read_within(database: Database, seconds: float) -> Queues | None:
+    """None if the database cannot be read in time. A scrape that timed out would blame the dashboard."""
+    answer: Future[Queues] = Future()
+
+    def read() -> None:
+        try:
+            answer.set_result(gather(database, None))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=read, name="mainline-scrape", daemon=True).start()
+    try:
+        return answer.result(seconds)
+    except (MainlineError, TimeoutError) as error:
+        logger.warning(
+            "The queues are missing from this scrape: %s", str(error) or "the database is too slow"
+        )
+        return None
+
 
 class Gauges(Collector):
-    def __init__(self, database: Database, prefix: str) -> None:
-        self.database = database
+    def __init__(self, queues: Queues | None, prefix: str) -> None:
+        self.queues = queues
         self.prefix = prefix.replace(".", "_")
 
     def describe(self) -> list[GaugeMetricFamily]:
-        """Without this, registering would collect, and so need the database."""
+        """With no names to claim, it cannot clash with an app's own collectors."""
         return []
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         up = (f"{self.prefix}_database_up", "Whether the database could be read for this scrape.")
-        try:
-            queues = gather(self.database, None, count=False)
-        except MainlineError as error:
-            logger.warning("The workers and running jobs are missing from this scrape: %s", error)
+        if (queues := self.queues) is None:
             yield GaugeMetricFamily(*up, value=0)
             return
         workers = GaugeMetricFamily(
@@ -41,17 +64,18 @@ class Gauges(Collector):
         for name, queue in queues.items():
             workers.add_metric([name], len(queue.serving))
             idle = {kind: 0 for kind, route in queue.routes.items() if route.queue == name}
-            for kind, threads in (idle | queue.holders).items():
+            for kind, threads in (idle | queue.in_use).items():
                 running.add_metric([name, kind], threads)
         yield from (GaugeMetricFamily(*up, value=1), workers, running)
 
 
 @contextmanager
-def registered(database: Database, prefix: str) -> Iterator[None]:
+def registered(queues: Queues | None, prefix: str) -> Iterator[None]:
     """Add the gauges to prometheus-client's shared registry, for the length of a `with` block."""
-    gauges = Gauges(database, prefix)
-    prometheus_client.REGISTRY.register(gauges)
-    try:
-        yield
-    finally:
-        prometheus_client.REGISTRY.unregister(gauges)
+    gauges = Gauges(queues, prefix)
+    with _ONE_SCRAPE:
+        prometheus_client.REGISTRY.register(gauges)
+        try:
+            yield
+        finally:
+            prometheus_client.REGISTRY.unregister(gauges)

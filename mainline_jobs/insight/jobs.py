@@ -1,37 +1,25 @@
-"""Lists of jobs, and all that is known of one."""
+"""All that is known of one job."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
 from typing import Any
 
-from mainline_jobs.errors import MainlineError, OptionError, RoutingError, nearest
-from mainline_jobs.insight import contents
-from mainline_jobs.insight.contents import Contents
+from mainline_jobs.errors import MainlineError
+from mainline_jobs.insight.contents import Contents, Opened
+from mainline_jobs.insight.masking import Mask
 from mainline_jobs.insight.queues import QueueFacts, gather, recent_period
 from mainline_jobs.insight.why import JobFacts, Why, explain_job
-from mainline_jobs.model import MAX_BYTES
-from mainline_jobs.options import check_state, job_id
-from mainline_jobs.store import Database, control
-from mainline_jobs.store.control import Scope
-from mainline_jobs.store.filter import Filter
+from mainline_jobs.options import job_id
+from mainline_jobs.store import Database
 from mainline_jobs.store.reading import backlog, fleet, jobs
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
-_SHOWN = 100_000  # Characters of a message or a result.
 _RELATIVES = 100
 
 
 class NoSuchJob(MainlineError):
     """No job has this id."""
-
-
-@dataclass(frozen=True)
-class ListedJob(JobRow):
-    arguments: str
-    error_type: str | None
-    error: str | None
 
 
 @dataclass(frozen=True)
@@ -47,85 +35,62 @@ class JobDetail(JobRow):
     children: Sequence[Relative]
 
 
-def list_jobs(
-    database: Database, wanted: Filter, limit: int, before: tuple[datetime, str] | None = None
-) -> list[ListedJob]:
-    """The jobs that changed last. A filter that matches nothing because of a typo is an error."""
-    check_filter(wanted)
-    found = jobs.latest(database, wanted, limit, before)
-    if not found:
-        _check_name(database, "queue", wanted.queue)
-        _check_name(database, "kind", wanted.kind)
-    glimpses = {glimpse.id: glimpse for glimpse in jobs.glimpses(database, [job.id for job in found])}
-    return [
-        ListedJob(
-            **vars(job),
-            arguments=contents.signature(seen.message),
-            error_type=seen.error_type,
-            error=seen.error,
-        )
-        for job in found
-        if (seen := glimpses.get(job.id))
-    ]
-
-
-def check_filter(wanted: Filter) -> None:
-    check_state(wanted.state)
-    for name in filter(None, (wanted.queue, wanted.kind, wanted.error)):
-        if not name.isprintable():
-            raise OptionError(f"{name!r} cannot be the name of a queue, a kind or an error.")
-
-
-def _check_name(database: Database, scope: Scope, name: str | None) -> None:
-    known = control.declared(database, scope)
-    if name is not None and name not in known and not control.in_use(database, scope, name):
-        raise RoutingError(f"{scope} {name!r} is not declared, and no job has it.{nearest(name, known)}")
-
-
 def find_job(database: Database, id: str) -> JobRow:
     if found := jobs.by_id(database, [job_id(id)]):
         return found[0]
     raise NoSuchJob(f"there is no job {job_id(id)}. It was never sent, was discarded, or finished long ago.")
 
 
-def why_job(database: Database, job: JobRow) -> Why:
+def masked(job: JobRow, mask: Mask) -> JobRow:
+    """A key is often made from an argument."""
+    unique, concurrency = (key and mask.text(key) for key in (job.unique_key, job.concurrency_key))
+    return replace(job, unique_key=unique, concurrency_key=concurrency)
+
+
+def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
+    mask = mask or Opened(jobs.contents(database, job.id).message, fleet.secrets(database)).mask
     ready, blocked = job.state == "ready", job.hold == "parents"
     queues = gather(database, recent_period(database) if ready else None, job.queue, count=False)
     parents = jobs.parents(database, [job.id], _RELATIVES) if blocked else []
     facts = JobFacts(
-        job,
+        masked(job, mask),
         queue=queues.get(job.queue)
         or QueueFacts(Settings(job.queue), routes={route.kind: route for route in fleet.routes(database)}),
         ahead=backlog.ahead_of(database, job.queue, job.priority, job.run_at) if ready else {},
         last_attempt=next(reversed(jobs.attempts(database, job.id)), None),
         parents=[parent for parent in parents if parent.state != "done"],
         unmet_parents=jobs.unmet_parents(database, job.id) if blocked else 0,
+        stalled=jobs.stalled_ancestors(database, job.id, 10) if blocked else [],
         key_holder=jobs.key_holder(database, job) if ready and job.concurrency_key is not None else None,
+        tenant_paused=fleet.is_paused(database, job.tenant),
         now=fleet.now(database),
     )
     return explain_job(facts)
 
 
-def show_job(database: Database, id: str, *, whole: bool = False) -> JobDetail:
+def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool = False) -> JobDetail:
     """A long message or result is cut, unless the `whole` is asked for."""
     job = find_job(database, id)
-    stored = jobs.contents(database, job.id, 2 * MAX_BYTES if whole else _SHOWN)
-    message, result = (contents.parse(part) if part else None for part in stored)
-    parts = contents.call(message) if message else None
-    if parts is None and (message is None or message.problem is None):
-        message = Contents(
-            problem="Not a Dramatiq message.", beginning=stored[0].text[:2000] if stored[0] else ""
-        )
-    args, kwargs, options = parts or (None, None, None)
+    stored = jobs.contents(database, job.id)
+    opened = Opened(stored.message, None if reveal else fleet.secrets(database))
+    message, mask = opened.message(whole), opened.mask
+    call = None if message.problem else opened.call
     return JobDetail(
-        **vars(job),
-        why=why_job(database, job),
-        args=args,
-        kwargs=kwargs,
-        options=options,
-        unreadable=None if parts else message,
-        result=result,
-        attempts=jobs.attempts(database, job.id),
+        **vars(masked(job, mask)),
+        why=why_job(database, job, mask),
+        args=call.args if call else None,
+        kwargs=call.kwargs if call else None,
+        options=call.options if call else None,
+        unreadable=None if call else message,
+        result=opened.result(stored.result, whole) if stored.result else None,
+        attempts=[
+            replace(
+                one,
+                error=one.error and mask.text(one.error),
+                traceback=one.traceback and mask.text(one.traceback),
+            )
+            for one in jobs.attempts(database, job.id)
+        ],
         parents=jobs.parents(database, [job.id], _RELATIVES),
         children=jobs.children(database, [job.id], _RELATIVES),
     )

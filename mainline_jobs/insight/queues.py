@@ -16,6 +16,7 @@ from mainline_jobs.store.reading.history import Period, Record
 
 RECENT = timedelta(hours=1)  # For missed targets, done jobs and how long a kind takes.
 LATELY = timedelta(minutes=5)  # For throughput and the error rate.
+_STARTED_BY = 1.0  # Seconds, by which a live worker has started or given back a job claimed ahead.
 
 T = TypeVar("T", GroupRow, Running, Pile, Record)
 
@@ -46,12 +47,20 @@ class QueueFacts:
     def on_threads(self) -> list[Running]:
         return self.held_in(self.serving)
 
+    @cached_property
+    def alive(self) -> list[GroupRow]:
+        """The groups that may be running a job, also those that are stopping."""
+        return [group for group in self.groups if group.health != "gone"]
+
     def held_in(self, groups: Iterable[GroupRow]) -> list[Running]:
         """The running jobs that hold these groups' threads: not one claimed ahead, or left by a crash."""
         free = Counter({group.id: group.budget for group in groups})
+        live = {group.id for group in self.groups if group.health == "live"}
         holding = []
         for job in self.running:
-            if free[job.worker] > 0:
+            # Jobs that started before a budget was lowered keep their threads.
+            started = not job.ahead or (job.elapsed > _STARTED_BY and job.worker in live)
+            if job.worker in free and (started or free[job.worker] > 0):
                 free[job.worker] -= 1
                 holding.append(job)
         return holding
@@ -59,13 +68,18 @@ class QueueFacts:
     @property
     def left_running(self) -> int:
         """How many running jobs have lost their worker, and wait for another to rescue them."""
-        alive = {group.id for group in self.groups if group.health != "gone"}
+        alive = {group.id for group in self.alive}
         return sum(job.worker not in alive for job in self.running)
 
     @property
     def holders(self) -> dict[str, int]:
-        """Threads by kind, the most first."""
+        """The threads of the serving groups by kind, the most first."""
         return dict(Counter(job.kind for job in self.on_threads).most_common())
+
+    @property
+    def in_use(self) -> dict[str, int]:
+        """The same, with the threads of workers that are stopping."""
+        return dict(Counter(job.kind for job in self.held_in(self.alive)).most_common())
 
     @cached_property
     def jobs(self) -> dict[str, int]:

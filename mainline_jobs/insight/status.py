@@ -9,6 +9,7 @@ from shlex import quote
 from mainline_jobs.errors import RoutingError, nearest
 from mainline_jobs.insight.queues import LATELY, QueueFacts, gather, recent_period
 from mainline_jobs.insight.text import counted, duration, listed
+from mainline_jobs.insight.threads import thread_notes
 from mainline_jobs.insight.why import Why, explain_queue
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet, history
@@ -38,6 +39,8 @@ class QueueStatus:
     workers: int
     threads: int
     threads_in_use: int
+    threads_stopping: int  # Those in use that belong to workers which are stopping.
+    left_running: int  # Jobs whose worker has gone, and that no other has taken back yet.
     threads_stuck: int
     held_by: Mapping[str, int]
     jobs: Mapping[str, int]
@@ -47,6 +50,7 @@ class QueueStatus:
     why: Why
     missed: Miss | None
     needs_attention: bool
+    notes: Sequence[str]  # What explains figures that would otherwise not add up.
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Status:
     history_since: datetime
     queues: Sequence[QueueStatus]
     paused_kinds: Sequence[str]
+    paused_tenants: Sequence[str]
     workers: int
 
 
@@ -72,6 +77,7 @@ def read_status(database: Database) -> Status:
         period.since,
         [_summarise(queue, period, held[queue.name]) for queue in queues],
         [route.kind for route in fleet.routes(database) if route.paused],
+        fleet.paused_tenants(database),
         len({(group.host, group.pid) for queue in queues for group in queue.serving}),
     )
 
@@ -120,9 +126,11 @@ def _summarise(queue: QueueFacts, period: Period, held: Mapping[str, float]) -> 
         paused=settings.paused,
         workers=len(queue.serving),
         threads=queue.threads,
-        threads_in_use=len(queue.on_threads),
+        threads_in_use=sum(queue.in_use.values()),
+        threads_stopping=len(queue.held_in(queue.alive)) - len(queue.on_threads),
+        left_running=queue.left_running,
         threads_stuck=stuck,
-        held_by=queue.holders,
+        held_by=queue.in_use,
         jobs=queue.jobs,
         oldest_ready_age=oldest.age if oldest else None,
         done_per_minute=done / minutes,
@@ -130,6 +138,7 @@ def _summarise(queue: QueueFacts, period: Period, held: Mapping[str, float]) -> 
         why=why,
         missed=missed,
         needs_attention=stranded or stuck > 0 or (missed is not None and missed.ongoing),
+        notes=list(thread_notes(queue)),
     )
 
 

@@ -21,6 +21,7 @@ class Why:
     ahead: int | None = None
     starts_in: float | None = None
     waits_for: Sequence[str] = ()  # The ids of its parents, or of the job that has its key.
+    stalled_by: Sequence[Relative] = ()  # The ancestors that are dead, cancelled or not sent yet.
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class JobFacts:
     last_attempt: AttemptRow | None = None
     parents: Sequence[Relative] = ()  # The first few that are not done.
     unmet_parents: int = 0
+    stalled: Sequence[Relative] = ()  # Its ancestors, however far back, that need an operator.
     key_holder: JobRow | None = None
+    tenant_paused: bool = False
 
 
 def explain_job(facts: JobFacts) -> Why:
@@ -46,7 +49,7 @@ def explain_job(facts: JobFacts) -> Why:
     if job.state != "ready":
         return _not_due(facts)
 
-    why = _stopped(queue, job.kind)
+    why = _job_stopped(facts)
     if why is None and (holder := facts.key_holder):
         text = f"job {holder.id} has its concurrency key {job.concurrency_key!r} and is {holder.state}"
         why = Why("concurrency_key", text, waits_for=[holder.id])
@@ -78,6 +81,13 @@ def explain_queue(queue: QueueFacts) -> Why:
             why = replace(why, text=f"{why.text}; the last should start in about {duration(why.starts_in)}")
     backlog = f"{counted(queue.jobs['ready'], 'job')} ready, the oldest for {duration(oldest.age)}"
     return replace(why, text=f"{backlog}; {why.text}")
+
+
+def _job_stopped(facts: JobFacts) -> Why | None:
+    if facts.tenant_paused and (tenant := facts.job.tenant):
+        fix = f"Run `mainline-jobs resume --tenant {quote(tenant)}`."
+        return Why("paused", f"tenant {tenant} is paused", fix)
+    return _stopped(facts.queue, facts.job.kind)
 
 
 def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
@@ -139,6 +149,8 @@ def _limited(queue: QueueFacts, kind: str, ahead: Mapping[str, int]) -> Why:
         return Why("fleet_limit", text, "Raise the queue's fleet_limit.", starts_in=starts_in)
     if not in_use:
         text = f"the {counted(threads, 'thread')} of {name} will go to earlier jobs"
+    elif in_use > threads:
+        text = f"{name} is over its budget of {threads}, with {in_use} threads held by {holders}"
     elif threads == 1:
         text = f"the only thread of {name} is held by {holders}"
     else:
@@ -197,12 +209,15 @@ def _blocked(facts: JobFacts) -> Why:
     count = max(facts.unmet_parents, len(ids))
     link = ":" if count == len(named) else ", of which" if stalled else "; for example,"
     text = f"waiting for {counted(count, 'parent')}{link} {listed(named)}"
+    if not stalled and (stalled := list(facts.stalled)):
+        further = [f"{one.kind or 'job'} {one.id} {_NEEDS_AN_OPERATOR[one.state]}" for one in stalled]
+        text += f"; further back, {listed(further)}"
     fix = None
     if failed := [parent.id for parent in stalled if parent.state != "unsent"]:
         fix = f"Run `mainline-jobs retry {' '.join(failed[:3])}`, or cancel this job."
     elif stalled:
-        fix = "Send the parent, or cancel this job."
-    return Why("blocked", text, fix, waits_for=ids)
+        fix = "Send the missing job, or cancel this one."
+    return Why("blocked", text, fix, waits_for=ids, stalled_by=stalled)
 
 
 def _not_due(facts: JobFacts) -> Why:
@@ -215,7 +230,7 @@ def _not_due(facts: JobFacts) -> Why:
         text = f"attempt {job.attempt - 1} failed{_error(last)}; attempt {job.attempt} is due {when}"
     else:
         text = f"scheduled to run {when}"
-    if stopped := _stopped(facts.queue, job.kind):
+    if stopped := _job_stopped(facts):
         return Why(job.state, f"{text}; also, {stopped.text}", stopped.fix)
     return Why(job.state, text, f"To run it now: `mainline-jobs retry {job.id}`.", starts_in=left)
 

@@ -40,8 +40,11 @@ groups:
             {{- else }}No job is known to hold its threads.{{ end }}
             Run `mainline-jobs why {{ $labels.queue }}`.
 
+      # Without the database, workers can be neither counted nor discovered, and starting one would not help.
       - alert: MainlineNoWorker
-        expr: queue:@{prefix}_workers == 0 and on (queue) queue:@{prefix}_declared
+        expr: >-
+          queue:@{prefix}_workers == 0 and on (queue) queue:@{prefix}_declared
+          unless on () max(@{prefix}_database_up) == 0
         for: 1m
         labels: {severity: critical}
         annotations:

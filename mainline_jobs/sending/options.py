@@ -11,8 +11,9 @@ import dramatiq
 from mainline_jobs.errors import OptionError, nearest
 from mainline_jobs.model import MAX_KEY_BYTES
 from mainline_jobs.options import ACTOR_ONLY, ALIASES, SEND_ONLY, check_priority, job_id, shared_options
+from mainline_jobs.secret import RULES
 
-# Dramatiq's own middleware writes these into messages.
+# Dramatiq's own middleware writes these into messages, and the broker the last.
 _INTERNAL = frozenset(
     {
         "eta",
@@ -21,6 +22,7 @@ _INTERNAL = frozenset(
         "requeue_timestamp",
         "group_completion_uuid",
         "group_completion_callbacks",
+        RULES,
     }
 )
 
@@ -28,7 +30,7 @@ _INTERNAL = frozenset(
 def refuse_misspelt(options: Iterable[str], known: Collection[str]) -> None:
     """Middleware may read any option from a message, so only a near miss of a known name is an error."""
     for name in options:
-        if name in ACTOR_ONLY and name != "timezone":
+        if name in ACTOR_ONLY and name not in ("timezone", "secret"):
             raise OptionError(f"{name} is an option of the actor, not of a send. Move it to the decorator.")
         if name in SEND_ONLY or name in known or name in _INTERNAL:
             continue
@@ -51,7 +53,7 @@ def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
         plain["run_at"] = _run_at(plain["run_at"])
     for name in ("unique_key", "concurrency_key"):
         if plain.get(name) is not None:
-            plain[name] = _key(name, plain[name])
+            plain[name] = check_key(name, plain[name])
     if isinstance(plain.get("eta"), datetime):
         raise OptionError("there is no send option 'eta'. Did you mean 'run_at'?")
     if plain.get("unique_key") is not None and "group_completion_uuid" in plain:
@@ -76,7 +78,7 @@ def _run_at(value: object) -> str:
     raise OptionError(f"run_at is a datetime with a timezone, not {value!r}. {fix}")
 
 
-def _key(name: str, value: object) -> str:
+def check_key(name: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | uuid.UUID) or value == "":
         raise OptionError(f"{name} is a non-empty string, an integer or a UUID, not {str(value)[:80]!r}.")
     key = str(value)

@@ -15,6 +15,7 @@ from mainline_jobs.kinds import Kind
 from mainline_jobs.model import MAX_DEPTH, NewJob, Terms
 from mainline_jobs.options import job_id
 from mainline_jobs.routing import CALLBACKS, Registry, is_kind_name
+from mainline_jobs.secret import RULES
 from mainline_jobs.sending import options
 from mainline_jobs.sending.messages import Message
 
@@ -64,6 +65,8 @@ class Preparer:
 
     def encode(self, message: Message, priority: int, terms: Terms | None) -> NewJob:
         kind = self._kinds.get(message.actor_name)
+        if kind and kind.secret:
+            message = dataclasses.replace(message, options=message.options | {RULES: kind.secret})
         text = encoding.encode_message(message, kind.positional if kind else ())
         return NewJob(message.message_id, message.queue_name, message.actor_name, priority, text, terms)
 
@@ -93,7 +96,8 @@ class Preparer:
         def follower(fields: dict[str, Any], *results: object) -> dict[str, Any]:
             name = fields["actor_name"]
             check(name, fields["options"].get("queue"), [*fields["args"], *results], fields["kwargs"])
-            return fields | {"options": self._plain_options(name, fields["options"], step + 1)}
+            secret = {RULES: known.secret} if (known := self._kinds.get(name)) and known.secret else {}
+            return fields | {"options": self._plain_options(name, fields["options"], step + 1) | secret}
 
         if target := plain.get("pipe_target"):
             this = self._kinds.get(kind)

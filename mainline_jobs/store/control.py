@@ -8,7 +8,7 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.filter import Filter as Filter
 
 Action = Literal["cancel", "retry", "discard", "move"]
-Scope = Literal["queue", "kind"]
+Scope = Literal["queue", "kind", "tenant"]
 
 # Small enough that a worker never waits long for a row that an operator's change has locked.
 BATCH = 1000
@@ -23,8 +23,10 @@ def change(database: Database, action: Action, jobs: Filter, to_queue: str | Non
         ids, pages = "%(batch)s::uuid[]", iter([list(jobs.ids)])
     else:
         where = jobs.where(_states_open_to(action, jobs))
-        # The filter is applied again, since a job may have moved on since it was found.
-        ids = f"ARRAY(SELECT id FROM dramatiq.job WHERE id = ANY (%(batch)s::uuid[]) AND {where})"
+        # The filter is applied again, since a job may have moved on since it was found. Under the lock, the
+        # second of two changes at once sees the first. The other actions must lock a job's edges first.
+        lock = "FOR NO KEY UPDATE" if action in ("retry", "cancel") else ""
+        ids = f"ARRAY(SELECT id FROM dramatiq.job WHERE id = ANY (%(batch)s::uuid[]) AND {where} {lock})"
         pages = _matching(database, jobs, where)
     call = f"SELECT dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''})"
     total = 0
@@ -97,6 +99,11 @@ def in_use(database: Database, scope: Scope, name: str) -> bool:
         """,
         {"scope": scope, "name": name},
     )
+    return bool(found)
+
+
+def has_jobs(database: Database, tenant: str) -> bool:
+    [(found,)] = database.query("SELECT EXISTS (SELECT FROM dramatiq.queue WHERE tenant = %s)", [tenant])
     return bool(found)
 
 

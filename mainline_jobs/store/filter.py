@@ -2,24 +2,35 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from mainline_jobs.model import STATES
 
-DONE = "stored_state = 'done'"
 # The condition of each partial index, spelt so that the planner sees it, and the states that it holds.
 _INDEXES = {
-    DONE: {"done"},
+    "stored_state = 'done'": {"done"},
     "stored_state = 'consumed'": {"running"},
     "stored_state = 'rejected' AND NOT cancelled": {"dead"},
     "stored_state = 'rejected' AND cancelled": {"cancelled"},
     "stored_state = 'queued' AND hold IS NULL": {"ready"},
     "hold IS NOT NULL": {"ready", "scheduled", "retrying", "blocked"},
 }
+_ERROR = """(
+    SELECT error FROM dramatiq.attempt WHERE message_id = {} AND error_type IS NOT NULL
+        AND (%(unchanged_since)s IS NULL OR ended_at <= %(unchanged_since)s)
+    ORDER BY claim DESC LIMIT 1
+)"""
 _CONDITIONS = {
     "ids": "id = ANY (%(ids)s::uuid[])",
     "queue": "queue = %(queue)s",
     "kind": "kind = %(kind)s",
-    "error": "error_type = %(error)s",
+    "tenant": "tenant = %(tenant)s",
+    "error": 'lower(error_type) = lower(%(error)s COLLATE "C")',
+    "error_as_in": f"{_ERROR.format('job.id')} = {_ERROR.format('%(error_as_in)s::uuid')}",
+    # A job whose time has come is ready without any change to its row.
+    "unchanged_since": (
+        "changed_at <= %(unchanged_since)s AND (state <> 'ready' OR run_at <= %(unchanged_since)s)"
+    ),
 }
 
 
@@ -32,6 +43,9 @@ class Filter:
     kind: str | None = None
     state: str | None = None
     error: str | None = None  # The type of error that the job died of, or is waiting to retry after.
+    tenant: str | None = None
+    error_as_in: str | None = None  # The id of a job whose latest error has the same message.
+    unchanged_since: datetime | None = None  # When an operator saw them.
 
     def conditions(self, among: Collection[str] = STATES) -> list[str]:
         """For each index that may hold matching jobs in these states, a condition on `dramatiq.job`."""

@@ -24,6 +24,7 @@ _epochs = itertools.count(1)
 class Identity:
     queue: str
     metrics_address: str | None = None
+    max_budget: int | None = None  # The most that an override can give it, if it cannot add threads.
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
     # A replacement may have the same host name and pid, as in a container.
@@ -60,6 +61,7 @@ def enter(
         "pid": me.pid,
         "metrics_address": me.metrics_address,
         "budget": budget,
+        "max_budget": me.max_budget,
         "routes": dict(routes),
         "started_at": started_at and started_at.isoformat(),
         "sessions": connection.session and [connection.session],

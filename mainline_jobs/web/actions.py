@@ -1,44 +1,62 @@
 """The changes. Each is a POST that leads back to its page, with a line on what happened."""
 
+from dataclasses import replace
+from datetime import datetime
 from urllib.parse import urlsplit
 
 from flask import Blueprint, Response, abort, g, request, url_for
 
 from mainline_jobs.broker import Control
-from mainline_jobs.insight.jobs import check_filter
+from mainline_jobs.insight.jobs import find_job
+from mainline_jobs.insight.lists import filter_from
+from mainline_jobs.insight.pauses import pause_ended, pause_set
 from mainline_jobs.insight.text import counted
+from mainline_jobs.insight.threads import budget_set
 from mainline_jobs.options import job_id
 from mainline_jobs.store.control import Action, change
-from mainline_jobs.store.filter import Filter
 from mainline_jobs.web.access import set_cookie
-from mainline_jobs.web.pages import database, filter_in
+from mainline_jobs.web.pages import database
 
 blueprint = Blueprint("actions", __name__)
 
 _NOTICE = "mainline_notice"
+_UNDONE = "Nothing was done"
 
 
 @blueprint.post("/<any(retry, cancel):action>")
 def change_jobs(action: Action) -> Response:
-    wanted = filter_in(request.form)
-    check_filter(wanted)
-    if id := request.form.get("job"):
-        wanted = Filter([job_id(id)])
-    elif wanted.state is None:
-        abort(400, "No jobs are chosen. Give a job or a state.")
+    """It reaches only jobs that are as the page showed them, so sending a form twice changes them once."""
+    form = request.form
+    ids, like = [job_id(id) for id in form.getlist("job")], form.get("like")
+    wanted = replace(
+        filter_from(form),
+        ids=ids or None,
+        error_as_in=job_id(like) if like else None,
+        unchanged_since=form.get("shown_at", type=datetime.fromisoformat),
+    )
+    if wanted.state is None or wanted.unchanged_since is None:
+        abort(400, "That form does not say which jobs it showed. Reload the page and try again.")
     count = change(database(), action, wanted)
-    verb = "Retried" if action == "retry" else "Cancelled"
-    return _back(f"{verb} {counted(count, 'job')}." if count else "Nothing changed: the jobs had moved on.")
+    done = f"{'Retried' if action == 'retry' else 'Cancelled'} {counted(count, 'job')}."
+    if count == 0 and len(ids) == 1:
+        state = find_job(database(), *ids).state
+        return _back(f"{_UNDONE}: the job has changed since that page was shown, and is now {state}.")
+    if count == 0:
+        return _back(f"{_UNDONE}: the jobs have changed since that page was shown.")
+    if (missed := form.get("count", 0, type=int) - count) > 0:
+        done += f" {counted(missed, 'other')} had changed since the page was shown."
+    return _back(done)
 
 
 @blueprint.post("/<any(pause, resume):action>")
 def change_pause(action: str) -> Response:
-    control, queue, kind = Control(database()), request.form.get("queue"), request.form.get("kind")
+    control = Control(database())
+    queue, kind, tenant = map(request.form.get, ("queue", "kind", "tenant"))
     if action == "pause":
-        control.pause(queue, kind=kind)
-        return _back(f"Paused {queue or kind}. Its running jobs will finish.")
-    control.resume(queue, kind=kind)
-    return _back(f"Resumed {queue or kind}.")
+        control.pause(queue, kind=kind, tenant=tenant)
+        return _back(pause_set(database(), queue, kind, tenant))
+    control.resume(queue, kind=kind, tenant=tenant)
+    return _back(pause_ended(queue, kind, tenant))
 
 
 @blueprint.post("/budget")
@@ -50,7 +68,7 @@ def budget() -> Response:
     if (threads := request.form.get("threads", type=int)) is None:
         abort(400, "A budget is a whole number of threads.")
     control.set_budget(queue, threads)
-    return _back(f"{queue} has a budget of {threads} in each worker.")
+    return _back(budget_set(database(), queue, threads))
 
 
 def _back(notice: str) -> Response:
@@ -67,6 +85,11 @@ def take_notice() -> str | None:
     # A page that is refreshing itself in another tab would take it, and never show it.
     g.notice = None if "X-Refresh" in request.headers else request.cookies.get(_NOTICE)
     return g.notice or None
+
+
+@blueprint.app_template_test()
+def setback(notice: str) -> bool:
+    return notice.startswith(_UNDONE) or ", but " in notice
 
 
 @blueprint.after_app_request

@@ -1,6 +1,6 @@
 """Putting the dashboard together."""
 
-from flask import Flask, render_template
+from flask import Flask, render_template, request
 from flask.typing import ResponseReturnValue
 from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
@@ -66,7 +66,9 @@ def _explain(error: MainlineError) -> ResponseReturnValue:
         code, title = 404, "No such job"
     elif isinstance(error, DatabaseUnavailable | DatabaseError | ConfigurationError):
         code, title = 503, "The database cannot be read"
-    return render_template("error.html", title=title, message=str(error)), code
+    # A page that could not be read keeps trying. The address of a change is no page to try.
+    live = code == 503 and request.method == "GET"
+    return render_template("error.html", title=title, message=str(error), live=live), code
 
 
 def _explain_http(error: HTTPException) -> ResponseReturnValue:

@@ -1,14 +1,15 @@
 """The pages. Each reads through `insight`, and changes nothing."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from flask import Blueprint, abort, current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from mainline_jobs.insight.jobs import list_jobs, show_job
+from mainline_jobs.insight.failures import read_failures
+from mainline_jobs.insight.jobs import show_job
+from mainline_jobs.insight.lists import filter_from, read_page
 from mainline_jobs.insight.queues import gather
 from mainline_jobs.insight.status import read_status
 from mainline_jobs.insight.timeline import read_timeline
@@ -16,8 +17,8 @@ from mainline_jobs.insight.workflow import read_workflow
 from mainline_jobs.model import STATES
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
-from mainline_jobs.store.filter import Filter
-from mainline_jobs.store.reading import fleet, history
+from mainline_jobs.store.reading import fleet
+from mainline_jobs.store.reading.lists import Place, Stretch
 from mainline_jobs.web import charts, graph
 
 blueprint = Blueprint("pages", __name__)
@@ -32,11 +33,6 @@ def database() -> Database:
     return found
 
 
-def filter_in(fields: Mapping[str, str]) -> Filter:
-    given: dict[str, Any] = {name: fields.get(name) or None for name in ("state", "queue", "kind", "error")}
-    return Filter(**given)
-
-
 @blueprint.get("/")
 def overview() -> str:
     status = read_status(database())
@@ -44,10 +40,14 @@ def overview() -> str:
 
 
 @blueprint.get("/timeline")
-def timeline() -> str:
+def timeline() -> ResponseReturnValue:
     span, until = (request.args.get(name, type=float) for name in ("span", "until"))
     if not (span is None or 0 < span <= _LONGEST) or not (until is None or 0 < until < _LATEST):
         abort(400, "span is a number of seconds up to a year, and until is in seconds since 1970.")
+    now = fleet.now(database())
+    if until is not None and until > now.timestamp():
+        # Or the address would name another period each time that it was opened.
+        return redirect(url_for(".timeline", span=span, until=math.floor(now.timestamp() * 1000) / 1000))
     found = read_timeline(
         database(),
         None if span is None else timedelta(seconds=span),
@@ -60,6 +60,7 @@ def timeline() -> str:
         ticks=charts.time_ticks(found.period),
         span=span,
         until=until,
+        now=now,
     )
 
 
@@ -67,35 +68,37 @@ def timeline() -> str:
 def jobs() -> ResponseReturnValue:
     if id := request.args.get("job"):
         return redirect(url_for(".job", id=job_id(id)))
-    wanted = filter_in(request.args)
-    time = request.args.get("before", type=datetime.fromisoformat)
-    before = (time, job_id(request.args.get("id"))) if time else None
-    found = list_jobs(database(), wanted, _PAGE + 1, before)
+    now = fleet.now(database())
+    wanted, search = filter_from(request.args), request.args.get("search", "").strip()
+    newer = "after" in request.args
+    time = request.args.get("after" if newer else "before", type=datetime.fromisoformat)
+    stretch = Stretch(Place(time, job_id(request.args.get("id"))), newer) if time else Stretch()
+    fields = {name: getattr(wanted, name) for name in ("state", "queue", "kind", "tenant", "error")}
     return render_template(
         "jobs.html",
-        jobs=found[:_PAGE],
-        more=len(found) > _PAGE,
-        wanted=vars(wanted),
+        page=read_page(database(), wanted, stretch, _PAGE, search),
+        wanted=fields | {"search": search or None},
         states=STATES,
+        tenant_paused=fleet.is_paused(database(), wanted.tenant),
         queues=sorted(queue.name for queue in fleet.settings(database())),
         routes={route.kind: route for route in fleet.routes(database())},
-        now=fleet.now(database()),
+        now=now,
     )
 
 
 @blueprint.get("/jobs/<id>")
 def job(id: str) -> str:
-    detail = show_job(database(), id)
+    # Before the job is read, since its buttons apply only if it has not changed since.
+    now, detail = fleet.now(database()), show_job(database(), id)
     workflow = read_workflow(database(), detail)
     drawing = graph.draw(workflow) if workflow.edges else None
-    return render_template("job.html", job=detail, graph=drawing, now=fleet.now(database()))
+    return render_template("job.html", job=detail, graph=drawing, now=now)
 
 
 @blueprint.get("/failures")
 def failures() -> str:
-    groups = history.failures(database())
-    cut = sum(group.attempts for group in groups) >= history.MOST_FAILURES
-    return render_template("failures.html", groups=groups, cut=cut, now=fleet.now(database()))
+    now = fleet.now(database())
+    return render_template("failures.html", failures=read_failures(database()), now=now)
 
 
 @blueprint.get("/workers")
@@ -104,7 +107,7 @@ def workers() -> str:
     groups = [group for queue in queues for group in queue.groups]
     running: dict[str, Counter[str]] = {group.id: Counter() for group in groups}
     for queue in queues:
-        for job in queue.held_in(group for group in queue.groups if group.health != "gone"):
+        for job in queue.held_in(queue.alive):
             running[job.worker][job.kind] += 1
     return render_template(
         "workers.html",

@@ -5,8 +5,6 @@ from functools import partial
 from flask import Blueprint, Response, current_app, jsonify, request
 
 from mainline_jobs.insight import gauges
-from mainline_jobs.insight.queues import gather
-from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet
 from mainline_jobs.store.reading.fleet import GroupRow
 from mainline_jobs.web.pages import database
@@ -14,22 +12,26 @@ from mainline_middleware import QueueReading, metrics_app, watch_queues
 
 blueprint = Blueprint("prometheus", __name__)
 
+_SCRAPE_TIMEOUT = 10.0  # Prometheus's default, in seconds.
+
 
 @blueprint.get("/metrics")
 def metrics() -> Response:
-    # For this scrape only, so that an app which mounts the dashboard does not count the queues at its own.
-    stop = watch_queues(partial(_readings, database()))
-    try:
-        with gauges.registered(database(), current_app.config["METRIC_PREFIX"]):
+    timeout = request.headers.get("X-Prometheus-Scrape-Timeout-Seconds", _SCRAPE_TIMEOUT, type=float)
+    queues = gauges.read_within(database(), min(_SCRAPE_TIMEOUT, timeout) / 2)
+    with gauges.registered(queues, current_app.config["METRIC_PREFIX"]):
+        # They are removed afterwards, or an app that mounts the dashboard would report them as its own.
+        stop = watch_queues(partial(_readings, queues or {}))
+        try:
             return Response.force_type(metrics_app(), request.environ)  # type: ignore[arg-type,return-value]
-    finally:
-        stop()
+        finally:
+            stop()
 
 
-def _readings(database: Database) -> list[QueueReading]:
+def _readings(queues: gauges.Queues) -> list[QueueReading]:
     """The budget is left to the workers: summed over them, it is the queue's threads."""
     readings = []
-    for name, queue in gather(database, None).items():
+    for name, queue in queues.items():
         depth = {state: jobs for state, jobs in queue.jobs.items() if state not in ("done", "cancelled")}
         oldest = queue.oldest("ready")
         readings.append(QueueReading(name, None, depth, max(oldest.age, 0.0) if oldest else 0.0))

@@ -43,7 +43,7 @@ class Dispatcher:
         self._declared = app.registry.declared(queue)
         self.budget = self._declared.budget
         self._budget_lock = threading.Lock()
-        self.membership = Membership(app, queue)
+        self.membership = Membership(app, queue, max_budget=self.budget if threads is None else None)
         # Every claim whose outcome is not yet stored, by identity. Only this thread changes it.
         self.held: dict[int, Claim] = {}
         self.stopping = False

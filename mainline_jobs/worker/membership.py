@@ -36,11 +36,11 @@ def publish_schedules(app: App, connection: Connection, queue: str, *, overwrite
 
 
 class Membership:
-    def __init__(self, app: App, queue: str) -> None:
+    def __init__(self, app: App, queue: str, max_budget: int | None = None) -> None:
         self._app = app
         self._published = False
         self._started_at: datetime | None = None
-        self.identity = workers.Identity(queue)
+        self.identity = workers.Identity(queue, max_budget=max_budget)
         self.id = self.identity.id
         self.epoch = 0
         self.connection: Connection | None = None

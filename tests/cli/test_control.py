@@ -84,7 +84,7 @@ def test_a_bad_order_prints_its_fix_and_changes_nothing(command, database, work)
     work.send()
     for arguments, fix in {
         "pause wrok": "Did you mean 'work'",
-        "pause": "either a queue or a kind",
+        "pause": "exactly one of a queue",
         "budget work": "either THREADS or --reset",
         "budget work 2 --reset": "either THREADS or --reset",
         "budget work 0": "pause it",

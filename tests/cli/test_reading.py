@@ -9,29 +9,12 @@ from datetime import timedelta
 
 import dramatiq
 import pytest
-from click.testing import CliRunner
 
 from mainline_jobs import current_job
-from mainline_jobs.cli import main
 from tests.faults.support import send, start, wait_for_note, write
 from tests.support import COMMAND, count_states, wait_for_state, wait_until
 
 HOSTILE = "[bold]x[/bold] :smile: \x1b]0;title\x07\x1b[2J \x9b31m \u202e"
-
-
-@pytest.fixture
-def run(url):
-    def run(*arguments, exit_code=0):
-        # In colour, or click would strip the very sequences that these tests look for.
-        result = CliRunner().invoke(
-            main, arguments, env={"DATABASE_URL": url}, catch_exceptions=False, color=True
-        )
-        assert result.exit_code == exit_code, result.output
-        return (
-            json.loads(result.stdout, parse_constant=pytest.fail) if "--json" in arguments else result.output
-        )
-
-    return run
 
 
 def queue_status(run, name="work"):
@@ -165,9 +148,10 @@ def test_list_filters_and_puts_the_latest_first(routed, start_worker, database, 
     assert listed("--state", "dead") == [2, 1]
     assert listed("--queue", "idle") == listed("--kind", "wait") == listed("--state", "ready") == [3]
     assert listed("--error", "ZeroDivisionError") == [1]
+    for typed in (" typeerror ", "builtins.TypeError", "shop.f.<locals>.TypeError: no. such: thing"):
+        assert listed("--error", typed) == [2]
     assert (
-        run("list", "--error", "typeerror")
-        == "No jobs match.\nRecent errors: TypeError and ZeroDivisionError.\n"
+        run("list", "--error", "Type") == "No jobs match.\nRecent errors: TypeError and ZeroDivisionError.\n"
     )
     assert 'name="é"' in run("list")
     assert run("list", "--kind", "wait", "--state", "dead") == "No jobs match.\n"
@@ -232,6 +216,8 @@ def test_show_reads_a_nan_and_never_unpickles(routed, run, monkeypatch):
     monkeypatch.setattr(dramatiq.PickleEncoder, "decode", pytest.fail)
     assert run("show", id, "--json")["args"] is None
     assert "the app's own encoder" in run("show", id)
+    assert "base64" not in run("show", id)
+    assert "base64" in run("show", id, "--reveal")
     assert id in run("list")
 
 

@@ -11,11 +11,11 @@ def samples(name):
 
 def test_the_gauges_leave_the_registry_with_their_block(database):
     for _ in range(2):
-        with gauges.registered(database, "river"):
+        with gauges.registered(gauges.read_within(database, 30), "river"):
             assert samples("river_database_up") == [1]
     assert samples("river_database_up") == []
 
 
 def test_a_database_that_cannot_be_read_is_a_zero_and_not_a_failed_scrape(empty_url):
-    with Database(empty_url) as database, gauges.registered(database, "acme.jobs"):
+    with Database(empty_url) as database, gauges.registered(gauges.read_within(database, 30), "acme.jobs"):
         assert (samples("acme_jobs_database_up"), samples("acme_jobs_queue_workers")) == ([0], [])

@@ -15,7 +15,7 @@ from mainline_jobs.store.reading.jobs import JobRow
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 SENT = NOW - timedelta(seconds=94)
 JOB = JobRow(
-    "id", "scan", "scans", "ready", None, 0, 1, 0, False, None, None, None, SENT, SENT, SENT, None, SENT
+    "id", "scan", "scans", "ready", None, 0, 1, 0, False, None, None, None, SENT, SENT, SENT, None, SENT, None
 )
 GROUP = GroupRow("w", "scans", "box", 1, 10, None, ["scan", "other"], SENT, 0.5, 0, False, "live")
 
@@ -45,7 +45,13 @@ def test_there_is_no_estimate_without_history_or_with_stuck_threads():
 
 
 def test_jobs_claimed_ahead_hold_no_thread():
-    assert "all 10 threads" in why(running=25).text
+    started, ahead = Running("scans", "w", "scan", 94), Running("scans", "w", "scan", 0.01, ahead=True)
+    queue = QueueFacts(Settings("scans", 10), [GROUP], [started] * 10 + [ahead] * 15)
+    assert "all 10 threads" in explain_job(JobFacts(JOB, NOW, queue)).text
+
+
+def test_jobs_that_started_before_a_budget_was_lowered_keep_their_threads():
+    assert "over its budget of 10, with 25 threads" in why(running=25).text
 
 
 def test_a_free_thread_is_this_jobs_only_if_none_ahead_will_take_it():

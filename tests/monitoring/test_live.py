@@ -7,6 +7,7 @@ import signal
 import urllib.parse
 import urllib.request
 
+from tests.faults.support import Proxy
 from tests.support import COMMAND, wait_until
 
 APP = """
@@ -33,9 +34,9 @@ def doomed():
 
 
 class Prometheus:
-    def __init__(self, app, folder):
+    def __init__(self, app, folder, interval="500ms"):
         for name, pattern, shorter in (
-            ("prometheus.yml", "15s", "500ms"),
+            ("prometheus.yml", "15s", interval),
             ("rules.yml", r"(?<=for: )\dm", "1s"),
         ):
             (folder / name).write_text(re.sub(pattern, shorter, (folder / name).read_text()))
@@ -53,9 +54,30 @@ class Prometheus:
         values = (float(series["value"][1]) for series in self.get("query", query=query)["result"])
         return [value for value in values if not math.isnan(value)]
 
-    def firing(self, name):
-        alerts = self.get("alerts")["alerts"]
-        return [a for a in alerts if (a["labels"]["alertname"], a["state"]) == (f"Mainline{name}", "firing")]
+    def firing(self, name=None):
+        alerts = [alert for alert in self.get("alerts")["alerts"] if alert["state"] == "firing"]
+        return [
+            alert for alert in alerts if name is None or alert["labels"]["alertname"] == f"Mainline{name}"
+        ]
+
+
+def test_a_database_that_hangs_fires_its_own_alert_and_no_other(app, url):
+    app.write(APP)
+    with Proxy(url) as proxy:
+        proxy.refusing = True  # So the dashboard also has to start without it.
+        dashboard = app.start([*COMMAND, "web", "--port=0"], DATABASE_URL=proxy.url)
+        address = dashboard.wait_for_log(r"is at (\S+)")[1]
+        proxy.refusing, proxy.silent = False, True
+        assert app.run("monitoring", "out", "--dashboard", address).returncode == 0
+        prometheus = Prometheus(app, app.folder / "out", interval="1s")
+
+        def only(*names):
+            firing = {alert["labels"]["alertname"] for alert in prometheus.firing()}
+            return firing == {f"Mainline{name}" for name in names}
+
+        wait_until(lambda: only("DatabaseDown"), 90, prometheus.firing)
+        proxy.silent = False
+        wait_until(lambda: only("NoWorker"), 90, prometheus.firing)
 
 
 def test_prometheus_sees_a_live_system_and_then_its_workers_stop(app):

@@ -3,6 +3,7 @@
 import re
 import shutil
 import threading
+import time
 from datetime import timedelta
 
 import dramatiq
@@ -12,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.wrappers import Response
 
+from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.web import dashboard
 from tests.support import count_states, state_of, wait_for_state, wait_until
 
@@ -39,8 +41,9 @@ def base(serve, site):
 @pytest.fixture
 def page(browser, base):
     problems = []
-    with browser.new_context(base_url=base) as context:
+    with browser.new_context(base_url=base, has_touch=True) as context:
         page = context.new_page()
+        page.clock.install()
         page.on("pageerror", problems.append)
         page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
         yield page
@@ -62,6 +65,13 @@ def tab_to(page, target):
         if target.evaluate("element => element === document.activeElement"):
             return
     pytest.fail(f"Tab never reached {target}")
+
+
+def refresh(page):
+    """Bring the page's next refresh forward, and wait until it has been answered."""
+    asked = []
+    page.once("requestfinished", lambda request: asked.append(request))
+    wait_until(lambda: page.clock.fast_forward(1000) or page.wait_for_timeout(30) or asked)
 
 
 def test_every_page_of_an_empty_database_says_what_will_appear(page):
@@ -153,6 +163,108 @@ def test_pages_of_jobs_neither_repeat_nor_skip_and_cancel_all_reaches_them_all(
     page.get_by_role("button", name="Yes, cancel them").click()
     expect(page.get_by_role("status")).to_have_text("Cancelled 70 jobs.")
     assert count_states(database) == {"cancelled": 70, "ready": 1}
+
+
+def test_cancel_all_asks_about_the_filter_that_it_will_apply(routed, broker, database, page):
+    for kind, count in (("keep", 2), ("drop", 3)):
+        job = routed(actor_name=kind)(lambda: None)
+        broker.enqueue_many(job.message() for _ in range(count))
+    broker.database.retrying(broker.publish)
+    kind, question = page.get_by_role("combobox", name="Kind"), page.locator(".menu p")
+    page.goto("/jobs?state=ready")
+    kind.select_option("drop")
+    page.get_by_text("Cancel all").click()
+    expect(question).to_have_text("Cancel 5 ready jobs of every kind in every queue?")
+    expect(kind).to_have_value("")
+
+    kind.select_option("drop")
+    with page.expect_navigation():
+        page.get_by_role("button", name="Filter").click()
+    page.go_back()
+    expect(kind).to_have_value("")
+    page.go_forward()
+    job.send()  # It was not among those shown.
+    page.get_by_text("Cancel all").click()
+    expect(question).to_have_text("Cancel 3 ready jobs of kind drop?")
+    page.get_by_role("button", name="Yes, cancel them").click()
+    expect(page.get_by_role("status")).to_have_text("Cancelled 3 jobs.")
+    assert count_states(database) == {"cancelled": 3, "ready": 3}
+
+
+def test_a_banner_that_comes_or_goes_does_not_move_the_button_under_the_pointer(
+    routed, broker, database, page
+):
+    for name in "abc":
+        routed(name, actor_name=name)(lambda: None)
+    broker.database.retrying(broker.publish)
+    broker.control.pause(kind="a")
+    page.goto("/")
+    button = page.get_by_role("button", name="Pause: b", exact=True)
+    button.hover()
+    box = button.bounding_box()
+    for change, kinds, banners in ((broker.control.resume, "a", 0), (broker.control.pause, "ac", 2)):
+        for kind in kinds:
+            change(kind=kind)
+        refresh(page)
+        expect(page.locator("main .alert")).to_have_count(banners)
+        assert button.bounding_box() == pytest.approx(box, abs=1)
+
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.get_by_role("status")).to_contain_text("Paused b")
+    assert database.query("SELECT name FROM dramatiq.paused WHERE scope = 'queue'") == [("b",)]
+    page.clock.fast_forward(8000)
+    expect(page.get_by_role("status")).to_have_count(0)
+
+
+def test_an_action_applies_once_and_only_to_the_state_that_was_shown(divide, broker, database, page):
+    message = divide.send_with_options(args=(0,), delay=timedelta(hours=1))
+    page.goto(f"/jobs/{message.message_id}")
+    page.get_by_role("button", name="Live").click()
+    broker.control.cancel(message)
+    page.get_by_role("button", name="Run now").click()
+    expect(page.get_by_role("status")).to_contain_text(
+        "has changed since that page was shown, and is now cancelled"
+    )
+    assert state_of(database, message) == "cancelled"
+
+    page.get_by_role("button", name="Retry").dblclick(delay=40)
+    expect(page.get_by_role("status")).to_have_text("Retried 1 job.")
+    wait_for_state(database, message, "dead")
+    assert database.query("SELECT count(*) FROM dramatiq.attempt") == [(1,)]
+
+
+def test_a_page_says_when_it_is_held_or_out_of_date_and_recovers(routed, broker, site, page, monkeypatch):
+    def refuse(*arguments, **options):
+        raise DatabaseUnavailable("the database is unavailable: it is shutting down")
+
+    job = routed(actor_name="job")(lambda: None)
+    job.send()
+    page.goto("/")
+    page.get_by_role("heading", name="Overview").select_text()
+    expect(page.locator("#live")).to_have_text("Held: text is selected")
+
+    monkeypatch.setattr(site.extensions["database"], "query", refuse)
+    refresh(page)
+    expect(page.locator("#live")).to_have_text("Out of date")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("as it was at .* it is shutting down"))
+    assert page.goto("/jobs").status == 503
+    monkeypatch.delattr(site.extensions["database"], "query")
+    refresh(page)
+    expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
+
+
+def test_a_finger_zooms_the_timeline_and_zooming_out_stops_at_the_present(divide, database, page):
+    wait_for_state(database, divide.send(1), "done")
+    page.goto("/timeline?span=60")
+    address = page.get_by_role("link", name="Zoom out").get_attribute("href")
+    assert float(address.partition("until=")[2]) <= time.time()
+
+    box, screen = page.locator(".plot").bounding_box(), page.context.new_cdp_session(page)
+    for event, share in (("touchStart", 0.25), ("touchMove", 0.5), ("touchMove", 0.75), ("touchEnd", None)):
+        points = [{"x": box["x"] + box["width"] * share, "y": box["y"] + 40}] if share else []
+        screen.send("Input.dispatchTouchEvent", {"type": event, "touchPoints": points})
+    expect(page).to_have_url(re.compile(r"span=(29\.9|30\.0)\d+&until="))
 
 
 def test_the_workflow_graph_leads_to_parents_and_shows_steps_not_yet_sent(divide, database, page):

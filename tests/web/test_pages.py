@@ -1,6 +1,21 @@
+import html
+import re
 import threading
+from datetime import timedelta
 
-from tests.support import wait_until
+from tests.support import count_states, state_of, wait_for_state, wait_until
+
+
+def words(client, path):
+    response = client.get(path)
+    assert response.status_code == 200, response.text
+    return " ".join(html.unescape(re.sub("<[^>]+>", "", response.text)).split())
+
+
+def forms(client, path):
+    """The fields of each form on a page that retries jobs."""
+    found = re.findall(r'action="/retry">(.*?)</form>', client.get(path).text, re.DOTALL)
+    return [dict(re.findall(r'name="(\w+)" value="(.*?)"', form)) for form in found]
 
 
 def test_a_stopping_worker_shows_the_threads_that_it_still_holds(site, routed, start_worker, database):
@@ -14,7 +29,89 @@ def test_a_stopping_worker_shows_the_threads_that_it_still_holds(site, routed, s
     worker.consumers["work"].drain()
     wait_until(lambda: database.query("SELECT stopping FROM dramatiq.worker") == [(True,)])
     page = site.test_client().get("/workers").text
+    overview = words(site.test_client(), "/")
     gate.set()
 
     assert "stopping" in page
     assert "1 of 2" in page
+    assert "1 thread in use · hold" in overview
+    assert "A worker that is stopping is still running 1 job" in overview
+
+
+def test_the_overview_counts_threads_past_a_lowered_budget_and_jobs_that_lost_their_worker(
+    site, routed, broker, start_worker, database
+):
+    gate, client = threading.Event(), site.test_client()
+    hold = routed(budget=2, actor_name="hold")(lambda: gate.wait())
+    start_worker()
+    broker.control.set_budget("work", 6)
+    broker.enqueue_many(hold.message() for _ in range(6))
+    wait_until(lambda: count_states(database) == {"running": 6})
+    broker.control.reset_budget("work")
+    wait_until(lambda: "6 of 2 threads" in words(client, "/"))
+    assert "it is 4 threads over" in words(client, "/")
+    gate.set()
+    wait_until(lambda: count_states(database) == {"done": 6})
+
+    database.query("UPDATE dramatiq.queue SET state = 'consumed', claim = 1, worker = 'killed'")
+    assert "A worker that has gone left 6 jobs" in words(client, "/")
+
+
+def test_a_form_that_is_sent_twice_retries_a_job_once(site, routed, start_worker, database):
+    message = routed(actor_name="job", max_retries=0)(lambda: 1 / 0).send()
+    start_worker()
+    wait_for_state(database, message, "dead")
+    client = site.test_client()
+    [form] = forms(client, f"/jobs/{message.message_id}")
+    for notice in ("Retried 1 job", "Nothing was done: the job has changed"):
+        assert notice in client.post("/retry", data=form, follow_redirects=True).text
+        wait_for_state(database, message, "dead")
+    assert database.query("SELECT count(*) FROM dramatiq.attempt") == [(2,)]
+
+
+def test_failures_are_counted_by_job_and_split_by_message(site, routed, broker, start_worker, database):
+    @routed(max_retries=0)
+    def fetch(status):
+        raise type("HTTPError", (Exception,), {})(f"status {status}")
+
+    gone, *busy = [fetch.send(status) for status in (410, 503, 503)]
+    worker = start_worker()
+    wait_until(lambda: count_states(database) == {"dead": 3})
+    worker.stop(grace=0)
+    database.query("""
+        INSERT INTO dramatiq.queue (message_id, queue_name, kind, state, attempt, error_type, message)
+        SELECT gen_random_uuid(), 'work', 'storm', 'rejected', 25, 'OSError', '{}'
+        FROM generate_series(1, 1000);
+        INSERT INTO dramatiq.attempt
+            (message_id, claim, attempt, queue_name, kind, ended_at, error_type, error, ending)
+        SELECT message_id, n, n, queue_name, kind, now(), error_type, 'full',
+            CASE n WHEN 25 THEN 'dead' ELSE 'retry' END
+        FROM dramatiq.queue, generate_series(1, 25) AS n WHERE kind = 'storm'
+    """)
+    client = site.test_client()
+    page = words(client, "/failures")
+    assert "storm OSError full 25,000 0 1,000" in page
+    assert re.search("HTTPError mixed 2 different messages 2 \xd7 status 503 .* 1 \xd7 status 410", page)
+
+    [form] = [form for form in forms(client, "/failures") if form["count"] == "2"]
+    client.post("/retry", data=form)
+    assert [state_of(database, job) for job in (gone, *busy)] == ["dead", "ready", "ready"]
+
+
+def test_a_blocked_job_leads_to_its_dead_ancestor_however_far_back(site, routed, start_worker, database):
+    job = routed(actor_name="job", max_retries=0)(lambda: 1 / 0)
+    root = last = job.send()
+    for _ in range(30):
+        last = job.send_with_options(after=[last])
+    start_worker()
+    wait_for_state(database, root, "dead")
+    page = site.test_client().get(f"/jobs/{last.message_id}").text
+
+    assert f"further back, job {root.message_id} is dead" in page
+    assert f"mainline-jobs retry {root.message_id}" in page
+    assert f'href="/jobs/{root.message_id}">See the dead job' in page
+
+
+def test_a_scheduled_row_says_when_it_is_due(site, routed):
+    routed(actor_name="job")(lambda: None).send_with_options(delay=timedelta(hours=3))
+    assert "scheduled due in 3 h" in words(site.test_client(), "/jobs")

@@ -27,6 +27,7 @@ class Running:
     worker: str
     kind: str
     elapsed: float
+    ahead: bool = False  # Whether it was claimed before a thread was free.
 
 
 def piles(database: Database, queue: str | None = None) -> list[Pile]:
@@ -80,7 +81,7 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
 def running(database: Database, queue: str | None = None) -> list[Running]:
     """In the order that they got, or will get, a thread."""
     sql = f"""
-        SELECT queue_name, worker, kind, coalesce(date_part('epoch', now() - started_at), 0)
+        SELECT queue_name, worker, kind, coalesce(date_part('epoch', now() - started_at), 0), ahead
         FROM dramatiq.queue WHERE state = 'consumed' AND {_IN_QUEUE} ORDER BY started_at, ahead
     """
     return read(database, Running, sql, queue=queue)

@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 from mainline_jobs.model import Timings
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.reading.rows import read
+from mainline_jobs.store.reading.rows import read, read_one
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class GroupRow:
     # A silent group has missed heartbeats but may be alive, as when a job holds the GIL. A row outlasts a
     # group that is gone, until another worker takes its jobs back.
     health: Literal["live", "silent", "gone"]
+    max_budget: int | None = None  # The most that an override can give it, if it cannot add threads.
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def workers(database: Database) -> list[GroupRow]:
                 WHEN sessions IS NOT NULL AND NOT EXISTS (SELECT FROM dramatiq.sessions_of(w)) THEN 'gone'
                 WHEN heartbeat_at < now() - %(stale)s THEN 'silent'
                 ELSE 'live'
-            END
+            END,
+            max_budget
         FROM dramatiq.worker AS w ORDER BY queue_name, host, pid
     """
     return read(database, GroupRow, sql, stale=Timings.stale, silent=Timings.silent)
@@ -113,6 +115,16 @@ def routes(database: Database) -> list[RouteRow]:
     return read(database, RouteRow, sql)
 
 
+def paused_tenants(database: Database) -> list[str]:
+    """The latest to be paused first."""
+    return read(database, str, "SELECT name FROM dramatiq.paused WHERE scope = 'tenant' ORDER BY since DESC")
+
+
+def is_paused(database: Database, tenant: str | None) -> bool:
+    sql = "SELECT EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'tenant' AND name = %(tenant)s)"
+    return tenant is not None and read_one(database, bool, sql, tenant=tenant)
+
+
 def schedules(database: Database) -> list[ScheduleRow]:
     sql = """
         SELECT kind, queue_name, spec ->> 'cron', spec ->> 'timezone', (spec ->> 'every')::float8,
@@ -121,3 +133,8 @@ def schedules(database: Database) -> list[ScheduleRow]:
         FROM dramatiq.schedule ORDER BY kind
     """
     return read(database, ScheduleRow, sql)
+
+
+def secrets(database: Database) -> dict[str, list[str]]:
+    """The rules for masking each kind that has any."""
+    return dict(database.query("SELECT kind, rules FROM dramatiq.secret"))

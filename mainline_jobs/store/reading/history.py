@@ -8,7 +8,6 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read, read_one
 
 MOST_ATTEMPTS = 50_000
-MOST_FAILURES = 20_000
 
 
 def _ended(condition: str, order: str) -> str:
@@ -68,19 +67,6 @@ class Cell:
     ends: float
     earliest_ready: float
     longest_wait: float | None  # In seconds. None if they all started before the period.
-
-
-@dataclass(frozen=True)
-class FailureGroup:
-    kind: str
-    error_type: str
-    attempts: int
-    dead: int  # Jobs whose latest error this is.
-    retrying: int
-    first_at: datetime
-    last_at: datetime
-    last_job: str
-    last_error: str
 
 
 def affordable(database: Database, period: Period) -> Period:
@@ -165,42 +151,3 @@ def cells(database: Database, period: Period, steps: int) -> list[Cell]:
     """
     step = (period.until - period.since).total_seconds() / steps
     return read(database, Cell, sql, **vars(period), step=step, steps=steps, most=MOST_ATTEMPTS)
-
-
-def failures(database: Database) -> list[FailureGroup]:
-    """The latest failed attempts by kind and error, the most recent first."""
-    sql = """
-        SELECT grouped.kind, grouped.error_type, attempts, dead, retrying, first_at, last_at,
-            latest.message_id::text, coalesce(left(latest.error, 300), '')
-        FROM (
-            SELECT failed.kind, error_type, count(*) AS attempts, min(ended_at) AS first_at,
-                max(ended_at) AS last_at,
-                count(*) FILTER (WHERE state = 'dead' AND changed_at = ended_at) AS dead,
-                count(*) FILTER (WHERE state = 'retrying' AND changed_at = ended_at) AS retrying
-            FROM (
-                SELECT message_id, kind, error_type, ended_at FROM dramatiq.attempt
-                WHERE ending IN ('retry', 'dead', 'crashed') AND error_type IS NOT NULL
-                ORDER BY ended_at DESC LIMIT %(most)s
-            ) AS failed
-            LEFT JOIN LATERAL (
-                SELECT state, changed_at FROM dramatiq.job WHERE id = message_id LIMIT 1
-            ) AS job ON true
-            GROUP BY failed.kind, error_type
-        ) AS grouped
-        CROSS JOIN LATERAL (
-            SELECT message_id, error FROM dramatiq.attempt
-            WHERE ended_at = last_at AND kind = grouped.kind AND error_type = grouped.error_type LIMIT 1
-        ) AS latest
-        ORDER BY last_at DESC
-    """
-    return read(database, FailureGroup, sql, most=MOST_FAILURES)
-
-
-def recent_errors(database: Database) -> list[str]:
-    """The types of error of the latest attempts, the most common first."""
-    sql = """
-        SELECT error_type
-        FROM (SELECT error_type FROM dramatiq.attempt ORDER BY ended_at DESC LIMIT %(most)s) AS latest
-        WHERE error_type IS NOT NULL GROUP BY error_type ORDER BY count(*) DESC, error_type
-    """
-    return read(database, str, sql, most=MOST_FAILURES)

@@ -1,16 +1,16 @@
-"""Single jobs, and pages of them. A message is only ever read as text: a NUL in it would fail any field."""
+"""Single jobs, and their relatives. A message is only ever read as text: a NUL in it would fail any field."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading.rows import read, read_one
 
+_MOST_ANCESTORS = 50_000
 _COLUMNS = """
     id::text, kind, queue, state, hold::text, priority, attempt, crashes, cancelled, worker, unique_key,
-    concurrency_key, sent_at, run_at, ready_at, started_at, changed_at
+    concurrency_key, sent_at, run_at, ready_at, started_at, changed_at, tenant
 """
 
 
@@ -33,6 +33,7 @@ class JobRow:
     ready_at: datetime
     started_at: datetime | None
     changed_at: datetime
+    tenant: str | None
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,8 @@ class Glimpse:
 
 @dataclass(frozen=True)
 class Stored:
-    """The beginning of a message or a result, and the length of the whole."""
-
-    text: str
-    size: int
+    message: str | None
+    result: str | None
 
 
 @dataclass(frozen=True)
@@ -89,34 +88,10 @@ def by_id(database: Database, ids: Sequence[str]) -> list[JobRow]:
     return read(database, JobRow, sql, ids=list(ids))
 
 
-def latest(
-    database: Database, wanted: Filter, limit: int, before: tuple[datetime, str] | None
-) -> list[JobRow]:
-    """The jobs that changed last, or last before a job's time and id."""
-    branches = " UNION ALL ".join(
-        f"""(
-            SELECT id, changed_at FROM dramatiq.job WHERE {condition} AND (
-                %(time)s IS NULL OR changed_at <= %(time)s AND (changed_at < %(time)s OR id < %(id)s::uuid)
-            )
-            ORDER BY changed_at DESC, id DESC LIMIT %(limit)s
-        )"""
-        for condition in wanted.conditions()
-    )
-    sql = f"""
-        SELECT {_COLUMNS} FROM dramatiq.job AS job
-        WHERE id = ANY (ARRAY(
-            SELECT id FROM ({branches}) AS found ORDER BY changed_at DESC, id DESC LIMIT %(limit)s
-        ))
-        ORDER BY changed_at DESC, job.id DESC
-    """
-    time, id = before or (None, None)
-    return read(database, JobRow, sql, **vars(wanted), limit=limit, time=time, id=id)
-
-
 def glimpses(database: Database, ids: Sequence[str]) -> list[Glimpse]:
     sql = """
-        SELECT message_id::text, CASE WHEN pg_column_size(message) < 4000 THEN message::text END,
-            failed.error_type, left(error, 300)
+        SELECT message_id::text, CASE WHEN pg_column_size(message) < 20000 THEN message::text END,
+            failed.error_type, error
         FROM dramatiq.queue AS job LEFT JOIN LATERAL (
             SELECT error_type, error FROM dramatiq.attempt
             WHERE message_id = job.message_id AND error_type IS NOT NULL AND job.state <> 'done'
@@ -127,17 +102,9 @@ def glimpses(database: Database, ids: Sequence[str]) -> list[Glimpse]:
     return read(database, Glimpse, sql, ids=list(ids))
 
 
-def contents(database: Database, id: str, length: int) -> list[Stored | None]:
-    """A job's message and its result, each cut to `length` characters."""
-    sql = """
-        SELECT left(body, %(length)s), length(body) FROM (VALUES (1), (2)) AS part (number)
-        LEFT JOIN LATERAL (
-            SELECT (CASE number WHEN 1 THEN message ELSE result END)::text AS body
-            FROM dramatiq.queue WHERE message_id = %(id)s OFFSET 0
-        ) AS job ON true
-        ORDER BY number
-    """
-    return read(database, lambda text, size: Stored(text, size) if text else None, sql, id=id, length=length)
+def contents(database: Database, id: str) -> Stored:
+    sql = "SELECT message::text, result::text FROM dramatiq.queue WHERE message_id = %(id)s"
+    return next(iter(read(database, Stored, sql, id=id)), Stored(None, None))
 
 
 def attempts(database: Database, id: str) -> list[AttemptRow]:
@@ -167,6 +134,27 @@ def parents(database: Database, ids: Sequence[str], limit: int) -> list[Relative
 def unmet_parents(database: Database, id: str) -> int:
     sql = "SELECT count(*) FROM dramatiq.dependency WHERE child = %(id)s AND status <> 'met'"
     return read_one(database, int, sql, id=id)
+
+
+def stalled_ancestors(database: Database, id: str, limit: int) -> list[Relative]:
+    """The jobs that a blocked job waits for, however far back, and that will not finish by themselves."""
+    sql = f"""
+        -- UNION, since paths meet, and jobs can be sent to wait for each other.
+        WITH RECURSIVE ancestor (id, maybe_pruned) AS (
+            SELECT %(id)s::uuid, false
+            UNION
+            SELECT edge.* FROM ancestor CROSS JOIN LATERAL (
+                SELECT parent, maybe_pruned FROM dramatiq.dependency
+                WHERE child = ancestor.id AND status <> 'met' OFFSET 0
+            ) AS edge
+        )
+        SELECT %(id)s, reached.id::text, kind, coalesce(state, 'unsent')
+        FROM (SELECT * FROM ancestor OFFSET 1 LIMIT {_MOST_ANCESTORS}) AS reached
+        LEFT JOIN LATERAL (SELECT kind, state FROM dramatiq.job WHERE id = reached.id LIMIT 1) AS job ON true
+        WHERE state IN ('dead', 'cancelled') OR state IS NULL AND NOT maybe_pruned
+        LIMIT %(limit)s
+    """
+    return read(database, Relative, sql, id=id, limit=limit)
 
 
 def children(database: Database, ids: Sequence[str], limit: int) -> list[Relative]:

@@ -1,53 +1,29 @@
-// Every page works without this. It keeps a page up to date, and adds a few conveniences.
+// Every page works without this. It adds a few conveniences, and guards against slips of the hand.
+
+import "./live.js";
 
 const main = document.querySelector("main");
-const live = document.querySelector("#live");
-let pointerIsDown = false;
 
-// Replacing the page must not take away something that is in use, nor move focus to another job's button.
-function isInUse() {
-  const focused = document.activeElement;
-  return (
-    pointerIsDown ||
-    main.querySelector("details[open]") ||
-    !getSelection().isCollapsed ||
-    (main.contains(focused) && !focused.id)
-  );
-}
+// A notice tells what happened at one moment, and the page goes on from there.
+setTimeout(() => document.querySelector(".notice")?.remove(), 8000);
 
-function replaceWith(html) {
-  const focusedId = main.contains(document.activeElement) && document.activeElement.id;
-  const scrolled = main.querySelector(".workflow")?.scrollLeft;
-  const page = new DOMParser().parseFromString(html, "text/html");
-  main.replaceChildren(...page.querySelector("main").childNodes);
-  main.querySelector(".workflow")?.scrollTo(scrolled, 0);
-  if (focusedId) document.getElementById(focusedId)?.focus({ preventScroll: true });
-}
+// The second click of a double click may land on the next page, and on another button.
+addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("main form[method=post] button")) event.preventDefault();
+});
+let submitted = false;
+addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (submitted) event.preventDefault();
+  submitted = true;
+  setTimeout(() => (submitted = false), 5000); // The browser may have been told to stop.
+});
 
-async function refresh() {
-  const began = performance.now();
-  if (live.ariaPressed === "true" && !document.hidden && !isInUse()) {
-    try {
-      const options = { headers: { "X-Refresh": "1" }, signal: AbortSignal.timeout(15000) };
-      const response = await fetch(location.href, options);
-      if (!response.ok) throw new Error(response.statusText);
-      const html = await response.text();
-      if (!isInUse()) replaceWith(html);
-      live.textContent = "Live";
-    } catch {
-      live.textContent = "Out of date";
-    }
-    live.classList.toggle("bad", live.textContent !== "Live");
-  }
-  // A database that is slow to answer is asked less often.
-  setTimeout(refresh, Math.max(2000, 8 * Math.min(performance.now() - began, 2000)));
-}
-
-if (live) {
-  live.hidden = false;
-  live.addEventListener("click", () => (live.ariaPressed = String(live.ariaPressed !== "true")));
-  setTimeout(refresh, 2000);
-}
+// A bulk change applies the filter that the page was loaded with, so the fields must show that one.
+const filters = main.querySelector(".filters");
+addEventListener("pageshow", (event) => (event.persisted ? location.reload() : filters?.reset()));
+main.addEventListener("toggle", (event) => event.target.open && filters?.reset(), true);
+filters?.addEventListener("input", () => main.querySelector(".menu[open]")?.removeAttribute("open"));
 
 const workflow = main.querySelector(".workflow");
 if (workflow) {
@@ -64,12 +40,10 @@ addEventListener("keydown", (event) => {
 });
 
 addEventListener("pointerdown", (event) => {
-  pointerIsDown = true;
   for (const menu of main.querySelectorAll(".menu[open]")) menu.open = menu.contains(event.target);
   const plot = event.target.closest(".plot");
-  if (plot && event.pointerType === "mouse" && event.button === 0) zoomByDragging(plot, event);
+  if (plot && event.isPrimary && event.button === 0) zoomByDragging(plot, event);
 });
-for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => (pointerIsDown = false));
 
 function zoomByDragging(plot, down) {
   const box = plot.getBoundingClientRect();
@@ -81,12 +55,17 @@ function zoomByDragging(plot, down) {
     const [from, to] = range(event);
     Object.assign(brush.style, { left: `${from * 100}%`, width: `${(to - from) * 100}%` });
   };
-  plot.onpointerup = (event) => {
+  const stop = () => {
     brush.remove();
+    plot.onpointermove = plot.onpointerup = null;
+  };
+  plot.onpointercancel = stop; // A finger that moves up or down is scrolling.
+  plot.onpointerup = (event) => {
+    stop();
     const [from, to] = range(event);
     const since = Number(plot.dataset.since);
     const length = plot.dataset.until - since;
-    if (to - from < 0.01) return;
+    if ((to - from) * box.width < 10) return;
     location.search = new URLSearchParams({
       span: ((to - from) * length).toFixed(3),
       until: (since + to * length).toFixed(3),

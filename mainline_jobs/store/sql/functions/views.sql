@@ -29,7 +29,8 @@ SELECT
     started_at,
     mtime AS changed_at,
     message,
-    result
+    result,
+    tenant
 FROM dramatiq.queue;
 
 -- Every attempt that has ended.

@@ -8,10 +8,10 @@ BEGIN
     -- Waits for a claim that is still under way on the old connection.
     PERFORM FROM dramatiq.worker WHERE id = me.id FOR UPDATE;
     INSERT INTO dramatiq.worker AS w
-        (id, queue_name, host, pid, budget, metrics_address, routes, sessions, epoch, started_at)
+        (id, queue_name, host, pid, budget, metrics_address, routes, sessions, epoch, started_at, max_budget)
     VALUES (
         me.id, me.queue_name, me.host, me.pid, me.budget, me.metrics_address, me.routes, me.sessions, me.epoch,
-        coalesce(me.started_at, now())
+        coalesce(me.started_at, now()), me.max_budget
     )
     ON CONFLICT (id) DO UPDATE
     SET epoch = me.epoch, sessions = me.sessions, heartbeat_at = clock_timestamp()

@@ -1,0 +1,143 @@
+"""Lists of jobs: the latest to change, a page in the order of sending, or those that hold a text."""
+
+import re
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+from mainline_jobs.errors import OptionError, RoutingError, nearest
+from mainline_jobs.insight.contents import Opened
+from mainline_jobs.insight.jobs import masked
+from mainline_jobs.options import check_state
+from mainline_jobs.store import Database, control
+from mainline_jobs.store.control import Scope
+from mainline_jobs.store.filter import Filter
+from mainline_jobs.store.reading import fleet, jobs, lists
+from mainline_jobs.store.reading.jobs import Glimpse, JobRow
+from mainline_jobs.store.reading.lists import Place, Stretch, Total
+
+# A search reads jobs in the database for this long, and then checks what it found for as long again at most.
+SEARCH_FOR = timedelta(seconds=0.25)
+_LONGEST_SEARCH = 200  # Characters.
+_WIDTH = 80
+_AS_IN_A_TRACEBACK = re.compile(r"(?:[\w<>]+\.)*(\w+)(?::.*)?", re.DOTALL)
+
+_Published = Mapping[str, Collection[str]]
+
+
+@dataclass(frozen=True)
+class ListedJob(JobRow):
+    arguments: str
+    error_type: str | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Page:
+    jobs: Sequence[ListedJob]  # The newest first.
+    total: Total | None  # A search does not count.
+    newer: Place | None  # Where the next page starts, in each direction that may have one.
+    older: Place | None
+    stopped_at: Place | None = None  # Where a search ran out of time before it had filled the page.
+
+
+def filter_from(fields: Mapping[str, str | None]) -> Filter:
+    """From what someone typed. An error's type may be pasted from a traceback, with its module and text."""
+    state, queue, kind, tenant = (fields.get(name) or None for name in ("state", "queue", "kind", "tenant"))
+    error = (fields.get("error") or "").strip() or None
+    if error and (pasted := _AS_IN_A_TRACEBACK.fullmatch(error)):
+        error = pasted[1]
+    check_state(state)
+    for name in filter(None, (queue, kind, error, tenant)):
+        if "\0" in name or name != name.encode(errors="replace").decode():
+            raise OptionError(f"{name!r} cannot be the name of a queue, a kind, a tenant or an error.")
+    return Filter(state=state, queue=queue, kind=kind, error=error, tenant=tenant)
+
+
+def last_changed(database: Database, wanted: Filter, limit: int) -> list[ListedJob]:
+    found = listed(database, lists.last_changed(database, wanted, limit))
+    if not found:
+        _check_names(database, wanted)
+    return found
+
+
+def read_page(database: Database, wanted: Filter, stretch: Stretch, size: int, search: str = "") -> Page:
+    total = stopped_at = None
+    if search:
+        places, stopped_at = _search(database, wanted, stretch, size + 1, search)
+    else:
+        total = lists.count(database, wanted)
+        places = lists.places(database, wanted, stretch, size + 1, total) if total.jobs else []
+    if not places:
+        _check_names(database, wanted)
+    onward = places[size - 1] if len(places) > size else stopped_at
+    back = stretch.start and next(iter(places), stretch.start)
+    found = listed(database, [place.id for place in places[:size]])
+    if stretch.newer:
+        return Page(found[::-1], total, onward, back, stopped_at)
+    return Page(found, total, back, onward, stopped_at)
+
+
+def listed(database: Database, ids: Sequence[str]) -> list[ListedJob]:
+    """These jobs in this order, but for any that have been removed since."""
+    rows = {job.id: job for job in jobs.by_id(database, ids)}
+    glimpses = {glimpse.id: glimpse for glimpse in jobs.glimpses(database, ids)}
+    published = fleet.secrets(database)
+    return [_listed(rows[id], glimpses[id], published) for id in ids if id in rows and id in glimpses]
+
+
+def _listed(job: JobRow, seen: Glimpse, published: _Published) -> ListedJob:
+    opened = Opened(seen.message, published)
+    line, error = str(opened.call or "…"), seen.error and opened.mask.text(seen.error)[:300]
+    if seen.message is None:
+        # It is too large to read for a list, so there is no telling what its error and keys give away.
+        job = replace(job, unique_key=job.unique_key and "…", concurrency_key=job.concurrency_key and "…")
+        error = error and "…"
+    arguments = line if len(line) <= _WIDTH else f"{line[: _WIDTH - 1]}…"
+    return ListedJob(
+        **vars(masked(job, opened.mask)), arguments=arguments, error_type=seen.error_type, error=error
+    )
+
+
+def _search(
+    database: Database, wanted: Filter, stretch: Stretch, limit: int, text: str
+) -> tuple[list[Place], Place | None]:
+    """The first jobs that hold a text, and where the search stopped if that was short of the end."""
+    if len(text) > _LONGEST_SEARCH or not text.isprintable():
+        raise OptionError(f"a search is for one line of text, of at most {_LONGEST_SEARCH} characters.")
+    candidates = lists.candidates(database, wanted, stretch, text, SEARCH_FOR)
+    published, found = fleet.secrets(database), []
+    deadline = time.monotonic() + SEARCH_FOR.total_seconds()
+    for first in range(0, len(candidates), 100):
+        batch = candidates[first : first + 100]
+        glimpses = {seen.id: seen for seen in jobs.glimpses(database, [one.place.id for one in batch])}
+        for candidate in batch:
+            seen = glimpses.get(candidate.place.id)
+            if seen and any(text.lower() in part.lower() for part in _texts(database, seen, published)):
+                found.append(candidate.place)
+            if len(found) == limit:
+                return found, None
+            if candidate.is_last or (time.monotonic() > deadline and candidate is not candidates[-1]):
+                return found, candidate.place
+    return found, None
+
+
+def _texts(database: Database, seen: Glimpse, published: _Published) -> Iterator[str]:
+    """What a search may match. It is masked first, or a secret could be guessed a letter at a time."""
+    opened = Opened(seen.message or jobs.contents(database, seen.id).message, published)
+    if opened.call:
+        line = str(opened.call)
+        yield line
+        yield re.sub(r'\\(["\\])', r"\1", line)  # As the arguments were before JSON quoted them.
+    if seen.error_type:
+        yield f"{seen.error_type}: {opened.mask.text(seen.error or '')}"
+
+
+def _check_names(database: Database, wanted: Filter) -> None:
+    """A filter that matches nothing because of a typo is an error."""
+    names: dict[Scope, str | None] = {"queue": wanted.queue, "kind": wanted.kind}
+    for scope, name in names.items():
+        known = control.declared(database, scope)
+        if name is not None and name not in known and not control.in_use(database, scope, name):
+            raise RoutingError(f"{scope} {name!r} is not declared, and no job has it.{nearest(name, known)}")

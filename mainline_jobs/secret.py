@@ -1,0 +1,55 @@
+"""Which of a kind's arguments are secret, in a form that tools can use without the app.
+
+A rule is the name of an argument or a key, `#1` for the second positional argument, `#1+` for that and all
+after it, or `**` for every keyword argument.
+"""
+
+import functools
+import inspect
+import re
+from collections.abc import Collection, Sequence
+
+from mainline_jobs.errors import OptionError, nearest
+
+# The option in which a message carries its rules, so that they hold before any worker has published them.
+RULES = "secret_arguments"
+
+# Django's error pages look for much the same, but anywhere in a name, which would hide `author` too.
+_SECRET = re.compile(
+    r"token|secret|passw|passphrase|passcode|signature|cookie|credential|authori[sz]ation|authentication"
+    r"|(key|keys|auth|pwd)(?![a-z])|(?<![a-z])(api|pass|dsn)(?![a-z])"
+)
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
+
+
+@functools.lru_cache(maxsize=4096)
+def looks_secret(name: str) -> bool:
+    return _SECRET.search(_WORD_BREAK.sub("_", name).lower()) is not None
+
+
+def rules_for(declared: object, parameters: Sequence[inspect.Parameter]) -> list[str]:
+    """From an actor's `secret` option and its function's parameters."""
+    declared = () if declared is None else declared
+    if not isinstance(declared, list | tuple | set | frozenset) or {type(name) for name in declared} - {str}:
+        raise OptionError(f'secret is a list of names, such as ["card"], not {declared!r}.')
+    names = {parameter.name for parameter in parameters}
+    for name in set(declared) - names:
+        # Any other name may be a key inside an argument. But a slip would leave the secret showing.
+        if hint := nearest(name, names - set(declared), cutoff=0.75):
+            raise OptionError(f"secret names {name!r}, which is not one of its parameters.{hint}")
+    rules = sorted(declared)
+    for place, parameter in enumerate(parameters):
+        if parameter.name in declared or looks_secret(parameter.name):
+            match parameter.kind:
+                case parameter.POSITIONAL_ONLY | parameter.POSITIONAL_OR_KEYWORD:
+                    rules.append(f"#{place}")
+                case parameter.VAR_POSITIONAL:
+                    rules.append(f"#{place}+")
+                case parameter.VAR_KEYWORD:
+                    rules.append("**")
+    return rules
+
+
+def hides_place(rules: Collection[str], place: int) -> bool:
+    starts = (rule[1:-1] for rule in rules if rule.startswith("#") and rule.endswith("+"))
+    return f"#{place}" in rules or any(start.isdecimal() and int(start) <= place for start in starts)
