@@ -43,7 +43,7 @@ class Dispatcher:
         self._declared = app.registry.declared(queue)
         self.budget = self._declared.budget
         self._budget_lock = threading.Lock()
-        self.membership = Membership(app, queue, max_budget=self.budget if threads is None else None)
+        self.membership = Membership(app, self, max_budget=self.budget if threads is None else None)
         # Every claim whose outcome is not yet stored, by identity. Only this thread changes it.
         self.held: dict[int, Claim] = {}
         self.stopping = False
@@ -164,6 +164,7 @@ class Dispatcher:
         """One round trip. Returns the time by which the next is due."""
         self._rung = False
         connection = self.membership.connection or self._connect()
+        self.membership.beat_if_late(connection)
         began = perf_counter()
         if self.stopping or self._lookahead.hand_back_at() <= began:
             self._hand_back_unstarted(began)
@@ -212,15 +213,7 @@ class Dispatcher:
                 logger.warning("Interrupting %s: it was rescued, and may be running elsewhere.", claim)
                 claim.interrupt(Job.shut_down)
         # Before the first claim, so that an operator's lower budget is never passed.
-        orders = workers.beat(
-            connection,
-            self.membership.identity,
-            other_session=None,
-            budget=self.budget,
-            stuck=0,
-            stopping=False,
-        )
-        self.obey(orders["budget"], orders["cancelled"])
+        self.membership.beat(connection)
         if self._on_entry is not None:
             self._on_entry()
             self._on_entry = None

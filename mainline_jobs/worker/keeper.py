@@ -91,17 +91,9 @@ class Keeper:
 
     def _beat(self, connection: Connection) -> float:
         dispatcher = self._dispatcher
-        orders = workers.beat(
-            connection,
-            self._me,
-            other_session=dispatcher.membership.session,
-            budget=dispatcher.budget,
-            stuck=len(dispatcher.stuck()),
-            stopping=dispatcher.stopping,
-        )
+        orders = dispatcher.membership.beat(connection)
         answered = time.monotonic()
         self._rescuer.note_beat(orders["now"])
-        dispatcher.obey(orders["budget"], orders["cancelled"])
         # The newest worker speaks for the queue, so a deploy that is withdrawn takes its schedules with it.
         if orders["newest"] and not self._newest and not dispatcher.stopping:
             dispatcher.membership.publish(connection)

@@ -1,8 +1,10 @@
 """A group's place among the workers: its claim connection, and what it publishes when it connects."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sized
 from dataclasses import replace
 from datetime import datetime
+from typing import Protocol
 
 from mainline_jobs.store import Connection, catalog, workers
 from mainline_jobs.store.catalog import PublishedRoute
@@ -35,12 +37,27 @@ def publish_schedules(app: App, connection: Connection, queue: str, *, overwrite
     catalog.publish_schedules(connection, queue, schedules, overwrite=overwrite)
 
 
+class Member(Protocol):
+    """What a heartbeat reports on, and gives orders to."""
+
+    queue: str
+    budget: int
+    stopping: bool
+    error: str | None
+
+    def stuck(self) -> Sized: ...
+
+    def obey(self, budget: int | None, cancelled: Iterable[str]) -> None: ...
+
+
 class Membership:
-    def __init__(self, app: App, queue: str, max_budget: int | None = None) -> None:
+    def __init__(self, app: App, member: Member, max_budget: int | None = None) -> None:
         self._app = app
+        self._member = member
+        self._beat_at = 0.0
         self._published = False
         self._started_at: datetime | None = None
-        self.identity = workers.Identity(queue, max_budget=max_budget)
+        self.identity = workers.Identity(member.queue, max_budget=max_budget)
         self.id = self.identity.id
         self.epoch = 0
         self.connection: Connection | None = None
@@ -67,6 +84,26 @@ class Membership:
         publish_schedules(app, connection, self.identity.queue, overwrite=not self._published)
         self._published = True
         return connection
+
+    def beat(self, connection: Connection) -> workers.Orders:
+        """Send a heartbeat on either of the group's connections, and obey the answer."""
+        member = self._member
+        orders = workers.beat(
+            connection,
+            self.identity,
+            other_session=None if connection is self.connection else self.session,
+            budget=member.budget,
+            stuck=len(member.stuck()),
+            stopping=member.stopping,
+        )
+        self._beat_at = time.monotonic()
+        member.obey(orders["budget"], orders["cancelled"])
+        return orders
+
+    def beat_if_late(self, connection: Connection) -> None:
+        """Stand in for a keeper that has no connection or is held up: whoever claims must be seen to live."""
+        if time.monotonic() - self._beat_at > 2 * self._app.timings.heartbeat.total_seconds():
+            self.beat(connection)
 
     def publish(self, connection: Connection) -> None:
         """Make this group's settings and schedules the queue's."""
