@@ -14,6 +14,9 @@ from mainline_jobs.model import MAX_BYTES, MAX_DEPTH
 
 # What is not JSON (a NaN, or another encoder's bytes) is stored inside this.
 _WRAPPED = '{"base64":"'
+# A result that is to be restored by its annotation is stored inside this.
+_TYPED = '{"mainline:typed":'
+_RESERVED = (_WRAPPED, _TYPED)
 _dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _load = json.JSONDecoder().raw_decode
 
@@ -54,14 +57,14 @@ def encode(value: Any) -> str:
     encoder = get_encoder()
     if type(encoder) is JSONEncoder:
         try:
-            if not (text := _dump(value)).startswith(_WRAPPED):
+            if not (text := _dump(value)).startswith(_RESERVED):
                 return text
         except ValueError:
             pass
     data = encoder.encode(value.copy() if type(value) is dict else value)  # An encoder may edit it.
     try:
         json.loads(text := data.decode(), parse_constant=_not_json)
-        if not text.startswith(_WRAPPED):
+        if not text.startswith(_RESERVED):
             return text
     except ValueError:
         pass
@@ -70,14 +73,42 @@ def encode(value: Any) -> str:
 
 def decode(text: str) -> Any:
     encoder = get_encoder()
-    if type(encoder) is JSONEncoder and not text.startswith(_WRAPPED):
+    if type(encoder) is JSONEncoder and not text.startswith(_RESERVED):
         return _load(text.lstrip())[0]
     return encoder.decode(unwrap(text))
 
 
 def unwrap(text: str) -> bytes:
     """The bytes that the encoder wrote."""
+    if is_typed(text):
+        text = text[len(_TYPED) : -1]
     return base64.b64decode(text[len(_WRAPPED) : -2]) if text.startswith(_WRAPPED) else text.encode()
+
+
+def mark_typed(text: str) -> str:
+    return f"{_TYPED}{text}}}"
+
+
+def is_typed(text: str) -> bool:
+    return text.startswith(_TYPED)
+
+
+def is_foreign(value: object) -> bool:
+    """Whether the encoder refuses a value for what it holds, and not for being too large or too deep."""
+    try:
+        if _weigh(value, 1, {}) <= MAX_BYTES:
+            encode(value)
+    except _TooDeep:
+        pass
+    except Exception:
+        return True
+    return False
+
+
+def argument_label(place: int | str, names: Sequence[str]) -> str:
+    if isinstance(place, str):
+        return f"argument {place!r}"
+    return f"argument {place + 1}" + (f" ({names[place]!r})" if place < len(names) else "")
 
 
 def _not_json(constant: str) -> NoReturn:
@@ -120,9 +151,9 @@ def _weigh(value: Any, depth: int, large: dict[int, int]) -> int:
 
 def _parts(message: dramatiq.Message[Any], names: Sequence[str]) -> Iterator[tuple[str, object]]:
     for n, value in enumerate(message.args):
-        yield f"argument {n + 1}" + (f" ({names[n]!r})" if n < len(names) else ""), value
+        yield argument_label(n, names), value
     for name, value in message.kwargs.items():
-        yield f"argument {name!r}", value
+        yield argument_label(name, names), value
     for name, value in message.options.items():
         yield f"option {name!r}", value
 

@@ -2,15 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import dramatiq
 
 from mainline_jobs.errors import MessageError, OptionError, nearest
+from mainline_jobs.model import TYPED
 from mainline_jobs.options import check_priority, rate_limit_of, shared_options
 from mainline_jobs.schedules import schedule_of
 from mainline_jobs.secret import rules_for
 from mainline_middleware.coroutines import coroutine_function
+
+if TYPE_CHECKING:
+    from mainline_jobs.typed.function import Types
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -56,6 +61,25 @@ class Kind:
         """Refuse arguments that the actor does not take. Some may be missing."""
         if self._signature is not None:
             self._bind(self._signature.bind_partial, args, kwargs)
+
+    @cached_property
+    def types(self) -> "Types":
+        """Loaded at first use, so that an app which sends only plain data imports none of it."""
+        from mainline_jobs.typed.function import Types
+
+        fn: Callable[..., object] = self.actor.fn
+        generic = inspect.unwrap(fn)
+        if isinstance(generic, dramatiq.GenericActor):
+            fn = generic.perform
+        return Types(self.name, fn, self.positional)
+
+    def restore(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A stored message's arguments as they were sent. Raises MessageError if one no longer fits."""
+        if places := options.get(TYPED):
+            return self.types.restore_arguments(args, kwargs, places)
+        return args, kwargs
 
     def _bind(
         self, bind: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]

@@ -9,6 +9,8 @@ MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 200
 MAX_KEY_BYTES = 1000  # With the kind, it must fit an index entry.
 MAX_ERROR_BYTES = 16_000
+# The option that lists the positions and keywords of the arguments to restore by their annotations.
+TYPED = "typed_arguments"
 
 STATES = ("scheduled", "blocked", "ready", "running", "retrying", "done", "dead", "cancelled")
 

@@ -15,9 +15,11 @@ HOUR = timedelta(hours=1)
     ("options", "error"),
     [
         ({"max_retires": 1}, "no send option 'max_retires'. Did you mean 'max_retries'"),
-        ({"queue_name": "work"}, "Did you mean 'queue'"),
-        ({"countdown": 5}, "Did you mean 'delay'"),
-        ({"expires": 60}, "Did you mean 'max_age'"),
+        ({"uniqueKey": "a"}, "Did you mean 'unique_key'"),
+        ({"dealy": 5}, "Did you mean 'delay'"),
+        ({"tenent": "a"}, "Did you mean 'tenant'"),
+        ({"store_result": True}, "Did you mean 'store_results'"),
+        ({"queues": "work"}, "Did you mean 'queue'"),
         ({"cron": "* * * * *"}, "Move it to the decorator"),
         ({"delay": "5s"}, "delay is a timedelta or a number of milliseconds"),
         ({"delay": float("nan")}, "delay is a timedelta"),
@@ -37,6 +39,19 @@ def test_a_bad_send_option_is_refused_before_the_database_is_asked(options, erro
     broker.registry.add_kind("work", queue="work")
     with pytest.raises(OptionError, match=error):
         actor(lambda: None, actor_name="work", broker=broker).send_with_options(**options)
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [("rate_limit_key", "reads it."), ("countdown", "'delay'?"), ("queue_name", "'queue'?")],
+)
+def test_an_option_that_nothing_declares_is_kept_and_logged_once(routed, caplog, name, hint):
+    work = routed(actor_name="work")(lambda: None)
+    for _ in range(3):
+        assert work.send_with_options(**{name: 5, "_private": 1}, max_retries=1).options[name] == 5
+    [line] = caplog.messages
+    assert repr(name) in line
+    assert line.endswith(hint)
 
 
 def test_every_way_to_give_a_delay_waits_in_the_jobs_own_queue(broker, database, routed):

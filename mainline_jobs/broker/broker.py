@@ -87,8 +87,8 @@ class Broker(PostgresBroker):
         self.actor_options = ActorOptions(self.actor_options | ACTOR_ONLY)
         preparer = Preparer(registry, self.kinds, self.actor_options, lambda: self.timings.keep)
         self.sender = Sender(preparer, Writer(self.database), self.hooks)
-        self.executor = Executor(self.hooks, self.sender)
-        self.backend: Any = ResultStore(self.database)
+        self.executor = Executor(self.hooks, self.sender, self.kinds)
+        self.backend: Any = ResultStore(self.database, self.kinds)
         self.add_middleware(Results(backend=self.backend))
         self.add_middleware(GroupCompletion(self.sender))
         if middleware is None:
@@ -188,6 +188,8 @@ class Broker(PostgresBroker):
                 if group.queue in args[0].consumers:
                     group.drain()
         self.hooks.call("before_" + signal, *args, **kwargs)
+        if signal == "process_message" and isinstance(args[0], Claim):
+            self.executor.restore(args[0])
 
     def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
         if signal == "process_message" and isinstance(args[0], Claim):

@@ -1,22 +1,26 @@
 """Dramatiq's results, kept in the job's own database and written with its outcome."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from dramatiq.results import ResultBackend, ResultFailure, ResultMissing, ResultTimeout
 from dramatiq.results.backend import DEFAULT_TIMEOUT
 
 from mainline_jobs import encoding
+from mainline_jobs.errors import MessageError
 from mainline_jobs.execution.claim import Claim
+from mainline_jobs.kinds import Kind
 from mainline_jobs.model import Failure
 from mainline_jobs.options import job_id, milliseconds
 from mainline_jobs.store import Database, results
 
 
 class ResultStore(ResultBackend):
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, kinds: Mapping[str, Kind]) -> None:
         super().__init__()
         self._database = database
+        self._kinds = kinds
 
     def get_result(self, message: Any, *, block: bool = False, timeout: int | None = None) -> Any:
         patience = milliseconds("timeout", DEFAULT_TIMEOUT if timeout is None else timeout) / 1000
@@ -31,10 +35,25 @@ class ResultStore(ResultBackend):
             pause = min(pause * 1.5, 0.25)
         if isinstance(found, Failure):
             raise ResultFailure(f"actor raised {found.type}: {found.message}", found.type, found.message)
-        return self.unwrap_result(encoding.decode(found))
+        return self.value_of(found)
+
+    def value_of(self, returned: results.Returned) -> Any:
+        if not encoding.is_typed(returned.text):
+            return self.unwrap_result(encoding.decode(returned.text))
+        if kind := self._kinds.get(returned.kind):
+            return kind.types.restore_result(returned.text)
+        raise MessageError(
+            f"{returned.kind!r} is done, but its result cannot be restored without the actor's annotation. "
+            "Import the module that declares it."
+        )
 
     def store_result(self, message: Any, result: Any, ttl: int) -> None:
-        text = encoding.encode_result(message.actor_name, result)
+        try:
+            text = encoding.encode_result(message.actor_name, result)
+        except MessageError:
+            if message.actor_name not in self._kinds or not encoding.is_foreign(result):
+                raise
+            text = self._kinds[message.actor_name].types.dump_result(result)
         if isinstance(message, Claim) and not message.settled:
             message.result = (text, ttl / 1000)
         else:

@@ -27,11 +27,18 @@ def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: 
     """Send a job of KIND, and print its id.
 
     Each argument is VALUE or NAME=VALUE. A value is read as JSON if it is JSON, and as text if not.
+    Where the actor annotates it as a UUID, a date, a dataclass or the like, it is then made into one.
     """
     if delay is not None and math.isnan(delay):
         raise click.BadParameter("Give a number of seconds.", param_hint="--delay")
     broker = load_broker()
-    args, kwargs = [], {}
+    args: list[object] = []
+    kwargs = {}
+
+    def read(place: int | str, text: str) -> object:
+        known = broker.kinds.get(kind)
+        return known.types.parse(place, text, _value(text)) if known else _value(text)
+
     for argument in arguments:
         if re.match(r"--[a-z]", argument):  # Let through only so that a negative number is an argument.
             known = [name for parameter in send.params for name in parameter.opts]
@@ -40,9 +47,9 @@ def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: 
         if equals and name.isidentifier():
             if name in kwargs:
                 raise click.UsageError(f"The argument {name!r} is given twice. Keep one of them.")
-            kwargs[name] = _value(value)
+            kwargs[name] = read(name, value)
         else:
-            args.append(_value(argument))
+            args.append(read(len(args), argument))
     given = {name: value for name, value in options.items() if value is not None}
     message: dramatiq.Message[object] = dramatiq.Message("", kind, tuple(args), kwargs, given)
     click.echo(broker.enqueue(message, delay=None if delay is None else timedelta(seconds=delay)).message_id)

@@ -12,6 +12,10 @@ from mainline_middleware import Job
 
 
 class Claim(Proxy):
+    # What the actor is called with. The wrapped message keeps typed arguments as plain data.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
     # Defaults on the class: most jobs never set them.
     job: Job | None = None
     started: float | None = None

@@ -10,6 +10,7 @@ Dramatiq's own worker does step 2 itself, and reaches the others through the bro
 """
 
 import logging
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import timedelta
 from math import ceil
@@ -21,10 +22,12 @@ from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries, S
 from dramatiq.results import Results
 
 from mainline_jobs import encoding
+from mainline_jobs.errors import MessageError
 from mainline_jobs.execution import failures
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.execution.groups import GroupCompletion
 from mainline_jobs.hooks import Hook, Hooks
+from mainline_jobs.kinds import Kind
 from mainline_jobs.model import MAX_ERROR_BYTES, Ending, Failure, Outcome
 from mainline_jobs.options import milliseconds
 from mainline_jobs.sending.messages import Message
@@ -39,7 +42,8 @@ _DECIDING = (Callbacks, GroupCallbacks, Pipelines, Results, Retries)
 
 
 class Executor:
-    def __init__(self, hooks: Hooks, sender: Sender) -> None:
+    def __init__(self, hooks: Hooks, sender: Sender, kinds: Mapping[str, Kind]) -> None:
+        self._kinds = kinds
         self._hooks = hooks
         self._sender = sender
         # The job whose after hooks are running in this context.
@@ -55,6 +59,8 @@ class Executor:
             self._hooks.call("before_process_message", claim)
             result = None
             if not claim.failed:
+                if claim.options:
+                    self.restore(claim)
                 actor = self._hooks.broker.actors[claim.actor_name]
                 # Actor.__call__ only adds debug lines that hold the arguments.
                 call = actor.fn if type(actor) is dramatiq.Actor else actor
@@ -86,6 +92,15 @@ class Executor:
             failure = Failure("DecodeError", failures.cut(f"The message cannot be decoded ({reason}).", 200))
             return Outcome(claim.row.id, claim.number, "dead", failure=failure)
         return None
+
+    def restore(self, claim: Claim) -> None:
+        """Give typed arguments their types. It follows the before hooks, which may replace the message."""
+        try:
+            kind = self._kinds[claim.actor_name]
+            claim.args, claim.kwargs = kind.restore(claim.args, claim.kwargs, claim.options)
+        except MessageError as error:
+            assert claim.job is not None
+            claim.job.refusal = error
 
     def after_process(
         self, claim: Claim, result: object = None, exception: BaseException | None = None
@@ -144,7 +159,7 @@ class Executor:
         if message is claim or (message.args is claim.args and message.kwargs is claim.kwargs):
             fields = claim.asdict()
         else:
-            fields = message.asdict()
+            fields = self._sender.plain(dramatiq.Message(**message.asdict())).asdict()
             encoding.encode_message(dramatiq.Message(**fields))  # Refuses arguments that are past a limit.
         fields["options"] = dict(message.options)
         if isinstance(trace := fields["options"].get("traceback"), str):

@@ -1,6 +1,7 @@
 """Checking a send's options, and turning them into plain data."""
 
 import functools
+import logging
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
@@ -9,11 +10,19 @@ from typing import Any
 import dramatiq
 
 from mainline_jobs.errors import OptionError, nearest
-from mainline_jobs.model import MAX_KEY_BYTES
+from mainline_jobs.model import MAX_KEY_BYTES, TYPED
 from mainline_jobs.options import ACTOR_ONLY, ALIASES, SEND_ONLY, check_priority, job_id, shared_options
+from mainline_jobs.routing import CALLBACKS
 from mainline_jobs.secret import RULES
 
-# Dramatiq's own middleware writes these into messages, and the broker the last.
+logger = logging.getLogger("mainline_jobs.broker")
+
+_OURS = SEND_ONLY | {
+    *CALLBACKS,
+    *("args", "kwargs", "max_retries", "min_backoff", "max_backoff", "max_age", "time_limit"),
+    *("notify_shutdown", "store_results", "result_ttl", "pipe_ignore"),
+}
+# Dramatiq's own middleware writes these into messages, and the broker the last two.
 _INTERNAL = frozenset(
     {
         "eta",
@@ -23,25 +32,40 @@ _INTERNAL = frozenset(
         "group_completion_uuid",
         "group_completion_callbacks",
         RULES,
+        TYPED,
     }
 )
 
 
 def refuse_misspelt(options: Iterable[str], known: Collection[str]) -> None:
-    """Middleware may read any option from a message, so only a near miss of a known name is an error."""
+    """Middleware may read any option from a message, so only a plain typo of one of ours is an error."""
     for name in options:
         if name in ACTOR_ONLY and name not in ("timezone", "secret"):
             raise OptionError(f"{name} is an option of the actor, not of a send. Move it to the decorator.")
-        if name in SEND_ONLY or name in known or name in _INTERNAL:
-            continue
-        if hint := _near_miss(name, frozenset(known)):
-            raise OptionError(f"there is no send option {name!r}.{hint}")
+        if not (name in _OURS or name in known or name in _INTERNAL):
+            _judge_undeclared(name)
 
 
-# Cached, because a middleware's own option comes here with every send.
+# The cache is what makes it warn once: a library's own option comes here with every send.
 @functools.lru_cache(maxsize=1000)
-def _near_miss(name: str, known: frozenset[str]) -> str:
-    return nearest(ALIASES.get(name, name), (known | SEND_ONLY | {"args", "kwargs"}) - ACTOR_ONLY, cutoff=0.8)
+def _judge_undeclared(name: str) -> None:
+    if name.startswith("_"):  # A middleware's private note, such as Sentry's trace headers.
+        return
+    for ours in sorted(_OURS):
+        if _one_slip_apart(name.lower().replace("_", ""), ours.replace("_", "")):
+            raise OptionError(f"there is no send option {name!r}. Did you mean {ours!r}?")
+    logger.warning(
+        "Nothing declares the send option %r, so it has no effect unless a middleware reads it.%s",
+        name,
+        nearest(ALIASES.get(name, name), _OURS, cutoff=0.8),
+    )
+
+
+def _one_slip_apart(a: str, b: str) -> bool:
+    """Equal but for one letter that is added, missing, wrong, or swapped with the next."""
+    while a and a[:1] == b[:1]:
+        a, b = a[1:], b[1:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
 
 
 def send_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from mainline_jobs.model import MAX_DEPTH, NewJob, Terms
 from mainline_jobs.options import job_id
 from mainline_jobs.routing import CALLBACKS, Registry, is_kind_name
 from mainline_jobs.secret import RULES
-from mainline_jobs.sending import options
+from mainline_jobs.sending import options, typed
 from mainline_jobs.sending.messages import Message
 
 _CANONICAL_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
@@ -69,6 +69,9 @@ class Preparer:
             message = dataclasses.replace(message, options=message.options | {RULES: kind.secret})
         text = encoding.encode_message(message, kind.positional if kind else ())
         return NewJob(message.message_id, message.queue_name, message.actor_name, priority, text, terms)
+
+    def plain(self, message: Message) -> Message:
+        return dramatiq.Message(**typed.plain_fields(message.asdict(), self._kinds))
 
     def _route(self, kind: str, pinned: str | None = None) -> str:
         # Here and not in a hook, whose error Dramatiq would log and drop.

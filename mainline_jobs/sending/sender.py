@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import dramatiq
 
 from mainline_jobs import encoding
+from mainline_jobs.errors import MessageError
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.model import NewJob
 from mainline_jobs.sending.batches import Batches
@@ -24,7 +25,16 @@ class Sender:
         message, priority, terms = self._preparer.check(message, delay)
         if self._hooks.named("before_enqueue"):
             self._hooks.call("before_enqueue", message, delay)
+        try:
+            return message, self._preparer.encode(message, priority, terms)
+        except MessageError:
+            pass  # Tried first, so that plain arguments cost nothing more and arrive as the encoder has them.
+        message = self.plain(message)
         return message, self._preparer.encode(message, priority, terms)
+
+    def plain(self, message: Message) -> Message:
+        """With the arguments that the encoder cannot write dumped by the actor's annotations."""
+        return self._preparer.plain(message)
 
     def send(self, message: Message, delay: float | None) -> Message:
         """Returns the message as stored, or that of the waiting job whose unique key it matched."""

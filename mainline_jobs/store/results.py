@@ -1,14 +1,21 @@
 """Reading what a job returned, or why it never will."""
 
+from typing import NamedTuple
+
 from mainline_jobs.model import Failure
 from mainline_jobs.store.database import Database
 
 
-def read(database: Database, id: str) -> str | Failure | None:
+class Returned(NamedTuple):
+    kind: str
+    text: str
+
+
+def read(database: Database, id: str) -> Returned | Failure | None:
     rows = database.query(
         """
         SELECT CASE WHEN coalesce(result_ttl > now(), true) THEN result::text END,
-            state = 'rejected', cancelled, last.error_type, last.error
+            kind, state = 'rejected', cancelled, last.error_type, last.error
         FROM dramatiq.queue AS job
         LEFT JOIN LATERAL (
             SELECT error_type, error FROM dramatiq.attempt
@@ -22,9 +29,9 @@ def read(database: Database, id: str) -> str | Failure | None:
         """,
         {"id": id},
     )
-    for result, rejected, cancelled, error_type, error in rows:
+    for result, kind, rejected, cancelled, error_type, error in rows:
         if not rejected:
-            return None if result is None else str(result)
+            return None if result is None else Returned(kind, result)
         return Failure("Cancelled", "The job was cancelled.") if cancelled else Failure(error_type, error)
     return None
 

@@ -61,10 +61,13 @@ class Sandbox:
     def sent(self, actor: ActorOrKind | None = None, /, *args: object, **kwargs: object) -> list[SentJob]:
         """The committed jobs in any state, oldest first: all, or an actor's with at least these arguments."""
         jobs = []
-        for text, *columns in store.jobs(self.broker.database):
+        for text, id, name, *columns in store.jobs(self.broker.database):
             fields = encoding.decode(text)
-            columns += [tuple(fields["args"]), fields["kwargs"], fields["options"]]
-            jobs.append(SentJob(*columns))
+            call = tuple(fields["args"]), fields["kwargs"]
+            if kind := self.broker.kinds.get(name):
+                call = kind.restore(*call, fields["options"])
+            columns += [*call, fields["options"]]
+            jobs.append(SentJob(id, name, *columns))
         if actor is None:
             return jobs
         name = self._name(actor)

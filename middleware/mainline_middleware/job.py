@@ -35,6 +35,7 @@ class Job(Interruptible):
         "message",
         "queue",
         "ready",
+        "refusal",
         "snooze",
         "tenant",
     )
@@ -50,6 +51,8 @@ class Job(Interruptible):
         self.message = message
         self.ready = ready
         self.cancelled = False
+        # A broker sets this for a job that cannot be called, so that every layer sees it fail.
+        self.refusal: Exception | None = None
         self.ending: Literal["snoozed", "cancelled", "interrupted"] | None = None
         self.snooze: timedelta | None = None  # The delay that a snoozed job asked for.
         self._options: dict[str, Any] = message.options

@@ -13,6 +13,8 @@ from ..job import Job
 
 
 def controlled(job: Job) -> object:
+    if job.refusal is not None:
+        raise job.refusal
     fn, is_async, args, kwargs, time_limit = job._call
     if not watchdog.started:
         watchdog.start()

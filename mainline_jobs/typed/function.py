@@ -1,0 +1,133 @@
+"""One function's arguments and result as plain data and back, with errors that name the value."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mainline_jobs import encoding
+from mainline_jobs.errors import MessageError
+from mainline_jobs.typed.annotations import Mismatch, Place, annotation_at, is_plain
+
+if TYPE_CHECKING:
+    from mainline_jobs.typed.codec import Codec
+
+
+class Types:
+    """`name` is the kind's or the step's, for errors."""
+
+    def __init__(self, name: str, fn: Callable[..., object], positional: Sequence[str] = ()) -> None:
+        self._name = name
+        self._fn = fn
+        self._positional = positional
+        self._codecs: dict[Place, Codec] = {}
+
+    def dump_arguments(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], list[int | str]]:
+        """The arguments as plain data, and the places of those that the encoder could not write."""
+        given: dict[Any, Any] = dict(enumerate(args)) | {**kwargs}
+        places = [place for place, value in given.items() if encoding.is_foreign(value)]
+        for place in places:
+            given[place] = self._dump(place, given[place], "cannot be sent")
+        return tuple(given.pop(n) for n in range(len(args))), given, places
+
+    def restore_arguments(
+        self, args: Sequence[object], kwargs: Mapping[str, object], places: Sequence[int | str]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given: dict[Any, Any] = dict(enumerate(args)) | {**kwargs}
+        for place in places:
+            if place in given:  # A copy of a message has the options of the original, and other arguments.
+                given[place] = self._restore(place, given[place], "cannot run")
+        return tuple(given.pop(n) for n in range(len(args))), given
+
+    def dump_result(self, result: object) -> str:
+        plain = self._dump(None, result, "ran, but cannot finish")
+        return encoding.mark_typed(encoding.encode_result(self._name, plain))
+
+    def restore_result(self, text: str) -> Any:
+        return self._restore(None, encoding.decode(text), "is done")
+
+    def parse(self, place: int | str, text: str, plain: object) -> object:
+        """An argument from a command line. It stays `plain` unless its annotation asks for more than JSON."""
+        try:
+            if is_plain(self._annotation(place)):
+                return plain
+        except Mismatch:
+            return plain
+        problem = None
+        # As a string first, so that 19.90 keeps its last digit on the way to a Decimal.
+        for candidate in (text, plain) if isinstance(plain, int | float) else (plain,):
+            try:
+                value = self._codec(place).restore(candidate)
+            except Mismatch as error:
+                problem = error
+            else:
+                return value if encoding.is_foreign(value) else plain
+        raise MessageError(f"{self._name!r} cannot be sent: {self._label(place)} {problem}.")
+
+    def _dump(self, place: Place, value: object, doing: str) -> Any:
+        try:
+            return self._codec(place).dump(value)
+        except Mismatch as error:
+            raise MessageError(
+                f"{self._name!r} {doing}: {self._label(place)} cannot be encoded. It is of type "
+                f"{type(value).__name__}, and {error}. Give it an annotation that fits, or use plain data, "
+                "such as an id."
+            ) from None
+
+    def _restore(self, place: Place, plain: object, doing: str) -> Any:
+        try:
+            return self._codec(place).restore(plain)
+        except Mismatch as error:
+            raise MessageError(
+                f"{self._name!r} {doing}: {self._label(place)} cannot be restored, since it {error}. "
+                "It is still stored: deploy an annotation that fits it, and try again."
+            ) from None
+
+    def _codec(self, place: Place) -> "Codec":
+        if (codec := self._codecs.get(place)) is None:
+            if (annotation := self._annotation(place)) in (Any, object):
+                raise Mismatch("has no annotation that names a type")
+            from mainline_jobs.typed.codec import Codec
+
+            codec = self._codecs[place] = Codec(annotation)
+        return codec
+
+    def _annotation(self, place: Place) -> Any:
+        try:
+            return annotation_at(self._fn, place)
+        except Exception as error:
+            raise Mismatch(f"has an annotation that cannot be evaluated at run time ({error})") from None
+
+    def _label(self, place: Place) -> str:
+        return "its result" if place is None else encoding.argument_label(place, self._positional)
+
+
+def dump_returned(name: str, fn: Callable[..., object], value: object) -> str:
+    """What `fn` returned, as text for a json column. Raises MessageError, which starts with `name`.
+
+    No older reader expects plain data here, so a tuple or a StrEnum keeps its type too where it is annotated.
+    """
+    foreign = encoding.is_foreign(value)
+    if not foreign:
+        text = encoding.encode_result(name, value)
+        if _is_json(value):
+            return text
+    try:
+        return Types(name, fn).dump_result(value)
+    except MessageError:
+        if foreign:
+            raise
+        return text
+
+
+def restore_returned(name: str, fn: Callable[..., object], text: str) -> Any:
+    """The value that `dump_returned` wrote. Raises MessageError if the annotation no longer fits it."""
+    return Types(name, fn).restore_result(text) if encoding.is_typed(text) else encoding.decode(text)
+
+
+def _is_json(value: object) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_is_json, value))
+    return value is None or type(value) in (str, int, float, bool)
