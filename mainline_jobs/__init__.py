@@ -2,6 +2,7 @@
 
 from mainline_jobs.actors import actor
 from mainline_jobs.broker import Broker
+from mainline_jobs.broker.awaiting import Actor, SentMessage
 from mainline_jobs.errors import (
     ConfigurationError,
     DatabaseError,
@@ -17,6 +18,7 @@ from mainline_jobs.routing import Registry, registry
 from mainline_middleware import Snooze, current_job
 
 __all__ = [
+    "Actor",
     "Broker",
     "ConfigurationError",
     "DatabaseError",
@@ -27,6 +29,7 @@ __all__ = [
     "Registry",
     "RoutingError",
     "SchemaError",
+    "SentMessage",
     "Snooze",
     "Timings",
     "actor",

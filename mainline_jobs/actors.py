@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 import dramatiq
 import dramatiq.broker
 
+from mainline_jobs.broker.awaiting import Actor
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
 from mainline_jobs.options import no_actor_option
 from mainline_jobs.routing import registry
@@ -18,15 +19,15 @@ _DECORATOR_OPTIONS = {"actor_class", "actor_name", "broker", "priority", "queue_
 
 class _Decorator(Protocol):
     @overload
-    def __call__(self, fn: Callable[P, Awaitable[R]], /) -> dramatiq.Actor[P, R]: ...
+    def __call__(self, fn: Callable[P, Awaitable[R]], /) -> Actor[P, R]: ...
     @overload
-    def __call__(self, fn: Callable[P, R], /) -> dramatiq.Actor[P, R]: ...
+    def __call__(self, fn: Callable[P, R], /) -> Actor[P, R]: ...
 
 
 @overload
-def actor(fn: Callable[P, Awaitable[R]], /, **options: Any) -> dramatiq.Actor[P, R]: ...
+def actor(fn: Callable[P, Awaitable[R]], /, **options: Any) -> Actor[P, R]: ...
 @overload
-def actor(fn: Callable[P, R], /, **options: Any) -> dramatiq.Actor[P, R]: ...
+def actor(fn: Callable[P, R], /, **options: Any) -> Actor[P, R]: ...
 @overload
 def actor(**options: Any) -> _Decorator: ...
 def actor(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -49,6 +50,6 @@ def actor(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
                 f"actor {kind!r} says queue {options['queue_name']!r}, but is routed to {queue!r}. "
                 "Remove queue_name."
             )
-        return dramatiq.actor(fn, **(options | {"broker": broker, "queue_name": queue}))
+        return dramatiq.actor(fn, **{"actor_class": Actor, **options, "broker": broker, "queue_name": queue})
 
     return declare if fn is None else declare(fn)

@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterable, Iterable
 from datetime import datetime, timedelta
 from time import perf_counter
-from types import MethodType
 from typing import Any
+from uuid import UUID
 from weakref import WeakSet
 
 import dramatiq
@@ -25,6 +25,7 @@ from dramatiq.threading import is_gevent_active
 from dramatiq_pg import PostgresBroker
 
 from mainline_jobs import routing
+from mainline_jobs.broker.awaiting import Actor, SentMessage, aget_result
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.control import Control
 from mainline_jobs.broker.results import ResultStore
@@ -37,7 +38,7 @@ from mainline_jobs.hooks import Hooks
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import NewJob, Timings
 from mainline_jobs.options import ACTOR_ONLY, milliseconds
-from mainline_jobs.sending.messages import Message, new_message
+from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.sender import Sender
 from mainline_jobs.sending.transactions import Using
@@ -121,7 +122,7 @@ class Broker(PostgresBroker):
     def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
         self.kinds[actor.actor_name] = Kind(actor)
         if type(actor) is dramatiq.Actor:
-            vars(actor)["message_with_options"] = MethodType(new_message, actor)
+            actor.__class__ = Actor
         super().declare_actor(actor)  # type: ignore[no-untyped-call]
 
     def declare_queue(self, queue_name: str) -> None:
@@ -143,8 +144,23 @@ class Broker(PostgresBroker):
             return len([self.enqueue(message) for message in messages])
         return self.sender.send_all(messages)
 
+    async def aenqueue(self, message: Message, *, delay: float | timedelta | None = None) -> SentMessage[Any]:
+        if delay is not None:
+            delay = milliseconds("delay", delay)
+        sent = self.executor.gather_send(message, delay) or await self.sender.asend(message, delay)
+        return SentMessage.of(sent)
+
+    async def aenqueue_many(self, messages: Iterable[Message] | AsyncIterable[Message]) -> int:
+        return await self.sender.asend_all(messages)
+
+    async def aget_result(
+        self, message: Message | UUID | str, *, block: bool = False, timeout: float | timedelta | None = None
+    ) -> Any:
+        """The result of any job, by its message or id, as `Message.get_result` gives it."""
+        return await aget_result(self, message, block, timeout)
+
     def using(self, connection: object) -> Using:
-        """Make this thread's or task's sends part of the transaction on `connection`."""
+        """Make the block's sends part of the transaction on `connection`. Also for `async with`."""
         return Using(self.sender.writer.transactions, connection)
 
     def tick_job(self, kind: str, tick: datetime) -> NewJob | None:

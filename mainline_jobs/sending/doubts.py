@@ -7,11 +7,18 @@ import time
 from collections.abc import Callable
 
 
+def _none() -> float:
+    return 0.0
+
+
 class Doubts:
     """A send is known by its first job's id."""
 
     def __init__(self) -> None:
         self._first_tried: dict[str, float] = {}
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._first_tried
 
     def begin(self, id: str) -> Callable[[], float]:
         """Note a try, and return a function that says how long ago its jobs may already have been stored.
@@ -23,7 +30,7 @@ class Doubts:
         if len(self._first_tried) >= 10_000:
             self._first_tried.clear()
         self._first_tried[id] = time.monotonic()
-        return lambda: 0.0
+        return _none
 
     def end(self, id: str) -> None:
         self._first_tried.pop(id, None)

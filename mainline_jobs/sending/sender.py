@@ -1,6 +1,6 @@
 """A send from end to end: prepare the message, let middleware see it, and write it."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 
 import dramatiq
 
@@ -8,7 +8,8 @@ from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.model import NewJob
-from mainline_jobs.sending.batches import Batches
+from mainline_jobs.sending.async_writer import AsyncWriter
+from mainline_jobs.sending.batches import AsyncBatches, Batches
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.writer import Writer
@@ -19,6 +20,7 @@ class Sender:
         self._preparer = preparer
         self._hooks = hooks
         self.writer = writer
+        self._async_writer = AsyncWriter(writer)
 
     def prepare(self, message: Message, delay: float | None = None) -> tuple[Message, NewJob]:
         """The message as it will be stored, and its job. `delay` is in milliseconds."""
@@ -44,7 +46,24 @@ class Sender:
         self._hooks.call("after_enqueue", message, delay)
         return message
 
+    async def asend(self, message: Message, delay: float | None) -> Message:
+        message, job = self.prepare(message, delay)
+        if match := await self._async_writer.write(job):
+            message = dramatiq.Message(**encoding.decode(match))
+        self._hooks.call("after_enqueue", message, delay)
+        return message
+
     def send_all(self, messages: Iterable[Message]) -> int:
+        batches = Batches(self._bulk_preparer(), messages)
+        self.writer.write_all(batches)
+        return batches.count
+
+    async def asend_all(self, messages: Iterable[Message] | AsyncIterable[Message]) -> int:
+        batches = AsyncBatches(self._bulk_preparer(), messages)
+        await self._async_writer.write_all(batches)
+        return batches.count
+
+    def _bulk_preparer(self) -> Callable[[Message], NewJob]:
         announce = self._hooks.named("after_enqueue")
 
         def prepare(given: Message) -> NewJob:
@@ -53,6 +72,4 @@ class Sender:
                 self._hooks.call("after_enqueue", message, None)
             return job
 
-        batches = Batches(prepare, messages)
-        self.writer.write_all(batches)
-        return batches.count
+        return prepare

@@ -18,19 +18,19 @@ QUIET = 0.003
 
 class Writer:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self.database = database
         self.transactions = Transactions(database)
         self._notified: dict[str, float] = {}
-        self._doubts = Doubts()
+        self.doubts = Doubts()
 
     def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         """Run a statement in the caller's transaction, or else by itself. It must be safe to repeat."""
-        return (self.transactions.current() or self._database).query(sql, parameters)
+        return (self.transactions.current() or self.database).query(sql, parameters)
 
     async def aquery(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         if query := await self.transactions.acurrent():
             return await query(sql, parameters)
-        return await self._database.in_thread(lambda: self._database.query(sql, parameters))
+        return await self.database.in_thread(lambda: self.database.query(sql, parameters))
 
     def write_all(self, batches: Batches) -> None:
         """All of the batches or none."""
@@ -43,7 +43,7 @@ class Writer:
             for batch in itertools.chain([first], batches):
                 sending.send_on(caller.query, batch)
         else:
-            self._write_batches(first, batches)
+            self.write_batches(first, batches)
 
     def create_barrier(self, key: str, parties: int) -> None:
         sending.create_barrier(self.query, key, parties)
@@ -52,10 +52,14 @@ class Writer:
         """Returns the waiting job's message for each job that matched a unique key."""
         if caller := self.transactions.current():
             return sending.send_on(caller.query, jobs)
+        return self.write_alone(jobs)
+
+    def write_alone(self, jobs: list[NewJob]) -> list[str]:
+        """In a transaction of their own."""
         first = jobs[0]
 
         def write(connection: Connection) -> list[str]:
-            doubt = self._doubts.begin(first.id)()
+            doubt = self.doubts.begin(first.id)()
             if len(jobs) > 1:
                 return sending.send(connection, jobs, doubt)
             now = time.monotonic()
@@ -63,21 +67,21 @@ class Writer:
                 self._notified[first.queue] = now
             return sending.send_one(connection, first, doubt, notify)
 
-        matches = self._database.retrying(write)
-        self._doubts.end(first.id)
+        matches = self.database.retrying(write)
+        self.doubts.end(first.id)
         return matches
 
-    def _write_batches(self, first: list[NewJob], rest: Iterable[list[NewJob]]) -> None:
+    def write_batches(self, first: list[NewJob], rest: Iterable[list[NewJob]]) -> None:
         def write(connection: Connection) -> DatabaseUnavailable | None:
             sending.begin(connection)
             try:
                 sending.send_batches(
-                    connection, itertools.chain([first], rest), self._doubts.begin(first[0].id)
+                    connection, itertools.chain([first], rest), self.doubts.begin(first[0].id)
                 )
             except DatabaseUnavailable as error:
                 return error  # Past the retries: a generator cannot be replayed.
             return None
 
-        if error := self._database.retrying(write):
+        if error := self.database.retrying(write):
             raise error
-        self._doubts.end(first[0].id)
+        self.doubts.end(first[0].id)

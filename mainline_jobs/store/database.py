@@ -43,6 +43,7 @@ class Database:
         self._idle: list[Connection] = []
         self._users: defaultdict[str, set[object]] = defaultdict(set)
         self._threads: dict[str, ThreadPoolExecutor] = {}
+        self._last_failure = (0.0, "")  # When `retrying` last gave up, and why.
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
 
@@ -65,19 +66,29 @@ class Database:
         while True:
             try:
                 return self.borrow(work, began + PATIENCE - time.monotonic())
-            except DatabaseUnavailable:
+            except DatabaseUnavailable as error:
                 self.close()  # What broke one connection has probably broken the rest.
                 if time.monotonic() + pause - began > (PATIENCE if pause else _SECOND_TRY_BY):
+                    self._last_failure = time.monotonic(), str(error)
                     raise
             time.sleep(pause)
             pause = min(pause + 0.05, 0.25)
 
-    def in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        """Do blocking work with this database off the event loop."""
+    def in_thread(self, work: Callable[[], T], since: float | None = None) -> asyncio.Future[T]:
+        """Do blocking work with this database off the event loop. Its caller has waited `since` then."""
+        patience_ends = (since or time.monotonic()) + PATIENCE
+
+        def run() -> T:
+            # In an outage, a long line of callers would otherwise each be patient in turn.
+            failed_at, error = self._last_failure
+            if failed_at > patience_ends:
+                raise DatabaseUnavailable(error)
+            return work()
+
         # Not on the loop's own threads, which the app or another queue's jobs may be keeping busy.
         if (threads := self._threads.get(name := share())) is None:
             threads = self._threads[name] = ThreadPoolExecutor(SHARE, "mainline-jobs-database")
-        return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
+        return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, run)
 
     def borrow(self, work: Callable[[Connection], T], wait: float = PATIENCE) -> T:
         users = self._users[share()]

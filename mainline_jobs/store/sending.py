@@ -62,6 +62,13 @@ def send(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> list[s
     return _matches(connection.query(*_statement(jobs, doubt), TIMEOUT))
 
 
+def send_shared(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> dict[str, str] | None:
+    """Like `send`, with the matches by job id. If a job meets a lock, it stores none and returns None."""
+    sql = "SELECT id::text, message FROM dramatiq.send_shared(%s, %s)"
+    matches: dict[Any, str] = dict(connection.query(sql, (json.dumps(as_json(jobs)), doubt), TIMEOUT))
+    return None if None in matches else matches
+
+
 def begin(connection: Connection) -> None:
     connection.query("BEGIN", timeout=TIMEOUT)
 

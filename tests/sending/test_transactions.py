@@ -68,11 +68,38 @@ def with_sqlalchemy(url, driver, session):
     engine.dispose()
 
 
+@contextmanager
+def with_pipeline(url):
+    @contextmanager
+    def begin():
+        with connection.pipeline(), connection.transaction():
+            yield connection
+
+    with psycopg.connect(url) as connection:
+        yield begin
+
+
+@contextmanager
+def with_binds(url):
+    """A session with an engine for each table, of which one has the jobs."""
+    name = psycopg.conninfo.conninfo_to_dict(url)["dbname"]
+    ours = sqlalchemy.create_engine(f"postgresql+psycopg:///{name}", creator=lambda: psycopg.connect(url))
+    tables = [sqlalchemy.Table(name, sqlalchemy.MetaData()) for name in "ab"]
+    binds = dict(zip(tables, [sqlalchemy.create_engine("sqlite://"), ours], strict=True))
+    yield sqlalchemy.orm.sessionmaker(binds=binds).begin
+    ours.dispose()
+
+
 LIBRARIES = {
     "psycopg2": with_psycopg2,
     "psycopg2-dicts": partial(with_psycopg2, cursor_factory=psycopg2.extras.RealDictCursor),
     "psycopg": with_psycopg,
     "psycopg-dicts": partial(with_psycopg, row_factory=psycopg.rows.dict_row),
+    "psycopg-raw-scalars": partial(
+        with_psycopg, cursor_factory=psycopg.RawCursor, row_factory=psycopg.rows.scalar_row
+    ),
+    "psycopg-pipeline": with_pipeline,
+    "sqlalchemy-binds": with_binds,
     "django": with_django,
     "sqlalchemy-connection-psycopg2": partial(with_sqlalchemy, driver=psycopg2, session=False),
     "sqlalchemy-connection-psycopg": partial(with_sqlalchemy, driver=psycopg, session=False),
@@ -239,3 +266,10 @@ def test_sends_and_statements_join_a_frameworks_transaction_unless_a_block_names
         assert asyncio.run(writer.aquery("SELECT count(*) FROM dramatiq.job")) == [(1,)]
     sent = database.query("SELECT message -> 'args' ->> 0 FROM dramatiq.job ORDER BY 1")
     assert sent == [("alone",), ("named",)]
+
+
+def test_a_session_whose_engines_cannot_be_told_apart_is_refused(broker, work):
+    tables = [sqlalchemy.Table(name, sqlalchemy.MetaData()) for name in "ab"]
+    session = sqlalchemy.orm.Session(binds={table: sqlalchemy.create_engine("sqlite://") for table in tables})
+    with broker.using(session), pytest.raises(ConfigurationError, match="bind_arguments"):
+        work.send(1)

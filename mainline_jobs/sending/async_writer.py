@@ -1,0 +1,83 @@
+"""The writer's twin for an event loop, which it never blocks."""
+
+import asyncio
+import queue
+from collections.abc import AsyncIterator, Iterator
+
+from mainline_jobs.model import NewJob
+from mainline_jobs.sending.shuttle import Shuttle
+from mainline_jobs.sending.writer import Writer
+from mainline_jobs.store import sending
+from mainline_jobs.store.database import share
+
+
+class AsyncWriter:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._shuttles: dict[tuple[asyncio.AbstractEventLoop, str], Shuttle] = {}
+
+    async def write(self, job: NewJob) -> str | None:
+        """Returns the waiting job's message, if this one matched its unique key."""
+        if query := await self._writer.transactions.acurrent():
+            return next(iter(await sending.asend_on(query, [job])), None)
+        key = asyncio.get_running_loop(), share()
+        if (shuttle := self._shuttles.get(key)) is None:
+            shuttle = self._shuttles[key] = Shuttle(self._writer.database, self._writer.doubts)
+            for old in list(self._shuttles):
+                if old[0].is_closed():
+                    self._shuttles.pop(old, None)
+        return await shuttle.write(job)
+
+    async def write_all(self, batches: AsyncIterator[list[NewJob]]) -> None:
+        """All of the batches or none."""
+        if query := await self._writer.transactions.acurrent():
+            async for batch in batches:
+                await sending.asend_on(query, batch)
+        elif first := await anext(batches, None):
+            if second := await anext(batches, None):
+                await self._write_batches(first, second, batches)
+            else:
+                await self._writer.database.in_thread(lambda: self._writer.write_alone(first))
+
+    async def _write_batches(
+        self, first: list[NewJob], second: list[NewJob], rest: AsyncIterator[list[NewJob]]
+    ) -> None:
+        """The loop builds each batch while a thread writes the last."""
+        loop = asyncio.get_running_loop()
+        feed: queue.SimpleQueue[list[NewJob] | bool] = queue.SimpleQueue()  # True commits, False rolls back.
+        room = asyncio.Semaphore(1)
+
+        def fed() -> Iterator[list[NewJob]]:
+            yield second
+            while isinstance(item := _take(feed, loop), list):
+                loop.call_soon_threadsafe(room.release)
+                yield item
+            if not item:
+                raise RuntimeError("aenqueue_many stored nothing, because it or its event loop was stopped.")
+
+        writing = self._writer.database.in_thread(lambda: self._writer.write_batches(first, fed()))
+        writing.add_done_callback(lambda _: room.release())
+        try:
+            async for batch in rest:
+                await room.acquire()
+                if writing.done():
+                    break
+                feed.put(batch)
+            feed.put(True)
+            await writing
+        finally:
+            feed.put(False)
+            writing.cancel()
+
+
+def _take(
+    feed: queue.SimpleQueue[list[NewJob] | bool], loop: asyncio.AbstractEventLoop
+) -> list[NewJob] | bool:
+    # A loop can stop without cancelling its tasks, and a thread that went on waiting would keep the
+    # process from exiting.
+    while True:
+        try:
+            return feed.get(timeout=1)
+        except queue.Empty:
+            if not loop.is_running():
+                return False

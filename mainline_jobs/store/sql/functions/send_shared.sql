@@ -1,0 +1,12 @@
+-- Jobs from several senders, who share a round trip and a commit. None may keep the others waiting, so
+-- if a job meets another transaction's lock, nothing is stored, and the answer has a row with no id.
+-- Otherwise it has the waiting job's message for each job that matched a unique key.
+CREATE FUNCTION dramatiq.send_shared(jobs json, doubt float8) RETURNS TABLE (id uuid, message text)
+LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
+BEGIN
+    RETURN QUERY SELECT (job ->> 'id')::uuid, dramatiq.send(json_build_array(job), doubt)
+    FROM json_array_elements(jobs) AS job;
+EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+    RETURN NEXT;
+END
+$$;
