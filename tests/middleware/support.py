@@ -57,6 +57,11 @@ def total(name, text=None, **labels):
     return sum(sample.value for sample in found) if found else None
 
 
+def requests(route, status, method="GET", part="count"):
+    labels = {"http_route": route, "http_response_status_code": str(status), "http_request_method": method}
+    return total(f"http_server_request_duration_seconds_{part}", **labels) or 0
+
+
 def get(address, path):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:

@@ -6,12 +6,7 @@ import pytest
 from werkzeug.test import Client
 
 from mainline_middleware import HttpMetrics
-from tests.middleware.support import page, total, unique
-
-
-def requests(route, status, method="GET", part="count"):
-    labels = {"http_route": route, "http_response_status_code": str(status), "http_request_method": method}
-    return total(f"http_server_request_duration_seconds_{part}", **labels) or 0
+from tests.middleware.support import page, requests, unique
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Log: one line for each job, and the job's fields on the records that it logs itself."""
 
-import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +9,13 @@ from dramatiq.middleware import SkipMessage
 
 from ..errors import summary
 from ..job import Job, Proceed, current
+from ..logs import label_records, safe_logger
 
-logger = logging.getLogger("mainline_middleware.jobs")
+logger = safe_logger("mainline_middleware.jobs")
 
 
 def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
-    _label_records()
+    label_records(_job_fields)
 
     def report(job: Job) -> object:
         try:
@@ -33,7 +33,7 @@ def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
             else:
                 logger.error("Job failed: %s error=%s", _identify(job), summary(error), exc_info=error)
             raise
-        if logger.isEnabledFor(logging.DEBUG):
+        if logger.logger.isEnabledFor(logging.DEBUG):
             logger.debug("Job done: %s", _identify(job))
         return result
 
@@ -55,21 +55,13 @@ def _identify(job: Job) -> str:
     return fields if job._span is None else f"{fields} trace_id={_trace_id(job)}"
 
 
-@functools.cache
-def _label_records() -> None:
-    # Not a record factory: logging raises if `extra={"job_id": ...}` names a field that a factory has set.
-    make_record = logging.Logger.makeRecord
-
-    @functools.wraps(make_record)
-    def make_labelled_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make_record(*args, **kwargs)
-        if (job := current.get()) is not None:
-            label = vars(record).setdefault
-            label("job_id", job.id)
-            label("job_kind", job.kind)
-            label("job_queue", job.queue)
-            label("job_attempt", job.attempt)
-            label("trace_id", _trace_id(job))
-        return record
-
-    logging.Logger.makeRecord = make_labelled_record  # type: ignore[method-assign]
+def _job_fields() -> dict[str, object]:
+    if (job := current.get()) is None:
+        return {}
+    return {
+        "job_id": job.id,
+        "job_kind": job.kind,
+        "job_queue": job.queue,
+        "job_attempt": job.attempt,
+        "trace_id": _trace_id(job),
+    }

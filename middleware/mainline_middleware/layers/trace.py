@@ -49,12 +49,13 @@ def trace_send(tracing: Tracing, broker: Broker, message: Message[Any], delay: i
     attributes = _attributes("send", message.message_id, message.actor_name, queue)
     span = tracing.tracer().start_span(f"send {message.actor_name}", parent, SpanKind.PRODUCER, attributes)
     message.options[OPTION] = tracing.inject(set_span_in_context(span, parent))
-    span.end()  # At once, since Dramatiq calls no hook after a send that fails.
+    span.end()  # It cannot wait for the send: Dramatiq calls no hook after one that fails.
 
 
 def _attributes(operation: str, job_id: str, kind: str, queue: str) -> dict[str, str | int]:
     return {
         "messaging.system": "dramatiq",
+        "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": queue,
         "messaging.message.id": job_id,

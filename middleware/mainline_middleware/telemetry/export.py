@@ -1,23 +1,23 @@
 """The instruments, on a private MeterProvider whose Prometheus bridge feeds the shared registry.
 
-The provider is never made the global one, so an app's own is neither replaced nor relied on.
+The provider is never made the global one, so an app's own is neither replaced nor relied on. The SDK
+can observe counters and gauges at a scrape, but not histograms, so those go to prometheus-client directly.
 """
 
 import os
 import re
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import prometheus_client
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk import metrics as sdk
-from opentelemetry.sdk.metrics import export as data
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from prometheus_client.core import HistogramMetricFamily
 
 from ..errors import TelemetryError
 from .queues import QueueReading, Source, read_all
@@ -27,8 +27,8 @@ from .series import ATTEMPTS, BOUNDS, STATUSES, Histogram, HttpSeries, JobSeries
 _SCOPE = "mainline_middleware"
 # Labels come from the registry, not from traffic, so the SDK's cap of 2,000 series could only lose some.
 _SERIES_LIMIT = 1_000_000
-
-Labelled = Iterable[tuple[dict[str, Any], Histogram]]
+_BUCKETS = [*map(str, BOUNDS), "+Inf"]
+_HTTP_LABELS = ["http_request_method", "http_response_status_code", "http_route"]
 
 
 class Exporter:
@@ -40,10 +40,13 @@ class Exporter:
         self.lock = threading.RLock()
         self._jobs: dict[str, JobSeries] = {}
         self._readings: list[QueueReading] = []
-        self._since = time.time_ns()
         self._bridge = prometheus_client.CollectorRegistry()
         self._disabled = sdk_disabled()
-        reader = _Reader(self, self._bridge)
+        observables = (sdk.ObservableCounter, sdk.ObservableUpDownCounter, sdk.ObservableGauge)
+        limits: Any = dict.fromkeys(observables, _SERIES_LIMIT)
+        reader = PrometheusMetricReader(
+            scope_info_enabled=False, registry=self._bridge, cardinality_limits=limits
+        )
         self._provider = sdk.MeterProvider([reader], resource(), shutdown_on_exit=False)
 
     def job_series(self, prefix: str) -> JobSeries:
@@ -93,41 +96,21 @@ class Exporter:
         values = ((reading.queue, getattr(reading, field)) for reading in self._readings)
         return [Observation(value, {"queue": queue}) for queue, value in values if value is not None]
 
-    def produce(self, timeout_millis: float = 0) -> list[data.ScopeMetrics]:
-        """The histograms, as the SDK's own data points: it has no observable histogram."""
-        requests = (
-            ({"http.request.method": method, "http.response.status_code": code, "http.route": route}, series)
-            for (method, code, route), series in self.http.copy().items()
-        )
-        metrics = [self._histogram("http.server.request.duration", "How long requests took.", requests)]
+    def _histograms(self) -> Iterator[HistogramMetricFamily]:
+        requests = self.http.copy()
+        yield _family("http.server.request.duration", "How long requests took.", _HTTP_LABELS, requests)
         for prefix, jobs in self._jobs.items():
-            kinds = [
-                ({"queue": queue, "kind": kind}, series) for (queue, kind), series in jobs.copy().items()
-            ]
-            durations = (
-                (labels | {"status": status}, getattr(series, status))
-                for labels, series in kinds
+            kinds = jobs.copy().items()
+            durations = {
+                (kind, queue, status): getattr(series, status)
+                for (queue, kind), series in kinds
                 for status in STATUSES
+            }
+            waits = {(kind, queue): series.wait for (queue, kind), series in kinds}
+            yield _family(
+                f"{prefix}.job.duration", "How long attempts ran.", ["kind", "queue", "status"], durations
             )
-            waits = ((labels, series.wait) for labels, series in kinds)
-            metrics.append(self._histogram(f"{prefix}.job.duration", "How long attempts ran.", durations))
-            metrics.append(self._histogram(f"{prefix}.job.wait", "How long ready jobs waited.", waits))
-        measured = [metric for metric in metrics if metric.data.data_points]
-        return [data.ScopeMetrics(InstrumentationScope(_SCOPE), measured, "")]
-
-    def _histogram(self, name: str, description: str, all_series: Labelled) -> data.Metric:
-        now = time.time_ns()
-        points = []
-        for labels, series in all_series:
-            buckets, total = series.buckets[:], series.sum  # No call between them, so they agree.
-            if count := sum(buckets):
-                points.append(
-                    data.HistogramDataPoint(
-                        labels, self._since, now, count, total, buckets, BOUNDS, None, None
-                    )
-                )
-        histogram = data.Histogram(points, data.AggregationTemporality.CUMULATIVE)
-        return data.Metric(name, description, "s", histogram)
+            yield _family(f"{prefix}.job.wait", "How long ready jobs waited.", ["kind", "queue"], waits)
 
     def describe(self) -> list[prometheus_client.Metric]:
         """Claim no names: the registry would refuse an app's own bridge, which also has a target_info."""
@@ -137,20 +120,24 @@ class Exporter:
         if self._disabled:
             return []
         readings = read_all(self.sources.copy().values())
-        # The bridge passes data through one shared queue: two scrapes at once would get both and none.
+        # The bridge passes data through one queue, so of two scrapes at once, one would get the other's.
         with self.lock:
             self._readings = readings
             if readings and not self._jobs:
                 self.job_series("river")
-            return list(self._bridge.collect())
+            return [*self._bridge.collect(), *(family for family in self._histograms() if family.samples)]
 
 
-class _Reader(PrometheusMetricReader):
-    def __init__(self, producer: Any, registry: prometheus_client.CollectorRegistry) -> None:
-        observables = (sdk.ObservableCounter, sdk.ObservableUpDownCounter, sdk.ObservableGauge)
-        limits: Any = dict.fromkeys(observables, _SERIES_LIMIT)
-        super().__init__(scope_info_enabled=False, registry=registry, cardinality_limits=limits)
-        self._metric_producers = (producer,)  # The bridge does not pass this argument on to its base class.
+def _family(
+    name: str, description: str, labels: list[str], all_series: dict[Any, Histogram]
+) -> HistogramMetricFamily:
+    family = HistogramMetricFamily(name.replace(".", "_"), description, labels=labels, unit="seconds")
+    for values, series in all_series.items():
+        counts, total = series.buckets[:], series.sum
+        if any(counts):
+            buckets = list(zip(_BUCKETS, accumulate(counts), strict=True))
+            family.add_metric([str(value) for value in values], buckets, total)
+    return family
 
 
 def _counts(jobs: JobSeries, _: CallbackOptions) -> Iterator[Observation]:

@@ -1,10 +1,11 @@
 """What a broker or a worker reports about its queues."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-logger = logging.getLogger(__name__)
+from ..logs import safe_logger
+
+logger = safe_logger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The numbers behind the instruments, kept plain because an SDK call costs more than the whole chain.
 
-They are exact without a lock. CPython 3.11 to 3.13 hands over the GIL only at a call or a loop's end,
-and `+=` on an int or a float in a slot or a list has neither.
+They are exact without a lock. CPython 3.11 to 3.14 hands the GIL to another thread only at a call or at a
+loop's end, and `+=` on an int or a float in a slot or a list has neither. A free-threaded build needs one.
 """
 
 from bisect import bisect_left

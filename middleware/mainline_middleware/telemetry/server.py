@@ -2,7 +2,6 @@
 
 import copy
 import errno
-import logging
 import os
 import socket
 import socketserver
@@ -15,14 +14,16 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 import prometheus_client
 
 from ..errors import TelemetryError, summary
+from ..logs import safe_logger
 from .export import exporter
 from .resource import sdk_disabled
 
-logger = logging.getLogger(__name__)
+logger = safe_logger(__name__)
 
-_PORTS = range(9464, 10464)
+_FIRST_PORT = 9464
+_PORTS_TRIED = 1000
 _TEXT = "text/plain; charset=utf-8"
-_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 _checks: dict[object, Callable[[], str | None]] = {}
 _server: "_Server | None" = None
@@ -46,13 +47,13 @@ def metrics_app() -> WSGIApplication:
     return _metrics
 
 
-def serve_metrics(port: int | None = None, host: str = "127.0.0.1") -> tuple[str, int]:
+def serve_metrics(port: int | None = None, host: str | None = None) -> tuple[str, int]:
     """Serve from a background thread, once for the process, and return the address."""
     global _server
     exporter()
     with _starting:
         if _server is None:
-            _server = _listen(host, port)
+            _server = _listen(host or os.environ.get("OTEL_EXPORTER_PROMETHEUS_HOST") or "127.0.0.1", port)
             threading.Thread(target=_server.accept_forever, name="metrics", daemon=True).start()
             if sdk_disabled():
                 logger.warning(
@@ -67,8 +68,17 @@ def serve_metrics(port: int | None = None, host: str = "127.0.0.1") -> tuple[str
         return _server.address
 
 
+def _default_ports() -> range:
+    """The standard variable gives the first to try, since a host's workers often share an environment."""
+    text = os.environ.get("OTEL_EXPORTER_PROMETHEUS_PORT", "").strip() or str(_FIRST_PORT)
+    if not text.isdecimal() or int(text) > 65535:
+        raise TelemetryError(f"OTEL_EXPORTER_PROMETHEUS_PORT must be a port from 0 to 65535, not {text!r}.")
+    return range(int(text), min(int(text) + _PORTS_TRIED, 65536))
+
+
 def _listen(host: str, port: int | None) -> "_Server":
-    for candidate in _PORTS if port is None else [port]:
+    ports = _default_ports() if port is None else [port]
+    for candidate in ports:
         try:
             return _Server(host, candidate)
         except (OSError, OverflowError) as error:
@@ -77,9 +87,7 @@ def _listen(host: str, port: int | None) -> "_Server":
                     f"Cannot serve metrics on {host} port {candidate}: {error}. "
                     "Choose another address, or give no port to take the first free one."
                 ) from error
-    raise TelemetryError(
-        f"Cannot serve metrics: ports {_PORTS[0]} to {_PORTS[-1]} are taken. Give a free one."
-    )
+    raise TelemetryError(f"Cannot serve metrics: ports {ports[0]} to {ports[-1]} are taken. Give a free one.")
 
 
 class _Handler(WSGIRequestHandler):
@@ -133,8 +141,12 @@ def _problem(check: Callable[[], str | None]) -> str | None:
 
 
 def _metrics(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    return _reply(start_response, "200 OK", EXPOSITION, metrics_page())
+
+
+def metrics_page() -> bytes:
     page: Any = _Page()
-    return _reply(start_response, "200 OK", _EXPOSITION, prometheus_client.generate_latest(page))
+    return prometheus_client.generate_latest(page)
 
 
 class _Page:
@@ -164,7 +176,8 @@ def _reply(start_response: StartResponse, status: str, content_type: str, body: 
 def _after_fork() -> None:
     global _server, _starting
     if _server is not None:
-        _server.socket.close()  # Or a child that outlives its worker would keep the port.
+        # Or a child that outlives its worker would keep the port. gevent's `close` would wait for the hub.
+        os.close(_server.socket.detach())
     _server, _starting = None, threading.Lock()
 
 

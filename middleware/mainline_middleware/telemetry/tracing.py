@@ -1,7 +1,6 @@
-"""Trace export, which exists only when an OTLP endpoint is configured."""
+"""Trace export, which exists only when the environment names an OTLP endpoint or the console."""
 
 import atexit
-import logging
 import os
 import queue
 import threading
@@ -13,9 +12,10 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from ..errors import TelemetryError, summary
+from ..logs import safe_logger
 from .resource import resource, sdk_disabled
 
-logger = logging.getLogger(__name__)
+logger = safe_logger(__name__)
 
 
 class Tracing:
@@ -29,7 +29,7 @@ class Tracing:
         self._propagate = propagate
         self._ours = None if _apps_provider() else _exporting_provider()
         self._tracer: tuple[object, trace.Tracer] | None = None
-        # Started now, since Python 3.12 starts no thread during exit.
+        # The flusher starts now, since Python 3.12 starts no thread during exit.
         self._start_flusher()
         os.register_at_fork(after_in_child=self._start_flusher)
         atexit.register(flush_traces)
@@ -65,7 +65,7 @@ class Tracing:
         threading.Thread(target=self._flush_on, args=[self._flushes], name="trace-flush", daemon=True).start()
 
     def _flush_on(self, requests: "queue.Queue[threading.Event]") -> None:
-        # On a thread that can be abandoned: the SDK's force_flush ignores its timeout.
+        # This runs on a thread that can be abandoned, because the SDK's force_flush ignores its timeout.
         while flushed := requests.get():
             for provider in (_apps_provider(), self._ours):
                 try:
@@ -87,7 +87,36 @@ def _setting(name: str) -> str:
     ).strip()
 
 
+def _exporters() -> set[str]:
+    """The names in OTEL_TRACES_EXPORTER, with "otlp" only if it has an endpoint."""
+    listed = os.environ.get("OTEL_TRACES_EXPORTER", "").lower().replace("otlp_proto_http", "otlp")
+    names = {name.strip() for name in listed.split(",")} - {""} or {"otlp"}
+    if "none" in names:
+        return set()
+    return names if _setting("ENDPOINT") else names & {"console"}
+
+
 def _exporting_provider() -> Any:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+
+    # The SDK's own exit handler retries a dead collector for up to half a minute.
+    provider = TracerProvider(resource=resource(), shutdown_on_exit=False)
+    for name in sorted(_exporters()):
+        if name == "otlp":
+            provider.add_span_processor(BatchSpanProcessor(_otlp_exporter()))
+        elif name == "console":
+            provider.add_span_processor(BatchSpanProcessor(ConsoleSpanExporter()))
+        else:
+            logger.warning(
+                "OTEL_TRACES_EXPORTER names %r, which gets no spans unless the app sets a tracer provider "
+                "for it. Only otlp and console are built in.",
+                name,
+            )
+    return provider
+
+
+def _otlp_exporter() -> Any:
     if (protocol := _setting("PROTOCOL")) not in ("", "http/protobuf"):
         raise TelemetryError(
             f"Traces cannot be exported over {protocol!r}. Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf "
@@ -99,13 +128,8 @@ def _exporting_provider() -> Any:
             "The OTLP endpoint is not an HTTP URL. Write OTEL_EXPORTER_OTLP_ENDPOINT as http://HOST:4318."
         )
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    # The SDK's own exit handler retries a dead collector for up to half a minute.
-    provider = TracerProvider(resource=resource(), shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    return provider
+    return OTLPSpanExporter()
 
 
 _tracing: Tracing | None = None
@@ -113,7 +137,7 @@ _tracing: Tracing | None = None
 
 def configured_tracing() -> Tracing | None:
     global _tracing
-    if not _setting("ENDPOINT") or sdk_disabled() or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+    if sdk_disabled() or not _exporters():
         return None
     if _tracing is None:
         try:

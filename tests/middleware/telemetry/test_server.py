@@ -40,6 +40,27 @@ def test_a_port_that_cannot_be_had_is_an_error(script):
     """)
 
 
+def test_the_standard_variable_gives_the_first_port_to_try(script):
+    script("""
+        import os, socket
+        os.environ["OTEL_EXPORTER_PROMETHEUS_PORT"] = "ninety"
+        try:
+            serve_metrics()
+        except TelemetryError as error:
+            assert "OTEL_EXPORTER_PROMETHEUS_PORT must be a port" in str(error)
+        else:
+            raise AssertionError
+
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        os.environ["OTEL_EXPORTER_PROMETHEUS_PORT"] = f" {port} "
+        assert serve_metrics() == ("127.0.0.1", port)
+        if os.fork() == 0:
+            os._exit(0 if port < serve_metrics()[1] < port + 1000 else 1)
+        assert os.wait()[1] == 0
+    """)
+
+
 def test_nine_processes_booting_at_once_serve_nine_pages(script):
     script("""
         import multiprocessing, os

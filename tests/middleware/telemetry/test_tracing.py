@@ -91,6 +91,54 @@ def test_one_trace_runs_from_the_request_through_retries_steps_and_callbacks(scr
         "process first"
     ]
     assert f"attempt=1 trace_id={TRACE_ID}" in done.stderr
+    said = {span.name: {each.key: each.value.string_value for each in span.attributes} for span in spans}
+    assert said["POST /widgets/<int:id>"].items() >= {"url.path": "/widgets/7", "url.scheme": "http"}.items()
+    for operation in ("send", "process"):
+        assert said[f"{operation} first"]["messaging.operation.name"] == operation
+
+
+def test_an_asgi_request_is_the_parent_of_what_it_sends(script, collector):
+    endpoint, spans = collector
+    script(
+        f"""
+        from starlette.applications import Starlette
+        from starlette.responses import Response
+        from starlette.routing import Route
+        from starlette.testclient import TestClient
+
+        work = App().actor(print)
+        web = Starlette(routes=[Route("/widgets/{{id}}", lambda request: Response(work.send().message_id))])
+        headers = {{"traceparent": "00-{TRACE_ID}-b7ad6b7169203331-01"}}
+        TestClient(AsgiMetrics(web)).get("https://shop.test/widgets/7?key=hunter2", headers=headers)
+        flush_traces(PATIENCE)
+        """,
+        OTEL_EXPORTER_OTLP_ENDPOINT=endpoint,
+    )
+    send, request = spans
+    assert (request.name, request.trace_id.hex()) == ("GET /widgets/{id}", TRACE_ID)
+    assert send.parent_span_id == request.span_id
+    said = {each.key: each.value.string_value for each in request.attributes}
+    assert (said["url.path"], said["url.scheme"]) == ("/widgets/7", "https")
+
+
+@pytest.mark.parametrize(
+    ("exporters", "printed", "exported"),
+    [
+        ("console", True, False),
+        ("NONE", False, False),
+        ("zipkin", False, False),
+        ("Console, otlp", True, True),
+    ],
+)
+def test_spans_go_only_to_the_exporters_that_are_named(script, collector, exporters, printed, exported):
+    endpoint, spans = collector
+    done = script(
+        "App().actor(print).send(); flush_traces(PATIENCE)",
+        OTEL_EXPORTER_OTLP_ENDPOINT=endpoint,
+        OTEL_TRACES_EXPORTER=exporters,
+    )
+    assert ("send print" in done.stdout, bool(spans)) == (printed, exported)
+    assert ("gets no spans" in done.stderr) == (exporters == "zipkin")
 
 
 def test_spans_go_to_an_apps_provider_once_it_has_one_and_the_earlier_ones_leave_at_exit(script, collector):
