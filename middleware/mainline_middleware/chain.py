@@ -5,8 +5,11 @@ say here which job is next. Everything that must balance happens around the acto
 """
 
 import functools
+import inspect
+import logging
 import time
 from collections.abc import Callable
+from contextvars import Context, copy_context
 from types import MethodType
 from typing import Any
 
@@ -14,15 +17,18 @@ import dramatiq
 from dramatiq import Actor, Broker, MessageProxy
 from dramatiq.middleware import ShutdownNotifications, TimeLimit
 
-from .coroutines import call_directly, coroutine_function
+from .contexts import context_for_job, inherit
+from .coroutines import AsyncFunction, Task, coroutine_function, in_event_loop
 from .interrupts import watchdog
-from .job import Job, Layer, Proceed, current
+from .job import AsyncLayer, Job, Layer, Proceed, current
 from .layers.controlled import controlled
 from .layers.endings import conclude, endings
 from .layers.log import log
 from .layers.metrics import metrics
 from .layers.recovery import recovery
 from .layers.trace import trace, trace_send
+from .logs import SafeLogger
+from .spawning import follow_programs
 from .telemetry.export import exporter
 from .telemetry.server import serve_metrics
 from .telemetry.tracing import configured_tracing, flush_traces
@@ -46,13 +52,16 @@ class Chain(dramatiq.Middleware):
         self._actors: dict[str, Actor[Any, Any]] = {}
         self._wrappers: dict[str, Callable[..., object]] = {}
         self._layers: list[Layer] = []
-        # Set up here, since Dramatiq logs and drops the errors of hooks.
+        self._async_layers: list[AsyncLayer] = []
+        self._boot_context = Context()
+        # Telemetry is set up here and not in a boot hook, whose errors Dramatiq would log and drop.
         self._series = exporter().job_series(prefix)
         self._tracing = configured_tracing()
         if self._tracing is not None:
-            # On the instance, so that without a collector a broker can see there is no hook to call.
+            # The class has no such hook, so that without tracing a broker can skip it for every send.
             vars(self)["before_enqueue"] = MethodType(trace_send, self._tracing)
         self._run = self._nest()
+        follow_programs()
 
     @property
     def actor_options(self) -> set[str]:
@@ -62,8 +71,25 @@ class Chain(dramatiq.Middleware):
         """Run every job through `layer(job, proceed)`, inside the layers added before it."""
         if not callable(layer):
             raise TypeError(f"A layer is called as layer(job, proceed), and {layer!r} is not callable.")
+        if inspect.iscoroutinefunction(layer):
+            raise TypeError(f"{layer!r} is an `async def`. Add it with add_async_layer.")
         self._layers.append(layer)
         self._run = self._nest()
+
+    def add_async_layer(self, layer: AsyncLayer) -> None:
+        """Run every async job through `await layer(job, proceed)`, in the job's own task."""
+        if not callable(layer):
+            raise TypeError(f"A layer is called as layer(job, proceed), and {layer!r} is not callable.")
+        self._async_layers.append(layer)
+
+    def _in_async_layers(self, job: Job, fn: AsyncFunction) -> Callable[..., object]:
+        def call(*args: Any, **kwargs: Any) -> object:
+            run: Proceed = lambda job: fn(*args, **kwargs)  # noqa: E731
+            for layer in reversed(self._async_layers):
+                run = _bind(layer, run)
+            return run(job)
+
+        return call
 
     def _nest(self) -> Proceed:
         run: Proceed = controlled
@@ -85,7 +111,7 @@ class Chain(dramatiq.Middleware):
         async_fn = coroutine_function(actor.fn)
         fn = async_fn or actor.fn
         is_async = async_fn is not None
-        plain = functools.partial(call_directly, actor.queue_name, async_fn) if async_fn else actor.fn
+        plain = functools.partial(_call_directly, actor, async_fn) if async_fn else actor.fn
 
         @functools.wraps(fn)
         def chained(*args: Any, **kwargs: Any) -> object:
@@ -94,14 +120,15 @@ class Chain(dramatiq.Middleware):
                 return plain(*args, **kwargs)
             job._started = True
             limit = job._options.get("time_limit") or actor.options.get("time_limit") or self.time_limit
-            job._call = (fn, is_async, args, kwargs, limit)
-            return self._run(job)
+            job.is_async = is_async
+            job._call = (self._in_async_layers(job, async_fn) if async_fn else fn, args, kwargs, limit)
+            return context_for_job().run(self._run, job)
 
         return chained
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
         job = getattr(message, "job", None) or _job_from(message)
-        if current.get() is not job:  # It is, if the broker has a second chain.
+        if current.get() is not job:  # A second chain on the same broker finds it set already.
             job._token = current.set(job)
 
     def after_process_message(
@@ -130,8 +157,10 @@ class Chain(dramatiq.Middleware):
 
         Their interrupts can land anywhere in the thread, the layers' own bookkeeping included.
         """
+        self._boot_context = copy_context()
         middleware: list[dramatiq.Middleware] = [self]
         for other in broker.middleware:
+            _log_safely(other)
             if type(other) is TimeLimit:
                 if self.time_limit == _TIME_LIMIT:
                     self.time_limit = other.time_limit
@@ -140,7 +169,10 @@ class Chain(dramatiq.Middleware):
             elif other is not self:
                 middleware.append(other)
         if middleware != broker.middleware:
-            broker.middleware = middleware  # A new list: the broker is looping over the old one.
+            broker.middleware = middleware  # Not in place: the broker is looping over the old list.
+
+    def after_worker_thread_boot(self, broker: Broker, thread: object) -> None:
+        inherit(self._boot_context)
 
     def before_worker_shutdown(self, broker: Broker, worker: object) -> None:
         for job in watchdog.running.copy():
@@ -160,8 +192,24 @@ class Chain(dramatiq.Middleware):
         return self._notify_shutdown
 
 
-def _bind(layer: Layer, proceed: Proceed) -> Proceed:
+def _bind(layer: Callable[..., object], proceed: Proceed) -> Proceed:
     return lambda job: layer(job, proceed)
+
+
+def _call_directly(actor: Actor[Any, Any], fn: AsyncFunction, /, *args: Any, **kwargs: Any) -> object:
+    """Return the result to ordinary code, and something to await to a coroutine, which must not block."""
+    if in_event_loop():
+        return fn(*args, **kwargs)
+    job = current.get()
+    queue = actor.queue_name if job is None else job.queue
+    return Task(queue, job or actor, functools.partial(fn, *args, **kwargs)).run()
+
+
+def _log_safely(middleware: Any) -> None:
+    """Dramatiq's Retries logs before it sends the retry, so a log handler that raised would lose the job."""
+    logger = getattr(middleware, "logger", None)
+    if isinstance(logger, logging.Logger) and logger.name.startswith("dramatiq."):
+        middleware.logger = SafeLogger(logger)
 
 
 def _job_from(message: MessageProxy) -> Job:

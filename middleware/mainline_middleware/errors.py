@@ -13,7 +13,10 @@ class TelemetryError(Exception):
 
 
 class Panic(Exception):
-    """A job raised SystemExit or another BaseException, which is this error's cause."""
+    """A job raised SystemExit or another BaseException, which is this error's cause.
+
+    It also stands in for an error that cannot be printed or inspected at all.
+    """
 
 
 class Cancelled(Interrupt):
@@ -24,12 +27,24 @@ class Snooze(SkipMessage):
     """Raise it in a job to run the job again after `delay`, without using an attempt."""
 
     def __init__(self, delay: timedelta) -> None:
-        if not isinstance(delay, timedelta):
-            raise TypeError(f"Snooze takes a timedelta, not {delay!r}. Try Snooze(timedelta(seconds=30)).")
-        if not timedelta(0) <= delay <= _LONGEST_SNOOZE:
-            raise ValueError(f"Snooze takes a delay from zero to 100 years, not {delay!r}.")
+        self.delay = _checked("Snooze", delay)
         super().__init__(delay)
-        self.delay = delay
+
+
+class Suspend(BaseException):
+    """A snooze that `except Exception` cannot swallow, for code that jobs call. It may be subclassed."""
+
+    def __init__(self, delay: timedelta) -> None:
+        self.delay = _checked("Suspend", delay)
+        super().__init__(delay)
+
+
+def _checked(name: str, delay: timedelta) -> timedelta:
+    if not isinstance(delay, timedelta):
+        raise TypeError(f"{name} takes a timedelta, not {delay!r}. Try {name}(timedelta(seconds=30)).")
+    if not timedelta(0) <= delay <= _LONGEST_SNOOZE:
+        raise ValueError(f"{name} takes a delay from zero to 100 years, not {delay!r}.")
+    return delay
 
 
 def summary(error: BaseException) -> str:
@@ -37,7 +52,7 @@ def summary(error: BaseException) -> str:
     try:
         text = str(error)
     except BaseException:
-        text = "(its __str__ failed)"
+        text = "(it cannot be printed)"
     if len(text) > _SUMMARY_LENGTH:
         text = text[:_SUMMARY_LENGTH] + "..."
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

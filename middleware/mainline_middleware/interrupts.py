@@ -3,56 +3,81 @@
 A job is *armed* while its `_target` names what runs it: a thread's id, a greenlet, or a task on an
 event loop. A sender writes `_interrupt` and then reads `_target`; the job writes `_target` and then
 reads `_interrupt`. So one of them always sees the other, and a job that nobody interrupts takes no lock.
+`landing` chooses the exact moment, and `programs` ends what the job has started.
 """
 
 import _thread
-import ctypes
 import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from time import perf_counter
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from dramatiq.middleware import Interrupt, TimeLimitExceeded
 
 from .coroutines import Task
+from .landing import Delivery
+from .logs import safe_logger
 from .native import native, under_gevent
 
-# How long a greenlet's interrupt waits for the hub before the hub is taken to be held.
-_HUB_PATIENCE = 0.02
+if TYPE_CHECKING:
+    from .programs import Programs
+
+logger = safe_logger(__name__)
+
+# How soon an interrupt that has not landed is tried again.
+_RETRY = 0.01
 _LONGEST_SLEEP = 3600.0
 
 
 class Interruptible:
     """The part of a job that interrupts act on."""
 
-    __slots__ = ("_deadline", "_interrupt", "_target")
+    __slots__ = ("_deadline", "_interrupt", "_programs", "_target")
 
     _deadline: float
     _interrupt: type[Interrupt] | None
+    _programs: "tuple[Programs, ...]"
     _target: Any
 
     def interrupt(self, interrupt: type[Interrupt]) -> None:
+        # A job that has ended keeps the programs that it chose to leave running.
+        doomed = () if self._target is None else self._programs
+        for programs in doomed:
+            programs.condemn()
         with watchdog.lock:
             self._interrupt = interrupt
             target = self._target
-            if isinstance(target, int):
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(target), ctypes.py_object(interrupt)
-                )
-            elif isinstance(target, Task):
+            if isinstance(target, Task):
                 target.cancel()
             elif target is not None:
-                watchdog.throw_in_greenlet(self, target)
+                if target == watchdog.current_target():
+                    raise interrupt  # The job is interrupting itself.
+                watchdog.deliver(self, target, interrupt)
+        # Only now, so that the job sees its interrupt and not a program that failed.
+        for programs in doomed:
+            programs.terminate()
+            watchdog.kill_in_time(programs)
+
+    def _open_programs(self) -> "Programs":
+        """Where to note a program that the job starts now."""
+        from .programs import Programs  # A worker whose jobs start no program does not load psutil.
+
+        if not self._programs or self._programs[-1].condemned:
+            added = (Programs(),)  # Made first, so that no other thread runs in the middle of the `+=`.
+            self._programs += added
+        return self._programs[-1]
 
 
 class Watchdog:
     """One real thread that sleeps until the earliest deadline.
 
     A job adds itself to `running`, and wakes the thread only if its deadline comes before `wake_at`.
-    That time is kept when its job ends early, so a stream of jobs with one limit wakes it once a limit.
+    That time is kept when its job ends early. So with a ten-minute limit, however many jobs run, the
+    thread wakes once in ten minutes.
     """
 
     def __init__(self) -> None:
@@ -67,7 +92,8 @@ class Watchdog:
         self.current_target: Callable[[], object] = _thread.get_ident
         self._alarm = native("allocate_lock")()
         self._expired: set[Interruptible] = set()
-        self._undelivered: set[Interruptible] = set()
+        self._deliveries: dict[Interruptible, Delivery] = {}
+        self._exiting: set[Programs] = set()
 
     def start(self) -> None:
         with self.lock:
@@ -78,9 +104,10 @@ class Watchdog:
 
                 self.current_target = getcurrent
                 self._hub = get_hub()
-                # Only the main thread may handle signals; elsewhere a held hub stays held.
+                # Only the main thread may handle signals. With a hub in another thread, a job is
+                # interrupted only when it waits.
                 with suppress(ValueError):
-                    signal.signal(signal.SIGURG, self._raise_in_current_greenlet)
+                    signal.signal(signal.SIGURG, self._on_urgent_signal)
             native("start_new_thread")(self._watch, ())
             self.started = True
 
@@ -96,16 +123,17 @@ class Watchdog:
             remaining = self.wake_at - perf_counter()
             if remaining > 0:
                 self._alarm.acquire(timeout=min(remaining, _LONGEST_SLEEP))
-            else:
+                continue
+            try:
                 self._check()
+            except Exception:
+                logger.exception("Time limits could not be checked. Trying again.")
+                self.wake_by(perf_counter() + 1)
 
     def _check(self) -> None:
-        # Before the scan: a job that the scan misses then sees this, and sets the alarm itself.
+        # This comes before the scan, so that a job which the scan misses sees it and sets the alarm itself.
         self.wake_at = inf
-        self._undelivered.intersection_update(self.running)
-        if self._undelivered:
-            _thread.interrupt_main(signal.SIGURG)
-            self.wake_by(perf_counter() + _HUB_PATIENCE)
+        self._retry_deliveries()
         now = perf_counter()
         self._expired &= self.running
         for job in self.running - self._expired:
@@ -114,25 +142,56 @@ class Watchdog:
                 job.interrupt(TimeLimitExceeded)
             else:
                 self.wake_by(job._deadline)
+        for programs in self._exiting.copy():
+            if programs.kill_at <= now:
+                self._exiting.discard(programs)
+                programs.send(signal.SIGKILL)
+            else:
+                self.wake_by(programs.kill_at)
 
-    def throw_in_greenlet(self, job: Interruptible, greenlet: Any) -> None:
-        """Throw from the hub. If the job is computing, and so holds the hub, a signal handler raises."""
+    def kill_in_time(self, programs: "Programs") -> None:
+        """A job that waits for a program which ignores SIGTERM cannot kill that program itself."""
+        self._exiting.add(programs)
+        self.wake_by(programs.kill_at)
 
-        def throw() -> None:
-            if job._target is greenlet and job in self._undelivered:
-                self._undelivered.discard(job)
-                greenlet.throw(job._interrupt)
+    def deliver(self, job: Interruptible, target: Any, interrupt: type[Interrupt]) -> None:
+        """Start raising `interrupt` in a thread or a greenlet. The caller holds the lock."""
+        if (earlier := self._deliveries.get(job)) is not None:
+            earlier.done = True
+        delivery = Delivery(interrupt, lambda: job._target == self.current_target())
+        if isinstance(target, int):
+            delivery.try_thread(target)
+        else:
+            self._hub.loop.run_callback_threadsafe(_throw_from_hub, job, delivery)
+        if not delivery.done:
+            self._deliveries[job] = delivery
+            self.wake_by(perf_counter() + _RETRY)
 
-        self._undelivered.add(job)
-        self._hub.loop.run_callback_threadsafe(throw)
-        self.wake_by(perf_counter() + _HUB_PATIENCE)
+    def _retry_deliveries(self) -> None:
+        with self.lock:
+            for job, delivery in self._deliveries.copy().items():
+                target = job._target
+                if delivery.done or target is None:
+                    del self._deliveries[job]
+                    continue
+                if isinstance(target, int):
+                    delivery.try_thread(target)
+                else:
+                    # The hub has not thrown it, so a greenlet that computes is holding the hub.
+                    _thread.interrupt_main(signal.SIGURG)
+                self.wake_by(perf_counter() + _RETRY)
 
-    def _raise_in_current_greenlet(self, *_: object) -> None:
-        greenlet = self.current_target()
-        for job in self._undelivered.copy():
-            if job._target is greenlet and job._interrupt is not None:
-                self._undelivered.discard(job)
-                raise job._interrupt
+    def _on_urgent_signal(self, number: int, frame: FrameType | None) -> None:
+        if frame is not None:
+            for delivery in self._deliveries.copy().values():
+                delivery.try_here(frame)
+
+
+def _throw_from_hub(job: Interruptible, delivery: Delivery) -> None:
+    """While the hub runs, the job's greenlet is in a wait, and any wait may raise."""
+    if job._target is not None and not delivery.done:
+        delivery.done = True
+        job._target.throw(delivery.interrupt)
 
 
 watchdog = Watchdog()

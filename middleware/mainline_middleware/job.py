@@ -1,6 +1,6 @@
 """One attempt at a job, as the layers, the worker and the job itself see it."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, Token
 from datetime import UTC, datetime, timedelta
 from math import inf
@@ -31,6 +31,7 @@ class Job(Interruptible):
         "cancelled",
         "ending",
         "id",
+        "is_async",
         "kind",
         "message",
         "queue",
@@ -40,6 +41,7 @@ class Job(Interruptible):
         "tenant",
     )
 
+    is_async: bool  # Whether its actor is an `async def`. It is set before any layer runs.
     _call: tuple[Any, ...]
     _token: "Token[Job | None]"
 
@@ -64,6 +66,7 @@ class Job(Interruptible):
         self._target = None
         self._interrupt = None
         self._deadline = inf
+        self._programs = ()
 
     @property
     def scheduled_at(self) -> datetime:
@@ -89,6 +92,8 @@ class Job(Interruptible):
 
 Proceed = Callable[[Job], object]
 Layer = Callable[[Job, Proceed], object]
+AsyncProceed = Callable[[Job], Awaitable[object]]
+AsyncLayer = Callable[[Job, AsyncProceed], Awaitable[object]]
 
 current: ContextVar[Job | None] = ContextVar("mainline_job", default=None)
 

@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import inspect
 import shutil
 import subprocess
@@ -10,7 +12,7 @@ from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.middleware import Retries, ShutdownNotifications, SkipMessage, TimeLimit, TimeLimitExceeded
 
-from mainline_middleware import Chain, Snooze, TelemetryError, current_job
+from mainline_middleware import Chain, Snooze, Suspend, TelemetryError, current_job
 from tests.middleware.support import App, spin, total, unique
 from tests.support import wait_for_socket
 
@@ -187,3 +189,73 @@ def test_the_chain_works_on_redis(redis_socket):
     app.stop()
     assert attempts == [1, 1, 2, 3]
     assert [app.count(status=status) for status in ("snoozed", "error", "ok")] == [1, 2, 1]
+
+
+def suspend(seconds):
+    with contextlib.suppress(Exception):
+        raise Suspend(timedelta(seconds=seconds))
+
+
+async def suspend_in_task(seconds):
+    suspend(seconds)
+
+
+async def suspend_in_gather(seconds):
+    await asyncio.gather(asyncio.sleep(0), asyncio.to_thread(suspend, seconds))
+
+
+async def suspend_in_group(seconds, *others):
+    async with asyncio.TaskGroup() as group:
+        for coroutine in (suspend_in_task(seconds + 1), suspend_in_task(seconds), *others):
+            group.create_task(coroutine)
+
+
+@pytest.mark.parametrize("body", [suspend, suspend_in_task, suspend_in_gather, suspend_in_group])
+def test_a_suspension_is_a_snooze_that_except_exception_cannot_swallow(app, body):
+    job = app.job(app.actor(body), 5)
+    with pytest.raises(dramatiq.middleware.SkipMessage):
+        app.run(job)
+    assert (job.ending, job.snooze) == ("snoozed", timedelta(seconds=5))
+    assert app.count(status="snoozed") == 1
+
+
+def test_a_failure_beside_a_suspension_is_a_failure(app):
+    async def fail():
+        raise KeyError
+
+    @app.actor
+    async def work():
+        await suspend_in_group(5, fail())
+
+    with pytest.raises(ExceptionGroup) as raised:
+        app.run(app.job(work))
+    assert [type(error) for error in raised.value.exceptions] == [KeyError]
+
+
+def test_async_layers_run_in_the_task_of_async_jobs_only(app):
+    seen = []
+
+    def outer(job, proceed):
+        seen.append(job.is_async)
+        return proceed(job)
+
+    def named(name):
+        async def layer(job, proceed):
+            seen.append((name, asyncio.current_task()))
+            return await proceed(job) + 1
+
+        return layer
+
+    async def work(number):
+        seen.append(("work", asyncio.current_task()))
+        return number
+
+    with pytest.raises(TypeError, match="add_async_layer"):
+        app.chain.add_layer(named("misplaced"))
+    app.chain.add_async_layer(named("first"))
+    app.chain.add_async_layer(named("second"))
+    app.chain.add_layer(outer)
+    assert app.run(app.job(app.actor(work), 1)) == 3
+    assert app.run(app.job(app.actor(lambda: 1, actor_name="plain"))) == 1
+    task = seen[1][1]
+    assert seen == [True, ("first", task), ("second", task), ("work", task), False]

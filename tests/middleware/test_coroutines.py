@@ -69,23 +69,69 @@ def test_a_coroutine_can_snooze(app):
     assert (job.ending, job.snooze) == ("snoozed", timedelta(seconds=1))
 
 
-def test_a_blocked_loop_holds_up_no_other_queue(app):
-    blocked, release = threading.Event(), threading.Event()
+def test_two_queues_share_an_object_that_belongs_to_a_loop(app):
+    client = asyncio.Queue()
+
+    async def use():
+        asyncio.get_running_loop().call_soon(client.put_nowait, current_job().queue)
+        return await client.get()
+
+    for queue in (app.queue, unique()):
+        assert app.run(app.job(app.actor(use, actor_name=queue, queue_name=queue))) == queue
+
+
+def test_one_queues_calls_in_threads_do_not_starve_anothers(app):
+    release = threading.Event()
 
     @app.actor
-    async def block():
-        blocked.set()
-        return release.wait(PATIENCE)
+    async def flood():
+        return await asyncio.gather(*(asyncio.to_thread(release.wait, PATIENCE) for _ in range(40)))
 
     @app.actor(queue_name=unique())
-    async def unblock():
-        release.set()
+    async def other():
+        await asyncio.to_thread(release.set)
 
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(app.run, app.job(block))
-        assert blocked.wait(PATIENCE)
-        app.run(app.job(unblock))
-        assert first.result() is True
+        first = pool.submit(app.run, app.job(flood))
+        until(lambda: any(thread.name.startswith(app.queue) for thread in threading.enumerate()))
+        app.run(app.job(other))
+        assert first.result() == [True] * 40
+
+
+@pytest.mark.parametrize("gevent", [False, True])
+def test_a_job_that_blocks_the_loop_is_logged_once(script, gevent):
+    done = script(
+        """
+        import asyncio, logging, time
+
+        app, logged = App(), []
+        logging.getLogger("mainline_middleware.loop").addFilter(lambda record: not logged.append(record))
+
+        async def compute():
+            while not logged:
+                time.sleep(0.01)
+
+        @app.actor
+        async def blocker():
+            await asyncio.create_task(compute())
+
+        @app.actor
+        async def neighbour():
+            await asyncio.sleep(0.2)
+            return "unharmed"
+
+        neighbour.send(), blocker.send()
+        app.start(threads=2)
+        app.settle(2)
+        app.stop()
+        assert set(app.outcomes.results) == {None, "unharmed"}
+        """,
+        gevent=gevent,
+    )
+    [line] = [line for line in done.stderr.splitlines() if "blocked the event loop" in line]
+    assert "kind=blocker" in line
+    assert "at <string>:" in line
+    assert "--processes" in line
 
 
 def test_an_interrupted_job_keeps_its_thread_until_its_coroutine_has_ended(app):

@@ -1,4 +1,4 @@
 """The built-in layers, outermost first: trace, recovery, metrics, log, endings, controlled.
 
-Each is a closure over the next one, which takes half the calls of `layer(job, proceed)`.
+Each takes the rest of the chain, and returns a function that runs a job through itself and the rest.
 """

@@ -15,7 +15,7 @@ from ..job import Job
 def controlled(job: Job) -> object:
     if job.refusal is not None:
         raise job.refusal
-    fn, is_async, args, kwargs, time_limit = job._call
+    fn, args, kwargs, time_limit = job._call
     if not watchdog.started:
         watchdog.start()
     job._deadline = deadline = perf_counter() + time_limit / 1000
@@ -23,32 +23,39 @@ def controlled(job: Job) -> object:
     try:
         if deadline < watchdog.wake_at:
             watchdog.wake_by(deadline)
-        if is_async:
-            return _await(job, Task(job.queue, partial(fn, *args, **kwargs)))
+        if job.is_async:
+            return _await(job, Task(job.queue, job, partial(fn, *args, **kwargs)))
         try:
             job._target = watchdog.current_target()
             if job._interrupt is not None:
                 raise job._interrupt
             return fn(*args, **kwargs)
         finally:
-            # CPython delivers an interrupt only at a call or a loop's end, so there must be neither
-            # from here until the lock is held. By then every sender has finished or will find no target.
+            # CPython raises a pending interrupt only after a call, at a function's start or at a loop's
+            # end. There is none of those from here until the lock is held, and by then every sender has
+            # either sent or will find no target. A `with` would leak the lock on Python 3.14, which can
+            # raise between `__enter__` and the block.
             job._target = None
             if job._interrupt is not None:
                 try:
-                    with watchdog.lock:
-                        pass
+                    try:
+                        watchdog.lock.acquire()
+                    finally:
+                        watchdog.lock.release()
                     _receive_late_interrupt()
                 except Interrupt:
                     pass
     except TimeLimitExceeded as error:
-        # An interrupt is raised as a bare class. The unit shows up a limit that was meant as seconds.
+        # An interrupt arrives with no text. Naming the unit helps someone who meant the limit as seconds.
         error.args = error.args or (f"It ran past its time limit of {time_limit:,.0f} ms.",)
         raise
     finally:
         job._target = None
         job._deadline = inf
         watchdog.running.discard(job)
+        if job._interrupt is not None:
+            for programs in job._programs:
+                programs.end()
 
 
 def _receive_late_interrupt() -> None:

@@ -6,30 +6,50 @@ from math import ceil
 from dramatiq import Broker
 from dramatiq.middleware import Shutdown, SkipMessage
 
-from ..errors import Cancelled, Snooze
+from ..errors import Cancelled, Snooze, Suspend
 from ..job import Job, Proceed
+from ..taming import tame
 
 
 def endings(proceed: Proceed) -> Proceed:
     def end(job: Job) -> object:
         try:
             return proceed(job)
-        except BaseException as error:
+        except BaseException as raised:
+            error = _ungrouped(tame(raised))
             # Whatever its clean-up raised, a cancelled job must not be retried.
             if job.cancelled or isinstance(error, Cancelled):
                 job.ending = "cancelled"
             elif isinstance(error, Shutdown):
                 job.ending = "interrupted"
-            elif isinstance(error, Snooze):
-                job.ending = "snoozed"
-                job.snooze = error.delay
-            else:
+            elif isinstance(error, Snooze | Suspend):
+                job.snooze, job.ending = error.delay, "snoozed"
+            elif error is raised:
                 raise
-            # Until `conclude`: Results stores None as the result of a skipped message that has not failed.
+            else:
+                raise error from error.__cause__
+            # Dramatiq's Results would store None as the result of a skipped message that has not failed.
+            # `conclude` takes the mark off again.
             job.message.failed = True
             raise SkipMessage(job.ending) from error
 
     return end
+
+
+def _ungrouped(error: BaseException) -> BaseException:
+    """A TaskGroup raises its tasks' exceptions as a group. Failures come first, then the shortest delay."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    suspensions, failures = error.split(Suspend)
+    if suspensions is None:
+        return error
+    return failures or min(_leaves(suspensions), key=lambda suspension: suspension.delay)
+
+
+def _leaves(error: Suspend | BaseExceptionGroup[Suspend]) -> list[Suspend]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for member in error.exceptions for leaf in _leaves(member)]
+    return [error]
 
 
 def conclude(broker: Broker, job: Job) -> None:

@@ -1,0 +1,159 @@
+"""The process's one event loop, and the watch for a coroutine that blocks it.
+
+There is one loop because a module's async engine or client belongs to the loop that first used it.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .landing import running_frame
+from .logs import safe_logger
+from .native import ThreadLatch, native, native_sleep, under_gevent
+
+logger = safe_logger(__name__)
+
+# The loop is blocked once one task has held it for this many seconds.
+_BLOCKED_AFTER = 1.0
+_LOOK_EVERY = 0.25
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The job that a task works for. The tasks that it creates inherit this."""
+
+    queue: str
+    name: object
+
+
+owner: ContextVar[Owner | None] = ContextVar("mainline_task_owner", default=None)
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By pid: a forked child has not got the loop's thread.
+
+
+def shared_loop() -> asyncio.AbstractEventLoop:
+    if os.getpid() not in _loops:
+        made = ThreadLatch()
+        # It is a real thread under gevent too, because asyncio allows one running loop to a thread.
+        native("start_new_thread")(_run_loop, (made,))
+        made.wait()
+        if os.getpid() not in _loops:
+            raise RuntimeError("Cannot start the event loop for async actors. Is the process out of files?")
+    return _loops[os.getpid()]
+
+
+def _run_loop(made: ThreadLatch) -> None:
+    try:
+        # It is made here because gevent ties a selector to the thread that makes it.
+        loop = asyncio.new_event_loop()
+        loop.set_default_executor(_GreenletExecutor() if under_gevent() else _QueueExecutors())
+        watch = _Watch(loop)
+        first = _loops.setdefault(os.getpid(), loop) is loop
+    finally:
+        made.open()
+    if first:
+        native("start_new_thread")(watch.run, ())
+    while first:
+        try:
+            loop.run_forever()
+        except (SystemExit, KeyboardInterrupt):
+            logger.warning("A task that a job started tried to exit; the event loop goes on.")
+    loop.close()
+
+
+class _Watch:
+    """Logs the job that blocks the loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._thread: int = native("get_ident")()
+        self._greenlet: Any = None
+        if under_gevent():
+            from gevent import getcurrent
+
+            self._greenlet = getcurrent()
+        self._owners: WeakKeyDictionary[asyncio.Task[Any], Owner | None] = WeakKeyDictionary()
+        loop.set_task_factory(self._create_task)
+
+    def _create_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+        task = asyncio.Task(coroutine, loop=loop, **options)
+        self._owners[task] = owner.get()
+        return task
+
+    def run(self) -> None:
+        while True:
+            native_sleep(_LOOK_EVERY)
+            if (task := asyncio.current_task(self._loop)) is not None:
+                self._follow(task)
+
+    def _follow(self, task: asyncio.Task[Any]) -> None:
+        turned: list[None] = []
+        self._loop.call_soon_threadsafe(turned.append, None)
+
+        def holds_loop() -> bool:
+            return not turned and asyncio.current_task(self._loop) is task
+
+        # Looks are counted, not seconds, so that a process that was frozen blames nobody when it wakes.
+        for _ in range(round(_BLOCKED_AFTER / _LOOK_EVERY)):
+            native_sleep(_LOOK_EVERY)
+            if not holds_loop():
+                return
+        culprit = self._owners.get(task)
+        self._report(task if culprit is None else culprit.name)
+        while holds_loop():
+            native_sleep(_LOOK_EVERY)
+
+    def _report(self, name: object) -> None:
+        # Under gevent, a blocking call switches away from the loop's greenlet, which keeps the frame.
+        frame = getattr(self._greenlet, "gr_frame", None) or running_frame(self._thread)
+        while frame is not None and str(frame.f_globals.get("__name__")).startswith("gevent."):
+            frame = frame.f_back
+        logger.warning(
+            "%r has blocked the event loop for %g s, at %s. Every async job in this process waits for it. "
+            "Move the blocking call to asyncio.to_thread, or give each queue processes of its own with "
+            "`worker --processes`.",
+            name,
+            _BLOCKED_AFTER,
+            "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}",
+        )
+
+
+class _QueueExecutors(ThreadPoolExecutor):
+    """For `to_thread` and DNS: a pool for each queue, so that no queue waits for another's threads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pools: dict[str, ThreadPoolExecutor] = {}
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        queue = "" if (working_for := owner.get()) is None else working_for.queue
+        if queue not in self._pools:
+            self._pools[queue] = ThreadPoolExecutor(thread_name_prefix=f"{queue}-asyncio")
+        return self._pools[queue].submit(fn, *args, **kwargs)
+
+
+class _GreenletExecutor(ThreadPoolExecutor):
+    """The same under gevent, with a greenlet for each call. A pool's idle ones would hang the exit."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        from gevent import spawn
+
+        future: Future[Any] = Future()
+        loop = asyncio.get_running_loop()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+                # Python 3.13 takes this greenlet for the loop itself, and does not wake it.
+                loop.call_soon_threadsafe(lambda: None)
+
+        spawn(run)
+        return future

@@ -1,0 +1,45 @@
+"""Noting which job starts which program.
+
+The operating system knows only that the worker started it, and Python's audit events carry no pid. So
+`subprocess.Popen`, which `subprocess.run` and asyncio use too, is wrapped. Outside a job it acts as before.
+"""
+
+import functools
+import inspect
+import os
+import subprocess
+from typing import Any
+
+from .job import current
+
+
+@functools.cache
+def follow_programs() -> None:
+    popen, system = subprocess.Popen.__init__, os.system
+    env_position = list(inspect.signature(popen).parameters).index("env")
+
+    @functools.wraps(popen)
+    def popen_for_job(*args: Any, **kwargs: Any) -> None:
+        if (job := current.get()) is None:
+            return popen(*args, **kwargs)
+        programs = job._open_programs()
+        if len(args) <= env_position and kwargs.get("env") is None:  # One that is spelled out stays so.
+            kwargs["env"] = os.environ | programs.mark
+        try:
+            popen(*args, **kwargs)
+        finally:
+            if pid := getattr(args[0], "pid", None):
+                programs.add(pid)
+
+    @functools.wraps(system)
+    def system_for_job(command: Any) -> int:
+        if current.get() is None:
+            return system(command)
+        # C's `system` never tells the shell's pid. This returns the same wait status.
+        code = subprocess.call(os.fspath(command), shell=True, close_fds=False)
+        return code << 8 if code >= 0 else -code
+
+    subprocess.Popen.__init__ = popen_for_job  # type: ignore[method-assign]
+    if inspect.isbuiltin(system):  # A test's mock of it must not start running commands.
+        system_for_job.__module__ = "os"  # Pickle looks for it there, as in `pool.map(os.system, commands)`.
+        os.system = system_for_job
