@@ -1,12 +1,13 @@
 """Calling Dramatiq middleware's hooks, other than those that do nothing."""
 
-import logging
 from collections.abc import Callable
 
 import dramatiq
 from dramatiq.middleware import MiddlewareError
 
-logger = logging.getLogger("mainline_jobs.broker")
+from mainline_middleware import safe_logger
+
+logger = safe_logger("mainline_jobs.broker")
 
 Hook = Callable[..., object]
 

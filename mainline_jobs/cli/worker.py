@@ -46,6 +46,11 @@ def worker(
         # gevent must patch before anything is imported, and much has been.
         patched = ["-m", "gevent.monkey", "--module", "mainline_jobs", *sys.argv[1:]]
         os.execv(sys.executable, [sys.executable, *patched])
+    if is_gevent_active():
+        from mainline_jobs.worker import hub
+
+        # This must come before the hooks of the app's libraries. OpenTelemetry's yields to the hub.
+        os.register_at_fork(after_in_child=hub.leave_behind)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or what jobs print would reach a log only at exit.
     broker = load_broker()

@@ -9,7 +9,6 @@
 Dramatiq's own worker does step 2 itself, and reaches the others through the broker and its consumer.
 """
 
-import logging
 from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import timedelta
@@ -32,9 +31,9 @@ from mainline_jobs.model import MAX_ERROR_BYTES, Ending, Failure, Outcome
 from mainline_jobs.options import milliseconds
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.sender import Sender
-from mainline_middleware import current_job
+from mainline_middleware import current_job, safe_logger
 
-logger = logging.getLogger("mainline_jobs.worker")
+logger = safe_logger("mainline_jobs.worker")
 
 # Dramatiq logs and drops a hook's error. For these, that would lose a retry, a result or a next step and
 # mark the job done, so here their error makes it dead.

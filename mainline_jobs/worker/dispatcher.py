@@ -1,7 +1,6 @@
 """The thread that makes a group's round trips: it writes outcomes and claims for the free threads."""
 
 import dataclasses
-import logging
 import threading
 import time
 from collections import deque
@@ -21,9 +20,9 @@ from mainline_jobs.worker.lookahead import Lookahead
 from mainline_jobs.worker.membership import Membership
 from mainline_jobs.worker.outage import Outage
 from mainline_jobs.worker.threads import Threads
-from mainline_middleware import Job
+from mainline_middleware import Job, safe_logger
 
-logger = logging.getLogger("mainline_jobs.worker")
+logger = safe_logger("mainline_jobs.worker")
 
 # After a notification, look again this soon and then ever more slowly: senders leave some out.
 FIRST_LOOK = 0.005

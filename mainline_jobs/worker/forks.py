@@ -1,7 +1,6 @@
 """The functions that Dramatiq middleware asks to have run in processes of their own."""
 
 import importlib
-import logging
 import os
 import posix
 import signal
@@ -13,8 +12,9 @@ from collections.abc import Sequence
 import dramatiq
 
 from mainline_jobs.worker.process import log_to_stderr, wait_until
+from mainline_middleware import safe_logger
 
-logger = logging.getLogger("mainline_jobs.worker")
+logger = safe_logger("mainline_jobs.worker")
 
 _UNWIND = 1.0
 

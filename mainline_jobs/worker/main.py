@@ -14,9 +14,9 @@ from dramatiq.threading import is_gevent_active
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.worker import forks
 from mainline_jobs.worker.process import Worker
-from mainline_middleware import flush_traces
+from mainline_middleware import flush_traces, safe_logger
 
-logger = logging.getLogger("mainline_jobs.worker")
+logger = safe_logger("mainline_jobs.worker")
 
 # With the boot, a wholly stuck queue works again within 30 s even while other groups drain.
 _GRACE_WHEN_STUCK = 15.0
@@ -37,7 +37,6 @@ def run(worker: Worker, *, grace: float, metrics_port: int | None, metrics_host:
             worker.abandon_all(claim)
             _end(signals, forked, replace=True, clean=False)
 
-        os.register_at_fork(after_in_child=hub.leave_behind)
         hub.watch(worker, on_stuck)
 
     worker.start(metrics_port, metrics_host)

@@ -1,12 +1,12 @@
 """Pacing and logging for a loop that must outlast any failure."""
 
-import logging
 import random
 import time
 
 from mainline_jobs.errors import DatabaseUnavailable, MainlineError
+from mainline_middleware import safe_logger
 
-logger = logging.getLogger("mainline_jobs.worker")
+logger = safe_logger("mainline_jobs.worker")
 
 _REMIND_EVERY = 30.0
 

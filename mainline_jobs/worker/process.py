@@ -8,9 +8,9 @@ from mainline_jobs.errors import MainlineError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.group import Group
-from mainline_middleware import Job
+from mainline_middleware import Job, safe_logger
 
-logger = logging.getLogger("mainline_jobs.worker")
+logger = safe_logger("mainline_jobs.worker")
 
 GRACE = 25.0
 # How long interrupted jobs get to unwind, and their outcomes to be stored.

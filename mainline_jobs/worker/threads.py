@@ -1,13 +1,13 @@
 """One queue's threads, which serve nothing else."""
 
-import logging
 import threading
 from queue import SimpleQueue
 
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.worker.app import App
+from mainline_middleware import safe_logger
 
-logger = logging.getLogger("mainline_jobs.worker")
+logger = safe_logger("mainline_jobs.worker")
 
 
 class Threads:
