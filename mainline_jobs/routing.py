@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from types import MappingProxyType
+from typing import Any
 
 import dramatiq
 import dramatiq.broker
@@ -48,6 +49,8 @@ class Registry:
         self.routes: Mapping[str, Route] = MappingProxyType(self._routes)
         # Kept so that an app which swallows the error at import still fails the boot check.
         self.duplicates: list[str] = []
+        self._awaiting_route: dict[str, list[dramatiq.Actor[Any, Any]]] = {}
+        self._overruled: dict[str, str] = {}  # The queue that each adopted actor named itself.
 
     def add_queue(
         self,
@@ -97,6 +100,20 @@ class Registry:
                 f"to {queue!r} at {place}",
             )
         self._routes[kind] = Route(kind, queue, place)
+        for actor in self._awaiting_route.pop(kind, ()):
+            self.adopt(actor)
+
+    def adopt(self, actor: dramatiq.Actor[Any, Any]) -> None:
+        """Give an actor its route's queue, now or once it has one. A library's cannot know the app's."""
+        route, said, broker = self._routes.get(actor.actor_name), actor.queue_name, actor.broker
+        if route is None:
+            self._awaiting_route.setdefault(actor.actor_name, []).append(actor)
+        elif route.queue != said:
+            self._overruled[route.kind] = said
+            actor.queue_name = route.queue
+            broker.declare_queue(route.queue)
+            if all(other.queue_name != said for other in broker.actors.values()):
+                broker.queues.pop(said, None)  # Or Dramatiq's own worker would try to serve it.
 
     def queue_for(self, kind: str) -> str:
         try:
@@ -135,14 +152,17 @@ class Registry:
         found = []
         for kind, actor in broker.actors.items():
             route = self._routes.get(kind)
+            # To name another of the app's queues contradicts the route. Dramatiq's default names none.
+            said = self._overruled.get(kind, "default")
+            said = said if said != "default" and said in self._queues else actor.queue_name
             if route is None:
                 hint = nearest(kind, self._routes.keys() - broker.actors.keys(), cutoff=0.8)
                 found.append(
                     f"actor {kind!r} has no route.{hint} Add registry.add_kind({kind!r}, queue=...)."
                 )
-            elif route.queue != actor.queue_name:
+            elif route.queue != said:
                 found.append(
-                    f"actor {kind!r} says queue {actor.queue_name!r}, but is routed to {route.queue!r} at "
+                    f"actor {kind!r} says queue {said!r}, but is routed to {route.queue!r} at "
                     f"{route.place}. Use mainline_jobs.actor, or queue_name=registry.queue_for({kind!r})."
                 )
             found += [

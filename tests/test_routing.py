@@ -104,7 +104,7 @@ def test_the_boot_check_reports_every_problem_at_once(registry, broker):
     with pytest.raises(RoutingError):
         registry.add_kind("dead", queue="media")
     declare(broker, "unrouted", "media")
-    declare(broker, "strayed", "default", on_failure="lots")
+    declare(broker, "strayed", "idle", on_failure="lots")
     declare(broker, "lost", "medai")
 
     with pytest.raises(RoutingError) as report:
@@ -115,7 +115,7 @@ def test_the_boot_check_reports_every_problem_at_once(registry, broker):
     expected = [
         ("'dead' is routed twice",),
         ("'unrouted' has no route",),
-        ("'strayed' says queue 'default'", "routed to 'media'"),
+        ("'strayed' says queue 'idle'", "routed to 'media'"),
         ("on_failure='lots'", "Did you mean 'lost'"),
         ("'medai', which is not declared", "Did you mean 'media'"),
         ("'dead'", "has no actor"),

@@ -12,13 +12,10 @@ from weakref import WeakSet
 import dramatiq
 from dramatiq.middleware import (
     AgeLimit,
-    AsyncIO,
     Callbacks,
     GroupCallbacks,
     Pipelines,
     Retries,
-    ShutdownNotifications,
-    TimeLimit,
 )
 from dramatiq.results import Results
 from dramatiq.threading import is_gevent_active
@@ -28,6 +25,7 @@ from mainline_jobs import routing
 from mainline_jobs.broker.awaiting import Actor, SentMessage, aget_result
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.control import Control
+from mainline_jobs.broker.ecosystem import anchor_among, follow_multiprocess_setting
 from mainline_jobs.broker.results import ResultStore
 from mainline_jobs.dramatiq_internals import ActorOptions
 from mainline_jobs.errors import ConfigurationError
@@ -46,6 +44,7 @@ from mainline_jobs.sending.writer import Writer
 from mainline_jobs.store import Connection, Database, catalog, control, schema
 from mainline_jobs.store.connection import cooperate_with_gevent
 from mainline_jobs.store.secret import publish_secrets
+from mainline_jobs.worker.address import advertised
 from mainline_jobs.worker.group import Group
 from mainline_jobs.worker.membership import publish_registry
 from mainline_middleware import Chain, serve_metrics
@@ -55,7 +54,6 @@ logger = logging.getLogger("mainline_jobs.broker")
 ATTEMPTS = 25
 # A second of any of these would do its work twice, so one that the app adds takes the place of ours.
 _ONE_OF_EACH = (AgeLimit, Callbacks, GroupCallbacks, Pipelines, Results, Retries)
-_IN_THE_CHAIN = (AsyncIO, ShutdownNotifications, TimeLimit)
 
 
 class Broker(PostgresBroker):
@@ -102,11 +100,11 @@ class Broker(PostgresBroker):
     def add_middleware(
         self, middleware: dramatiq.Middleware, *, before: Any = None, after: Any = None
     ) -> None:
-        if isinstance(middleware, Chain) and self.middleware:
+        if isinstance(middleware, Chain) and any(isinstance(one, Chain) for one in self.middleware):
             raise ConfigurationError("this broker has its chain already. Use broker.chain.add_layer(layer).")
         if isinstance(middleware, Results) and middleware.backend is None:
             middleware.backend = self.backend
-        before, after = (Chain if anchor in _IN_THE_CHAIN else anchor for anchor in (before, after))
+        before, after = (anchor_among(self.middleware, anchor) for anchor in (before, after))
         replaced = [
             old
             for old in self.middleware
@@ -123,6 +121,7 @@ class Broker(PostgresBroker):
         self.kinds[actor.actor_name] = Kind(actor)
         if type(actor) is dramatiq.Actor:
             actor.__class__ = Actor
+        self.registry.adopt(actor)
         super().declare_actor(actor)  # type: ignore[no-untyped-call]
 
     def declare_queue(self, queue_name: str) -> None:
@@ -183,7 +182,7 @@ class Broker(PostgresBroker):
             logger.warning("%s", unrouted)
         self.database.close()
         host, port = serve_metrics(metrics_port, metrics_host)
-        self.metrics_address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.metrics_address = advertised(host, port)
 
     def publish(self, connection: Connection) -> str | None:
         """Store the registry and route stock producers' jobs by it. Returns a report on any that are left."""
@@ -214,6 +213,8 @@ class Broker(PostgresBroker):
             self.executor.after_skip(*args)
         else:
             self.hooks.call("after_" + signal, *args, **kwargs)
+            if signal == "process_boot":
+                follow_multiprocess_setting()
 
     def _check_shared_threads(self, worker: dramatiq.Worker) -> None:
         names = worker.consumer_whitelist or self.registry.queues

@@ -1,9 +1,11 @@
 """`procfile`: a process for each queue, written from the registry."""
 
+import hashlib
 import re
 import shlex
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -36,32 +38,71 @@ def procfile(check: bool) -> None:
     except OSError as error:
         raise click.FileError(str(path), error.strerror) from None
     click.echo(new, nl=False)
+    before, after = ({_name_of(line) for line in text.splitlines()} for text in (old, new))
+    if old and (added := sorted(after - before)):
+        click.echo(
+            f"New process types, which your platform may need to scale up: {', '.join(added)}", err=True
+        )
 
 
 def rewrite(old: str, queues: Collection[str], app: str) -> str:
-    """Bring our lines up to date where they stand, and add the missing ones at the end."""
-    missing = {_process_type(queue): f"worker {queue}" for queue in queues}
-    if len(missing) < len(queues):
-        raise ConfigurationError(
-            "two queues differ only by '.' and '_', which a Procfile cannot tell apart. Rename one."
-        )
-    missing["dashboard"] = "web"
+    """Bring our lines up to date where they stand, and add the missing ones at the end.
 
-    def ours(name: str, options: str = "") -> str:
-        return f"{name}: mainline-jobs {missing.pop(name)} --app {shlex.quote(app)}{options}"
+    A valid name never changes, since a platform keeps a process's scale under its name.
+    """
+    taken = {_name_of(line) for line in old.splitlines()}
+    theirs = set()
+    served: set[str | None] = set()  # Queues, and None for the dashboard.
+
+    def free_name(queue: str | None) -> str:
+        for name in _names(queue).valid:
+            if name not in taken:
+                taken.add(name)
+                return name
+        raise ConfigurationError(f"the Procfile's {name!r} is needed for queue {queue!r}. Rename that line.")
+
+    def ours(name: str, queue: str | None, options: str = "") -> str:
+        served.add(queue)
+        command = f"worker {queue}" if queue else "web"
+        return f"{name}: mainline-jobs {command} --app {shlex.quote(app)}{options}"
 
     lines = []
     for line in old.splitlines():
-        name = line.partition(":")[0].strip()
-        match = _OURS.fullmatch(line)
-        if not match or name != (_process_type(match["queue"]) if match["queue"] else "dashboard"):
-            missing.pop(name, None)
+        name, match = _name_of(line), _OURS.fullmatch(line)
+        if not match or name not in _names(match["queue"]).all:
+            theirs.add(name)
             lines.append(line)
-        elif name in missing:
-            lines.append(ours(name, re.sub(r"\s+--app[ =]\s*\S+", "", match["options"]).rstrip()))
-    return "".join(f"{line}\n" for line in [*lines, *map(ours, list(missing))])
+        elif (queue := match["queue"]) is None or queue in queues:
+            name = name if name in _names(queue).valid else free_name(queue)
+            lines.append(ours(name, queue, re.sub(r"\s+--app[ =]\s*\S+", "", match["options"]).rstrip()))
+        else:
+            taken.discard(name)
+
+    added = {}
+    # A queue whose own name is valid has the first claim to it.
+    for queue in sorted([*queues, None], key=lambda queue: _names(queue).valid[0] != f"worker-{queue}"):
+        if queue in served:
+            continue
+        if replaced := theirs & _names(queue).all:  # The user runs it with a command of their own.
+            theirs -= replaced
+        else:
+            added[queue] = ours(free_name(queue), queue)
+    return "".join(f"{line}\n" for line in [*lines, *(added[q] for q in [*queues, None] if q in added)])
 
 
-def _process_type(queue: str) -> str:
-    # Heroku reserves some process types, `release` among them, so none is a bare queue's name.
-    return f"worker-{queue.replace('.', '_')}"
+class _Names(NamedTuple):
+    valid: list[str]  # The best first.
+    all: set[str]  # With the spelling that keeps the queue's capitals and underscores, which is renamed.
+
+
+def _names(queue: str | None) -> _Names:
+    """Heroku allows a-z, 0-9 and inner hyphens, and reserves some names, `release` among them."""
+    if queue is None:
+        return _Names(["dashboard"], {"dashboard"})
+    plain = re.sub(r"[^a-z0-9]", "-", f"worker-{queue}".lower()).rstrip("-")
+    valid = [plain, f"{plain}-{hashlib.sha256(queue.encode()).hexdigest()[:6]}"]
+    return _Names(valid, {*valid, f"worker-{queue.replace('.', '_')}"})
+
+
+def _name_of(line: str) -> str:
+    return line.partition(":")[0].strip()

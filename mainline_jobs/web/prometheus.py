@@ -1,12 +1,12 @@
 """What Prometheus reads: every queue's gauges, and the list of workers to scrape."""
 
+import socket
 from functools import partial
 
 from flask import Blueprint, Response, current_app, jsonify, request
 
 from mainline_jobs.insight import gauges
 from mainline_jobs.store.reading import fleet
-from mainline_jobs.store.reading.fleet import GroupRow
 from mainline_jobs.web.pages import database
 from mainline_middleware import QueueReading, metrics_app, watch_queues
 
@@ -40,15 +40,29 @@ def _readings(queues: gauges.Queues) -> list[QueueReading]:
 
 @blueprint.get("/discovery")
 def discovery() -> Response:
-    # Keyed by address, since a process has one whatever its number of queues.
-    hosts = {
-        _address(group): group.host
+    # Each once, since a process has one address whatever its number of queues.
+    processes = dict.fromkeys(
+        (group.host, group.metrics_address)
         for group in fleet.workers(database())
         if group.health != "gone" and group.metrics_address
-    }
-    return jsonify([{"targets": [address], "labels": {"host": host}} for address, host in hosts.items()])
+    )
+    on_loopback = {host for host, address in processes if _is_loopback(address)}
+    # Loopback reaches one host only. Where several use it, Prometheus is taken to be beside the dashboard.
+    local = on_loopback.pop() if len(on_loopback) == 1 else socket.gethostname()
+    return jsonify(
+        [
+            {"targets": [_target(host, address, local)], "labels": {"host": host}}
+            for host, address in processes
+        ]
+    )
 
 
-def _address(group: GroupRow) -> str:
-    listens_on, _, port = (group.metrics_address or "").rpartition(":")
-    return f"{group.host if listens_on in ('0.0.0.0', '[::]') else listens_on}:{port}"
+def _target(host: str, address: str, local: str) -> str:
+    """Another host's loopback is listed by its name, so that the scrape fails and raises the alert."""
+    listens_on, _, port = address.rpartition(":")
+    by_name = listens_on in ("0.0.0.0", "[::]") or (_is_loopback(address) and host != local)
+    return f"{host}:{port}" if by_name else address
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith(("127.", "[::1]:", "localhost:"))

@@ -1,8 +1,10 @@
+import re
 from pathlib import Path
 
 import pytest
 from honcho.environ import parse_procfile
 
+from mainline_jobs.cli.procfile import rewrite
 from tests.cli.in_process import command_fixture  # noqa: F401
 
 MEDIA = "worker-media: mainline-jobs worker media --app shop"
@@ -23,7 +25,7 @@ def test_each_queue_gets_a_process_that_honcho_reads_and_heroku_does_not_reserve
     assert parse_procfile(PROCFILE.read_text()).processes == {
         "worker-media": "mainline-jobs worker media --app shop",
         "worker-release": "mainline-jobs worker release --app shop",
-        "worker-eu_mail": "mainline-jobs worker eu.mail --app shop",
+        "worker-eu-mail": "mainline-jobs worker eu.mail --app shop",
         "dashboard": "mainline-jobs web --app shop",
     }
 
@@ -50,6 +52,35 @@ def test_rewriting_keeps_the_order_the_options_and_every_line_that_is_not_ours(c
     assert command("procfile", "--check").exit_code == 0
 
 
+def test_names_are_valid_and_distinct_and_stay_with_their_queues():
+    queues = ["a_b", "a.b", "A-b", "a-b", "a-b_", "_", "x" * 45 + "_", "x" * 45]
+    at_once = parse_procfile(rewrite("", queues, "shop")).processes
+    assert at_once["worker-a-b"].split()[2] == "a-b"
+    one_by_one = ""
+    for count in range(1, len(queues) + 1):
+        before, one_by_one = one_by_one, rewrite(one_by_one, queues[:count], "shop")
+        assert one_by_one.startswith(before)
+    for processes in at_once, parse_procfile(one_by_one).processes:
+        assert len(processes) == len(queues) + 1
+        assert all(re.fullmatch(r"[a-z0-9]([a-z0-9-]{,61}[a-z0-9])?", name) for name in processes)
+    assert rewrite(one_by_one, queues, "shop") == one_by_one
+
+
+def test_a_line_with_an_invalid_name_is_renamed_with_its_options(command):
+    theirs = "worker-my_own: ./wrapped mainline-jobs worker my_own"
+    old = [
+        MEDIA,
+        RELEASE,
+        DASHBOARD,
+        theirs,
+        "worker-EU_mail: mainline-jobs worker EU.mail --app shop --gevent",
+    ]
+    PROCFILE.write_text("\n".join(old))
+    done = command("procfile", more=queue_named("EU.mail") + queue_named("my_own"))
+    assert done.stdout.splitlines() == [*old[:4], old[4].replace("worker-EU_mail", "worker-eu-mail")]
+    assert done.stderr.endswith("scale up: worker-eu-mail\n")
+
+
 def test_check_fails_on_a_stale_procfile_and_changes_nothing(command):
     assert command("procfile", "--check").exit_code == 1
     assert not PROCFILE.exists()
@@ -69,7 +100,6 @@ def test_a_procfile_saved_on_windows_is_current(command):
     ("encoding", "more", "error"),
     [
         ("utf-16", "", "not UTF-8"),
-        ("utf-8", queue_named("a.b") + queue_named("a_b"), "differ only by"),
         ("utf-8", "registry.add_queue('idle', 1)", "'idle'"),
     ],
 )

@@ -1,3 +1,5 @@
+import socket
+
 from prometheus_client.parser import text_string_to_metric_families
 
 from mainline_jobs.web import dashboard
@@ -54,3 +56,18 @@ def test_discovery_has_a_target_for_each_live_process(site, app):
 
     worker.kill()
     wait_until(lambda: client.get("/discovery").json == [])
+
+
+def test_discovery_keeps_hosts_on_loopback_apart(site, routed, start_worker, database):
+    for queue in "first", "second":
+        routed(queue, actor_name=queue)(lambda: None)
+    start_worker()
+    wait_until(lambda: database.query("SELECT count(*) FROM dramatiq.worker") == [(2,)])
+    here = socket.gethostname()
+    database.query(
+        "UPDATE dramatiq.worker SET metrics_address = '127.0.0.1:9464', "
+        "host = CASE queue_name WHEN 'first' THEN %s ELSE 'box' END",
+        [here],
+    )
+    found = {entry["labels"]["host"]: entry["targets"] for entry in site.test_client().get("/discovery").json}
+    assert found == {here: ["127.0.0.1:9464"], "box": ["box:9464"]}
