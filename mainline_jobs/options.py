@@ -50,7 +50,8 @@ def no_actor_option(name: str, known: Iterable[str]) -> str:
         fix = " It is an option of the queue: pass it to registry.add_queue."
     else:
         fix = (
-            nearest(meant, {*known, "priority"}) or " If it is a middleware's, add that to the broker first."
+            nearest(meant, {*known, "priority"}, cutoff=0.7)
+            or " If it is a middleware's, add that to the broker first."
         )
     return f"there is no actor option {name!r}.{fix}"
 
