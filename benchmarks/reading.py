@@ -22,18 +22,15 @@ COMMANDS = (
     *("list --state dead", "list --state ready --queue q0", "list --error Error1"),
     # These match nothing, so no LIMIT ends them early.
     *("list --error Error9", "list --error Error1 --kind kind_3 --queue q8", "list --kind kind_3 --queue q8"),
-    *(
-        "list --search nowhere",
-        "list --search text",
-        "list --search wrong --state dead",
-        "list --tenant nobody",
-    ),
+    *("list --search nowhere", "list --search text", "list --search wrong --state dead"),
+    *("list --tenant t7", "list --tenant nobody", "pause --tenant nobody"),
 )
 PAGES = (
     *("/", "/timeline", "/timeline?span=604800", "/jobs", "/jobs?state=dead&kind=kind_3&error=Error1"),
     *("/jobs/JOB", "/failures", "/workers", "/schedules", "/metrics", "/discovery"),
     "/jobs?queue=q8&kind=kind_3&error=Error1",
     *("/jobs?search=nowhere", "/jobs?search=actor_name", "/jobs?tenant=nobody", "/jobs?before=MIDDLE&id=JOB"),
+    *("/jobs?tenant=t7", "/jobs?state=ready", "/jobs?after=MIDDLE&id=JOB"),
 )
 COMMAND = [sys.executable, "-m", "mainline_jobs"]
 

@@ -1,5 +1,6 @@
--- A million jobs over the last 50 minutes, of 20 kinds in nine queues. Of each hundred, those below
--- %(done)s are done, then up to %(ready)s ready, then up to %(dead)s dead, and the rest scheduled or retrying.
+-- A million jobs over the last 50 minutes, of 20 kinds and 1,000 tenants in nine queues.
+-- Of each hundred, those below %(done)s are done, then up to %(ready)s ready, then up to %(dead)s dead, and the
+-- rest scheduled or retrying.
 ALTER TABLE dramatiq.queue SET (autovacuum_enabled = off);
 ALTER TABLE dramatiq.attempt SET (autovacuum_enabled = off);
 INSERT INTO dramatiq.declared_queue SELECT 'q' || n, 10, NULL, '1 s' FROM generate_series(0, 8) AS n;
@@ -10,7 +11,8 @@ SELECT name, name, 'host', 1, 10, '127.0.0.1:1', (SELECT jsonb_object_agg(kind, 
 FROM dramatiq.declared_queue;
 
 INSERT INTO dramatiq.queue (
-    message_id, queue_name, kind, state, hold, attempt, error_type, worker, sent_at, run_at, started_at, mtime, message
+    message_id, queue_name, kind, state, hold, attempt, error_type, worker, sent_at, run_at, started_at, mtime, message,
+    tenant
 )
 SELECT id, queue, kind, state::dramatiq.state,
     CASE WHEN held THEN 'time' END::dramatiq.hold,
@@ -24,7 +26,8 @@ SELECT id, queue, kind, state::dramatiq.state,
     json_build_object(
         'queue_name', queue, 'actor_name', kind, 'args', json_build_array(n, 'some text'), 'kwargs', '{}'::json,
         'options', '{}'::json, 'message_id', id, 'message_timestamp', 1700000000000
-    )
+    ),
+    't' || mod(n / 7, 1000)
 FROM (
     SELECT n, gen_random_uuid() AS id, now() - (1000000 - n) * interval '3 ms' AS moment,
         'kind_' || mod(n / 100, 20) AS kind, 'q' || greatest(mod(n / 100, 20) - 11, 0) AS queue,

@@ -14,6 +14,7 @@ from mainline_jobs.errors import ConfigurationError, DatabaseUnavailable
 from mainline_jobs.store import Database, schema
 from mainline_jobs.web.access import is_loopback
 from mainline_jobs.web.app import build
+from mainline_middleware import HttpMetrics
 
 # Well over the pool of connections, so that pages which wait for a hung database leave some for /metrics.
 _THREADS = 32
@@ -53,6 +54,8 @@ def web(host: str, port: int) -> None:
             # An outage is when people open the dashboard, and when Prometheus needs it to say so.
             click.echo(f"Starting, although {error}", err=True)
     app = build(database, password, None, broker.metric_prefix if broker else "river")
+    # Only here: where it is mounted, its routes would be counted among the host's own.
+    app.wsgi_app = HttpMetrics(app.wsgi_app)  # type: ignore[method-assign]
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET

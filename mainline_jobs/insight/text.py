@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 # Control characters other than newline and tab, the marks that reorder text, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -28,6 +29,15 @@ def duration(span: float | timedelta | None) -> str:
     return f"{figure(seconds / 86_400)} days"
 
 
+def exact_duration(seconds: float) -> str:
+    """A span that someone chose, with nothing rounded away: 10 h 30 min."""
+    span = timedelta(seconds=seconds)
+    hours, rest = divmod(span.seconds, 3600)
+    parts = {"h": hours, "min": rest // 60, "s": rest % 60 + span.microseconds / 1e6}
+    days = [counted(span.days, "day")] if span.days else []
+    return " ".join(days + [f"{count:.8g} {unit}" for unit, count in parts.items() if count]) or "0 s"
+
+
 def figure(value: float) -> str:
     """A number with one decimal while that matters."""
     return f"{value:.1f}".removesuffix(".0") if value < 10 else f"{value:,.0f}"
@@ -45,6 +55,15 @@ def listed(words: Sequence[str], most: int = 3) -> str:
 
 def moment(time: datetime | None) -> str:
     return "-" if time is None else f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def clock_time(time: datetime, zone: str) -> str:
+    """What a clock in that zone shows: Mon 2030-01-07 08:00 JST."""
+    try:
+        local = time.astimezone(ZoneInfo(zone))
+    except ZoneInfoNotFoundError:  # The worker's host may know a zone that this one does not.
+        local = time.astimezone(UTC)
+    return f"{local:%a %Y-%m-%d %H:%M{':%S' if local.second else ''} %Z}"
 
 
 def to_json(value: object) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from flask import Flask, Request, Response, abort, g, request
+from werkzeug import Response as AnyResponse
 
-Authorize = Callable[[Request], bool]
+Authorize = Callable[[Request], bool | AnyResponse]
 
 _TOKEN = "mainline_csrf"
 _HEADERS = {
@@ -32,12 +33,14 @@ def guard(app: Flask, password: str | None, authorize: Authorize | None) -> None
     """With neither a password nor a hook, only this machine's own browsers get in."""
 
     @app.before_request
-    def admit() -> Response | None:
+    def admit() -> AnyResponse | None:
         login = request.authorization
         if password and not _same(password, login.password if login else None):
             challenge = {"WWW-Authenticate": 'Basic realm="Mainline Jobs", charset="UTF-8"'}
             return Response("The dashboard needs its password.\n", 401, challenge, "text/plain")
-        if authorize and authorize(request) is not True:
+        if authorize and (answer := authorize(request)) is not True:
+            if isinstance(answer, AnyResponse):
+                return answer
             return Response("You may not use this dashboard.\n", 403, mimetype="text/plain")
         if not password and not authorize and not _is_local():
             advice = (

@@ -11,7 +11,6 @@ from mainline_jobs.insight.jobs import NoSuchJob
 from mainline_jobs.store import Database
 from mainline_jobs.web import access, actions, charts, pages, prometheus
 from mainline_jobs.web.access import Authorize
-from mainline_middleware import HttpMetrics
 
 
 def dashboard(
@@ -23,7 +22,8 @@ def dashboard(
 ) -> Flask:
     """The dashboard as a WSGI app, on `url` or DATABASE_URL.
 
-    `authorize(request)` returns True to let a request in. Given both it and a password, both must pass.
+    `authorize(request)` returns True to let a request in, or a response such as a redirect to a log-in page.
+    Given both it and a password, both must pass.
     """
     if not password and authorize is None:
         raise ConfigurationError(
@@ -41,6 +41,8 @@ def build(database: Database, password: str | None, authorize: Authorize | None,
     app.jinja_options = {"finalize": _printable}
     for function in (text.duration, text.figure, text.counted, text.listed, text.moment, contents.as_text):
         app.add_template_filter(function)
+    app.add_template_filter(text.exact_duration)
+    app.add_template_filter(text.clock_time)
     app.add_template_filter(status.blame)
     app.add_template_filter("{:,}".format, "number")
     app.add_template_global(charts.thread_bar)
@@ -52,7 +54,6 @@ def build(database: Database, password: str | None, authorize: Authorize | None,
     app.register_error_handler(HTTPException, _explain_http)
     # A dashboard is idle most of the day, and the connections are better left to the workers.
     app.teardown_request(lambda error: database.close())
-    app.wsgi_app = HttpMetrics(app.wsgi_app)  # type: ignore[method-assign]
     return app
 
 

@@ -124,5 +124,6 @@ def schedules() -> str:
         "schedules.html",
         schedules=fleet.schedules(database()),
         paused={route.kind for route in fleet.routes(database()) if route.paused},
+        paused_queues={queue.name for queue in fleet.settings(database()) if queue.paused},
         now=fleet.now(database()),
     )

@@ -226,3 +226,11 @@ def test_a_large_message_is_cut_for_reading_and_whole_in_json(routed, run):
 
     assert len(run("show", id)) < 10_000 > len(run("list"))
     assert run("show", id, "--json")["args"] == ["x" * 2_000_000]
+
+
+def test_a_search_that_stops_short_says_how_to_go_on(routed, run, monkeypatch):
+    job = routed(actor_name="job")(lambda text: None)
+    ids = [job.send(text).message_id for text in ("needle", "hay", "hay")]
+    monkeypatch.setattr("mainline_jobs.store.reading.lists.MOST_SEARCHED", 2)
+    assert f"go on with --before {ids[1]}" in run("list", "--search", "needle")
+    assert ids[0] in run("list", "--search", "needle", "--before", ids[1])

@@ -18,6 +18,7 @@ def test_it_serves_loopback_holds_no_connection_and_stops_cleanly(app):
         opener.open(urllib.request.Request(address, headers={"X-Forwarded-For": "192.0.2.1"}))
     sessions = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
     wait_until(lambda: app.database.query(sessions) == [(1,)])
+    assert b'http_route="/"' in opener.open(f"{address}/metrics").read()
     web.signal(signal.SIGTERM)
     assert web.wait() == 0
 

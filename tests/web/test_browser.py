@@ -2,20 +2,24 @@
 
 import re
 import shutil
+import socket
 import threading
 import time
 from datetime import timedelta
 
 import dramatiq
+import fastapi
 import pytest
-from flask import Flask
+import uvicorn
+from a2wsgi import WSGIMiddleware
+from flask import Flask, redirect
 from playwright.sync_api import expect, sync_playwright
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.wrappers import Response
 
-from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.web import dashboard
-from tests.support import count_states, state_of, wait_for_state, wait_until
+from tests.faults.support import Proxy
+from tests.support import count_states, give_tenant, state_of, wait_for_state, wait_until
 
 PAGES = ("/", "/timeline", "/jobs", "/failures", "/workers", "/schedules")
 HOSTILE = "\"'></title></pre><img id=planted src=x><script>document.title='planted'</script>{{7*7}}"
@@ -70,8 +74,9 @@ def tab_to(page, target):
 def refresh(page):
     """Bring the page's next refresh forward, and wait until it has been answered."""
     asked = []
-    page.once("requestfinished", lambda request: asked.append(request))
+    page.once("request", lambda request: asked.append(request))
     wait_until(lambda: page.clock.fast_forward(1000) or page.wait_for_timeout(30) or asked)
+    asked[0].response()
 
 
 def test_every_page_of_an_empty_database_says_what_will_appear(page):
@@ -234,24 +239,22 @@ def test_an_action_applies_once_and_only_to_the_state_that_was_shown(divide, bro
     assert database.query("SELECT count(*) FROM dramatiq.attempt") == [(1,)]
 
 
-def test_a_page_says_when_it_is_held_or_out_of_date_and_recovers(routed, broker, site, page, monkeypatch):
-    def refuse(*arguments, **options):
-        raise DatabaseUnavailable("the database is unavailable: it is shutting down")
+def test_a_page_says_when_it_is_held_or_out_of_date_and_recovers(routed, url, serve, page):
+    routed(actor_name="job")(lambda: None).send()
+    with Proxy(url) as proxy:
+        base = serve(dashboard(proxy.url, authorize=lambda request: True))
+        page.goto(base)
+        page.get_by_role("heading", name="Overview").select_text()
+        expect(page.locator("#live")).to_have_text("Held: text is selected")
 
-    job = routed(actor_name="job")(lambda: None)
-    job.send()
-    page.goto("/")
-    page.get_by_role("heading", name="Overview").select_text()
-    expect(page.locator("#live")).to_have_text("Held: text is selected")
-
-    monkeypatch.setattr(site.extensions["database"], "query", refuse)
-    refresh(page)
-    expect(page.locator("#live")).to_have_text("Out of date")
-    expect(page.get_by_role("alert")).to_contain_text(re.compile("as it was at .* it is shutting down"))
-    assert page.goto("/jobs").status == 503
-    monkeypatch.delattr(site.extensions["database"], "query")
-    refresh(page)
-    expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
+        proxy.refusing = True
+        refresh(page)
+        expect(page.locator("#live")).to_have_text("Out of date")
+        expect(page.get_by_role("alert")).to_contain_text(re.compile("as it was at .* UTC. The database"))
+        assert page.goto(f"{base}/jobs").status == 503
+        proxy.refusing = False
+        refresh(page)
+        expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
 
 
 def test_a_finger_zooms_the_timeline_and_zooming_out_stops_at_the_present(divide, database, page):
@@ -363,3 +366,70 @@ def test_it_works_mounted_under_a_path_behind_its_password(divide, url, serve, b
 
         expect(page.get_by_role("status")).to_contain_text("Paused work")
         assert page.url == f"{host}/admin/jobs/"
+
+
+def test_it_works_mounted_in_fastapi_behind_the_hosts_log_in(routed, url, page):
+    routed(actor_name="job")(lambda: None).send()
+    shop, sessions = fastapi.FastAPI(), set()
+
+    @shop.middleware("http")
+    async def identify(request, proceed):
+        request.state.is_staff = request.cookies.get("session") in sessions
+        return await proceed(request)
+
+    @shop.get("/login")
+    def log_in():
+        response = fastapi.responses.HTMLResponse("<main>Welcome</main>")
+        sessions.add("one")
+        response.set_cookie("session", "one")
+        return response
+
+    def staff_only(request):
+        return request.environ["asgi.scope"]["state"]["is_staff"] or redirect("/login")
+
+    shop.mount("/admin/jobs", WSGIMiddleware(dashboard(url, authorize=staff_only)))
+    server = uvicorn.Server(uvicorn.Config(shop, log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        serving.start()
+        host = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        try:
+            page.goto(f"{host}/admin/jobs")
+            assert page.url == f"{host}/login"
+            page.goto(f"{host}/admin/jobs")
+            page.get_by_role("button", name="Pause: work").click()
+            expect(page.get_by_role("status")).to_contain_text("Paused work")
+            assert page.url == f"{host}/admin/jobs/"
+            links = page.locator("[href], [src], [action]").evaluate_all(
+                "all => all.map(one => one.href ?? one.src ?? one.action)"
+            )
+            assert [link for link in links if not link.startswith(page.url)] == []
+
+            sessions.clear()
+            refresh(page)
+            expect(page.get_by_role("alert")).to_contain_text("Reload it to log in again")
+            expect(page.get_by_role("heading", name="Overview")).to_be_visible()
+        finally:
+            server.should_exit = True
+            serving.join()
+
+
+def test_a_tenant_is_found_paused_and_cancelled_alone(routed, database, page):
+    job = routed(actor_name="job")(lambda: None)
+    for tenant in (HOSTILE, HOSTILE, "other"):
+        give_tenant(database, job.send(), tenant)
+    page.goto("/jobs?state=ready")
+    page.locator("td.tenant a").last.click()
+    expect(page.get_by_label("Tenant", exact=True)).to_have_value(HOSTILE)
+    page.get_by_role("button", name="Pause tenant").click()
+    expect(page.get_by_role("button", name="Resume tenant")).to_be_visible()
+    page.get_by_text("Cancel all").click()
+    expect(page.locator(".menu p")).to_contain_text(f"in every queue for tenant {HOSTILE}?")
+    page.get_by_role("button", name="Yes, cancel them").click()
+    expect(page.get_by_role("status")).to_have_text("Cancelled 2 jobs.")
+    assert database.query("SELECT tenant FROM dramatiq.job WHERE state = 'ready'") == [("other",)]
+
+    page.goto("/")
+    page.get_by_role("button", name="Resume tenant").click()
+    expect(page.get_by_role("status")).to_have_text(f"Resumed tenant {HOSTILE}.")
+    assert database.query("SELECT 1 FROM dramatiq.paused") == []

@@ -3,6 +3,8 @@ import re
 import threading
 from datetime import timedelta
 
+import dramatiq
+
 from tests.support import count_states, state_of, wait_for_state, wait_until
 
 
@@ -115,3 +117,37 @@ def test_a_blocked_job_leads_to_its_dead_ancestor_however_far_back(site, routed,
 def test_a_scheduled_row_says_when_it_is_due(site, routed):
     routed(actor_name="job")(lambda: None).send_with_options(delay=timedelta(hours=3))
     assert "scheduled due in 3 h" in words(site.test_client(), "/jobs")
+
+
+def test_a_budget_that_the_dramatiq_command_cannot_apply_is_not_confirmed(
+    site, routed, broker, start_either_worker, database
+):
+    routed(actor_name="job")(lambda: None)
+    limited = isinstance(start_either_worker(), dramatiq.Worker)
+    wait_until(lambda: database.query("SELECT 1 FROM dramatiq.worker"))
+    client = site.test_client()
+    client.get("/")
+    form = {"csrf_token": client.get_cookie("mainline_csrf").value, "queue": "work"}
+
+    page = client.post("/budget", data=form | {"threads": 6}, follow_redirects=True).text
+    assert ("work has a budget of 6" in page) != limited
+    assert ("but 1 worker cannot go above 2" in page) == limited
+    assert ("1 worker cannot go above 2" in words(client, "/")) == limited
+    assert (
+        "has a budget of 1" in client.post("/budget", data=form | {"threads": 1}, follow_redirects=True).text
+    )
+
+
+def test_schedules_give_the_clock_time_the_exact_period_and_a_paused_queue(
+    site, routed, broker, start_worker, database
+):
+    routed(actor_name="digest", cron="30 8 * * 1", timezone="Asia/Tokyo")(lambda: None)
+    routed(actor_name="sweep", every=timedelta(hours=10, minutes=30))(lambda: None)
+    start_worker()
+    wait_until(lambda: len(database.query("SELECT 1 FROM dramatiq.schedule")) == 2)
+    assert "paused" not in words(site.test_client(), "/schedules")
+    broker.control.pause("work")
+    page = words(site.test_client(), "/schedules")
+
+    assert re.search(r"Mon [-\d]+ 08:30 JST in ", page)
+    assert "every 10 h 30 min work queue paused" in page

@@ -13,7 +13,6 @@ def test_metrics_show_a_queue_that_has_no_worker(site, routed, broker):
     job.send()
     job.send()
     client = site.test_client()
-    client.get("/jobs/7").close()
 
     samples = [
         s for family in text_string_to_metric_families(client.get("/metrics").text) for s in family.samples
@@ -26,7 +25,6 @@ def test_metrics_show_a_queue_that_has_no_worker(site, routed, broker):
     assert values("river_queue_oldest_age_seconds", queue="unserved")[0] > 0
     assert values("river_queue_workers", queue="unserved") == [0]
     assert values("river_queue_budget", queue="unserved") == []
-    assert values("http_server_request_duration_seconds_count", http_route="/jobs/<id>")
 
 
 def test_a_dashboards_gauges_are_on_its_own_page_alone(site, url):

@@ -78,11 +78,14 @@ function replaceWith(fresh) {
 async function update() {
   const slow = setTimeout(showTrouble, SLOW, "The dashboard or its database is slow to answer.");
   try {
-    const response = await fetch(location.href, { headers: { "X-Refresh": "1" }, signal: AbortSignal.timeout(40000) });
+    const options = { headers: { "X-Refresh": "1" }, redirect: "manual", signal: AbortSignal.timeout(40000) };
+    const response = await fetch(location.href, options);
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    const fresh = page.querySelector("main");
+    // The app that mounts the dashboard may answer with its own log-in page, or lead to it.
+    const fresh = page.querySelector("main[data-dashboard]");
     if (!response.ok || !fresh) {
-      showTrouble(page.querySelector("#problem")?.textContent ?? `The dashboard answered with status ${response.status}.`);
+      const other = response.status < 404 ? "Reload it to log in again." : `The dashboard answered with status ${response.status}.`;
+      showTrouble(fresh?.querySelector("#problem")?.textContent ?? other);
       return false;
     }
     if (main.querySelector("#error")) location.reload();
