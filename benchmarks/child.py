@@ -1,5 +1,6 @@
 """One step in a peer's own environment. It takes a JSON request and prints a JSON reply."""
 
+import asyncio
 import importlib
 import json
 import os
@@ -31,7 +32,9 @@ def fill(adapter: ModuleType, target: Target, count: int) -> None:
     reply(None)
 
 
-def enqueue(adapter: ModuleType, target: Target, bulk: bool, seconds: float, together: bool = False) -> None:
+def enqueue(
+    adapter: ModuleType, target: Target, bulk: bool, seconds: float, together: bool = False, **options: object
+) -> None:
     """Send for `seconds` after one untimed call, and reply with jobs a second."""
     size = BATCH if bulk else 1
 
@@ -48,7 +51,27 @@ def enqueue(adapter: ModuleType, target: Target, bulk: bool, seconds: float, tog
             time.sleep(0.3)  # Keeps this process's exit away from the others' last sends.
         reply(sent / elapsed)
 
-    (adapter.fill if bulk else adapter.send)(target, items())
+    (adapter.fill if bulk else adapter.send)(target, items(), **options)
+
+
+def await_sends(adapter: ModuleType, target: Target, tasks: int, seconds: float) -> None:
+    """Send from so many tasks on one loop, after one untimed call, and reply with jobs a second."""
+    send = adapter.asend(target)
+
+    async def keep_sending(until: float) -> int:
+        sent = 0
+        while time.monotonic() < until:
+            await send(sent)
+            sent += 1
+        return sent
+
+    async def main() -> None:
+        await send(0)
+        began = time.monotonic()
+        counts = await asyncio.gather(*(keep_sending(began + seconds) for _ in range(tasks)))
+        reply(sum(counts) / (time.monotonic() - began))
+
+    asyncio.run(main())
 
 
 def trickle(adapter: ModuleType, target: Target, count: int, gap: float) -> None:
@@ -73,6 +96,8 @@ def work(adapter: ModuleType, target: Target, concurrency: int, count: int, cap:
 
 if __name__ == "__main__":
     request = json.loads(sys.argv[1])
-    step = {step.__name__: step for step in (setup, fill, enqueue, trickle, work)}[request["step"]]
+    step = {step.__name__: step for step in (setup, fill, enqueue, await_sends, trickle, work)}[
+        request["step"]
+    ]
     module = importlib.import_module(f"benchmarks.adapters.{request['adapter']}")
     step(module, Target(**request["target"]), **request["arguments"])

@@ -17,7 +17,20 @@ Figures = dict[str, float]
 DRAIN_SECONDS = 4.0
 SEND_SECONDS = 3.0
 SENDERS = 16
+TASKS = 100
 WARM_UP, SAMPLES, GAP = 10, 300, 0.03
+
+
+def send_together(peer: Peer, target: Target, count: int, **options: object) -> float:
+    """Sends a second, from so many processes at once."""
+    with ExitStack() as stack:
+        options |= {"bulk": False, "seconds": SEND_SECONDS, "together": True}
+        senders = [stack.enter_context(peer.spawn("enqueue", target, **options)) for _ in range(count)]
+        for sender in senders:
+            sender.stdout.readline()
+        for sender in senders:
+            print(file=sender.stdin, flush=True)
+        return sum(map(answer, senders))
 
 
 @dataclass
@@ -77,16 +90,12 @@ class Comparison:
     def send(self) -> Figures:
         with self._scratch() as target:
             figures = {"sends/s": self.peer.call("enqueue", target, bulk=False, seconds=SEND_SECONDS)}
-        with self._scratch() as target, ExitStack() as stack:
-            options = {"bulk": False, "seconds": SEND_SECONDS, "together": True}
-            senders = [
-                stack.enter_context(self.peer.spawn("enqueue", target, **options)) for _ in range(SENDERS)
-            ]
-            for sender in senders:
-                sender.stdout.readline()
-            for sender in senders:
-                print(file=sender.stdin, flush=True)
-            figures[f"sends/s, {SENDERS} senders"] = sum(map(answer, senders))
+        with self._scratch() as target:
+            figures[f"sends/s, {SENDERS} senders"] = send_together(self.peer, target, SENDERS)
+        if self.peer.awaits:
+            with self._scratch() as target:
+                rate = self.peer.call("await_sends", target, tasks=TASKS, seconds=SEND_SECONDS)
+                figures[f"awaited sends/s, {TASKS} tasks"] = rate
         if self.peer.bulk:
             with self._scratch() as target:
                 figures["bulk/s"] = self.peer.call("enqueue", target, bulk=True, seconds=SEND_SECONDS)

@@ -28,7 +28,7 @@ class Servers:
     def scratch(self) -> Iterator[Target]:
         name = f"bench_{uuid.uuid4().hex[:12]}"
         server = self.postgres
-        dsn = f"postgresql://{server.user}@/{name}?host={server.socket_dir}&port={server.port}"
+        dsn = f"postgresql:///{name}?host={server.socket_dir}&port={server.port}&user={server.user}"
         with Database(server.url).connect() as admin:
             admin.query_alone(f"CREATE DATABASE {name}")
             try:
@@ -61,6 +61,7 @@ class Peer:
     adapter: str
     packages: tuple[str, ...] = ()  # None of its own: it runs in this environment.
     bulk: bool = False  # Whether it has a real bulk call.
+    awaits: bool = False  # Whether its adapter has `asend`.
 
     @property
     def python(self) -> Path:
@@ -116,11 +117,12 @@ def percentile(values: list[float], share: float) -> float:
     return sorted(values)[max(round(len(values) * share) - 1, 0)]
 
 
-MAINLINE = Peer("Mainline Jobs", "mainline", bulk=True)
+MAINLINE = Peer("Mainline Jobs", "mainline", bulk=True, awaits=True)
 PEERS = (
     MAINLINE,
     Peer("PgQueuer", "pgqueuer", ("pgqueuer[asyncpg]==1.6.*", "uvloop"), bulk=True),
     Peer("Dramatiq on Redis", "dramatiq_redis", ("dramatiq[redis]==2.2.*", "hiredis")),
+    Peer("Awa", "awa", ("awa-pg==0.6.*", "uvloop"), bulk=True),
     Peer("dramatiq-postgres", "dramatiq_postgres", ("dramatiq-postgres==1.4.*", "psycopg[binary]")),
     Peer("dramatiq-pg", "dramatiq_pg", ("dramatiq-pg==0.12.*", "psycopg2-binary")),
     Peer("Procrastinate", "procrastinate", ("procrastinate==3.10.*", "psycopg[binary]"), bulk=True),

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from benchmarks.compare import Figures
 from benchmarks.harness import ROOT, Servers, percentile, rss_mib
 from benchmarks.reading import reading
+from benchmarks.sending import terms
 from benchmarks.upgrade import upgrade
 from mainline_jobs.broker import Control
 from mainline_jobs.model import Outcome
@@ -226,5 +227,5 @@ def transaction(servers: Servers) -> Figures:
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (busy, million, backlog, fleet, neighbour, transaction, reading, upgrade)
+    for scenario in (busy, million, backlog, fleet, neighbour, transaction, terms, reading, upgrade)
 }
