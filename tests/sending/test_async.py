@@ -282,3 +282,16 @@ def test_actors_of_dramatiqs_decorator_and_of_its_stub_broker_can_be_awaited(bro
     stub.registry = broker.registry
     asyncio.run(actor(lambda n: None, actor_name="plain", broker=stub).asend(2))
     assert dramatiq.Message.decode(stub.queues["work"].get_nowait()).args == (2,)
+
+
+def test_an_app_that_awaits_a_send_loads_no_driver_or_framework(app):
+    loaded = app.write("""
+        registry.add_queue("work", budget=1)
+        registry.add_kind("work", queue="work")
+        work = actor(lambda: None, actor_name="work")
+    """).python("""
+        work.send()
+        asyncio.run(work.asend())
+        print(*sys.modules)
+    """)
+    assert not {"asyncpg", "psycopg", "sqlalchemy", "fastapi", "starlette", "a2wsgi"} & {*loaded.split()}
