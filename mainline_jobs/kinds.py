@@ -34,7 +34,7 @@ class Kind:
         except OptionError as error:
             raise OptionError(f"actor {self.name!r}: {error}") from None
         self.rate = self.rate_limit and (self.rate_limit[0], self.rate_limit[1].total_seconds())
-        self.schedule = schedule_of(self.name, actor.options)
+        self.schedule = schedule_of(f"actor {self.name!r}", actor.options)
         self._signature = _signature(actor)
         parameters = self._signature.parameters.values() if self._signature else ()
         self.positional = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]

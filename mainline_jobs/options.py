@@ -13,7 +13,9 @@ from mainline_jobs.model import STATES
 from mainline_jobs.routing import CALLBACKS
 from mainline_jobs.schedules import LONGEST
 
-ACTOR_ONLY = frozenset({"secret", "cron", "timezone", "every", "catch_up", "rate_limit", "tenant_rate_limit"})
+ACTOR_ONLY = frozenset(
+    {"secret", "cron", "timezone", "every", "catch_up", "overlap", "rate_limit", "tenant_rate_limit"}
+)
 SEND_ONLY = frozenset(
     {"queue", "run_at", "priority", "unique_key", "concurrency_key", "after", "delay", "tenant"}
 )

@@ -1,4 +1,4 @@
-"""When a scheduled kind ticks. Pure: the caller gives the time."""
+"""When a schedule ticks. Pure: the caller gives the time."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -14,7 +14,6 @@ CATCH_UP = ("latest", "all", "none")
 SHORTEST = timedelta(milliseconds=100)
 LONGEST = timedelta(days=36_500)
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_BATCH = 500
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,12 @@ class Schedule:
     timezone: str = "UTC"
     every: float | None = None  # In seconds. Ticks fall on its multiples since the epoch.
     catch_up: str = "latest"
+    overlap: bool = True
 
     @property
     def spec(self) -> dict[str, object]:
-        return asdict(self)
+        """As the database stores it, with `overlap` in a column of its own."""
+        return {name: value for name, value in asdict(self).items() if name != "overlap"}
 
     def after(self, moment: datetime) -> datetime:
         """The first tick later than `moment`, in UTC."""
@@ -49,11 +50,11 @@ class Schedule:
         )
         return next(tick for tick in ticks if tick > moment)
 
-    def due(self, next_tick: datetime, now: datetime, watched_since: datetime) -> Due:
+    def due(self, next_tick: datetime, now: datetime, watched_since: datetime, most: int = 500) -> Due:
         """Given that `next_tick` has come. A tick before `watched_since` was missed through downtime."""
         if self.catch_up == "all":
             ticks = [next_tick]
-            while (following := self.after(ticks[-1])) <= now and len(ticks) < _BATCH:
+            while (following := self.after(ticks[-1])) <= now and self.overlap and len(ticks) < most:
                 ticks.append(following)
             return Due(ticks, following, passed_over=False)
         latest = self._latest(next_tick, now)
@@ -70,29 +71,34 @@ class Schedule:
         return tick
 
 
-def schedule_of(kind: str, options: Mapping[str, Any]) -> Schedule | None:
-    """The schedule in an actor's options, or an error that says what is wrong with it."""
+def schedule_of(owner: str, options: Mapping[str, Any]) -> Schedule | None:
+    """The schedule in these options, or an error that names their `owner` and says what is wrong."""
     cron, zone, every, catch_up = (options.get(name) for name in ("cron", "timezone", "every", "catch_up"))
+    overlap = options.get("overlap")
 
     def refuse(problem: str) -> OptionError:
-        return OptionError(f"actor {kind!r}: {problem}")
+        return OptionError(f"{owner}: {problem}")
 
     if cron is not None and every is not None:
         raise refuse("it has both cron and every. Keep one of them.")
     if zone is not None and cron is None:
         raise refuse("timezone only applies to cron. Add cron=..., or remove it.")
     if cron is None and every is None:
-        if catch_up is not None:
-            raise refuse("catch_up only applies to a schedule. Add cron=... or every=..., or remove it.")
+        for name in ("catch_up", "overlap"):
+            if options.get(name) is not None:
+                raise refuse(f"{name} only applies to a schedule. Add cron=... or every=..., or remove it.")
         return None
     if catch_up is not None and catch_up not in CATCH_UP:
         raise refuse(f"catch_up is 'latest', 'all' or 'none', not {catch_up!r}.{nearest(catch_up, CATCH_UP)}")
+    if not isinstance(overlap, bool | None):
+        raise refuse(f"overlap is True or False, not {overlap!r}.")
+    catch_up, overlap = catch_up or "latest", overlap is not False
     if every is not None:
         if not isinstance(every, timedelta) or not SHORTEST <= every <= LONGEST:
             raise refuse(
                 f"every is a timedelta from 0.1 s to 100 years, such as timedelta(minutes=5), not {every!r}."
             )
-        return Schedule(every=every.total_seconds(), catch_up=catch_up or "latest")
+        return Schedule(every=every.total_seconds(), catch_up=catch_up, overlap=overlap)
 
     zone = "UTC" if zone is None else str(zone)
     try:
@@ -100,7 +106,7 @@ def schedule_of(kind: str, options: Mapping[str, Any]) -> Schedule | None:
     except (ZoneInfoNotFoundError, ValueError, OSError):
         hint = nearest(zone, available_timezones()) or " Give an IANA name, such as 'Europe/Berlin'."
         raise refuse(f"there is no timezone {zone!r}.{hint}") from None
-    schedule = Schedule(" ".join(str(cron).split()), zone, catch_up=catch_up or "latest")
+    schedule = Schedule(" ".join(str(cron).split()), zone, catch_up=catch_up, overlap=overlap)
     try:
         # cronsim would take a sixth field for seconds, and then run a daily job twice in autumn.
         if len(str(cron).split()) == 6:

@@ -1,6 +1,11 @@
+import os
 import random
+import subprocess
+import sys
+import tomllib
 from collections import Counter
 from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import dramatiq
@@ -119,7 +124,7 @@ def test_the_latest_tick_is_found_without_walking_through_years_of_them():
 
 
 def test_a_timezone_may_be_given_as_an_object():
-    schedule = schedule_of("report", {"cron": "0  2 * * *", "timezone": ZoneInfo("Asia/Tokyo")})
+    schedule = schedule_of("actor 'report'", {"cron": "0  2 * * *", "timezone": ZoneInfo("Asia/Tokyo")})
     assert schedule == Schedule("0 2 * * *", "Asia/Tokyo")
 
 
@@ -160,3 +165,10 @@ def test_a_scheduled_actor_must_run_without_arguments():
     broker.registry.add_kind("report", queue="cron")
     with pytest.raises(OptionError, match="'report' is scheduled, so it must run without arguments"):
         actor(lambda day: None, actor_name="report", broker=broker, every=HOUR)
+
+
+def test_cron_needs_no_time_zone_database_on_the_machine():
+    code = "from mainline_jobs.schedules import *; schedule_of('', {'cron': '0 2 * * *'})"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONTZPATH": ""}, check=True)
+    needs = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+    assert "tzdata" in needs["dependencies"]

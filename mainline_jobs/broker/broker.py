@@ -27,6 +27,7 @@ from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.control import Control
 from mainline_jobs.broker.ecosystem import anchor_among, follow_multiprocess_setting
 from mainline_jobs.broker.results import ResultStore
+from mainline_jobs.broker.schedules import Schedules, renewed
 from mainline_jobs.dramatiq_internals import ActorOptions
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.execution.claim import Claim
@@ -46,7 +47,8 @@ from mainline_jobs.store.connection import cooperate_with_gevent
 from mainline_jobs.store.secret import publish_secrets
 from mainline_jobs.worker.address import advertised
 from mainline_jobs.worker.group import Group
-from mainline_jobs.worker.membership import publish_registry
+from mainline_jobs.worker.peers import Peers
+from mainline_jobs.worker.slots import check_connections
 from mainline_middleware import Chain, serve_metrics
 
 logger = logging.getLogger("mainline_jobs.broker")
@@ -86,6 +88,8 @@ class Broker(PostgresBroker):
         self.actor_options = ActorOptions(self.actor_options | ACTOR_ONLY)
         preparer = Preparer(registry, self.kinds, self.actor_options, lambda: self.timings.keep)
         self.sender = Sender(preparer, Writer(self.database), self.hooks)
+        self.schedules = Schedules(preparer, self.sender)
+        self.peers = Peers(registry, self.kinds)
         self.executor = Executor(self.hooks, self.sender, self.kinds)
         self.backend: Any = ResultStore(self.database, self.kinds)
         self.add_middleware(Results(backend=self.backend))
@@ -162,10 +166,10 @@ class Broker(PostgresBroker):
         """Make the block's sends part of the transaction on `connection`. Also for `async with`."""
         return Using(self.sender.writer.transactions, connection)
 
-    def tick_job(self, kind: str, tick: datetime) -> NewJob | None:
-        """The job for one tick of a schedule, if this process knows the kind."""
-        actor = self.actors.get(kind)
-        return actor and self.sender.prepare(actor.message_with_options(run_at=tick))[1]
+    def tick_job(self, kind: str, tick: datetime, message: str | None = None) -> NewJob:
+        """The job for one tick of an actor's schedule, or of the stored one that has this `message`."""
+        made = self.actors[kind].message_with_options() if message is None else renewed(message)
+        return self.sender.prepare(made.copy(options={"run_at": tick}))[1]
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> Consumer:
         """The queue's budget takes the place of `prefetch`."""
@@ -178,15 +182,15 @@ class Broker(PostgresBroker):
         """What every worker does before it claims anything."""
         self.registry.check(self)
         self.database.retrying(schema.check)
-        if unrouted := self.database.retrying(self.publish):
+        if unrouted := self.database.retrying(lambda connection: self.publish(connection, booting=True)):
             logger.warning("%s", unrouted)
         self.database.close()
         host, port = serve_metrics(metrics_port, metrics_host)
         self.metrics_address = advertised(host, port)
 
-    def publish(self, connection: Connection) -> str | None:
+    def publish(self, connection: Connection, *, booting: bool = False) -> str | None:
         """Store the registry and route stock producers' jobs by it. Returns a report on any that are left."""
-        publish_registry(self, connection)
+        catalog.announce(connection, self.peers.declare_afresh(), booting=booting)
         publish_secrets(connection, {name: kind.secret for name, kind in self.kinds.items()})
         while catalog.route_strays(connection):
             pass
@@ -198,6 +202,7 @@ class Broker(PostgresBroker):
         elif signal == "worker_boot" and isinstance(args[0], dramatiq.Worker):
             self._check_shared_threads(args[0])
             self.boot()
+            check_connections(self.database, len(args[0].consumer_whitelist or self.registry.queues))
         elif signal == "worker_shutdown" and isinstance(args[0], dramatiq.Worker):
             for group in list(self._lent_groups):
                 if group.queue in args[0].consumers:

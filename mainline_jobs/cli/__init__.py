@@ -21,6 +21,7 @@ COMMANDS = {
     "list": "jobs",
     "show": "jobs",
     "why": "why",
+    "schedules": "schedules",
     "retry": "control",
     "cancel": "control",
     "discard": "control",

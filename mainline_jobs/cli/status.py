@@ -25,7 +25,7 @@ _SHOWN_IF_ANY = ("scheduled", "blocked", "retrying", "done", "cancelled")
 
 @click.command()
 @click.option("--watch", is_flag=True, help="Refresh until interrupted. With --json, print a line each time.")
-@click.option("--check", is_flag=True, help="Exit with 3 if a queue needs attention now.")
+@click.option("--check", is_flag=True, help="Exit with 3 if a queue or a schedule needs attention now.")
 @json_option
 @app_option
 def status(watch: bool, check: bool, as_json: bool) -> None:
@@ -42,7 +42,7 @@ def status(watch: bool, check: bool, as_json: bool) -> None:
         print_json(found)
     else:
         console().print(_report(found))
-    if check and any(queue.needs_attention for queue in found.queues):
+    if check and (found.stalled_schedules or any(queue.needs_attention for queue in found.queues)):
         sys.exit(_NEEDS_ATTENTION)
 
 
@@ -86,6 +86,9 @@ def _report(found: Status) -> RenderableType:
         parts.append(text(f"Paused kinds: {listed(found.paused_kinds, 10)}.", "yellow"))
     if found.paused_tenants:
         parts.append(text(f"Paused tenants: {listed(found.paused_tenants, 10)}.", "yellow"))
+    for one in found.stalled_schedules:
+        note = f"{counted(one.schedules, 'schedule')} of {one.kind} cannot tick: see `mainline-jobs doctor`."
+        parts.append(text(note, "red"))
     footer = (
         f"{counted(found.workers, 'worker')} at {moment(found.at)}. "
         f"Rates cover the last {duration(found.at - found.rates_since)}, "

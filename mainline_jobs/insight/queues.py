@@ -11,14 +11,14 @@ from mainline_jobs.model import STATES
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import backlog, fleet, history
 from mainline_jobs.store.reading.backlog import Pile, Running
-from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings
+from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings, TroubleRow
 from mainline_jobs.store.reading.history import Period, Record
 
 RECENT = timedelta(hours=1)  # For missed targets, done jobs and how long a kind takes.
 LATELY = timedelta(minutes=5)  # For throughput and the error rate.
 _STARTED_BY = 1.0  # Seconds, by which a live worker has started or given back a job claimed ahead.
 
-T = TypeVar("T", GroupRow, Running, Pile, Record)
+T = TypeVar("T", GroupRow, Running, Pile, Record, TroubleRow)
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class QueueFacts:
     piles: Sequence[Pile] = ()
     records: Sequence[Record] = ()
     routes: Mapping[str, RouteRow] = field(default_factory=dict)  # Of every queue: a job can be moved.
+    troubles: Sequence[TroubleRow] = ()
 
     @property
     def name(self) -> str:
@@ -38,6 +39,14 @@ class QueueFacts:
     def serving(self) -> list[GroupRow]:
         """The groups that may yet start a job."""
         return [group for group in self.groups if group.health != "gone" and not group.stopping]
+
+    @property
+    def unable(self) -> TroubleRow | None:
+        """One of its groups' errors, if there is any and no other group can claim."""
+        failing = {trouble.group: trouble for trouble in self.troubles if not trouble.claiming}
+        if all(group.id in failing for group in self.serving):
+            return next(iter(failing.values()), None)
+        return None
 
     @property
     def threads(self) -> int:
@@ -118,6 +127,7 @@ def gather(
     piles = _by_queue(backlog.piles(database, only) if count else ())
     running = _by_queue(backlog.running(database, only))
     groups = _by_queue(fleet.workers(database))
+    troubles = _by_queue(fleet.troubles(database))
     return {
         name: QueueFacts(
             settings.get(name) or Settings(name),
@@ -126,8 +136,9 @@ def gather(
             piles[name],
             records[name],
             routes,
+            troubles[name],
         )
-        for name in sorted({*settings, *piles, *running, *records, *groups})
+        for name in sorted({*settings, *piles, *running, *records, *groups, *troubles})
         if only in (None, name)
     }
 

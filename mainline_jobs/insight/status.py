@@ -14,6 +14,7 @@ from mainline_jobs.insight.why import Why, explain_queue
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet, history
 from mainline_jobs.store.reading.history import Period
+from mainline_jobs.store.reading.schedules import Stalled, stalled
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Status:
     paused_kinds: Sequence[str]
     paused_tenants: Sequence[str]
     workers: int
+    stalled_schedules: Sequence[Stalled]
 
 
 def read_status(database: Database) -> Status:
@@ -79,6 +81,7 @@ def read_status(database: Database) -> Status:
         [route.kind for route in fleet.routes(database) if route.paused],
         fleet.paused_tenants(database),
         len({(group.host, group.pid) for queue in queues for group in queue.serving}),
+        stalled(database),
     )
 
 
@@ -115,6 +118,7 @@ def _summarise(queue: QueueFacts, period: Period, held: Mapping[str, float]) -> 
     missed = _ongoing_miss(queue, period.until) or _past_miss(queue, period.until, held)
     stuck = sum(group.stuck for group in queue.serving)
     stranded = why.reason == "unknown_kind" or (not queue.serving and queue.left_running > 0)
+    stranded |= queue.unable is not None
     stranded |= why.reason == "no_worker" and oldest is not None
     return QueueStatus(
         name=queue.name,

@@ -98,6 +98,9 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
         return Why("paused", f"queue {name} is paused", f"Run `mainline-jobs resume {typed}`.")
     if kind is not None and queue.route(kind).paused:
         return Why("paused", f"kind {kind} is paused", f"Run `mainline-jobs resume --kind {quote(kind)}`.")
+    if trouble := queue.unable:
+        text = f"the worker of {name} on {trouble.host}, pid {trouble.pid}, cannot claim: {trouble.error}"
+        return Why("cannot_claim", text, "Mend that, and it goes on by itself. Its log has more.")
     if not queue.serving:
         fix = f"Run `mainline-jobs worker {typed} --app MODULE`."
         if queue.settings.budget is None and any(route.queue for route in queue.routes.values()):

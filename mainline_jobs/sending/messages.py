@@ -48,8 +48,13 @@ def new_message(
     if options:  # Dramatiq checks the callbacks, and puts their names in their place.
         options = dramatiq.Actor.message_with_options(actor, **options).options
     made = time.time_ns() // 1_000_000
+    return assemble(
+        actor.queue_name, actor.actor_name, tuple(args), kwargs or {}, options, new_id(made), made
+    )
+
+
+def new_id(made: int) -> str:
     # A version 7 UUID, which starts with the time. Every change of state writes to the primary key, and
     # random ids would scatter those writes over all of its pages.
     x = (made.to_bytes(6) + os.urandom(10)).hex()
-    id = f"{x[:8]}-{x[8:12]}-7{x[13:16]}-{_VARIANT[x[16]]}{x[17:20]}-{x[20:]}"
-    return assemble(actor.queue_name, actor.actor_name, tuple(args), kwargs or {}, options, id, made)
+    return f"{x[:8]}-{x[8:12]}-7{x[13:16]}-{_VARIANT[x[16]]}{x[17:20]}-{x[20:]}"

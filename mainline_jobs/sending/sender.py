@@ -7,7 +7,7 @@ import dramatiq
 from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError
 from mainline_jobs.hooks import Hooks
-from mainline_jobs.model import NewJob
+from mainline_jobs.model import NewJob, Terms
 from mainline_jobs.sending.async_writer import AsyncWriter
 from mainline_jobs.sending.batches import AsyncBatches, Batches
 from mainline_jobs.sending.messages import Message
@@ -27,6 +27,9 @@ class Sender:
         message, priority, terms = self._preparer.check(message, delay)
         if self._hooks.named("before_enqueue"):
             self._hooks.call("before_enqueue", message, delay)
+        return self.encode(message, priority, terms)
+
+    def encode(self, message: Message, priority: int, terms: Terms | None) -> tuple[Message, NewJob]:
         try:
             return message, self._preparer.encode(message, priority, terms)
         except MessageError:

@@ -10,6 +10,14 @@ from mainline_jobs.errors import ConfigurationError
 
 _EXAMPLE = "Give postgresql://user:password@host:5432/database, or libpq's key=value form."
 _ESCAPE = "In a URL, percent-encode any @ / ? # % & or space in the password."
+# libpq reads these only while it connects, where a bad one looks like an outage.
+_WHOLE_NUMBERS = (
+    "keepalives",
+    "keepalives_idle",
+    "keepalives_interval",
+    "keepalives_count",
+    "tcp_user_timeout",
+)
 
 
 def resolve(url: str | None) -> dict[str, str]:
@@ -42,6 +50,9 @@ def resolve(url: str | None) -> dict[str, str]:
     )
     if any(spilt):
         raise ConfigurationError(f"the database URL's host or port cannot be read. {_ESCAPE}")
+    for name in _WHOLE_NUMBERS:
+        if not re.fullmatch(r"\s*[-+]?\d{1,9}\s*", parameters.get(name, "0")):
+            raise ConfigurationError(f"the database URL's {name} is not a whole number.")
     return parameters
 
 

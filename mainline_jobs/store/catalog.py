@@ -1,63 +1,76 @@
-"""The database's copy of the registry and the schedules."""
+"""The database's copy of the registry, which sql/functions/catalog.sql derives from workers' declarations."""
 
+import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any
 
-from mainline_jobs.model import NewJob
-from mainline_jobs.routing import Queue
+from mainline_jobs.kinds import Kind
+from mainline_jobs.routing import Registry
 from mainline_jobs.store.connection import Connection
-from mainline_jobs.store.sending import as_json
+
+Spec = dict[str, Any]
+
+# How long a declaration counts without a worker: a booting worker's, and that of `migrate --app`.
+_BOOT = timedelta(minutes=1)
+_DEPLOY = timedelta(days=7)
 
 
-class PublishedRoute(NamedTuple):
-    kind: str
-    queue: str
-    priority: int
-    rate_count: int | None
-    rate_period: timedelta | None
-    tenant_rate_count: int | None = None
-    tenant_rate_period: timedelta | None = None
+class Declaration:
+    """All that an app declares. Workers that run the same code have the same digest."""
+
+    def __init__(self, registry: Registry, kinds: Mapping[str, Kind]) -> None:
+        self.kinds_by_queue: defaultdict[str, list[str]] = defaultdict(list)
+        routes = {}
+        for name, route in registry.routes.items():
+            routes[name] = {"kind": name, "queue_name": route.queue, "priority": 0}
+            if kind := kinds.get(name):
+                routes[name] |= _options(kind)
+                self.kinds_by_queue[route.queue].append(name)
+        queues = {
+            name: vars(queue) | {"queue_name": name, "place": None} for name, queue in registry.queues.items()
+        }
+        self.body = json.dumps(
+            {"queues": queues, "routes": routes},
+            sort_keys=True,
+            ensure_ascii=False,
+            default=lambda period: f"{period.total_seconds():f} seconds",
+        )
+        self.digest = hashlib.sha256(self.body.encode()).hexdigest()[:32]
 
 
-def publish(
-    connection: Connection, queues: Iterable[Queue], routes: Iterable[PublishedRoute], *, overwrite: bool
-) -> None:
-    """Store the registry. A worker that is only reconnecting does not `overwrite` a newer deploy's."""
+def _options(kind: Kind) -> dict[str, object]:
+    """By the names of their columns in `route` and `schedule`."""
+    options: dict[str, object] = {"priority": kind.priority}
+    if kind.rate_limit:
+        options["rate_count"], options["rate_period"] = kind.rate_limit
+    if kind.tenant_rate_limit:
+        options["tenant_rate_count"], options["tenant_rate_period"] = kind.tenant_rate_limit
+    if kind.schedule:
+        options["spec"], options["overlap"] = kind.schedule.spec, kind.schedule.overlap
+    return options
+
+
+def announce(connection: Connection, declaration: Declaration, *, booting: bool) -> None:
+    """Add a deploy's queues and routes ahead of its workers. One that is not `booting` replaces the last."""
+    arguments = (declaration.digest, declaration.body, _BOOT if booting else _DEPLOY, not booting)
+    connection.query("SELECT dramatiq.announce(%s, %s, %s, %s)", arguments, timeout=30)
+
+
+def declare(connection: Connection, declaration: Declaration, since: datetime) -> None:
+    """Store a live worker's declaration, which goes when all of its workers are taken for dead."""
     connection.query(
-        """
-        SELECT pg_advisory_xact_lock(hashtext('dramatiq.registry'), 0);
-        INSERT INTO dramatiq.declared_queue
-        SELECT * FROM json_populate_recordset(NULL::dramatiq.declared_queue, %(queues)s)
-        ON CONFLICT (name) DO UPDATE
-        SET budget = excluded.budget, fleet_limit = excluded.fleet_limit, max_wait = excluded.max_wait,
-            tenant_limit = excluded.tenant_limit, fair = excluded.fair
-        WHERE %(overwrite)s;
-        INSERT INTO dramatiq.route
-        SELECT * FROM json_populate_recordset(NULL::dramatiq.route, %(routes)s)
-        ON CONFLICT (kind) DO UPDATE
-        SET queue_name = excluded.queue_name, priority = excluded.priority,
-            rate_count = excluded.rate_count, rate_period = excluded.rate_period,
-            tenant_rate_count = excluded.tenant_rate_count, tenant_rate_period = excluded.tenant_rate_period
-        WHERE %(overwrite)s;
-        INSERT INTO dramatiq.rate_rule
-        SELECT kind, rule.* FROM json_populate_recordset(NULL::dramatiq.route, %(routes)s), LATERAL (
-            VALUES (false, rate_count, rate_period), (true, tenant_rate_count, tenant_rate_period)
-        ) AS rule (per_tenant, count, period)
-        WHERE count IS NOT NULL
-        ON CONFLICT DO NOTHING
-        """,
-        {
-            "queues": _json([vars(queue) for queue in queues]),
-            "routes": _json([route._asdict() | {"queue_name": route.queue} for route in routes]),
-            "overwrite": overwrite,
-        },
+        "INSERT INTO dramatiq.declaration VALUES (%s, %s, %s) ON CONFLICT DO NOTHING",
+        (declaration.digest, declaration.body, since),
     )
 
 
-def _json(rows: object) -> str:
-    return json.dumps(rows, default=lambda period: f"{period.total_seconds():f} seconds")
+def reconcile(connection: Connection, firsts: Iterable[tuple[Spec, datetime]] = ()) -> list[Spec]:
+    """Bring the catalog into step. Returns the specs of new schedules whose first tick is not in `firsts`."""
+    given = json.dumps([{"spec": spec, "tick": tick.isoformat()} for spec, tick in firsts])
+    return [spec for (spec,) in connection.query("SELECT dramatiq.reconcile(%s)", [given])]
 
 
 def route_strays(connection: Connection, batch: int = 2000) -> bool:
@@ -83,54 +96,3 @@ def strays(connection: Connection) -> dict[str, int]:
 def now(connection: Connection) -> datetime:
     moment: datetime = connection.query("SELECT clock_timestamp()")[0][0]
     return moment
-
-
-def publish_schedules(
-    connection: Connection,
-    queue: str,
-    schedules: Mapping[str, tuple[Mapping[str, object], datetime]],
-    *,
-    overwrite: bool,
-) -> None:
-    """Store a queue's schedules, each a spec and its first tick. An unchanged one keeps its next tick.
-
-    A worker that is only reconnecting does not `overwrite`, and adds a missing schedule only if the queue
-    has just been without workers, when it may have been tidied away. Otherwise a deploy removed it.
-    """
-    rows = [
-        {"kind": kind, "queue_name": queue, "spec": spec, "next_tick": first.isoformat()}
-        for kind, (spec, first) in sorted(schedules.items())
-    ]
-    connection.query(
-        """
-        INSERT INTO dramatiq.schedule AS old
-        SELECT * FROM json_populate_recordset(NULL::dramatiq.schedule, %(rows)s)
-        WHERE %(overwrite)s OR NOT EXISTS (
-            SELECT FROM dramatiq.worker WHERE queue_name = %(queue)s AND started_at < now() - interval '10 s'
-        )
-        ON CONFLICT (kind) DO UPDATE
-        SET queue_name = excluded.queue_name,
-            spec = excluded.spec,
-            next_tick = CASE
-                WHEN old.spec - 'catch_up' = excluded.spec - 'catch_up' THEN old.next_tick
-                ELSE excluded.next_tick
-            END
-        WHERE %(overwrite)s;
-        DELETE FROM dramatiq.schedule
-        WHERE %(overwrite)s AND queue_name = %(queue)s AND kind <> ALL (%(kinds)s)
-        """,
-        {"rows": json.dumps(rows), "queue": queue, "kinds": list(schedules), "overwrite": overwrite},
-    )
-
-
-def tick(
-    connection: Connection,
-    kind: str,
-    spec: Mapping[str, object],
-    seen: datetime,
-    following: datetime,
-    jobs: Sequence[NewJob],
-) -> str:
-    """Move a schedule from `seen` to `following` and send its jobs: 'sent', 'skipped' or 'taken'."""
-    arguments = (kind, json.dumps(spec), seen, following, json.dumps(as_json(jobs)))
-    return str(connection.query("SELECT dramatiq.tick(%s, %s, %s, %s, %s)", arguments)[0][0])

@@ -42,7 +42,11 @@ _MISSING = ("3F000", "42P01", "42883", "42703", "42704")
 _REFUSED = re.compile(
     r"authentication failed|no password supplied|pg_hba\.conf|does not exist|permission denied"
     r"|not permitted to log in|no such (database|user)|invalid .*value|definition of service"
-    r"|certificate|does not support SSL|could not match",
+    r"|certificate|does not support SSL|could not match"
+    # What the URL demands of the server, or of itself.
+    r"|channel.binding|authentication method|require_auth|requirepeer|GSSAPI encryption required|weak sslmode"
+    # What its `options` ask for.
+    r'|parameter "|command-line argument|requires a value',
     re.IGNORECASE,
 )
 

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 
 from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.kinds import Kind
 from mainline_jobs.store import address, schema
 from mainline_jobs.store.callers import AsyncQuery, CallerConnection
 from mainline_jobs.store.connection import Connection, Row
 from mainline_jobs.store.database import Database
+from mainline_jobs.store.ticks import DueSchedule
 
 # The schema's comment starts so once tests have taken it. Nothing is ever deleted from one without it.
 _MARK = "Emptied by each test of Mainline Jobs: "
@@ -120,21 +122,43 @@ def skip(connection: Connection, span: timedelta) -> None:
     )
 
 
-def await_tick(connection: Connection, kind: str, queue: str, spec: object, tick: datetime) -> None:
-    connection.query(
+def schedules(connection: Connection, kinds: Sequence[Kind]) -> list[tuple[DueSchedule, bool]]:
+    """These kinds' schedules, declared and stored, each with whether it has a tick that is being held."""
+    declared = [
+        {
+            "kind": k.name,
+            "queue_name": k.actor.queue_name,
+            "spec": k.schedule.spec,
+            "overlap": k.schedule.overlap,
+        }
+        for k in kinds
+        if k.schedule
+    ]
+    rows = connection.query(
         """
-        INSERT INTO dramatiq.schedule (kind, queue_name, spec, next_tick) VALUES (%s, %s, %s, %s)
-        ON CONFLICT (kind) DO UPDATE SET spec = excluded.spec, next_tick = excluded.next_tick
+        INSERT INTO dramatiq.schedule (kind, queue_name, spec, overlap, next_tick)
+        SELECT kind, queue_name, spec, overlap, now()
+        FROM json_populate_recordset(NULL::dramatiq.schedule, %s)
+        ON CONFLICT (kind) DO UPDATE SET spec = excluded.spec, overlap = excluded.overlap;
+        SELECT name, kind, spec, overlap, next_tick, set_at::text, message, held_until IS NOT NULL
+        FROM dramatiq.timetable WHERE kind = ANY (%s) ORDER BY stored, name
         """,
-        (kind, queue, json.dumps(spec), tick),
+        (json.dumps(declared), [kind.name for kind in kinds]),
     )
+    return [(DueSchedule(*row), held) for *row, held in rows]
 
 
-def make_tick_due(connection: Connection, kind: str, tick: datetime) -> None:
+def await_tick(connection: Connection, schedule: DueSchedule, tick: datetime) -> DueSchedule:
+    table, key = ("stored_schedule", "name") if schedule.set_at else ("schedule", "kind")
+    connection.query(f"UPDATE dramatiq.{table} SET next_tick = %s WHERE {key} = %s", (tick, schedule.name))
+    return schedule._replace(next_tick=tick)
+
+
+def make_due(connection: Connection, ids: Sequence[str]) -> None:
     connection.query(
         """
         UPDATE dramatiq.queue SET scheduled_at = run_at, run_at = clock_timestamp()
-        WHERE message_id = (SELECT last_job FROM dramatiq.schedule WHERE kind = %s) AND run_at = %s
+        WHERE message_id = ANY (%s::uuid[])
         """,
-        (kind, tick),
+        [list(ids)],
     )

@@ -8,9 +8,9 @@ import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, TypedDict
+from typing import NamedTuple, TypedDict
 
-from mainline_jobs.model import Outcome
+from mainline_jobs.model import Outcome, Timings
 from mainline_jobs.store.claims import outcomes_json
 from mainline_jobs.store.connection import Connection
 
@@ -38,9 +38,17 @@ class Identity:
 class Orders(TypedDict):
     now: float
     budget: int | None
-    newest: bool | None  # Of the queue's workers.
     cancelled: list[str]
-    schedules: list[tuple[str, dict[str, Any], float]]  # Kind, spec and next tick.
+    undeclared: bool  # Whether the database lacks this worker's declaration.
+    catalog_changed: bool
+    next_tick: float | None  # Of the schedules that this group ticks.
+
+
+class Trouble(NamedTuple):
+    queue: str
+    group: str
+    claiming: bool  # If so, it is the keeper that has failed.
+    error: str
 
 
 def enter(
@@ -52,8 +60,13 @@ def enter(
     routes: Mapping[str, str],
     held: Iterable[tuple[str, int]] = (),
     started_at: datetime | None = None,
+    declaration: str | None = None,
+    timings: Timings = Timings(),  # noqa: B008 (it is frozen)
 ) -> int:
-    """Register the group, give back any claims of its that are not in `held`, and return its new epoch."""
+    """Register the group, give back any claims of its that are not in `held`, and return its new epoch.
+
+    `routes` has the kinds of its own queue. The rest of what it knows is in the `declaration` of that digest.
+    """
     row = {
         "id": me.id,
         "queue_name": me.queue,
@@ -63,13 +76,16 @@ def enter(
         "budget": budget,
         "max_budget": me.max_budget,
         "routes": dict(routes),
+        "declaration": declaration,
+        "stale_after": f"{timings.stale.total_seconds():f} seconds",
+        "silent_after": f"{timings.silent.total_seconds():f} seconds",
         "started_at": started_at and started_at.isoformat(),
         "sessions": connection.session and [connection.session],
         "epoch": max(epoch + 1, next(_epochs)),
     }
     [(epoch,)] = connection.query(
         "SELECT dramatiq.enter(json_populate_record(NULL::dramatiq.worker, %s), %s)",
-        (json.dumps(row), [f"{id}:{claim}" for id, claim in held]),
+        (json.dumps(row, ensure_ascii=False), [f"{id}:{claim}" for id, claim in held]),
     )
     return int(epoch)
 
@@ -85,11 +101,30 @@ def beat(
 ) -> Orders:
     sessions = [session for session in (connection.session, other_session) if session]
     orders: Orders = connection.query(
-        "SELECT dramatiq.beat(%s, %s, %s, %s, %s, %s)",
+        "SELECT dramatiq.heartbeat(%s, %s, %s, %s, %s, %s)",
         (me.id, me.queue, sessions or None, budget, stuck, stopping),
         HEARTBEAT_TIMEOUT,
     )[0][0]
     return orders
+
+
+def report(connection: Connection, token: str, troubles: Iterable[Trouble], good_for: timedelta) -> None:
+    """Replace this process's report of what is wrong with its groups."""
+    host, pid = socket.gethostname(), os.getpid()
+    # In ASCII, which a database in any encoding takes.
+    groups = [
+        one._asdict()
+        | {"error": one.error[:1000].replace("\0", " ").encode("ascii", "backslashreplace").decode()}
+        for one in troubles
+    ]
+    connection.query(
+        """
+        INSERT INTO dramatiq.trouble VALUES (%s, %s, %s, %s, now() + %s)
+        ON CONFLICT (process) DO UPDATE SET groups = excluded.groups, good_until = excluded.good_until
+        """,
+        (f"{host}:{pid}:{token}", host, pid, json.dumps(groups), good_for),
+        HEARTBEAT_TIMEOUT,
+    )
 
 
 def mark_stopping(connection: Connection, me: Identity) -> None:

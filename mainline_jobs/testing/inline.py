@@ -13,9 +13,11 @@ from mainline_jobs.broker import Broker
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import Ending, Outcome
+from mainline_jobs.schedules import Schedule
 from mainline_jobs.store import Connection, claims, sandbox, workers
 from mainline_jobs.store.claims import Lane, Request
-from mainline_jobs.worker.scheduler import send_due_ticks
+from mainline_jobs.store.ticks import DueSchedule
+from mainline_jobs.worker.scheduler import send_ticks
 
 
 class Run(NamedTuple):
@@ -63,20 +65,23 @@ class InlineWorker:
 
     def advance(self, now: datetime, span: timedelta) -> datetime:
         """Skip through `span`, or to the first tick within it, and return that moment."""
-        ticks = {kind: kind.schedule.after(now) for kind in self._kinds if kind.schedule}
-        then = min([now + span, *ticks.values()])
-        sandbox.skip(self._connection, then - now)
-        for kind, tick in ticks.items():
-            if tick == then:
-                self._tick(kind, tick)
+        connection = self._connection
+        schedules = sandbox.schedules(connection, self._kinds)
+        # A tick that waited for the last one to end goes before time moves on.
+        if [row for row, held in schedules if held and self._tick(row, now)]:
+            return now
+        ticks = [(row, held, Schedule(**row.spec).after(now)) for row, held in schedules]
+        then = min([now + span, *(tick for *_, tick in ticks)])
+        sandbox.skip(connection, then - now)
+        for row, held, tick in ticks:
+            if tick == then and not held:
+                self._tick(sandbox.await_tick(connection, row, tick), tick)
         return then
 
-    def _tick(self, kind: Kind, tick: datetime) -> None:
-        assert kind.schedule is not None
-        connection, spec, at = self._connection, kind.schedule.spec, tick.timestamp()
-        sandbox.await_tick(connection, kind.name, kind.actor.queue_name, spec, tick)
-        send_due_ticks(connection, [(kind.name, spec, at)], self._broker.tick_job, now=at, watched_since=at)
-        sandbox.make_tick_due(connection, kind.name, tick)
+    def _tick(self, schedule: DueSchedule, now: datetime) -> bool:
+        jobs = send_ticks(self._connection, [schedule], self._broker.tick_job, now, watched_since=now)
+        sandbox.make_due(self._connection, [job.id for job in jobs])
+        return bool(jobs)
 
     def _run_one(self, queue: str) -> Run | None:
         me = (self._me.id, self._epoch, queue)

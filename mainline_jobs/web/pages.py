@@ -16,9 +16,11 @@ from mainline_jobs.insight.timeline import read_timeline
 from mainline_jobs.insight.workflow import read_workflow
 from mainline_jobs.model import STATES
 from mainline_jobs.options import job_id
+from mainline_jobs.sending.options import check_key
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet
 from mainline_jobs.store.reading.lists import Place, Stretch
+from mainline_jobs.store.reading.schedules import read_schedules
 from mainline_jobs.web import charts, graph
 
 blueprint = Blueprint("pages", __name__)
@@ -120,10 +122,22 @@ def workers() -> str:
 
 @blueprint.get("/schedules")
 def schedules() -> str:
+    chosen = filter_from(request.args)
+    search = request.args.get("search", "").strip()
+    wanted = {
+        "kind": chosen.kind,
+        "tenant": chosen.tenant,
+        "search": check_key("search", search) if search else None,
+    }
+    page = min(max(request.args.get("page", 1, type=int), 1), 10**6)
+    rows = read_schedules(
+        database(), _PAGE + 1, offset=(page - 1) * _PAGE, failing=bool(request.args.get("failing")), **wanted
+    )
     return render_template(
         "schedules.html",
-        schedules=fleet.schedules(database()),
-        paused={route.kind for route in fleet.routes(database()) if route.paused},
-        paused_queues={queue.name for queue in fleet.settings(database()) if queue.paused},
+        schedules=rows[:_PAGE],
+        wanted=wanted | {"failing": request.args.get("failing")},
+        page=page,
+        more=len(rows) > _PAGE,
         now=fleet.now(database()),
     )

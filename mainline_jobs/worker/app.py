@@ -10,6 +10,7 @@ from mainline_jobs.kinds import Kind
 from mainline_jobs.model import NewJob, Timings
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database
+from mainline_jobs.worker.peers import Peers
 
 
 class App(Protocol):
@@ -18,11 +19,12 @@ class App(Protocol):
     database: Database
     hooks: Hooks
     executor: Executor
+    peers: Peers
     metrics_address: str | None
 
     @property
     def kinds(self) -> Mapping[str, Kind]: ...
 
-    def tick_job(self, kind: str, tick: datetime) -> NewJob | None: ...
+    def tick_job(self, kind: str, tick: datetime, message: str | None = None) -> NewJob: ...
 
     def boot(self, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None: ...

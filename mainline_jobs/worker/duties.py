@@ -1,4 +1,7 @@
-"""Upkeep. Each duty's `run` does one bounded step and returns the seconds until the next."""
+"""Upkeep. Each duty's `run` does one bounded step and returns the seconds until the next.
+
+A duty that serves the whole fleet is done by one of a process's groups at a time.
+"""
 
 import logging
 import random
@@ -6,9 +9,12 @@ import time
 from dataclasses import dataclass, field
 
 from mainline_jobs.model import Timings
+from mainline_jobs.schedules import Schedule
 from mainline_jobs.store import Connection, catalog, workers
+from mainline_jobs.worker.peers import Peers
+from mainline_middleware import safe_logger
 
-logger = logging.getLogger("mainline_jobs.worker")
+logger = safe_logger("mainline_jobs.worker")
 
 PRUNE_BATCH = 1000
 
@@ -17,6 +23,7 @@ PRUNE_BATCH = 1000
 class Rescuer:
     me: str
     timings: Timings
+    peers: Peers | None = None
     _last_beat: float = 0.0
     _paused_at: float = 0.0
 
@@ -30,6 +37,10 @@ class Rescuer:
         timings = self.timings
         in_touch_for = time.monotonic() - max(connection.opened_at, self._paused_at)
         judging = in_touch_for > timings.stale.total_seconds()
+        every = timings.heartbeat.total_seconds()
+        # A group that may not judge yet must not use up the turn of one that may.
+        if self.peers and not self.peers.take_turn((Rescuer, judging), every):
+            return every
         dead = workers.rescue(
             connection, self.me, judging=judging, stale=timings.stale, silent=timings.silent
         )
@@ -37,7 +48,7 @@ class Rescuer:
             logger.log(
                 logging.WARNING if jobs else logging.INFO, "Rescued the jobs of worker %s: %d.", worker, jobs
             )
-        return timings.heartbeat.total_seconds()
+        return every
 
 
 @dataclass
@@ -52,13 +63,42 @@ class Pruner:
         return min(self.timings.keep.total_seconds() / 2, random.uniform(4, 6))
 
 
+@dataclass
 class Tidier:
+    peers: Peers
+
     def run(self, connection: Connection) -> float:
         began = time.monotonic()
+        if not self.peers.take_turn(Tidier, 4):
+            return random.uniform(4, 6)
         workers.tidy(connection)
-        if catalog.route_strays(connection):
-            return 0.0
-        return max(random.uniform(4, 6), 100 * (time.monotonic() - began))
+        more = catalog.route_strays(connection)
+        wait = 0.0 if more else max(random.uniform(4, 6), 100 * (time.monotonic() - began))
+        self.peers.put_off(Tidier, wait)
+        return wait
+
+
+@dataclass
+class Reconciler:
+    """Repairs the catalog. It runs only when a heartbeat has found that something changed."""
+
+    peers: Peers
+
+    def run(self, connection: Connection) -> float:
+        began = time.monotonic()
+        if not self.peers.take_turn(Reconciler, 2):
+            return float("inf")
+        if specs := catalog.reconcile(connection):
+            now, firsts = catalog.now(connection), []
+            for spec in specs:
+                try:
+                    firsts.append((spec, Schedule(**spec).after(now)))
+                except Exception as error:  # Such as a zone that only a newer deploy's machines have.
+                    logger.warning("Left the schedule %s to a worker that can read it: %r", spec, error)
+            catalog.reconcile(connection, firsts)
+        # A tenth of the time at most, while many groups are entering.
+        self.peers.put_off(Reconciler, 9 * (time.monotonic() - began))
+        return float("inf")
 
 
 @dataclass

@@ -8,9 +8,9 @@ from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.store import Connection, workers
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.dispatcher import Dispatcher
-from mainline_jobs.worker.duties import DepthReader, Pruner, Rescuer, Tidier
+from mainline_jobs.worker.duties import DepthReader, Pruner, Reconciler, Rescuer, Tidier
 from mainline_jobs.worker.outage import Outage
-from mainline_jobs.worker.scheduler import send_due_ticks
+from mainline_jobs.worker.scheduler import Scheduler
 
 CONTROL = "dramatiq.control"
 # Connections that jobs' own sends opened are closed after this many idle seconds.
@@ -23,15 +23,18 @@ class Keeper:
         self._me = dispatcher.membership.identity
         self._database = app.database
         self._timings = timings = app.timings
-        self._tick_job = app.tick_job
+        self._peers = app.peers
         self._stopped = threading.Event()
-        self._newest = True
         queue = self._me.queue
         self.depth = DepthReader(queue)
-        self._rescuer = Rescuer(self._me.id, timings)
-        duties = (self._rescuer, Pruner(queue, timings), Tidier(), self.depth)
+        self._rescuer = Rescuer(self._me.id, timings, app.peers)
+        self._reconciler = Reconciler(app.peers)
+        self._scheduler = Scheduler(self._me.id, app.tick_job)
+        upkeep = (self._rescuer, Pruner(queue, timings), Tidier(app.peers), self.depth)
+        duties = (self._reconciler, self._scheduler, *upkeep)
         steps: list[Callable[[Connection], float]] = [self._beat, *(duty.run for duty in duties)]
         self._due = dict.fromkeys(steps, 0.0)
+        self._rests_until = dict.fromkeys(steps, 0.0)
         self._took = dict.fromkeys(steps, 0.0)
         self._failures = {step: Outage(f"Upkeep of {queue} failed, and is tried again") for step in steps}
 
@@ -40,6 +43,7 @@ class Keeper:
 
     def stop(self) -> None:
         self._stopped.set()
+        self._peers.groups.discard(self._dispatcher.membership)
 
     def _run(self) -> None:
         outage = Outage(f"{self._me.queue} cannot send its heartbeat")
@@ -48,7 +52,7 @@ class Keeper:
                 with self._database.connect() as connection:
                     self._serve(connection, outage)
             except Exception as error:
-                self._newest = False  # Others may come and go meanwhile.
+                self._dispatcher.membership.keeper_error = f"{type(error).__name__}: {error}"
                 self.depth.latest = ({}, None)  # No reading is better than a stale one.
                 if not self._stopped.is_set():
                     self._stopped.wait(outage.note(error))
@@ -68,6 +72,7 @@ class Keeper:
                     self._due[self._beat] = min(self._due[self._beat], time.monotonic())
             if self._due[duty] <= time.monotonic() and not self._stopped.is_set():
                 self._run_duty(duty, connection)
+                self._dispatcher.membership.keeper_error = None
                 outage.end()
 
     def _run_duty(self, duty: Callable[[Connection], float], connection: Connection) -> None:
@@ -79,7 +84,7 @@ class Keeper:
             self._failures[duty].end()
         except DatabaseUnavailable:
             # A duty that keeps timing out must leave the next connection time enough for a rescue.
-            self._due[duty] = time.monotonic() + 1 + 3 * (time.monotonic() - began)
+            self._due[duty] = self._rests_until[duty] = time.monotonic() + 1 + 3 * (time.monotonic() - began)
             raise
         except Exception as error:
             if not connection.reusable:
@@ -90,19 +95,16 @@ class Keeper:
         self._due[duty] = time.monotonic() + wait
 
     def _beat(self, connection: Connection) -> float:
-        dispatcher = self._dispatcher
-        orders = dispatcher.membership.beat(connection)
-        answered = time.monotonic()
+        orders = self._dispatcher.membership.beat(connection)
         self._rescuer.note_beat(orders["now"])
-        # The newest worker speaks for the queue, so a deploy that is withdrawn takes its schedules with it.
-        if orders["newest"] and not self._newest and not dispatcher.stopping:
-            dispatcher.membership.publish(connection)
-        self._newest = bool(orders["newest"])
+        if orders["catalog_changed"]:
+            self._call_for(self._reconciler.run, 0.0)
+        if orders["next_tick"] is not None:
+            self._call_for(self._scheduler.run, orders["next_tick"] - orders["now"])
         self._database.close(idle_for=_IDLE)
-        # Less a second, or a worker that has just started would drop a tick that another is sending.
-        watched_since = orders["now"] - (answered - connection.opened_at) - 1
-        next_tick = send_due_ticks(
-            connection, orders["schedules"], self._tick_job, orders["now"], watched_since
+        return self._timings.heartbeat.total_seconds()
+
+    def _call_for(self, duty: Callable[[Connection], float], within: float) -> None:
+        self._due[duty] = max(
+            min(self._due[duty], time.monotonic() + max(within, 0.0)), self._rests_until[duty]
         )
-        until_tick = next_tick - orders["now"] - (time.monotonic() - answered)
-        return min(self._timings.heartbeat.total_seconds(), until_tick)

@@ -1,40 +1,16 @@
-"""A group's place among the workers: its claim connection, and what it publishes when it connects."""
+"""A group's place among the workers: its claim connection, its heartbeats and its reports."""
 
 import time
 from collections.abc import Iterable, Sized
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Protocol
 
+from mainline_jobs.errors import DatabaseError
 from mainline_jobs.store import Connection, catalog, workers
-from mainline_jobs.store.catalog import PublishedRoute
+from mainline_jobs.store.workers import Trouble
 from mainline_jobs.worker.app import App
-
-
-def publish_registry(
-    app: App, connection: Connection, only: str | None = None, *, overwrite: bool = True
-) -> None:
-    """Every queue and route, or `only` one queue's."""
-    routes = []
-    for name, route in sorted(app.registry.routes.items()):
-        if only not in (None, route.queue):
-            continue
-        kind = app.kinds.get(name)
-        rate = (kind and kind.rate_limit) or (None, None)
-        tenant_rate = (kind and kind.tenant_rate_limit) or (None, None)
-        routes.append(PublishedRoute(name, route.queue, kind.priority if kind else 0, *rate, *tenant_rate))
-    queues = [queue for queue in app.registry.queues.values() if only in (None, queue.name)]
-    catalog.publish(connection, queues, routes, overwrite=overwrite)
-
-
-def publish_schedules(app: App, connection: Connection, queue: str, *, overwrite: bool = True) -> None:
-    now = catalog.now(connection)
-    schedules = {
-        name: (kind.schedule.spec, kind.schedule.after(now))
-        for name, kind in app.kinds.items()
-        if kind.schedule and kind.actor.queue_name == queue
-    }
-    catalog.publish_schedules(connection, queue, schedules, overwrite=overwrite)
 
 
 class Member(Protocol):
@@ -55,19 +31,22 @@ class Membership:
         self._app = app
         self._member = member
         self._beat_at = 0.0
-        self._published = False
+        self._declaration: catalog.Declaration | None = None
         self._started_at: datetime | None = None
         self.identity = workers.Identity(member.queue, max_budget=max_budget)
         self.id = self.identity.id
         self.epoch = 0
         self.connection: Connection | None = None
         self.session: int | None = None
+        self.keeper_error: str | None = None  # Why the keeper's last try failed.
 
     def connect(self, budget: int, held: Iterable[tuple[str, int]]) -> Connection:
         """Connect and enter. A claim that is not in `held` was lost with its reply, and goes back."""
         app = self._app
+        app.peers.groups.add(self)
         self.connection = connection = app.database.connect()
-        routes = {name: kind.actor.queue_name for name, kind in app.kinds.items()}
+        self._report(connection)  # First, since it may be entering that fails.
+        queue, declaration = self.identity.queue, app.peers.declaration()
         self.session = connection.session
         me = replace(self.identity, metrics_address=app.metrics_address)
         self._started_at = self._started_at or catalog.now(connection)  # A rescue does not make it newer.
@@ -76,13 +55,13 @@ class Membership:
             me,
             epoch=self.epoch,
             budget=budget,
-            routes=routes,
+            routes=dict.fromkeys(declaration.kinds_by_queue[queue], queue),
             held=held,
             started_at=self._started_at,
+            declaration=declaration.digest,
+            timings=app.timings,
         )
-        publish_registry(app, connection, overwrite=not self._published)
-        publish_schedules(app, connection, self.identity.queue, overwrite=not self._published)
-        self._published = True
+        self._declaration = declaration
         return connection
 
     def beat(self, connection: Connection) -> workers.Orders:
@@ -98,6 +77,9 @@ class Membership:
         )
         self._beat_at = time.monotonic()
         member.obey(orders["budget"], orders["cancelled"])
+        if orders["undeclared"] and self._declaration and self._started_at:
+            catalog.declare(connection, self._declaration, self._started_at)
+        self._report(connection)
         return orders
 
     def beat_if_late(self, connection: Connection) -> None:
@@ -105,10 +87,17 @@ class Membership:
         if time.monotonic() - self._beat_at > 2 * self._app.timings.heartbeat.total_seconds():
             self.beat(connection)
 
-    def publish(self, connection: Connection) -> None:
-        """Make this group's settings and schedules the queue's."""
-        publish_registry(self._app, connection, only=self.identity.queue)
-        publish_schedules(self._app, connection, self.identity.queue)
+    def trouble(self) -> Trouble | None:
+        member = self._member
+        if error := member.error:
+            return Trouble(member.queue, self.id, False, error)
+        if error := self.keeper_error:
+            return Trouble(member.queue, self.id, True, error)
+        return None
+
+    def _report(self, connection: Connection) -> None:
+        with suppress(DatabaseError):  # A refused report must not become the trouble.
+            self._app.peers.report(connection, self._app.timings.heartbeat)
 
     def disconnect(self) -> None:
         if self.connection is not None:

@@ -8,6 +8,7 @@ from mainline_jobs.errors import MainlineError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.group import Group
+from mainline_jobs.worker.slots import check_connections
 from mainline_middleware import Job, safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
@@ -32,6 +33,7 @@ class Worker:
 
     def start(self, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
         self.app.boot(metrics_port, metrics_host)
+        check_connections(self.app.database, len(self.groups))
         self.broker.emit_after("process_boot")
         self.broker.emit_before("worker_boot", self)
         for group in self.groups:

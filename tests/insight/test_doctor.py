@@ -11,6 +11,7 @@ from mainline_jobs import Broker, Registry, actor
 from mainline_jobs.insight.doctor import Limits, examine
 from mainline_jobs.local import temporary_postgres
 from mainline_jobs.store import Database
+from mainline_jobs.store.reading.fleet import declared_routes
 from mainline_jobs.worker import Worker
 from tests.cli.in_process import command_fixture  # noqa: F401
 from tests.faults.support import Proxy, changed_url, pgbouncer
@@ -39,8 +40,8 @@ def deploy(url):
         workers.append((worker := Worker(broker, ()), broker))
         worker.start()
         with Database(url) as database:
-            sql = "SELECT 1 FROM dramatiq.worker WHERE routes = %s"
-            wait_until(lambda: len(database.query(sql, [json.dumps(routes)])) >= len(set(routes.values())))
+            count = len(set(routes.values()))
+            wait_until(lambda: list(declared_routes(database).values()).count(routes) >= count)
             published = "SELECT kind, queue_name FROM dramatiq.route"
             wait_until(lambda: routes.items() <= set(database.query(published)))
         return worker, broker

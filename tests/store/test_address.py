@@ -5,8 +5,8 @@ from urllib.parse import quote, urlencode
 import pytest
 from psycopg2.extensions import make_dsn, parse_dsn
 
-from mainline_jobs import ConfigurationError, DatabaseUnavailable
-from mainline_jobs.store import Database
+from mainline_jobs import ConfigurationError, DatabaseError, DatabaseUnavailable
+from mainline_jobs.store import Database, address
 
 
 @pytest.fixture
@@ -103,3 +103,27 @@ def test_an_unreachable_database_is_named_without_its_password(closed_port):
     with pytest.raises(DatabaseUnavailable, match=f"port {closed_port}") as error:
         Database(url).connect()
     assert "hunter2" not in "".join(traceback.format_exception(error.value))
+
+
+@pytest.mark.parametrize(
+    "parameter",
+    [
+        {"channel_binding": "require", "sslmode": "disable"},
+        {"require_auth": "gss"},
+        {"require_auth": "password,!md5"},
+        {"options": "bogus"},
+        {"options": "-c no_such_setting=1"},
+        {"options": "-c work_mem"},
+        {"options": "-c work_mem=1"},
+        {"options": "-c shared_buffers=1GB"},
+    ],
+    ids=str,
+)
+def test_a_connection_that_can_never_succeed_is_a_refusal_and_not_an_outage(server_url, parameter):
+    with pytest.raises(DatabaseError, match="refused"):
+        Database(make_dsn(server_url, **parameter)).query("SELECT 1")
+
+
+def test_a_number_that_libpq_would_trip_over_is_refused():
+    with pytest.raises(ConfigurationError, match="keepalives is not a whole number"):
+        address.resolve("dbname=jobs keepalives=yes")

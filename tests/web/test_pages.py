@@ -151,3 +151,19 @@ def test_schedules_give_the_clock_time_the_exact_period_and_a_paused_queue(
 
     assert re.search(r"Mon [-\d]+ 08:30 JST in ", page)
     assert "every 10 h 30 min work queue paused" in page
+
+
+def test_the_schedules_page_finds_stored_schedules_and_shows_no_arguments(site, broker, routed):
+    digest = routed(actor_name="digest")(lambda card: None)
+    for n in range(60):
+        message = digest.message_with_options(args=("4242",), tenant=f"t{n}")
+        broker.schedules.set(f"<b>weekly-{n:02}", message, cron="0 8 * * 1", timezone="Asia/Tokyo")
+    broker.control.pause(tenant="t7")
+    client = site.test_client()
+    first, second = words(client, "/schedules"), words(client, "/schedules?page=2")
+    assert (first.count("<b>weekly"), second.count("<b>weekly")) == (50, 10)
+    assert "4242" not in first
+    assert "t7 tenant paused" in words(client, "/schedules?tenant=t7")
+    assert words(client, "/schedules?search=WEEKLY-1").count("<b>weekly") == 10
+    assert "No schedules match" in words(client, "/schedules?failing=1")
+    assert client.get("/schedules?search=%00").status_code == 400

@@ -106,7 +106,7 @@ def test_a_child_is_not_stranded_when_its_parent_matched_a_unique_key_in_an_open
         connection.query("SELECT dramatiq.release('work')")
         caller.commit()
         workers.enter(connection, workers.Identity("work"), epoch=0, budget=1, routes={})
-        duties.Tidier().run(connection)
+        workers.tidy(connection)
         connection.query("SELECT dramatiq.release('work')")
     assert database.query("SELECT parent::text FROM dramatiq.dependency") == [(waiting.message_id,)]
 

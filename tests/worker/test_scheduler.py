@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import pytest
 
-from mainline_jobs import Broker, Registry, actor, current_job
-from mainline_jobs.store import workers
-from mainline_jobs.worker.membership import publish_schedules
-from mainline_jobs.worker.scheduler import send_due_ticks
+from mainline_jobs import current_job
+from mainline_jobs.store import ticks
+from mainline_jobs.worker.scheduler import send_ticks
+from tests.deploys import Deploy
 from tests.support import wait_until
 
 HOUR = timedelta(hours=1)
@@ -17,32 +17,32 @@ NOON = datetime(2020, 1, 1, 12, tzinfo=UTC)
 
 @pytest.fixture
 def deploy(url, database):
-    """Do what a booting worker does for an app whose `report` actor has these options."""
-
-    def deploy(reconnecting=False, **options):
-        broker = Broker(url, registry=Registry())
-        broker.registry.add_queue("cron", budget=1)
-        broker.registry.add_kind("report", queue="cron")
-        actor(lambda: None, actor_name="report", broker=broker, **options)
-        database.borrow(lambda c: publish_schedules(broker, c, "cron", overwrite=not reconnecting))
-        return broker
-
-    return deploy
+    """A worker, with no threads, of an app whose `report` actor has these options."""
+    return lambda **options: Deploy(url, {"report": ("cron", options)}).start("cron")
 
 
 def set_next_tick(database, tick):
     database.query("UPDATE dramatiq.schedule SET next_tick = %s", [tick])
 
 
-def schedules(database):
-    return database.query("SELECT kind, spec, date_part('epoch', next_tick) FROM dramatiq.schedule")
+def next_tick(database):
+    [(tick,)] = database.query("SELECT next_tick FROM dramatiq.schedule")
+    return tick
 
 
-def step(broker, database, now, seen=None):
+def due(group, database):
+    return database.borrow(lambda connection: ticks.due(connection, group.id).due)
+
+
+def step(group, database, now, seen=None):
     """One turn of a worker that has just started."""
+    seen = seen or due(group, database)
     with database.connect() as connection:
-        at = now.timestamp()
-        send_due_ticks(connection, seen or schedules(database), broker.tick_job, at, watched_since=at - 1)
+        send_ticks(connection, seen, group.broker.tick_job, now, watched_since=now - timedelta(seconds=1))
+
+
+def end_jobs(database, change="state = 'done'"):
+    database.query(f"UPDATE dramatiq.queue SET started_at = now(), {change} WHERE state <> 'done'")
 
 
 def sent_ticks(database):
@@ -50,13 +50,13 @@ def sent_ticks(database):
 
 
 def test_workers_that_race_for_a_tick_make_one_job(deploy, database):
-    broker = deploy(every=HOUR, catch_up="all")
+    group = deploy(every=HOUR, catch_up="all")
     set_next_tick(database, NOON)
-    seen, together = schedules(database), threading.Barrier(8)
+    seen, together = due(group, database), threading.Barrier(8)
 
     def race(_):
         together.wait()
-        step(broker, database, NOON, seen)
+        step(group, database, NOON, seen)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(race, range(8)))
@@ -67,21 +67,21 @@ def test_workers_that_race_for_a_tick_make_one_job(deploy, database):
 def test_after_downtime_catch_up_chooses_the_ticks_that_are_sent(deploy, database, caplog, catch_up, hours):
     deploy(cron="0 * * * *", catch_up=catch_up)
     set_next_tick(database, NOON)
-    broker = deploy(cron="0 * * * *", catch_up=catch_up)
-    step(broker, database, NOON + 3.5 * HOUR)
+    group = deploy(cron="0 * * * *", catch_up=catch_up)
+    step(group, database, NOON + 3.5 * HOUR)
     assert sent_ticks(database) == [NOON + n * HOUR for n in hours]
     assert ("Skipped ticks of report" in caplog.text) == (catch_up != "all")
-    assert schedules(database)[0][2] == (NOON + 4 * HOUR).timestamp()
+    assert next_tick(database) == NOON + 4 * HOUR
 
 
 @pytest.mark.parametrize(("catch_up", "hours"), [("latest", [0]), ("none", [0]), ("all", [0, 1, 2])])
 def test_a_tick_is_skipped_and_logged_while_the_last_has_not_started(
     deploy, database, caplog, catch_up, hours
 ):
-    broker = deploy(every=HOUR, catch_up=catch_up)
+    group = deploy(every=HOUR, catch_up=catch_up)
     set_next_tick(database, NOON)
     for n in range(3):
-        step(broker, database, NOON + n * HOUR)
+        step(group, database, NOON + n * HOUR)
     assert sent_ticks(database) == [NOON + n * HOUR for n in hours]
     assert caplog.text.count("the previous one has not started") == 3 - len(hours)
 
@@ -100,20 +100,68 @@ def test_a_tick_that_is_still_running_does_not_hold_back_the_next(routed, start_
     assert all(tick.microsecond % 200_000 == 0 for tick in seen)
 
 
+@pytest.mark.parametrize("last", ["state = 'consumed', claim = 1", "hold = 'time', attempt = 2"])
+def test_without_overlap_a_tick_is_skipped_while_the_last_is_running_or_retrying(
+    deploy, database, caplog, last
+):
+    group = deploy(every=HOUR, overlap=False)
+    set_next_tick(database, NOON)
+    step(group, database, NOON)
+    end_jobs(database, last)
+    step(group, database, NOON + HOUR)
+    end_jobs(database, "state = 'rejected', claim = NULL, hold = NULL")
+    step(group, database, NOON + 2 * HOUR)
+    assert sent_ticks(database) == [NOON, NOON + 2 * HOUR]
+    assert "has not ended (overlap=False)" in caplog.text
+
+
+def test_without_overlap_all_missed_ticks_run_in_order_one_at_a_time(routed, start_worker, database):
+    seen = []
+
+    @routed(budget=3, every=HOUR, catch_up="all", overlap=False, max_retries=1, min_backoff=1, max_backoff=2)
+    def bill():
+        seen.append(current_job().scheduled_at)
+        assert len(seen) > 1  # The first tick is retried, and the second waits for that.
+
+    start_worker()
+    wait_until(lambda: database.query("SELECT 1 FROM dramatiq.schedule"))
+    first = next_tick(database) - 3 * HOUR
+    set_next_tick(database, first)
+    wait_until(lambda: len(seen) >= 4)
+    assert seen[:4] == [first, first, first + HOUR, first + 2 * HOUR]
+
+
+@pytest.mark.parametrize("scope", ["kind", "queue"])
+@pytest.mark.parametrize(("catch_up", "hours"), [("latest", [2]), ("none", []), ("all", [0, 1, 2])])
+def test_ticks_in_a_pause_are_missed_ticks(deploy, database, scope, catch_up, hours):
+    group = deploy(every=HOUR, catch_up=catch_up)
+    paused = {scope: "report" if scope == "kind" else "cron"}
+    set_next_tick(database, NOON)
+    group.broker.control.pause(**paused)
+    for n in range(3):
+        step(group, database, NOON + n * HOUR)
+    group.broker.control.resume(**paused)
+    assert sent_ticks(database) == [NOON + n * HOUR for n in hours]
+    end_jobs(database)
+    step(group, database, NOON + 3 * HOUR)
+    assert sent_ticks(database)[len(hours) :] == [NOON + 3 * HOUR]
+
+
 def test_a_changed_schedule_takes_effect_on_deploy_and_old_workers_follow_it(deploy, database):
     old = deploy(every=HOUR)
     set_next_tick(database, NOON)
-    stale = schedules(database)
+    stale = due(old, database)
     deploy(cron="0 2 1 1 *")
-    deploy(every=HOUR, reconnecting=True)
+    deploy(every=HOUR)
     step(old, database, NOON, stale)
     assert sent_ticks(database) == []
 
-    new_year = datetime.fromtimestamp(schedules(database)[0][2], UTC)
+    new_year = next_tick(database).astimezone(UTC)
     assert (new_year.month, new_year.day, new_year.hour) == (1, 1, 2)
+    set_next_tick(database, new_year := new_year.replace(year=2020))
     step(old, database, new_year)
     assert sent_ticks(database) == [new_year]
-    assert schedules(database)[0][2] == new_year.replace(year=new_year.year + 1).timestamp()
+    assert next_tick(database) == new_year.replace(year=2021)
 
 
 def test_changing_only_catch_up_keeps_the_missed_ticks(deploy, database):
@@ -126,47 +174,20 @@ def test_changing_only_catch_up_keeps_the_missed_ticks(deploy, database):
 def test_a_removed_schedule_ends_on_deploy_and_an_old_worker_cannot_bring_it_back(deploy, database):
     old = deploy(every=HOUR)
     set_next_tick(database, NOON)
-    stale = schedules(database)
-    database.borrow(lambda c: workers.enter(c, workers.Identity("cron"), epoch=0, budget=1, routes={}))
-    database.query("UPDATE dramatiq.worker SET started_at = %s", [NOON])
+    stale = due(old, database)
     deploy()
-    deploy(every=HOUR, reconnecting=True)
+    deploy(every=HOUR)
     step(old, database, NOON, stale)
-    assert (schedules(database), sent_ticks(database)) == ([], [])
-
-
-def test_a_schedule_comes_back_when_the_deploy_that_removed_it_is_withdrawn(routed, start_worker, app):
-    @routed("cron", budget=2, every=HOUR)
-    def report(): ...
-
-    def published():
-        budgets = app.database.query("SELECT budget FROM dramatiq.declared_queue")
-        return [kind for kind, *_ in schedules(app.database)], budgets
-
-    start_worker()
-    wait_until(lambda: published() == (["report"], [(2,)]))
-    app.write("""
-        registry.add_queue("cron", budget=5)
-        registry.add_kind("other", queue="cron")
-        actor(lambda: None, actor_name="other")
-    """)
-    canary = app.worker()
-    wait_until(lambda: published() == ([], [(5,)]))
-    canary.kill()
-    wait_until(lambda: published() == (["report"], [(2,)]))
-
-
-def test_a_schedule_that_was_tidied_away_comes_back_with_its_workers(deploy, database):
-    database.borrow(lambda c: workers.enter(c, workers.Identity("cron"), epoch=0, budget=1, routes={}))
-    deploy(every=HOUR, reconnecting=True)
-    assert [kind for kind, *_ in schedules(database)] == ["report"]
+    assert (database.query("TABLE dramatiq.schedule"), sent_ticks(database)) == ([], [])
 
 
 def test_a_schedule_that_one_worker_cannot_read_does_not_stop_its_others(deploy, database, caplog):
-    broker = deploy(every=HOUR)
+    group = deploy(every=HOUR)
     set_next_tick(database, NOON)
-    unreadable = ("newer", {"cron": "0 2 * * *", "timezone": "Not/Here"}, NOON.timestamp())
-    step(broker, database, NOON, [unreadable, *schedules(database)])
+    unreadable = ticks.DueSchedule(
+        "newer", "newer", {"cron": "0 2 * * *", "timezone": "Not/Here"}, True, NOON
+    )
+    step(group, database, NOON, [unreadable, *due(group, database)])
     assert sent_ticks(database) == [NOON]
     assert "newer" in caplog.text
 

@@ -10,7 +10,7 @@ from mainline_jobs.insight.doctor.server import Limits
 from mainline_jobs.insight.queues import gather
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import doctor
+from mainline_jobs.store.reading import doctor, schedules
 from mainline_jobs.store.reading.fleet import GroupRow
 
 __all__ = ["CHECKS", "Finding", "Limits", "Report", "examine"]
@@ -19,6 +19,8 @@ CHECKS = {
     "database": "The database answers, and is not a standby",
     "schema": "The schema is this release's",
     "workers": "Every queue has a worker",
+    "claiming": "No worker reports an error of its own",
+    "schedules": "Every schedule can tick",
     "stranded": "No job is stranded by a removed queue or kind",
     "routing": "The workers agree on routing",
     "connections": "There are connections to spare",
@@ -94,8 +96,13 @@ def _examine_fleet(
         routes_of.append(("the app", in_app))
         routes = dict(in_app)
 
+    troubles = [trouble for queue in queues for trouble in queue.troubles]
     unserved = declared - known.keys()
-    found["workers"] = list(fleet.workers(unserved, declared, waiting))
+    found["claiming"] = list(fleet.troubles(troubles))
+    found["schedules"] = list(fleet.schedules(schedules.stalled(database)))
+    found["workers"] = list(
+        fleet.workers(unserved - {trouble.queue for trouble in troubles}, declared, waiting)
+    )
     found["stranded"] = list(fleet.stranded(waiting, declared, routes, known) if declared else ())
     found["routing"] = list(fleet.routing(routes_of))
     return groups, unserved

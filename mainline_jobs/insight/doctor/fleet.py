@@ -9,6 +9,8 @@ from operator import attrgetter
 from mainline_jobs.insight.doctor.finding import Finding
 from mainline_jobs.insight.text import counted, listed
 from mainline_jobs.store.reading.doctor import Waiting
+from mainline_jobs.store.reading.fleet import TroubleRow
+from mainline_jobs.store.reading.schedules import Stalled
 
 
 def workers(
@@ -23,6 +25,30 @@ def workers(
         yield Finding(
             "workers", "error", problem, f"Start one with `mainline-jobs worker {name} --app MODULE`."
         )
+
+
+def troubles(reported: Iterable[TroubleRow]) -> Iterator[Finding]:
+    """Groups of one worker that have the same error share a finding."""
+    queues: defaultdict[tuple[str, bool, str], list[str]] = defaultdict(list)
+    for trouble in reported:
+        queues[f"{trouble.host}:{trouble.pid}", trouble.claiming, trouble.error].append(trouble.queue)
+    for (worker, claiming, error), names in queues.items():
+        cannot = "can claim, but not send ticks or rescue jobs," if claiming else "cannot claim"
+        problem = f"Worker {worker} {cannot} for {listed(names)}: {error}"
+        yield Finding("claiming", "error", problem, "Mend that, and it goes on by itself. Its log has more.")
+
+
+def schedules(stalled: Iterable[Stalled]) -> Iterator[Finding]:
+    for one in stalled:
+        cause = one.error or "no worker knows that kind."
+        problem = (
+            f"{counted(one.schedules, 'schedule')} of {one.kind} cannot tick, such as {one.example}: {cause}"
+        )
+        fix = (
+            f"See them with `mainline-jobs schedules --kind {shlex.quote(one.kind)}`. "
+            "Deploy an actor that fits them, or set or remove the stored ones."
+        )
+        yield Finding("schedules", "error", problem, fix)
 
 
 def stranded(
@@ -58,13 +84,17 @@ def stranded(
 
 def routing(routes_of: Collection[tuple[str, Mapping[str, str]]]) -> Iterator[Finding]:
     """`routes_of` gives each worker's routes, and the app's. Kinds with the same split share a finding."""
+    # Groups of one deploy share their routes, and there may be hundreds of them.
+    deploys: dict[int, tuple[set[str], Mapping[str, str]]] = {}
+    for who, routes in routes_of:
+        deploys.setdefault(id(routes), (set(), routes))[0].add(who)
     splits: defaultdict[tuple[str | None, ...], list[str]] = defaultdict(list)
-    for kind in sorted({kind for _, routes in routes_of for kind in routes}):
-        splits[tuple(routes.get(kind) for _, routes in routes_of)].append(kind)
+    for kind in sorted({kind for _, routes in deploys.values() for kind in routes}):
+        splits[tuple(routes.get(kind) for _, routes in deploys.values())].append(kind)
     for split, kinds in splits.items():
         camps: defaultdict[str | None, set[str]] = defaultdict(set)
-        for (who, _), queue in zip(routes_of, split, strict=True):
-            camps[queue].add(who)
+        for (members, _), queue in zip(deploys.values(), split, strict=True):
+            camps[queue] |= members
         if len(camps) > 1:
             views = "; ".join(
                 f"{f'to {queue}' if queue else 'unknown'} for {listed(sorted(who))}"

@@ -9,7 +9,6 @@ from mainline_jobs.insight.text import counted, duration, listed
 from mainline_jobs.store import Database, schema
 from mainline_jobs.store.reading import doctor
 
-GROUP_CONNECTIONS = 2  # One claims jobs, and the other listens and sends heartbeats.
 _ROW_OVERHEAD = 32  # Bytes: a row's header and its pointer.
 _EMPTY = 5  # A table this many times the size of its rows is mostly empty space.
 
@@ -47,8 +46,9 @@ def schema_version(database: Database) -> Iterator[Finding]:
 
 def connections(database: Database, groups: int, unserved: int, limits: Limits) -> Iterator[Finding]:
     # Behind a pooler, a new worker takes no connection of its own.
-    each = 0 if doctor.pooled(database) else GROUP_CONNECTIONS
-    for scope, name, used, limit in doctor.slots(database):
+    each = 0 if doctor.pooled(database) else doctor.GROUP_CONNECTIONS
+    for slots in doctor.slots(database):
+        scope, _, used, limit = slots
         free = max(limit - used, 0)
         problem = f"{used} of the {scope}'s {limit} connections are in use."
         if free < each * unserved:
@@ -57,13 +57,8 @@ def connections(database: Database, groups: int, unserved: int, limits: Limits) 
             problem += f" A deploy that starts new workers beside the old needs {each * groups} more."
         elif used < limit * limits.connection_share:
             continue
-        raise_it = (
-            "Raise max_connections"
-            if scope == "server"
-            else f"Raise the limit (ALTER {scope.upper()} {name} CONNECTION LIMIT n)"
-        )
         exhausted = free < max(each * unserved, 1)
-        fix = f"{raise_it}, close idle sessions, or put the app's own connections behind a pooler."
+        fix = f"{slots.how_to_raise}, close idle sessions, or put the app's own connections behind a pooler."
         yield Finding("connections", "error" if exhausted else "warning", problem, fix)
 
 

@@ -5,7 +5,10 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading import fleet
 from mainline_jobs.store.reading.rows import read, read_one
+
+GROUP_CONNECTIONS = 2  # One claims jobs, and the other listens and sends heartbeats.
 
 
 class Standing(NamedTuple):
@@ -25,6 +28,12 @@ class Slots(NamedTuple):
     name: str
     used: int
     limit: int
+
+    @property
+    def how_to_raise(self) -> str:
+        if self.scope == "server":
+            return "Raise max_connections"
+        return f"Raise the limit (ALTER {self.scope.upper()} {self.name} CONNECTION LIMIT n)"
 
 
 class Holder(NamedTuple):
@@ -64,8 +73,9 @@ def notification_arrives(database: Database, patience: float) -> bool:
 
 def groups(database: Database) -> dict[str, Standing]:
     """By id."""
-    rows = database.query("SELECT id, routes, sessions IS NULL FROM dramatiq.worker")
-    return {group: Standing(*standing) for group, *standing in rows}
+    rows = database.query("SELECT id, sessions IS NULL FROM dramatiq.worker")
+    routes = fleet.declared_routes(database)
+    return {group: Standing(routes[group], pooled) for group, pooled in rows if group in routes}
 
 
 def waiting(database: Database) -> list[Waiting]:

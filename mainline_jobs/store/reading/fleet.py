@@ -1,6 +1,7 @@
 """The workers, and what they have published: queues, routes and schedules."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal, cast
 
@@ -19,7 +20,7 @@ class GroupRow:
     pid: int
     budget: int
     metrics_address: str | None
-    kinds: list[str]
+    kinds: Collection[str]
     started_at: datetime
     quiet: float  # Seconds since its heartbeat.
     stuck: int
@@ -54,17 +55,15 @@ class RouteRow:
 
 
 @dataclass(frozen=True)
-class ScheduleRow:
-    kind: str
+class TroubleRow:
+    """A group's own error. It may be one that never entered, and so has no `GroupRow`."""
+
     queue: str
-    cron: str | None
-    timezone: str
-    every: float | None
-    catch_up: str
-    next_tick: datetime
-    last_tick: datetime | None
-    last_job: str | None
-    last_state: str | None
+    group: str
+    claiming: bool  # If so, it lacks only its keeper, which sends ticks and rescues.
+    error: str
+    host: str
+    pid: int
 
 
 def now(database: Database) -> datetime:
@@ -74,18 +73,20 @@ def now(database: Database) -> datetime:
 
 def workers(database: Database) -> list[GroupRow]:
     sql = """
-        SELECT id, queue_name, host, pid, budget, metrics_address, ARRAY(SELECT jsonb_object_keys(routes)),
+        SELECT id, queue_name, host, pid, budget, metrics_address, NULL,
             started_at, date_part('epoch', now() - heartbeat_at), stuck, stopping,
             CASE
-                WHEN heartbeat_at < now() - %(silent)s THEN 'gone'
+                WHEN heartbeat_at < now() - coalesce(silent_after, %(silent)s) THEN 'gone'
                 WHEN sessions IS NOT NULL AND NOT EXISTS (SELECT FROM dramatiq.sessions_of(w)) THEN 'gone'
-                WHEN heartbeat_at < now() - %(stale)s THEN 'silent'
+                WHEN heartbeat_at < now() - coalesce(stale_after, %(stale)s) THEN 'silent'
                 ELSE 'live'
             END,
             max_budget
         FROM dramatiq.worker AS w ORDER BY queue_name, host, pid
     """
-    return read(database, GroupRow, sql, stale=Timings.stale, silent=Timings.silent)
+    groups = read(database, GroupRow, sql, stale=Timings.stale, silent=Timings.silent)
+    routes = declared_routes(database)
+    return [replace(group, kinds=routes[group.id].keys()) for group in groups if group.id in routes]
 
 
 def settings(database: Database) -> list[Settings]:
@@ -125,14 +126,34 @@ def is_paused(database: Database, tenant: str | None) -> bool:
     return tenant is not None and read_one(database, bool, sql, tenant=tenant)
 
 
-def schedules(database: Database) -> list[ScheduleRow]:
+def troubles(database: Database) -> list[TroubleRow]:
     sql = """
-        SELECT kind, queue_name, spec ->> 'cron', spec ->> 'timezone', (spec ->> 'every')::float8,
-            spec ->> 'catch_up', next_tick, last_tick, last_job::text,
-            (SELECT state FROM dramatiq.job WHERE id = last_job)
-        FROM dramatiq.schedule ORDER BY kind
+        SELECT one.*, host, pid
+        FROM dramatiq.trouble,
+            json_to_recordset(groups) AS one (queue text, "group" text, claiming boolean, error text)
+        WHERE good_until > now() ORDER BY queue, host, pid
     """
-    return read(database, ScheduleRow, sql)
+    return read(database, TroubleRow, sql)
+
+
+def declared_routes(database: Database) -> dict[str, dict[str, str]]:
+    """Each group's routes, for all the kinds that it knows. Groups of one deploy share one dict."""
+    declared: dict[str, dict[str, str]] = dict(
+        database.query(
+            """
+            SELECT digest, (
+                SELECT coalesce(json_object_agg(key, value -> 'queue_name'), '{}')
+                FROM jsonb_each(body -> 'routes')
+            )
+            FROM dramatiq.declaration
+            """
+        )
+    )
+    rows = database.query(
+        "SELECT id, declaration, CASE WHEN digest IS NULL THEN routes ELSE '{}' END "
+        "FROM dramatiq.worker LEFT JOIN dramatiq.declaration ON digest = declaration"
+    )
+    return {group: declared.get(digest, own) for group, digest, own in rows}
 
 
 def secrets(database: Database) -> dict[str, list[str]]:

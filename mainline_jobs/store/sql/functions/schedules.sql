@@ -1,27 +1,227 @@
--- Send a schedule's due ticks, unless another worker just has. Returns 'sent', 'skipped' or 'taken'.
-CREATE FUNCTION dramatiq.tick(of_kind text, seen_spec jsonb, seen timestamptz, following timestamptz, jobs json)
-RETURNS text
+-- Ticks. Declared and stored schedules differ only in their table, and in that a stored one has a message.
+
+CREATE VIEW dramatiq.timetable AS
+SELECT kind AS name, false AS stored, kind, queue_name AS queue, NULL AS tenant, spec,
+    coalesce(overlap, true) AS overlap, next_tick, last_tick, last_job, error,
+    held_until, NULL::timestamptz AS set_at, NULL AS message
+FROM dramatiq.schedule
+UNION ALL
+SELECT name, true, kind,
+    coalesce(queue_name, (SELECT route.queue_name FROM dramatiq.route WHERE route.kind = own.kind COLLATE "default")),
+    tenant, spec, overlap, next_tick, last_tick, last_job, error, held_until, set_at, message
+FROM dramatiq.stored_schedule AS own;
+
+-- When the first schedule is due after `since`, in each lane of those that a group ticks: the declared ones of
+-- its queue, the stored ones that are pinned to it, and the stored ones of each of its kinds.
+CREATE FUNCTION dramatiq.schedule_lanes(me text, since timestamptz)
+RETURNS TABLE (lane text, of_name text, first_due timestamptz)
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    of_queue text := (SELECT queue_name FROM dramatiq.worker WHERE id = me);
+BEGIN
+    RETURN QUERY
+    SELECT 'declared', of_queue, min(greatest(next_tick, held_until)) FROM dramatiq.schedule
+    -- Joined to nothing, the routes are unpacked once, and only if the queue has a schedule.
+    WHERE queue_name = of_queue AND (SELECT routes || '{}' FROM dramatiq.worker WHERE id = me) ? kind
+        AND greatest(next_tick, held_until) > since;
+    IF (SELECT min(name) FROM dramatiq.stored_schedule) IS NOT NULL THEN
+        RETURN QUERY
+        SELECT 'pinned', of_queue, min(due_at) FROM dramatiq.stored_schedule
+        WHERE queue_name = of_queue COLLATE "C" AND due_at > since
+        UNION ALL
+        SELECT 'routed', known, (
+            SELECT min(due_at) FROM dramatiq.stored_schedule
+            WHERE queue_name IS NULL AND kind = known COLLATE "C" AND due_at > since
+        )
+        FROM dramatiq.worker, jsonb_object_keys(routes) AS known WHERE id = me;
+    END IF;
+END
+$$;
+
+-- A batch of a group's due schedules, within about `bytes` of messages, and when the next is due after now.
+-- A locked row is passed over: another worker is ticking it, or a caller's open transaction has changed it.
+CREATE FUNCTION dramatiq.due_schedules(me text, batch integer, bytes integer) RETURNS json
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    head record;
+    kinds text[] := '{}';
+    names text[] := '{}';
+    room integer := batch;
+BEGIN
+    FOR head IN SELECT * FROM dramatiq.schedule_lanes(me, '-infinity') WHERE first_due <= moment ORDER BY first_due LOOP
+        CASE head.lane
+        WHEN 'declared' THEN
+            kinds := ARRAY(
+                SELECT kind FROM dramatiq.schedule
+                WHERE queue_name = head.of_name AND (SELECT routes || '{}' FROM dramatiq.worker WHERE id = me) ? kind
+                    AND greatest(next_tick, held_until) <= moment
+                ORDER BY greatest(next_tick, held_until) LIMIT room FOR NO KEY UPDATE SKIP LOCKED
+            );
+        WHEN 'pinned' THEN
+            names := names || ARRAY(
+                SELECT name::text FROM dramatiq.stored_schedule
+                WHERE queue_name = head.of_name COLLATE "C" AND due_at <= moment
+                ORDER BY due_at LIMIT room FOR NO KEY UPDATE SKIP LOCKED
+            );
+        ELSE
+            names := names || ARRAY(
+                SELECT name::text FROM dramatiq.stored_schedule
+                WHERE queue_name IS NULL AND kind = head.of_name COLLATE "C" AND due_at <= moment
+                ORDER BY due_at LIMIT room FOR NO KEY UPDATE SKIP LOCKED
+            );
+        END CASE;
+        room := batch - cardinality(kinds) - cardinality(names);
+        EXIT WHEN room = 0;
+    END LOOP;
+    RETURN json_build_object(
+        'now', moment,
+        'next', (SELECT min(first_due) FROM dramatiq.schedule_lanes(me, moment)),
+        'due', ARRAY(
+            SELECT json_build_array(name, kind, spec, overlap, next_tick, set_at, message) FROM (
+                SELECT *, sum(octet_length(message)) OVER earlier AS before FROM (
+                    SELECT kind AS name, kind, spec, coalesce(overlap, true) AS overlap, next_tick,
+                        NULL::timestamptz AS set_at, NULL AS message
+                    FROM dramatiq.schedule WHERE kind = ANY (kinds)
+                    UNION ALL
+                    SELECT name, kind, spec, overlap, next_tick, set_at, message
+                    FROM dramatiq.stored_schedule WHERE name = ANY (names COLLATE "C")
+                ) AS due
+                WINDOW earlier AS (ORDER BY next_tick ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
+            ) AS weighed
+            WHERE coalesce(before, 0) < bytes
+        )
+    );
+END
+$$;
+
+-- What a worker makes of a due schedule. The first four fields are as it read them, and `set_at` is NULL for
+-- a declared one. `behind` says that `following` is due too. With an `error`, it could not make the jobs.
+CREATE TYPE dramatiq.ticking AS (
+    name text, set_at timestamptz, spec jsonb, seen timestamptz,
+    following timestamptz, behind boolean, jobs json, error text
+);
+
+CREATE FUNCTION dramatiq.move_schedule(
+    t dramatiq.ticking, to_tick timestamptz, hold interval, problem text, sent json
+) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    previous uuid;
+    tick timestamptz := sent ->> 'run_at';
+    job uuid := sent ->> 'id';
 BEGIN
-    UPDATE dramatiq.schedule SET next_tick = following
-    WHERE kind = of_kind AND spec = seen_spec AND next_tick = seen
-    RETURNING last_job INTO previous;
+    IF t.set_at IS NULL THEN
+        UPDATE dramatiq.schedule
+        SET next_tick = to_tick, held_until = clock_timestamp() + hold, error = problem,
+            last_tick = coalesce(tick, last_tick), last_job = coalesce(job, last_job)
+        WHERE kind = t.name;
+    ELSE
+        UPDATE dramatiq.stored_schedule
+        SET next_tick = to_tick, held_until = clock_timestamp() + hold, error = problem,
+            last_tick = coalesce(tick, last_tick), last_job = coalesce(job, last_job)
+        WHERE name = t.name COLLATE "C";
+    END IF;
+END
+$$;
+
+-- How long to leave a tick alone that has been kept waiting since then.
+CREATE FUNCTION dramatiq.tick_pause(since timestamptz) RETURNS interval
+LANGUAGE sql AS $$
+    SELECT least(greatest((clock_timestamp() - since) / 4, interval '0.1 s'), interval '30 s')
+$$;
+
+-- Send one schedule's due ticks, and say what became of them:
+--   sent        also when there were none to send
+--   taken       another worker was first, or the schedule has changed
+--   unstarted   skipped, since the last tick has not started
+--   unfinished  skipped, since the last tick has not ended and they may not overlap
+--   paused      skipped, as catch_up asks of ticks in a pause
+--   held        to be tried again
+--   failed      the same, with an error on the schedule's row
+CREATE FUNCTION dramatiq.send_tick(t dramatiq.ticking) RETURNS text
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '50ms' AS $$
+DECLARE
+    it record;
+    last record;
+    catch_up text := t.spec ->> 'catch_up';
+    of_queue text := t.jobs -> 0 ->> 'queue';
+    answer text := 'sent';
+BEGIN
+    IF t.set_at IS NULL THEN
+        SELECT kind, NULL::text AS tenant, coalesce(overlap, true) AS overlap, last_job INTO it FROM dramatiq.schedule
+        WHERE kind = t.name AND spec = t.spec AND next_tick = t.seen FOR NO KEY UPDATE SKIP LOCKED;
+    ELSE
+        SELECT kind, tenant, overlap, last_job INTO it FROM dramatiq.stored_schedule
+        WHERE name = t.name COLLATE "C" AND set_at = t.set_at AND next_tick = t.seen FOR NO KEY UPDATE SKIP LOCKED;
+    END IF;
     IF NOT FOUND THEN
         RETURN 'taken';
     END IF;
-    IF seen_spec ->> 'catch_up' <> 'all' AND EXISTS (
-        SELECT FROM dramatiq.queue WHERE message_id = previous AND state::text = 'queued' AND started_at IS NULL
-    ) THEN
-        RETURN 'skipped';
+
+    IF of_queue IS NOT NULL THEN
+        BEGIN
+            -- Ticks in a pause are missed ticks. Each is dealt with as it comes, so that what waits at the
+            -- end of the pause is what catch_up asks for: all of them, the latest, or none.
+            IF catch_up <> 'all' AND EXISTS (
+                SELECT FROM dramatiq.paused
+                WHERE (scope, name) IN (('queue', of_queue), ('kind', it.kind), ('tenant', it.tenant))
+            ) THEN
+                PERFORM dramatiq.remove(ARRAY(
+                    SELECT message_id FROM dramatiq.queue
+                    WHERE message_id = it.last_job AND state::text = 'queued' AND started_at IS NULL
+                    FOR UPDATE SKIP LOCKED
+                ));
+                answer := CASE catch_up WHEN 'none' THEN 'paused' ELSE answer END;
+            END IF;
+
+            -- A tick that a deploy left behind in a queue with no worker must not stop the schedule.
+            SELECT state::text = 'queued' AND started_at IS NULL AS unstarted, sent_at INTO last
+            FROM dramatiq.queue AS previous
+            WHERE message_id = coalesce((SELECT job FROM dramatiq.duplicate WHERE message_id = it.last_job), it.last_job)
+                AND state::text IN ('queued', 'consumed')
+                AND (queue_name = of_queue OR EXISTS (SELECT FROM dramatiq.worker WHERE queue_name = previous.queue_name));
+            IF FOUND AND answer = 'sent' THEN
+                IF catch_up = 'all' AND NOT it.overlap THEN
+                    PERFORM dramatiq.move_schedule(t, t.seen, dramatiq.tick_pause(last.sent_at), NULL, NULL);
+                    RETURN 'held';
+                ELSIF catch_up <> 'all' AND last.unstarted THEN
+                    answer := 'unstarted';
+                ELSIF NOT it.overlap THEN
+                    answer := 'unfinished';
+                END IF;
+            END IF;
+            IF answer = 'sent' THEN
+                PERFORM dramatiq.send(t.jobs, 0);
+            END IF;
+        EXCEPTION
+            WHEN lock_not_available THEN  -- Such as a unique key that a caller's open transaction holds.
+                PERFORM dramatiq.move_schedule(t, t.seen, dramatiq.tick_pause(t.seen), NULL, NULL);
+                RETURN 'held';
+            WHEN OTHERS THEN
+                t.error := 'The database refused: ' || SQLERRM;
+        END;
     END IF;
-    IF json_array_length(jobs) > 0 THEN
-        PERFORM dramatiq.send(jobs, 0);
-        UPDATE dramatiq.schedule
-        SET last_tick = (jobs -> -1 ->> 'run_at')::timestamptz, last_job = (jobs -> -1 ->> 'id')::uuid
-        WHERE kind = of_kind;
+
+    IF t.error IS NOT NULL THEN
+        PERFORM dramatiq.move_schedule(t, t.seen, dramatiq.tick_pause(t.seen - interval '4 s'), t.error, NULL);
+        RETURN 'failed';
     END IF;
-    RETURN 'sent';
+    PERFORM dramatiq.move_schedule(
+        t, t.following, CASE WHEN t.behind THEN interval '0' END, NULL, CASE answer WHEN 'sent' THEN t.jobs -> -1 END
+    );
+    RETURN answer;
+END
+$$;
+
+-- An answer for each, in order. It stops early rather than keep the worker's heartbeat waiting.
+CREATE FUNCTION dramatiq.send_ticks(ticks json) RETURNS SETOF text
+LANGUAGE plpgsql AS $$
+DECLARE
+    t dramatiq.ticking;
+BEGIN
+    FOR t IN SELECT * FROM json_populate_recordset(NULL::dramatiq.ticking, ticks) LOOP
+        RETURN NEXT dramatiq.send_tick(t);
+        EXIT WHEN clock_timestamp() > statement_timestamp() + interval '0.2 s';
+    END LOOP;
 END
 $$;

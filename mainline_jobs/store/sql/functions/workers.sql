@@ -7,47 +7,53 @@ LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '5s' 
 BEGIN
     -- Waits for a claim that is still under way on the old connection.
     PERFORM FROM dramatiq.worker WHERE id = me.id FOR UPDATE;
-    INSERT INTO dramatiq.worker AS w
-        (id, queue_name, host, pid, budget, metrics_address, routes, sessions, epoch, started_at, max_budget)
-    VALUES (
+    INSERT INTO dramatiq.worker AS w (
+        id, queue_name, host, pid, budget, metrics_address, routes, sessions, epoch, started_at, max_budget,
+        declaration, stale_after, silent_after
+    ) VALUES (
         me.id, me.queue_name, me.host, me.pid, me.budget, me.metrics_address, me.routes, me.sessions, me.epoch,
-        coalesce(me.started_at, now()), me.max_budget
+        coalesce(me.started_at, now()), me.max_budget, me.declaration, me.stale_after, me.silent_after
     )
     ON CONFLICT (id) DO UPDATE
-    SET epoch = me.epoch, sessions = me.sessions, heartbeat_at = clock_timestamp()
+    SET epoch = me.epoch, sessions = me.sessions, heartbeat_at = clock_timestamp(), routes = me.routes,
+        declaration = me.declaration
     WHERE w.epoch < me.epoch;
     -- Otherwise this try was given up on and has arrived late: `held` lacks the claims made since.
     IF FOUND THEN
         PERFORM dramatiq.take_back(me.id, me.queue_name, held, 'returned', NULL, NULL);
     END IF;
+    -- Its deploy has arrived, and from now on counts only while it has a worker.
+    UPDATE dramatiq.declaration SET expected_until = NULL WHERE digest IN (
+        SELECT digest FROM dramatiq.declaration WHERE digest = me.declaration AND expected_until IS NOT NULL
+        FOR UPDATE SKIP LOCKED
+    );
     RETURN me.epoch;
 END
 $$;
 
 -- Record a heartbeat, and report what operators and schedules want of the group.
-CREATE FUNCTION dramatiq.beat(
+CREATE FUNCTION dramatiq.heartbeat(
     me text, of_queue text, my_sessions integer[], my_budget integer, my_stuck integer, am_stopping boolean
 ) RETURNS json
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '1500ms' AS $$
+DECLARE
+    declared text;
 BEGIN
     UPDATE dramatiq.worker
     SET heartbeat_at = clock_timestamp(), sessions = my_sessions, budget = my_budget, stuck = my_stuck,
         stopping = stopping OR am_stopping
-    WHERE id = me;
+    WHERE id = me
+    RETURNING declaration INTO declared;
     RETURN json_build_object(
         'now', date_part('epoch', clock_timestamp()),
         'budget', (SELECT budget FROM dramatiq.budget_override WHERE queue_name = of_queue),
-        'newest', me = (
-            SELECT id FROM dramatiq.worker WHERE queue_name = of_queue ORDER BY started_at DESC LIMIT 1
-        ),
         'cancelled', ARRAY(
             SELECT message_id FROM dramatiq.queue
             WHERE state = 'consumed' AND queue_name = of_queue AND cancelled AND worker = me
         ),
-        'schedules', ARRAY(
-            SELECT json_build_array(kind, spec, date_part('epoch', next_tick))
-            FROM dramatiq.schedule WHERE queue_name = of_queue
-        )
+        'undeclared', declared IS NOT NULL AND NOT EXISTS (SELECT FROM dramatiq.declaration WHERE digest = declared),
+        'catalog_changed', (SELECT max(transaction) FROM dramatiq.catalog_change) IS NOT NULL,
+        'next_tick', (SELECT date_part('epoch', min(first_due)) FROM dramatiq.schedule_lanes(me, '-infinity'))
     );
 END
 $$;
@@ -59,8 +65,7 @@ LANGUAGE sql AS $$
     WHERE pid = ANY (w.sessions) AND coalesce(backend_start <= w.heartbeat_at, true)
 $$;
 
--- Stand in for queues that have no worker, whose jobs may hold up others', and forget the routes and queues
--- that no live worker knows any more.
+-- Stand in for queues that have no worker, whose jobs may hold up others', and forget what has expired.
 CREATE FUNCTION dramatiq.tidy() RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '2s' AS $$
 BEGIN
@@ -77,12 +82,6 @@ BEGIN
         SELECT name FROM dramatiq.declared_queue UNION SELECT queue_name FROM dramatiq.changed_key
         EXCEPT SELECT queue_name FROM dramatiq.worker
     ) AS unserved;
-    -- Asked again in this statement's snapshot: the last worker may have left since, and must not take
-    -- the registry and the schedules with it.
-    DELETE FROM dramatiq.route
-    WHERE EXISTS (SELECT FROM dramatiq.worker) AND NOT EXISTS (SELECT FROM dramatiq.worker WHERE routes ? kind);
-    DELETE FROM dramatiq.declared_queue
-    WHERE name NOT IN (SELECT queue_name FROM dramatiq.route UNION SELECT queue_name FROM dramatiq.worker);
-    DELETE FROM dramatiq.schedule WHERE kind NOT IN (SELECT kind FROM dramatiq.route);
+    PERFORM dramatiq.tidy_catalog();
 END
 $$;

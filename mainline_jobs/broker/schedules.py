@@ -1,0 +1,161 @@
+"""`broker.schedules`: schedules that an app makes at run time, such as one for each customer."""
+
+import builtins
+import time
+import uuid
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, TypedDict, Unpack
+
+import dramatiq
+
+from mainline_jobs import encoding
+from mainline_jobs.errors import OptionError, nearest
+from mainline_jobs.options import ALIASES, SEND_ONLY
+from mainline_jobs.schedules import schedule_of
+from mainline_jobs.sending.messages import Message, new_id
+from mainline_jobs.sending.options import check_key
+from mainline_jobs.sending.prepare import Preparer
+from mainline_jobs.sending.sender import Sender
+from mainline_jobs.store import schedules as store
+
+Key = str | int | uuid.UUID
+ActorOrKind = dramatiq.Actor[Any, Any] | str
+
+# These are about one job, and would make no sense for every tick.
+_ONCE_ONLY = ("run_at", "delay", "eta", "after", "group_completion_uuid")
+
+
+class ScheduleOptions(TypedDict, total=False):
+    """The same as an actor's."""
+
+    cron: str | None
+    timezone: str | None
+    every: timedelta | None
+    catch_up: str | None
+    overlap: bool | None
+
+
+@dataclass(frozen=True)
+class StoredSchedule:
+    name: str
+    message: Message
+    kind: str
+    tenant: str | None
+    cron: str | None
+    timezone: str | None
+    every: timedelta | None
+    catch_up: str
+    overlap: bool
+    next_tick: datetime
+    last_tick: datetime | None
+    last_job: str | None
+    error: str | None  # Why its next tick cannot be sent.
+
+
+class Schedules:
+    """Each call joins the transaction of `broker.using`, as a send does."""
+
+    def __init__(self, preparer: Preparer, sender: Sender) -> None:
+        self._preparer = preparer
+        self._sender = sender
+        self._writer = sender.writer
+
+    def set(
+        self, name: Key, message: Message | dramatiq.pipeline, **options: Unpack[ScheduleOptions]
+    ) -> None:
+        """Send a copy of `message` at each tick, in place of whatever had this name."""
+        store.run(self._put(name, message, options), self._writer.query)
+
+    async def aset(
+        self, name: Key, message: Message | dramatiq.pipeline, **options: Unpack[ScheduleOptions]
+    ) -> None:
+        await store.arun(self._put(name, message, options), self._writer.aquery)
+
+    def remove(self, name: Key) -> bool:
+        """Returns whether there was such a schedule. The jobs that it has sent stay."""
+        return store.run(store.delete(_name(name)), self._writer.query)
+
+    async def aremove(self, name: Key) -> bool:
+        return await store.arun(store.delete(_name(name)), self._writer.aquery)
+
+    def list(
+        self, *, kind: ActorOrKind | None = None, tenant: Key | None = None
+    ) -> builtins.list[StoredSchedule]:
+        """The stored schedules, by name."""
+        return store.run(_select(kind, tenant), self._writer.query)
+
+    async def alist(
+        self, *, kind: ActorOrKind | None = None, tenant: Key | None = None
+    ) -> builtins.list[StoredSchedule]:
+        return await store.arun(_select(kind, tenant), self._writer.aquery)
+
+    def _put(
+        self, name: Key, message: Message | dramatiq.pipeline, options: ScheduleOptions
+    ) -> store.Statements[None]:
+        name = _name(name)
+        owner = f"schedule {name!r}"
+        known = ScheduleOptions.__annotations__
+        for option in options.keys() - known.keys():
+            meant = ALIASES.get(option, option)
+            fix = nearest(meant, known) or f" The options are {', '.join(known)}."
+            if meant in SEND_ONLY or meant in ("args", "kwargs"):
+                fix = " Give it to the message: actor.message_with_options(...)."
+            raise OptionError(f"{owner}: there is no option {option!r}.{fix}")
+        if (schedule := schedule_of(owner, options)) is None:
+            raise OptionError(f"{owner}: it has neither cron nor every. Give one of them.")
+
+        given = message.messages[0] if isinstance(message, dramatiq.pipeline) else message
+        # Middleware sees each tick's message when that is sent, and not this one.
+        checked, priority, terms = self._preparer.check(given, None)
+        for option in _ONCE_ONLY:
+            if checked.options.get(option) is not None:
+                raise OptionError(f"{owner}: its message has {option}, but the schedule says when it runs.")
+        _, job = self._sender.encode(checked, priority, terms)
+        tenant = checked.options.get("tenant")
+        tenant = None if tenant is None else check_key("tenant", tenant)
+        return store.put(
+            name, store.Template(job.kind, checked.options.get("queue"), tenant, job.message), schedule
+        )
+
+
+def renewed(stored: str) -> Message:
+    """A stored schedule's message as a new one, with an id of its own for each step of its pipeline."""
+    first = step = encoding.decode(stored)
+    while step:
+        made = time.time_ns() // 1_000_000
+        step.update(message_id=new_id(made), message_timestamp=made)
+        step = step["options"].get("pipe_target")
+    return dramatiq.Message(**first)
+
+
+def _name(name: Key) -> str:
+    return check_key("a schedule's name", name)
+
+
+def _select(kind: ActorOrKind | None, tenant: Key | None) -> store.Statements[list[StoredSchedule]]:
+    rows = yield from store.select(
+        None if kind is None else check_key("kind", getattr(kind, "actor_name", kind)),
+        None if tenant is None else check_key("tenant", tenant),
+    )
+    return [_described(row) for row in rows]
+
+
+def _described(row: store.StoredRow) -> StoredSchedule:
+    message: Message = dramatiq.Message(**encoding.decode(row.message))
+    cron, every = row.spec["cron"], row.spec["every"]
+    return StoredSchedule(
+        name=row.name,
+        message=message,
+        kind=message.actor_name,
+        tenant=row.tenant,
+        cron=cron,
+        timezone=cron and row.spec["timezone"],
+        every=every and timedelta(seconds=every),
+        catch_up=row.spec["catch_up"],
+        overlap=row.overlap,
+        next_tick=row.next_tick,
+        last_tick=row.last_tick,
+        last_job=row.last_job,
+        error=row.error,
+    )

@@ -1,0 +1,73 @@
+"""`schedules`: the declared and the stored ones, and removing a stored one."""
+
+import click
+
+from mainline_jobs.cli.app import app_option, open_database
+from mainline_jobs.cli.output import TextTable, console, json_option, print_json, text
+from mainline_jobs.errors import OptionError
+from mainline_jobs.insight.text import moment
+from mainline_jobs.sending.options import check_key
+from mainline_jobs.store import schedules as stored
+from mainline_jobs.store.reading.schedules import ScheduleRow, read_schedules
+
+
+def _checked(_: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    return None if value is None else check_key(option.opts[0], value)
+
+
+@click.command()
+@click.option("--kind", callback=_checked, help="Only this kind's.")
+@click.option("--tenant", callback=_checked, help="Only this tenant's.")
+@click.option("--search", callback=_checked, metavar="TEXT", help="Only those with this in their name.")
+@click.option("--failing", is_flag=True, help="Only those whose next tick cannot be sent.")
+@click.option(
+    "--limit", type=click.IntRange(1, 10**9), default=100, show_default=True, help="The most to show."
+)
+@click.option("--remove", callback=_checked, metavar="NAME", help="Remove this stored schedule instead.")
+@json_option
+@app_option
+def schedules(
+    kind: str | None,
+    tenant: str | None,
+    search: str | None,
+    failing: bool,
+    limit: int,
+    remove: str | None,
+    as_json: bool,
+) -> None:
+    """List the schedules, with their last and next ticks."""
+    if remove is not None and (kind or tenant or search or failing or as_json):
+        raise click.UsageError("--remove takes one schedule's name, and no other option.")
+    database = open_database()
+    if remove is not None:
+        if not stored.run(stored.delete(remove), database.query):
+            raise OptionError(
+                f"there is no stored schedule {remove!r}. `mainline-jobs schedules` lists them; "
+                "a declared one is removed in the code."
+            )
+        console().print(text(f"Removed the schedule {remove}."))
+        return
+    rows = read_schedules(database, limit + 1, kind=kind, tenant=tenant, search=search, failing=failing)
+    if as_json:
+        print_json(rows[:limit])
+    elif rows:
+        table = TextTable("Name", "Kind", "Tenant", "Queue", "When", "Last job", "Next", "Note")
+        for row in rows[:limit]:
+            when = f"{row.cron} {row.timezone}" if row.cron else f"every {row.every:.12g} s"
+            next_tick = moment(row.next_tick)
+            table.add(row.name, row.kind, row.tenant, row.queue, when, row.last_state, next_tick, _note(row))
+        console().print(table)
+    else:
+        click.echo(
+            "No schedule matches." if kind or tenant or search or failing else "There are no schedules."
+        )
+    if len(rows) > limit:
+        click.echo(f"There are more than these {limit:,}. Raise --limit, or narrow the list.", err=True)
+
+
+def _note(row: ScheduleRow) -> str:
+    if row.error:
+        return row.error
+    if row.queue is None:
+        return "no worker knows its kind"
+    return ", ".join(f"{scope} paused" for scope in row.paused)
