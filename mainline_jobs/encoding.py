@@ -95,14 +95,19 @@ def is_typed(text: str) -> bool:
 
 def is_foreign(value: object) -> bool:
     """Whether the encoder refuses a value for what it holds, and not for being too large or too deep."""
+    return objection(value) is not None
+
+
+def objection(value: object) -> str | None:
+    """What the encoder says against a foreign value."""
     try:
         if _weigh(value, 1, {}) <= MAX_BYTES:
             encode(value)
     except _TooDeep:
         pass
-    except Exception:
-        return True
-    return False
+    except Exception as error:
+        return str(error)[:200]
+    return None
 
 
 def argument_label(place: int | str, names: Sequence[str]) -> str:

@@ -148,7 +148,7 @@ def test_a_model_remembers_which_fields_were_given():
         (str, ID, "would not come back equal as str"),
         (date, datetime(2030, 1, 31, 2, tzinfo=UTC), "would not come back equal as date"),
         (dict[str, Any], {"id": ID}, "would not come back equal"),
-        (Line, GiftLine(Decimal(1), note="hunter2"), "GiftLine, and would not come back equal as Line"),
+        (Line, GiftLine(Decimal(1), note="hunter2"), "serializable), and would not come back equal as Line"),
         (Line, Line("hunter2"), "price: "),
         (Login, Login(password="hunter2"), "would not come back equal"),
         (Doubling, Doubling(n=1), "would not come back equal"),
