@@ -43,7 +43,13 @@ def test_a_bad_send_option_is_refused_before_the_database_is_asked(options, erro
 
 @pytest.mark.parametrize(
     ("name", "hint"),
-    [("rate_limit_key", "reads it."), ("countdown", "'delay'?"), ("queue_name", "'queue'?")],
+    [
+        ("rate_limit_key", "reads it."),
+        ("depends_on", "'after'?"),
+        ("run_after", "'run_at'?"),
+        ("countdown", "'delay'?"),
+        ("queue_name", "'queue'?"),
+    ],
 )
 def test_an_option_that_nothing_declares_is_kept_and_logged_once(routed, caplog, name, hint):
     work = routed(actor_name="work")(lambda: None)

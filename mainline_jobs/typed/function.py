@@ -69,8 +69,9 @@ class Types:
             return self._codec(place).dump(value)
         except Mismatch as error:
             raise MessageError(
-                f"{self._name!r} {doing}: {self._label(place)} cannot be encoded ({encoding.objection(value)}), "
-                f"and {error}. Give it an annotation that fits, or use plain data, such as an id."
+                f"{self._name!r} {doing}: {self._label(place)} cannot be encoded "
+                f"({encoding.objection(value)}), and {error}. "
+                "Give it an annotation that fits, or use plain data, such as an id."
             ) from None
 
     def _restore(self, place: Place, plain: object, doing: str) -> Any:

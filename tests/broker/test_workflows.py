@@ -241,7 +241,6 @@ def test_a_groups_callback_waits_for_a_dead_job_to_be_retried(broker, step, ran,
 def test_a_bad_after_is_refused_at_send_with_its_fix(broker, database, step):
     for options, fix in [
         ({"afer": []}, "Did you mean 'after'"),
-        ({"depends_on": []}, "Did you mean 'after'"),
         ({"after": [step]}, "a list of messages, such as those that send returns, not of Actor"),
         ({"after": [None]}, "not of NoneType"),
         ({"after": timedelta(hours=1)}, "a list of messages"),
