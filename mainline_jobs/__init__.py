@@ -1,21 +1,25 @@
 """Background jobs on Dramatiq and PostgreSQL, where one kind of job can never starve another."""
 
-from mainline_jobs.actors import actor
-from mainline_jobs.broker import Broker
-from mainline_jobs.broker.awaiting import Actor, SentMessage
-from mainline_jobs.errors import (
-    ConfigurationError,
-    DatabaseError,
-    DatabaseUnavailable,
-    MainlineError,
-    MessageError,
-    OptionError,
-    RoutingError,
-    SchemaError,
-)
-from mainline_jobs.model import Timings
-from mainline_jobs.routing import Registry, registry
-from mainline_middleware import Snooze, current_job
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mainline_jobs.actors import actor
+    from mainline_jobs.broker import Broker
+    from mainline_jobs.broker.awaiting import Actor, SentMessage
+    from mainline_jobs.errors import (
+        ConfigurationError,
+        DatabaseError,
+        DatabaseUnavailable,
+        MainlineError,
+        MessageError,
+        OptionError,
+        RoutingError,
+        SchemaError,
+    )
+    from mainline_jobs.model import Timings
+    from mainline_jobs.routing import Registry, registry
+    from mainline_middleware import Snooze, current_job
 
 __all__ = [
     "Actor",
@@ -36,3 +40,26 @@ __all__ = [
     "current_job",
     "registry",
 ]
+
+# Where those names are, each imported at first use: the supervisor is in this package, and must stay small.
+_MODULES = (
+    "mainline_jobs.errors",
+    "mainline_jobs.model",
+    "mainline_jobs.routing",
+    "mainline_middleware",
+    "mainline_jobs.actors",
+    "mainline_jobs.broker",
+    "mainline_jobs.broker.awaiting",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module in map(importlib.import_module, _MODULES if name in __all__ else ()):
+            if hasattr(module, name):
+                globals()[name] = value = getattr(module, name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

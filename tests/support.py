@@ -10,12 +10,15 @@ import textwrap
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from mainline_jobs import Timings
 from mainline_jobs.store import Database
+from mainline_jobs.supervisor.sessions import signal_session
 
 QUICK = Timings(
     poll=timedelta(seconds=0.1),
@@ -87,6 +90,15 @@ def endings(database, message):
     return database.query(sql, [getattr(message, "message_id", message)])
 
 
+def children_of(pid):
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            if stat.read_bytes().rpartition(b")")[2].split()[1:2] == [b"%d" % pid]:
+                found.append(int(stat.parent.name))
+    return found
+
+
 class Process:
     """A child in its own process group, with its output in a file."""
 
@@ -96,7 +108,16 @@ class Process:
             self.popen = subprocess.Popen(
                 command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True
             )
-        self.pid = self.popen.pid
+
+    @property
+    def pids(self):
+        """Those of a worker's processes, in the order in which they began to work."""
+        return [int(pid) for pid in re.findall(r"Working on .* as pid (\d+)", self.log)]
+
+    @property
+    def pid(self):
+        """The pid of a worker's latest process, which the database has, or else of the command."""
+        return [self.popen.pid, *self.pids][-1]
 
     @property
     def log(self):
@@ -127,14 +148,21 @@ class Process:
         return sum(sample.value for sample in samples) if samples else None
 
     def signal(self, number):
+        """A freeze or a thaw is for a supervisor's children too, as when a machine is paused."""
         self.popen.send_signal(number)
+        if number in (signal.SIGSTOP, signal.SIGCONT):
+            for child in children_of(self.popen.pid):
+                signal_session(child, number)
 
     def wait(self, timeout=30):
         return self.popen.wait(timeout)
 
     def kill(self):
         if self.popen.poll() is None:
-            os.killpg(self.pid, signal.SIGKILL)
+            children = children_of(self.popen.pid)
+            os.killpg(self.popen.pid, signal.SIGKILL)
+            for child in children:
+                signal_session(child, signal.SIGKILL)
             self.popen.wait()
 
 

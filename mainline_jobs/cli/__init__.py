@@ -5,11 +5,10 @@ import sys
 
 import click
 
-from mainline_jobs.cli.app import app_option
-from mainline_jobs.errors import MainlineError, nearest
-from mainline_middleware import TelemetryError
+from mainline_jobs.cli.naming import app_option
 
 # Each command's module, imported on demand so that a worker loads neither the web stack nor rich.
+# The errors are imported late too, so that a supervisor starts without loading Dramatiq.
 COMMANDS = {
     "migrate": "setup",
     "check": "setup",
@@ -44,6 +43,8 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             if ctx.resilient_parsing:
                 return None
+            from mainline_jobs.errors import nearest
+
             ctx.fail(f"No such command {cmd_name!r}.{nearest(cmd_name, COMMANDS)}")
         module = importlib.import_module(f"mainline_jobs.cli.{COMMANDS[cmd_name]}")
         commands = (value for value in vars(module).values() if isinstance(value, click.Command))
@@ -52,7 +53,12 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
-        except (MainlineError, TelemetryError) as error:
+        except Exception as error:
+            from mainline_jobs.errors import MainlineError
+            from mainline_middleware import TelemetryError
+
+            if not isinstance(error, MainlineError | TelemetryError):
+                raise
             click.echo(f"{type(error).__name__}: {error}", err=True)
             sys.exit(1)
 

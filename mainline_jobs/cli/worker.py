@@ -1,15 +1,25 @@
 """`worker`: run jobs."""
 
 import io
+import math
 import os
 import sys
+from typing import Any, NamedTuple, NoReturn
 
 import click
-from dramatiq.threading import is_gevent_active
 
-from mainline_jobs.cli.app import app_option, load_broker
-from mainline_jobs.worker.main import run
-from mainline_jobs.worker.process import GRACE, Worker, log_to_stderr
+from mainline_jobs.cli.naming import app_name, app_option
+from mainline_jobs.supervisor.launch import Assignment, become_supervisor, inherited_assignment
+
+
+class WorkerOptions(NamedTuple):
+    queues: tuple[str, ...]
+    gevent: bool
+    metrics_port: int | None
+    metrics_host: str
+    grace: float
+    processes: int | None
+    max_memory: int | None
 
 
 @click.command()
@@ -33,27 +43,65 @@ from mainline_jobs.worker.process import GRACE, Worker, log_to_stderr
 @click.option(
     "--grace",
     type=click.FloatRange(min=0),
-    default=GRACE,
+    default=25.0,
     show_default=True,
     metavar="S",
     help="Seconds that running jobs get to finish after SIGTERM.",
 )
-def worker(
-    queues: tuple[str, ...], metrics_port: int | None, metrics_host: str, gevent: bool, grace: float
-) -> None:
+@click.option(
+    "--processes",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Give each queue N processes of its own, each with the queue's budget. [default: one for all]",
+)
+@click.option(
+    "--max-memory",
+    type=click.IntRange(min=1),
+    metavar="MB",
+    help="Replace a process whose resident memory passes this, once its jobs have finished.",
+)
+@click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
+def worker(reload: bool, **given: Any) -> None:
     """Run a group for each QUEUE, or for every queue, each with its own budget."""
-    if gevent and not is_gevent_active():
-        # gevent must patch before anything is imported, and much has been.
-        patched = ["-m", "gevent.monkey", "--module", "mainline_jobs", *sys.argv[1:]]
-        os.execv(sys.executable, [sys.executable, *patched])
-    if is_gevent_active():
-        from mainline_jobs.worker import hub
+    options = WorkerOptions(**given)
+    if math.isnan(options.grace):
+        raise click.BadParameter("it must be a number of seconds.", param_hint="'--grace'")
+    if (assignment := inherited_assignment()) is None:
+        watch = (app_name() or "") if reload else None
+        become_supervisor(grace=options.grace, gevent=options.gevent, watch=watch)
+    _work(options, assignment)
 
-        # This must come before the hooks of the app's libraries. OpenTelemetry's yields to the hub.
-        os.register_at_fork(after_in_child=hub.leave_behind)
+
+def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
+    # Imported only here: the supervisor would drop all of it at once.
+    from dramatiq.threading import is_gevent_active
+
+    from mainline_jobs.cli.app import load_broker
+    from mainline_jobs.errors import ConfigurationError
+    from mainline_jobs.supervisor.link import Report
+    from mainline_jobs.supervisor.patched import leave_behind
+    from mainline_jobs.worker.liaison import Liaison
+    from mainline_jobs.worker.main import run
+    from mainline_jobs.worker.process import Worker, log_to_stderr
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or what jobs print would reach a log only at exit.
     broker = load_broker()
+    if is_gevent_active() and not options.gevent:  # The app has patched the standard library itself.
+        os.register_at_fork(after_in_child=leave_behind)
     log_to_stderr()
     broker.registry.check(broker)
-    run(Worker(broker, queues), grace=grace, metrics_port=metrics_port, metrics_host=metrics_host)
+    names = dict.fromkeys(options.queues or broker.registry.queues)
+    queues, report = [broker.registry.declared(name).name for name in names], Report()
+    if options.processes and queues:
+        queue = assignment.queue or queues[assignment.slot // options.processes % len(queues)]
+        queues, report = [queue], Report(queue=queue, slots=len(queues) * options.processes)
+    port = options.metrics_port
+    if port and port + report.slots - 1 > 65535:
+        raise ConfigurationError(f"{report.slots} processes need as many ports. Lower --metrics-port.")
+
+    worker, grace = Worker(broker, queues), options.grace
+    signals: list[int] = []
+    liaison = Liaison(worker, assignment.link, report, signals, grace=grace, max_memory=options.max_memory)
+    port = port and port + assignment.slot
+    run(worker, liaison, signals, grace=grace, metrics_port=port, metrics_host=options.metrics_host)

@@ -11,12 +11,14 @@ from mainline_jobs.model import NewJob, Timings
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database
 from mainline_jobs.worker.peers import Peers
+from mainline_middleware import Chain
 
 
 class App(Protocol):
     registry: Registry
     timings: Timings
     database: Database
+    chain: Chain
     hooks: Hooks
     executor: Executor
     peers: Peers

@@ -5,8 +5,6 @@ import os
 import posix
 import signal
 import sys
-import threading
-import time
 from collections.abc import Sequence
 
 import dramatiq
@@ -21,7 +19,7 @@ _UNWIND = 1.0
 
 def start(broker: dramatiq.Broker) -> list[int]:
     """Each in a new interpreter, which has none of this one's threads, sockets or gevent patches."""
-    command = [sys.executable, "-m", __name__, str(os.getpid())]
+    command = [sys.executable, "-m", __name__]
     return [
         os.posix_spawn(sys.executable, [*command, fork.__module__, fork.__name__], os.environ)
         for middleware in broker.middleware
@@ -44,10 +42,8 @@ def _running(pid: int) -> bool:
         return False
 
 
-def _run(worker: str, module: str, name: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the worker, which stops this once drained.
+def _run(module: str, name: str) -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
-    threading.Thread(target=_end_with, args=[int(worker)], daemon=True).start()
     function = getattr(importlib.import_module(module), name)
     log_to_stderr()
     try:
@@ -56,15 +52,6 @@ def _run(worker: str, module: str, name: str) -> None:
         logger.exception("The middleware's fork %s.%s failed, and is not started again.", module, name)
         sys.exit(1)
     logger.info("The middleware's fork %s.%s has returned %r.", module, name, code)
-
-
-def _end_with(worker: int) -> None:
-    """A worker that is killed cannot stop its forks, and its replacement starts its own."""
-    while os.getppid() == worker:
-        time.sleep(0.25)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_UNWIND)
-    os._exit(1)
 
 
 if __name__ == "__main__":

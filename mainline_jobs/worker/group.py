@@ -11,6 +11,7 @@ from mainline_jobs.store import workers
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.dispatcher import Dispatcher
 from mainline_jobs.worker.keeper import Keeper
+from mainline_jobs.worker.progress import Progress, Standing
 from mainline_jobs.worker.threads import Threads
 from mainline_middleware import QueueReading, add_health_check, watch_queues
 
@@ -27,21 +28,49 @@ class Group:
         self.queue = queue
         self.declared = app.registry.declared(queue)
         self.ready: SimpleQueue[Claim | None] = SimpleQueue()
-        self.threads = Threads(app, queue, self.ready)
+        self.threads = Threads(app, queue, self.ready, on_change=self._reserve)
         self._own_threads = own_threads
         self._dispatcher = Dispatcher(app, queue, self.ready, self.threads if own_threads else None)
         self._keeper = Keeper(app, self._dispatcher)
         self.identity = self._dispatcher.membership.identity
+        self._dispatcher.membership.may_vouch = self._may_vouch
+        self._progress = Progress(app.timings, self._dispatcher, self._keeper, self.threads)
+        self.standing = Standing()
+        self._lent = 0
+        self._reserving = threading.Lock()
+        self._for_successor = False
         self._unregister: list[Callable[[], None]] = []
 
     def start(self) -> None:
+        self._dispatcher.last_trip = perf_counter()
         self._unregister = [add_health_check(self.problem), watch_queues(self._readings)]
         self._dispatcher.start(on_entry=self._entered, on_exit=self._left)
 
-    def drain(self) -> None:
+    def drain(self, *, for_successor: bool = False) -> None:
         """Stop claiming and hand back what has not started. It leaves once the rest have been settled."""
-        self._dispatcher.stopping = True
-        self._dispatcher.wake()
+        self._for_successor = for_successor
+        if not self.stopping:
+            self._dispatcher.stopping = True
+            self._dispatcher.wake()
+
+    def lend(self, threads: int) -> None:
+        """Leave this much of the budget to the jobs that still run in the process that this one replaces."""
+        self._lent = threads
+        self._reserve()
+
+    def review(self) -> Standing:
+        self.standing = standing = self._progress.look()
+        self._dispatcher.membership.stall = None if standing.active else standing.stall
+        self._reserve()
+        return self.standing
+
+    def settled(self) -> bool:
+        """Whether a draining group has nothing left that waiting could finish."""
+        standing = self.review()
+        if self.closed or standing.active or standing.frozen:
+            return self.closed
+        lost = len(standing.stuck) + len(standing.hopeless)
+        return "dispatcher" in standing.halted or 0 < lost == len(self._dispatcher.held)
 
     def flush(self, timeout: float) -> bool:
         """Wait until every outcome so far is stored."""
@@ -67,15 +96,38 @@ class Group:
         return self._dispatcher.stuck()
 
     def problem(self) -> str | None:
-        """Why this group is not claiming, if it is not."""
+        """Why this group is not making progress, if it is not."""
+        standing = self.review()
         quiet = perf_counter() - self._dispatcher.last_trip
-        if self.stopping:
+        if self.stopping and not self._for_successor:
             return f"{self.queue} is stopping"
+        if standing.stall:
+            return f"{self.queue} has stalled: {standing.stall}"
         if quiet > self._app.timings.unhealthy.total_seconds():
             return f"{self.queue} has not been able to claim for {quiet:.0f} s"
-        if len(self.stuck()) >= self._dispatcher.budget:
+        if standing.unbooted:
+            return f"every thread of {self.queue} is still in after_worker_thread_boot"
+        if self._own_threads and self._dispatcher.membership.epoch and not self._dispatcher.budget:
+            return f"{self.queue} cannot start any thread"
+        if len(self.stuck()) >= max(self._dispatcher.budget, 1):
             return f"every thread of {self.queue} is stuck"
         return None
+
+    def _may_vouch(self) -> bool:
+        """A stalled group is vouched for only while a job in it is running well, which must not run twice."""
+        standing = self.review()
+        return not standing.stall or any(claim.job and claim.job.in_own_code for claim in standing.active)
+
+    def _reserve(self) -> None:
+        """Nothing is claimed that no thread could start."""
+        dispatcher = self._dispatcher
+        with self._reserving:
+            reserved = (
+                dispatcher.budget if self.standing.unstarted else self._lent + len(self.threads.booting)
+            )
+            freed, dispatcher.reserved = reserved < dispatcher.reserved, reserved
+        if freed:
+            dispatcher.wake()
 
     def _readings(self) -> list[QueueReading]:
         depth, oldest_age = self._keeper.depth.latest

@@ -3,9 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
 
-import gevent.hub
 from gevent.monkey import get_original
 
 from mainline_jobs.execution.claim import Claim
@@ -35,11 +33,3 @@ def watch(worker: Worker, on_stuck: Callable[[Claim], object]) -> None:
 def _job_on(thread: int) -> Claim | None:
     frames = (frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread]))
     return next((f.f_locals["claim"] for f in frames if f.f_code is Executor.run.__code__), None)
-
-
-def leave_behind() -> None:
-    """Give a forked child a hub of its own. On its parent's, it would run the other jobs a second time."""
-    hubs: Any = gevent.hub
-    hubs.get_hub().loop.destroy()
-    hubs.set_loop(None)
-    hubs.set_hub(None)

@@ -15,6 +15,8 @@ from mainline_jobs.worker.scheduler import Scheduler
 CONTROL = "dramatiq.control"
 # Connections that jobs' own sends opened are closed after this many idle seconds.
 _IDLE = 2.0
+# No duty's statement is given longer than this many seconds.
+_LONGEST_STEP = workers.HEARTBEAT_TIMEOUT + 60
 
 
 class Keeper:
@@ -25,6 +27,7 @@ class Keeper:
         self._timings = timings = app.timings
         self._peers = app.peers
         self._stopped = threading.Event()
+        self.due = float("inf")  # By when this thread comes round again, even in an outage.
         queue = self._me.queue
         self.depth = DepthReader(queue)
         self._rescuer = Rescuer(self._me.id, timings, app.peers)
@@ -48,6 +51,7 @@ class Keeper:
     def _run(self) -> None:
         outage = Outage(f"{self._me.queue} cannot send its heartbeat")
         while not self._stopped.is_set():
+            self.due = time.perf_counter() + _LONGEST_STEP
             try:
                 with self._database.connect() as connection:
                     self._serve(connection, outage)
@@ -65,6 +69,7 @@ class Keeper:
         self._dispatcher.wake()
         self._due[self._beat] = 0.0
         while not self._stopped.is_set():
+            self.due = time.perf_counter() + self._timings.heartbeat.total_seconds() + _LONGEST_STEP
             duty = min(self._due, key=self._due.__getitem__)
             if channels := connection.notifications(self._due[duty] - time.monotonic()):
                 self._dispatcher.wake(look_back=CONTROL in channels)
@@ -95,6 +100,8 @@ class Keeper:
         self._due[duty] = time.monotonic() + wait
 
     def _beat(self, connection: Connection) -> float:
+        if not self._dispatcher.membership.may_vouch():
+            return self._timings.heartbeat.total_seconds()
         orders = self._dispatcher.membership.beat(connection)
         self._rescuer.note_beat(orders["now"])
         if orders["catalog_changed"]:

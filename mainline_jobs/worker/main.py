@@ -1,4 +1,4 @@
-"""A worker as a whole process: its signals, and its exit or replacement."""
+"""A worker as a supervised process: its signals, its start and its exit."""
 
 import atexit
 import gc
@@ -12,72 +12,115 @@ from typing import NoReturn
 from dramatiq.threading import is_gevent_active
 
 from mainline_jobs.execution.claim import Claim
+from mainline_jobs.supervisor.link import TIME_TO_EXIT
 from mainline_jobs.worker import forks
+from mainline_jobs.worker.liaison import Liaison
 from mainline_jobs.worker.process import Worker
 from mainline_middleware import flush_traces, safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
 
-# With the boot, a wholly stuck queue works again within 30 s even while other groups drain.
-_GRACE_WHEN_STUCK = 15.0
+# How long an exit waits for the app's own threads.
+_THREADS_PATIENCE = 0.5
 
 
-def run(worker: Worker, *, grace: float, metrics_port: int | None, metrics_host: str) -> NoReturn:
-    signals: list[int] = []
-    forked: list[int] = []
+def run(
+    worker: Worker,
+    liaison: Liaison,
+    signals: list[int],
+    *,
+    grace: float,
+    metrics_port: int | None,
+    metrics_host: str,
+) -> NoReturn:
+    """Stop signals are added to `signals`, which the liaison reads too."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: signals.append(number))
-    # Or a job could not terminate its own multiprocessing children. Ctrl-C reaches those too, and is
-    # still left to the grace.
     os.register_at_fork(after_in_child=_die_on_sigterm)
     if is_gevent_active():
-        from mainline_jobs.worker import hub
+        _watch_the_hub(worker, liaison)
 
-        def on_stuck(claim: Claim) -> NoReturn:
-            worker.abandon_all(claim)
-            _end(signals, forked, replace=True, clean=False)
-
-        hub.watch(worker, on_stuck)
-
-    worker.start(metrics_port, metrics_host)
-    forked += forks.start(worker.broker)
+    worker.boot(metrics_port, metrics_host)
+    liaison.start()
+    while not liaison.may_start.wait(0.05):
+        if signals:
+            _exit_cleanly()
+    worker.open()
     gc.freeze()  # What the app has imported is here to stay, and collections need not walk it.
-    replace = False
-    while not signals and not replace:
-        time.sleep(0.25)
-        replace = worker.must_be_replaced()
+    liaison.working = True
+    forked = _work(worker, liaison, signals)
 
-    if not replace:
+    if signals:
+        worker.drain()
         logger.info(
             "Stopping: running jobs have %g s to finish. Press Ctrl-C again to hand them back now.", grace
         )
-    # Only from the keyboard: supervisors often send SIGTERM both to the process and to its group.
-    clean = worker.stop(
-        min(grace, _GRACE_WHEN_STUCK) if replace else grace, hurry=lambda: signals.count(signal.SIGINT) > 1
-    )
+    clean = worker.stop(grace, hurry=lambda: liaison.instructions.hurry)
     flush_traces()
-    _end(signals, forked, replace=replace, clean=clean)
+    forks.stop(forked)
+    logger.info("Stopped." if signals else "Stopped, and replaced.")
+    liaison.announce_exit(grace + TIME_TO_EXIT)
+    if clean:
+        _exit_cleanly()
+    # Frozen jobs are charged a crash, so that one which freezes every time is dead in the end.
+    _exit_at_once(int(not signals and any(group.standing.stall for group in worker.groups)))
+
+
+def _work(worker: Worker, liaison: Liaison, signals: list[int]) -> list[int]:
+    """Until a signal, or until the worker has retired and its jobs have ended. Returns its forks."""
+    forked: list[int] = []
+    explained = False
+    while True:
+        instructions, done = liaison.instructions, liaison.done
+        if instructions.forks and not instructions.retire and not liaison.forks:
+            liaison.forks = True
+            forked = forks.start(worker.broker)
+        elif instructions.retire and liaison.forks:
+            forks.stop(forked)
+            forked, liaison.forks = [], False
+        if liaison.reason and not explained:
+            explained = True
+            logger.error("%s. A successor takes over, and the other jobs finish here.", liaison.reason)
+        if signals or done:
+            return forked
+        time.sleep(0.25)
 
 
 def _die_on_sigterm() -> None:
+    """Or a job could not terminate its own multiprocessing children."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _end(signals: list[int], forked: list[int], *, replace: bool, clean: bool) -> NoReturn:
-    forks.stop(forked)
-    if replace and not signals:
-        logger.warning("Replacing this worker, to free its stuck threads.")
-        _flush_output()
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-    logger.info("Stopped.")
-    if clean:
-        atexit._run_exitfuncs()
-    _flush_output()
-    # Not sys.exit: it would wait for the app's threads, and close connections while jobs may still run.
-    os._exit(0)
+def _watch_the_hub(worker: Worker, liaison: Liaison) -> None:
+    from mainline_jobs.worker import hub
+
+    def on_stuck(claim: Claim) -> NoReturn:
+        liaison.announce_exit(TIME_TO_EXIT)
+        worker.abandon_all(claim)
+        _exit_at_once(0)
+
+    hub.watch(worker, on_stuck)
 
 
-def _flush_output() -> None:
+def _exit_cleanly() -> NoReturn:
+    """Exit as Python does, with the app's exit handlers, but without waiting long for the app's threads.
+
+    Python waits for those before it calls any handler, and goes on if a signal interrupts that wait.
+    """
+
+    def stop_waiting(number: int, frame: object) -> NoReturn:
+        sys.unraisablehook = lambda unraisable: None
+        sys.exit(0)
+
+    signal.signal(signal.SIGALRM, stop_waiting)
+    atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)  # The last to be registered is called first.
+    signal.setitimer(signal.ITIMER_REAL, _THREADS_PATIENCE, _THREADS_PATIENCE)
+    sys.exit(0)
+
+
+def _exit_at_once(code: int) -> NoReturn:
+    """Python's own exit would close the connections while jobs still run, and so let others start them."""
     logging.shutdown()
     sys.stdout.flush()
     sys.stderr.flush()
+    os._exit(code)

@@ -1,7 +1,7 @@
 """A group's place among the workers: its claim connection, its heartbeats and its reports."""
 
 import time
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -32,6 +32,9 @@ class Membership:
         self._member = member
         self._beat_at = 0.0
         self._declaration: catalog.Declaration | None = None
+        # Asked before each heartbeat. A group that has stalled sends none, so that its jobs are rescued.
+        self.may_vouch: Callable[[], bool] = lambda: True
+        self.stall: str | None = None
         self._started_at: datetime | None = None
         self.identity = workers.Identity(member.queue, max_budget=max_budget)
         self.id = self.identity.id
@@ -84,12 +87,15 @@ class Membership:
 
     def beat_if_late(self, connection: Connection) -> None:
         """Stand in for a keeper that has no connection or is held up: whoever claims must be seen to live."""
-        if time.monotonic() - self._beat_at > 2 * self._app.timings.heartbeat.total_seconds():
+        if (
+            time.monotonic() - self._beat_at > 2 * self._app.timings.heartbeat.total_seconds()
+            and self.may_vouch()
+        ):
             self.beat(connection)
 
     def trouble(self) -> Trouble | None:
         member = self._member
-        if error := member.error:
+        if error := self.stall or member.error:
             return Trouble(member.queue, self.id, False, error)
         if error := self.keeper_error:
             return Trouble(member.queue, self.id, True, error)

@@ -1,6 +1,7 @@
 """A worker's groups, from boot to drain."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable
 
@@ -13,7 +14,6 @@ from mainline_middleware import Job, safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
 
-GRACE = 25.0
 # How long interrupted jobs get to unwind, and their outcomes to be stored.
 _UNWIND = 1.5
 _UNREACHABLE = "%s cannot reach the database. Its unfinished jobs will be rescued."
@@ -29,60 +29,68 @@ class Worker:
         self.broker = app.hooks.broker
         self.consumers = {group.queue: group for group in self.groups}
         self.worker_threads = sum(group.declared.budget for group in self.groups)
-        self._overdue: list[Claim] = []
 
     def start(self, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
+        self.boot(metrics_port, metrics_host)
+        self.open()
+
+    def boot(self, metrics_port: int | None, metrics_host: str) -> None:
+        """Everything that may fail or take long. A worker that this one replaces works on meanwhile."""
         self.app.boot(metrics_port, metrics_host)
         check_connections(self.app.database, len(self.groups))
         self.broker.emit_after("process_boot")
         self.broker.emit_before("worker_boot", self)
+
+    def open(self) -> None:
         for group in self.groups:
             group.start()
         self.broker.emit_after("worker_boot", self)
         budgets = ", ".join(f"{group.queue} (budget {group.declared.budget})" for group in self.groups)
-        logger.info("Working on %s. Metrics at http://%s/metrics", budgets, self.app.metrics_address)
+        logger.info(
+            "Working on %s as pid %d. Metrics at http://%s/metrics",
+            budgets,
+            os.getpid(),
+            self.app.metrics_address,
+        )
 
-    def must_be_replaced(self) -> bool:
-        """Whether only a new process can free this one's stuck threads, and the time for it has come.
+    def review(self) -> str | None:
+        """What is wrong that only a new process can mend, if anything is."""
+        standings = {group.queue: group.review() for group in self.groups}
+        if stuck := ", ".join(str(claim) for standing in standings.values() for claim in standing.stuck):
+            return f"Stuck past the time limit, in code that cannot be interrupted: {stuck}"
+        stalls = (f"{queue} has stalled: {one.stall}" for queue, one in standings.items() if one.stall)
+        return next(stalls, None)
 
-        A group with a stuck thread stops claiming, and its healthy jobs get to finish. The other groups
-        work on meanwhile.
-        """
-        ready = False
-        # Only on a second look: after a freeze or a held GIL, a job has had no chance to be interrupted.
-        seen, self._overdue = self._overdue, [claim for g in self.groups for claim in g.stuck()]
+    @property
+    def has_worked(self) -> bool:
+        return any(group.threads.have_worked for group in self.groups)
+
+    @property
+    def draining(self) -> bool:
+        return all(group.stopping for group in self.groups)
+
+    def drain(self, *, for_successor: bool = False) -> None:
         for group in self.groups:
-            stuck = [claim for claim in group.stuck() if claim in seen]
-            if stuck and not group.stopping:
-                logger.error(
-                    "Stuck past the time limit, in code that cannot be interrupted: %s. "
-                    "%s lets its other jobs finish, then this worker replaces itself.",
-                    ", ".join(map(str, stuck)),
-                    group.queue,
-                )
-                group.drain()
-            ready |= group.stopping and len(group.running()) == len(stuck)
-        return ready
+            group.drain(for_successor=for_successor)
 
-    def stop(self, grace: float = GRACE, hurry: Callable[[], bool] = lambda: False) -> bool:
+    def settled(self) -> bool:
+        return all(group.settled() for group in self.groups)
+
+    def stop(self, grace: float = 25.0, hurry: Callable[[], bool] = lambda: False) -> bool:
         """Drain for up to `grace` seconds, then interrupt. Returns whether every job has ended.
 
         If not, the process must exit: the rest go back to their queues once it has.
         """
-        for group in self.groups:
-            group.drain()
+        if not self.draining:
+            self.drain()
         self.broker.emit_before("worker_shutdown", self)
-
-        def settled() -> bool:
-            return all(g.closed or (g.stuck() and len(g.stuck()) == len(g.running())) for g in self.groups)
-
-        wait_until(lambda: settled() or hurry(), grace)
-        for group in self.groups:
-            for claim in group.running():
-                if not claim.overdue():
-                    logger.warning("Interrupting %s, which goes back to its queue.", claim)
-                    claim.interrupt(Job.shut_down)
-        wait_until(settled, _UNWIND)
+        wait_until(lambda: self.settled() or hurry(), grace)
+        late = [claim for group in self.groups for claim in group.running() if not claim.overdue()]
+        for claim in late:
+            claim.interrupt(Job.shut_down)
+        for claim in late:  # Only now, since a job may hold the log's lock.
+            logger.warning("Interrupting %s, which goes back to its queue.", claim)
+        wait_until(self.settled, _UNWIND)
 
         unfinished = [group for group in self.groups if not group.closed]
         deadline = time.monotonic() + _UNWIND

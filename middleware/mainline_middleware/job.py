@@ -11,7 +11,7 @@ from dramatiq import MessageProxy
 from dramatiq.middleware import Shutdown
 
 from .errors import Cancelled
-from .interrupts import Interruptible
+from .interrupts import Interruptible, watchdog
 
 
 class Job(Interruptible):
@@ -81,6 +81,11 @@ class Job(Interruptible):
     def shut_down(self) -> None:
         """Interrupt the job with `Shutdown`, so that it goes back to its queue."""
         self.interrupt(Shutdown)
+
+    @property
+    def in_own_code(self) -> bool:
+        """Whether the actor's function is running, which is when its time limit applies."""
+        return self in watchdog.running
 
     def overdue(self) -> float:
         """For how many seconds the job has been running past its time limit."""

@@ -61,11 +61,11 @@ class Fleet:
                 if slot not in self._workers or not self._look_at(self._workers[slot]):
                     worker = Worker(slot, f"{slot}-{next(self._numbers)}", self._url, self._folder)
                     self._workers[slot] = worker
-                    self.names[worker.pid] = worker.name
 
     def _look_at(self, worker):
         now = time.time()
         status = worker.popen.poll()
+        self.names.update(dict.fromkeys(worker.pids, worker.name))
         if not worker.ready and "Working on" in worker.log:
             self._ledger.write("booted", worker=worker.name)
             worker.ready = True

@@ -1,4 +1,3 @@
-import os
 import signal
 
 from tests.faults.support import open_gate, send, start, wait_for_note, write
@@ -68,18 +67,21 @@ def test_a_child_that_outlives_its_worker_does_not_hold_up_the_rescue(app):
         def forks():
             if not os.path.exists("open"):
                 if not os.fork():
+                    os.setsid()
                     note("child")
+                    wait_for("never")
+                    os._exit(0)
                 wait_for("never")
         """,
         stale=0.3,
     )
     job = send(app, "forks")
     worker = start(app)
+    wait_for_note(app, "child")
+    worker.signal(signal.SIGKILL)
     try:
-        wait_for_note(app, "child")
-        worker.signal(signal.SIGKILL)
         open_gate(app)
         start(app)
         wait_for_state(app.database, job, "done")
     finally:
-        os.killpg(worker.pid, signal.SIGKILL)
+        open_gate(app, "never")

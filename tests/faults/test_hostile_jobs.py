@@ -1,6 +1,5 @@
 """Jobs that would harm their neighbours through the process that they share."""
 
-import contextlib
 import signal
 import sys
 
@@ -242,9 +241,7 @@ def test_a_jobs_programs_end_with_it_and_no_others_do(app, mode):
     assert running(program(app, "bystander"))
 
     worker.signal(signal.SIGTERM)
-    left = psutil.Process(program(app, "left"))
     assert worker.wait() == 0
     assert endings(app.database, bystander) == [("interrupted", None)]
     assert not running(program(app, "bystander"))
-    with contextlib.suppress(psutil.NoSuchProcess):
-        left.kill()
+    assert not running(program(app, "left"))

@@ -53,7 +53,7 @@ def test_a_middlewares_fork_runs_for_as_long_as_its_worker(app, number, mode):
 
 
 @pytest.mark.parametrize("mode", [[], ["--gevent"]])
-def test_a_worker_that_replaces_itself_ends_its_fork_before_it_starts_the_next(app, mode):
+def test_a_worker_that_is_replaced_ends_its_fork_before_its_successor_starts_the_next(app, mode):
     write(app, SIDECAR, stuck=0.2)
     pipe(app)
     start(app, *mode)

@@ -1,8 +1,7 @@
 import signal
-import sys
 import threading
+import traceback
 
-from mainline_jobs.worker import Worker
 from mainline_middleware import Job
 from tests.faults.support import send, start, wait_for_note, write
 from tests.support import endings, wait_until
@@ -43,7 +42,7 @@ def test_a_job_may_end_just_as_the_grace_does(routed, start_worker, database, mo
 
     def end_meanwhile(job):
         # After the shutdown has found the job running, and before it interrupts it.
-        if sys._getframe(2).f_code is Worker.stop.__code__:
+        if [f.name for f in traceback.extract_stack() if f.name in ("stop", "wait_until")][-1:] == ["stop"]:
             gate.set()
             wait_until(lambda: claim.job is None)
         return 0.0

@@ -3,6 +3,7 @@
 import copy
 import errno
 import os
+import select
 import socket
 import socketserver
 import threading
@@ -76,6 +77,25 @@ def _default_ports() -> range:
     return range(int(text), min(int(text) + _PORTS_TRIED, 65536))
 
 
+def metrics_socket() -> socket.socket:
+    """The socket that `serve_metrics` listens on, for a supervisor to hand to this process's successors."""
+    assert _server is not None
+    return _server.socket
+
+
+def accept_requests(accept: bool) -> None:
+    """Of the processes that share the socket, one answers at a time."""
+    assert _server is not None
+    if accept != _server.accepting.is_set():
+        (_server.accepting.set if accept else _server.accepting.clear)()
+
+
+def _inherited() -> socket.socket | None:
+    """The variable has the descriptor, and the pid of the parent that passed it down."""
+    descriptor, _, parent = os.environ.pop("MAINLINE_METRICS_SOCKET", "").partition(" ")
+    return socket.socket(fileno=int(descriptor)) if parent == str(os.getppid()) else None
+
+
 def _listen(host: str, port: int | None) -> "_Server":
     ports = _default_ports() if port is None else [port]
     for candidate in ports:
@@ -103,20 +123,33 @@ class _Server(socketserver.ThreadingMixIn, WSGIServer):
 
     def __init__(self, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.accepting = threading.Event()
+        self._inherited = _inherited()
         super().__init__((host, port), _Handler)
+        # Another process may take the connection that woke this one.
+        self.socket.setblocking(False)
         self.set_app(_app)
 
     def server_bind(self) -> None:
-        # HTTPServer's own asks DNS for the host's name, which can stall a boot.
-        socketserver.TCPServer.server_bind(self)
+        if self._inherited is None:
+            # HTTPServer's own asks DNS for the host's name, which can stall a boot.
+            socketserver.TCPServer.server_bind(self)
+            self.accepting.set()
+        else:
+            self.socket.close()
+            self.socket = self._inherited
+            self.socket.set_inheritable(False)
         self.address: tuple[str, int] = self.socket.getsockname()[:2]
         self.server_name, self.server_port = self.address
         self.setup_environ()
 
     def accept_forever(self) -> None:
         # serve_forever would wake twice a second to look for a shutdown that never comes.
-        while self.socket.fileno() != -1:
-            self.handle_request()
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        while self.accepting.wait() and poll.poll() and self.socket.fileno() != -1:
+            if self.accepting.is_set():
+                self.handle_request()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         logger.debug("A request to the metrics server failed.", exc_info=True)
@@ -176,8 +209,9 @@ def _reply(start_response: StartResponse, status: str, content_type: str, body: 
 def _after_fork() -> None:
     global _server, _starting
     if _server is not None:
-        # Or a child that outlives its worker would keep the port. gevent's `close` would wait for the hub.
-        os.close(_server.socket.detach())
+        # Or a child that outlives its worker would keep the port. gevent's `close` needs the parent's hub.
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), _server.socket.fileno(), inheritable=False)
     _server, _starting = None, threading.Lock()
 
 

@@ -1,0 +1,72 @@
+"""How a command becomes a supervisor, and how that command, run again, finds that it is a worker."""
+
+import json
+import os
+import sys
+from typing import NamedTuple, NoReturn
+
+ASSIGNMENT = "MAINLINE_ASSIGNMENT"
+_SETTINGS = "MAINLINE_SUPERVISOR"
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+
+
+class SupervisorSettings(NamedTuple):
+    command: list[str]  # What starts a worker.
+    watcher: list[str] | None  # What reports changed files, under --reload.
+    grace: float
+
+
+class Assignment(NamedTuple):
+    supervisor: int  # Its pid.
+    link: int  # The descriptor of the worker's end.
+    slot: int
+    queue: str | None  # The slot's queue under --processes, once its first process has chosen it.
+
+
+def become_supervisor(*, grace: float, gevent: bool, watch: str | None) -> NoReturn:
+    """Replace this process, and so drop whatever it has imported. `watch` is the app's name, for --reload.
+
+    Each worker is this process's own command line, so any program that leads here can be supervised.
+    """
+    flags, program = _split(sys.orig_argv[1:])
+    if gevent:
+        program = [os.path.join(_FOLDER, "patched.py"), *program]
+    watcher = None if watch is None else [sys.executable, "-m", "mainline_jobs.supervisor.watch", watch]
+    settings = SupervisorSettings([sys.executable, *flags, *program], watcher, grace)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # The arguments are there for whoever reads the list of processes.
+    command = [sys.executable, "-SP", os.path.join(_FOLDER, "__main__.py"), *sys.argv[1:]]
+    os.execve(sys.executable, command, os.environ | {_SETTINGS: json.dumps(settings)})
+
+
+def inherited_settings() -> SupervisorSettings:
+    return SupervisorSettings(*json.loads(os.environ.pop(_SETTINGS)))
+
+
+def inherited_assignment() -> Assignment | None:
+    """None unless a supervisor started this very process: an app may start programs as it is imported."""
+    if text := os.environ.pop(ASSIGNMENT, None):
+        assignment = Assignment(*json.loads(text))
+        if assignment.supervisor == os.getppid():
+            return assignment
+    return None
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Python's own flags, and then `-m MODULE`, `-c CODE` or a script, with its arguments."""
+    flags: list[str] = []
+    rest = list(arguments)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        word = rest.pop(0)
+        # Letters may be run together, as in -um, up to the first that takes a value.
+        at = next((at for at, letter in enumerate(word) if letter in "cmWX" and word[1] != "-"), None)
+        if at is None:
+            flags += [word, rest.pop(0)] if word == "--check-hash-based-pycs" else [word]
+            continue
+        flags += [word[:at]] if at > 1 else []
+        option = [f"-{word[at]}", word[at + 1 :] or rest.pop(0)]
+        if word[at] in "cm":
+            return flags, option + rest
+        flags += option
+    return flags, rest

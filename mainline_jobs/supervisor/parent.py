@@ -1,0 +1,157 @@
+"""The supervisor's loop: signals, children's ends and reports, and the watcher's changes."""
+
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+
+from mainline_jobs.supervisor import sessions
+from mainline_jobs.supervisor.child import Child
+from mainline_jobs.supervisor.launch import SupervisorSettings
+from mainline_jobs.supervisor.log import log
+from mainline_jobs.supervisor.slot import Slot
+
+_STOPS = (signal.SIGTERM, signal.SIGINT)
+_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+# How long one turn of the loop waits while every slot has one working process, and otherwise.
+_CALM, _ALERT = 1.0, 0.05
+
+
+class Supervisor:
+    def __init__(self, settings: SupervisorSettings) -> None:
+        self._settings = settings
+        self._slots = [Slot(0, settings.command)]
+        self._wanted = 1  # The first worker says how many slots the app needs.
+        self._code: int | None = None  # Set once the supervisor is stopping.
+        self._interrupts = 0
+        self._now = 0.0
+        self._watcher: int | None = None
+        self._changes: int | None = None
+        self._may_start = settings.watcher is None  # No change may slip in before the watcher is watching.
+        self._signals, ringing = os.pipe()
+        os.set_blocking(ringing, False)
+        signal.set_wakeup_fd(ringing)
+        for number in (*_STOPS, *_PASSED_ON, signal.SIGCHLD, signal.SIGTSTP):
+            signal.signal(number, lambda number, frame: None)
+        self._guardian = sessions.Guardian()
+
+    def run(self) -> int:
+        """Returns the command's exit code."""
+        if self._settings.watcher:
+            self._changes, output = os.pipe()
+            self._watcher = sessions.spawn(self._settings.watcher, {}, output=output)
+            os.close(output)
+        while self._code is None or self._children:
+            self._steer()
+            self._guardian.watch([*(child.pid for child in self._children), *filter(None, [self._watcher])])
+            self._wait()
+            self._reap()
+        self._guardian.watch([*filter(None, [self._watcher])])
+        self._guardian.dismiss()
+        with suppress(ChildProcessError):
+            os.waitpid(self._guardian.pid, 0)
+        return self._code
+
+    @property
+    def _children(self) -> list[Child]:
+        return [child for slot in self._slots for child in slot.children]
+
+    def _steer(self) -> None:
+        now = self._now
+        for child in self._slots[0].living:
+            if child.report.ready and not child.told_to_stop and not self._slots[0].queue:
+                self._wanted = child.report.slots
+        self._slots += [Slot(n, self._settings.command) for n in range(len(self._slots), self._wanted)]
+        for slot in self._slots:
+            slot.tend(now)
+            if slot.failure is not None and not slot.has_worked and not self._watcher:
+                self._stop(slot.failure)
+            # Under --reload, code that does not boot is tried again only when it changes.
+            waits_for_a_change = self._watcher and slot.failure is not None
+            if (
+                self._code is None
+                and self._may_start
+                and slot.number < self._wanted
+                and not waits_for_a_change
+            ):
+                slot.fill(now)
+            slot.instruct(now, hurry=self._interrupts > 1)
+
+    def _wait(self) -> None:
+        poll = select.poll()
+        links = {child.link.end.fileno(): child for child in self._children if not child.link.closed}
+        ports = {
+            slot.listener.fileno(): slot
+            for slot in self._slots
+            if slot.listener and slot.unanswered(self._now)
+        }
+        for descriptor in (self._signals, *links, *ports, *filter(None, [self._changes])):
+            poll.register(descriptor, select.POLLIN)
+        calm = self._code is None and all(
+            len(slot.children) == 1 and slot.children[0].alive and slot.children[0].report.working
+            for slot in self._slots[: self._wanted]
+        )
+        timeout, began = _CALM if calm else _ALERT, time.monotonic()
+        ready = poll.poll(timeout * 1000)
+        # This clock stands still while the supervisor itself is frozen, as its children probably were too.
+        self._now += min(time.monotonic() - began, timeout + _CALM)
+        for descriptor, _ in ready:
+            if descriptor in links:
+                links[descriptor].hear(self._now)
+            elif descriptor in ports:
+                ports[descriptor].refuse_request()
+            elif descriptor == self._signals:
+                for number in os.read(descriptor, 256):
+                    self._obey(number)
+            else:
+                self._reload(os.read(descriptor, 2**16))
+
+    def _obey(self, number: int) -> None:
+        living = [child.pid for child in self._children if child.alive]
+        if number in _STOPS:
+            # Only from the keyboard: platforms often send SIGTERM both to the process and to its group.
+            self._interrupts += number == signal.SIGINT
+            self._stop(0)
+        elif number in _PASSED_ON:
+            for pid in living:
+                sessions.send_signal(pid, number)
+        elif number == signal.SIGTSTP:  # The terminal's Ctrl-Z does not reach other sessions.
+            for pid in living:
+                sessions.signal_session(pid, signal.SIGSTOP)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            for pid in living:
+                sessions.signal_session(pid, signal.SIGCONT)
+
+    def _stop(self, code: int) -> None:
+        self._code = code if self._code is None else self._code
+        for child in self._children:
+            child.stop(0 if self._interrupts > 1 else self._settings.grace, self._now)
+
+    def _reload(self, lines: bytes) -> None:
+        if not lines:
+            log("ERROR", "The file watcher has ended, so --reload cannot go on.")
+            self._changes = None
+            self._stop(1)
+            return
+        self._may_start = True
+        if (changed := lines.strip()) and self._code is None:
+            log("INFO", f"Reloading: {os.fsdecode(changed.splitlines()[0])} has changed.")
+            self._wanted = 1
+            for slot in self._slots:
+                slot.restart(self._settings.grace, self._now)
+
+    def _reap(self) -> None:
+        """Every child, since as a container's first process it inherits all orphans."""
+        children = {child.pid: child for child in self._children if child.alive}
+        with suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                pid, status = found
+                ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
+                if pid in children and ended:
+                    children[pid].ended(status, self._now)
+                elif pid in children:
+                    children[pid].suspended = os.WIFSTOPPED(status)
+                elif pid == self._guardian.pid and ended:
+                    self._guardian.dismiss()
+                    self._guardian = sessions.Guardian()

@@ -1,0 +1,98 @@
+"""Each child leads a session, so whatever it starts can be found and ended, unless it has its own."""
+
+import os
+import signal
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+# What a child leaves behind has this long between SIGTERM and SIGKILL.
+TIME_TO_TERMINATE = 0.8
+
+
+def spawn(
+    command: Sequence[str], env: Mapping[str, str], *, keep: Iterable[int] = (), output: int = 1
+) -> int:
+    """Start a session's leader, with the descriptors in `keep`."""
+    kept = list(keep)
+    for descriptor in kept:
+        os.set_inheritable(descriptor, True)
+    try:
+        redirect = [(os.POSIX_SPAWN_DUP2, output, 1)] if output != 1 else []
+        return os.posix_spawn(
+            command[0], [*command], os.environ | dict(env), file_actions=redirect, setsid=True
+        )
+    finally:
+        for descriptor in kept:
+            os.set_inheritable(descriptor, False)
+
+
+def signal_session(session: int, number: int) -> bool:
+    """Signal every process in the session, and return whether it had any. The number 0 only asks."""
+    if not os.path.exists("/proc/self/stat"):
+        return send_signal(-session, number)  # With no list of processes, only the leader's group is known.
+    found = False
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError):
+            if os.getsid(pid) == session and not _is_zombie(pid):
+                found |= send_signal(pid, number)
+    return found
+
+
+def send_signal(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True
+
+
+def _is_zombie(pid: int) -> bool:
+    with open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b")")[2].split()[:1] == [b"Z"]
+
+
+class Guardian:
+    """A fork that sleeps until the supervisor has gone, however it went, and then ends the sessions.
+
+    The workers cannot be left to do so: they may be wedged, and their programs would outlive them.
+    """
+
+    def __init__(self) -> None:
+        reading, self._writing = os.pipe()
+        self._sessions: list[int] = []
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                _guard(reading)
+            finally:
+                os._exit(0)
+        os.close(reading)
+
+    def watch(self, sessions: list[int]) -> None:
+        if sessions != self._sessions:
+            self._sessions = sessions
+            with suppress(OSError):
+                os.write(self._writing, " ".join(map(str, sessions)).encode() + b"\n")
+
+    def dismiss(self) -> None:
+        os.close(self._writing)
+
+
+def _guard(reading: int) -> None:
+    os.setsid()  # Or a signal to the supervisor's group would end both at once.
+    signal.set_wakeup_fd(-1)
+    os.dup2(reading, 0)
+    os.closerange(1, min(os.sysconf("SC_OPEN_MAX"), 2**16))
+    sessions: list[int] = []
+    with open(0, "rb") as lines:
+        for line in lines:
+            sessions = [int(word) for word in line.split()]
+    for leader in sessions:
+        send_signal(leader, signal.SIGKILL)
+    sessions = [session for session in sessions if signal_session(session, signal.SIGTERM)]
+    kill_at = time.monotonic() + TIME_TO_TERMINATE
+    while sessions:
+        time.sleep(0.05)
+        number = signal.SIGKILL if time.monotonic() > kill_at else 0
+        sessions = [session for session in sessions if signal_session(session, number)]

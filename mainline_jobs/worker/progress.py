@@ -1,0 +1,92 @@
+"""Whether a group's threads are getting anywhere. It is judged from outside them, and takes no lock."""
+
+from collections.abc import Hashable, Sequence
+from time import perf_counter
+from typing import NamedTuple
+
+from mainline_jobs.execution.claim import Claim
+from mainline_jobs.model import Timings
+from mainline_jobs.worker.dispatcher import Dispatcher
+from mainline_jobs.worker.keeper import Keeper
+from mainline_jobs.worker.threads import Threads
+
+# The most that the time between two looks counts for. A longer gap held up the whole process, through no
+# fault of any one thread.
+_LONGEST_GAP = 1.0
+# After such a gap, a job that is past its time limit has had no chance to be interrupted yet.
+_SECOND_LOOK = 0.2
+
+
+class Standing(NamedTuple):
+    """Where a group stands. A claim is in one list at most."""
+
+    active: Sequence[Claim] = ()  # Running, or about to, with nothing wrong.
+    stuck: Sequence[Claim] = ()  # Past the time limit, in code that no interrupt reaches.
+    frozen: Sequence[Claim] = ()  # Held up outside the job's own code, where no time limit applies.
+    hopeless: Sequence[Claim] = ()  # Frozen for so long that they are given up.
+    unstarted: Sequence[Claim] = ()  # Claimed, and not taken by any thread.
+    halted: Sequence[str] = ()  # Of the dispatcher and the keeper, those that are frozen or lost.
+    unbooted: bool = False  # Every thread is still in the middleware's boot hooks.
+
+    @property
+    def stall(self) -> str | None:
+        """What has stopped that no time limit will mend."""
+        if self.halted:
+            return f"its {' and '.join(self.halted)} stopped"
+        if held_up := [*self.frozen, *self.hopeless]:
+            return f"frozen outside the job's own code: {', '.join(map(str, held_up))}"
+        if self.unstarted:
+            return f"no thread has started {len(self.unstarted)} of its claims"
+        return None
+
+
+class Progress:
+    def __init__(self, timings: Timings, dispatcher: Dispatcher, keeper: Keeper, threads: Threads) -> None:
+        self._patience = timings.unhealthy.total_seconds()
+        self._give_up = max(timings.silent.total_seconds(), self._patience)
+        self._dispatcher = dispatcher
+        self._keeper = keeper
+        self._threads = threads
+        self._looked_at = perf_counter()
+        self._lasted: dict[Hashable, float] = {}
+
+    def look(self) -> Standing:
+        """Any thread may look, and some thread must, about once a second."""
+        now, before = perf_counter(), self._lasted
+        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP), now
+        lasted: dict[Hashable, float] = {}
+
+        def for_how_long(*condition: Hashable) -> float:
+            lasted[condition] = seconds = before[condition] + gap if condition in before else 0.0
+            return seconds
+
+        overdue = {id(claim) for claim in self._dispatcher.stuck()}
+        lists: dict[str, list[Claim]] = {
+            name: [] for name in ("active", "stuck", "frozen", "hopeless", "unstarted")
+        }
+        for claim in list(self._dispatcher.held.values()):
+            if claim.settled:
+                continue
+            which, job, state = (claim.row.id, claim.number), claim.job, "active"
+            if id(claim) in overdue:
+                state = "stuck" if for_how_long("overdue", which) >= _SECOND_LOOK else state
+            elif not claim.started:
+                state = "unstarted" if for_how_long("unstarted", which) > self._patience else state
+            elif (
+                not (job and job.in_own_code) and (seconds := for_how_long("outside", which)) > self._patience
+            ):
+                state = "hopeless" if seconds > self._give_up else "frozen"
+            lists[state].append(claim)
+
+        dues = {"dispatcher": self._dispatcher.due, "keeper": self._keeper.due}
+        halted = [
+            name
+            for name, due in dues.items()
+            if now > due
+            and not self._dispatcher.finished.is_set()
+            and for_how_long(name, due) > self._patience
+        ]
+        booting = 0 < len(self._threads) <= len(self._threads.booting)
+        unbooted = booting and for_how_long("booting") > self._patience
+        self._lasted = lasted
+        return Standing(**lists, halted=halted, unbooted=unbooted)
