@@ -61,7 +61,6 @@ def test_a_job_never_starts_before_its_run_at_whatever_its_priority(database, ro
     ("options", "fix"),
     [
         ({"runat": None}, "Did you mean 'run_at'"),
-        ({"runat": None}, "Did you mean 'run_at'"),
         ({"run_at": "tomorrow"}, "run_at is a datetime with a timezone"),
         ({"run_at": 1_900_000_000}, "run_at is a datetime with a timezone"),
         ({"prority": 1}, "Did you mean 'priority'"),

@@ -152,7 +152,7 @@ def test_a_key_that_could_keep_a_group_from_completing_is_refused(work):
     ("options", "fix"),
     [
         ({"uniqe_key": "k"}, "Did you mean 'unique_key'"),
-        ({"unique": True}, "Did you mean 'unique_key'"),
+        ({"unique_keys": True}, "Did you mean 'unique_key'"),
         ({"unique_key": True}, "a non-empty string, an integer or a UUID"),
         ({"unique_key": ""}, "a non-empty string"),
         ({"unique_key": "é" * 501}, "longer than 1000 bytes. Use a hash"),
