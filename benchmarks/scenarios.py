@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from benchmarks.catalog import schedules, wide
 from benchmarks.compare import Figures
 from benchmarks.harness import ROOT, Servers, percentile, rss_mib
 from benchmarks.reading import reading
@@ -227,5 +228,17 @@ def transaction(servers: Servers) -> Figures:
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (busy, million, backlog, fleet, neighbour, transaction, terms, reading, upgrade)
+    for scenario in (
+        busy,
+        million,
+        backlog,
+        fleet,
+        neighbour,
+        transaction,
+        terms,
+        reading,
+        upgrade,
+        wide,
+        schedules,
+    )
 }

@@ -34,6 +34,8 @@ class LocalPostgres:
     user = "postgres"
     database = "postgres"
 
+    max_connections = 300
+
     def __init__(self, folder: Path, *, temporary: bool = False) -> None:
         self.folder = Path(folder).resolve()
         self.log = self.folder / "server.log"
@@ -163,7 +165,8 @@ class LocalPostgres:
         draft.rename(self.data_dir)
 
     def _launch(self) -> None:
-        settings = f"-c listen_addresses= -c max_connections=300 -k {self.socket_dir} -p {self.port}"
+        limit = f"-c max_connections={self.max_connections}"
+        settings = f"-c listen_addresses= {limit} -k {self.socket_dir} -p {self.port}"
         command = [self._programs / "pg_ctl", "start", "--silent", "--timeout=300", f"--options={settings}"]
         with open(self.log, "ab", opener=_private) as log:
             written = log.tell()
