@@ -8,7 +8,7 @@ from mainline_actors.storage import files_folder, transaction
 STALE_AFTER = timedelta(days=14)
 
 
-@actor(every=timedelta(minutes=1))
+@actor(every=timedelta(minutes=1), overlap=False, max_backoff=timedelta(minutes=1))
 def stale_task_check() -> None:
     with transaction() as db:
         db.execute(
@@ -17,7 +17,7 @@ def stale_task_check() -> None:
         )
 
 
-@actor(every=timedelta(seconds=30))
+@actor(every=timedelta(seconds=30), overlap=False, max_backoff=timedelta(minutes=1))
 def trunk_import() -> None:
     """Record the new commits in trunk.log, which the build writes with `git log --format=oneline`."""
     log = files_folder() / "trunk.log"

@@ -25,7 +25,7 @@ def signing_provision(product_id: str) -> None:
         _request_profile(product_id)
 
 
-@actor(cron="30 * * * *", timezone="UTC", max_retries=5)
+@actor(cron="30 * * * *", timezone="UTC", max_retries=5, overlap=False)
 def profile_auto_refresh() -> None:
     """Renew the profiles that expire soon. Each is saved as it comes, so a retry takes up the rest."""
     with transaction() as db:
@@ -35,7 +35,7 @@ def profile_auto_refresh() -> None:
         _request_profile(product_id)
 
 
-@actor(every=timedelta(minutes=5))
+@actor(every=timedelta(minutes=5), overlap=False, max_backoff=timedelta(minutes=5))
 def signing_health_check() -> None:
     """List the products that cannot be signed now."""
     with transaction() as db:

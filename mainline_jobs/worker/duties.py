@@ -55,12 +55,13 @@ class Rescuer:
 class Pruner:
     queue: str
     timings: Timings
+    peers: Peers | None = None
 
     def run(self, connection: Connection) -> float:
         began = time.monotonic()
         if workers.prune(connection, self.queue, self.timings.keep, PRUNE_BATCH):
             return time.monotonic() - began  # Half the time at most, which outpaces any one worker.
-        return min(self.timings.keep.total_seconds() / 2, random.uniform(4, 6))
+        return min(self.timings.keep.total_seconds() / 2, random.uniform(4, 6) * _crowding(self.peers))
 
 
 @dataclass
@@ -106,10 +107,15 @@ class DepthReader:
     """Counts for the gauges ahead of time, so that a scrape never waits for the database."""
 
     queue: str
+    peers: Peers | None = None
     latest: tuple[dict[str, int], float | None] = field(default_factory=lambda: ({}, None))
 
     def run(self, connection: Connection) -> float:
         began = time.monotonic()
         self.latest = workers.depth(connection, self.queue)
         # Counting takes as long as the backlog is deep, so count a deep one less often.
-        return min(max(1.0, 100 * (time.monotonic() - began)), 60.0)
+        return min(max(_crowding(self.peers), 100 * (time.monotonic() - began)), 60.0)
+
+
+def _crowding(peers: Peers | None) -> float:
+    return peers.crowding if peers else 1.0

@@ -29,11 +29,11 @@ class Keeper:
         self._stopped = threading.Event()
         self.due = float("inf")  # By when this thread comes round again, even in an outage.
         queue = self._me.queue
-        self.depth = DepthReader(queue)
+        self.depth = DepthReader(queue, app.peers)
         self._rescuer = Rescuer(self._me.id, timings, app.peers)
         self._reconciler = Reconciler(app.peers)
         self._scheduler = Scheduler(self._me.id, app.tick_job)
-        upkeep = (self._rescuer, Pruner(queue, timings), Tidier(app.peers), self.depth)
+        upkeep = (self._rescuer, Pruner(queue, timings, app.peers), Tidier(app.peers), self.depth)
         duties = (self._reconciler, self._scheduler, *upkeep)
         steps: list[Callable[[Connection], float]] = [self._beat, *(duty.run for duty in duties)]
         self._due = dict.fromkeys(steps, 0.0)
@@ -53,7 +53,9 @@ class Keeper:
         while not self._stopped.is_set():
             self.due = time.perf_counter() + _LONGEST_STEP
             try:
-                with self._database.connect() as connection:
+                with self._peers.connecting():
+                    connection = self._database.connect()
+                with connection:
                     self._serve(connection, outage)
             except Exception as error:
                 self._dispatcher.membership.keeper_error = f"{type(error).__name__}: {error}"

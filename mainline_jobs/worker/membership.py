@@ -20,6 +20,7 @@ class Member(Protocol):
     budget: int
     stopping: bool
     error: str | None
+    due: float  # By when its thread comes round again, or else it is taken to be wedged.
 
     def stuck(self) -> Sized: ...
 
@@ -45,8 +46,15 @@ class Membership:
 
     def connect(self, budget: int, held: Iterable[tuple[str, int]]) -> Connection:
         """Connect and enter. A claim that is not in `held` was lost with its reply, and goes back."""
+        self._app.peers.groups.add(self)
+        with self._app.peers.connecting(self._still_waiting):
+            return self._enter(budget, held)
+
+    def _still_waiting(self) -> None:
+        self._member.due += 1
+
+    def _enter(self, budget: int, held: Iterable[tuple[str, int]]) -> Connection:
         app = self._app
-        app.peers.groups.add(self)
         self.connection = connection = app.database.connect()
         self._report(connection)  # First, since it may be entering that fails.
         queue, declaration = self.identity.queue, app.peers.declaration()

@@ -1,8 +1,10 @@
 """What the groups of one process share, so that its cost grows with their number and not with its square."""
 
 import secrets
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Protocol
 
@@ -11,6 +13,11 @@ from mainline_jobs.routing import Registry
 from mainline_jobs.store import Connection, workers
 from mainline_jobs.store.catalog import Declaration
 from mainline_jobs.store.workers import Trouble
+
+# Hundreds that connect at once all time out, and try again at once.
+_CONNECTING = 16
+# In a process with more groups than this, each counts and prunes that much less often.
+_FEW = 25
 
 
 class Peer(Protocol):
@@ -26,6 +33,7 @@ class Peers:
         self._turns: dict[object, float] = {}
         self._token = secrets.token_hex(4)
         self._reported = False
+        self._connecting = threading.Semaphore(_CONNECTING)
         self.groups: set[Peer] = set()
 
     def declaration(self) -> Declaration:
@@ -39,6 +47,21 @@ class Peers:
         self._declaration = declaration = Declaration(self._registry, self._kinds)
         self._size = (len(self._registry.queues), len(self._registry.routes), len(self._kinds))
         return declaration
+
+    @property
+    def crowding(self) -> float:
+        """By how much each group stretches the intervals of the upkeep that can wait."""
+        return max(len(self.groups) / _FEW, 1.0)
+
+    @contextmanager
+    def connecting(self, still_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Wait until few other groups are connecting. `still_waiting` is called once a second."""
+        while not self._connecting.acquire(timeout=1):
+            still_waiting()
+        try:
+            yield
+        finally:
+            self._connecting.release()
 
     def take_turn(self, duty: object, seconds: float) -> bool:
         """Whether it falls to the caller to do what one group does for all, once in so many seconds."""

@@ -105,6 +105,15 @@ def test_schedules_tick_at_their_times(example, printed, sandbox):
     ]
 
 
+def test_schedules_can_be_stored_for_each_customer(example, sandbox, capsys):
+    page = example("schedules")
+    page.subscribe("acme", "Asia/Tokyo")
+    sandbox.now = datetime(2025, 1, 1, tzinfo=UTC)
+    sandbox.drain(page.send_digest, ahead=7 * DAY)
+    assert sandbox.assert_sent(page.send_digest, "acme").scheduled_at == datetime(2025, 1, 5, 23, tzinfo=UTC)
+    assert capsys.readouterr().out == "digest for acme\n"
+
+
 def test_limits_give_each_account_one_turn_and_let_ten_through_a_minute(example, printed, database):
     page = example("limits")
     for contact in range(12):

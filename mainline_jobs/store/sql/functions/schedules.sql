@@ -15,7 +15,8 @@ FROM dramatiq.stored_schedule AS own;
 -- its queue, the stored ones that are pinned to it, and the stored ones of each of its kinds.
 CREATE FUNCTION dramatiq.schedule_lanes(me text, since timestamptz)
 RETURNS TABLE (lane text, of_name text, first_due timestamptz)
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     of_queue text := (SELECT queue_name FROM dramatiq.worker WHERE id = me);
 BEGIN

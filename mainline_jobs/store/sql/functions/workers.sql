@@ -35,7 +35,8 @@ $$;
 CREATE FUNCTION dramatiq.heartbeat(
     me text, of_queue text, my_sessions integer[], my_budget integer, my_stuck integer, am_stopping boolean
 ) RETURNS json
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '1500ms' AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '1500ms'
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     declared text;
 BEGIN
