@@ -107,6 +107,12 @@ def start_either_worker(request, broker, start_worker):
     return start
 
 
+@pytest.fixture(params=[(), ("--gevent",)], ids=["threads", "gevent"])
+def mode(request):
+    """A worker's arguments for each way of running jobs."""
+    return request.param
+
+
 @pytest.fixture
 def ran():
     return []

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 # After its grace, a worker has this long to interrupt its jobs, store their outcomes and exit.
-TIME_TO_EXIT = 4.0
+TIME_TO_EXIT = 3.5
 
 
 class Report(NamedTuple):

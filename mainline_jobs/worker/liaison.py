@@ -19,6 +19,7 @@ from mainline_middleware.telemetry.server import accept_requests, metrics_socket
 
 # The seconds between looks, and between looks at a limited memory or while there is a change to make.
 _PACE, _QUICK_PACE = 0.25, 0.05
+_WEDGED = 2.0
 
 
 class Liaison:
@@ -46,8 +47,10 @@ class Liaison:
         self._predecessors = Predecessors(worker.app)
         self._replaced_by = inf
         self._exit_in: float | None = None
+        self._signalled_at = inf
         self.may_start = threading.Event()
         self.working = False
+        self.stopping = False  # The main thread has answered a signal.
         self.forks = False
         self.reason: str | None = None  # Why this process has asked for a successor.
         self.done = False  # It is draining, and has nothing left to wait for.
@@ -67,7 +70,7 @@ class Liaison:
 
     def announce_exit(self, within: float) -> None:
         """Have the supervisor kill this process, unless it has exited by then."""
-        self._exit_in = min(within, self._exit_in or inf)
+        self._exit_in = within
         self._link.tell(self._report._replace(spent=True, exit_in=self._exit_in))
 
     def _run(self) -> None:
@@ -103,7 +106,10 @@ class Liaison:
         worker = self._worker
         trouble = worker.review()
         if self._signals:
-            self._exit_in = self._exit_in or self._grace + TIME_TO_EXIT
+            self._signalled_at = min(self._signalled_at, time.monotonic())
+            # A main thread that has not even begun to stop is wedged, and more time will not help it.
+            wedged = not self.stopping and time.monotonic() - self._signalled_at > max(self._grace, _WEDGED)
+            self._exit_in = 0.0 if wedged else self._grace + TIME_TO_EXIT
             return
         # Only after a job, or a limit close to the app's size would have it boot over and over.
         if not worker.draining and worker.has_worked and (excess := self._excess_memory()):

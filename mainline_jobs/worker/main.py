@@ -55,6 +55,7 @@ def run(
         logger.info(
             "Stopping: running jobs have %g s to finish. Press Ctrl-C again to hand them back now.", grace
         )
+    liaison.stopping = True
     clean = worker.stop(grace, hurry=lambda: liaison.instructions.hurry)
     flush_traces()
     forks.stop(forked)

@@ -6,12 +6,6 @@ from tests.faults.support import Proxy, pgbouncer
 from tests.support import App
 
 
-@pytest.fixture(params=[(), ("--gevent",)], ids=["threads", "gevent"])
-def mode(request):
-    """A worker's arguments for each way of running jobs."""
-    return request.param
-
-
 @pytest.fixture
 def proxy(url):
     with Proxy(url) as proxy:

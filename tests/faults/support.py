@@ -101,6 +101,14 @@ def wait_for_note(app, note, times=1):
     wait_until(lambda: app.notes.count(note) >= times, what=lambda: f"{times} of {note!r} in {app.notes}")
 
 
+def wait_for_health(worker, status, text):
+    def matches():
+        found = worker.get("/healthz")
+        return found[0] == status and text in found[1]
+
+    wait_until(matches, what=lambda: worker.get("/healthz"))
+
+
 def groups(database):
     """The pid of each group that the database takes for alive."""
     return sorted(pid for (pid,) in database.query("SELECT pid FROM dramatiq.worker"))

@@ -81,8 +81,8 @@ def test_a_job_that_will_not_stop_goes_back_only_once_its_process_has_gone(app, 
     job = send(app, "stubborn")
     worker = start(app, *mode, "--grace", "0")
     wait_for_note(app, "start")
-    worker.signal(signal.SIGTERM)
     other = start(app)
+    worker.signal(signal.SIGTERM)
     wait_for_note(app, "lingering")
     # Even if it then falls silent.
     worker.signal(signal.SIGSTOP)
