@@ -15,10 +15,11 @@ from benchmarks import probe
 from benchmarks.adapters import Target
 
 BATCH = 1000
+REPLY = "reply: "
 
 
 def reply(result: object) -> NoReturn:
-    print(json.dumps(result), flush=True)
+    print(REPLY + json.dumps(result), flush=True)
     os._exit(0)
 
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
 from benchmarks.adapters import Target
-from benchmarks.harness import ROOT, Peer, Servers, answer, cpu_seconds, percentile, rss_mib
+from benchmarks.harness import ROOT, Peer, Servers, answer, cpu_seconds, percentile, pss_mib, rss_mib
 from mainline_jobs.store import Database
 
 Figures = dict[str, float]
@@ -114,6 +114,7 @@ class Comparison:
             figures = {
                 "idle CPU %": (cpu_seconds(worker.pid) - before) / 5 * 100,
                 "idle RSS MiB": rss_mib(worker.pid),
+                "idle PSS MiB": pss_mib(worker.pid),
                 "idle connections": self._connections(target),
             }
             sent = self.peer.call("trickle", target, count=count, gap=GAP)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,7 +13,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.adapters import Target
+from benchmarks.child import REPLY
 from mainline_jobs.local import LocalPostgres, temporary_postgres
 from mainline_jobs.store import Database
 
@@ -97,20 +101,41 @@ class Peer:
 
 
 def answer(child: subprocess.Popen[str]) -> Any:
-    output, _ = child.communicate(timeout=300)
-    if child.returncode:
-        raise subprocess.CalledProcessError(child.returncode, "a benchmark's step")
-    return json.loads(output.splitlines()[-1])
+    """The step's reply. A supervised worker outlives the process that gives it."""
+    backstop = threading.Timer(300, child.kill)
+    backstop.start()
+    try:
+        for line in child.stdout:
+            if line.startswith(REPLY):
+                return json.loads(line.removeprefix(REPLY))
+    finally:
+        backstop.cancel()
+    raise subprocess.CalledProcessError(child.wait(), "a benchmark's step")
+
+
+def family(pid: int) -> list[int]:
+    """A process and its descendants, such as a supervisor and its workers."""
+    return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
 
 
 def rss_mib(pid: int, field: str = "VmRSS") -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+    """Of the largest process in the family."""
+    return max(_mib(f"/proc/{one}/status", field) for one in family(pid))
+
+
+def pss_mib(pid: int) -> float:
+    """Of the whole family. A page that several processes share is divided among them."""
+    return sum(_mib(f"/proc/{one}/smaps_rollup", "Pss") for one in family(pid))
+
+
+def _mib(path: str, field: str) -> float:
+    return int(Path(path).read_text().split(f"\n{field}:")[1].split()[0]) / 1024
 
 
 def cpu_seconds(pid: int) -> float:
-    return (
-        sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-    )
+    """Of the whole family."""
+    tasks = (task for one in family(pid) for task in Path(f"/proc/{one}/task").glob("*/schedstat"))
+    return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
 
 
 def percentile(values: list[float], share: float) -> float:

@@ -14,6 +14,7 @@ from benchmarks.compare import Figures
 from benchmarks.harness import ROOT, Servers, percentile, rss_mib
 from benchmarks.reading import reading
 from benchmarks.sending import terms
+from benchmarks.supervisor import processes, supervised
 from benchmarks.upgrade import upgrade
 from mainline_jobs.broker import Control
 from mainline_jobs.model import Outcome
@@ -234,6 +235,8 @@ SCENARIOS = {
         backlog,
         fleet,
         neighbour,
+        supervised,
+        processes,
         transaction,
         terms,
         reading,
