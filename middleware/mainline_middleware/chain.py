@@ -17,7 +17,7 @@ import dramatiq
 from dramatiq import Actor, Broker, MessageProxy
 from dramatiq.middleware import ShutdownNotifications, TimeLimit
 
-from .contexts import context_for_job, inherit
+from .contexts import DECIMAL, inherit, separate_decimal
 from .coroutines import AsyncFunction, Task, coroutine_function, in_event_loop
 from .interrupts import watchdog
 from .job import AsyncLayer, Job, Layer, Proceed, current
@@ -122,7 +122,10 @@ class Chain(dramatiq.Middleware):
             limit = job._options.get("time_limit") or actor.options.get("time_limit") or self.time_limit
             job.is_async = is_async
             job._call = (self._in_async_layers(job, async_fn) if async_fn else fn, args, kwargs, limit)
-            return context_for_job().run(self._run, job)
+            context = copy_context()  # So that no later job sees what this one sets.
+            if DECIMAL in context:
+                separate_decimal(context)
+            return context.run(self._run, job)
 
         return chained
 

@@ -1,4 +1,4 @@
-"""Every job starts from the context variables that the worker booted with, and leaves them as they were."""
+"""What it takes for every job to start from the context variables that the worker booted with."""
 
 import decimal
 from contextvars import Context, ContextVar, copy_context
@@ -13,7 +13,7 @@ def _decimal_variable() -> ContextVar[Any]:
     return variable
 
 
-_DECIMAL = _decimal_variable()
+DECIMAL = _decimal_variable()
 
 
 def inherit(boot: Context) -> None:
@@ -21,11 +21,9 @@ def inherit(boot: Context) -> None:
     own = copy_context()
     for variable, value in boot.items():
         if variable not in own:
-            variable.set(value.copy() if variable is _DECIMAL else value)
+            variable.set(value.copy() if variable is DECIMAL else value)
 
 
-def context_for_job() -> Context:
-    context = copy_context()
-    if _DECIMAL in context:  # Its value is changed in place, so it needs a copy of its own.
-        context.run(decimal.setcontext, context[_DECIMAL].copy())
-    return context
+def separate_decimal(context: Context) -> None:
+    """The decimal settings are changed in place, so a copy of a context needs a copy of them too."""
+    context.run(decimal.setcontext, context[DECIMAL].copy())

@@ -52,7 +52,7 @@ def summary(error: BaseException) -> str:
     try:
         text = str(error)
     except BaseException:
-        text = "(it cannot be printed)"
+        text = "(its __str__ failed)"
     if len(text) > _SUMMARY_LENGTH:
         text = text[:_SUMMARY_LENGTH] + "..."
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -9,8 +9,10 @@ reads `_interrupt`. So one of them always sees the other, and a job that nobody 
 import _thread
 import os
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from time import perf_counter
 from types import FrameType
@@ -108,6 +110,7 @@ class Watchdog:
                 # interrupted only when it waits.
                 with suppress(ValueError):
                     signal.signal(signal.SIGURG, self._on_urgent_signal)
+            sys.unraisablehook = partial(self._on_unraisable, sys.unraisablehook)
             native("start_new_thread")(self._watch, ())
             self.started = True
 
@@ -180,6 +183,15 @@ class Watchdog:
                     # The hub has not thrown it, so a greenlet that computes is holding the hub.
                     _thread.interrupt_main(signal.SIGURG)
                 self.wake_by(perf_counter() + _RETRY)
+
+    def _on_unraisable(self, report: Callable[[Any], object], dropped: Any) -> None:
+        """Python drops what is raised in a finalizer or a weak reference's callback, so send it again."""
+        for job in self.running.copy():
+            if job._interrupt is dropped.exc_type and job._target == (target := self.current_target()):
+                with self.lock:
+                    self.deliver(job, target, dropped.exc_type)
+                return
+        report(dropped)
 
     def _on_urgent_signal(self, number: int, frame: FrameType | None) -> None:
         if frame is not None:

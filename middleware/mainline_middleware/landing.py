@@ -24,6 +24,7 @@ from dramatiq.middleware import Interrupt
 from .native import native
 
 _LOCKING = re.compile("acquire|release|__enter__|__exit__")
+_WAITING = re.compile("wait|join")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _set_async_exception = ctypes.pythonapi.PyThreadState_SetAsyncExc
 
@@ -46,7 +47,7 @@ class Delivery:
         position = frame.f_lasti
         if _delivering(frame):
             return
-        if _bad_moment(frame):
+        if _bad_moment(frame) or _near_a_lock(frame):
             if frame.f_trace is None:  # A debugger's own function there is left alone.
                 frame.f_trace = _OnReturn(thread, self._install_hook)
             return
@@ -101,15 +102,22 @@ def _delivering(frame: FrameType) -> bool:
 
 
 def _bad_moment(frame: FrameType) -> bool:
-    """Whether an exception in this innermost frame could leak a lock, or be lost."""
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    function = frame.f_code.co_name
+    """Whether an exception in this innermost frame could leak a lock."""
+    package, function = _package(frame), frame.f_code.co_name
     return (
         (package in ("logging", "threading") and _LOCKING.search(function) is not None)
         or package == "gevent"  # Under gevent, every lock runs some of its Python code.
-        or function == "__del__"  # Python would print the interrupt and drop it.
         or frame.f_lasti in _calls_of_enter(frame.f_code)
     )
+
+
+def _near_a_lock(frame: FrameType) -> bool:
+    """From Python 3.13, what is sent to a computing thread lands one call later than where it was seen."""
+    return _package(frame) in ("logging", "queue", "threading") and not _WAITING.search(frame.f_code.co_name)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 @functools.lru_cache(maxsize=256)

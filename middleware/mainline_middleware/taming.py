@@ -86,4 +86,4 @@ def _printed(render: Any, value: object) -> str:
     try:
         return str.__str__(render(value))
     except BaseException:
-        return "(it cannot be printed)"
+        return "(its __str__ failed)"

@@ -108,3 +108,21 @@ def test_a_log_handler_that_never_returns_is_interrupted_and_its_lock_is_freed(a
     logger.addHandler(Retrying())
     assert outcomes(app, lambda: logger.error("undeliverable"), time_limit=10) == [TimeLimitExceeded]
     assert outcomes(app, lambda: logger.error("fine")) == [None]
+
+
+def test_an_interrupt_that_a_finalizer_drops_is_raised_again(script):
+    done = script("""
+        from dramatiq.middleware import TimeLimitExceeded
+
+        class Slow:
+            def __del__(self):
+                spin()
+
+        app = App()
+        work = app.actor(lambda: (Slow() and None, spin()), actor_name="work", time_limit=10)
+        work.send()
+        app.settle(1)
+        app.stop()
+        assert [type(error) for error in app.outcomes.errors] == [TimeLimitExceeded]
+    """)
+    assert "Exception ignored" not in done.stderr

@@ -35,7 +35,7 @@ def test_an_odd_error_is_retried_and_reported_as_itself(app, oddity):
 
     work.send()
     app.settle(4)
-    text = "(it cannot be printed)" if oddity == "str" else "text"
+    text = "(its __str__ failed)" if oddity == "str" else "text"
     assert reports == [{"type": "Odd", "message": text}] * 2
     assert [isinstance(error, odd) for error in app.outcomes.errors] == [True, True]
     assert (app.count(kind="work", status="error"), len(app.outcomes.dead)) == (2, 1)
@@ -55,13 +55,13 @@ def test_an_errors_causes_and_members_can_be_printed_too():
 def test_a_built_in_error_with_an_unprintable_argument_keeps_its_type():
     error = KeyError(type("Key", (), {"__repr__": refuse})())
     assert tame(error) is error
-    assert "cannot be printed" in str(error)
+    assert "__str__ failed" in str(error)
 
 
 def test_an_error_that_cannot_be_mended_becomes_a_panic_that_names_it():
     sealed = type("Sealed", (Exception,), {"__str__": refuse, "__init_subclass__": refuse})
     panic = tame(sealed())
-    assert (type(panic), str(panic)) == (Panic, "Sealed: (it cannot be printed)")
+    assert (type(panic), str(panic)) == (Panic, "Sealed: (its __str__ failed)")
 
 
 def test_an_ordinary_error_is_left_as_it_is():
