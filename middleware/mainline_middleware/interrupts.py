@@ -186,10 +186,11 @@ class Watchdog:
 
     def _on_unraisable(self, report: Callable[[Any], object], dropped: Any) -> None:
         """Python drops what is raised in a finalizer or a weak reference's callback, so send it again."""
+        interrupt, target = dropped.exc_type, self.current_target()
         for job in self.running.copy():
-            if job._interrupt is dropped.exc_type and job._target == (target := self.current_target()):
+            if job._interrupt == interrupt and job._target == target:
                 with self.lock:
-                    self.deliver(job, target, dropped.exc_type)
+                    self.deliver(job, target, interrupt)
                 return
         report(dropped)
 

@@ -115,6 +115,28 @@ def test_odd_errors_and_broken_logging_are_ordinary_failures(app, mode):
     assert worker.metric("river_job_count_total", kind="odd", status="error") == 2 * len(jobs)
 
 
+UNSTORABLE = """
+import logging
+
+logging.getLogger("mainline_jobs.worker").addFilter(lambda record: record.levelno < logging.ERROR or 1 / 0)
+
+@job(store_results=True, max_retries=0)
+def unstorable():
+    return object()
+"""
+
+
+def test_a_log_filter_that_raises_as_an_unstorable_result_is_reported_costs_no_thread(app, mode):
+    write(app, UNSTORABLE, budget=1)
+    job, after = send(app, "unstorable"), send(app, "quick", "after")
+    worker = app.worker(*mode, "--metrics-port", "0")
+    wait_for_state(app.database, job, "dead")
+    wait_for_state(app.database, after, "done")
+    [(_, error)] = endings(app.database, job)
+    assert error != "ZeroDivisionError"
+    assert "Logging failed with ZeroDivisionError" in worker.log
+
+
 CONTEXT = """
 import contextvars, decimal
 
