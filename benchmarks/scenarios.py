@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 from benchmarks.catalog import schedules, wide
 from benchmarks.compare import Figures
@@ -18,9 +19,13 @@ from benchmarks.supervisor import processes, supervised
 from benchmarks.upgrade import upgrade
 from mainline_jobs.broker import Control
 from mainline_jobs.model import Outcome
+from mainline_jobs.routing import Queue
 from mainline_jobs.store import Database, claims, control, migrate, workers
+from mainline_jobs.worker.planner import Planner
 
 MILLION = 1_000_000
+# As much of a kind as a planner reads.
+NAP = SimpleNamespace(name="nap", priority=0, rates=[], actor=SimpleNamespace(queue_name="bench"))
 
 
 class Run:
@@ -147,10 +152,12 @@ def backlog(servers: Servers) -> Figures:
                 me = workers.Identity("bench")
                 epoch = workers.enter(connection, me, epoch=0, budget=10, routes={})
                 times, done = [], []
+                planner = Planner(Queue("bench", 10), {"nap": NAP})
                 for _ in range(300):
-                    request = claims.Request(me.id, epoch, "bench", [claims.Lane("nap")], 10, outcomes=done)
                     began = time.perf_counter()
-                    rows, report = claims.exchange(connection, request)
+                    request = planner.request(claims.Request(me.id, epoch, "bench", 10), (), 10, began)
+                    rows, report = claims.trip(connection, request, done)
+                    planner.learn(request, rows, report, time.perf_counter())
                     times.append(time.perf_counter() - began)
                     done = [Outcome(row.id, report["claim"], "done", began, began) for row in rows]
                 workers.leave(connection, me)

@@ -33,7 +33,9 @@ class Kind:
             self.secret = _secret_rules(actor)
         except OptionError as error:
             raise OptionError(f"actor {self.name!r}: {error}") from None
-        self.rate = self.rate_limit and (self.rate_limit[0], self.rate_limit[1].total_seconds())
+        # Each as whether it is for each tenant, a count and seconds.
+        limits = ((False, self.rate_limit), (True, self.tenant_rate_limit))
+        self.rates = [(each, limit[0], limit[1].total_seconds()) for each, limit in limits if limit]
         self.schedule = schedule_of(f"actor {self.name!r}", actor.options)
         self._signature = _signature(actor)
         parameters = self._signature.parameters.values() if self._signature else ()

@@ -14,6 +14,10 @@ TYPED = "typed_arguments"
 
 STATES = ("scheduled", "blocked", "ready", "running", "retrying", "done", "dead", "cancelled")
 
+# The option that takes a group's callback from `group.run` to its terms: the id of its message, and those of
+# the group's members. It is not stored.
+MEMBERS = "_members"
+
 # How a claim ends. SQL, the record of attempts and the docs use the same names.
 Ending = Literal["done", "retry", "dead", "snoozed", "cancelled", "interrupted", "returned", "crashed"]
 
@@ -38,7 +42,9 @@ class Terms(NamedTuple):
     run_at: str | None = None
     unique_key: str | None = None
     concurrency_key: str | None = None
-    after: Sequence[tuple[str, bool]] = ()  # Each parent's id, and whether it may have been pruned.
+    tenant: str | None = None
+    after: Sequence[str] = ()  # Its parents' ids.
+    copy_of: str | None = None  # For a group's callback, the id of the message that it was copied from.
 
 
 class NewJob(NamedTuple):
@@ -78,3 +84,10 @@ class Outcome(NamedTuple):
     def plain(self) -> bool:
         """Whether the job is done, with nothing to store or send."""
         return self.ending == "done" and not (self.result or self.followers or self.barrier)
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes to store."""
+        jobs = sum([len(job.message) for job in (*self.followers, *self.barrier_followers)])
+        failure = len(self.failure.message) + len(self.failure.traceback) if self.failure else 0
+        return len(self.message or "") + len(self.result or "") + jobs + failure

@@ -26,12 +26,14 @@ from mainline_jobs.broker.awaiting import Actor, SentMessage, aget_result
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.control import Control
 from mainline_jobs.broker.ecosystem import anchor_among, follow_multiprocess_setting
+from mainline_jobs.broker.groups import take_over_groups
 from mainline_jobs.broker.results import ResultStore
 from mainline_jobs.broker.schedules import Schedules, renewed
 from mainline_jobs.dramatiq_internals import ActorOptions
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.execution.executor import Executor
+from mainline_jobs.execution.expiry import Expiry
 from mainline_jobs.execution.groups import GroupCompletion
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.kinds import Kind
@@ -86,7 +88,7 @@ class Broker(PostgresBroker):
         super().__init__(pool=self.database, results=False, middleware=[self.chain])  # type: ignore[no-untyped-call]
 
         self.actor_options = ActorOptions(self.actor_options | ACTOR_ONLY)
-        preparer = Preparer(registry, self.kinds, self.actor_options, lambda: self.timings.keep)
+        preparer = Preparer(registry, self.kinds, self.actor_options)
         self.sender = Sender(preparer, Writer(self.database), self.hooks)
         self.schedules = Schedules(preparer, self.sender)
         self.peers = Peers(registry, self.kinds)
@@ -94,8 +96,9 @@ class Broker(PostgresBroker):
         self.backend: Any = ResultStore(self.database, self.kinds)
         self.add_middleware(Results(backend=self.backend))
         self.add_middleware(GroupCompletion(self.sender))
+        take_over_groups()
         if middleware is None:
-            middleware = [AgeLimit(), Callbacks(), Pipelines(), Retries(max_retries=ATTEMPTS - 1)]
+            middleware = [Expiry(), Callbacks(), Pipelines(), Retries(max_retries=ATTEMPTS - 1)]
         for one in middleware:
             self.add_middleware(one)
         if is_gevent_active():
@@ -106,6 +109,8 @@ class Broker(PostgresBroker):
     ) -> None:
         if isinstance(middleware, Chain) and any(isinstance(one, Chain) for one in self.middleware):
             raise ConfigurationError("this broker has its chain already. Use broker.chain.add_layer(layer).")
+        if type(middleware) is AgeLimit:
+            middleware = Expiry(max_age=middleware.max_age)  # type: ignore[no-untyped-call, unused-ignore]
         if isinstance(middleware, Results) and middleware.backend is None:
             middleware.backend = self.backend
         before, after = (anchor_among(self.middleware, anchor) for anchor in (before, after))

@@ -11,6 +11,10 @@ from mainline_jobs.store.claims import Claimed
 from mainline_middleware import Job
 
 
+class WorkerCrashed(Exception):
+    """Raised in place of running a job that three crashes have caught, so that it dies like any other."""
+
+
 class Claim(Proxy):
     # What the actor is called with. The wrapped message keeps typed arguments as plain data.
     args: tuple[Any, ...]
@@ -52,7 +56,13 @@ class Claim(Proxy):
             options["retries"] = row.attempt - 1
         made = fields["message_timestamp"]
         self.wrap(assemble(self.queue, row.kind, tuple(args), kwargs, options, row.id, made))
-        self.job = Job(self, row.attempt, row.scheduled_at, row.ready_at + self.clock)
+        ready_at = row.run_at if row.run_at > row.sent_at else row.sent_at
+        self.job = Job(self, row.attempt, row.scheduled_at or row.run_at, ready_at + self.clock)
+        self.job.tenant = row.tenant or None
+        if row.crashes >= 3:
+            self.job.refusal = WorkerCrashed(
+                "Its worker crashed 3 times while it ran. It may be what kills the process."
+            )
         if self._interrupt is not None:
             self._interrupt(self.job)
 

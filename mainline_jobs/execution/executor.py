@@ -23,7 +23,7 @@ from dramatiq.results import Results
 from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError
 from mainline_jobs.execution import failures
-from mainline_jobs.execution.claim import Claim
+from mainline_jobs.execution.claim import Claim, WorkerCrashed
 from mainline_jobs.execution.groups import GroupCompletion
 from mainline_jobs.hooks import Hook, Hooks
 from mainline_jobs.kinds import Kind
@@ -110,6 +110,11 @@ class Executor:
         hooks = self._hooks.named("after_process_message")
         if exception is None and result is None and not claim.options:
             hooks = self._with_work_to_do(claim.actor_name, hooks)
+        elif isinstance(exception, WorkerCrashed):
+            hooks = [
+                _give_up(hook) if isinstance(getattr(hook, "__self__", None), Retries) else hook
+                for hook in hooks
+            ]
         self._gather(claim, hooks, {"result": result, "exception": exception})
         if claim.rerun is None and (claim.error is not None or claim.fault is not None):
             claim.fail()
@@ -146,7 +151,7 @@ class Executor:
         if isinstance(claim, Claim) and claim.message_id == message.message_id and not claim.settled:
             self._run_again(claim, message, delay)
         elif settling is not None:
-            message, follower = self._sender.prepare(message, delay)
+            message, follower = self._sender.prepare(message, delay, settling.row.tenant)
             settling.followers += (follower,)
             self._hooks.call("after_enqueue", message, delay)
         else:
@@ -236,6 +241,18 @@ def outcome_of(claim: Claim) -> Outcome:
         barrier=barrier,
         barrier_followers=barrier_followers,
     )
+
+
+def _give_up(retries_hook: Any) -> Hook:
+    """In place of the hook of Retries: what that does when a job has no attempts left."""
+
+    def give_up(broker: dramatiq.Broker, claim: Claim, **_: object) -> None:
+        options = broker.actors[claim.actor_name].options | claim.options
+        if name := options.get("on_retry_exhausted"):
+            most = options.get("max_retries", retries_hook.__self__.max_retries)
+            broker.actors[name].send(claim.asdict(), {"retries": claim.row.attempt - 1, "max_retries": most})
+
+    return give_up
 
 
 def _idle_without_options(hook: Hook) -> bool:

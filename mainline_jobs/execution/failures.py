@@ -25,7 +25,7 @@ def describe(error: BaseException) -> Failure:
     try:
         text = str(error)
     except BaseException:
-        text = "(its __str__ failed)"
+        text = "(it cannot be printed)"
     try:
         lines = traceback.format_exception(type(error), error, _from_the_job(error.__traceback__), limit=-30)
         frames = "".join(cut(line, 2000) for line in lines)

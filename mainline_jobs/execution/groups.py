@@ -1,4 +1,4 @@
-"""Dramatiq's group callbacks, counted in the job's own database."""
+"""The members of groups that schema version 1 sent, whose messages carry the group's callbacks."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +11,10 @@ from mainline_jobs.sending.sender import Sender
 
 
 class GroupCompletion(GroupCallbacks):
-    """Counts a group down in the transaction of each job's outcome, so its callbacks are sent once."""
+    """Counts such a group down in the transaction of each job's outcome, so its callbacks are sent once."""
 
     def __init__(self, sender: Sender) -> None:
-        super().__init__(_Barriers(sender))  # type: ignore[no-untyped-call]
+        super().__init__(RateLimiterBackend())  # type: ignore[no-untyped-call]
         self._sender = sender
 
     def after_process_message(
@@ -25,14 +25,3 @@ class GroupCompletion(GroupCallbacks):
                 dramatiq.Message(**fields) for fields in message.options["group_completion_callbacks"]
             )
             message.barrier = (key, [self._sender.prepare(callback)[1] for callback in callbacks])
-
-
-class _Barriers(RateLimiterBackend):
-    """The one call that `group.run` makes."""
-
-    def __init__(self, sender: Sender) -> None:
-        self._sender = sender
-
-    def add(self, key: str, value: int, ttl: int) -> bool:
-        self._sender.writer.create_barrier(key, value)
-        return True

@@ -13,6 +13,23 @@ Message = dramatiq.Message[Any]
 _VARIANT = {digit: "89ab"[int(digit, 16) % 4] for digit in "0123456789abcdef"}
 
 
+class _Clock:
+    """What dates a message, and so starts its max_age. A worker sets it by the database's."""
+
+    behind = 0  # In milliseconds.
+
+    def milliseconds(self) -> int:
+        return time.time_ns() // 1_000_000 + self.behind
+
+    def set(self, epoch_seconds: float) -> None:
+        """A small difference is left alone, since it may be only the answer's time on the network."""
+        behind = epoch_seconds - time.time_ns() / 1e9
+        self.behind = int(behind * 1000) if abs(behind) > 1 else 0
+
+
+clock = _Clock()
+
+
 def assemble(
     queue: str,
     kind: str,
@@ -47,7 +64,7 @@ def new_message(
     """In place of `Actor.message_with_options`, which makes every message of an actor."""
     if options:  # Dramatiq checks the callbacks, and puts their names in their place.
         options = dramatiq.Actor.message_with_options(actor, **options).options
-    made = time.time_ns() // 1_000_000
+    made = clock.milliseconds()
     return assemble(
         actor.queue_name, actor.actor_name, tuple(args), kwargs or {}, options, new_id(made), made
     )

@@ -80,11 +80,6 @@ def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
             plain[name] = check_key(name, plain[name])
     if isinstance(plain.get("eta"), datetime):
         raise OptionError("there is no send option 'eta'. Did you mean 'run_at'?")
-    if plain.get("unique_key") is not None and "group_completion_uuid" in plain:
-        raise OptionError(
-            "a job in a group with a completion callback cannot have a unique_key: if it matched, the "
-            "group would never complete. Send the callback with after=[...] instead."
-        )
     if (after := plain.get("after")) is not None:
         several = isinstance(after, Iterable) and not isinstance(after, str | Mapping)
         plain["after"] = [parent for item in (after if several else [after]) for parent in _parents(item)]

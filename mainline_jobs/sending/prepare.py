@@ -2,9 +2,9 @@
 
 import dataclasses
 import re
-import time
-from collections.abc import Callable, Collection, Mapping
-from datetime import UTC, datetime, timedelta
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 import dramatiq
@@ -12,12 +12,12 @@ import dramatiq
 from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError, OptionError, RoutingError
 from mainline_jobs.kinds import Kind
-from mainline_jobs.model import MAX_DEPTH, NewJob, Terms
+from mainline_jobs.model import MAX_DEPTH, MEMBERS, NewJob, Terms
 from mainline_jobs.options import job_id
 from mainline_jobs.routing import CALLBACKS, Registry, is_kind_name
 from mainline_jobs.secret import RULES
 from mainline_jobs.sending import options, typed
-from mainline_jobs.sending.messages import Message
+from mainline_jobs.sending.messages import Message, assemble
 
 _CANONICAL_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
 
@@ -30,18 +30,20 @@ class Preparer:
         registry: Registry,
         kinds: Mapping[str, Kind],
         known_options: Collection[str],
-        keep: Callable[[], timedelta],
     ) -> None:
         self._registry = registry
         self._kinds = kinds
         self._known_options = known_options
-        self._keep = keep
         self._routes: dict[str, str] = {}  # A route never changes once it is made.
 
-    def check(self, message: Message, delay: float | None) -> tuple[Message, int, Terms | None]:
-        """The message as it will be stored, with its job's priority and terms."""
+    def check(
+        self, message: Message, delay: float | None, tenant: str | None = None
+    ) -> tuple[Message, int, Terms | None]:
+        """The message as it will be stored, with its job's priority and terms. It inherits `tenant`."""
         if type(message) is not dramatiq.Message:
             message = _plain_message(message)
+        if tenant and "tenant" not in message.options:
+            message = dataclasses.replace(message, options=message.options | {"tenant": tenant})
         kind = self._kinds.get(message.actor_name)
         if kind is not None:
             kind.check_arguments(message.args, message.kwargs)
@@ -57,16 +59,23 @@ class Preparer:
             return message, priority, None
         queue = self._route(message.actor_name, message.options.get("queue"))
         plain = self._plain_options(message.actor_name, message.options)
+        terms = self._terms(id, plain, delay)
         return (
-            dataclasses.replace(message, queue_name=queue, options=plain),
+            assemble(
+                queue, message.actor_name, message.args, message.kwargs, plain, id, message.message_timestamp
+            ),
             priority if plain.get("priority") is None else plain["priority"],
-            self._terms(id, plain, delay),
+            terms,
         )
 
     def encode(self, message: Message, priority: int, terms: Terms | None) -> NewJob:
         kind = self._kinds.get(message.actor_name)
         if kind and kind.secret:
             message = dataclasses.replace(message, options=message.options | {RULES: kind.secret})
+        # Only now, because a middleware may have set it. What cannot be a tenant is that middleware's own.
+        if message.options and (tenant := message.options.get("tenant")) is not None:
+            with suppress(OptionError):
+                terms = (terms or Terms())._replace(tenant=options.check_key("tenant", tenant))
         text = encoding.encode_message(message, kind.positional if kind else ())
         return NewJob(message.message_id, message.queue_name, message.actor_name, priority, text, terms)
 
@@ -90,6 +99,9 @@ class Preparer:
             )
         options.refuse_misspelt(given, self._known_options)
         plain = options.send_options(given)
+        if (tenant := plain.get("tenant")) is not None and "tenant" not in self._known_options:
+            text = options.check_key("tenant", tenant)
+            plain["tenant"] = tenant if type(tenant) is int else text
 
         def check(name: str, pinned: str | None, args: list[object], kwargs: dict[str, Any]) -> None:
             self._route(name, pinned)
@@ -123,19 +135,17 @@ class Preparer:
             if type(eta) not in (int, float) or not 0 <= eta < 1e14:
                 raise OptionError(f"eta is Dramatiq's time in epoch milliseconds, not {eta!r}. Use run_at.")
             run_at = datetime.fromtimestamp(eta / 1000, UTC).isoformat()
-        # A parent that is older than any kept job, and is not in the table, has been done and pruned.
-        pruned_before = (time.time() - self._keep().total_seconds()) * 1000
-        after = [
-            (parent, made is not None and made < pruned_before) for parent, made in plain.get("after") or ()
-        ]
-        if any(parent == id for parent, _ in after):
+        copy_of, members = plain.pop(MEMBERS, (None, ()))
+        after = [*(parent for parent, _ in plain.get("after") or ()), *map(job_id, members)]
+        if id in after:
             raise OptionError("the job is after itself, so it could never run. Remove it from after.")
         terms = Terms(
-            (delay or 0) / 1000,
-            run_at,
-            plain.get("unique_key"),
-            plain.get("concurrency_key"),
-            after,
+            delay=(delay or 0) / 1000,
+            run_at=run_at,
+            unique_key=plain.get("unique_key"),
+            concurrency_key=plain.get("concurrency_key"),
+            after=after,
+            copy_of=copy_of and job_id(copy_of),
         )
         return terms if any(terms) else None
 

@@ -13,6 +13,7 @@ from mainline_jobs.sending.batches import AsyncBatches, Batches
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.writer import Writer
+from mainline_middleware import current_job
 
 
 class Sender:
@@ -22,9 +23,16 @@ class Sender:
         self.writer = writer
         self._async_writer = AsyncWriter(writer)
 
-    def prepare(self, message: Message, delay: float | None = None) -> tuple[Message, NewJob]:
-        """The message as it will be stored, and its job. `delay` is in milliseconds."""
-        message, priority, terms = self._preparer.check(message, delay)
+    def prepare(
+        self, message: Message, delay: float | None = None, tenant: str | None = None
+    ) -> tuple[Message, NewJob]:
+        """The message as it will be stored, and its job. `delay` is in milliseconds.
+
+        Unless it names a tenant, it inherits the one given, or else the running job's.
+        """
+        if tenant is None and (job := current_job()):
+            tenant = job.tenant
+        message, priority, terms = self._preparer.check(message, delay, tenant)
         if self._hooks.named("before_enqueue"):
             self._hooks.call("before_enqueue", message, delay)
         return self.encode(message, priority, terms)

@@ -45,9 +45,6 @@ class Writer:
         else:
             self.write_batches(first, batches)
 
-    def create_barrier(self, key: str, parties: int) -> None:
-        sending.create_barrier(self.query, key, parties)
-
     def write(self, jobs: list[NewJob]) -> list[str]:
         """Returns the waiting job's message for each job that matched a unique key."""
         if caller := self.transactions.current():

@@ -1,102 +1,160 @@
-"""A group's round trip: outcomes out, claims back."""
+"""A group's round trip: outcomes out, claims back. Times are the database's epoch seconds."""
 
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from mainline_jobs.model import Outcome
 from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.sending import as_json
 
+BEGINNING = -1e11  # Before any time that Python can name.
+# Not as ASCII: a database in another encoding refuses an escape for what it would take as it is.
+_dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
 
 class Claimed(NamedTuple):
-    """A claimed job's row. Times are the database's epoch seconds."""
+    """A claimed job's row."""
 
     id: str
     kind: str
     priority: int
+    tenant: str  # "" for none.
     run_at: float
-    scheduled_at: float
-    ready_at: float
+    scheduled_at: float | None  # The first run_at, if that has moved on.
+    sent_at: float
     attempt: int
-    suspect: bool  # It has been caught in two crashes.
+    crashes: int
+    forced: bool  # An operator has retried it.
     message: str
 
 
-class Position(NamedTuple):
-    """A place among a kind's ready jobs."""
-
-    priority: int
-    run_at: float
-
-
-START = Position(-(2**31), float("-inf"))
-
-
-class Lane(NamedTuple):
-    """A kind to claim, from which position, and its rate limit as starts in a period of seconds."""
+class Sight(NamedTuple):
+    """A lane, and when one of its ready jobs came due."""
 
     kind: str
-    position: Position = START
-    rate: tuple[int, float] | None = None
+    priority: int
+    tenant: str
+    head: float
+    wait: float | None  # If it is held, for how many seconds, or -1 if no clock will free it.
+    whole_kind: bool  # Whether that holds for its whole kind.
+
+
+class Look(NamedTuple):
+    survey: int | None = None  # Read this many lanes of every kind.
+    since: float | None = None
+    # The lanes with no tenant in which to look for a job that came due since then.
+    kinds: Sequence[str] = ()
+    priorities: Sequence[int] = ()
+    arrivals: int | None = None  # Read this many of the tenants' jobs that became ready since then.
+    sweeps: Sequence[tuple[str, int, str]] = ()  # Read a `page` of one kind's lanes after each of these.
+    page: int = 0
+    # Claim nothing on finding an open lane that is not `expected`, or with None one that is more urgent.
+    careful: bool = False
+    expected: list[str] | None = None
+    ignored: Sequence[str] = ()  # Kinds that the worker does not know.
 
 
 class Request(NamedTuple):
     worker: str
     epoch: int
     queue: str
-    lanes: Sequence[Lane] = ()
     free: int = 0
     ahead: int = 0
+    suspect_ok: bool = True  # Whether it can run a job that has been caught in two crashes.
+    fair: bool = True
     fleet_limit: int | None = None
-    suspect_ok: bool = True
-    outcomes: Sequence[Outcome] = ()
+    tenant_limit: int | None = None
+    rates: Mapping[str, Sequence[tuple[bool, int, float]]] = {}
+    # The lanes to take from, in order.
+    kinds: Sequence[str] = ()
+    priorities: Sequence[int] = ()
+    tenants: Sequence[str] = ()
+    heads: Sequence[float] = ()
+    quotas: Sequence[int] = ()
+    held_since: float = BEGINNING  # Release the held jobs that came due since then.
+    # Every running job started since then, or is one of these.
+    running_since: float = BEGINNING
+    running_before: Sequence[str] = ()
+    census: str | None = None  # Count the running jobs: "recent", or "full" to ignore the two above.
+    look: Look | None = None
+
+
+class Looked(TypedDict):
+    lanes: list[Sight]
+    arrivals: list[Sight]
+    flooded: bool | None  # There may have been more arrivals than were read.
+    seconds: float
+    pages: list[list[Sight]]
+    page_seconds: float
+
+
+class Census(TypedDict):
+    others: list[tuple[str, str, int]]  # Other workers' running jobs, by kind and tenant.
+    since: float
+    before: list[str]
+    seconds: float
 
 
 class Report(TypedDict):
     member: bool  # False once the group has been taken for dead. It claims nothing until it enters again.
     claim: int
+    began: float
     now: float
     dropped: list[str]  # Outcomes whose claim no longer owned the job.
     again: float | None  # Seconds until a held job may be ready.
-    heads: dict[str, list[float]]  # Each kind's first ready job.
-    scan_seconds: float | None  # How long those took to find.
+    behind: bool  # Held jobs that are due were left for the next trip.
+    held_seconds: float  # How long looking for them took.
+    room: int  # How many jobs a pause and the fleet limit allowed.
+    surprised: bool  # The look stopped the claim.
+    cut: bool  # More were ready than could be claimed in one go.
+    # For each lane of the request: its head now, its quota within the limits, and `wait` and `whole_kind`.
+    lanes: list[tuple[float | None, int, float | None, bool]] | None
+    unparked: list[Sight] | None  # Jobs that a freed key has made ready.
+    look: Looked | None
+    census: Census | None
 
 
-def exchange(connection: Connection, request: Request, timeout: float = 10.0) -> tuple[list[Claimed], Report]:
+def trip(
+    connection: Connection, request: Request, outcomes: Sequence[Outcome] = (), timeout: float = 10.0
+) -> tuple[list[Claimed], Report]:
     now = time.perf_counter()
-    done = sorted([outcome for outcome in request.outcomes if outcome.plain])
-    others = [o for o in request.outcomes if not o.plain] if len(done) < len(request.outcomes) else []
-    lanes = [
-        {"kind": kind, "priority": priority, "run_at": str(run_at)}
-        | ({"rate": rate[0], "period": rate[1]} if rate else {})
-        for kind, (priority, run_at), rate in request.lanes
-    ]
+    done = sorted([outcome for outcome in outcomes if outcome.plain])
+    others = [outcome for outcome in outcomes if not outcome.plain] if len(done) < len(outcomes) else []
+    asked = request._asdict()
+    if look := request.look:
+        sweeps = [
+            {"kind": kind, "priority": priority, "tenant": name} for kind, priority, name in look.sweeps
+        ]
+        asked["look"] = look._asdict() | {"sweeps": sweeps}
     rows = connection.query(
-        "SELECT * FROM dramatiq.exchange(%s,%s,%s,%s,%s,%s,%s,%s,%s,%s,%s,%s,%s)",
+        "SELECT * FROM dramatiq.trip(%s,%s,%s,%s,%s,%s)",
         (
-            request.worker,
-            request.epoch,
-            request.queue,
+            _dump(asked),
             # Array literals: psycopg2 would adapt, and PostgreSQL parse, each item on its own.
             "{" + ",".join([job.id for job in done]) + "}",
             "{" + str([job.claim for job in done])[1:-1] + "}",
             "{" + str([int((now - (job.started or now)) * 1e6) for job in done])[1:-1] + "}",
             "{" + str([int((now - (job.ended or now)) * 1e6) for job in done])[1:-1] + "}",
             outcomes_json(others) if others else None,
-            json.dumps(lanes),
-            request.free,
-            request.ahead,
-            request.fleet_limit,
-            request.suspect_ok,
         ),
         timeout,
     )
     *claimed, last = map(Claimed._make, rows)
     claimed.sort(key=attrgetter("priority", "run_at"))
     return claimed, json.loads(last.message)
+
+
+def end_alone(connection: Connection, queue: str, outcome: Outcome, *, trial: bool = False) -> list[str]:
+    """Store one outcome, or in a `trial` only find out whether that works. Returns its id if it is late."""
+    sql = "SELECT dramatiq.end_alone(%s, %s)::text[]"
+    arguments = (queue, outcomes_json([outcome]))
+    if trial:
+        connection.query(f"BEGIN; {sql}; ROLLBACK", arguments)
+        return []
+    return list(connection.query(sql, arguments)[0][0])
 
 
 def current(connection: Connection, ids: list[str]) -> set[tuple[str, int]]:
@@ -107,25 +165,21 @@ def current(connection: Connection, ids: list[str]) -> set[tuple[str, int]]:
 
 def outcomes_json(outcomes: Iterable[Outcome]) -> str:
     now = time.perf_counter()
-    return json.dumps(
-        [
-            {
-                "id": outcome.id,
-                "claim": outcome.claim,
-                "ending": outcome.ending,
-                "started_ago": outcome.started and now - outcome.started,
-                "ended_ago": outcome.ended and now - outcome.ended,
-                "delay": outcome.delay,
-                "message": outcome.message,
-                "error_type": outcome.failure and outcome.failure.type,
-                "error": outcome.failure and outcome.failure.message,
-                "traceback": outcome.failure and outcome.failure.traceback,
-                "result": outcome.result,
-                "result_ttl": outcome.result_ttl,
-                "followers": as_json(outcome.followers) or None,
-                "barrier": outcome.barrier,
-                "barrier_followers": as_json(outcome.barrier_followers),
-            }
-            for outcome in outcomes
-        ]
-    )
+    rows = []
+    for outcome in outcomes:
+        row: dict[str, Any] = {"id": outcome.id, "claim": outcome.claim, "ending": outcome.ending}
+        if outcome.started and outcome.ended:
+            row["started_ago"] = round(now - outcome.started, 6)
+            row["ended_ago"] = round(now - outcome.ended, 6)
+        if outcome.message or outcome.delay:
+            row["message"], row["delay"] = outcome.message, outcome.delay
+        if failure := outcome.failure:
+            row |= {"error_type": failure.type, "error": failure.message, "traceback": failure.traceback}
+        if outcome.result:
+            row["result"], row["result_ttl"] = outcome.result, outcome.result_ttl
+        if outcome.followers:
+            row["followers"] = as_json(outcome.followers)
+        if outcome.barrier:
+            row["barrier"], row["barrier_followers"] = outcome.barrier, as_json(outcome.barrier_followers)
+        rows.append(row)
+    return _dump(rows)

@@ -85,12 +85,20 @@ def jobs(database: Database) -> list[Row]:
 
 def release(connection: Connection, queues: Sequence[str]) -> bool:
     """Release a batch of held jobs in each queue. Returns whether there may be more."""
-    sql = "SELECT min(dramatiq.release(name)) <= 0 FROM unnest(%s::text[]) AS name"
-    return bool(connection.query(sql, [list(queues)])[0][0])
+    [(more,)] = connection.query(
+        """
+        UPDATE dramatiq.changed_key SET due = now() WHERE due > now();
+        SELECT min(again) <= 0 FROM unnest(%s::text[]) AS name, dramatiq.release_held(name, '-infinity')
+        """,
+        [list(queues)],
+    )
+    return bool(more)
 
 
-def next_wait(connection: Connection, rates: Mapping[str, tuple[int, float] | None]) -> timedelta:
-    """How long until time alone may free a job of these kinds, each given with its rate limit."""
+def next_wait(
+    connection: Connection, queues: Sequence[str], rates: Mapping[str, Sequence[tuple[bool, int, float]]]
+) -> timedelta:
+    """How long until time alone may free a job of these kinds, each given with its rate limits."""
     [(seconds,)] = connection.query(
         """
         SELECT least(
@@ -98,12 +106,23 @@ def next_wait(connection: Connection, rates: Mapping[str, tuple[int, float] | No
                 SELECT date_part('epoch', min(run_at) - clock_timestamp()) FROM dramatiq.queue
                 WHERE hold = 'time' AND %(rates)s::jsonb ? kind
             ), (
-                SELECT min((dramatiq.rate_room(key, (value ->> 0)::integer, (value ->> 1)::float8, 1)).again)
-                FROM jsonb_each(%(rates)s) WHERE value <> 'null'
+                SELECT min(greatest(
+                    (dramatiq.rate_allows(kind, '', %(rates)s, 1)).wait,
+                    (dramatiq.rate_allows(kind, coalesce(tenant, ''), %(rates)s, 1)).wait,
+                    0
+                ))
+                FROM (
+                    SELECT DISTINCT kind, tenant FROM dramatiq.queue AS job
+                    WHERE state = 'queued' AND hold IS NULL AND %(rates)s::jsonb -> kind <> '[]'
+                    AND NOT EXISTS (
+                        SELECT FROM dramatiq.paused
+                        WHERE (scope, name) IN (('queue', queue_name), ('kind', kind), ('tenant', tenant))
+                    ) AND queue_name = ANY (%(queues)s)
+                ) AS lane
             )
         )
         """,
-        {"rates": json.dumps(rates)},
+        {"rates": json.dumps(rates), "queues": list(queues)},
     )
     return timedelta.max if seconds is None else timedelta(seconds=max(seconds, 1e-6))
 

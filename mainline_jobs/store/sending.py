@@ -17,15 +17,24 @@ TIMEOUT = 4.0
 def as_json(jobs: Iterable[NewJob]) -> list[dict[str, object]]:
     return [
         {"id": job.id, "queue": job.queue, "kind": job.kind, "priority": job.priority, "message": job.message}
-        | (job.terms._asdict() if job.terms else {})
+        | (
+            {name: term for name, term in zip(job.terms._fields, job.terms, strict=True) if term}
+            if job.terms
+            else {}
+        )
         for job in jobs
     ]
+
+
+def to_json(jobs: Iterable[NewJob]) -> str:
+    # Not as ASCII: a database in another encoding refuses an escape for a key that it would take as it is.
+    return json.dumps(as_json(jobs), ensure_ascii=False)
 
 
 def _statement(jobs: Sequence[NewJob], doubt: float) -> Statement:
     ids, queues, kinds, priorities, messages, terms = zip(*jobs, strict=True)
     if any(terms):
-        return "SELECT dramatiq.send(%s::json, %s::float8)", (json.dumps(as_json(jobs)), doubt)
+        return "SELECT message FROM dramatiq.send_jobs(%s::json, %s::float8, NULL)", (to_json(jobs), doubt)
     return (
         # Through text, for the drivers that want a list where the parameter is an array.
         "SELECT dramatiq.send_plain("
@@ -65,7 +74,7 @@ def send(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> list[s
 def send_shared(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> dict[str, str] | None:
     """Like `send`, with the matches by job id. If a job meets a lock, it stores none and returns None."""
     sql = "SELECT id::text, message FROM dramatiq.send_shared(%s, %s)"
-    matches: dict[Any, str] = dict(connection.query(sql, (json.dumps(as_json(jobs)), doubt), TIMEOUT))
+    matches: dict[Any, str] = dict(connection.query(sql, (to_json(jobs), doubt), TIMEOUT))
     return None if None in matches else matches
 
 
@@ -93,7 +102,3 @@ def send_on(query: Query, jobs: Sequence[NewJob]) -> list[str]:
 
 async def asend_on(query: AsyncQuery, jobs: Sequence[NewJob]) -> list[str]:
     return _matches(await query(*_statement(jobs, 0.0)))
-
-
-def create_barrier(query: Query, key: str, parties: int) -> None:
-    query("INSERT INTO dramatiq.barrier VALUES (%s, %s) ON CONFLICT DO NOTHING", (key, parties))

@@ -137,7 +137,7 @@ def leave(connection: Connection, me: Identity) -> None:
         """
         SELECT FROM dramatiq.worker WHERE id = %(id)s FOR UPDATE;
         SELECT dramatiq.take_back(%(id)s, %(queue)s, '{}', 'returned', NULL, NULL);
-        DELETE FROM dramatiq.worker WHERE id = %(id)s
+        SELECT dramatiq.dismiss(%(id)s, %(queue)s)
         """,
         {"id": me.id, "queue": me.queue},
     )

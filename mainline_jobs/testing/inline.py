@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
+from dataclasses import replace
 from datetime import datetime, timedelta
 from time import perf_counter
 from typing import NamedTuple
@@ -15,8 +16,9 @@ from mainline_jobs.kinds import Kind
 from mainline_jobs.model import Ending, Outcome
 from mainline_jobs.schedules import Schedule
 from mainline_jobs.store import Connection, claims, sandbox, workers
-from mainline_jobs.store.claims import Lane, Request
+from mainline_jobs.store.claims import Request
 from mainline_jobs.store.ticks import DueSchedule
+from mainline_jobs.worker.planner import Planner
 from mainline_jobs.worker.scheduler import send_ticks
 
 
@@ -35,7 +37,8 @@ class InlineWorker:
         self._broker = broker
         self._connection = connection
         self._kinds = kinds
-        self._lanes = [Lane(kind.name, rate=kind.rate) for kind in kinds]
+        self._planners: dict[str, Planner] = {}
+        self._clock = 0.0
         self._me = workers.Identity("")
         self._epoch = 0
 
@@ -52,6 +55,8 @@ class InlineWorker:
     def run_due(self) -> Iterator[Run]:
         """Run jobs until none is due, taking the queues in turn."""
         queues = list(self._broker.registry.queues)
+        for planner in self._planners.values():
+            planner.start_over()
         busy = True
         while busy:
             busy = sandbox.release(self._connection, queues)
@@ -61,7 +66,11 @@ class InlineWorker:
                     yield run
 
     def next_wait(self) -> timedelta:
-        return sandbox.next_wait(self._connection, {kind.name: kind.rate for kind in self._kinds})
+        return sandbox.next_wait(
+            self._connection,
+            list(self._broker.registry.queues),
+            {kind.name: kind.rates for kind in self._kinds},
+        )
 
     def advance(self, now: datetime, span: timedelta) -> datetime:
         """Skip through `span`, or to the first tick within it, and return that moment."""
@@ -85,12 +94,24 @@ class InlineWorker:
 
     def _run_one(self, queue: str) -> Run | None:
         me = (self._me.id, self._epoch, queue)
-        rows, report = claims.exchange(self._connection, Request(*me, self._lanes, free=1))
-        if not rows:
-            return None
+        if queue not in self._planners:
+            # Jobs run one at a time, which is within any limit on running jobs.
+            declared = replace(self._broker.registry.queues[queue], fleet_limit=None, tenant_limit=None)
+            self._planners[queue] = Planner(declared, {kind.name: kind for kind in self._kinds})
+        planner = self._planners[queue]
+        # So much later that every look is due, which makes the order the same in each run of a test.
+        now = self._clock = self._clock + 1000
+        while True:
+            request = planner.request(Request(*me, free=1), (), 1, now)
+            rows, report = claims.trip(self._connection, request)
+            due = planner.learn(request, rows, report, now)
+            if rows:
+                break
+            if due > now:
+                return None
 
         def store(claim: Claim, outcome: Outcome) -> None:
-            claims.exchange(self._connection, Request(*me, outcomes=[outcome]))
+            claims.trip(self._connection, Request(*me), [outcome])
 
         [row] = rows
         claim = Claim(row, queue, report["claim"], perf_counter() - report["now"], store)

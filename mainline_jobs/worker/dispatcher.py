@@ -1,6 +1,5 @@
 """The thread that makes a group's round trips: it writes outcomes and claims for the free threads."""
 
-import dataclasses
 import threading
 import time
 from collections import deque
@@ -9,16 +8,18 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import perf_counter
 
-from mainline_jobs.errors import DatabaseError, DatabaseSilent, MainlineError
+from mainline_jobs.errors import DatabaseSilent, DatabaseUnavailable, MainlineError
 from mainline_jobs.execution.claim import Claim
-from mainline_jobs.model import Failure, Outcome
+from mainline_jobs.model import Outcome
+from mainline_jobs.sending.messages import clock
 from mainline_jobs.store import Connection, claims, workers
 from mainline_jobs.store.claims import Claimed, Report, Request
 from mainline_jobs.worker.app import App
-from mainline_jobs.worker.bookmark import Bookmark
 from mainline_jobs.worker.lookahead import Lookahead
 from mainline_jobs.worker.membership import Membership
 from mainline_jobs.worker.outage import Outage
+from mainline_jobs.worker.planner import Planner
+from mainline_jobs.worker.refused import Refused
 from mainline_jobs.worker.threads import Threads
 from mainline_middleware import Job, safe_logger
 
@@ -27,6 +28,8 @@ logger = safe_logger("mainline_jobs.worker")
 # After a notification, look again this soon and then ever more slowly: senders leave some out.
 FIRST_LOOK = 0.005
 _TIMEOUT = 10.0
+# About the most that one round trip carries, unless a single outcome is larger.
+_TRIP_BYTES = 4 * 2**20
 # Held while this process runs a job that has been caught in two crashes, so that a third names the culprit.
 _suspect = threading.Lock()
 
@@ -55,14 +58,14 @@ class Dispatcher:
         self._sending: list[tuple[Claim, Outcome]] = []
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._rung = False
-        self._bookmark = Bookmark(queue, app.kinds)
+        self._planner = Planner(self._declared, app.kinds)
+        self._refused = Refused(queue)
         self._lookahead = Lookahead()
         self._poll = self._gap = app.timings.poll.total_seconds()
         self._timeout = _TIMEOUT
         self._suspect: Claim | None = None
         self._said_stopping = False
         self._resending = False
-        self._singly = 0
         self._on_entry: Callable[[], None] | None = None
 
     def start(self, on_entry: Callable[[], None], on_exit: Callable[[], None]) -> None:
@@ -74,7 +77,7 @@ class Dispatcher:
     def wake(self, look_back: bool = False) -> None:
         """There may be new jobs, or with `look_back` old ones."""
         if look_back:
-            self._bookmark.look_back()
+            self._planner.start_over()
         self._gap = FIRST_LOOK
         self._ring()
 
@@ -132,7 +135,7 @@ class Dispatcher:
             self.due = perf_counter() + self._timeout + self._poll
             try:
                 wake_at = self._trip()
-                self.error = None
+                self.error = self._refused.error if len(self._refused) >= 2 * self.budget else None
                 outage.end()
             except Exception as error:
                 self.error = f"{type(error).__name__}: {error}"
@@ -171,36 +174,69 @@ class Dispatcher:
             workers.mark_stopping(connection, self.membership.identity)
             self._said_stopping = True
 
-        outbox = self._outbox
-        self._sending += [outbox.popleft() for _ in range(len(outbox))]
-        batch = self._sending[: 1 if self._singly else self._lookahead.trip_size(len(self._sending))]
+        if self._refused:
+            connection = self._retry_refused(connection)
+
+        batch = self._next_batch()
+        outcomes = [outcome for _, outcome in batch]
         request = self._request(batch, began)
         try:
-            rows, report = claims.exchange(connection, request, self._timeout)
-        except DatabaseError as error:
-            # Bad data, a broken constraint or a limit. Any other refusal is no outcome's doing.
-            if all(outcome.plain for outcome in request.outcomes) or not error.code.startswith(
-                ("22", "23", "54")
-            ):
-                raise
-            self._isolate(error)
-            return began
-        now = self.last_trip = perf_counter()
+            rows, report = claims.trip(connection, request, outcomes, self._timeout)
+        except Exception as error:
+            # A lost connection is seldom an outcome's doing, so they get a second try together.
+            if self._resending or not isinstance(error, DatabaseUnavailable):
+                for claim, outcome in batch:
+                    self._refused.add(claim, outcome)
+                del self._sending[: len(batch)]
+            raise
+        now = perf_counter()
+        if len(self._refused) < 2 * self.budget:
+            self.last_trip = now
         self._timeout = _TIMEOUT
+        if now - began < 0.5:
+            clock.set(report["now"])
 
-        self._forget(batch, report)
+        del self._sending[: len(batch)]
+        self._forget([claim for claim, _ in batch])
+        for job in report["dropped"]:
+            doubt = ", unless it was already stored before the reconnect" if self._resending else ""
+            logger.warning("Dropped the late outcome of job %s%s: its claim no longer owns it.", job, doubt)
+        self._resending = False
         if rows:
             self._deliver(rows, report, now)
-        self._bookmark.advance(rows, report, now)
+        idle_until = self._planner.learn(request, rows, report, now)
         if self._may_claim_ahead and self._declared.fleet_limit is None and self.held:
-            self._lookahead.measure(request.outcomes, now - began, now)
+            self._lookahead.measure(outcomes, now - began, now)
+            if report["cut"]:
+                self._lookahead.cut(len(rows) - request.free)
         else:
             self._lookahead.size = 0
         if not report["member"]:
             logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
             self.membership.disconnect()
             return now
-        return now if self._sending else self._next_trip(request, len(rows), report, now)
+        return now if self._sending else self._next_trip(len(rows), report, idle_until, now)
+
+    def _retry_refused(self, connection: Connection) -> Connection:
+        """For a moment at most. Returns the connection to go on with."""
+        until = perf_counter() + 0.02
+        while self._refused.next_try() <= perf_counter() < until:
+            if stored := self._refused.try_next(connection):
+                self._forget([stored])
+            elif not connection.reusable:
+                self.membership.disconnect()
+                return self._connect()
+        return connection
+
+    def _next_batch(self) -> list[tuple[Claim, Outcome]]:
+        outbox = self._outbox
+        self._sending += [outbox.popleft() for _ in range(len(outbox))]
+        batch = self._sending[: self._lookahead.trip_size(len(self._sending))]
+        size = 0
+        for n, (_, outcome) in enumerate(batch):
+            if not outcome.plain and (size := size + outcome.size) > _TRIP_BYTES:
+                return batch[: max(n, 1)]
+        return batch
 
     def _connect(self) -> Connection:
         held = [(claim.row.id, claim.number) for claim in self.held.values()]
@@ -219,57 +255,38 @@ class Dispatcher:
         return connection
 
     def _request(self, batch: list[tuple[Claim, Outcome]], now: float) -> Request:
-        spare = 0 if self.stopping else self.budget - self.reserved - len(self.held) + len(batch)
+        # An outcome that is set aside takes no thread's place, unless so many are that all must be failing.
+        gone = len(batch) + min(len(self._refused), self.budget)
+        spare = 0 if self.stopping else self.budget - self.reserved - len(self.held) + gone
         free = max(spare, 0)
         ahead = 0 if self.stopping or not self._may_claim_ahead else self._lookahead.room(free - spare)
-        return Request(
-            self.membership.id,
-            self.membership.epoch,
-            self.queue,
-            self._bookmark.lanes(now) if free or ahead else (),
-            free,
-            ahead,
-            self._declared.fleet_limit,
-            suspect_ok=not _suspect.locked(),
-            outcomes=[outcome for _, outcome in batch],
+        bare = Request(
+            self.membership.id, self.membership.epoch, self.queue, free, ahead, not _suspect.locked()
         )
+        self._planner.note_ends((claim.row, outcome) for claim, outcome in batch)
+        ending = {id(claim) for claim, _ in batch}
+        staying = [claim.row for key, claim in self.held.items() if key not in ending]
+        return self._planner.request(bare, staying, self.budget, now)
 
-    def _isolate(self, error: DatabaseError) -> None:
-        """The database refuses something in these outcomes. Find it, so that it cannot wedge the group."""
-        if len(self._sending) > 1 and not self._singly:
-            self._singly = len(self._sending)
-            return
-        claim, outcome = self._sending[0]
-        if (plainer := _plainer(outcome, error)) == outcome:
-            raise error
-        logger.error("The outcome of %s cannot be stored as it is: %s", claim, error)
-        self._sending[0] = (claim, plainer)
-
-    def _forget(self, batch: list[tuple[Claim, Outcome]], report: Report) -> None:
-        for claim, _ in batch:
+    def _forget(self, stored: list[Claim]) -> None:
+        for claim in stored:
             self.held.pop(id(claim), None)
             claim.job = None  # It refers back, and a cycle would leave every job to the garbage collector.
         if self._suspect is not None and id(self._suspect) not in self.held:
             self._suspect = None
             _suspect.release()
-            self._ring()
-        for job in report["dropped"]:
-            doubt = ", unless it was already stored before the reconnect" if self._resending else ""
-            logger.warning("Dropped the late outcome of job %s%s: its claim no longer owns it.", job, doubt)
-        self._sending = self._sending[len(batch) :]
-        self._singly = max(self._singly - 1, 0)
-        self._resending = False
+            self.wake(look_back=True)
 
     def _deliver(self, rows: list[Claimed], report: Report, now: float) -> None:
-        number, clock = report["claim"], now - report["now"]
+        number, offset = report["claim"], now - report["now"]
         last = None
         for row in rows:
-            claim = Claim(row, self.queue, number, clock, self._settle)
+            claim = Claim(row, self.queue, number, offset, self._settle)
             self.held[id(claim)] = claim
-            if self.stopping or (row.suspect and not _suspect.acquire(blocking=False)):
+            if self.stopping or (row.crashes == 2 and not _suspect.acquire(blocking=False)):
                 claim.hand_back()
                 continue
-            if row.suspect:
+            if row.crashes == 2:
                 self._suspect = claim
             self._ready.put(last := claim)
         if last is not None and len(self.held) > self.budget:
@@ -281,29 +298,20 @@ class Dispatcher:
             while claim := self._ready.get_nowait():
                 claim.hand_back()
 
-    def _next_trip(self, request: Request, claimed: int, report: Report, now: float) -> float:
+    def _next_trip(self, claimed: int, report: Report, idle_until: float, now: float) -> float:
         # Behind a pooler no notification comes.
         poll = self._poll if self.membership.session else self._poll / 2
-        due = min(now + min(self._gap, poll), self._lookahead.hand_back_at())
+        due = min(now + min(self._gap, poll), self._lookahead.hand_back_at(), self._refused.next_try())
         self._gap = min(self._gap * 4, poll)
         if report["again"] is not None:
-            due = min(due, now + max(report["again"], 0.001))
-        if report["scan_seconds"] is not None and claimed < request.free + request.ahead:
-            due = min(due, self._bookmark.look_back_at())
-        elif claimed and self._lookahead.room(len(self.held) - self.budget):
-            due = now
+            due = min(due, now + max(report["again"], 0.0 if report["behind"] else 0.001))
+        if self.stopping:
+            return due
+        if (
+            len(self.held) - len(self._refused) < self.budget - self.reserved
+            and len(self._refused) < 2 * self.budget
+        ):
+            return min(due, idle_until)
+        if (claimed or report["surprised"]) and self._lookahead.room(len(self.held) - self.budget):
+            return now
         return due
-
-
-def _plainer(outcome: Outcome, error: DatabaseError) -> Outcome:
-    """The same outcome in ASCII, for a database in another encoding; failing that, dead with the reason."""
-    if outcome.failure is not None:
-        texts = (
-            text.encode("ascii", "backslashreplace").decode() for text in dataclasses.astuple(outcome.failure)
-        )
-        if (failure := Failure(*texts)) != outcome.failure:
-            return outcome._replace(failure=failure)
-    if not (outcome.message or outcome.result or outcome.followers or outcome.barrier):
-        return outcome  # Nothing in it could be to blame.
-    failure = Failure("DatabaseError", f"Its outcome ({outcome.ending}) could not be stored: {error!s:.500}")
-    return Outcome(outcome.id, outcome.claim, "dead", outcome.started, outcome.ended, failure=failure)

@@ -39,13 +39,15 @@ class Lookahead:
         # Close to the shortest recent round trip, since a large batch makes its own trip long.
         self._round_trip = min(round_trip, self._round_trip * 1.01)
         sampled = outcomes[:: len(outcomes) // 16 + 1]
-        sample = sorted(
-            [one.ended - one.started for one in sampled if one.started and one.ended and one.plain]
-        )
+        sample = sorted([one.ended - one.started for one in sampled if one.started and one.ended])
         if sample and now >= self._resting_until:
             typical = max(sample[len(sample) // 2], 1e-6)
             short = typical < self._round_trip
-            self.size = min(max(self.size * 2, 8), MOST, int(WORK / typical)) if short else 0
+            self.size = min(max(self.size * 2, 2), MOST, int(WORK / typical)) if short else 0
+
+    def cut(self, claimed_ahead: int) -> None:
+        """The claim met a job that needs a free thread, which it gets only once fewer are claimed ahead."""
+        self.size = min(self.size, 2 * max(claimed_ahead, 0))
 
     def note(self, last: Claim, now: float) -> None:
         """Record a batch by its last job, since jobs start in order."""

@@ -8,7 +8,7 @@ import pytest
 from dramatiq.middleware import CurrentMessage
 
 from mainline_jobs import ConfigurationError, MessageError, RoutingError, actor, current_job
-from tests.support import count_states, endings, state_of, wait_for_state, wait_until
+from tests.support import count_states, endings, wait_for_state, wait_until
 
 pytestmark = pytest.mark.dramatiq
 
@@ -147,8 +147,7 @@ def test_a_groups_callback_waits_for_a_dead_job(database, routed, start_worker, 
     group.add_completion_callback(add.message(0, 0))
     group.run()
     start_worker()
-    wait_until(lambda: count_states(database) == {"done": 1, "dead": 1})
-    assert state_of(database, group.completion_callbacks[0]["message_id"]) is None
+    wait_until(lambda: count_states(database) == {"done": 1, "dead": 1, "blocked": 1})
 
 
 def test_current_message_reaches_plain_and_async_actors(broker, routed, start_either_worker):

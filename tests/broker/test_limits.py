@@ -12,6 +12,7 @@ from mainline_jobs import Broker, OptionError, Registry, Snooze, actor
 from mainline_jobs.local import temporary_postgres
 from mainline_jobs.store import migrate
 from mainline_jobs.testing import open_sandbox
+from tests.store.claiming import claim_now
 from tests.support import QUICK, App, count_states, job_row, state_of, wait_for_state, wait_until
 
 HOUR = timedelta(hours=1)
@@ -87,9 +88,10 @@ def test_a_backlog_on_some_keys_is_passed_in_a_few_claims(broker, database, rout
     work = routed(actor_name="work")(lambda: None)
     broker.enqueue_many(work.message_with_options(concurrency_key=n % 2) for n in range(3000))
     behind = work.send_with_options(concurrency_key="another")
-    database.query("SELECT dramatiq.release('work'), dramatiq.release('work')")
-    assert job_row(database, behind)["hold"] is None
-    assert database.query("SELECT count(*) FROM dramatiq.job WHERE hold IS NULL") == [(3,)]
+    trips = claim_now(database, broker.registry.queues["work"], ["work"], free=3)
+    assert [row.id for rows in trips for row in rows][2:] == [behind.message_id]
+    assert len(trips) < 10
+    assert database.query("SELECT count(*) FROM dramatiq.job WHERE hold = 'key'") == [(2998,)]
 
 
 @pytest.mark.parametrize("how", ["retrying", "snoozed", "dead", "cancelled", "discarded"])
@@ -102,7 +104,7 @@ def test_a_key_passes_on_however_its_holder_leaves_off(broker, database, url, ro
     with open_sandbox(broker, url) as sandbox:
         holder = work.send_with_options(args=[how], concurrency_key="k")
         following = work.send_with_options(concurrency_key="k")
-        database.query("SELECT dramatiq.release('work')")
+        database.query("UPDATE dramatiq.queue SET hold = 'key' WHERE message_id = %s", [following.message_id])
         assert (job_row(database, holder)["hold"], job_row(database, following)["hold"]) == (None, "key")
         if how in ("cancelled", "discarded"):
             (broker.control.cancel if how == "cancelled" else broker.control.discard)(holder)

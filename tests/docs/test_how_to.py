@@ -119,9 +119,10 @@ def test_limits_give_each_account_one_turn_and_let_ten_through_a_minute(example,
     for contact in range(12):
         page.contact_changed("large", contact)
     page.contact_changed("small", 0)
-    database.query("SELECT dramatiq.release('crm')")
-    free = database.query("SELECT concurrency_key FROM dramatiq.job WHERE hold IS NULL")
-    assert sorted(free) == [("large",), ("small",)]
+    assert database.query("SELECT DISTINCT concurrency_key FROM dramatiq.job ORDER BY 1") == [
+        ("large",),
+        ("small",),
+    ]
     assert printed() == [f"pushed large {contact}" for contact in range(10)]
     assert printed(ahead=MINUTE) == ["pushed large 10", "pushed large 11", "pushed small 0"]
 

@@ -14,6 +14,7 @@ from tests.faults.support import (
     wait_to_be_judged,
     write,
 )
+from tests.store.claiming import claim_one
 from tests.support import COMMAND, count_states, endings, job_row, wait_for_state, wait_until
 
 
@@ -74,7 +75,7 @@ def test_a_job_that_kills_its_process_is_dead_at_its_third_crash_and_its_neighbo
         return count_states(app.database).keys() <= {"done", "dead"}
 
     wait_until(supervise, timeout=60)
-    assert endings(app.database, killer) == [("crashed", "WorkerCrashed")] * 2 + [("dead", "WorkerCrashed")]
+    assert endings(app.database, killer) == [("crashed", "WorkerCrashed")] * 3 + [("dead", "WorkerCrashed")]
     [(reason,)] = app.database.query("SELECT error FROM dramatiq.history WHERE ending = 'dead'")
     assert "crashed 3 times" in reason
     for neighbour in (first, last):
@@ -168,13 +169,12 @@ def test_a_done_job_stays_done_when_a_rescue_races_its_success(app):
     me = workers.Identity("work")
     with database.connect() as owner, database.connect() as rescuer:
         epoch = workers.enter(owner, me, epoch=0, budget=1, routes={})
-        _, report = claims.exchange(owner, claims.Request(me.id, epoch, "work", [claims.Lane("quick")], 1))
+        success = Outcome(job, claim_one(owner, me, epoch, "quick"), "done")
         # With an old epoch it does not lock its own row, so the rescue gets as far as the job's.
         owner.query("BEGIN")
-        success = Outcome(job, report["claim"], "done")
-        claims.exchange(owner, claims.Request(me.id, epoch - 1, "work", outcomes=[success]))
-        rescuer.begin_query("SELECT * FROM dramatiq.rescue('other', true, %s, %s)", (now.stale, now.silent))
-        wait_until(lambda: database.query("SELECT pg_blocking_pids(%s)", [rescuer.session])[0][0])
+        claims.trip(owner, claims.Request(me.id, epoch - 1, "work"), [success])
+        limits = {"judging": True, "stale": now.stale, "silent": now.silent}
+        assert workers.rescue(rescuer, "other", **limits) == {}
         owner.query("COMMIT")
-        assert rescuer.end_query() == [(me.id, 0)]
+        assert workers.rescue(rescuer, "other", **limits) == {me.id: 0}
     assert endings(database, job) == [("done", None)]

@@ -9,7 +9,7 @@ import psycopg2
 import pytest
 
 from mainline_jobs import Broker, OptionError, Registry, actor, current_job
-from tests.support import count_states, state_of, wait_for_state, wait_until
+from tests.support import count_states, job_row, state_of, wait_for_state, wait_until
 
 
 @pytest.fixture
@@ -45,9 +45,17 @@ def test_forty_racing_sends_with_one_key_make_one_job(app):
 
 def test_another_send_returns_the_waiting_job_as_it_was_sent(database, work):
     first = work.send_with_options(args=["first"], unique_key=7, delay=timedelta(hours=1))
-    second = work.send_with_options(args=["second"], unique_key="7")
+    second = work.send_with_options(args=["second"], unique_key="7", delay=timedelta(hours=2))
     assert (second.message_id, second.args) == (first.message_id, ("first",))
     assert count_states(database) == {"scheduled": 1}
+
+
+def test_the_earlier_time_and_the_more_urgent_priority_win(database, work):
+    first = work.send_with_options(unique_key="k", delay=timedelta(days=1), priority=5)
+    work.send_with_options(unique_key="k", delay=timedelta(days=2), priority=3)
+    assert (job_row(database, first)["state"], job_row(database, first)["priority"]) == ("scheduled", 3)
+    work.send_with_options(unique_key="k", priority=9)
+    assert (job_row(database, first)["state"], job_row(database, first)["priority"]) == ("ready", 3)
 
 
 def test_a_key_belongs_to_one_kind_and_also_holds_within_a_batch(broker, database, routed, work):
@@ -141,11 +149,13 @@ def test_every_change_is_seen_by_the_job_that_its_send_returns(broker, database,
 
 
 @pytest.mark.dramatiq
-def test_a_key_that_could_keep_a_group_from_completing_is_refused(work):
+def test_a_group_completes_although_a_member_matched_a_waiting_job(database, work, start_worker):
+    work.send_with_options(unique_key="k")
     group = dramatiq.group([work.message_with_options(unique_key="k")])
     group.add_completion_callback(work.message())
-    with pytest.raises(OptionError, match="with after="):
-        group.run()
+    group.run()
+    start_worker()
+    wait_until(lambda: count_states(database) == {"done": 2})
 
 
 @pytest.mark.parametrize(
@@ -180,15 +190,38 @@ def test_a_message_that_matched_a_waiting_job_has_that_jobs_result(broker, route
     assert second.get_result(block=True, timeout=30_000) == "one"
 
 
-def test_a_pipeline_step_whose_key_is_in_an_open_transaction_does_not_stall_its_queue(
-    broker, routed, start_worker, url
+@pytest.mark.parametrize("end", ["commit", "rollback"])
+def test_pipeline_steps_whose_key_is_in_an_open_transaction_neither_stall_nor_pile_up(
+    broker, database, routed, start_worker, url, end
 ):
-    @routed(pipe_ignore=True)
-    def step(): ...
-
+    step = routed(actor_name="step", pipe_ignore=True)(lambda: None)
+    last = routed(actor_name="last")(lambda: None)
+    broker.control.pause(kind="last")
     with closing(psycopg2.connect(url)) as connection:
         with broker.using(connection):
-            step.send_with_options(unique_key="k")
-        pipe = (step.message() | step.message_with_options(unique_key="k")).run()
+            last.send_with_options(unique_key="k")
+        for _ in range(400):
+            (step.message() | last.message_with_options(unique_key="k")).run()
+        (step.message() | step.message()).run()
         start_worker()
-        wait_for_state(broker.database, pipe.messages[-1], "done")
+        wait_until(lambda: count_states(database) == {"done": 402})
+        getattr(connection, end)()
+    wait_until(lambda: not database.query("SELECT 1 FROM dramatiq.postponed"))
+    assert count_states(database) == {"done": 402, "ready": 1}
+
+
+def test_a_pipeline_whose_finished_step_is_sent_again_in_an_open_transaction_goes_on(
+    broker, database, routed, start_worker, url
+):
+    step = routed(actor_name="step", pipe_ignore=True)(lambda: None)
+    pipe = (step.message() | step.message()).run()
+    start_worker()
+    wait_until(lambda: count_states(database) == {"done": 2})
+    with closing(psycopg2.connect(url)) as connection:
+        with broker.using(connection):
+            broker.enqueue(pipe.messages[1])
+        pipe.run()
+        wait_until(lambda: database.query("SELECT 1 FROM dramatiq.postponed"))
+        wait_for_state(database, step.send(), "done")
+    wait_until(lambda: not database.query("SELECT 1 FROM dramatiq.postponed"))
+    wait_until(lambda: count_states(database) == {"done": 3})

@@ -1,9 +1,11 @@
 """What the store should do, with no database, no locks and no lazy release of held jobs."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 QUEUE_OF = {"a": "capped", "b": "capped", "c": "open", "d": "open"}
 FLEET_LIMITS = {"capped": 2, "open": None}
+TENANT_LIMITS = {"capped": None, "open": 2}
 FINISHED = ("done", "dead", "cancelled")
 
 
@@ -16,6 +18,8 @@ class Job:
     unique_key: str | None = None
     concurrency_key: str | None = None
     parents: set[str] = field(default_factory=set)  # Those that are not done yet.
+    tenant: str | None = None
+    started: bool = False
     state: str = "waiting"
     attempt: int = 1
     crashes: int = 0
@@ -40,7 +44,7 @@ class Job:
 
     @property
     def suspect(self):
-        return self.crashes >= 2
+        return self.crashes == 2
 
     @property
     def may_go_ahead(self):
@@ -65,19 +69,25 @@ class Model:
         for match in self.jobs.values():
             if job.unique_key and (match.kind, match.unique_key) == (job.kind, job.unique_key):
                 self.absorbed[job.id] = match.id
+                match.priority = min(match.priority, job.priority)
+                match.delayed &= job.delayed
                 return match
         parents = {self.absorbed.get(parent, parent) for parent in job.parents}
-        job.parents = parents - self.pruned - {done.id for done in self.having("done")}
+        job.parents = parents - (self.pruned - self.jobs.keys()) - {done.id for done in self.having("done")}
         self.jobs[job.id] = job
         return None
 
     def claimable(self, queue):
         taken = {job.turn for job in self.having("running")}
+        tenants = Counter(job.tenant for job in self.having("running") if job.queue == queue and job.tenant)
         return [
             job
             for job in self.having("waiting")
             if job.queue == queue
-            and not (job.delayed or job.parents or job.turn in taken or {queue, job.kind} & self.paused)
+            and not (
+                job.delayed or job.parents or job.turn in taken or {queue, job.kind, job.tenant} & self.paused
+            )
+            and tenants[job.tenant] < (TENANT_LIMITS[queue] or 100)
         ]
 
     def room(self, queue, free):
@@ -95,12 +105,12 @@ class Model:
             return False
         if ending == "crashed":
             job.crashes += not job.ahead
-            ending = "dead" if job.crashes == 3 else ending
+            ending = "dead" if job.crashes == 4 else ending
         elif ending in ("retry", "snoozed"):
             job.crashes = 0
         if job.flagged and ending != "done":
             ending = "cancelled"
-        job.owner, job.flagged = None, False
+        job.owner, job.flagged, job.started = None, False, ending != "returned"
         job.state = ending if ending in FINISHED else "waiting"
         job.attempt += ending == "retry"
         job.delayed = delayed and ending in ("retry", "snoozed")
@@ -118,7 +128,8 @@ class Model:
         if job.state == "running":
             job.flagged = True
         elif job.state == "waiting":
-            job.state, job.unique_key, job.delayed = "cancelled", None, False
+            job.state, job.unique_key = "cancelled", None
+            job.delayed &= not job.started
         else:
             return False
         return True
@@ -128,7 +139,8 @@ class Model:
         if job.state not in ("dead", "cancelled") and (not job.delayed or job.parents):
             return False
         job.attempt += job.state == "dead"
-        job.state, job.delayed, job.crashes = "waiting", False, 0
+        job.delayed &= job.state == "cancelled"
+        job.state, job.crashes = "waiting", 0
         return True
 
     def discard(self, job):
@@ -138,7 +150,8 @@ class Model:
             if job.id in child.parents:
                 child.parents.remove(job.id)
                 self.cancel(child)
-        del self.jobs[job.id]
+        if self.jobs.pop(job.id).state == "done":
+            self.pruned.add(job.id)
         return True
 
     def prune(self, queue):
@@ -148,4 +161,4 @@ class Model:
         for job in self.having("cancelled"):
             if job.queue == queue and job.id not in awaited:
                 del self.jobs[job.id]
-        self.absorbed.clear()
+        self.absorbed = {id: match for id, match in self.absorbed.items() if match in self.jobs}

@@ -11,19 +11,32 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from mainline_jobs.model import NewJob, Outcome, Terms
-from mainline_jobs.store import claims, control, sending, workers
-from tests.store.model import FINISHED, FLEET_LIMITS, QUEUE_OF, Job, Model
+from mainline_jobs.routing import Queue
+from mainline_jobs.store import claims, control, sandbox, sending, workers
+from tests.store.claiming import Claimer
+from tests.store.model import FINISHED, FLEET_LIMITS, QUEUE_OF, TENANT_LIMITS, Job, Model
 
 # No delay runs out by itself, and no test waits: `time_comes` ends one, and a rescue's limits are these two.
 PASSED, FAR_OFF = timedelta(0), timedelta(hours=1)
-TABLES = ("queue", "attempt", "worker", "paused", "dependency", "duplicate", "changed_key")
+TABLES = [
+    "queue",
+    "attempt",
+    "worker",
+    "paused",
+    "dependency",
+    "duplicate",
+    "changed_key",
+    "changed_parent",
+    "was_done",
+]
 
 # A choice among whatever there is by then, which a strategy cannot know beforehand.
 picks = st.integers(0, 29)
 kinds = st.sampled_from("aabccd")
 keys = st.sampled_from([None, None, None, "x", "x", "y"])
+tenants = st.sampled_from([None, None, "s", "s", "t"])
 rarely = st.sampled_from([False, False, False, True])
-sends = st.tuples(kinds, st.integers(0, 2), rarely, keys, keys, st.lists(picks, max_size=2), rarely)
+sends = st.tuples(kinds, st.integers(0, 2), rarely, keys, keys, st.lists(picks, max_size=2), rarely, tenants)
 ending = st.sampled_from(["done", "done", "retry", "dead", "snoozed", "cancelled", "interrupted", "returned"])
 endings = st.lists(st.tuples(ending, rarely, rarely), min_size=1, max_size=3)
 
@@ -35,6 +48,7 @@ def choose(items, pick):
 @dataclass
 class Group:
     me: workers.Identity
+    claimer: Claimer
     epoch: int = 0
     member: bool = False
     held: list[tuple[str, int]] = field(default_factory=list)  # What it believes, also after its rescue.
@@ -48,13 +62,20 @@ class Store(RuleBasedStateMachine):
         self.model = Model()
         self.ids = (str(uuid.UUID(int=number)) for number in itertools.count(1))
         self.unsent = []  # Named as parents, and yet to be sent.
-        self.groups = [Group(workers.Identity(queue)) for queue in FLEET_LIMITS for _ in range(2)]
+        self.groups = [
+            Group(
+                workers.Identity(name),
+                Claimer(Queue(name, 3, limit, None, TENANT_LIMITS[name], fair), QUEUE_OF),
+            )
+            for name, limit in FLEET_LIMITS.items()
+            for fair in (True, False)
+        ]
         for group in self.groups:
             self.enter(group)
 
     def new_job(self, job):
-        after = [(parent, parent in self.model.pruned) for parent in sorted(job.parents)]
-        terms = Terms(FAR_OFF.seconds * job.delayed, None, job.unique_key, job.concurrency_key, after)
+        keys = (job.unique_key, job.concurrency_key, job.tenant)
+        terms = Terms(FAR_OFF.seconds * job.delayed, None, *keys, sorted(job.parents))
         return NewJob(job.id, job.queue, job.kind, job.priority, job.message, terms if any(terms) else None)
 
     def write(self, jobs):
@@ -72,15 +93,15 @@ class Store(RuleBasedStateMachine):
         group.member = True
         self.model.take_back(group.me.id, "returned", group.held)
 
-    def exchange(self, group, **request):
-        request = claims.Request(group.me.id, group.epoch, group.me.queue, **request)
-        return claims.exchange(self.connection, request)
+    def exchange(self, group, outcomes=()):
+        return claims.trip(
+            self.connection, claims.Request(group.me.id, group.epoch, group.me.queue), outcomes
+        )
 
     def release(self):
         """The round trips that idle workers would make, each as soon as the last asks for it."""
-        for group in self.groups[::2]:
-            while self.exchange(group)[1]["again"] == 0:
-                pass
+        while sandbox.release(self.connection, list(FLEET_LIMITS) * 2):
+            pass
 
     @initialize(batch=st.lists(sends, min_size=4, max_size=8))
     def backlog(self, batch):
@@ -89,14 +110,16 @@ class Store(RuleBasedStateMachine):
     @rule(batch=st.lists(sends, min_size=1, max_size=4))
     def send(self, batch):
         model, jobs = self.model, []
-        for kind, priority, delayed, unique_key, concurrency_key, after, parent_is_unsent in batch:
+        for kind, priority, delayed, unique_key, concurrency_key, after, parent_is_unsent, tenant in batch:
             absorbed = [id for id, match in model.absorbed.items() if match in model.jobs]
             known = [*model.jobs, *absorbed, *sorted(model.pruned)]
             parents = {choose(known, pick) for pick in after if known}
             if parent_is_unsent and after:
                 self.unsent.append(next(self.ids))
                 parents.add(self.unsent[-1])
-            jobs.append(Job(next(self.ids), kind, priority, delayed, unique_key, concurrency_key, parents))
+            jobs.append(
+                Job(next(self.ids), kind, priority, delayed, unique_key, concurrency_key, parents, tenant)
+            )
         self.write(jobs)
 
     @rule(kind=kinds)
@@ -126,31 +149,35 @@ class Store(RuleBasedStateMachine):
         queue = group.me.queue
         ahead = 0 if FLEET_LIMITS[queue] else ahead  # No worker claims ahead under a fleet limit.
         self.release()
-        lanes = [claims.Lane(kind) for kind in QUEUE_OF]
-        rows, report = self.exchange(
-            group, lanes=lanes, free=free, ahead=ahead, fleet_limit=FLEET_LIMITS[queue], suspect_ok=suspect_ok
-        )
-        assert report["member"] == group.member
-        claimable = model.claimable(queue) if group.member else []
-        claimed = [model.jobs[row.id] for row in rows]
-        room = model.room(queue, free)
+        trips = group.claimer.trips(self.connection, group.me.id, group.epoch, free, ahead, suspect_ok)
+        for rows, request, report in trips:
+            assert report["member"] == group.member
+            claimable = model.claimable(queue) if group.member else []
+            claimed = [model.jobs[row.id] for row in rows]
+            room = model.room(queue, request.free)
+            sql = "SELECT message_id::text FROM dramatiq.queue WHERE claim = %s AND ahead"
+            went_ahead = {id for (id,) in self.connection.query(sql, [report["claim"]])} if rows else set()
 
-        assert all(job in claimable for job in claimed), "claimed a job that had to wait"
-        assert len({job.turn for job in claimed}) == len(claimed), "claimed two jobs with one key"
-        assert len(claimed) <= room + ahead, "claimed past the free threads or the fleet limit"
-        assert all(job.may_go_ahead for job in claimed[room:])
-        assert sum(job.suspect for job in claimed) <= suspect_ok
-        if not any(job.suspect for job in claimable):
-            wanted = room + ahead if all(job.may_go_ahead for job in claimable) else room
-            assert len(claimed) >= min(wanted, len({job.turn for job in claimable})), "left a job stranded"
-        # Which of a key's jobs has the turn depends on when each became ready.
-        left = [job for job in claimable if job not in claimed and not (job.concurrency_key or job.suspect)]
-        assert all(job.priority <= other.priority for job in claimed for other in left)
-
-        for place, (job, row) in enumerate(zip(claimed, rows, strict=True)):
-            assert (row.attempt, row.suspect, row.message) == (job.attempt, job.suspect, job.message)
-            model.start(job, (group.me.id, report["claim"]), ahead=place >= room)
-            group.held.append((job.id, report["claim"]))
+            assert all(job in claimable for job in claimed), "claimed a job that had to wait"
+            assert len({job.turn for job in claimed}) == len(claimed), "claimed two jobs with one key"
+            assert len(claimed) - len(went_ahead) <= room, "claimed past the free threads or the fleet limit"
+            assert len(went_ahead) <= ahead
+            assert all(model.jobs[id].may_go_ahead for id in went_ahead)
+            assert sum(job.suspect for job in claimed) <= request.suspect_ok
+            for job, row in zip(claimed, rows, strict=True):
+                assert (row.attempt, row.crashes, row.message) == (job.attempt, job.crashes, job.message)
+                assert job in model.claimable(queue), "claimed past a tenant's limit"
+                model.start(job, (group.me.id, report["claim"]), ahead=job.id in went_ahead)
+                group.held.append((job.id, report["claim"]))
+            free -= len(claimed) - len(went_ahead)
+            left = [job for job in model.claimable(queue) if group.member and not job.suspect]
+            assert all(
+                job.priority <= other.priority
+                for job in claimed
+                for other in left
+                if not other.concurrency_key
+            )
+        assert not (left and model.room(queue, free)), "left a job stranded"
 
     @rule(pick=picks, ends=endings, again=rarely)
     def end(self, pick, ends, again):
@@ -217,7 +244,7 @@ class Store(RuleBasedStateMachine):
         old = replace(group)
         del group.held[max(len(group.held) - lost, 0) :]
         self.enter(group)
-        rows, report = self.exchange(old, lanes=[claims.Lane(kind) for kind in QUEUE_OF], free=1)
+        [(rows, _, report)] = old.claimer.trips(self.connection, old.me.id, old.epoch, free=1)
         assert (rows, report["member"]) == ([], False)
 
     def change(self, action, jobs, pick):
@@ -240,10 +267,10 @@ class Store(RuleBasedStateMachine):
     def discard(self, pick):
         self.change("discard", self.model.jobs.values(), pick)
 
-    @rule(name=st.sampled_from(["a", "c", "open"]))
+    @rule(name=st.sampled_from(["a", "c", "open", "t"]))
     def pause_or_resume(self, name):
         self.model.paused ^= {name}
-        scope = "kind" if name in QUEUE_OF else "queue"
+        scope = "kind" if name in QUEUE_OF else "queue" if name in FLEET_LIMITS else "tenant"
         control.set_paused(self.database, scope, name, name in self.model.paused)
 
     @rule(queue=st.sampled_from(list(FLEET_LIMITS)), cancelled_parent=st.none() | picks)
@@ -298,7 +325,7 @@ def test_store_does_as_its_model_whatever_the_order_of_events(database):
         stateful_step_count=40,
         derandomize=True,
         deadline=None,
-        phases=[Phase.generate, Phase.shrink],
+        phases=[Phase.generate],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )

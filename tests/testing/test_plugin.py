@@ -288,13 +288,13 @@ def test_skipping_ahead_stops_for_a_job_that_comes_due_just_after_a_look(broker,
     assert len(jobs.drain(ahead=55 * MINUTE)) == 1
 
     def slow_look(connection, request):
-        monkeypatch.setattr(claims, "exchange", exchange)
-        found = exchange(connection, request)
+        monkeypatch.setattr(claims, "trip", trip)
+        found = trip(connection, request)
         sandbox.skip(connection, 5 * MINUTE)
         return found
 
-    exchange = claims.exchange
-    monkeypatch.setattr(claims, "exchange", slow_look)
+    trip = claims.trip
+    monkeypatch.setattr(claims, "trip", slow_look)
     assert len(jobs.drain(ahead=90 * MINUTE)) == 2
 
 

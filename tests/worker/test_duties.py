@@ -4,9 +4,10 @@ from datetime import timedelta
 import psycopg2
 
 from mainline_jobs.model import Failure, Outcome
-from mainline_jobs.store import claims, workers
+from mainline_jobs.store import sandbox, workers
 from mainline_jobs.worker import duties
 from tests.faults.support import groups, send, timings
+from tests.store.claiming import claim_one
 from tests.support import count_states, endings, wait_until
 
 
@@ -53,9 +54,8 @@ def test_last_outcomes_that_cannot_be_stored_do_not_stop_the_rescue(app, databas
     job, gone = send(app, "quick"), workers.Identity("work")
     with database.connect() as connection:
         epoch = workers.enter(connection, gone, epoch=0, budget=1, routes={})
-        request = claims.Request(gone.id, epoch, "work", [claims.Lane("quick")], free=1)
-        _, report = claims.exchange(connection, request)
-        outcome = Outcome(job, report["claim"], "dead", failure=Failure("Error", "\0"))
+        claim = claim_one(connection, gone, epoch, "quick")
+        outcome = Outcome(job, claim, "dead", failure=Failure("Error", "\0"))
         workers.leave_running(connection, gone, [outcome])
     with database.connect() as connection:
         wait_until(lambda: duties.Rescuer("me", timings()).run(connection) and endings(database, job))
@@ -67,12 +67,11 @@ def test_the_registry_outlasts_a_last_worker_that_leaves_during_a_tidy(broker, r
     with database.connect() as connection:
         broker.publish(connection)
         workers.enter(connection, workers.Identity("work"), epoch=0, budget=1, routes={"job": "work"})
-        # A tidy updates that table after it has seen a worker, and before it forgets anything.
+        # A tidy calls this after it has seen a worker, and before it forgets anything.
         connection.query(
             """
-            CREATE FUNCTION leave() RETURNS trigger LANGUAGE plpgsql
-            AS 'BEGIN DELETE FROM dramatiq.worker; RETURN NULL; END';
-            CREATE TRIGGER leave AFTER UPDATE ON dramatiq.dependency EXECUTE FUNCTION leave()
+            CREATE OR REPLACE FUNCTION dramatiq.stand_in() RETURNS void LANGUAGE sql
+            AS 'DELETE FROM dramatiq.worker'
             """
         )
         workers.tidy(connection)
@@ -103,11 +102,10 @@ def test_a_child_is_not_stranded_when_its_parent_matched_a_unique_key_in_an_open
         with broker.using(caller):
             broker.enqueue(parent)
         step.send_with_options(after=[parent])
-        connection.query("SELECT dramatiq.release('work')")
+        sandbox.release(connection, ["work"])
         caller.commit()
-        workers.enter(connection, workers.Identity("work"), epoch=0, budget=1, routes={})
-        workers.tidy(connection)
-        connection.query("SELECT dramatiq.release('work')")
+        while sandbox.release(connection, ["work"]):
+            pass
     assert database.query("SELECT parent::text FROM dramatiq.dependency") == [(waiting.message_id,)]
 
 

@@ -1,221 +1,246 @@
--- Claiming. The advisory locks here end with their transaction, so they work through a pooler.
+-- Claiming. The worker decides which lanes get its threads, and says so in a request. The routines here carry
+-- that out, within the pauses, limits and keys. Advisory locks end with their transaction, so they work
+-- through a pooler.
 
--- One kind's ready jobs in one queue, from a position onwards, and how many of them may be claimed.
-CREATE TYPE dramatiq.lane AS (kind text, priority integer, run_at timestamptz, room integer, rate integer);
+-- One kind's ready jobs at one priority for one tenant, which is '' for none, from the time `head` on.
+CREATE TYPE dramatiq.lane AS (
+    kind text, priority integer, tenant text, head timestamptz,
+    -- How many jobs to take from it.
+    quota integer,
+    -- Whether it is under a limit. If it is held, for how many seconds (-1 if no clock will free it), and
+    -- whether its whole kind is.
+    limited boolean, wait float8, whole_kind boolean
+);
 
--- How many of the next `wanted` starts a rate limit allows now, and the seconds until it allows another.
-CREATE FUNCTION dramatiq.rate_room(
-    of_kind text, rate integer, period float8, wanted integer, OUT room integer, OUT again float8
-)
-LANGUAGE plpgsql AS $$
-DECLARE
-    since timestamptz := clock_timestamp() - make_interval(secs => period);
-    latest bigint;
-BEGIN
-    IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.rate'), hashtext(of_kind)) THEN
-        SELECT 0, 0.01 INTO room, again;
-        RETURN;
-    END IF;
-    -- Start number n is allowed once start number n - rate has left the window.
-    latest := coalesce((SELECT max(number) FROM dramatiq.rate_start WHERE kind = of_kind), 0);
-    SELECT least(wanted, rate) - count(*), date_part('epoch', min(started_at) - since) INTO room, again
-    FROM dramatiq.rate_start
-    WHERE kind = of_kind AND number > latest - rate AND number <= latest - rate + wanted AND started_at > since;
-END
+-- store/claims.py describes the fields. Times are epoch seconds.
+CREATE TYPE dramatiq.request AS (
+    worker text, epoch integer, queue text, free integer, ahead integer, suspect_ok boolean,
+    fair boolean, fleet_limit integer, tenant_limit integer, rates jsonb,
+    kinds text[], priorities integer[], tenants text[], heads float8[], quotas integer[],
+    held_since float8, running_since float8, running_before uuid[], census text, look json
+);
+
+-- A suspect has been caught in two crashes, and a process runs only one at a time.
+CREATE FUNCTION dramatiq.jobs_of(of_queue text, lane dramatiq.lane, suspect_ok boolean)
+RETURNS TABLE (run_at timestamptz)
+LANGUAGE sql STABLE AS $$
+    SELECT run_at FROM dramatiq.queue
+    WHERE state = 'queued' AND hold IS NULL AND queue_name = of_queue AND kind = lane.kind
+        AND priority = lane.priority AND coalesce(tenant, '') = lane.tenant AND run_at >= lane.head
+        AND (crashes <> 2 OR suspect_ok)
 $$;
 
-CREATE FUNCTION dramatiq.rate_use(of_kind text, rate integer, starts integer) RETURNS void
+-- For a queue that is not fair: give the quotas to the oldest jobs across the lanes. A last lane with no
+-- quota stands for all of those that were left out, so nothing is taken from beyond its head.
+CREATE FUNCTION dramatiq.in_arrival_order(asked dramatiq.request, lanes dramatiq.lane[], wanted integer)
+RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    latest bigint := coalesce((SELECT max(number) FROM dramatiq.rate_start WHERE kind = of_kind), 0);
-BEGIN
-    INSERT INTO dramatiq.rate_start
-    SELECT of_kind, latest + n, clock_timestamp() FROM generate_series(1, starts) AS n;
-    DELETE FROM dramatiq.rate_start WHERE kind = of_kind AND number <= latest + starts - rate;
-END
-$$;
-
--- Lock the next jobs across the lanes, in order of priority and run time: `free` of any sort, then up to
--- `ahead` more while they are under no limit. A suspect has been caught in two crashes.
-CREATE FUNCTION dramatiq.pick(
-    of_queue text, lanes dramatiq.lane[], free integer, ahead integer, suspect_ok boolean,
-    OUT places tid[], OUT again float8
-)
-LANGUAGE plpgsql AS $$
-DECLARE
-    wanted integer := free + ahead;
-    shares dramatiq.lane[] := lanes;
-    expected integer := 0;
-    lane dramatiq.lane;
-    kinds text[];
-    plain boolean[];
-    suspect boolean[];
-    taken integer;
-BEGIN
-    -- Share the claim among the kinds first, so as not to lock jobs that another worker could take.
-    IF cardinality(lanes) > 1 THEN
-        SELECT array_agg((kind, priority, run_at, share, rate)::dramatiq.lane), sum(share) INTO shares, expected
-        FROM (
-            SELECT kind, priority, run_at, rate, count(*)::integer AS share
-            FROM (
-                SELECT l.* FROM unnest(lanes) AS l, LATERAL (
-                    SELECT priority, run_at FROM dramatiq.queue
-                    WHERE state = 'queued' AND hold IS NULL AND queue_name = of_queue AND kind = l.kind
-                        AND (priority, run_at) >= (l.priority, l.run_at) AND (crashes < 2 OR suspect_ok)
-                    ORDER BY priority, run_at LIMIT l.room
-                ) AS job
-                ORDER BY job.priority, job.run_at LIMIT wanted
-            ) AS head
-            GROUP BY kind, priority, run_at, rate
-        ) AS counted;
-    END IF;
-
-    FOR pass IN 1..2 LOOP
-        -- MATERIALIZED: inlined, the planner may run this more than once and claim past the limit.
-        WITH locked AS MATERIALIZED (
-            SELECT job.*, l.kind, l.rate FROM unnest(shares) AS l, LATERAL (
-                SELECT ctid AS place, priority, run_at, crashes,
-                    NOT never_ahead AND unique_key IS NULL AND concurrency_key IS NULL
-                        AND pg_column_size(message) < 1500 AS small_and_free
-                FROM dramatiq.queue
-                WHERE state = 'queued' AND hold IS NULL AND queue_name = of_queue AND kind = l.kind
-                    AND (priority, run_at) >= (l.priority, l.run_at) AND (crashes < 2 OR suspect_ok)
-                ORDER BY priority, run_at LIMIT l.room
-                FOR UPDATE SKIP LOCKED
-            ) AS job
-            ORDER BY job.priority, job.run_at LIMIT wanted
-        )
-        SELECT array_agg(place), array_agg(kind), array_agg(small_and_free AND rate IS NULL), array_agg(crashes >= 2)
-        INTO places, kinds, plain, suspect FROM locked;
-        -- Short: someone has locked part of a kind's share, so let the other kinds make it up.
-        EXIT WHEN coalesce(cardinality(places), 0) >= coalesce(expected, 0);
-        shares := lanes;
-    END LOOP;
-
-    IF places IS NULL THEN
-        again := 0.05;
-        RETURN;
-    END IF;
-    taken := least(
-        cardinality(places),
-        array_position(plain, false, free + 1) - 1,
-        (array_positions(suspect, true))[2] - 1
+    fence dramatiq.lane := lanes[cardinality(lanes)];
+    oldest integer[] := ARRAY(
+        SELECT n FROM generate_subscripts(lanes, 1) AS n, LATERAL (
+            SELECT run_at FROM dramatiq.jobs_of(asked.queue, lanes[n], asked.suspect_ok)
+            WHERE run_at <= CASE
+                WHEN fence.quota = 0 AND fence.priority = lanes[n].priority THEN fence.head ELSE 'infinity'
+            END
+            ORDER BY run_at LIMIT lanes[n].quota
+        ) AS job
+        ORDER BY lanes[n].priority, run_at LIMIT wanted
     );
-    IF taken < least(free, cardinality(places)) THEN
-        again := 0;
-    END IF;
-    places := places[:taken];
-    FOREACH lane IN ARRAY lanes LOOP
-        IF lane.rate IS NOT NULL THEN
-            PERFORM dramatiq.rate_use(lane.kind, lane.rate, cardinality(array_positions(kinds[:taken], lane.kind)));
-            again := least(again, 0.005);
-        END IF;
+BEGIN
+    FOR n IN 1..cardinality(lanes) LOOP
+        lanes[n].quota := cardinality(array_positions(oldest, n));
     END LOOP;
+    RETURN lanes;
 END
 $$;
 
--- A group's one round trip: write its outcomes, release held jobs, and claim for its free threads.
--- `lanes` gives each kind's position and rate limit. The last row has no id, and a report as its message.
+-- Lock the lanes' next jobs: `free` of any sort, and then up to `ahead` more for as long as they are small and
+-- under no limit. `cut` says that there were more than could be claimed in one go.
+CREATE FUNCTION dramatiq.pick(
+    asked dramatiq.request, lanes dramatiq.lane[], free integer, OUT places tid[], OUT cut boolean
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    plain boolean[];
+    keyed boolean;
+    weighty boolean;
+    locked integer;
+BEGIN
+    -- MATERIALIZED: inlined, the planner may run this more than once and claim past the limit.
+    WITH job AS MATERIALIZED (
+        SELECT job.*, lane.limited FROM unnest(lanes) AS lane, LATERAL (
+            SELECT ctid AS place, concurrency_key IS NOT NULL AS has_key,
+                crashes = 2 OR pg_column_size(message) >= 1500 AS suspect_or_large,
+                never_ahead OR unique_key IS NOT NULL AS needs_thread
+            FROM dramatiq.queue
+            WHERE state = 'queued' AND hold IS NULL AND queue_name = asked.queue AND kind = lane.kind
+                AND priority = lane.priority AND coalesce(tenant, '') = lane.tenant AND run_at >= lane.head
+                AND (crashes <> 2 OR asked.suspect_ok)
+            ORDER BY run_at LIMIT lane.quota
+            FOR UPDATE SKIP LOCKED
+        ) AS job
+        LIMIT free + asked.ahead
+    )
+    SELECT array_agg(place), array_agg(NOT (has_key OR suspect_or_large OR needs_thread OR limited)),
+        bool_or(has_key), bool_or(suspect_or_large)
+    INTO places, plain, keyed, weighty FROM job;
+    locked := cardinality(places);
+
+    IF locked > free THEN
+        places := places[:coalesce(array_position(plain, false, free + 1) - 1, locked)];
+    END IF;
+    IF weighty THEN
+        -- One suspect at most, and about 4 MB. The messages are measured one by one, since that unpacks them.
+        DECLARE
+            bytes bigint := 0;
+            suspects integer := 0;
+        BEGIN
+            FOR n IN 1..cardinality(places) LOOP
+                SELECT bytes + octet_length(message::text), suspects + (crashes = 2)::integer INTO bytes, suspects
+                FROM dramatiq.queue WHERE ctid = places[n];
+                IF suspects > 1 OR bytes > 4e6 THEN
+                    places := places[:n - (suspects > 1)::integer];
+                    EXIT;
+                END IF;
+            END LOOP;
+        END;
+    END IF;
+    cut := coalesce(cardinality(places) < locked, false);
+    IF keyed THEN
+        places := dramatiq.grant_keys(places);
+    END IF;
+END
+$$;
+
+-- A group's one round trip: write its outcomes, release held jobs, look for lanes, and claim.
+-- The last row has no id, and a report as its message.
 --
 -- The settings last for the call only. They keep cached plans on their indexes, whatever size the table had
 -- when they were made.
-CREATE FUNCTION dramatiq.exchange(
-    me text, my_epoch integer, of_queue text,
-    done_ids uuid[], done_claims bigint[], started_ago bigint[], ended_ago bigint[], outcomes json,
-    lanes json, free integer, extra integer, fleet_limit integer, suspect_ok boolean
+CREATE FUNCTION dramatiq.trip(
+    request json, done_ids uuid[], done_claims bigint[], started_ago bigint[], ended_ago bigint[], outcomes json
 ) RETURNS TABLE (
-    id text, kind text, priority integer, run_at float8, scheduled_at float8, ready_at float8,
-    attempt integer, suspect boolean, message text
+    id text, kind text, priority integer, tenant text, run_at float8, scheduled_at float8, sent_at float8,
+    attempt integer, crashes smallint, forced boolean, message text
 )
 LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan SET lock_timeout = '5s'
+SET plan_cache_mode = force_generic_plan SET lock_timeout = '2s'
 AS $$
 #variable_conflict use_column
 DECLARE
+    asked dramatiq.request := json_populate_record(NULL::dramatiq.request, request);
+    free integer := asked.free;
     member boolean;
+    closed boolean;
     dropped uuid[] := '{}';
-    again float8;
-    asked record;
-    allowed record;
-    head dramatiq.lane;
-    heads dramatiq.lane[] := '{}';
-    positions jsonb := '{}';
-    scan_began timestamptz;
-    scan_seconds float8;
+    ended record;
+    released record;
+    unparked dramatiq.lane[] := '{}';
+    seen record;
+    sights dramatiq.lane[] := '{}';
+    looked json;
+    census json;
+    surprised boolean := false;
+    lanes dramatiq.lane[];
     picked record;
+    cut boolean := false;
     for_free_threads tid[];
     token bigint;
     moment timestamptz;
+    afterwards json;
 BEGIN
-    -- Holds off this group's rescue or rejoin until the claim has committed and they can see it.
-    PERFORM FROM dramatiq.worker AS w WHERE w.id = me AND w.epoch = my_epoch FOR KEY SHARE;
+    -- The lock holds off this group's rescue or rejoin until the claim has committed and they can see it.
+    SELECT EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'queue' AND name = asked.queue) INTO closed
+    FROM dramatiq.worker AS w WHERE w.id = asked.worker AND w.epoch = asked.epoch FOR KEY SHARE;
     member := FOUND;
+    closed := coalesce(closed, true) OR free + asked.ahead = 0;
 
     IF cardinality(done_ids) > 0 THEN
-        dropped := dramatiq.finish(done_ids, done_claims, started_ago, ended_ago);
+        ended := dramatiq.finish_plain(asked.queue, done_ids, done_claims, started_ago, ended_ago);
+        dropped := ended.dropped;
+        unparked := ended.unparked;
     END IF;
     IF outcomes IS NOT NULL THEN
-        dropped := dropped || dramatiq.settle_all(outcomes);
+        ended := dramatiq.end_claims(asked.queue, ARRAY(SELECT json_populate_recordset(NULL::dramatiq.outcome, outcomes)));
+        dropped := dropped || ended.dropped;
+        unparked := unparked || ended.unparked;
     END IF;
-    again := dramatiq.release(of_queue);
+    released := dramatiq.release_held(asked.queue, to_timestamp(asked.held_since));
 
-    IF fleet_limit IS NOT NULL AND free > 0 THEN
-        PERFORM pg_advisory_xact_lock(hashtext('dramatiq.fleet'), hashtext(of_queue));
-        SELECT greatest(least(free, fleet_limit - count(*)), 0) INTO free
-        FROM dramatiq.queue WHERE state = 'consumed' AND queue_name = of_queue;
+    IF NOT closed THEN
+        IF coalesce(asked.fleet_limit, asked.tenant_limit) IS NOT NULL THEN
+            PERFORM pg_advisory_xact_lock(hashtext('dramatiq.fleet'), hashtext(asked.queue));
+        END IF;
+        IF asked.census IS NOT NULL THEN
+            census := dramatiq.census(asked);
+        END IF;
+        IF asked.fleet_limit IS NOT NULL THEN
+            SELECT greatest(least(free, asked.fleet_limit - count(*)), 0) INTO free
+            FROM dramatiq.running(asked.queue, to_timestamp(asked.running_since), asked.running_before);
+            closed := free = 0;
+        END IF;
     END IF;
 
-    IF member AND free + extra > 0 THEN
-        scan_began := clock_timestamp();
-        FOR asked IN
-            SELECT l.kind, l.rate, l.period, job.priority, job.run_at
-            FROM json_to_recordset(lanes) AS l (kind text, priority integer, run_at float8, rate integer, period float8),
-            LATERAL (
-                SELECT priority, run_at FROM dramatiq.queue
-                WHERE state = 'queued' AND hold IS NULL AND queue_name = of_queue AND kind = l.kind
-                    AND (priority, run_at) >= (l.priority, to_timestamp(l.run_at)) AND (crashes < 2 OR suspect_ok)
-                ORDER BY priority, run_at LIMIT 1
-            ) AS job
-            WHERE NOT EXISTS (
-                SELECT FROM dramatiq.paused WHERE (scope, name) IN (('queue', of_queue), ('kind', l.kind))
-            )
-        LOOP
-            head := (asked.kind, asked.priority, asked.run_at, free + extra, asked.rate);
-            positions := positions || jsonb_build_object(
-                head.kind, jsonb_build_array(head.priority, date_part('epoch', head.run_at))
-            );
-            IF head.rate IS NOT NULL THEN
-                allowed := dramatiq.rate_room(head.kind, head.rate, asked.period, head.room);
-                head.room := allowed.room;
-                again := least(again, allowed.again);
+    IF NOT closed AND asked.look IS NOT NULL THEN
+        seen := dramatiq.look(asked, unparked);
+        sights := seen.lanes;
+        looked := seen.report;
+        surprised := seen.surprised;
+    END IF;
+
+    IF NOT (closed OR surprised) AND cardinality(asked.kinds) > 0 THEN
+        lanes := ARRAY(
+            SELECT (l.kind, l.priority, l.tenant, to_timestamp(l.head), l.quota, false, NULL, NULL)::dramatiq.lane
+            FROM unnest(asked.kinds, asked.priorities, asked.tenants, asked.heads, asked.quotas)
+                AS l (kind, priority, tenant, head, quota)
+        );
+        -- Jobs may have turned up ahead of where the worker thought that a lane began.
+        IF cardinality(unparked) > 0 OR cardinality(sights) BETWEEN 1 AND 64 THEN
+            lanes := dramatiq.rewound(lanes, unparked || sights[:64]);
+        END IF;
+        IF NOT asked.fair AND cardinality(lanes) > 1 THEN
+            lanes := dramatiq.in_arrival_order(asked, lanes, free + asked.ahead);
+        END IF;
+        lanes := dramatiq.within_limits(asked, lanes, claiming => true);
+        picked := dramatiq.pick(asked, lanes, free);
+        cut := picked.cut;
+
+        IF cardinality(picked.places) > 0 THEN
+            for_free_threads := picked.places[:free];
+            moment := clock_timestamp();
+            -- The time is never the same twice for one job, not even in a database restored from a dump.
+            token := extract(epoch FROM moment) * 1000000;
+            IF EXISTS (SELECT FROM unnest(lanes) WHERE limited) THEN
+                PERFORM dramatiq.count_starts(asked, picked.places);
             END IF;
-            IF head.room > 0 THEN
-                heads := heads || head;
-            END IF;
-        END LOOP;
-        scan_seconds := date_part('epoch', clock_timestamp() - scan_began);
-    END IF;
+            RETURN QUERY
+            UPDATE dramatiq.queue
+            SET state = 'consumed', claim = token, worker = asked.worker, started_at = moment, mtime = moment,
+                unique_key = NULL, ahead = asked.ahead > 0 AND ctid <> ALL (for_free_threads)
+            WHERE ctid = ANY (picked.places)
+            RETURNING message_id::text, kind, priority, coalesce(tenant, ''), date_part('epoch', run_at),
+                date_part('epoch', scheduled_at), date_part('epoch', sent_at), attempt, crashes, forced,
+                message::text;
+        END IF;
 
-    moment := clock_timestamp();
-    IF cardinality(heads) > 0 THEN
-        picked := dramatiq.pick(of_queue, heads, free, extra, suspect_ok);
-        again := least(again, picked.again);
-        for_free_threads := picked.places[:free];
-        token := pg_current_xact_id()::text::bigint;
-        RETURN QUERY
-        UPDATE dramatiq.queue
-        SET state = 'consumed', claim = token, worker = me, started_at = moment, mtime = moment,
-            unique_key = NULL, ahead = extra > 0 AND ctid <> ALL (for_free_threads)
-        WHERE ctid = ANY (picked.places)
-        RETURNING message_id::text, kind, priority, date_part('epoch', run_at),
-            date_part('epoch', coalesce(scheduled_at, run_at)), date_part('epoch', greatest(run_at, sent_at)),
-            attempt, crashes >= 2, message::text;
+        SELECT json_agg(json_build_array(
+            (
+                SELECT date_part('epoch', job.run_at) FROM dramatiq.jobs_of(asked.queue, lane, asked.suspect_ok) AS job
+                ORDER BY job.run_at LIMIT 1
+            ),
+            lane.quota, lane.wait, lane.whole_kind
+        )) INTO afterwards FROM unnest(lanes) AS lane;
     END IF;
 
     message := json_build_object(
         'member', member, 'claim', token, 'now', date_part('epoch', clock_timestamp()), 'dropped', dropped,
-        'again', again, 'heads', positions, 'scan_seconds', scan_seconds
+        'began', date_part('epoch', now()), 'again', released.again, 'behind', released.behind,
+        'held_seconds', released.seconds, 'surprised', surprised,
+        'room', CASE WHEN NOT closed THEN free + asked.ahead ELSE 0 END, 'cut', cut, 'lanes', afterwards,
+        'unparked', CASE WHEN cardinality(unparked) > 0 THEN dramatiq.as_sights(unparked) END,
+        'look', looked, 'census', census
     );
     RETURN NEXT;
 END

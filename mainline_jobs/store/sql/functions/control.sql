@@ -7,6 +7,8 @@ LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     changed integer;
 BEGIN
+    -- These first: a sender's open transaction may have one locked, and no worker must wait behind that.
+    PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND unique_key || '' IS NOT NULL FOR NO KEY UPDATE;
     -- A running job is only flagged. It keeps its thread and its limits until it has really stopped.
     UPDATE dramatiq.queue
     SET cancelled = true,
@@ -21,7 +23,8 @@ BEGIN
 END
 $$;
 
--- A dead or cancelled job gets another attempt; a scheduled or retrying one stops waiting.
+-- A dead or cancelled job gets another attempt; a scheduled or retrying one stops waiting. One that was
+-- cancelled before its time goes back to that time.
 CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -36,7 +39,8 @@ BEGIN
         FOR NO KEY UPDATE
     );
     WITH unmet AS (
-        UPDATE dramatiq.dependency SET status = 'check' WHERE child = ANY (chosen) AND status <> 'met' RETURNING child
+        UPDATE dramatiq.dependency SET status = 'check', noted_at = clock_timestamp()
+        WHERE child = ANY (chosen) AND status <> 'met' RETURNING child
     )
     SELECT array_agg(DISTINCT child) INTO blocked FROM unmet;
     WITH updated AS (
@@ -47,13 +51,14 @@ BEGIN
                 WHEN message_id = ANY (blocked) THEN 'parents'
                 -- A stock job that died in a queue which nobody serves.
                 WHEN concurrency_key IS NULL AND served <> '{}' AND queue_name <> ALL (served) THEN 'route'
-                ELSE dramatiq.hold_for(now(), concurrency_key)
+                WHEN cancelled AND started_at IS NULL THEN dramatiq.hold_until(run_at)
             END,
             cancelled = false,
             crashes = 0,
+            forced = true,
             error_type = NULL,
             scheduled_at = coalesce(scheduled_at, run_at),
-            run_at = clock_timestamp(),
+            run_at = greatest(clock_timestamp(), CASE WHEN cancelled AND started_at IS NULL THEN run_at END),
             mtime = clock_timestamp(),
             result = NULL
         WHERE message_id = ANY (chosen)
@@ -76,7 +81,7 @@ DECLARE
     unsent uuid[];
 BEGIN
     -- Edges before jobs, the order in which a worker locks them to release a child.
-    PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) OR parent = ANY (ids) ORDER BY child, parent FOR UPDATE;
+    PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
     -- Wait for workers, but pass over a job whose unique key an open transaction has just matched: that
     -- wait has no end, and workers would queue up behind these locks.
     PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL FOR NO KEY UPDATE;
@@ -86,21 +91,13 @@ BEGIN
         FOR UPDATE SKIP LOCKED
     ) AS job;
     unsent := ARRAY(
-        SELECT DISTINCT parent FROM dramatiq.dependency
-        WHERE parent = ANY (ids) AND status <> 'met' AND NOT maybe_pruned
-            AND NOT EXISTS (SELECT FROM dramatiq.queue WHERE message_id = parent)
-            AND NOT EXISTS (SELECT FROM dramatiq.duplicate WHERE message_id = parent)
+        SELECT DISTINCT id FROM unnest(ids) AS id, dramatiq.fate(id)
+        WHERE fate = 'unknown' AND (SELECT true FROM dramatiq.dependency WHERE parent = id AND status <> 'met' LIMIT 1)
     );
     doomed := doomed || unsent;
     undone := undone || unsent;
-    PERFORM dramatiq.cancel(ARRAY(
-        SELECT child FROM dramatiq.dependency WHERE parent = ANY (undone) AND status <> 'met'
-        UNION
-        -- An edge that has not been checked yet may still name a send that matched the job's unique key.
-        SELECT child FROM dramatiq.dependency JOIN dramatiq.duplicate ON duplicate.message_id = parent
-        WHERE status = 'check' AND duplicate.job = ANY (undone)
-    ));
-    UPDATE dramatiq.dependency SET status = 'check', maybe_pruned = true WHERE parent = ANY (doomed) AND status <> 'met';
+    -- An edge that has not been checked yet may still name a send that matched the job's unique key.
+    PERFORM dramatiq.abandon_children(undone || ARRAY(SELECT message_id FROM dramatiq.duplicate WHERE job = ANY (undone)));
     PERFORM dramatiq.remove(doomed);
     RETURN coalesce(cardinality(doomed), 0);
 END
@@ -115,12 +112,15 @@ BEGIN
     WITH updated AS (
         UPDATE dramatiq.queue
         SET queue_name = to_queue,
-            hold = CASE hold WHEN 'route' THEN dramatiq.hold_for(run_at, concurrency_key) ELSE hold END
+            mtime = CASE state WHEN 'queued' THEN clock_timestamp() ELSE mtime END,
+            hold = CASE hold WHEN 'route' THEN dramatiq.hold_until(run_at) ELSE hold END
         WHERE message_id = ANY (ids) AND state::text IN ('queued', 'rejected') AND queue_name <> to_queue
         RETURNING message_id
     )
     SELECT array_agg(message_id) INTO moved FROM updated;
-    UPDATE dramatiq.dependency SET queue_name = to_queue WHERE child = ANY (moved);
+    -- News of their parents may be on its way to the old queue.
+    UPDATE dramatiq.dependency SET queue_name = to_queue, status = 'check', noted_at = clock_timestamp()
+    WHERE child = ANY (moved) AND status <> 'met';
     PERFORM pg_notify('dramatiq.control', '');
     RETURN coalesce(cardinality(moved), 0);
 END

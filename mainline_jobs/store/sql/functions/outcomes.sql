@@ -1,15 +1,19 @@
 -- Outcomes. Each counts only if it carries the job's current claim. A worker gives times as seconds ago,
--- so that every stored time is the database's.
+-- so that every stored time is the database's. Both routines return the ids whose outcome did not count, and
+-- the lanes of the queue that got a ready job from a freed key.
 
 -- Jobs that are done with nothing to store or send. `ids` is sorted: width_bucket finds a job's position by
 -- binary search, which spares a join whose plan would depend on the table's statistics. Times are in microseconds.
--- Returns the ids whose outcome did not count.
-CREATE FUNCTION dramatiq.finish(ids uuid[], claims bigint[], started_ago bigint[], ended_ago bigint[])
-RETURNS uuid[]
+CREATE FUNCTION dramatiq.finish_plain(
+    of_queue text, ids uuid[], claims bigint[], started_ago bigint[], ended_ago bigint[],
+    OUT dropped uuid[], OUT unparked dramatiq.lane[]
+)
 LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     finished uuid[];
+    kinds text[];
+    keys text[];
 BEGIN
     WITH updated AS (
         UPDATE dramatiq.queue
@@ -19,14 +23,17 @@ BEGIN
             started_at = moment - started_ago[width_bucket(message_id, ids)] * interval '1 microsecond',
             mtime = moment - ended_ago[width_bucket(message_id, ids)] * interval '1 microsecond'
         WHERE message_id = ANY (ids) AND claim = claims[width_bucket(message_id, ids)]
-        RETURNING message_id
+        RETURNING message_id, kind, concurrency_key AS key
     )
-    SELECT coalesce(array_agg(message_id), '{}') INTO finished FROM updated;
-    PERFORM dramatiq.recheck_children(finished);
-    IF cardinality(finished) = cardinality(ids) THEN
-        RETURN '{}';
+    SELECT coalesce(array_agg(message_id), '{}'),
+        array_agg(kind) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL)
+    INTO finished, kinds, keys FROM updated;
+    PERFORM dramatiq.tell_children(finished, 'done');
+    unparked := CASE WHEN keys IS NULL THEN '{}' ELSE dramatiq.pass_keys(of_queue, kinds, keys) END;
+    dropped := '{}';
+    IF cardinality(finished) < cardinality(ids) THEN
+        dropped := ARRAY(SELECT unnest(ids) EXCEPT ALL SELECT unnest(finished));
     END IF;
-    RETURN ARRAY(SELECT unnest(ids) EXCEPT ALL SELECT unnest(finished));
 END
 $$;
 
@@ -44,146 +51,144 @@ CREATE TYPE dramatiq.outcome AS (
     traceback text,
     result text,
     result_ttl float8,
-    followers json,
+    followers dramatiq.new_job[],
+    -- For a member of a group that version 1 sent: its key in dramatiq.barrier, and the group's callbacks.
     barrier text,
-    barrier_followers json
+    barrier_followers dramatiq.new_job[]
 );
 
--- A follower's unique key may be in a caller's open transaction, which could yet roll back. Waiting for it
--- would stop the whole group, so the follower goes without its key: one job too many, and none lost.
-CREATE FUNCTION dramatiq.send_without_waiting(jobs json) RETURNS void
-LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
-BEGIN
-    PERFORM dramatiq.send(jobs, 0);
-EXCEPTION WHEN lock_not_available THEN
-    PERFORM dramatiq.send(json_agg(job::jsonb - 'unique_key'), 0) FROM json_array_elements(jobs) AS job;
-END
-$$;
-
--- Any outcome, with its record, its result and the jobs that follow from it. Returns whether it counted.
-CREATE FUNCTION dramatiq.settle(outcome dramatiq.outcome) RETURNS boolean
+-- Any outcomes, each with its record, its result and the jobs that follow from it.
+CREATE FUNCTION dramatiq.end_claims(
+    of_queue text, outcomes dramatiq.outcome[], OUT dropped uuid[], OUT unparked dramatiq.lane[]
+)
 LANGUAGE plpgsql AS $$
 DECLARE
-    job record;
-    ending text := outcome.ending;
     moment timestamptz := clock_timestamp();
-    ended timestamptz := moment - make_interval(secs => coalesce(outcome.ended_ago, 0));
-    started timestamptz := moment - make_interval(secs => outcome.started_ago);
-    due timestamptz := ended + make_interval(secs => coalesce(outcome.delay, 0));
+    places tid[];
+    endings text[];
+    crash_counts integer[];
+    kinds text[];
+    keys text[];
+    done uuid[];
+    requeued boolean;
+    to_send dramatiq.new_job[];
+    for_stock boolean;
+    member record;
     unfinished integer;
-    followers json[] := ARRAY[outcome.followers];
-    jobs json;
 BEGIN
-    SELECT queue_name, kind, worker, attempt, crashes, cancelled, ahead, started_at,
-        greatest(run_at, sent_at) AS ready_at
-    INTO job FROM dramatiq.queue WHERE message_id = outcome.id AND claim = outcome.claim FOR NO KEY UPDATE;
-    IF NOT FOUND THEN
-        RETURN false;
-    END IF;
-    started := coalesce(started, job.started_at);
+    -- A job that has crashed three times is claimed once more, only so that a worker can declare it dead.
+    SELECT array_agg(place), array_agg(verdict.ending), array_agg(counted.crashes),
+        coalesce(array_agg(o.id) FILTER (WHERE place IS NULL), '{}'),
+        array_agg(o.id) FILTER (WHERE verdict.ending = 'done'),
+        array_agg(kind) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL),
+        bool_or(verdict.ending NOT IN ('done', 'dead', 'cancelled')),
+        bool_or(result IS NOT NULL AND substr(o.id::text, 15, 1) <> '7')
+    INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock
+    FROM unnest(outcomes) AS o LEFT JOIN LATERAL (
+        SELECT ctid AS place, kind, concurrency_key AS key, crashes, cancelled, ahead FROM dramatiq.queue
+        WHERE message_id = o.id AND claim = o.claim FOR NO KEY UPDATE
+    ) AS job ON true, LATERAL (
+        SELECT CASE
+            WHEN o.ending = 'crashed' AND NOT ahead THEN crashes + 1
+            WHEN o.ending IN ('retry', 'snoozed') THEN 0
+            ELSE crashes
+        END
+    ) AS counted (crashes), LATERAL (
+        SELECT CASE
+            WHEN place IS NULL THEN NULL
+            WHEN cancelled AND o.ending <> 'done' THEN 'cancelled'
+            WHEN counted.crashes > 3 THEN 'dead'
+            ELSE o.ending
+        END
+    ) AS verdict (ending);
 
-    IF ending = 'crashed' AND NOT job.ahead THEN
-        job.crashes := job.crashes + 1;
-        IF job.crashes >= 3 THEN
-            ending := 'dead';
-            outcome.error := 'Its worker crashed 3 times while it ran. It may be what kills the process.';
-        END IF;
-    ELSIF ending IN ('retry', 'snoozed') THEN
-        job.crashes := 0;
-    END IF;
-    IF job.cancelled AND ending <> 'done' THEN
-        ending := 'cancelled';
-    END IF;
-
-    IF ending IN ('done', 'dead', 'cancelled') THEN
-        UPDATE dramatiq.queue
-        SET state = CASE ending WHEN 'done' THEN 'done' ELSE 'rejected' END::dramatiq.state,
-            cancelled = ending = 'cancelled',
-            claim = NULL,
-            crashes = job.crashes,
-            error_type = outcome.error_type,
-            started_at = started,
-            mtime = ended,
-            result = outcome.result::json,
-            result_ttl = moment + make_interval(secs => outcome.result_ttl)
-        WHERE message_id = outcome.id;
-    ELSIF ending IN ('retry', 'snoozed') THEN
-        UPDATE dramatiq.queue
-        SET state = 'queued',
-            claim = NULL,
-            crashes = job.crashes,
-            error_type = outcome.error_type,
-            attempt = attempt + (ending = 'retry')::integer,
-            scheduled_at = coalesce(scheduled_at, run_at),
-            run_at = due,
-            hold = dramatiq.hold_for(due, concurrency_key),
-            mtime = ended,
-            message = coalesce(outcome.message::json, message)
-        WHERE message_id = outcome.id;
-        PERFORM dramatiq.wake(job.queue_name);
-    ELSE
-        -- Not the job's own doing, so it keeps its place in the queue and its turn at its key.
-        UPDATE dramatiq.queue
-        SET state = 'queued',
-            claim = NULL,
-            crashes = job.crashes,
-            error_type = CASE ending WHEN 'returned' THEN error_type ELSE outcome.error_type END,
-            never_ahead = never_ahead OR ending = 'crashed',
-            started_at = CASE WHEN ending <> 'returned' THEN started END,
-            mtime = ended
-        WHERE message_id = outcome.id;
-        PERFORM dramatiq.wake(job.queue_name);
+    -- The record keeps a job's latest 50 attempts, since it may snooze or retry without end. They are in the
+    -- order of their claims, even if the clock has been set back.
+    IF cardinality(done) IS DISTINCT FROM cardinality(outcomes) THEN
+        WITH ended AS MATERIALIZED (
+            SELECT o.*, v.ending AS verdict, job.*, earlier.*
+            FROM ROWS FROM (unnest(places), unnest(endings)) WITH ORDINALITY AS v (place, ending, n),
+                LATERAL (SELECT (outcomes[n]).* OFFSET 0) AS o,
+                LATERAL (
+                    SELECT attempt, queue_name, kind, tenant, worker, greatest(run_at, sent_at) AS ready_at, started_at
+                    FROM dramatiq.queue WHERE ctid = place OFFSET 0
+                ) AS job,
+                LATERAL (
+                    SELECT min(claim) AS first, max(claim) AS last, count(*) FROM dramatiq.attempt WHERE message_id = o.id
+                ) AS earlier
+            WHERE v.ending NOT IN ('done', 'returned')
+        ), recorded AS (
+            INSERT INTO dramatiq.attempt (
+                message_id, claim, attempt, queue_name, kind, tenant, worker, ready_at, started_at, ended_at,
+                ending, error_type, error, traceback
+            )
+            SELECT id, greatest(claim, last + 1), attempt, queue_name, kind, tenant, worker, ready_at,
+                coalesce(moment - make_interval(secs => started_ago), started_at),
+                moment - make_interval(secs => coalesce(ended_ago, 0)), verdict, error_type, error, traceback
+            FROM ended
+        )
+        DELETE FROM dramatiq.attempt WHERE ctid = ANY (ARRAY(
+            SELECT (SELECT ctid FROM dramatiq.attempt WHERE message_id = id AND claim = first) FROM ended WHERE count >= 50
+        ));
     END IF;
 
-    IF ending = 'done' THEN
-        PERFORM dramatiq.recheck_children(ARRAY[outcome.id]);
-        -- A stock producer waits for a result on this channel, and a payload holds less than 8000 bytes.
-        IF octet_length(outcome.result) < 8000 THEN
-            PERFORM pg_notify('dramatiq.' || outcome.id || '.results', outcome.result);
-        END IF;
-    ELSIF ending <> 'returned' THEN
-        INSERT INTO dramatiq.attempt VALUES (
-            outcome.id, outcome.claim, job.attempt, job.queue_name, job.kind, job.worker,
-            job.ready_at, started, ended, ending, outcome.error_type, outcome.error, outcome.traceback
-        );
-        -- A job may snooze or retry without end; its record keeps the latest 50.
-        DELETE FROM dramatiq.attempt WHERE message_id = outcome.id AND claim <= (
-            SELECT claim FROM dramatiq.attempt WHERE message_id = outcome.id ORDER BY claim DESC OFFSET 50 LIMIT 1
-        );
+    -- A job that is interrupted, returned or crashed keeps its place, since that was not its own doing.
+    UPDATE dramatiq.queue AS job
+    SET claim = NULL,
+        crashes = v.crashes,
+        state = CASE WHEN v.ending = 'done' THEN 'done' WHEN v.ending IN ('dead', 'cancelled') THEN 'rejected' ELSE 'queued' END::dramatiq.state,
+        cancelled = v.ending = 'cancelled',
+        error_type = CASE v.ending WHEN 'returned' THEN job.error_type ELSE o.error_type END,
+        started_at = CASE WHEN v.ending <> 'returned' THEN coalesce(moment - make_interval(secs => started_ago), started_at) END,
+        mtime = ended,
+        result = CASE WHEN v.ending = 'done' THEN o.result::json END,
+        result_ttl = CASE WHEN v.ending = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
+        attempt = attempt + (v.ending = 'retry')::integer,
+        never_ahead = never_ahead OR v.ending = 'crashed',
+        scheduled_at = CASE WHEN due IS NULL THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
+        run_at = coalesce(due, run_at),
+        hold = dramatiq.hold_until(due),
+        message = CASE WHEN due IS NULL OR o.message IS NULL THEN job.message ELSE o.message::json END
+    FROM ROWS FROM (unnest(places), unnest(endings), unnest(crash_counts)) WITH ORDINALITY AS v (place, ending, crashes, n),
+        LATERAL (SELECT (outcomes[n]).* OFFSET 0) AS o,
+        LATERAL (SELECT moment - make_interval(secs => coalesce(ended_ago, 0))) AS at (ended),
+        LATERAL (
+            SELECT CASE WHEN v.ending IN ('retry', 'snoozed') THEN ended + make_interval(secs => coalesce(delay, 0)) END
+        ) AS next (due)
+    WHERE job.ctid = v.place;
+
+    IF requeued THEN
+        PERFORM dramatiq.wake(of_queue);
+    END IF;
+    IF done IS NOT NULL THEN
+        PERFORM dramatiq.tell_children(done, 'done');
+    END IF;
+    unparked := CASE WHEN keys IS NULL THEN '{}' ELSE dramatiq.pass_keys(of_queue, kinds, keys) END;
+    -- A stock producer, whose ids are never of version 7, waits for a result on this channel.
+    IF for_stock THEN
+        PERFORM pg_notify('dramatiq.' || id || '.results', result) FROM unnest(outcomes)
+        WHERE id = ANY (done) AND octet_length(result) < 8000;
     END IF;
 
-    IF ending = 'done' AND outcome.barrier IS NOT NULL THEN
-        UPDATE dramatiq.barrier SET remaining = remaining - 1 WHERE key = outcome.barrier
-        RETURNING remaining INTO unfinished;
+    to_send := ARRAY(SELECT unnest(followers) FROM unnest(outcomes) WITH ORDINALITY WHERE places[ordinality] IS NOT NULL);
+    -- In one order for every worker, so that two of them never wait for each other's barriers.
+    FOR member IN SELECT * FROM unnest(outcomes) WHERE barrier IS NOT NULL AND id = ANY (done) ORDER BY barrier LOOP
+        UPDATE dramatiq.barrier SET remaining = remaining - 1 WHERE key = member.barrier RETURNING remaining INTO unfinished;
         IF unfinished = 0 THEN
-            DELETE FROM dramatiq.barrier WHERE key = outcome.barrier;
-            followers := followers || outcome.barrier_followers;
-        END IF;
-    END IF;
-    FOREACH jobs IN ARRAY followers LOOP
-        IF EXISTS (SELECT FROM json_array_elements(jobs) AS one WHERE one ->> 'unique_key' IS NOT NULL) THEN
-            PERFORM dramatiq.send_without_waiting(jobs);
-        ELSIF jobs IS NOT NULL THEN
-            PERFORM dramatiq.send(jobs, 0);
+            DELETE FROM dramatiq.barrier WHERE key = member.barrier;
+            to_send := to_send || member.barrier_followers;
         END IF;
     END LOOP;
-    RETURN true;
+    IF cardinality(to_send) > 0 THEN
+        PERFORM dramatiq.send_or_postpone(of_queue, to_send);
+    END IF;
 END
 $$;
 
--- Returns the ids whose outcome did not count.
-CREATE FUNCTION dramatiq.settle_all(outcomes json) RETURNS uuid[]
-LANGUAGE plpgsql AS $$
-DECLARE
-    outcome dramatiq.outcome;
-    dropped uuid[] := '{}';
+-- Outcomes apart from any claim, for those that the database has refused. It waits only briefly for a lock.
+CREATE FUNCTION dramatiq.end_alone(of_queue text, outcomes json) RETURNS uuid[]
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '100ms' AS $$
 BEGIN
-    -- In one order for every worker, so that two of them never wait for each other's barriers.
-    FOR outcome IN SELECT * FROM json_populate_recordset(NULL::dramatiq.outcome, outcomes) ORDER BY barrier LOOP
-        IF NOT dramatiq.settle(outcome) THEN
-            dropped := dropped || outcome.id;
-        END IF;
-    END LOOP;
-    RETURN dropped;
+    RETURN (dramatiq.end_claims(of_queue, ARRAY(SELECT json_populate_recordset(NULL::dramatiq.outcome, outcomes)))).dropped;
 END
 $$;

@@ -192,7 +192,7 @@ BEGIN
                 END IF;
             END IF;
             IF answer = 'sent' THEN
-                PERFORM dramatiq.send(t.jobs, 0);
+                PERFORM dramatiq.send_jobs(t.jobs, 0, NULL);
             END IF;
         EXCEPTION
             WHEN lock_not_available THEN  -- Such as a unique key that a caller's open transaction holds.

@@ -21,63 +21,178 @@ BEGIN
 END
 $$;
 
--- Any jobs. Returns the message of the waiting job for each one that matched a unique key.
-CREATE FUNCTION dramatiq.send(jobs json, doubt float8) RETURNS SETOF text
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+CREATE FUNCTION dramatiq.insert_jobs(jobs dramatiq.new_job[]) RETURNS uuid[]
+LANGUAGE plpgsql AS $$
 DECLARE
-    job record;
-    due timestamptz;
-    held dramatiq.hold;
-    match record;
-    last_key text[];
+    added uuid[];
 BEGIN
-    <<next_job>>
-    FOR job IN
-        SELECT * FROM json_to_recordset(jobs) AS job (
-            id uuid, queue text, kind text, priority integer, message text,
-            delay float8, run_at timestamptz, unique_key text, concurrency_key text, after json
+    WITH inserted AS (
+        INSERT INTO dramatiq.queue (
+            message_id, queue_name, state, kind, priority, message, run_at, mtime, hold,
+            unique_key, concurrency_key, tenant
         )
+        SELECT id, queue, 'queued', kind, priority, message::json, due, clock_timestamp(),
+            CASE WHEN json_array_length(after) > 0 THEN 'parents' ELSE dramatiq.hold_until(due) END,
+            unique_key, concurrency_key, tenant
+        FROM (
+            SELECT *, coalesce(run_at, clock_timestamp() + make_interval(secs => coalesce(delay, 0))) AS due
+            FROM unnest(jobs)
+        ) AS job
+        ON CONFLICT DO NOTHING
+        RETURNING message_id
+    )
+    SELECT coalesce(array_agg(message_id), '{}') INTO added FROM inserted;
+    RETURN added;
+END
+$$;
+
+-- A job that met another row, by its id or its unique key. Returns whether it was stored after all, or else the
+-- message of the waiting job that stands for it.
+CREATE FUNCTION dramatiq.send_again(job dramatiq.new_job, doubt float8, OUT stored boolean, OUT matched text)
+LANGUAGE plpgsql AS $$
+DECLARE
+    due timestamptz := coalesce(job.run_at, clock_timestamp() + make_interval(secs => coalesce(job.delay, 0)));
+    match record;
+BEGIN
+    stored := false;
     LOOP
-        due := coalesce(job.run_at, clock_timestamp() + make_interval(secs => coalesce(job.delay, 0)));
-        held := dramatiq.hold_for(due, job.concurrency_key);
-        IF json_array_length(job.after) > 0 THEN
-            held := 'parents';
+        IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = job.id) THEN
+            EXIT WHEN NOT dramatiq.forget_finished(ARRAY[job.id], doubt);
         END IF;
-        PERFORM dramatiq.wake(job.queue);
-
-        LOOP
-            INSERT INTO dramatiq.queue (
-                message_id, queue_name, state, kind, priority, message, run_at, hold, unique_key, concurrency_key
-            ) VALUES (
-                job.id, job.queue, 'queued', job.kind, job.priority, job.message::json, due, held,
-                job.unique_key, job.concurrency_key
-            ) ON CONFLICT DO NOTHING;
-            EXIT WHEN FOUND;
-            CONTINUE WHEN dramatiq.forget_finished(ARRAY[job.id], doubt);
-            CONTINUE next_job WHEN EXISTS (SELECT FROM dramatiq.queue WHERE message_id = job.id);
-
-            -- The weakest lock that a claim skips: the job cannot start until the sender's transaction ends,
-            -- and other senders do not wait. If it has started meanwhile, the key is free for the next turn.
-            SELECT message_id, queue_name, message INTO match FROM dramatiq.queue
-            WHERE kind = job.kind AND unique_key = job.unique_key
-            FOR KEY SHARE;
-            IF FOUND THEN
-                INSERT INTO dramatiq.duplicate (message_id, job) VALUES (job.id, match.message_id)
-                ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at;
-                PERFORM dramatiq.recheck_children(ARRAY[job.id]), dramatiq.wake(match.queue_name);
-                RETURN NEXT match.message::text;
-                CONTINUE next_job;
+        -- The weakest lock that a claim skips: the job cannot start until the sender's transaction ends,
+        -- and other senders do not wait. If it has started meanwhile, the key is free for the next turn.
+        SELECT message_id, queue_name, message, priority, greatest(run_at, clock_timestamp()) AS run_at, hold
+        INTO match FROM dramatiq.queue WHERE kind = job.kind AND unique_key = job.unique_key FOR KEY SHARE;
+        IF FOUND THEN
+            due := greatest(due, clock_timestamp());
+            IF job.priority < match.priority OR due < match.run_at THEN
+                UPDATE dramatiq.queue
+                SET priority = least(priority, job.priority), run_at = least(run_at, due), mtime = clock_timestamp(),
+                    hold = CASE hold WHEN 'time' THEN dramatiq.hold_until(least(run_at, due)) ELSE hold END
+                WHERE message_id = match.message_id;
             END IF;
-        END LOOP;
-
-        IF held = 'parents' THEN
-            INSERT INTO dramatiq.dependency (child, parent, queue_name, maybe_pruned)
-            SELECT DISTINCT ON (1, 2) job.id, (parent ->> 0)::uuid, job.queue, (parent ->> 1)::boolean
-            FROM json_array_elements(job.after) AS parent;
-        ELSIF held = 'key' AND last_key IS DISTINCT FROM ARRAY[job.queue, job.kind, job.concurrency_key] THEN
-            last_key := ARRAY[job.queue, job.kind, job.concurrency_key];
-            INSERT INTO dramatiq.changed_key VALUES (job.queue, job.kind, job.concurrency_key);
+            INSERT INTO dramatiq.duplicate (message_id, job) VALUES (job.id, match.message_id)
+            ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at;
+            -- Whether it has children can be told only once this has committed.
+            INSERT INTO dramatiq.changed_parent VALUES (match.queue_name, job.priority, 'matched', ARRAY[job.id]);
+            IF match.queue_name <> job.queue THEN
+                PERFORM dramatiq.wake(match.queue_name);
+            END IF;
+            matched := match.message::text;
+            EXIT;
         END IF;
+        stored := cardinality(dramatiq.insert_jobs(ARRAY[job])) = 1;
+        EXIT WHEN stored;
+    END LOOP;
+END
+$$;
+
+-- Any jobs. Returns the waiting job's message for each one that matched a unique key.
+CREATE FUNCTION dramatiq.put(jobs dramatiq.new_job[], doubt float8, notify boolean)
+RETURNS TABLE (id uuid, message text)
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+#variable_conflict use_column
+DECLARE
+    added uuid[] := dramatiq.insert_jobs(jobs);
+    inserted integer := cardinality(added);
+    job dramatiq.new_job;
+    again record;
+    queue text;
+    queues text[] := '{}';
+    related boolean := false;
+    next integer := 1;
+BEGIN
+    FOREACH job IN ARRAY jobs LOOP
+        -- The rows were inserted in order.
+        IF next <= inserted AND added[next] = job.id THEN
+            next := next + 1;
+        ELSE
+            again := dramatiq.send_again(job, doubt);
+            IF again.stored THEN
+                added := added || job.id;
+            ELSIF again.matched IS NOT NULL THEN
+                RETURN QUERY SELECT job.id, again.matched;
+            END IF;
+        END IF;
+        related := related OR job.copy_of IS NOT NULL OR json_array_length(job.after) > 0;
+        IF job.queue <> ALL (queues) THEN
+            queues := queues || job.queue;
+        END IF;
+    END LOOP;
+
+    IF related THEN
+        -- A parent that this transaction has written cannot finish unseen, so its edge needs no check. Nor
+        -- does a group's member that is done: that was an earlier run.
+        INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, maybe_pruned, noted_at, status)
+        SELECT new.id, parent.id, new.queue, new.priority, parent.maybe_pruned, clock_timestamp(), coalesce((
+            SELECT 'wait' FROM dramatiq.queue WHERE message_id = parent.id AND CASE state
+                WHEN 'queued' THEN xmin = pg_current_xact_id()::xid
+                WHEN 'done' THEN new.copy_of IS NOT NULL
+            END
+        ), 'check')
+        FROM unnest(jobs) AS new, json_array_elements(new.after) AS given, LATERAL (
+            SELECT coalesce(given ->> 0, given #>> '{}')::uuid, coalesce((given ->> 1)::boolean, false)
+        ) AS parent (id, maybe_pruned)
+        WHERE new.id IN (SELECT unnest(added))
+        ON CONFLICT DO NOTHING;
+
+        WITH copied AS (
+            INSERT INTO dramatiq.duplicate (message_id, job)
+            SELECT DISTINCT ON (copy_of) copy_of, id FROM unnest(jobs) WHERE copy_of IS NOT NULL
+            ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at
+            RETURNING message_id
+        )
+        INSERT INTO dramatiq.changed_parent SELECT queues[1], 0, 'matched', ARRAY[message_id] FROM copied;
+    END IF;
+
+    -- Transactions that notify commit one at a time, so a sender in a burst may leave it to another.
+    FOREACH queue IN ARRAY queues LOOP
+        IF notify IS NULL OR (notify AND pg_try_advisory_xact_lock(hashtext('dramatiq.wake'), hashtext(queue))) THEN
+            PERFORM dramatiq.wake(queue);
+        END IF;
+    END LOOP;
+END
+$$;
+
+-- `notify` is NULL to notify in any case, true to do so unless another sender is doing it, and false not to.
+CREATE FUNCTION dramatiq.send_jobs(jobs json, doubt float8, notify boolean) RETURNS TABLE (id uuid, message text)
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY
+    SELECT * FROM dramatiq.put(ARRAY(SELECT json_populate_recordset(NULL::dramatiq.new_job, jobs)), doubt, notify);
+END
+$$;
+
+-- How a worker sends. A job's id or unique key may be in a caller's open transaction, and waiting for that
+-- would stop the whole group. Then the jobs are kept, apart by key, and the queue's workers send them later.
+CREATE FUNCTION dramatiq.send_or_postpone(of_queue text, jobs dramatiq.new_job[]) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '5ms' AS $$
+BEGIN
+    PERFORM dramatiq.put(jobs, 0, NULL);
+EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+    INSERT INTO dramatiq.postponed (queue_name, jobs)
+    SELECT of_queue, json_agg(job) FROM unnest(jobs) AS job GROUP BY kind, coalesce(unique_key, id::text);
+END
+$$;
+
+CREATE FUNCTION dramatiq.send_postponed(of_queue text) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '1ms' AS $$
+DECLARE
+    began timestamptz := clock_timestamp();
+    kept record;
+BEGIN
+    FOR kept IN
+        SELECT id, jobs FROM dramatiq.postponed WHERE queue_name = of_queue AND due <= began
+        ORDER BY due LIMIT 50 FOR UPDATE SKIP LOCKED
+    LOOP
+        BEGIN
+            PERFORM dramatiq.send_jobs(kept.jobs, 0, NULL);
+            DELETE FROM dramatiq.postponed WHERE id = kept.id;
+        EXCEPTION WHEN OTHERS THEN
+            UPDATE dramatiq.postponed
+            SET due = began + least(interval '100 ms' + (began - first_tried) / 4, interval '5 s') WHERE id = kept.id;
+        END;
+        EXIT WHEN clock_timestamp() > began + interval '5 ms';
     END LOOP;
 END
 $$;

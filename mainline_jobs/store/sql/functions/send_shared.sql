@@ -4,8 +4,7 @@
 CREATE FUNCTION dramatiq.send_shared(jobs json, doubt float8) RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 BEGIN
-    RETURN QUERY SELECT (job ->> 'id')::uuid, dramatiq.send(json_build_array(job), doubt)
-    FROM json_array_elements(jobs) AS job;
+    RETURN QUERY SELECT * FROM dramatiq.send_jobs(jobs, doubt, true);
 EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
     RETURN NEXT;
 END

@@ -41,7 +41,7 @@ BEGIN
     ELSIF job.state = 'queued' THEN
         SELECT * INTO route FROM dramatiq.route WHERE kind = job.kind;
         job.priority := coalesce(route.priority, 0);
-        job.hold := dramatiq.hold_for(job.run_at, NULL);
+        job.hold := dramatiq.hold_until(job.run_at);
         IF NOT EXISTS (SELECT FROM dramatiq.declared_queue WHERE name = job.queue_name) THEN
             job.hold := CASE WHEN route.kind IS NULL THEN 'route' ELSE job.hold END;
             job.queue_name := coalesce(route.queue_name, job.queue_name);
@@ -90,7 +90,7 @@ BEGIN
         UPDATE dramatiq.queue AS job
         SET queue_name = stray.queue_name,
             priority = coalesce(stray.priority, 0),
-            hold = dramatiq.hold_for(job.run_at, NULL)
+            hold = dramatiq.hold_until(job.run_at)
         FROM stray
         WHERE job.message_id = stray.message_id
         RETURNING dramatiq.wake(job.queue_name)

@@ -1,13 +1,14 @@
 -- Rescue and pruning. Every worker does these, so neither depends on any one of them.
 
--- End a worker's claims, other than those in `kept`, all in the same way. Returns how many.
+-- End a worker's claims, other than those in `kept`, all in the same way. Returns how many. A job whose row is
+-- locked or refuses the change stays as it is, for the next try.
 CREATE FUNCTION dramatiq.take_back(
     from_worker text, of_queue text, kept text[], how text, error_type text, error text
 ) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
     outcome dramatiq.outcome;
-    taken integer := 0;
+    outcomes dramatiq.outcome[] := '{}';
 BEGIN
     outcome.ending := how;
     outcome.error_type := error_type;
@@ -17,9 +18,42 @@ BEGIN
         WHERE state = 'consumed' AND queue_name = of_queue AND worker = from_worker
             AND message_id || ':' || claim <> ALL (kept)
     LOOP
-        taken := taken + dramatiq.settle(outcome)::integer;
+        outcomes := outcomes || outcome;
     END LOOP;
-    RETURN taken;
+    RETURN dramatiq.end_those_that_can(of_queue, outcomes);
+END
+$$;
+
+CREATE FUNCTION dramatiq.end_those_that_can(of_queue text, outcomes dramatiq.outcome[]) RETURNS integer
+LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
+DECLARE
+    half integer := cardinality(outcomes) / 2;
+BEGIN
+    IF cardinality(outcomes) = 0 THEN
+        RETURN 0;
+    END IF;
+    RETURN cardinality(outcomes) - cardinality((dramatiq.end_claims(of_queue, outcomes)).dropped);
+EXCEPTION WHEN OTHERS THEN
+    IF half = 0 THEN
+        RAISE WARNING 'The claim on job % cannot be ended: %', outcomes[1].id, SQLERRM;
+        RETURN 0;
+    END IF;
+    RETURN dramatiq.end_those_that_can(of_queue, outcomes[:half])
+        + dramatiq.end_those_that_can(of_queue, outcomes[half + 1:]);
+END
+$$;
+
+-- Remove a worker whose jobs have been taken back. If one could not be, the row stays, so that a rescue tries
+-- again, but it claims no more.
+CREATE FUNCTION dramatiq.dismiss(who text, of_queue text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM dramatiq.queue WHERE state = 'consumed' AND queue_name = of_queue AND worker = who) THEN
+        UPDATE dramatiq.worker SET epoch = 0 WHERE id = who;
+        RETURN false;
+    END IF;
+    DELETE FROM dramatiq.worker WHERE id = who;
+    RETURN true;
 END
 $$;
 
@@ -60,7 +94,9 @@ BEGIN
         END IF;
 
         BEGIN
-            PERFORM dramatiq.settle_all(w.last_outcomes);
+            PERFORM dramatiq.end_those_that_can(
+                w.queue_name, ARRAY(SELECT json_populate_recordset(NULL::dramatiq.outcome, w.last_outcomes))
+            );
         EXCEPTION WHEN data_exception THEN
             NULL;  -- They go back with the rest. Failing here would stop every rescue for good.
         END;
@@ -72,9 +108,10 @@ BEGIN
                 w.id, w.queue_name, '{}', 'crashed', 'WorkerCrashed', 'Its worker crashed or lost touch.'
             );
         END IF;
-        DELETE FROM dramatiq.worker WHERE id = w.id;
-        PERFORM pg_notify('dramatiq.control', '');
-        RETURN NEXT;
+        IF dramatiq.dismiss(w.id, w.queue_name) OR jobs > 0 THEN
+            PERFORM pg_notify('dramatiq.control', '');
+            RETURN NEXT;
+        END IF;
     END LOOP;
 END
 $$;
@@ -82,7 +119,10 @@ $$;
 CREATE FUNCTION dramatiq.remove(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    DELETE FROM dramatiq.queue WHERE message_id = ANY (ids);
+    WITH removed AS (DELETE FROM dramatiq.queue WHERE message_id = ANY (ids) RETURNING message_id, state)
+    INSERT INTO dramatiq.was_done (id_prefix, marks)
+    SELECT left(message_id::text, 10), string_agg(dramatiq.mark_of(message_id), '') FROM removed
+    WHERE state = 'done' GROUP BY 1;
     DELETE FROM dramatiq.attempt WHERE message_id = ANY (ids);
     DELETE FROM dramatiq.dependency WHERE child = ANY (ids);
 END
@@ -93,12 +133,12 @@ CREATE FUNCTION dramatiq.prune(of_queue text, keep interval, batch integer) RETU
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     ids uuid[];
-    duplicates integer;
+    duplicates uuid[];
+    expired integer;
 BEGIN
     ids := ARRAY(
         SELECT message_id FROM dramatiq.queue AS job
         WHERE state = 'done' AND mtime < now() - keep AND coalesce(result_ttl < now(), true)
-            AND (SELECT true FROM dramatiq.dependency WHERE parent = job.message_id AND status <> 'met' LIMIT 1) IS NULL
         ORDER BY mtime LIMIT batch
         FOR UPDATE SKIP LOCKED
     ) || ARRAY(
@@ -111,10 +151,33 @@ BEGIN
     IF cardinality(ids) > 0 THEN
         PERFORM dramatiq.remove(ids);
     END IF;
-    DELETE FROM dramatiq.duplicate WHERE message_id = ANY (ARRAY(
+
+    -- A send that matched a unique key stands for its job for as long as that is stored, and is then done if it was.
+    duplicates := ARRAY(
         SELECT message_id FROM dramatiq.duplicate WHERE sent_at < now() - keep LIMIT batch FOR UPDATE SKIP LOCKED
+    );
+    IF cardinality(duplicates) > 0 THEN
+        WITH judged AS MATERIALIZED (
+            SELECT message_id, fate FROM dramatiq.duplicate, dramatiq.fate(job) WHERE message_id = ANY (duplicates)
+        ), kept AS (
+            UPDATE dramatiq.duplicate SET sent_at = clock_timestamp()
+            WHERE message_id = ANY (ARRAY(SELECT message_id FROM judged WHERE fate IN ('unfinished', 'running')))
+        ), removed AS (
+            DELETE FROM dramatiq.duplicate
+            WHERE message_id = ANY (ARRAY(SELECT message_id FROM judged WHERE fate NOT IN ('unfinished', 'running')))
+        )
+        INSERT INTO dramatiq.was_done (id_prefix, marks)
+        SELECT left(message_id::text, 10), string_agg(dramatiq.mark_of(message_id), '') FROM judged
+        WHERE fate = 'done' GROUP BY 1;
+    END IF;
+
+    DELETE FROM dramatiq.was_done WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dramatiq.was_done WHERE removed_at < now() - interval '1 year' LIMIT batch FOR UPDATE SKIP LOCKED
     ));
-    GET DIAGNOSTICS duplicates = ROW_COUNT;
-    RETURN greatest(cardinality(ids), duplicates) >= batch;
+    DELETE FROM dramatiq.rate_start WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dramatiq.rate_start WHERE expires_at < now() LIMIT batch FOR UPDATE SKIP LOCKED
+    ));
+    GET DIAGNOSTICS expired = ROW_COUNT;
+    RETURN greatest(cardinality(ids), cardinality(duplicates), expired) >= batch;
 END
 $$;

@@ -73,16 +73,7 @@ BEGIN
     IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.registry'), 0) OR NOT EXISTS (SELECT FROM dramatiq.worker) THEN
         RETURN;
     END IF;
-    -- An edge that was checked while the send that its parent matched had yet to commit.
-    UPDATE dramatiq.dependency SET status = 'check' WHERE (child, parent) IN (
-        SELECT child, parent FROM dramatiq.dependency AS edge JOIN dramatiq.duplicate ON message_id = parent
-        WHERE status = 'wait' AND NOT EXISTS (SELECT FROM dramatiq.queue WHERE message_id = edge.parent)
-        FOR UPDATE OF edge SKIP LOCKED
-    );
-    PERFORM dramatiq.release(name) FROM (
-        SELECT name FROM dramatiq.declared_queue UNION SELECT queue_name FROM dramatiq.changed_key
-        EXCEPT SELECT queue_name FROM dramatiq.worker
-    ) AS unserved;
+    PERFORM dramatiq.stand_in();
     PERFORM dramatiq.tidy_catalog();
 END
 $$;

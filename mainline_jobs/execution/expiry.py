@@ -1,0 +1,28 @@
+"""`max_age`, by the database's clock."""
+
+from time import perf_counter
+from typing import Any
+
+import dramatiq
+from dramatiq.middleware import AgeLimit, SkipMessage
+
+from mainline_jobs.execution.claim import Claim
+
+
+class Expired(SkipMessage):
+    """The job was older than its `max_age` when its turn came."""
+
+
+class Expiry(AgeLimit):
+    def before_process_message(self, broker: dramatiq.Broker, message: Any) -> None:
+        options = broker.actors[message.actor_name].options
+        max_age = message.options.get("max_age") or options.get("max_age", self.max_age)
+        if not max_age or not isinstance(message, Claim) or message.row.forced:
+            return
+        age = perf_counter() - message.clock - message.message_timestamp / 1000
+        if age * 1000 >= max_age:
+            message.fail()
+            raise Expired(
+                f"It expired without running: it was made {age:.1f} s before its turn came, and its "
+                f"max_age is {max_age / 1000:g} s. Retrying it runs it all the same."
+            )

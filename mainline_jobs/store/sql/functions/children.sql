@@ -1,0 +1,237 @@
+-- Jobs that wait for others. An edge is 'check' until the child's queue has looked at its parent, then 'wait'
+-- or 'met'. That is left to the queue's workers, because a sender that locked the parent would hold up the
+-- parent's queue for as long as its own transaction stayed open. They take bounded batches, most urgent first.
+
+CREATE FUNCTION dramatiq.mark_of(id uuid) RETURNS bytea
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT substr(sha256(uuid_send(id)), 1, 8)
+$$;
+
+-- What has become of a message: 'done', 'running', 'matched' (the unique key of the job `same_as`),
+-- 'unfinished', or 'unknown' if it was never sent or was discarded undone.
+CREATE FUNCTION dramatiq.fate(id uuid) RETURNS TABLE (fate text, same_as uuid)
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(
+        (
+            SELECT CASE state WHEN 'done' THEN 'done' WHEN 'consumed' THEN 'running' ELSE 'unfinished' END
+            FROM dramatiq.queue WHERE message_id = id
+        ),
+        (SELECT 'matched' FROM dramatiq.duplicate WHERE message_id = id),
+        (
+            SELECT 'done' FROM dramatiq.was_done
+            WHERE id_prefix = left(id::text, 10) AND position(dramatiq.mark_of(id) IN marks) > 0 LIMIT 1
+        ),
+        'unknown'
+    ), (SELECT job FROM dramatiq.duplicate WHERE message_id = id)
+$$;
+
+-- Tell each queue in which these jobs have waiting children. The cost does not grow with the children.
+CREATE FUNCTION dramatiq.tell_children(ids uuid[], what text, only_queue text DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queues text[];
+BEGIN
+    IF NOT EXISTS (SELECT FROM dramatiq.dependency WHERE parent = ANY (ids)) THEN
+        RETURN;
+    END IF;
+    WITH RECURSIVE first_edge (parent, queue_name, priority) AS (
+        SELECT unnest(ids), '', NULL::integer
+        UNION ALL
+        SELECT next.* FROM first_edge AS last, LATERAL (
+            SELECT parent, queue_name, priority FROM dramatiq.dependency
+            WHERE parent = last.parent AND queue_name > last.queue_name AND status <> 'met'
+            ORDER BY queue_name, priority LIMIT 1
+        ) AS next
+    ), noted AS (
+        INSERT INTO dramatiq.changed_parent (queue_name, priority, change, parents)
+        SELECT queue_name, priority, what, array_agg(parent) FROM first_edge
+        WHERE priority IS NOT NULL AND queue_name = coalesce(only_queue, queue_name) GROUP BY queue_name, priority
+        RETURNING queue_name
+    )
+    SELECT array_agg(queue_name) INTO queues FROM noted;
+    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+END
+$$;
+
+-- Make each locked edge say what has become of its parent, and free the children that have no more to wait for.
+CREATE FUNCTION dramatiq.resolve_edges(of_queue text, places tid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    done uuid[];
+    running uuid[];
+    matched uuid[];
+    unknown uuid[];
+    unsure uuid[] := '{}';
+    edge record;
+    children uuid[];
+    stuck uuid[];
+    moment timestamptz;
+BEGIN
+    SELECT array_agg(parent) FILTER (WHERE fate = 'done'), array_agg(parent) FILTER (WHERE fate = 'running'),
+        array_agg(parent) FILTER (WHERE fate = 'matched'), array_agg(parent) FILTER (WHERE fate = 'unknown')
+    INTO done, running, matched, unknown
+    FROM (SELECT DISTINCT parent FROM dramatiq.dependency WHERE ctid = ANY (places)) AS one,
+        LATERAL (SELECT fate FROM dramatiq.fate(parent) OFFSET 0) AS known;
+
+    -- A running parent's outcome may be committing now, having looked for edges before this one was there.
+    IF running IS NOT NULL THEN
+        unsure := ARRAY(SELECT unnest(running) EXCEPT SELECT * FROM (
+            SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (running) AND state::text = 'consumed'
+            FOR SHARE SKIP LOCKED
+        ) AS still_running);
+    END IF;
+
+    WITH updated AS (
+        UPDATE dramatiq.dependency
+        SET noted_at = clock_timestamp() + interval '20 ms', status = CASE
+            -- Version 1 set maybe_pruned, for a parent that it took to be done if it was missing.
+            WHEN parent = ANY (done) OR (maybe_pruned AND parent = ANY (unknown)) THEN 'met'
+            WHEN parent = ANY (unsure) THEN 'check'
+            ELSE 'wait'
+        END
+        WHERE ctid = ANY (places)
+        RETURNING child, status
+    )
+    SELECT array_agg(DISTINCT child) INTO children FROM updated WHERE status = 'met';
+
+    -- The child waits for the job that its parent matched, unless that job is the child or waits for it.
+    FOR edge IN
+        SELECT child, parent, priority, (SELECT job FROM dramatiq.duplicate WHERE message_id = parent) AS same_as
+        FROM dramatiq.dependency WHERE parent = ANY (matched) AND queue_name = of_queue AND status <> 'met'
+        LIMIT 500 FOR UPDATE SKIP LOCKED
+    LOOP
+        DELETE FROM dramatiq.dependency WHERE child = edge.child AND parent = edge.parent;
+        children := children || edge.child;
+        INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, maybe_pruned, noted_at)
+        SELECT edge.child, edge.same_as, of_queue, edge.priority, false, clock_timestamp()
+        WHERE NOT EXISTS (
+            WITH RECURSIVE ancestor (id) AS (
+                SELECT edge.same_as UNION
+                SELECT above.parent FROM ancestor, LATERAL (
+                    SELECT parent FROM dramatiq.dependency WHERE child = ancestor.id AND status <> 'met' OFFSET 0
+                ) AS above
+            )
+            SELECT FROM ancestor WHERE id = edge.child
+        )
+        ON CONFLICT (child, parent) DO NOTHING;
+    END LOOP;
+    IF matched IS NOT NULL THEN
+        PERFORM dramatiq.tell_children(matched, 'done', of_queue);
+    END IF;
+    IF children IS NULL THEN
+        RETURN;
+    END IF;
+
+    -- A sender's open transaction may have locked a child whose unique key it matched.
+    WITH free AS MATERIALIZED (
+        SELECT message_id, run_at, unique_key IS NULL OR (
+            SELECT true FROM dramatiq.queue WHERE message_id = job.message_id FOR NO KEY UPDATE SKIP LOCKED
+        ) AS at_hand
+        FROM dramatiq.queue AS job WHERE message_id = ANY (children) AND hold::text = 'parents'
+            AND (SELECT true FROM dramatiq.dependency WHERE child = job.message_id AND status <> 'met' LIMIT 1) IS NULL
+    )
+    SELECT array_agg(message_id ORDER BY run_at DESC) FILTER (WHERE at_hand),
+        array_agg(message_id) FILTER (WHERE at_hand IS NULL)
+    INTO children, stuck FROM free;
+    IF stuck IS NOT NULL THEN
+        UPDATE dramatiq.dependency SET status = 'check', maybe_pruned = true, noted_at = clock_timestamp() + interval '100 ms'
+        WHERE (child, parent) IN (
+            SELECT id, (SELECT parent FROM dramatiq.dependency WHERE child = id LIMIT 1) FROM unnest(stuck) AS id
+        ) AND child = ANY (stuck);
+    END IF;
+
+    -- Siblings are freed a microsecond apart, so that they start in the order in which they were sent.
+    moment := clock_timestamp();
+    UPDATE dramatiq.queue
+    SET hold = dramatiq.hold_until(run_at),
+        scheduled_at = coalesce(scheduled_at, run_at),
+        run_at = greatest(run_at, moment - array_position(children, message_id) * interval '1 microsecond'),
+        mtime = moment
+    WHERE message_id = ANY (children) AND hold::text = 'parents';
+    IF FOUND THEN
+        PERFORM dramatiq.wake(of_queue);
+    END IF;
+END
+$$;
+
+-- These parents will never be done. Their children are cancelled, and run without them if they are retried.
+CREATE FUNCTION dramatiq.abandon_children(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    children uuid[];
+BEGIN
+    WITH updated AS (
+        UPDATE dramatiq.dependency SET status = 'met' WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM dramatiq.dependency WHERE parent = ANY (ids) AND status <> 'met'
+            LIMIT 1000 FOR UPDATE SKIP LOCKED
+        ))
+        RETURNING child
+    )
+    SELECT array_agg(child) INTO children FROM updated;
+    IF children IS NOT NULL THEN
+        PERFORM dramatiq.cancel(children);
+    END IF;
+    PERFORM dramatiq.tell_children(ids, 'discarded');
+END
+$$;
+
+CREATE FUNCTION dramatiq.release_waiting_children(of_queue text, since timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    done uuid[];
+    matched uuid[];
+    discarded uuid[];
+    places tid[];
+BEGIN
+    -- One at a time, or two workers could each meet one of a child's last two edges and neither free it.
+    IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.children'), hashtext(of_queue)) THEN
+        RETURN;
+    END IF;
+    WITH note AS (
+        DELETE FROM dramatiq.changed_parent WHERE ctid = ANY (ARRAY(
+            SELECT place FROM (
+                SELECT ctid AS place,
+                    sum(cardinality(parents)) OVER (ORDER BY priority, noted_at ROWS UNBOUNDED PRECEDING)
+                        - cardinality(parents) AS before
+                FROM dramatiq.changed_parent WHERE queue_name = of_queue AND noted_at >= since
+                ORDER BY priority, noted_at LIMIT 250
+            ) AS next WHERE before < 500
+        ))
+        RETURNING *
+    )
+    SELECT array_agg(parent ORDER BY priority, noted_at) FILTER (WHERE change = 'done'),
+        array_agg(parent) FILTER (WHERE change = 'matched'), array_agg(parent) FILTER (WHERE change = 'discarded')
+    INTO done, matched, discarded FROM note, unnest(parents) AS parent;
+
+    IF matched IS NOT NULL THEN
+        PERFORM dramatiq.tell_children(matched, 'done');
+    END IF;
+    IF discarded IS NOT NULL THEN
+        PERFORM dramatiq.abandon_children(discarded);
+    END IF;
+    places := ARRAY(
+        SELECT place FROM unnest(done) AS id, LATERAL (
+            SELECT ctid AS place FROM dramatiq.dependency WHERE parent = id AND queue_name = of_queue AND status <> 'met'
+            ORDER BY priority LIMIT 500 FOR UPDATE SKIP LOCKED
+        ) AS edge
+        LIMIT 500
+    );
+    IF cardinality(places) < 500 THEN
+        done := NULL;
+    END IF;
+    places := places || ARRAY(
+        SELECT ctid FROM dramatiq.dependency
+        WHERE status = 'check' AND queue_name = of_queue AND noted_at BETWEEN since AND moment
+        ORDER BY priority, noted_at LIMIT 500 FOR UPDATE SKIP LOCKED
+    );
+    IF cardinality(places) > 0 THEN
+        PERFORM dramatiq.resolve_edges(of_queue, places);
+    END IF;
+    -- A full batch may have left edges. A parent that has been sent again will tell them itself.
+    IF done IS NOT NULL THEN
+        done := ARRAY(SELECT DISTINCT id FROM unnest(done) AS id, dramatiq.fate(id) WHERE fate IN ('done', 'matched'));
+        PERFORM dramatiq.tell_children(done, 'done', of_queue);
+    END IF;
+END
+$$;

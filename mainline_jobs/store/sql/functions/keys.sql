@@ -1,0 +1,234 @@
+-- Concurrency keys. A job gets its key when it is claimed. One that finds the key taken is parked, out of the
+-- ready index, until the key is passed on. Whoever grants, parks for or passes a key has its advisory lock.
+--
+-- While a key has parked jobs, one of these holds: a job has the key, `changed_key` has a note of it, or each
+-- lane with a parked job has an earlier one that is ready.
+
+CREATE FUNCTION dramatiq.try_key_lock(kind text, key text) RETURNS boolean
+LANGUAGE sql AS $$
+    SELECT pg_try_advisory_xact_lock(hashtextextended(kind || E'\x1e' || key, 0))
+$$;
+
+-- The job that has a key, or those that are parked behind it.
+CREATE FUNCTION dramatiq.key_turns(of_kind text, key text, parked boolean)
+RETURNS TABLE (id uuid, queue_name text, priority integer, tenant text, run_at timestamptz)
+LANGUAGE sql STABLE AS $$
+    SELECT message_id, queue_name, priority, coalesce(tenant, ''), run_at FROM dramatiq.queue
+    WHERE kind = of_kind AND concurrency_key = key AND coalesce(hold = 'key', claim IS NOT NULL)
+        AND (claim IS NULL) = parked
+$$;
+
+-- A key's ready and parked jobs.
+CREATE FUNCTION dramatiq.key_waiters(of_kind text, key text)
+RETURNS TABLE (id uuid, queue_name text, priority integer, tenant text, run_at timestamptz, parked boolean)
+LANGUAGE sql STABLE AS $$
+    SELECT message_id, queue_name, priority, coalesce(tenant, ''), run_at, hold IS NOT NULL FROM dramatiq.queue
+    WHERE kind = of_kind AND concurrency_key = key AND coalesce(hold = 'key', state = 'queued')
+$$;
+
+-- Whether a key has an earlier job, of the same priority and tenant, in another queue that is being served.
+CREATE FUNCTION dramatiq.waits_elsewhere(job dramatiq.queue) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    other text := '';
+BEGIN
+    LOOP
+        SELECT queue_name INTO other FROM dramatiq.key_waiters(job.kind, job.concurrency_key)
+        WHERE queue_name > other ORDER BY queue_name LIMIT 1;
+        EXIT WHEN other IS NULL;
+        IF other <> job.queue_name
+            AND EXISTS (SELECT FROM dramatiq.worker WHERE queue_name = other AND NOT stopping)
+            AND NOT EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'queue' AND name = other)
+            AND EXISTS (
+                SELECT FROM dramatiq.key_waiters(job.kind, job.concurrency_key)
+                WHERE queue_name = other AND priority = job.priority AND tenant = coalesce(job.tenant, '')
+                    AND run_at < job.run_at
+            )
+        THEN
+            -- That queue may yet be paused or lose its workers, so this job must not stay parked.
+            INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
+            VALUES (job.queue_name, job.kind, job.concurrency_key, clock_timestamp() + interval '250 ms');
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END
+$$;
+
+-- Of the jobs that a claim has locked, those that may start. The others are parked, or are left ready if
+-- another worker is dealing with their key.
+CREATE FUNCTION dramatiq.grant_keys(places tid[]) RETURNS tid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    contested tid[];
+    refused tid[];
+BEGIN
+    SELECT array_agg(ctid) FILTER (WHERE NOT dramatiq.try_key_lock(kind, concurrency_key)) INTO contested
+    FROM dramatiq.queue WHERE ctid = ANY (places);
+    -- A statement of its own, so that it sees what each lock's last holder committed.
+    refused := ARRAY(
+        SELECT place FROM (
+            SELECT ctid AS place, kind, concurrency_key AS key, queue_name, priority, tenant, run_at,
+                row_number() OVER (PARTITION BY kind, concurrency_key ORDER BY priority, run_at) AS rank
+            FROM dramatiq.queue
+            WHERE ctid = ANY (places) AND concurrency_key IS NOT NULL AND ctid <> ALL (coalesce(contested, '{}'))
+        ) AS job
+        WHERE rank > 1 OR coalesce(
+            (SELECT true FROM dramatiq.key_turns(kind, key, parked => false) LIMIT 1),
+            (
+                SELECT true FROM dramatiq.key_waiters(kind, key) AS earlier
+                WHERE earlier.queue_name = job.queue_name AND earlier.priority = job.priority
+                    AND earlier.tenant = coalesce(job.tenant, '') AND earlier.run_at < job.run_at
+                ORDER BY earlier.run_at DESC LIMIT 1
+            ),
+            CASE WHEN coalesce(
+                (SELECT true FROM dramatiq.key_waiters(kind, key) AS other WHERE other.queue_name < job.queue_name LIMIT 1),
+                (SELECT true FROM dramatiq.key_waiters(kind, key) AS other WHERE other.queue_name > job.queue_name LIMIT 1)
+            ) THEN (SELECT dramatiq.waits_elsewhere(whole) FROM dramatiq.queue AS whole WHERE ctid = place) END
+        )
+    );
+    IF cardinality(refused) = 0 AND contested IS NULL THEN
+        RETURN places;
+    END IF;
+
+    -- Where busy keys fill the lane, park what follows too, or each claim would get little else.
+    IF cardinality(refused) * 2 >= cardinality(places) THEN
+        refused := refused || ARRAY(
+            SELECT ctid FROM dramatiq.queue WHERE hold::text IS NULL AND state::text = 'queued' AND ctid <> ALL (places)
+                AND message_id = ANY (ARRAY(
+                    SELECT later.id FROM (
+                        SELECT kind, concurrency_key, queue_name, priority, coalesce(tenant, ''), max(run_at), count(*) OVER ()
+                        FROM dramatiq.queue WHERE ctid = ANY (refused) GROUP BY 1, 2, 3, 4, 5
+                    ) AS job (kind, key, queue_name, priority, tenant, run_at, lanes), LATERAL (
+                        SELECT id, parked FROM dramatiq.key_waiters(kind, key) AS waiter
+                        WHERE waiter.queue_name = job.queue_name AND waiter.priority = job.priority
+                            AND waiter.tenant = job.tenant AND waiter.run_at >= job.run_at
+                        ORDER BY waiter.run_at LIMIT 1000 / lanes
+                    ) AS later
+                    WHERE NOT parked
+                ))
+            FOR NO KEY UPDATE SKIP LOCKED
+        );
+    END IF;
+    UPDATE dramatiq.queue SET hold = 'key' WHERE ctid = ANY (refused);
+    RETURN ARRAY(SELECT place FROM unnest(places) AS place WHERE place <> ALL (refused || contested));
+END
+$$;
+
+-- Returns the lanes that this gives a ready job in `of_queue`. A job that someone has locked stays parked.
+CREATE FUNCTION dramatiq.unpark(of_queue text, ids uuid[]) RETURNS dramatiq.lane[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    lanes dramatiq.lane[];
+    queues text[];
+BEGIN
+    WITH freed AS (
+        UPDATE dramatiq.queue SET hold = NULL, mtime = clock_timestamp()
+        WHERE message_id = ANY (ARRAY(
+            SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids) AND hold::text = 'key'
+            FOR NO KEY UPDATE SKIP LOCKED
+        ))
+        RETURNING queue_name, (kind, priority, coalesce(tenant, ''), run_at, 1, false, NULL, NULL)::dramatiq.lane AS lane
+    )
+    SELECT array_agg(lane) FILTER (WHERE queue_name = of_queue), array_agg(DISTINCT queue_name) INTO lanes, queues
+    FROM freed;
+    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+    RETURN coalesce(lanes, '{}');
+END
+$$;
+
+-- Called by the transaction that frees these keys. Each goes to its most urgent parked job. That job may not
+-- be able to start, so a note gives the other lanes their chance a moment later.
+CREATE FUNCTION dramatiq.pass_keys(of_queue text, kinds text[], keys text[]) RETURNS dramatiq.lane[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    locked boolean[] := ARRAY(SELECT dramatiq.try_key_lock(kind, key) FROM unnest(kinds, keys) AS freed (kind, key));
+    next uuid[];
+BEGIN
+    WITH freed AS MATERIALIZED (
+        SELECT kind, key, best.id, have_lock AND (
+            SELECT true FROM dramatiq.key_waiters(kind, key) AS earlier
+            WHERE earlier.queue_name = best.queue_name AND earlier.priority = best.priority
+                AND earlier.tenant = best.tenant AND earlier.run_at < best.run_at
+            ORDER BY earlier.run_at DESC LIMIT 1
+        ) IS NULL AS passed
+        FROM unnest(kinds, keys, locked) AS freed (kind, key, have_lock) LEFT JOIN LATERAL (
+            SELECT * FROM dramatiq.key_turns(kind, key, parked => true) ORDER BY priority, run_at LIMIT 1
+        ) AS best ON true
+        WHERE best.id IS NOT NULL OR NOT have_lock
+    ), noted AS (
+        INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
+        SELECT of_queue, kind, key, clock_timestamp() + interval '50 ms' * passed::integer FROM freed
+    )
+    SELECT array_agg(id) FILTER (WHERE passed) INTO next FROM freed;
+    IF next IS NULL THEN
+        RETURN '{}';
+    END IF;
+    RETURN dramatiq.unpark(of_queue, next);
+END
+$$;
+
+-- For each noted key that is free, make the first job of each of its lanes ready.
+CREATE FUNCTION dramatiq.release_noted_keys(of_queue text, since timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    noted record;
+    heads uuid[];
+    unparked integer := 0;
+BEGIN
+    FOR noted IN
+        WITH note AS (
+            DELETE FROM dramatiq.changed_key WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM dramatiq.changed_key WHERE queue_name = of_queue AND due BETWEEN since AND moment
+                ORDER BY due LIMIT 250 FOR UPDATE SKIP LOCKED
+            ))
+            RETURNING kind, key
+        )
+        SELECT DISTINCT kind, key FROM note
+    LOOP
+        IF unparked < 1000 AND dramatiq.try_key_lock(noted.kind, noted.key) THEN
+            CONTINUE WHEN EXISTS (SELECT FROM dramatiq.key_turns(noted.kind, noted.key, parked => false));
+            heads := ARRAY(
+                WITH RECURSIVE head AS (
+                    (SELECT * FROM dramatiq.key_waiters(noted.kind, noted.key) ORDER BY 2, 3, 4, 5 LIMIT 1)
+                    UNION ALL
+                    SELECT next.* FROM head, LATERAL (
+                        SELECT * FROM dramatiq.key_waiters(noted.kind, noted.key)
+                        WHERE (queue_name, priority, tenant) > (head.queue_name, head.priority, head.tenant)
+                        ORDER BY 2, 3, 4, 5 LIMIT 1
+                    ) AS next
+                )
+                SELECT id FROM head WHERE parked LIMIT 1000
+            );
+            CONTINUE WHEN cardinality(heads) = 0;
+            PERFORM dramatiq.unpark(of_queue, heads);
+            unparked := unparked + cardinality(heads);
+            CONTINUE WHEN cardinality(heads) < 1000
+                AND NOT EXISTS (SELECT FROM dramatiq.queue WHERE message_id = ANY (heads) AND hold::text = 'key');
+        END IF;
+        INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
+        VALUES (of_queue, noted.kind, noted.key, clock_timestamp() + interval '20 ms');
+    END LOOP;
+END
+$$;
+
+-- Triggers, so that no way of cancelling, moving or removing a job can strand those that are parked behind it.
+CREATE FUNCTION dramatiq.note_changed_key() RETURNS trigger
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
+    VALUES (OLD.queue_name, OLD.kind, OLD.concurrency_key, clock_timestamp());
+    RETURN NULL;
+END
+$$;
+
+CREATE TRIGGER note_changed_key AFTER UPDATE ON dramatiq.queue FOR EACH ROW
+WHEN (
+    OLD.concurrency_key IS NOT NULL AND OLD.state = 'queued' AND coalesce(OLD.hold = 'key', true)
+    AND (NEW.state = 'rejected' OR NEW.queue_name <> OLD.queue_name OR NEW.priority <> OLD.priority)
+) EXECUTE FUNCTION dramatiq.note_changed_key();
+
+CREATE TRIGGER note_removed_key AFTER DELETE ON dramatiq.queue FOR EACH ROW
+WHEN (OLD.concurrency_key IS NOT NULL AND OLD.state IN ('queued', 'consumed'))
+EXECUTE FUNCTION dramatiq.note_changed_key();

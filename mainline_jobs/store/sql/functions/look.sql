@@ -1,0 +1,134 @@
+-- Finding the lanes that have ready jobs. worker/scout.py decides how far each look goes.
+
+-- The head of each lane after `after`, in the order of the index. It goes on to the next kind after `most` of
+-- one kind's lanes, or stops there if `one_kind`. Each lane costs one descent, however many jobs it has.
+CREATE FUNCTION dramatiq.walk(of_queue text, after dramatiq.lane, most integer, one_kind boolean, suspect_ok boolean)
+RETURNS dramatiq.lane[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE step (kind, priority, tenant, head, n) AS (
+            SELECT after.kind COLLATE "C", after.priority, after.tenant COLLATE "C", NULL::timestamptz, 0
+            UNION ALL
+            SELECT next.*, CASE WHEN next.kind = step.kind THEN step.n + 1 ELSE 1 END
+            FROM step, LATERAL (
+                SELECT kind, priority, coalesce(tenant, ''), run_at FROM dramatiq.queue
+                WHERE state = 'queued' AND hold IS NULL AND queue_name = of_queue AND (crashes <> 2 OR suspect_ok)
+                    AND (kind, priority, coalesce(tenant, '')) > (
+                        step.kind, CASE WHEN step.n < most THEN step.priority ELSE 2147483648 END, step.tenant
+                    )
+                ORDER BY 1, 2, 3, 4 LIMIT 1
+            ) AS next
+            WHERE NOT one_kind OR (step.kind = after.kind AND step.n < most)
+        )
+        SELECT (kind, priority, tenant, head, 1, false, NULL, NULL)::dramatiq.lane FROM step
+        WHERE n > 0 AND (NOT one_kind OR kind = after.kind)
+    );
+END
+$$;
+
+CREATE FUNCTION dramatiq.as_sights(lanes dramatiq.lane[]) RETURNS json
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(json_build_array(kind, priority, tenant, date_part('epoch', head), wait, whole_kind)), '[]')
+        FROM unnest(lanes)
+    );
+END
+$$;
+
+-- The same lanes, each from the earliest head that either list gives it.
+CREATE FUNCTION dramatiq.rewound(lanes dramatiq.lane[], sights dramatiq.lane[]) RETURNS dramatiq.lane[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    sight dramatiq.lane;
+    names text[] := ARRAY(SELECT concat_ws(E'\x1e', kind, priority, tenant) FROM unnest(lanes));
+    n integer;
+BEGIN
+    FOREACH sight IN ARRAY sights LOOP
+        n := array_position(names, concat_ws(E'\x1e', sight.kind, sight.priority, sight.tenant));
+        IF sight.head < lanes[n].head THEN
+            lanes[n].head := sight.head;
+        END IF;
+    END LOOP;
+    RETURN lanes;
+END
+$$;
+
+CREATE TYPE dramatiq.looking AS (
+    survey integer, since float8, kinds text[], priorities integer[], arrivals integer,
+    sweeps dramatiq.lane[], page integer,
+    careful boolean, expected text[], ignored text[]
+);
+
+-- The worker made its plan before this look. It is `surprised`, and must plan again, if there is an open lane
+-- that it did not expect and that might have come first.
+CREATE FUNCTION dramatiq.look(
+    asked dramatiq.request, unparked dramatiq.lane[],
+    OUT lanes dramatiq.lane[], OUT report json, OUT surprised boolean
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    look dramatiq.looking := json_populate_record(NULL::dramatiq.looking, asked.look);
+    since timestamptz := to_timestamp(look.since);
+    began timestamptz := clock_timestamp();
+    arrived bigint;
+    main json;
+    seconds float8;
+    cursor dramatiq.lane;
+    page dramatiq.lane[];
+    pages json[] := '{}';
+    last_priority integer := asked.priorities[cardinality(asked.priorities)];
+BEGIN
+    lanes := '{}';
+    IF look.survey IS NOT NULL THEN
+        cursor := ('', -2147483648, '', NULL, NULL, NULL, NULL, NULL);
+        lanes := dramatiq.walk(asked.queue, cursor, look.survey, false, asked.suspect_ok);
+    ELSIF since IS NOT NULL THEN
+        lanes := ARRAY(
+            SELECT (l.kind, l.priority, '', job.run_at, 1, false, NULL, NULL)::dramatiq.lane
+            FROM unnest(look.kinds, look.priorities) AS l (kind, priority), LATERAL (
+                SELECT run_at FROM dramatiq.queue
+                WHERE state = 'queued' AND hold IS NULL AND queue_name = asked.queue AND kind = l.kind
+                    AND priority = l.priority AND coalesce(tenant, '') = '' AND run_at >= since
+                    AND (crashes <> 2 OR asked.suspect_ok)
+                ORDER BY run_at LIMIT 1
+            ) AS job
+        );
+    END IF;
+    lanes := dramatiq.within_limits(asked, lanes, claiming => false);
+    main := dramatiq.as_sights(lanes);
+
+    IF look.arrivals IS NOT NULL THEN
+        SELECT coalesce(array_agg((kind, priority, tenant, head, 1, false, NULL, NULL)::dramatiq.lane), '{}'), sum(jobs)
+        INTO page, arrived
+        FROM (
+            SELECT kind, priority, tenant, min(run_at) AS head, count(*) AS jobs FROM (
+                SELECT kind, priority, tenant, run_at FROM dramatiq.queue
+                WHERE state = 'queued' AND hold IS NULL AND tenant IS NOT NULL AND queue_name = asked.queue
+                    AND mtime >= since AND (crashes <> 2 OR asked.suspect_ok)
+                ORDER BY mtime DESC LIMIT look.arrivals
+            ) AS latest GROUP BY kind, priority, tenant
+        ) AS lane;
+        page := dramatiq.within_limits(asked, page, claiming => false);
+        lanes := lanes || page;
+    END IF;
+    report := CASE WHEN arrived > 0 THEN dramatiq.as_sights(page) ELSE '[]' END;
+    seconds := date_part('epoch', clock_timestamp() - began);
+
+    FOREACH cursor IN ARRAY coalesce(look.sweeps, '{}') LOOP
+        page := dramatiq.walk(asked.queue, cursor, look.page, true, asked.suspect_ok);
+        pages := pages || dramatiq.as_sights(dramatiq.within_limits(asked, page, claiming => false));
+    END LOOP;
+
+    SELECT look.careful AND EXISTS (
+        SELECT FROM unnest(lanes || unparked) AS l
+        WHERE l.wait IS NULL AND l.kind <> ALL (look.ignored) AND l.priority <= last_priority
+            AND coalesce(concat_ws(E'\x1e', l.kind, l.priority, l.tenant) <> ALL (look.expected), l.priority < asked.priorities[1])
+    ) INTO surprised;
+    report := json_build_object(
+        'lanes', main, 'arrivals', report, 'flooded', arrived = look.arrivals, 'seconds', seconds,
+        'pages', pages, 'page_seconds', date_part('epoch', clock_timestamp() - began) - seconds
+    );
+END
+$$;

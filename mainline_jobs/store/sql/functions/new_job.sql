@@ -1,0 +1,9 @@
+-- A job to send. Types are installed in the order of their files, and outcomes.sql has one that holds this.
+CREATE TYPE dramatiq.new_job AS (
+    id uuid, queue text, kind text, priority integer, message text,
+    delay float8, run_at timestamptz, unique_key text, concurrency_key text, tenant text,
+    -- Its parents' ids. Version 1 gives each as [id, maybe_pruned].
+    after json,
+    -- For a group's callback, the id of the message that this job was copied from.
+    copy_of uuid
+);

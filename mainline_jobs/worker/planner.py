@@ -1,0 +1,274 @@
+"""What a group asks for in each round trip, and what it learns from the answer.
+
+It deals the free threads among the lanes that it knows, in the order of `fairness`. The database carries the
+plan out as far as jobs and limits allow, and says what is left in each lane.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, cast
+
+from mainline_jobs.kinds import Kind
+from mainline_jobs.model import Outcome
+from mainline_jobs.routing import Queue
+from mainline_jobs.store.claims import BEGINNING, Claimed, Report, Request
+from mainline_jobs.worker.lanes import KnownLane, Lanes
+from mainline_jobs.worker.lookback import EVERYTHING, LookBack
+from mainline_jobs.worker.scout import Scout, name_of
+
+# A job that takes longer than this many seconds is not claimed ahead beyond its lane's share of the threads.
+QUICK = 0.005
+# The most lanes that a plan lists in case earlier ones run short.
+_SPARE_LANES = 32
+
+
+class Planner:
+    def __init__(self, queue: Queue, kinds: Mapping[str, Kind]) -> None:
+        self._queue = queue
+        self._kinds = kinds
+        self._lanes = Lanes(queue.fair)
+        self._scout = Scout(queue.name, kinds, self._lanes)
+        self._limited = queue.fleet_limit is not None or queue.tenant_limit is not None
+        self._start_over = False
+        self._surprised = False
+        self._last_served: KnownLane | None = None
+        # The request that is under way.
+        self._quotas: dict[KnownLane, int] = {}
+        self._turns: list[KnownLane] = []
+        self._by_tenant: Counter[str] = Counter()
+        self._changes = 0
+        self._kinds_held_until = float("inf")
+        # Where the scans for held jobs begin.
+        self._held_back = LookBack(2.0, 0.02)
+        self._held_span = EVERYTHING
+        self._held_mark = BEGINNING
+        # What other workers run, and where the counts of running jobs begin.
+        self._census_back = LookBack(1.0)
+        self._others: dict[tuple[str, str], int] = {}
+        self._running_since = BEGINNING
+        self._running_before: list[str] = []
+
+    def start_over(self) -> None:
+        """Old jobs may be ready again, after a rescue or an operator's change. Any thread may call this."""
+        self._start_over = True
+
+    def note_ends(self, ends: Iterable[tuple[Claimed, Outcome]]) -> None:
+        """Call this before the request that carries these outcomes."""
+        lanes, held_tenants = self._lanes, self._scout.held_tenants
+        compete = lanes.open_count > 1 or held_tenants
+        for row, outcome in ends:
+            if outcome.ending in ("returned", "interrupted"):
+                lanes.open(lanes.lane(row.kind, row.priority, row.tenant), row.run_at, first=False)
+            if compete:
+                held_tenants.discard(row.tenant)
+                if outcome.started and outcome.ended:
+                    kind = lanes.kinds[row.kind]
+                    kind.quick = quick = outcome.ended - outcome.started < QUICK
+                    if lane := kind.lanes.get((row.priority, row.tenant)):
+                        lane.quick = quick
+
+    def request(self, bare: Request, held: Collection[Claimed], budget: int, now: float) -> Request:
+        """Fill in a request that says how many jobs are wanted. `held` are those whose outcomes it lacks."""
+        queue, lanes = self._queue, self._lanes
+        if self._start_over:
+            self._start_over = False
+            self._scout.start_over()
+            self._held_back.at_once()
+        self._held_span = self._held_back.span(now) or self._held_back.shortest
+        held_since = max(self._held_mark - self._held_span, BEGINNING)
+        self._quotas, self._turns, self._kinds_held_until = {}, [], float("inf")
+        if not (bare.free or bare.ahead):
+            return bare._replace(held_since=held_since)
+
+        lanes.end_rests(now)
+        free = bare.free
+        if queue.fleet_limit is not None:
+            # As many as are likely to be allowed, or the first lane of the plan would get them all.
+            free = min(free, max(queue.fleet_limit - len(held) - sum(self._others.values()), 1))
+        compete = lanes.open_count > 1 or queue.tenant_limit is not None
+        self._by_tenant = Counter([row.tenant for row in held] if queue.tenant_limit else ())
+        if queue.fair:
+            self._deal(free, bare.ahead, held if compete else (), budget, now)
+        else:
+            self._list_oldest(free + bare.ahead, now)
+        hungry = sum(self._quotas.values()) < free or not lanes.open_count
+        look = self._scout.look(now, hungry=hungry, careful=not self._surprised)
+
+        # With nothing known, the next job is most likely in the last one's lane. A careful look makes it safe
+        # to ask for that straight away, which saves a round trip.
+        guess = self._last_served
+        if not lanes.open_count and guess and not guess.resting and look and look.expected is not None:
+            guess = lanes.lane(guess.kind, guess.priority, guess.tenant)
+            self._quotas[guess] = free + bare.ahead
+            look.expected.append(name_of(guess))
+
+        census = None
+        if (self._limited or (queue.fair and compete)) and (span := self._census_back.span(now)):
+            census = "full" if span == EVERYTHING else "recent"
+        plan = self._quotas
+        self._changes = lanes.changes
+        return bare._replace(
+            free=free,
+            fair=queue.fair,
+            fleet_limit=queue.fleet_limit,
+            tenant_limit=queue.tenant_limit,
+            rates={
+                name: rules for name in {lane.kind for lane in plan} if (rules := self._kinds[name].rates)
+            },
+            kinds=[lane.kind for lane in plan],
+            priorities=[lane.priority for lane in plan],
+            tenants=[lane.tenant for lane in plan],
+            heads=[lane.head for lane in plan],
+            quotas=list(plan.values()),
+            held_since=held_since,
+            running_since=self._running_since,
+            running_before=self._running_before,
+            census=census,
+            look=look,
+        )
+
+    def learn(self, request: Request, rows: Sequence[Claimed], report: Report, now: float) -> float:
+        """Returns when the next round trip is due if threads are still idle and nothing else happens."""
+        scout, lanes = self._scout, self._lanes
+        self._held_back.note(self._held_span, report["held_seconds"], now)
+        self._held_mark = request.held_since + 0.02 if report["behind"] else report["began"]
+        if census := report["census"]:
+            self._census_back.note(EVERYTHING if request.census == "full" else 1.0, census["seconds"], now)
+            self._others = {(kind, tenant): jobs for kind, tenant, jobs in census["others"]}
+            self._running_since, self._running_before = census["since"], census["before"]
+        scout.see(report["unparked"] or (), self._by_tenant, now, first=False)
+        if request.look and report["look"]:
+            scout.learn(request.look, report["look"], report["began"], self._by_tenant, now)
+        self._surprised = report["surprised"]
+        if report["lanes"]:
+            self._note_claim(rows, report, now)
+
+        due = self._held_back.next_beyond(self._held_span)
+        if not report["room"]:
+            return due
+        if len(rows) == report["room"]:
+            return now  # It asked for fewer than it has threads for.
+        learnt = rows or lanes.changes != self._changes
+        if report["surprised"] or not request.look or (learnt and lanes.open_count):
+            return now
+        return min(due, scout.next_look(now), lanes.next_rest_end(), self._kinds_held_until)
+
+    def _note_claim(self, rows: Sequence[Claimed], report: Report, now: float) -> None:
+        lanes, scout, plan = self._lanes, self._scout, self._quotas
+        assert report["lanes"] is not None
+        # The rows are in order, so this is each lane's last.
+        if len(plan) == 1:
+            taken = {(row.kind, row.priority, row.tenant): len(rows) for row in rows[-1:]}
+            last = {(row.kind, row.priority, row.tenant): row.run_at for row in rows[-1:]}
+        else:
+            names = [(row.kind, row.priority, row.tenant) for row in rows]
+            taken, last = Counter(names), dict(zip(names, [row.run_at for row in rows], strict=True))
+        short = len(rows) < report["room"] and not report["cut"]
+
+        unserved = {lane: taken.get((lane.kind, lane.priority, lane.tenant), 0) for lane in plan}
+        starts = dict(unserved)
+        for lane in self._turns or plan:
+            if unserved[lane]:
+                unserved[lane] -= 1
+                lanes.shares.serve(lane)
+                self._last_served = lane
+
+        for lane, (head, quota, wait, whole_kind) in zip(plan, report["lanes"], strict=True):
+            count = starts[lane]
+            if count:
+                # Past the last job taken: one before it that someone has locked must not pin the lane there.
+                lane.head, lane.misses = last[lane.kind, lane.priority, lane.tenant], 0
+            if head is None:
+                lanes.close(lane)
+                scout.note_closed(lane)
+            elif wait is not None:
+                scout.hold(lane, head, wait, whole_kind, self._by_tenant, now)
+                lanes.changes += 1
+            elif quota and short and not count and head <= lane.head:
+                # Another transaction has its jobs locked.
+                lane.head, lane.misses = head, lane.misses + 1
+                lanes.shares.serve(lane)
+                lanes.rest(lane, min(0.001 * 2 ** min(lane.misses, 10), 0.4), now)
+            else:
+                lanes.changes += head > lane.head
+                lanes.open(lane, max(head, lane.head) if count else head, first=True)
+                lane.deep = count > 0
+            if scout.crowds and (count or head is None):
+                scout.note_turn(lane, count)
+
+    def _kind_may(self, kind: str, now: float) -> bool:
+        until = self._lanes.kinds[kind].held_until
+        if until > now:
+            self._kinds_held_until = min(self._kinds_held_until, until)
+        return until <= now
+
+    def _deal(self, free: int, ahead: int, held: Collection[Claimed], budget: int, now: float) -> None:
+        lanes, quotas, turns = self._lanes, self._quotas, self._turns
+        shares, kinds, held_tenants = lanes.shares, lanes.kinds, self._scout.held_tenants
+        tenant_limit, by_tenant = self._queue.tenant_limit, self._by_tenant.copy()
+        by_lane = Counter([(row.kind, row.tenant) for row in held])
+        by_lane.update(self._others)
+        by_kind: dict[str, int] = {}
+        for (kind, _), jobs in by_lane.items():
+            by_kind[kind] = by_kind.get(kind, 0) + jobs
+        ceiling, wanted = self._scout.ceiling(now), free + ahead
+        spare: set[KnownLane] = set()
+        over_share: set[str] = set()
+
+        def kind_may(kind: str, jobs: int) -> bool:
+            return kind not in over_share and self._kind_may(kind, now)
+
+        def lane_may(lane: Any, jobs: int) -> bool:
+            if lane in spare or lane.tenant in held_tenants:
+                return False
+            return not (tenant_limit and lane.tenant and by_tenant[lane.tenant] >= tenant_limit)
+
+        for lane in cast(Iterable[KnownLane], shares.deal(by_kind, by_lane, kind_may, lane_may)):
+            if lane.priority > ceiling:
+                break
+            if not turns:
+                if shares.rivals(lane) == (1, 1) and not (tenant_limit and lane.tenant):
+                    # Alone at its priority, it gets every thread. The next lane gets those that it leaves.
+                    quotas[lane] = wanted
+                    spare.add(lane)
+                    if lane.deep or self._kinds[lane.kind].rates or len(quotas) >= _SPARE_LANES:
+                        break
+                    continue
+                if quotas:
+                    break
+            if len(turns) >= free and not (lane.quick and kinds[lane.kind].quick):
+                # Jobs that are claimed ahead start unchecked, so slow ones could take all the threads.
+                # What is held back here must not be overtaken by a less urgent job.
+                kind_count, lane_count = shares.rivals(lane)
+                share = -(-budget // kind_count)
+                if not kinds[lane.kind].quick and kind_count > 1 and by_kind.get(lane.kind, 0) >= share:
+                    over_share.add(lane.kind)
+                    ceiling = lane.priority
+                    continue
+                if not lane.quick and by_lane[lane.kind, lane.tenant] + quotas.get(lane, 0) >= -(
+                    -share // lane_count
+                ):
+                    spare.add(lane)
+                    ceiling = lane.priority
+                    continue
+            turns.append(lane)
+            ceiling = lane.priority  # Whether its priority has jobs left is known only after the claim.
+            quotas[lane] = quotas.get(lane, 0) + 1
+            by_kind[lane.kind] = by_kind.get(lane.kind, 0) + 1
+            if tenant_limit:
+                by_tenant[lane.tenant] += 1
+            if len(turns) == wanted:
+                break
+
+    def _list_oldest(self, wanted: int, now: float) -> None:
+        """The database merges these lanes by age. A last one with no quota stands for those left out."""
+        ceiling = self._scout.ceiling(now)
+        with closing(self._lanes.by_age()) as lanes:
+            for lane in lanes:
+                if lane.priority > ceiling:
+                    break
+                if self._kind_may(lane.kind, now) and lane.tenant not in self._scout.held_tenants:
+                    self._quotas[lane] = wanted if len(self._quotas) < _SPARE_LANES else 0
+                    if not self._quotas[lane]:
+                        break

@@ -1,0 +1,49 @@
+"""Claiming as a group does, with no threads and no waiting."""
+
+from types import SimpleNamespace
+
+from mainline_jobs.routing import Queue
+from mainline_jobs.store import claims, workers
+from mainline_jobs.worker.planner import Planner
+
+
+class Claimer:
+    def __init__(self, queue, kinds):
+        self.queue = queue
+        actor = SimpleNamespace(queue_name=queue.name)
+        kinds = {name: SimpleNamespace(name=name, priority=0, rates=[], actor=actor) for name in kinds}
+        self.planner = Planner(queue, kinds)
+        self.now = 0.0
+
+    def trips(self, connection, worker, epoch, free, ahead=0, suspect_ok=True, held=()):
+        """Each trip's rows, request and report, until the threads are taken or nothing more can start."""
+        self.now += 1000  # Every look is due.
+        self.planner.start_over()
+        held = list(held)
+        for _ in range(1000):
+            bare = claims.Request(worker, epoch, self.queue.name, free, ahead, suspect_ok)
+            request = self.planner.request(bare, held, self.queue.budget, self.now)
+            rows, report = claims.trip(connection, request)
+            due = self.planner.learn(request, rows, report, self.now)
+            yield rows, request, report
+            held += rows
+            free -= len(rows)
+            suspect_ok &= not any(row.crashes == 2 for row in rows)
+            if free <= 0 or due > self.now:
+                return
+        raise AssertionError("the planner never comes to rest")
+
+
+def claim_now(database, queue, kinds, free):
+    """Enter as a worker that never reports back, and return the rows of each of its round trips."""
+    me = workers.Identity(queue.name)
+    with database.connect() as connection:
+        epoch = workers.enter(connection, me, epoch=0, budget=free, routes={})
+        return [rows for rows, _, _ in Claimer(queue, kinds).trips(connection, me.id, epoch, free)]
+
+
+def claim_one(connection, me, epoch, kind):
+    """Returns the claim's number."""
+    *_, (rows, _, report) = Claimer(Queue(me.queue, 1), [kind]).trips(connection, me.id, epoch, 1)
+    assert len(rows) == 1
+    return report["claim"]
