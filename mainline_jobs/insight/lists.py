@@ -18,7 +18,7 @@ from mainline_jobs.store.reading.jobs import Glimpse, JobRow
 from mainline_jobs.store.reading.lists import Place, Stretch, Total
 
 # A search reads jobs in the database for this long, and then checks what it found for as long again at most.
-SEARCH_FOR = timedelta(seconds=0.25)
+SEARCH_FOR = timedelta(seconds=0.15)
 _LONGEST_SEARCH = 200  # Characters.
 _WIDTH = 80
 _AS_IN_A_TRACEBACK = re.compile(r"(?:[\w<>]+\.)*(\w+)(?::.*)?", re.DOTALL)

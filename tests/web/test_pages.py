@@ -71,7 +71,7 @@ def test_a_form_that_is_sent_twice_retries_a_job_once(site, routed, start_worker
     assert database.query("SELECT count(*) FROM dramatiq.attempt") == [(2,)]
 
 
-def test_failures_are_counted_by_job_and_split_by_message(site, routed, broker, start_worker, database):
+def test_failures_are_counted_by_job_and_split_by_message(site, routed, start_worker, database, monkeypatch):
     @routed(max_retries=0)
     def fetch(status):
         raise type("HTTPError", (Exception,), {})(f"status {status}")
@@ -94,6 +94,9 @@ def test_failures_are_counted_by_job_and_split_by_message(site, routed, broker, 
     page = words(client, "/failures")
     assert "storm OSError full 25,000 0 1,000" in page
     assert re.search("HTTPError mixed 2 different messages 2 \xd7 status 503 .* 1 \xd7 status 410", page)
+
+    monkeypatch.setattr("mainline_jobs.store.reading.failures._SAMPLE", 200)
+    assert re.search(r"OSError full \(in a sample of \d+\) 25,000 0 1,000", words(client, "/failures"))
 
     [form] = [form for form in forms(client, "/failures") if form["count"] == "2"]
     client.post("/retry", data=form)

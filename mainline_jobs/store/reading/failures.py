@@ -1,5 +1,8 @@
 """Failures by kind and type of error. The counts come from the jobs, so they are what a retry would reach."""
 
+import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -9,20 +12,35 @@ from mainline_jobs.store.reading.rows import read
 
 MOST_ATTEMPTS = 20_000
 # Each job's message takes a look-up, so the groups share this many. Every group gets at least a few.
-_SAMPLE, _LEAST_SAMPLE = 10_000, 20
+_SAMPLE, _LEAST_SAMPLE = 10_000, 40
+_FAILING = " UNION ALL ".join(
+    f"""
+        SELECT id, kind, error_type, attempt, changed_at, {state == "dead"} AS dead
+        FROM dramatiq.job WHERE {Filter(state=state).where()} AND error_type IS NOT NULL
+    """
+    for state in ("dead", "retrying")
+)
+
+
+@dataclass(frozen=True)
+class FailureGroup:
+    """A kind's dead and retrying jobs whose latest error is of one type."""
+
+    kind: str
+    error_type: str
+    spellings: list[str]  # Of that type. Case is ignored, as it is by the filter that retries a group.
+    jobs: int
+    dead: int
+    attempts: int
+    first_at: datetime
+    last_at: datetime
 
 
 @dataclass(frozen=True)
 class Variant:
     """The jobs of a group, or of a sample of it, whose latest error has the same message."""
 
-    kind: str
-    error_type: str
-    group_dead: int
-    group_retrying: int
-    attempts: int  # This and the next three fields describe the whole group.
-    first_at: datetime
-    last_at: datetime
+    group: int  # Its place among the groups.
     sampled: int
     messages: int  # How many different ones the sample has.
     jobs: int
@@ -39,42 +57,52 @@ class RecentFailure:
     last_job: str
 
 
-def variants(database: Database, most: int) -> list[Variant]:
-    """The `most` commonest messages of each group of dead and retrying jobs, the latest group first."""
-    failing = " UNION ALL ".join(
-        f"""(
-            SELECT id, kind, error_type, attempt, changed_at, {state == "dead"} AS dead
-            FROM dramatiq.job WHERE {Filter(state=state).where()} AND error_type IS NOT NULL
-        )"""
-        for state in ("dead", "retrying")
-    )
+def groups(database: Database) -> list[FailureGroup]:
+    """The latest to fail first."""
     sql = f"""
-        WITH grouped AS (
-            -- Case is ignored, as it is by the filter that retries a group.
-            SELECT kind, min(error_type) AS error_type, count(*) FILTER (WHERE dead) AS dead,
-                count(*) AS jobs, sum(attempt) AS attempts, min(changed_at) AS first_at,
-                max(changed_at) AS last_at, array_agg(id) AS ids,
-                least(count(*), greatest({_SAMPLE} / count(*) OVER (), {_LEAST_SAMPLE})) AS sampled
-            FROM ({failing}) AS job GROUP BY kind, lower(error_type)
+        SELECT kind, min(error_type), array_agg(DISTINCT error_type), sum(jobs)::bigint,
+            sum(jobs * dead::integer)::bigint,
+            -- A retrying job's attempt is the one that comes next.
+            sum(attempts - jobs * (NOT dead)::integer)::bigint, min(first_at), max(last_at)
+        FROM (
+            -- Apart, since only these aggregates can be worked out in parallel.
+            SELECT kind, error_type, dead, count(*) AS jobs, sum(attempt) AS attempts,
+                min(changed_at) AS first_at, max(changed_at) AS last_at
+            FROM ({_FAILING}) AS job GROUP BY kind, error_type, dead
+        ) AS part
+        GROUP BY kind, lower(error_type) ORDER BY max(last_at) DESC, 1, 2
+    """
+    return read(database, FailureGroup, sql)
+
+
+def variants(database: Database, of: Sequence[FailureGroup], most: int) -> list[Variant]:
+    """The `most` commonest messages of each group, in the groups' order."""
+    share = max(_SAMPLE // max(len(of), 1), _LEAST_SAMPLE)
+    wanted = [
+        {"place": place, "kind": group.kind, "error_type": name, "one_in": math.ceil(group.jobs / share)}
+        for place, group in enumerate(of)
+        for name in group.spellings
+    ]
+    sql = f"""
+        WITH picked AS MATERIALIZED (
+            SELECT place, id, dead FROM ({_FAILING}) AS job
+            JOIN json_to_recordset(%(wanted)s) AS wanted (place int, kind text, error_type text, one_in int)
+                USING (kind, error_type)
+            WHERE mod(uuid_hash(id), one_in) = 0
         )
-        -- A retrying job's attempt is the one that comes next.
-        SELECT kind, error_type, grouped.dead, grouped.jobs - grouped.dead,
-            attempts - (grouped.jobs - grouped.dead), first_at, last_at, sampled, variant.*
-        FROM grouped CROSS JOIN LATERAL (
-            SELECT count(*) OVER (), count(*) AS jobs, count(*) FILTER (WHERE ending <> 'retry'),
-                max(picked.id::text) AS example
-            FROM unnest(ARRAY(
-                SELECT ids[n * grouped.jobs / sampled] FROM generate_series(1, sampled) AS n
-            )) AS picked (id)
-            LEFT JOIN LATERAL (
-                SELECT error, ending FROM dramatiq.attempt
+        SELECT place, sampled, messages, jobs, dead, example FROM (
+            SELECT place, sum(count(*)) OVER same::bigint AS sampled, count(*) OVER same AS messages,
+                count(*) AS jobs, count(*) FILTER (WHERE dead) AS dead, max(id::text) AS example,
+                row_number() OVER (same ORDER BY count(*) DESC, max(id::text)) AS rank
+            FROM picked LEFT JOIN LATERAL (
+                SELECT error FROM dramatiq.attempt
                 WHERE message_id = picked.id AND error_type IS NOT NULL ORDER BY claim DESC LIMIT 1
             ) AS latest ON true
-            GROUP BY error COLLATE "C" ORDER BY 2 DESC, 4 LIMIT %(most)s
+            GROUP BY place, error COLLATE "C" WINDOW same AS (PARTITION BY place)
         ) AS variant
-        ORDER BY last_at DESC, kind, error_type, variant.jobs DESC, example
+        WHERE rank <= %(most)s ORDER BY place, rank
     """
-    return read(database, Variant, sql, most=most)
+    return read(database, Variant, sql, wanted=json.dumps(wanted), most=most)
 
 
 def recent(database: Database) -> list[RecentFailure]:

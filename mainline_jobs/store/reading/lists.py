@@ -11,7 +11,7 @@ from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading.rows import read, read_one
 
 MOST_COUNTED = 100_000  # Of done jobs, which have no bound. The others are always counted in full.
-MOST_SEARCHED = 100_000
+MOST_SEARCHED = 50_000
 _MOST_CANDIDATES = 5000
 _NOT_DONE = set(STATES) - {"done"}
 # A job's end is worked out from its worker's clock, so it may be put a little before its sending.
@@ -72,7 +72,7 @@ def last_changed(database: Database, wanted: Filter, limit: int) -> list[str]:
 def places(database: Database, wanted: Filter, stretch: Stretch, limit: int, total: Total) -> list[Place]:
     # Where few done jobs match, finding a floor would only read them all once more.
     floor = None if total.exact else _floor(database, wanted, stretch, limit)
-    sql = f"SELECT sent_at, id::text FROM ({_in_order(wanted, stretch, 'sent_at, id', limit)}) AS job"
+    sql = f"SELECT sent_at, id::text FROM ({_in_order(wanted, stretch, limit)}) AS job"
     return read(database, Place, sql, **_parameters(wanted, stretch), floor=floor)
 
 
@@ -80,11 +80,15 @@ def candidates(
     database: Database, wanted: Filter, stretch: Stretch, text: str, patience: timedelta
 ) -> list[Candidate]:
     """Every job that holds `text`, and some that do not, as far as can be read within `patience`."""
-    ordered = _in_order(wanted, stretch, "sent_at, id, message, error_type, cancelled", MOST_SEARCHED)
-    body = """lower(concat(message, CASE WHEN error_type IS NOT NULL OR cancelled THEN (
-        SELECT concat(failed.error_type, ' ', error) FROM dramatiq.attempt AS failed
-        WHERE message_id = job.id AND failed.error_type IS NOT NULL ORDER BY claim DESC LIMIT 1
-    ) END) COLLATE "C")"""
+    # Each message is looked up afterwards, since sorting a large backlog with them would spill to disk.
+    ordered = _in_order(wanted, stretch, MOST_SEARCHED)
+    body = """(
+        SELECT lower(concat(message, CASE WHEN state <> 'done' THEN (
+            SELECT concat(failed.error_type, ' ', error) FROM dramatiq.attempt AS failed
+            WHERE message_id = job.id AND failed.error_type IS NOT NULL ORDER BY claim DESC LIMIT 1
+        ) END) COLLATE "C")
+        FROM dramatiq.queue WHERE message_id = job.id
+    )"""
     sql = f"""
         SELECT sent_at, id::text, is_last FROM (
             -- The subquery is run once, so the clock starts when the sorting is over.
@@ -126,13 +130,13 @@ def _floor(database: Database, wanted: Filter, stretch: Stretch, limit: int) -> 
     return next(iter(found), None)
 
 
-def _in_order(wanted: Filter, stretch: Stretch, columns: str, limit: int) -> str:
+def _in_order(wanted: Filter, stretch: Stretch, limit: int) -> str:
     sign, direction = (">", "ASC") if stretch.newer else ("<", "DESC")
     beyond = f"(%(time)s IS NULL OR (sent_at, id) {sign} (%(time)s, %(id)s::uuid))"
     done = f"{wanted.where(['done'])} AND (%(floor)s IS NULL OR changed_at >= %(floor)s)"
     order = f"ORDER BY sent_at {direction}, id {direction} LIMIT {limit}"
     branches = " UNION ALL ".join(
-        f"(SELECT {columns} FROM dramatiq.job WHERE {condition} AND {beyond} {order})"
+        f"(SELECT sent_at, id FROM dramatiq.job WHERE {condition} AND {beyond} {order})"
         for condition in (done, *wanted.conditions(_NOT_DONE))
     )
     return f"SELECT * FROM ({branches}) AS job {order}"

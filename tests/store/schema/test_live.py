@@ -96,12 +96,16 @@ def test_every_job_ends_as_it_would_have_without_the_upgrade(app, released_env, 
     wait_until(lambda: {"callback", "child of the running", "waits for a key"} <= set(noted(app, "ran")))
     stop(first)
     assert "up to date" in old_command("migrate")
+    assert (
+        app.run("pause", "--tenant", "main").returncode == 0
+    )  # The old code must not take it for the queue.
     second = old_worker()
     see_jobs_flow(app)
     old_command("pause", "slow")
     assert "paused" in old_command("status")
     assert query("SELECT scope, name FROM dramatiq.paused ORDER BY name") == [
         ("kind", "halted"),
+        ("tenant", "main"),
         ("queue", "paused"),
         ("queue", "slow"),
     ]
