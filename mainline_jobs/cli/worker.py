@@ -78,7 +78,7 @@ def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
 
     from mainline_jobs.cli.app import load_broker
     from mainline_jobs.errors import ConfigurationError
-    from mainline_jobs.supervisor.link import Report
+    from mainline_jobs.supervisor.link import Bulletin
     from mainline_jobs.supervisor.patched import leave_behind
     from mainline_jobs.worker.liaison import Liaison
     from mainline_jobs.worker.main import run
@@ -92,10 +92,10 @@ def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
     log_to_stderr()
     broker.registry.check(broker)
     names = dict.fromkeys(options.queues or broker.registry.queues)
-    queues, report = [broker.registry.declared(name).name for name in names], Report()
+    queues, report = [broker.registry.declared(name).name for name in names], Bulletin()
     if options.processes and queues:
         queue = assignment.queue or queues[assignment.slot // options.processes % len(queues)]
-        queues, report = [queue], Report(queue=queue, slots=len(queues) * options.processes)
+        queues, report = [queue], Bulletin(queue=queue, slots=len(queues) * options.processes)
     port = options.metrics_port
     if port and port + report.slots - 1 > 65535:
         raise ConfigurationError(f"{report.slots} processes need as many ports. Lower --metrics-port.")

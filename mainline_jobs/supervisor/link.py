@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 TIME_TO_EXIT = 3.5
 
 
-class Report(NamedTuple):
+class Bulletin(NamedTuple):
     """From a worker."""
 
     ready: bool = False  # It has booted, and waits for the order to start.
@@ -51,7 +51,7 @@ class Instructions(NamedTuple):
     predecessors: Sequence[Sequence[Any]] = ()  # The fields of each Predecessor.
 
 
-Heard = TypeVar("Heard", Report, Instructions)
+Heard = TypeVar("Heard", Bulletin, Instructions)
 
 
 class Link(Generic[Heard]):
@@ -64,10 +64,10 @@ class Link(Generic[Heard]):
         self.heard: Heard = initial
         self.closed = False
         self.sockets: list[socket.socket] = []  # Those that the peer has passed over.
-        self._told: Report | Instructions | None = None
+        self._told: Bulletin | Instructions | None = None
         self._incoming = self._outgoing = b""
 
-    def tell(self, state: Report | Instructions, *, ping: bool = False) -> None:
+    def tell(self, state: Bulletin | Instructions, *, ping: bool = False) -> None:
         """With `ping`, an empty line shows that this end is alive even if nothing has changed."""
         if not self._outgoing:
             if state != self._told:

@@ -16,7 +16,7 @@ _TICKS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7
 
 
 @dataclass(frozen=True)
-class Slot:
+class ThreadMark:
     x: float
     width: float
     kind: str | None  # None for free threads.
@@ -55,7 +55,7 @@ def colours(kinds: Iterable[str]) -> dict[str, str]:
     return chosen
 
 
-def thread_bar(held_by: Mapping[str, int], threads: int) -> list[Slot]:
+def thread_bar(held_by: Mapping[str, int], threads: int) -> list[ThreadMark]:
     """A slot for each thread or, where there are too many to see, for each kind."""
     palette = colours(held_by)
     runs: list[tuple[str | None, int]] = [*held_by.items(), (None, threads - sum(held_by.values()))]
@@ -66,7 +66,7 @@ def thread_bar(held_by: Mapping[str, int], threads: int) -> list[Slot]:
         if count > 0:
             width = count / threads * 100
             colour = "free" if kind is None else palette[kind]
-            slots.append(Slot(round(x, 2), round(max(width - 0.8, 0.2), 2), kind, colour))
+            slots.append(ThreadMark(round(x, 2), round(max(width - 0.8, 0.2), 2), kind, colour))
             x += width
     return slots
 

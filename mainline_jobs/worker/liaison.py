@@ -11,7 +11,7 @@ import time
 from math import inf
 
 from mainline_jobs.errors import ConfigurationError
-from mainline_jobs.supervisor.link import TIME_TO_EXIT, Instructions, Link, Predecessor, Report
+from mainline_jobs.supervisor.link import TIME_TO_EXIT, Bulletin, Instructions, Link, Predecessor
 from mainline_jobs.worker.predecessors import Predecessors
 from mainline_jobs.worker.process import Worker
 from mainline_middleware import add_health_check
@@ -29,7 +29,7 @@ class Liaison:
         self,
         worker: Worker,
         descriptor: int,
-        report: Report,
+        report: Bulletin,
         signals: list[int],
         *,
         grace: float,
@@ -123,7 +123,7 @@ class Liaison:
             # Only a clean exit runs the app's exit handlers, which get as long as at a stop.
             self._exit_in = TIME_TO_EXIT + (self._grace if closed else 0)
 
-    def _describe(self) -> Report:
+    def _describe(self) -> Bulletin:
         groups = self._worker.groups
         self._report = self._report._replace(
             ready=True,

@@ -13,7 +13,7 @@ from mainline_jobs.store import Database
 from mainline_jobs.store.reading import doctor, schedules
 from mainline_jobs.store.reading.fleet import GroupRow
 
-__all__ = ["CHECKS", "Finding", "Limits", "Report", "examine"]
+__all__ = ["CHECKS", "Diagnosis", "Finding", "Limits", "examine"]
 
 CHECKS = {
     "database": "The database answers, and is not a standby",
@@ -29,7 +29,7 @@ CHECKS = {
     "bloat": "The tables are not bloated",
 }
 
-_Serving = tuple[GroupRow, doctor.Standing]
+_Serving = tuple[GroupRow, doctor.GroupSetup]
 
 
 @dataclass(frozen=True)

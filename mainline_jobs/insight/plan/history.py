@@ -10,7 +10,7 @@ from random import Random
 from statistics import median, median_low
 
 from mainline_jobs.insight.plan.replay import After, Attempt, Flow
-from mainline_jobs.store.reading.plan import Child, Recorded
+from mainline_jobs.store.reading.plan import Dependant, Recorded
 
 # Overheads are measured on each queue's latest attempts, in stretches of a steady budget.
 _SAMPLE = 20_000
@@ -30,7 +30,7 @@ class History:
 
 
 def assemble(
-    recorded: Sequence[Recorded], children: Iterable[Child], rate_limited: Container[str]
+    recorded: Sequence[Recorded], children: Iterable[Dependant], rate_limited: Container[str]
 ) -> History:
     attempts: list[Attempt] = []
     jobs: list[int] = []
@@ -50,7 +50,7 @@ def assemble(
     return History(attempts, dict(flows), _usual_workers(recorded), pickup, handover)
 
 
-def _link(attempts: list[Attempt], jobs: list[int], children: Iterable[Child]) -> None:
+def _link(attempts: list[Attempt], jobs: list[int], children: Iterable[Dependant]) -> None:
     """Tie each retry to the attempt before it, and each job's first attempt to its parents' last."""
     only = dict(zip(jobs, attempts, strict=True))
     several: dict[int, list[Attempt]] = {}

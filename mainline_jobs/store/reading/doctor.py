@@ -11,7 +11,7 @@ from mainline_jobs.store.reading.rows import read, read_one
 GROUP_CONNECTIONS = 2  # One claims jobs, and the other listens and sends heartbeats.
 
 
-class Standing(NamedTuple):
+class GroupSetup(NamedTuple):
     routes: dict[str, str]
     pooled: bool
 
@@ -71,11 +71,11 @@ def notification_arrives(database: Database, patience: float) -> bool:
         return channel in listener.notifications(patience)
 
 
-def groups(database: Database) -> dict[str, Standing]:
+def groups(database: Database) -> dict[str, GroupSetup]:
     """By id."""
     rows = database.query("SELECT id, sessions IS NULL FROM dramatiq.worker")
     routes = fleet.declared_routes(database)
-    return {group: Standing(routes[group], pooled) for group, pooled in rows if group in routes}
+    return {group: GroupSetup(routes[group], pooled) for group, pooled in rows if group in routes}
 
 
 def waiting(database: Database) -> list[Waiting]:

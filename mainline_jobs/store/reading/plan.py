@@ -22,7 +22,7 @@ class Recorded(NamedTuple):
     keys: list[str | None]
 
 
-class Child(NamedTuple):
+class Dependant(NamedTuple):
     job: int
     parents: list[int]
     due: float  # When it would have been ready without them.
@@ -69,7 +69,7 @@ def attempts(database: Database, within: timedelta | None, most: int) -> list[Re
     return [Recorded(*row) for row in rows]
 
 
-def children(database: Database) -> list[Child]:
+def children(database: Database) -> list[Dependant]:
     """The jobs that were sent to run after others."""
     rows = database.query(
         """
@@ -81,4 +81,4 @@ def children(database: Database) -> list[Child]:
         """,
         timeout=_TIMEOUT,
     )
-    return [Child(*row) for row in rows]
+    return [Dependant(*row) for row in rows]

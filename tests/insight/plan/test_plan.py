@@ -9,7 +9,7 @@ from mainline_jobs.insight.plan import Changes, make_plan
 from mainline_jobs.insight.plan.history import assemble
 from mainline_jobs.insight.plan.proposal import Setup
 from mainline_jobs.routing import Queue
-from mainline_jobs.store.reading.plan import Child, Recorded
+from mainline_jobs.store.reading.plan import Dependant, Recorded
 
 SECOND = timedelta(seconds=1)
 EPOCH = 1_700_000_000
@@ -117,7 +117,7 @@ def test_a_child_does_not_wait_while_its_parent_does():
         ran("parent", [(1, 1, 2)], jobs=[1]),
         ran("child", [(2, 2, 3)], jobs=[2]),
     ]
-    kinds = plan(recorded, children=[Child(2, [1], EPOCH + 1)], budgets={"shared": 1}).queues[0].kinds
+    kinds = plan(recorded, children=[Dependant(2, [1], EPOCH + 1)], budgets={"shared": 1}).queues[0].kinds
     assert {kind.kind: kind.predicted_wait.max for kind in kinds} == {"blocker": 0, "parent": 49, "child": 0}
 
 
