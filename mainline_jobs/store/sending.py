@@ -31,10 +31,11 @@ def to_json(jobs: Iterable[NewJob]) -> str:
     return json.dumps(as_json(jobs), ensure_ascii=False)
 
 
-def _statement(jobs: Sequence[NewJob], doubt: float) -> Statement:
+def _statement(jobs: Sequence[NewJob], doubt: float, notify: bool | None = None) -> Statement:
     ids, queues, kinds, priorities, messages, terms = zip(*jobs, strict=True)
     if any(terms):
-        return "SELECT message FROM dramatiq.send_jobs(%s::json, %s::float8, NULL)", (to_json(jobs), doubt)
+        sql = "SELECT message FROM dramatiq.send_jobs(%s::text::json, %s::float8, %s::boolean)"
+        return sql, (to_json(jobs), doubt, notify)
     return (
         # Through text, for the drivers that want a list where the parameter is an array.
         "SELECT dramatiq.send_plain("
@@ -60,7 +61,7 @@ def _matches(rows: Iterable[Row]) -> list[str]:
 
 def send_one(connection: Connection, job: NewJob, doubt: float, notify: bool) -> list[str]:
     if job.terms:
-        return send(connection, [job], doubt)
+        return _matches(connection.query(*_statement([job], doubt, notify), TIMEOUT))
     arguments = (job.id, job.queue, job.kind, job.priority, job.message, doubt, notify)
     connection.query("CALL dramatiq.send_one(%s,%s,%s,%s,%s,%s,%s)", arguments, TIMEOUT)
     return []

@@ -1,6 +1,7 @@
 """Awaited sends in the transaction of an app's asynchronous connection."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -27,6 +28,8 @@ async def with_asyncpg(url):
         pool.acquire() as connection,
         connection.transaction(),
     ):
+        # Many apps set this, which would encode our JSON a second time.
+        await connection.set_type_codec("json", encoder=json.dumps, decoder=json.loads, schema="pg_catalog")
         yield connection
 
 

@@ -140,3 +140,16 @@ def test_the_longest_queue_name_works(database, routed, start_worker):
     longest = routed("q" * 46, actor_name="k" * 200)(lambda: None)
     start_worker()
     wait_for_state(database, longest.send(), "done")
+
+
+@pytest.mark.parametrize("options", [{}, {"delay": 1000}, {"unique_key": "k"}, {"tenant": "acme"}], ids=str)
+def test_a_send_leaves_notifying_to_a_sender_that_is_at_it(database, routed, options):
+    """Transactions that notify commit one at a time."""
+    work = routed(actor_name="work")(lambda: None)
+    other = routed("other", actor_name="other")(lambda: None)
+    with database.connect() as listener, database.connect() as notifier:
+        listener.listen("dramatiq.work.enqueue", "dramatiq.other.enqueue")
+        notifier.query("BEGIN; SELECT pg_advisory_xact_lock(hashtext('dramatiq.wake'), hashtext('work'))")
+        work.send_with_options(**options)
+        other.send_with_options(**options)
+        assert listener.notifications(10) == {"dramatiq.other.enqueue"}
