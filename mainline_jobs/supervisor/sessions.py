@@ -14,17 +14,28 @@ def spawn(
     command: Sequence[str], env: Mapping[str, str], *, keep: Iterable[int] = (), output: int = 1
 ) -> int:
     """Start a session's leader, with the descriptors in `keep`."""
-    kept = list(keep)
-    for descriptor in kept:
-        os.set_inheritable(descriptor, True)
-    try:
-        redirect = [(os.POSIX_SPAWN_DUP2, output, 1)] if output != 1 else []
-        return os.posix_spawn(
-            command[0], [*command], os.environ | dict(env), file_actions=redirect, setsid=True
-        )
-    finally:
-        for descriptor in kept:
-            os.set_inheritable(descriptor, False)
+    # Not posix_spawn, which cannot start a session in conda's builds of Python.
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            signal.set_wakeup_fd(-1)
+            os.setsid()
+            for descriptor in keep:
+                os.set_inheritable(descriptor, True)
+            if output != 1:
+                os.dup2(output, 1)
+            os.execve(command[0], [*command], os.environ | dict(env))
+        except OSError as error:
+            os.write(writing, str(error.errno).encode())
+        finally:
+            os._exit(127)
+    os.close(writing)
+    with open(reading, "rb") as report:  # The exec closes the other end.
+        failure = report.read()
+    if failure:
+        os.waitpid(pid, 0)
+        raise OSError(int(failure), os.strerror(int(failure)), command[0])
+    return pid
 
 
 def signal_session(session: int, number: int) -> bool:
