@@ -153,7 +153,7 @@ def declared_routes(database: Database) -> dict[str, dict[str, str]]:
         "SELECT id, declaration, CASE WHEN digest IS NULL THEN routes ELSE '{}' END "
         "FROM dramatiq.worker LEFT JOIN dramatiq.declaration ON digest = declaration"
     )
-    return {group: declared.get(digest, own) for group, digest, own in rows}
+    return {group: declared.get(digest) or own for group, digest, own in rows}
 
 
 def secrets(database: Database) -> dict[str, list[str]]:

@@ -134,6 +134,8 @@ BEGIN
     SELECT kind, spec, next_tick, last_tick, last_job, now() + interval '1 hour' FROM removed WHERE NOT routes ? kind
     ON CONFLICT DO NOTHING;
 
+    -- By spec, since a join would loop over all of them for each schedule.
+    firsts := (SELECT jsonb_object_agg((value -> 'spec')::text, value -> 'tick') FROM jsonb_array_elements(firsts));
     RETURN QUERY
     WITH revived AS (
         DELETE FROM dramatiq.lapsed_schedule WHERE routes ? kind RETURNING *
@@ -143,12 +145,11 @@ BEGIN
             CASE
                 WHEN stored.spec - 'catch_up' = wanted.spec - 'catch_up' THEN stored.next_tick
                 WHEN revived.spec - 'catch_up' = wanted.spec - 'catch_up' THEN revived.next_tick
-                ELSE first.tick
+                ELSE (firsts ->> wanted.spec::text)::timestamptz
             END AS next_tick
         FROM jsonb_each(routes) CROSS JOIN jsonb_populate_record(NULL::dramatiq.schedule, value) AS wanted
         LEFT JOIN dramatiq.schedule AS stored ON stored.kind = wanted.kind
         LEFT JOIN revived ON revived.kind = wanted.kind
-        LEFT JOIN jsonb_to_recordset(firsts) AS first (spec jsonb, tick timestamptz) ON first.spec = wanted.spec
         WHERE value ? 'spec' AND (stored.queue_name, stored.spec, stored.overlap)
             IS DISTINCT FROM (wanted.queue_name, wanted.spec, wanted.overlap)
     ), written AS (
