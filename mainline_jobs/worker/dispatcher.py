@@ -300,7 +300,7 @@ class Dispatcher:
 
     def _next_trip(self, claimed: int, report: Report, idle_until: float, now: float) -> float:
         # Behind a pooler no notification comes.
-        poll = self._poll if self.membership.session else self._poll / 2
+        poll = self._poll * self._app.peers.pace / (1 if self.membership.session else 2)
         due = min(now + min(self._gap, poll), self._lookahead.hand_back_at(), self._refused.next_try())
         self._gap = min(self._gap * 4, poll)
         if report["again"] is not None:

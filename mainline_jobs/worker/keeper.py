@@ -111,7 +111,7 @@ class Keeper:
         if orders["next_tick"] is not None:
             self._call_for(self._scheduler.run, orders["next_tick"] - orders["now"])
         self._database.close(idle_for=_IDLE)
-        return self._timings.heartbeat.total_seconds()
+        return self._dispatcher.membership.beat_every
 
     def _call_for(self, duty: Callable[[Connection], float], within: float) -> None:
         self._due[duty] = max(

@@ -75,6 +75,13 @@ class Membership:
         self._declaration = declaration
         return connection
 
+    @property
+    def beat_every(self) -> float:
+        """In seconds. It is never stretched so far that a live group looks silent."""
+        timings = self._app.timings
+        stretched = min(timings.heartbeat * self._app.peers.pace, timings.stale * 0.6)
+        return max(timings.heartbeat, stretched).total_seconds()
+
     def beat(self, connection: Connection) -> workers.Orders:
         """Send a heartbeat on either of the group's connections, and obey the answer."""
         member = self._member
@@ -95,10 +102,7 @@ class Membership:
 
     def beat_if_late(self, connection: Connection) -> None:
         """Stand in for a keeper that has no connection or is held up: whoever claims must be seen to live."""
-        if (
-            time.monotonic() - self._beat_at > 2 * self._app.timings.heartbeat.total_seconds()
-            and self.may_vouch()
-        ):
+        if time.monotonic() - self._beat_at > 2 * self.beat_every and self.may_vouch():
             self.beat(connection)
 
     def trouble(self) -> Trouble | None:

@@ -18,6 +18,9 @@ from mainline_jobs.store.workers import Trouble
 _CONNECTING = 16
 # In a process with more groups than this, each counts and prunes that much less often.
 _FEW = 25
+# With more than this, each also polls and beats less often, or idling alone would take whole cores.
+_MANY = 125
+_SLOWEST = 3.0
 
 
 class Peer(Protocol):
@@ -52,6 +55,11 @@ class Peers:
     def crowding(self) -> float:
         """By how much each group stretches the intervals of the upkeep that can wait."""
         return max(len(self.groups) / _FEW, 1.0)
+
+    @property
+    def pace(self) -> float:
+        """By how much each group stretches its polls and heartbeats."""
+        return min(max(len(self.groups) / _MANY, 1.0), _SLOWEST)
 
     @contextmanager
     def connecting(self, still_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:

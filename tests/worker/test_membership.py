@@ -2,14 +2,17 @@
 
 import threading
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
+from mainline_jobs import Timings
 from mainline_jobs.errors import ConfigurationError, DatabaseUnavailable
 from mainline_jobs.insight.doctor import examine
 from mainline_jobs.insight.status import read_status, why_queue
 from mainline_jobs.store.reading import fleet
 from mainline_jobs.worker import Worker
+from mainline_jobs.worker.membership import Membership
 from tests.deploys import Deploy, StillGroup
 from tests.faults.support import timings
 from tests.support import endings, wait_for_state, wait_until
@@ -100,3 +103,13 @@ def test_a_worker_with_more_queues_than_the_server_has_connections_for_is_refuse
     with pytest.raises(ConfigurationError, match=f"needs {2 * count} connections.*Raise max_connections"):
         Worker(broker).start()
     assert fleet.workers(database) == []
+
+
+@pytest.mark.parametrize(
+    ("groups", "stale", "every"), [(125, 4, 0.8), (250, 4, 1.6), (5000, 4, 2.4), (500, 1, 0.8)]
+)
+def test_the_groups_of_a_wide_worker_beat_less_often_but_never_look_silent(groups, stale, every):
+    broker = Deploy("", {"job": ("work", {})}).broker
+    broker.timings = Timings(stale=timedelta(seconds=stale))
+    broker.peers.groups.update(range(groups))
+    assert Membership(broker, SimpleNamespace(queue="work")).beat_every == pytest.approx(every)
