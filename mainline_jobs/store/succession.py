@@ -26,10 +26,10 @@ def held_by(connection: Connection, groups: Mapping[str, str]) -> list[HeldJob]:
 
 
 def vouch(connection: Connection, groups: list[str]) -> None:
-    """Beat for a process that is known to be alive. It may have stopped with its row locked."""
+    """Beat for a process that is known to be alive, and will claim no more. It may hold its row's lock."""
     connection.query(
         """
-        UPDATE dramatiq.worker SET heartbeat_at = clock_timestamp()
+        UPDATE dramatiq.worker SET heartbeat_at = clock_timestamp(), stopping = true
         WHERE id IN (SELECT id FROM dramatiq.worker WHERE id = ANY (%s) FOR NO KEY UPDATE SKIP LOCKED)
         """,
         [groups],

@@ -109,13 +109,7 @@ class Child:
         report = self.report
         if self.alive:
             return Predecessor(
-                self.pid,
-                report.groups,
-                report.busy,
-                report.frozen,
-                self.silent(now),
-                gone=False,
-                crashed=False,
+                self.pid, report.groups, report.busy, report.stuck, report.frozen, self.silent(now)
             )
         crashed = not self.told_to_stop and (self.code != 0 or report.exit_in is None)
-        return Predecessor(self.pid, report.groups, {}, 0, silent=False, gone=True, crashed=crashed)
+        return Predecessor(self.pid, report.groups, {}, {}, 0, silent=False, gone=True, crashed=crashed)

@@ -24,6 +24,7 @@ class Bulletin(NamedTuple):
     patience: float = 10.0  # The seconds of silence after which it counts as held up.
     groups: Mapping[str, str] = {}  # Each queue's id in the database.
     busy: Mapping[str, int] = {}  # Each queue's jobs that are making progress.
+    stuck: Mapping[str, int] = {}  # Each queue's jobs that are stuck.
     frozen: int = 0  # How many jobs are held up outside their own code.
     forks: bool = False  # Whether it runs the middleware's forks.
     condemned: Sequence[int] = ()  # Silent predecessors that have no job left within its time limit.
@@ -35,10 +36,11 @@ class Predecessor(NamedTuple):
     pid: int
     groups: Mapping[str, str]
     busy: Mapping[str, int]
+    stuck: Mapping[str, int]
     frozen: int
     silent: bool
-    gone: bool
-    crashed: bool
+    gone: bool = False
+    crashed: bool = False
 
 
 class Instructions(NamedTuple):

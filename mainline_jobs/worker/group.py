@@ -36,6 +36,7 @@ class Group:
         self._dispatcher.membership.may_vouch = self._may_vouch
         self._progress = Progress(app.timings, self._dispatcher, self._keeper, self.threads)
         self.standing = Standing()
+        self.stuck_before = 0  # In the processes that this one replaces, which no longer serve metrics.
         self._lent = 0
         self._reserving = threading.Lock()
         self._for_successor = False
@@ -131,7 +132,8 @@ class Group:
 
     def _readings(self) -> list[QueueReading]:
         depth, oldest_age = self._keeper.depth.latest
-        return [QueueReading(self.queue, self._dispatcher.budget, depth, oldest_age, len(self.stuck()))]
+        stuck = len(self.stuck()) + self.stuck_before
+        return [QueueReading(self.queue, self._dispatcher.budget, depth, oldest_age, stuck)]
 
     def _entered(self) -> None:
         self._keeper.start()

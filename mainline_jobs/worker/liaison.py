@@ -94,6 +94,7 @@ class Liaison:
         self._predecessors.update([Predecessor(*fields) for fields in instructions.predecessors])
         for group in worker.groups:
             group.lend(self._predecessors.busy(group.queue))
+            group.stuck_before = self._predecessors.stuck(group.queue)
         if instructions.start and self._predecessors.counted:
             self.may_start.set()
         accept_requests(self.may_start.is_set() and not instructions.retire)
@@ -132,6 +133,7 @@ class Liaison:
             spent=bool(self.reason or self._signals),
             exit_in=self._exit_in,
             busy={group.queue: len(group.standing.active) for group in groups if group.standing.active},
+            stuck={group.queue: len(group.standing.stuck) for group in groups if group.standing.stuck},
             frozen=sum(len(group.standing.frozen) for group in groups),
             forks=self.forks,
             condemned=self._predecessors.condemned,

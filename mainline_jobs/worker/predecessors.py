@@ -50,6 +50,9 @@ class Predecessors:
             for one in self._known
         )
 
+    def stuck(self, queue: str) -> int:
+        return sum(one.stuck.get(queue, 0) for one in self._known)
+
     def problem(self) -> str | None:
         for one in self._known:
             if one.silent or one.frozen:

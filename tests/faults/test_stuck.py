@@ -59,6 +59,8 @@ def test_a_queue_whose_threads_keep_sticking_works_on_and_its_neighbours_long_jo
     assert len(set(re.findall("Metrics at (.*)", worker.log))) == 1
     wait_until(lambda: worker.get("/healthz") == (200, "ok\n"))
     assert worker.metric("river_job_count_total", queue="work") == 1
+    # The second process has gone with its stuck job, since nothing else kept it.
+    wait_until(lambda: worker.metric("river_job_stuck", queue="work") == 1)
 
     open_gate(app)
     wait_for_state(app.database, behind, "done")
