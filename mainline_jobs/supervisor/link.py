@@ -48,6 +48,7 @@ class Instructions(NamedTuple):
 
     start: bool = False
     retire: bool = False  # Its successor has booted: it gives up the port, and finishes its jobs.
+    stop: bool = False  # As SIGTERM, which it is sent too, but this needs no turn of its main thread.
     hurry: bool = False  # The grace is over.
     forks: bool = False  # It may start the middleware's forks.
     predecessors: Sequence[Sequence[Any]] = ()  # The fields of each Predecessor.

@@ -86,6 +86,7 @@ class Slot:
             child.instructions = Instructions(
                 start=child.instructions.start or (child.report.ready and way_is_clear),
                 retire=child.instructions.retire or any(one.alive and one.report.ready for one in younger),
+                stop=child.told_to_stop,
                 hurry=hurry,
                 forks=self.number == 0 and not any(one.report.forks for one in older),
                 predecessors=[*self._gone, *(one.as_predecessor(now) for one in older if one.alive)],

@@ -5,6 +5,7 @@ It never logs and calls none of the app's code, so it goes on when a leaked lock
 
 import os
 import select
+import signal
 import socket
 import threading
 import time
@@ -17,8 +18,9 @@ from mainline_jobs.worker.process import Worker
 from mainline_middleware import add_health_check
 from mainline_middleware.telemetry.server import accept_requests, metrics_socket
 
-# The seconds between looks, and between looks at a limited memory or while there is a change to make.
-_PACE, _QUICK_PACE = 0.25, 0.05
+# The seconds between looks: when idle, with jobs, and while starting or with a limit on memory.
+_IDLE_PACE, _BUSY_PACE, _QUICK_PACE = 0.7, 0.25, 0.05
+# A main thread gets at least this many seconds to answer a signal.
 _WEDGED = 2.0
 
 
@@ -49,6 +51,7 @@ class Liaison:
         self._exit_in: float | None = None
         self._signalled_at = inf
         self.may_start = threading.Event()
+        self.news = threading.Event()  # Set when the main thread may have something to do.
         self.working = False
         self.stopping = False  # The main thread has answered a signal.
         self.forks = False
@@ -76,21 +79,27 @@ class Liaison:
     def _run(self) -> None:
         poll = select.poll()
         poll.register(self._link.end, select.POLLIN)
-        pinged = 0.0
+        ping_every = min(_IDLE_PACE, self._patience / 5)
+        pinged, known = 0.0, None
         while not self._link.closed:
             self._obey()
             if self.working:
                 self._review()
+            if known != (known := (self.instructions, self.reason, self.done, len(self._signals))):
+                self.news.set()
             now = time.monotonic()
-            ping = now - pinged > min(0.7, self._patience / 5)
+            ping = now - pinged >= ping_every
             pinged = now if ping else pinged
-            self._link.tell(self._describe(), ping=ping)
-            poll.poll(1000 * (_QUICK_PACE if self._max_memory or not self.working else _PACE))
+            self._link.tell(report := self._describe(), ping=ping)
+            pace = _BUSY_PACE if report.busy or report.spent or not report.claiming else _IDLE_PACE
+            poll.poll(1000 * min(_QUICK_PACE if self._max_memory or not self.working else pace, ping_every))
             self._link.listen()
         os._exit(1)  # The supervisor has gone.
 
     def _obey(self) -> None:
         instructions, worker = self.instructions, self._worker
+        if instructions.stop and not self._signals:
+            self._signals.append(signal.SIGTERM)
         self._predecessors.update([Predecessor(*fields) for fields in instructions.predecessors])
         for group in worker.groups:
             group.lend(self._predecessors.busy(group.queue))

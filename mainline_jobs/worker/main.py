@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 import sys
-import time
 from typing import NoReturn
 
 from dramatiq.threading import is_gevent_active
@@ -72,6 +71,7 @@ def _work(worker: Worker, liaison: Liaison, signals: list[int]) -> list[int]:
     forked: list[int] = []
     explained = False
     while True:
+        liaison.news.clear()
         instructions, done = liaison.instructions, liaison.done
         if instructions.forks and not instructions.retire and not liaison.forks:
             liaison.forks = True
@@ -84,7 +84,7 @@ def _work(worker: Worker, liaison: Liaison, signals: list[int]) -> list[int]:
             logger.error("%s. A successor takes over, and the other jobs finish here.", liaison.reason)
         if signals or done:
             return forked
-        time.sleep(0.25)
+        liaison.news.wait(2)  # Python runs a signal's handler only when this thread is awake.
 
 
 def _die_on_sigterm() -> None:
