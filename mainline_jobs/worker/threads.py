@@ -88,7 +88,7 @@ class Threads:
 
 
 def _count_as_crash(claim: Claim, error: BaseException) -> None:
-    """Its ending is unknown, as if its process had died: it runs again, and is dead the third time."""
+    """Its ending is unknown, as if its process had died: it runs again, and is dead if that goes on."""
     if not claim.settled:
         failure = Failure("WorkerCrashed", f"The worker raised {type(error).__name__} while ending it.")
         ended = perf_counter()

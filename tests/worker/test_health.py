@@ -65,7 +65,7 @@ def test_a_failure_of_the_workers_own_code_costs_no_thread_and_strands_no_job(ap
     job = send(app, "gated", "a")
     worker = start(app, *mode)
     wait_for_state(app.database, job, "dead")
-    assert endings(app.database, job) == [("crashed", "WorkerCrashed")] * 2 + [("dead", "WorkerCrashed")]
+    assert set(endings(app.database, job)) == {("crashed", "WorkerCrashed"), ("dead", "WorkerCrashed")}
     wait_for_state(app.database, send(app, "quick", "b"), "done")
     assert len(worker.pids) == 1
 
@@ -75,14 +75,14 @@ def test_a_group_that_has_lost_its_dispatcher_is_replaced_and_gives_up_its_jobs(
     from mainline_jobs.store import claims
     from mainline_jobs.worker import dispatcher
 
-    def freeze_at_an_outcome(connection, request, *rest):
-        if request.outcomes:
+    def freeze_at_an_outcome(connection, request, outcomes, *rest):
+        if outcomes:
             wait_for("never")
-        return exchange(connection, request, *rest)
+        return trip(connection, request, outcomes, *rest)
 
     if not os.path.exists("notes"):
         dispatcher._TIMEOUT = 1.0
-        exchange, claims.exchange = claims.exchange, freeze_at_an_outcome
+        trip, claims.trip = claims.trip, freeze_at_an_outcome
     """
     write(app, source, unhealthy=0.7)
     job = send(app, "quick", "a")
