@@ -19,7 +19,7 @@ def test_a_second_ctrl_c_ends_the_grace(app):
     assert endings(app.database, job) == [("interrupted", None)]
 
 
-def test_a_clean_exit_runs_the_apps_exit_handlers_and_does_not_wait_for_its_threads(app):
+def test_a_clean_exit_runs_the_apps_exit_handlers_and_does_not_wait_for_its_threads(app, mode):
     write(
         app,
         """
@@ -28,10 +28,11 @@ def test_a_clean_exit_runs_the_apps_exit_handlers_and_does_not_wait_for_its_thre
         threading.Thread(target=wait_for, args=["never"]).start()
         """,
     )
-    worker = start(app)
+    worker = start(app, *mode)
     worker.signal(signal.SIGTERM)
     assert worker.wait() == 0
     assert app.notes == ["exit handler"]
+    assert worker.log.endswith("Stopped.\n")
 
 
 def test_a_job_may_end_just_as_the_grace_does(routed, start_worker, database, monkeypatch):
