@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from mainline_jobs import step
     from mainline_jobs.actors import actor
     from mainline_jobs.broker import Broker
     from mainline_jobs.broker.awaiting import Actor, SentMessage
@@ -11,11 +12,14 @@ if TYPE_CHECKING:
         ConfigurationError,
         DatabaseError,
         DatabaseUnavailable,
+        JobFinished,
         MainlineError,
         MessageError,
+        NoSuchJob,
         OptionError,
         RoutingError,
         SchemaError,
+        StepError,
     )
     from mainline_jobs.model import Timings
     from mainline_jobs.routing import Registry, registry
@@ -27,18 +31,22 @@ __all__ = [
     "ConfigurationError",
     "DatabaseError",
     "DatabaseUnavailable",
+    "JobFinished",
     "MainlineError",
     "MessageError",
+    "NoSuchJob",
     "OptionError",
     "Registry",
     "RoutingError",
     "SchemaError",
     "SentMessage",
     "Snooze",
+    "StepError",
     "Timings",
     "actor",
     "current_job",
     "registry",
+    "step",
 ]
 
 # Where those names are, each imported at first use: the supervisor is in this package, and must stay small.
@@ -55,6 +63,8 @@ _MODULES = (
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "step":
+            return importlib.import_module("mainline_jobs.step")
         for module in map(importlib.import_module, _MODULES if name in __all__ else ()):
             if hasattr(module, name):
                 globals()[name] = value = getattr(module, name)

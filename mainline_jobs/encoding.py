@@ -44,13 +44,18 @@ def encode_message(message: dramatiq.Message[Any], names: Sequence[str] = ()) ->
 
 
 def encode_result(kind: str, result: object) -> str:
+    return encode_value(f"{kind!r} ran, but cannot finish", "its result", result)
+
+
+def encode_value(what: str, label: str, value: object) -> str:
+    """`what` and `label` are for the error: what cannot be done, and the value's name."""
     large: dict[int, int] = {}
     try:
-        if _weigh(result, 1, large) <= MAX_BYTES and _fits(text := encode(result)):
+        if _weigh(value, 1, large) <= MAX_BYTES and _fits(text := encode(value)):
             return text
     except Exception:
         pass
-    _explain(f"{kind!r} ran, but cannot finish", [("its result", result)], large)
+    _explain(what, [(label, value)], large)
 
 
 def encode(value: Any) -> str:

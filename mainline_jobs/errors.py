@@ -26,6 +26,22 @@ class MessageError(MainlineError, ValueError, TypeError):
     """Arguments or a result cannot be stored, or do not fit the actor."""
 
 
+class StepError(MainlineError):
+    """A step is used where it cannot work, or a job has too many."""
+
+
+class NoSuchJob(MainlineError, LookupError):
+    """No job has this id."""
+
+    @classmethod
+    def of(cls, id: str) -> "NoSuchJob":
+        return cls(f"there is no job {id}. It was never sent, was discarded, or finished long ago.")
+
+
+class JobFinished(MainlineError):
+    """The job is done, dead or cancelled, so it takes no signal."""
+
+
 class DatabaseError(MainlineError):
     """The database refused, and would refuse again."""
 

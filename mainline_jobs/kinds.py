@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import dramatiq
 
+from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError, OptionError, nearest
 from mainline_jobs.model import TYPED
 from mainline_jobs.options import check_priority, rate_limit_of, shared_options
@@ -132,3 +133,24 @@ def _signature(actor: dramatiq.Actor[Any, Any], *, unwrapped: bool = False) -> i
         return inspect.signature(fn, follow_wrapped=unwrapped)
     except (TypeError, ValueError):
         return None
+
+
+def result_text(kinds: Mapping[str, Kind], name: str, result: object) -> str:
+    """What a job of this kind returned, for storing."""
+    try:
+        return encoding.encode_result(name, result)
+    except MessageError:
+        if name not in kinds or not encoding.is_foreign(result):
+            raise
+        return kinds[name].types.dump_result(result)
+
+
+def result_from(kinds: Mapping[str, Kind], name: str, text: str) -> Any:
+    if not encoding.is_typed(text):
+        return encoding.decode(text)
+    if kind := kinds.get(name):
+        return kind.types.restore_result(text)
+    raise MessageError(
+        f"{name!r} is done, but its result cannot be restored without the actor's annotation. "
+        "Import the module that declares it."
+    )

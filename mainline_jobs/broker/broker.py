@@ -27,6 +27,7 @@ from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.control import Control
 from mainline_jobs.broker.ecosystem import anchor_among, follow_multiprocess_setting
 from mainline_jobs.broker.groups import take_over_groups
+from mainline_jobs.broker.jobs import JobStatus, status_of
 from mainline_jobs.broker.results import ResultStore
 from mainline_jobs.broker.schedules import Schedules, renewed
 from mainline_jobs.dramatiq_internals import ActorOptions
@@ -44,6 +45,7 @@ from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.sender import Sender
 from mainline_jobs.sending.transactions import Using
 from mainline_jobs.sending.writer import Writer
+from mainline_jobs.steps import signals
 from mainline_jobs.store import Connection, Database, catalog, control, schema
 from mainline_jobs.store.connection import cooperate_with_gevent
 from mainline_jobs.store.secret import publish_secrets
@@ -92,7 +94,7 @@ class Broker(PostgresBroker):
         self.sender = Sender(preparer, Writer(self.database), self.hooks)
         self.schedules = Schedules(preparer, self.sender)
         self.peers = Peers(registry, self.kinds)
-        self.executor = Executor(self.hooks, self.sender, self.kinds)
+        self.executor = Executor(self.hooks, self.sender, self.kinds, timings)
         self.backend: Any = ResultStore(self.database, self.kinds)
         self.add_middleware(Results(backend=self.backend))
         self.add_middleware(GroupCompletion(self.sender))
@@ -166,6 +168,20 @@ class Broker(PostgresBroker):
     ) -> Any:
         """The result of any job, by its message or id, as `Message.get_result` gives it."""
         return await aget_result(self, message, block, timeout)
+
+    def signal(self, job: Message | UUID | str, name: str, payload: object = None) -> None:
+        """Give `payload` to the job's next `step.wait_for(name)`. It joins a transaction as a send does."""
+        signals.send(self.sender.writer.query, job, name, payload)
+
+    async def asignal(self, job: Message | UUID | str, name: str, payload: object = None) -> None:
+        await signals.asend(self.sender.writer.aquery, job, name, payload)
+
+    def job(self, job: Message | UUID | str) -> JobStatus:
+        """A job's state, progress, children and result. Raises NoSuchJob."""
+        return status_of(self.database, self.kinds, job)
+
+    async def ajob(self, job: Message | UUID | str) -> JobStatus:
+        return await self.database.in_thread(lambda: self.job(job))
 
     def using(self, connection: object) -> Using:
         """Make the block's sends part of the transaction on `connection`. Also for `async with`."""

@@ -8,9 +8,8 @@ from dramatiq.results import ResultBackend, ResultFailure, ResultMissing, Result
 from dramatiq.results.backend import DEFAULT_TIMEOUT
 
 from mainline_jobs import encoding
-from mainline_jobs.errors import MessageError
 from mainline_jobs.execution.claim import Claim
-from mainline_jobs.kinds import Kind
+from mainline_jobs.kinds import Kind, result_from, result_text
 from mainline_jobs.model import Failure
 from mainline_jobs.options import job_id, milliseconds
 from mainline_jobs.store import Database, results
@@ -38,22 +37,11 @@ class ResultStore(ResultBackend):
         return self.value_of(found)
 
     def value_of(self, returned: results.Returned) -> Any:
-        if not encoding.is_typed(returned.text):
-            return self.unwrap_result(encoding.decode(returned.text))
-        if kind := self._kinds.get(returned.kind):
-            return kind.types.restore_result(returned.text)
-        raise MessageError(
-            f"{returned.kind!r} is done, but its result cannot be restored without the actor's annotation. "
-            "Import the module that declares it."
-        )
+        value = result_from(self._kinds, returned.kind, returned.text)
+        return value if encoding.is_typed(returned.text) else self.unwrap_result(value)
 
     def store_result(self, message: Any, result: Any, ttl: int) -> None:
-        try:
-            text = encoding.encode_result(message.actor_name, result)
-        except MessageError:
-            if message.actor_name not in self._kinds or not encoding.is_foreign(result):
-                raise
-            text = self._kinds[message.actor_name].types.dump_result(result)
+        text = result_text(self._kinds, message.actor_name, result)
         if isinstance(message, Claim) and not message.settled:
             message.result = (text, ttl / 1000)
         else:

@@ -7,6 +7,7 @@ from mainline_jobs import encoding
 from mainline_jobs.dramatiq_internals import Proxy
 from mainline_jobs.model import NewJob, Outcome
 from mainline_jobs.sending.messages import assemble
+from mainline_jobs.steps.journal import Journal, Journals
 from mainline_jobs.store.claims import Claimed
 from mainline_middleware import Job
 
@@ -24,6 +25,8 @@ class Claim(Proxy):
     job: Job | None = None
     started: float | None = None
     settled = False
+    journals: Journals
+    journal: Journal | None = None  # Once the job has used a step or reported progress.
     _interrupt: Callable[[Job], None] | None = None
 
     # What happened to the job, and what middleware asked for. The executor makes an outcome of these.
@@ -65,6 +68,18 @@ class Claim(Proxy):
             )
         if self._interrupt is not None:
             self._interrupt(self.job)
+
+    def open_journal(self) -> Journal:
+        if self.journal is not None:
+            return self.journal
+        # In one operation, since a job's threads may reach their first steps together.
+        opened: Journal = vars(self).setdefault(
+            "journal", Journal(self.journals, self.row, self.queue, self.number)
+        )
+        return opened
+
+    def report_progress(self, done: float, total: float | None, note: str | None) -> None:
+        self.open_journal().progress(done, total, note)
 
     def settle(self, outcome: Outcome) -> None:
         self.settled = True

@@ -26,11 +26,12 @@ from mainline_jobs.execution import failures
 from mainline_jobs.execution.claim import Claim, WorkerCrashed
 from mainline_jobs.execution.groups import GroupCompletion
 from mainline_jobs.hooks import Hook, Hooks
-from mainline_jobs.kinds import Kind
-from mainline_jobs.model import MAX_ERROR_BYTES, Ending, Failure, Outcome
+from mainline_jobs.kinds import Kind, result_text
+from mainline_jobs.model import CALLER, MAX_ERROR_BYTES, Ending, Failure, Outcome, Timings
 from mainline_jobs.options import milliseconds
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.sender import Sender
+from mainline_jobs.steps.journal import Journals
 from mainline_middleware import current_job, safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
@@ -41,7 +42,8 @@ _DECIDING = (Callbacks, GroupCallbacks, Pipelines, Results, Retries)
 
 
 class Executor:
-    def __init__(self, hooks: Hooks, sender: Sender, kinds: Mapping[str, Kind]) -> None:
+    def __init__(self, hooks: Hooks, sender: Sender, kinds: Mapping[str, Kind], timings: Timings) -> None:
+        self.journals = Journals(sender, kinds, timings)
         self._kinds = kinds
         self._hooks = hooks
         self._sender = sender
@@ -82,6 +84,7 @@ class Executor:
 
     def open(self, claim: Claim) -> Outcome | None:
         """Decode the message, or return the outcome of one that cannot be decoded."""
+        claim.journals = self.journals
         try:
             claim.open()
         except Exception as error:
@@ -105,11 +108,15 @@ class Executor:
         self, claim: Claim, result: object = None, exception: BaseException | None = None
     ) -> None:
         """The job has returned or raised."""
+        if claim.journal:
+            claim.journal.close()
         if isinstance(exception, dramatiq.Retry) and isinstance(exception.delay, timedelta):
             exception.delay = int(milliseconds("Retry's delay", max(exception.delay, timedelta(0))))
         hooks = self._hooks.named("after_process_message")
         if exception is None and result is None and not claim.options:
             hooks = self._with_work_to_do(claim.actor_name, hooks)
+        elif result is not None and CALLER in claim.options:
+            hooks = self._keep_for_caller(claim, result, hooks)
         elif isinstance(exception, WorkerCrashed):
             hooks = [
                 _give_up(hook) if isinstance(getattr(hook, "__self__", None), Retries) else hook
@@ -121,6 +128,8 @@ class Executor:
 
     def after_skip(self, claim: Claim) -> None:
         """The job was snoozed, cancelled or interrupted, or middleware has skipped it."""
+        if claim.journal:
+            claim.journal.close()
         self._gather(claim, self._hooks.named("after_skip_message"), {})
         if (job := claim.job) and job.ending in ("snoozed", "interrupted") and claim.rerun is None:
             try:
@@ -157,6 +166,21 @@ class Executor:
         else:
             return None
         return message
+
+    def _keep_for_caller(self, claim: Claim, result: object, hooks: list[Hook]) -> list[Hook]:
+        """With no time to live, so only step.call reads it. Returns the hooks that are still to run."""
+        try:
+            claim.result = (result_text(self._kinds, claim.actor_name, result), 0.0)
+        except MessageError as error:
+            claim.fault = error
+        options = self._hooks.broker.actors[claim.actor_name].options | claim.options
+        # Results would warn that a value which it does not store is discarded.
+        return [
+            hook
+            for hook in hooks
+            if not isinstance(owner := getattr(hook, "__self__", None), Results)
+            or options.get("store_results", owner.store_results)
+        ]
 
     def _run_again(self, claim: Claim, message: Message | Claim, delay: Any) -> None:
         self._hooks.call("before_enqueue", message, delay)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mainline_jobs.errors import MainlineError
+from mainline_jobs.errors import NoSuchJob
 from mainline_jobs.insight.contents import Contents, Opened
 from mainline_jobs.insight.masking import Mask
 from mainline_jobs.insight.queues import QueueFacts, gather, recent_period
@@ -16,10 +16,6 @@ from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
 _RELATIVES = 100
-
-
-class NoSuchJob(MainlineError):
-    """No job has this id."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class JobDetail(JobRow):
 def find_job(database: Database, id: str) -> JobRow:
     if found := jobs.by_id(database, [job_id(id)]):
         return found[0]
-    raise NoSuchJob(f"there is no job {job_id(id)}. It was never sent, was discarded, or finished long ago.")
+    raise NoSuchJob.of(job_id(id))
 
 
 def masked(job: JobRow, mask: Mask) -> JobRow:

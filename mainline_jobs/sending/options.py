@@ -108,6 +108,11 @@ def check_key(name: str, value: object) -> str:
     return key
 
 
+def check_step_name(name: object) -> None:
+    if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
+        raise OptionError(f"a step's or signal's name is 1 to 200 printable characters, not {name!r:.80}.")
+
+
 def _parents(item: object) -> list[list[Any]]:
     """Each parent as its id and, where known, when its message was made."""
     match item:

@@ -74,6 +74,11 @@ class Sender:
         await self._async_writer.write_all(batches)
         return batches.count
 
+    def announce(self, messages: Iterable[Message]) -> None:
+        """Tell middleware of prepared messages that the caller has written."""
+        for message in messages:
+            self._hooks.call("after_enqueue", message, None)
+
     def _bulk_preparer(self) -> Callable[[Message], NewJob]:
         announce = self._hooks.named("after_enqueue")
 

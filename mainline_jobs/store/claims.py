@@ -27,7 +27,7 @@ class Claimed(NamedTuple):
     sent_at: float
     attempt: int
     crashes: int
-    forced: bool  # An operator has retried it.
+    forced: bool  # An operator has retried it, or it has waited in a step.
     message: str
 
 

@@ -88,6 +88,7 @@ def release(connection: Connection, queues: Sequence[str]) -> bool:
     [(more,)] = connection.query(
         """
         UPDATE dramatiq.changed_key SET due = now() WHERE due > now();
+        UPDATE dramatiq.dependency SET noted_at = now() WHERE status = 'check' AND noted_at > now();
         SELECT min(again) <= 0 FROM unnest(%s::text[]) AS name, dramatiq.release_held(name, '-infinity')
         """,
         [list(queues)],
@@ -134,6 +135,8 @@ def skip(connection: Connection, span: timedelta) -> None:
         UPDATE dramatiq.queue
         SET scheduled_at = coalesce(scheduled_at, run_at), run_at = run_at - %(span)s::interval
         WHERE state = 'queued';
+        UPDATE dramatiq.step SET due_at = due_at - %(span)s::interval WHERE ending IS NULL;
+        UPDATE dramatiq.signal SET sent_at = sent_at - %(span)s::interval WHERE NOT taken;
         UPDATE dramatiq.rate_start SET started_at = started_at - %(span)s::interval
         """,
         # In seconds: a day of an interval is not always 24 hours.

@@ -15,6 +15,7 @@ from mainline_jobs import encoding
 from mainline_jobs.broker import Broker
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
 from mainline_jobs.kinds import Kind
+from mainline_jobs.options import job_id
 from mainline_jobs.store import sandbox as store
 from mainline_jobs.store.callers import AsyncQuery, CallerConnection
 from mainline_jobs.testing.inline import InlineWorker, Run
@@ -91,6 +92,10 @@ class Sandbox:
         __tracebackhide__ = True
         if jobs := self.sent(actor, *args, **kwargs):
             raise self._mismatch(f"no job like {_call(self._name(actor), args, kwargs)}", len(jobs))
+
+    def signal(self, job: SentJob | dramatiq.Message[Any] | str, name: str, payload: object = None) -> None:
+        """As `broker.signal`. The next drain wakes the job."""
+        self.broker.signal(job_id(job), name, payload)
 
     def drain(
         self,
@@ -179,6 +184,7 @@ def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
     with (
         store.redirected(broker.database, url),
         mock.patch.multiple(transactions, current=checked, acurrent=achecked),
+        mock.patch.object(broker.executor.journals, "threaded", False),
         # Pipelines and groups send on the global broker, which might be a real one.
         mock.patch.object(dramatiq.broker, "global_broker", broker),
         # Jitter would make what a drain runs differ from one test run to the next.

@@ -5,9 +5,14 @@ from flask.typing import ResponseReturnValue
 from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
-from mainline_jobs.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, MainlineError
+from mainline_jobs.errors import (
+    ConfigurationError,
+    DatabaseError,
+    DatabaseUnavailable,
+    MainlineError,
+    NoSuchJob,
+)
 from mainline_jobs.insight import contents, status, text
-from mainline_jobs.insight.jobs import NoSuchJob
 from mainline_jobs.store import Database
 from mainline_jobs.web import access, actions, charts, pages, prometheus
 from mainline_jobs.web.access import Authorize

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, Token
 from datetime import UTC, datetime, timedelta
-from math import inf
+from math import inf, isfinite
 from time import perf_counter
 from typing import Any, Literal
 
@@ -71,6 +71,19 @@ class Job(Interruptible):
     @property
     def scheduled_at(self) -> datetime:
         return datetime.fromtimestamp(self._scheduled, UTC)
+
+    def progress(self, done: float, total: float | None = None, note: str | None = None) -> None:
+        """Say how far the job has got. It never blocks: a broker that keeps progress writes the latest."""
+        try:
+            usable = isfinite(done) and (total is None or isfinite(total))
+        except (TypeError, OverflowError):
+            usable = False
+        if not usable or not (note is None or isinstance(note, str)):
+            raise TypeError(
+                f"progress takes two finite numbers and a text, not {(done, total, note)!r:.200}."
+            )
+        if report := getattr(self.message, "report_progress", None):
+            report(done, total, note)
 
     def cancel(self) -> None:
         """Flag the job, and interrupt it when it next runs Python. If it has not started, it never will."""

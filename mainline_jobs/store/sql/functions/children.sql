@@ -86,6 +86,7 @@ BEGIN
         SET noted_at = clock_timestamp() + interval '20 ms', status = CASE
             -- Version 1 set maybe_pruned, for a parent that it took to be done if it was missing.
             WHEN parent = ANY (done) OR (maybe_pruned AND parent = ANY (unknown)) THEN 'met'
+            WHEN called AND (SELECT ending IS NOT NULL FROM dramatiq.ending_of(parent)) THEN 'met'
             WHEN parent = ANY (unsure) THEN 'check'
             ELSE 'wait'
         END
@@ -162,7 +163,7 @@ DECLARE
 BEGIN
     WITH updated AS (
         UPDATE dramatiq.dependency SET status = 'met' WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM dramatiq.dependency WHERE parent = ANY (ids) AND status <> 'met'
+            SELECT ctid FROM dramatiq.dependency WHERE parent = ANY (ids) AND status <> 'met' AND NOT called
             LIMIT 1000 FOR UPDATE SKIP LOCKED
         ))
         RETURNING child
@@ -182,6 +183,8 @@ DECLARE
     done uuid[];
     matched uuid[];
     discarded uuid[];
+    failed uuid[];
+    waiters uuid[];
     places tid[];
 BEGIN
     -- One at a time, or two workers could each meet one of a child's last two edges and neither free it.
@@ -201,8 +204,9 @@ BEGIN
         RETURNING *
     )
     SELECT array_agg(parent ORDER BY priority, noted_at) FILTER (WHERE change = 'done'),
-        array_agg(parent) FILTER (WHERE change = 'matched'), array_agg(parent) FILTER (WHERE change = 'discarded')
-    INTO done, matched, discarded FROM note, unnest(parents) AS parent;
+        array_agg(parent) FILTER (WHERE change = 'matched'), array_agg(parent) FILTER (WHERE change = 'discarded'),
+        array_agg(parent) FILTER (WHERE change = 'failed'), array_agg(parent) FILTER (WHERE change = 'waiter')
+    INTO done, matched, discarded, failed, waiters FROM note, unnest(parents) AS parent;
 
     IF matched IS NOT NULL THEN
         PERFORM dramatiq.tell_children(matched, 'done');
@@ -225,8 +229,17 @@ BEGIN
         WHERE status = 'check' AND queue_name = of_queue AND noted_at BETWEEN since AND moment
         ORDER BY priority, noted_at LIMIT 500 FOR UPDATE SKIP LOCKED
     );
+    IF failed IS NOT NULL THEN
+        places := places || ARRAY(
+            SELECT ctid FROM dramatiq.dependency
+            WHERE parent = ANY (failed) AND queue_name = of_queue AND called AND status <> 'met' FOR UPDATE SKIP LOCKED
+        );
+    END IF;
     IF cardinality(places) > 0 THEN
         PERFORM dramatiq.resolve_edges(of_queue, places);
+    END IF;
+    IF waiters IS NOT NULL THEN
+        PERFORM dramatiq.review_waiters(waiters);
     END IF;
     -- A full batch may have left edges. A parent that has been sent again will tell them itself.
     IF done IS NOT NULL THEN

@@ -18,6 +18,8 @@ BEGIN
         mtime = clock_timestamp()
     WHERE message_id = ANY (ids) AND state::text IN ('queued', 'consumed');
     GET DIAGNOSTICS changed = ROW_COUNT;
+    PERFORM dramatiq.tell_callers(ids);
+    PERFORM dramatiq.cancel_called(ids);
     PERFORM pg_notify('dramatiq.control', '');
     RETURN changed;
 END

@@ -145,7 +145,8 @@ BEGIN
         result_ttl = CASE WHEN v.ending = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
         attempt = attempt + (v.ending = 'retry')::integer,
         never_ahead = never_ahead OR v.ending = 'crashed',
-        scheduled_at = CASE WHEN due IS NULL THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
+        -- A job that has none has never run, and so has no steps to read.
+        scheduled_at = CASE WHEN v.ending IN ('done', 'returned') THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
         run_at = coalesce(due, run_at),
         hold = dramatiq.hold_until(due),
         message = CASE WHEN due IS NULL OR o.message IS NULL THEN job.message ELSE o.message::json END
@@ -157,6 +158,14 @@ BEGIN
         ) AS next (due)
     WHERE job.ctid = v.place;
 
+    IF 'snoozed' = ANY (endings) THEN
+        PERFORM dramatiq.suspend(array_agg(id), array_agg(claim)) FROM unnest(outcomes) WITH ORDINALITY
+        WHERE endings[ordinality] = 'snoozed';
+    END IF;
+    IF endings && '{dead,cancelled}' THEN
+        PERFORM dramatiq.tell_callers(array_agg(id)) FROM unnest(outcomes) WITH ORDINALITY
+        WHERE endings[ordinality] IN ('dead', 'cancelled');
+    END IF;
     IF requeued THEN
         PERFORM dramatiq.wake(of_queue);
     END IF;

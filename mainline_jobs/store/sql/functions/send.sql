@@ -9,15 +9,19 @@ DECLARE
 BEGIN
     -- Here and below, a cast to text keeps the planner on the primary key: with stale statistics it would
     -- as soon read a whole partial index.
-    WITH deleted AS (
-        DELETE FROM dramatiq.queue
+    SELECT array_agg(message_id) INTO forgotten FROM (
+        SELECT message_id FROM dramatiq.queue
         WHERE message_id = ANY (ids) AND state::text IN ('done', 'rejected')
             AND mtime <= clock_timestamp() - make_interval(secs => doubt)
-        RETURNING message_id
-    )
-    SELECT array_agg(message_id) INTO forgotten FROM deleted;
+        FOR UPDATE
+    ) AS finished;
+    IF forgotten IS NULL THEN
+        RETURN false;
+    END IF;
+    PERFORM dramatiq.forget_steps(forgotten);
+    DELETE FROM dramatiq.queue WHERE message_id = ANY (forgotten);
     DELETE FROM dramatiq.dependency WHERE child = ANY (forgotten);
-    RETURN forgotten IS NOT NULL;
+    RETURN true;
 END
 $$;
 

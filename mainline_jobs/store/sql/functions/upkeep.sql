@@ -68,6 +68,7 @@ DECLARE
     quiet interval;
     disconnected boolean;
 BEGIN
+    PERFORM dramatiq.end_stale_steps();
     judging := judging AND NOT EXISTS (SELECT FROM dramatiq.worker WHERE id = me AND heartbeat_at < now() - silent / 2);
     FOR w IN
         SELECT * FROM dramatiq.worker
@@ -119,6 +120,7 @@ $$;
 CREATE FUNCTION dramatiq.remove(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM dramatiq.forget_steps(ids);
     WITH removed AS (DELETE FROM dramatiq.queue WHERE message_id = ANY (ids) RETURNING message_id, state)
     INSERT INTO dramatiq.was_done (id_prefix, marks)
     SELECT left(message_id::text, 10), string_agg(dramatiq.mark_of(message_id), '') FROM removed

@@ -9,7 +9,8 @@ CREATE INDEX CONCURRENTLY dependency_awaited ON dramatiq.dependency (parent, que
 DROP INDEX CONCURRENTLY dramatiq.dependency_to_check;
 
 -- News for a queue about the parents of its jobs: they are done, were discarded undone, or were sent and
--- matched a unique key. `priority` is that of their most urgent child there.
+-- matched a unique key. `priority` is that of their most urgent child there. Steps add two more:
+-- jobs that were called have 'failed', and a 'waiter' is a job whose own wait may be over.
 CREATE TABLE dramatiq.changed_parent (
     queue_name text NOT NULL,
     priority integer NOT NULL,

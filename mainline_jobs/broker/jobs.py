@@ -1,0 +1,49 @@
+"""How one job is getting on, for an app to show."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mainline_jobs.errors import NoSuchJob
+from mainline_jobs.kinds import Kind, result_from
+from mainline_jobs.options import job_id
+from mainline_jobs.store import Database
+from mainline_jobs.store.reading import steps
+from mainline_jobs.store.reading.steps import JobProgress
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    id: str
+    kind: str
+    state: str
+    attempt: int
+    tenant: str | None
+    step: str | None  # The step that it waits in.
+    progress: JobProgress | None
+    children: Counter[str]  # The jobs that its step.call has sent, by state.
+    result: Any  # None unless it is done and has stored one.
+    error_type: str | None  # What it died of, or will retry after.
+
+
+def status_of(database: Database, kinds: Mapping[str, Kind], job: object) -> JobStatus:
+    if (found := steps.summary(database, job_id(job))) is None:
+        raise NoSuchJob.of(job_id(job))
+    waiting = (
+        steps.waiting_in(database, found.id) if found.state in ("scheduled", "retrying", "blocked") else []
+    )
+    return JobStatus(
+        found.id,
+        found.kind,
+        found.state,
+        found.attempt,
+        found.tenant,
+        step=waiting[0].name if waiting else None,
+        progress=steps.progress(database, found.id),
+        children=Counter(steps.children(database, found.id)),
+        result=result_from(kinds, found.kind, found.result)
+        if found.result and found.state == "done"
+        else None,
+        error_type=found.error_type,
+    )

@@ -1,0 +1,93 @@
+"""The thread that writes one queue's steps and progress, so that many share a round trip and a commit.
+
+It is apart from the dispatcher, which therefore never waits for a step. It only saves time: whatever it fails
+to write, the job's own thread writes alone, so a record that the database refuses fails no other.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import perf_counter
+
+from mainline_jobs.store import Connection, Database, steps
+from mainline_jobs.store.steps import ProgressReport, StepRecord
+
+# Progress is written at most this often. After so long with nothing to write, the thread ends.
+_PROGRESS_EVERY = 0.25
+_IDLE = 5.0
+# A thread that waits runs Python this often, or no interrupt could reach it.
+_BREATH = 0.05
+
+
+class Scribe:
+    def __init__(self, database: Database, queue: str) -> None:
+        self._database = database
+        self._queue = queue
+        self._records: SimpleQueue[tuple[StepRecord, SimpleQueue[bool]]] = SimpleQueue()
+        self._progress: SimpleQueue[Callable[[], ProgressReport]] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
+
+    def write(self, record: StepRecord) -> bool:
+        """Returns whether the record is known to be stored."""
+        answer: SimpleQueue[bool] = SimpleQueue()
+        self._records.put((record, answer))
+        while True:
+            self._keep_alive()
+            try:
+                return answer.get(timeout=_BREATH)
+            except Empty:
+                continue
+
+    def report_soon(self, latest: Callable[[], ProgressReport]) -> None:
+        self._progress.put(latest)
+        self._keep_alive()
+
+    def _keep_alive(self) -> None:
+        if self._thread is None or not self._thread.is_alive():
+            with self._starting:
+                if self._thread is None or not self._thread.is_alive():
+                    self._thread = threading.Thread(
+                        target=self._run, name=f"{self._queue}-steps", daemon=True
+                    )
+                    self._thread.start()
+
+    def _run(self) -> None:
+        connection = None
+        busy_at = reported_at = perf_counter()
+        while (now := perf_counter()) < busy_at + _IDLE or not self._progress.empty():
+            batch = []
+            with suppress(Empty):
+                batch.append(self._records.get(timeout=max(reported_at + _PROGRESS_EVERY - now, 0)))
+                for _ in range(self._records.qsize()):
+                    batch.append(self._records.get_nowait())
+            reports = {}
+            if (now := perf_counter()) >= reported_at + _PROGRESS_EVERY:
+                reported_at = now
+                latest = [self._progress.get_nowait()() for _ in range(self._progress.qsize())]
+                reports = {report.job: report for report in latest}
+            if not (batch or reports):
+                continue
+            busy_at = now
+            with suppress(Exception):
+                if connection is None or not connection.reusable:
+                    connection = None
+                    connection = self._database.connect()
+            self._write(connection, batch)
+            if reports and connection:
+                # A later report takes its place, and each job writes its last one itself.
+                with suppress(Exception):
+                    steps.record_progress(connection, reports.values())
+        if connection:
+            connection.close()
+
+    def _write(
+        self, connection: Connection | None, batch: list[tuple[StepRecord, SimpleQueue[bool]]]
+    ) -> None:
+        unwritten: range | list[int] = range(len(batch))
+        if batch and connection:
+            with suppress(Exception):
+                unwritten = steps.record_many(connection, [record for record, _ in batch])
+        for place, (_, answer) in enumerate(batch):
+            answer.put(place not in unwritten)

@@ -1,0 +1,124 @@
+"""A job's steps, signals, progress and called children, for showing."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading.rows import read, read_one
+
+_STEP = "sort, name, occurrence, started_at, due_at, ended_at, ending"
+
+
+@dataclass(frozen=True)
+class StepRow:
+    sort: str
+    name: str
+    occurrence: int
+    started_at: datetime
+    due_at: datetime | None
+    ended_at: datetime | None
+    ending: str | None
+    stored: str | None  # Its value as it is stored, unless that is too large.
+    size: int | None
+
+
+@dataclass(frozen=True)
+class SignalRow:
+    name: str
+    sent_at: datetime
+
+
+@dataclass(frozen=True)
+class JobProgress:
+    done: float
+    total: float | None
+    note: str | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    kind: str
+    state: str
+    attempt: int
+    tenant: str | None
+    result: str | None
+    error_type: str | None
+
+
+def summary(database: Database, id: str) -> Summary | None:
+    """A send that matched a waiting job's unique key stands for that job."""
+    sql = """
+        SELECT id::text, kind, state, attempt, tenant,
+            (
+                SELECT result::text FROM dramatiq.queue
+                WHERE message_id = id AND coalesce(result_ttl > now(), true)
+            ),
+            error_type
+        FROM dramatiq.job WHERE id = coalesce(
+            (SELECT message_id FROM dramatiq.queue WHERE message_id = %(id)s),
+            (SELECT job FROM dramatiq.duplicate WHERE message_id = %(id)s)
+        )
+    """
+    return next(iter(read(database, Summary, sql, id=id)), None)
+
+
+def latest(database: Database, id: str, limit: int | None, largest: int | None) -> list[StepRow]:
+    """The last so many steps, oldest first, without the values of more than `largest` bytes."""
+    sql = f"""
+        SELECT {_STEP},
+            CASE WHEN coalesce(octet_length(value::text) <= %(largest)s, true) THEN value::text END,
+            octet_length(value::text)
+        FROM (
+            SELECT * FROM dramatiq.step WHERE job = %(id)s
+            ORDER BY started_at DESC, occurrence DESC LIMIT %(limit)s
+        ) AS step
+        ORDER BY started_at, occurrence
+    """
+    return read(database, StepRow, sql, id=id, limit=limit, largest=largest)
+
+
+def count(database: Database, id: str) -> int:
+    return read_one(database, int, "SELECT count(*) FROM dramatiq.step WHERE job = %(id)s", id=id)
+
+
+def waiting_in(database: Database, id: str) -> list[StepRow]:
+    """The steps in which the job's last run was suspended, if that is how it ended."""
+    sql = f"""
+        SELECT {_STEP}, NULL, NULL FROM dramatiq.step
+        WHERE job = %(id)s AND ending IS NULL AND claim = (
+            SELECT CASE ending WHEN 'snoozed' THEN claim END FROM dramatiq.attempt WHERE message_id = %(id)s
+            ORDER BY claim DESC LIMIT 1
+        ) AND (SELECT state = 'queued' FROM dramatiq.queue WHERE message_id = %(id)s)
+        ORDER BY started_at LIMIT 100
+    """
+    return read(database, StepRow, sql, id=id)
+
+
+def pending_signals(database: Database, id: str, limit: int) -> list[SignalRow]:
+    sql = """
+        SELECT name, sent_at FROM dramatiq.signal WHERE job = %(id)s AND NOT taken
+        ORDER BY number LIMIT %(limit)s
+    """
+    return read(database, SignalRow, sql, id=id, limit=limit)
+
+
+def progress(database: Database, id: str) -> JobProgress | None:
+    def whole(done: float, total: float | None, note: str | None) -> JobProgress:
+        return JobProgress(_whole(done), total and _whole(total), note)
+
+    sql = "SELECT done, total, note FROM dramatiq.progress WHERE job = %(id)s"
+    return next(iter(read(database, whole, sql, id=id)), None)
+
+
+def _whole(number: float) -> float:
+    return int(number) if number.is_integer() else number
+
+
+def children(database: Database, id: str) -> dict[str, int]:
+    """How many of the jobs that it has called are in each state."""
+    sql = """
+        SELECT coalesce(ending, (SELECT state FROM dramatiq.job WHERE id = child), 'discarded'), count(*)
+        FROM dramatiq.called WHERE called.job = %(id)s GROUP BY 1 ORDER BY 1
+    """
+    return dict(read(database, lambda state, jobs: (state, jobs), sql, id=id))

@@ -1,0 +1,126 @@
+-- step.call. The caller waits for the jobs that it sent on the edges that `after` uses, so in `dependency` it is
+-- the child and they are its parents. Such an edge is marked as `called`, and is met however its parent ends.
+
+-- How a job ended. `ending` is NULL if it has not.
+CREATE FUNCTION dramatiq.ending_of(id uuid) RETURNS TABLE (ending text, result json, error_type text, error text)
+LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN state IS NULL THEN 'discarded'
+        WHEN state = 'done' THEN 'done'
+        WHEN state = 'rejected' THEN CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END
+    END, result, last.error_type, last.error
+    FROM (SELECT) AS one LEFT JOIN dramatiq.queue ON message_id = id LEFT JOIN LATERAL (
+        SELECT error_type, error FROM dramatiq.attempt WHERE message_id = id AND state = 'rejected'
+        ORDER BY claim DESC LIMIT 1
+    ) AS last ON true
+$$;
+
+-- Send a call's children, unless that has been done.
+CREATE FUNCTION dramatiq.begin_call(of_job uuid, by_claim bigint, its_name text, nth integer, children json) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    jobs dramatiq.new_job[] := ARRAY(SELECT json_populate_recordset(NULL::dramatiq.new_job, children));
+    ids uuid[] := ARRAY(SELECT id FROM unnest(jobs));
+    sent uuid;
+BEGIN
+    PERFORM dramatiq.fence(of_job, by_claim);
+    INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at)
+    VALUES (of_job, 'call', its_name, nth, by_claim, clock_timestamp()) ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    SELECT message_id INTO sent FROM dramatiq.queue
+    WHERE message_id = ANY (ids) AND state::text IN ('queued', 'consumed') LIMIT 1;
+    IF FOUND THEN
+        RAISE 'job % has been sent already. Give step.call messages from actor.message(...), not from send', sent;
+    END IF;
+    PERFORM dramatiq.put(jobs, 0, NULL);
+    INSERT INTO dramatiq.called (job, name, occurrence, position, child, kind)
+    SELECT of_job, its_name, nth, ordinality, id, kind FROM unnest(jobs) WITH ORDINALITY;
+    -- They cannot end before this commits, so the edges need no check.
+    INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, maybe_pruned, status, called)
+    SELECT of_job, id, queue_name, priority, false, 'wait', true FROM dramatiq.queue, unnest(ids) AS id
+    WHERE message_id = of_job
+    ON CONFLICT (child, parent) DO UPDATE SET status = 'wait', called = true;
+    PERFORM dramatiq.note_waiters(ARRAY[of_job]);
+END
+$$;
+
+-- Returns whether every child has ended, and then `called` says how. With `afresh`, a call that failed looks at
+-- its failed children again, since an operator may have retried them, unless the job has gone on from it.
+CREATE FUNCTION dramatiq.end_call(of_job uuid, by_claim bigint, its_name text, nth integer, afresh boolean) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    it dramatiq.step;
+    unfinished uuid[];
+    failed boolean;
+BEGIN
+    PERFORM dramatiq.fence(of_job, by_claim);
+    SELECT * INTO it FROM dramatiq.step WHERE (job, sort, name, occurrence) = (of_job, 'call', its_name, nth);
+    IF it.ending = 'failed' AND afresh
+        AND NOT EXISTS (SELECT FROM dramatiq.step WHERE job = of_job AND started_at > it.ended_at)
+    THEN
+        UPDATE dramatiq.called SET ending = NULL
+        WHERE (job, name, occurrence) = (of_job, its_name, nth) AND ending <> 'done'
+            AND (SELECT true FROM dramatiq.queue WHERE message_id = child);
+    ELSIF it.ending IS NOT NULL THEN
+        RETURN true;
+    END IF;
+
+    WITH copied AS (
+        UPDATE dramatiq.called SET (ending, result, error_type, error) = (SELECT * FROM dramatiq.ending_of(child))
+        WHERE (job, name, occurrence) = (of_job, its_name, nth) AND ending IS NULL
+        RETURNING child, ending
+    )
+    SELECT array_agg(child) INTO unfinished FROM copied WHERE ending IS NULL;
+    IF unfinished IS NOT NULL THEN
+        UPDATE dramatiq.dependency SET status = 'check', noted_at = clock_timestamp()
+        WHERE child = of_job AND parent = ANY (unfinished) AND status = 'met';
+    END IF;
+    failed := EXISTS (
+        SELECT FROM dramatiq.called WHERE (job, name, occurrence) = (of_job, its_name, nth) AND ending <> 'done'
+    );
+    UPDATE dramatiq.step
+    SET claim = by_claim,
+        ending = CASE WHEN unfinished IS NOT NULL THEN NULL WHEN failed THEN 'failed' ELSE 'done' END,
+        ended_at = CASE WHEN unfinished IS NULL THEN clock_timestamp() END
+    WHERE (job, sort, name, occurrence) = (of_job, 'call', its_name, nth);
+    RETURN unfinished IS NULL;
+END
+$$;
+
+-- These jobs have ended without being done. Tell the queues of any that called them.
+CREATE FUNCTION dramatiq.tell_callers(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queues text[];
+BEGIN
+    WITH noted AS (
+        INSERT INTO dramatiq.changed_parent (queue_name, priority, change, parents)
+        SELECT queue_name, min(priority), 'failed', array_agg(parent) FROM (
+            SELECT queue_name, priority, parent, row_number() OVER () / 500 AS batch FROM dramatiq.dependency
+            WHERE parent = ANY (ids) AND called AND status <> 'met'
+        ) AS edge
+        GROUP BY queue_name, batch
+        RETURNING queue_name
+    )
+    SELECT array_agg(DISTINCT queue_name) INTO queues FROM noted;
+    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+END
+$$;
+
+-- Cancel the unfinished jobs that these have called, and theirs in turn.
+CREATE FUNCTION dramatiq.cancel_called(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    children uuid[] := ARRAY(
+        SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND ending IS NULL
+            AND (SELECT cancelled FROM dramatiq.queue WHERE message_id = job)
+            AND (SELECT state::text IN ('queued', 'consumed') AND NOT cancelled FROM dramatiq.queue WHERE message_id = child)
+    );
+BEGIN
+    IF cardinality(children) > 0 THEN
+        PERFORM dramatiq.cancel(children);
+    END IF;
+END
+$$;

@@ -1,0 +1,160 @@
+from datetime import timedelta
+from decimal import Decimal
+
+import pytest
+from dramatiq.results import ResultFailure, ResultMissing
+
+from mainline_jobs import DatabaseError, OptionError, current_job, step
+from tests.support import count_states, state_of, wait_for_state
+
+DAY = timedelta(days=1)
+
+
+@pytest.fixture
+def child(routed, ran):
+    @routed("children", max_retries=0)
+    def child(n) -> Decimal | None:
+        ran.append(n)
+        if n < 0 and ran.count(n) == 1:
+            raise ValueError("negative")
+        return Decimal(n) if n else None
+
+    return child
+
+
+def test_calls_nest_within_a_budget_of_one(routed, database, start_either_worker, ran):
+    @routed(budget=1)
+    def fib(n):
+        ran.append(current_job().tenant)
+        return n if n < 2 else sum(step.call("parts", [fib.message(n - 1), fib.message(n - 2)]))
+
+    @routed()
+    def top():
+        ran.append(step.call("none", []) + step.call("fib", (fib.message(n) for n in (5, 1, 3))))
+
+    start_either_worker()
+    wait_for_state(database, top.send_with_options(tenant="acme"), "done")
+    assert ran.pop() == [5, 1, 2]
+    assert set(ran) == {"acme"}
+    assert count_states(database) == {"done": 1 + 15 + 1 + 5}
+
+
+def test_every_way_of_failing_is_returned_in_its_place(routed, broker, jobs, child):
+    seen = []
+    messages = [child.message(n) for n in (1, -1, 2, 3, 0)]
+
+    @routed()
+    def parent():
+        results = step.call("all", messages, return_exceptions=True)
+        seen.append([getattr(result, "orig_exc_type", result) for result in results])
+        step.sleep("again", DAY)
+
+    message = parent.send()
+    jobs.drain(parent)
+    assert (broker.job(message).state, broker.job(message).children) == ("blocked", {"ready": 5})
+    broker.control.cancel(messages[2])
+    broker.control.discard(messages[3])
+    jobs.drain(raise_errors=False)
+    assert broker.job(message).children == {"done": 2, "dead": 1, "cancelled": 1, "discarded": 1}
+    broker.control.retry(messages[1])
+    jobs.drain(ahead=DAY)
+    assert seen == [[Decimal(1), "ValueError", "Cancelled", "Discarded", None]] * 2
+
+
+@pytest.mark.parametrize("action", ["cancel", "discard"])
+def test_an_operator_ending_the_last_child_wakes_the_parent(
+    routed, broker, database, start_worker, child, action
+):
+    only = child.message(1)
+
+    @routed(max_retries=0)
+    def parent():
+        step.call("one", [only])
+
+    start_worker("work")
+    wait_for_state(database, message := parent.send(), "blocked")
+    getattr(broker.control, action)(only)
+    wait_for_state(database, message, "dead")
+    assert broker.job(message).error_type == "ResultFailure"
+
+
+def test_a_dead_child_raises_until_it_is_retried(routed, broker, jobs, child, ran):
+    messages = [child.message(1), child.message(-1)]
+
+    @routed(max_retries=0, store_results=True)
+    def parent():
+        return list(map(int, step.call("all", messages)))
+
+    message = parent.send()
+    error = jobs.drain(raise_errors=False)[-1].error
+    assert isinstance(error, ResultFailure)
+    assert (error.orig_exc_type, error.orig_exc_msg) == ("ValueError", "negative")
+    broker.control.retry(messages[1])
+    broker.control.retry(message)
+    jobs.drain(parent)
+    assert broker.job(message).state == "blocked"
+    jobs.drain()
+    assert (broker.job(message).result, ran) == ([1, -1], [1, -1, -1])
+
+
+def test_a_failure_that_the_job_has_gone_on_from_stays(routed, broker, jobs, child):
+    only, seen = child.message(-1), []
+
+    @routed()
+    def parent():
+        try:
+            step.call("one", [only])
+        except ResultFailure:
+            seen.append("failed")
+        step.sleep("on", DAY)
+
+    parent.send()
+    jobs.drain(raise_errors=False)
+    broker.control.retry(only)
+    jobs.drain(ahead=DAY)
+    assert seen == ["failed", "failed"]
+
+
+def test_results_outlive_their_jobs_and_are_for_the_parent_alone(
+    routed, broker, database, jobs, child, caplog
+):
+    only, seen = child.message(7), []
+
+    @routed()
+    def parent():
+        seen.append(step.call("one", [only]))
+
+    parent.send()
+    jobs.drain(parent), jobs.drain(child)
+    with pytest.raises(ResultMissing):
+        only.get_result()
+    database.query("SELECT dramatiq.prune('children', '0', 100)")
+    assert state_of(database, only) is None
+    jobs.drain()
+    assert seen == [[Decimal(7)]]
+    assert "discarded" not in caplog.text
+
+
+def test_cancelling_a_parent_cancels_its_unfinished_descendants(routed, broker, database, jobs, child):
+    @routed()
+    def parent(depth):
+        step.call("down", [parent.message(depth - 1) if depth else child.message(1)])
+
+    message = parent.send(2)
+    jobs.drain(parent)
+    assert broker.control.cancel(message) == 1
+    assert count_states(database) == {"cancelled": 4}
+    assert jobs.drain() == []
+
+
+def test_a_job_that_may_be_somebody_elses_cannot_be_called(routed, jobs, child):
+    @routed(max_retries=0)
+    def parent(keyed):
+        step.call("one", [child.message_with_options(args=[1], unique_key="k") if keyed else child.send(1)])
+
+    parent.send(True)
+    with pytest.raises(OptionError, match="unique_key"):
+        jobs.drain(parent)
+    parent.send(False)
+    with pytest.raises(DatabaseError, match="has been sent already"):
+        jobs.drain(parent)

@@ -1,0 +1,159 @@
+import threading
+from contextlib import closing, suppress
+from datetime import timedelta
+
+import asyncpg
+import psycopg2
+import pytest
+
+from mainline_jobs import MessageError, StepError, step
+from tests.support import endings, state_of, wait_for_state, wait_until
+
+DAY = timedelta(days=1)
+
+
+@pytest.fixture
+def debits(database):
+    database.query("CREATE TABLE debit (amount integer)")
+    return lambda: sorted(amount for (amount,) in database.query("SELECT amount FROM debit"))
+
+
+def debit(connection, amount):
+    connection.cursor().execute("INSERT INTO debit VALUES (%s)", [amount])
+    return amount
+
+
+def test_a_step_commits_or_rolls_back_with_its_writes(routed, broker, url, jobs, debits, ran):
+    @routed()
+    def job():
+        ran.append(1)
+        with closing(psycopg2.connect(url)) as connection, connection, broker.using(connection):
+            step.run("debit", debit, connection, 5)
+            if len(ran) == 1:
+                raise ValueError("before the commit")
+        if len(ran) == 2:
+            raise ValueError("after it")
+
+    job.send()
+    assert [run.ending for run in jobs.drain(ahead=DAY, raise_errors=False)] == ["retry", "retry", "done"]
+    assert debits() == [5]
+
+
+def test_a_transaction_that_the_job_itself_tries_again_counts_once(routed, broker, url, jobs, debits):
+    @routed()
+    def job():
+        for amounts in ([1], [2, 3]):
+            for commit in (False, True):
+                with closing(psycopg2.connect(url)) as connection, broker.using(connection):
+                    for amount in amounts:
+                        step.run("debit", debit, connection, amount)
+                    if commit:
+                        connection.commit()
+                        break
+                    if debits()[-1:] >= amounts[-1:]:
+                        break
+        step.sleep("again", DAY)
+
+    job.send()
+    assert [run.ending for run in jobs.drain(ahead=DAY)] == ["snoozed", "done"]
+    assert debits() == [1, 2, 3]
+
+
+def test_a_second_try_that_cannot_be_told_from_the_next_item_is_refused(routed, broker, url, jobs):
+    @routed()
+    def job():
+        with closing(psycopg2.connect(url)) as connection, broker.using(connection):
+            for _ in range(2):
+                step.run("debit", bool, object())
+                connection.rollback()
+
+    job.send()
+    with pytest.raises(StepError, match="second try or the next item"):
+        jobs.drain()
+
+
+def test_writes_cannot_commit_without_their_record(routed, broker, url, jobs, debits):
+    @routed()
+    def job():
+        connection = psycopg2.connect(url)
+        with closing(connection), connection, broker.using(connection), suppress(MessageError):
+            step.run("debit", lambda: debit(connection, 5) and object())
+
+    job.send()
+    jobs.drain()
+    assert debits() == []
+
+
+def test_an_async_step_joins_its_transaction(routed, broker, url, jobs, debits, ran):
+    @routed()
+    async def job():
+        connection = await asyncpg.connect(url)
+        try:
+            async with connection.transaction(), broker.using(connection):
+                ran.append(await step.arun("debit", connection.execute, "INSERT INTO debit VALUES (5)"))
+                if len(ran) == 1:
+                    raise ValueError
+        finally:
+            await connection.close()
+        await step.asleep("again", DAY)
+
+    job.send()
+    jobs.drain(ahead=2 * DAY, raise_errors=False)
+    assert (ran, debits()) == (["INSERT 0 1"] * 3, [5])
+
+
+@pytest.mark.parametrize("frozen", ["before the record", "before the commit"])
+def test_a_frozen_transaction_neither_counts_nor_holds_anything_up(
+    routed, broker, database, url, start_worker, debits, frozen
+):
+    froze, thaw, thawed = threading.Event(), threading.Event(), threading.Event()
+
+    def freeze(moment):
+        if moment == frozen and not froze.is_set():
+            froze.set()
+            thaw.wait(60)
+
+    @routed(budget=3)
+    def job():
+        first = not froze.is_set()
+        try:
+            with closing(psycopg2.connect(url)) as connection, connection, broker.using(connection):
+                step.run("debit", lambda: [debit(connection, 5), freeze("before the record")])
+                freeze("before the commit")
+        finally:
+            if first:
+                thawed.set()
+
+    message = job.send()
+    start_worker()
+    assert froze.wait(30)
+    broker.signal(message, "not held up")
+    [(taken,)] = database.query(
+        "SELECT dramatiq.take_back(worker, 'work', '{}', 'crashed', NULL, NULL) FROM dramatiq.queue"
+    )
+    assert taken == 1
+    wait_until(lambda: state_of(database, message) == "done")
+    thaw.set()
+    assert thawed.wait(30)
+    assert debits() == [5]
+    assert [ending for ending, _ in endings(database, message)] == ["crashed", "done"]
+
+
+def test_an_operator_does_not_wait_for_a_steps_transaction(
+    routed, broker, database, url, start_worker, debits
+):
+    recorded = threading.Event()
+
+    @routed()
+    def job():
+        with closing(psycopg2.connect(url)) as connection, connection, broker.using(connection):
+            step.run("debit", debit, connection, 5)
+            recorded.set()
+            wait_until(lambda: False)
+
+    message = job.send()
+    start_worker()
+    assert recorded.wait(30)
+    assert broker.control.cancel(message) == 1
+    wait_for_state(database, message, "cancelled")
+    assert debits() == []
