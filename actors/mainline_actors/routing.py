@@ -4,11 +4,17 @@ from datetime import timedelta
 
 import dramatiq
 
-from mainline_jobs import Broker, actor, registry
+from mainline_actors.one_pool import chosen_registry
+from mainline_jobs import Broker, actor
 
-__all__ = ["actor", "broker"]  # Actors import these from here, so their routes exist before they do.
+__all__ = [
+    "actor",
+    "broker",
+    "registry",
+]  # Actors import these from here, so their routes exist before they do.
 
-broker = Broker()
+registry = chosen_registry()  # The global one, except in the demo.
+broker = Broker(registry=registry)
 dramatiq.set_broker(broker)
 
 registry.add_queue("apprank_scan", budget=10)

@@ -1,8 +1,5 @@
-"""`mainline-demo`: the night the scan starved cron, replayed in one shared pool and in nine queues."""
+"""`mainline-demo`: the night the scan starved cron, replayed in one pool, a fair pool and nine queues."""
 
+from mainline_actors.demo.command import demo as main
 
-def main() -> None:
-    # Imported here so that the shared pool's worker, which loads this package, does not load rich.
-    from mainline_actors.demo.command import demo
-
-    demo()
+__all__ = ["main"]

@@ -36,7 +36,7 @@ class Fleet:
 
     def start(self) -> None:
         """Return once every worker is claiming."""
-        command = [sys.executable, "-m", "mainline_jobs", "worker", "--app", self._layout.app, "--grace=1"]
+        command = [sys.executable, "-m", "mainline_jobs", "worker", "--app", "mainline_actors", "--grace=1"]
         with self._log.open("ab") as log:
             for queue in self._layout.registry.queues:
                 self._workers.append(

@@ -1,25 +1,30 @@
-"""The two ways to run the same actors with the same number of threads."""
+"""The three ways to run the same actors with the same number of threads."""
 
 from dataclasses import dataclass
 
-from mainline_jobs import Registry, registry
+from mainline_actors.one_pool import SETTING, OnePool
+from mainline_actors.routing import registry
+from mainline_jobs import ConfigurationError, Registry
+
+if isinstance(registry, OnePool):
+    raise ConfigurationError(f"the demo sets {SETTING} for its own workers. Unset it.")
 
 
 @dataclass(frozen=True)
 class Layout:
     title: str
-    app: str  # The module that its workers load.
     registry: Registry
+    one_pool: str = ""  # What its workers are given as MAINLINE_ONE_POOL.
 
 
-def _one_queue() -> Registry:
-    shared = Registry()
-    threads = sum(queue.budget for queue in registry.queues.values())
-    shared.add_queue("shared", budget=threads, max_wait=registry.queues["cron_short"].max_wait)
-    for kind in registry.routes:
-        shared.add_kind(kind, queue="shared")
-    return shared
+def _pool(title: str, order: str) -> Layout:
+    pool = OnePool(order)
+    for route in registry.routes.values():
+        pool.add_kind(route.kind, route.queue)
+    return Layout(title, pool, order)
 
 
-SHARED = Layout("One shared pool", "mainline_actors.demo.shared_pool", _one_queue())
-ISOLATED = Layout("Nine queues", "mainline_actors", registry)
+ARRIVAL = _pool("One pool, by arrival", "arrival")
+FAIR = _pool("One fair pool", "fair")
+ISOLATED = Layout("Nine queues", registry)
+LAYOUTS = (ARRIVAL, FAIR, ISOLATED)

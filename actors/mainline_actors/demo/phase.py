@@ -17,6 +17,7 @@ from mainline_actors.apprank import apprank_daily_scan, apprank_scan_country
 from mainline_actors.demo.fleet import Fleet
 from mainline_actors.demo.layouts import Layout
 from mainline_actors.housekeeping import stale_task_check, trunk_import
+from mainline_actors.one_pool import SETTING
 from mainline_actors.release import release_status_poll
 from mainline_actors.standin import COUNTRIES, StandIn
 from mainline_jobs import Broker
@@ -64,6 +65,7 @@ def run_phase(
         # The user's own OTEL_* settings could switch the metrics off, or export the demo's traces.
         env = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
         env |= {"DATABASE_URL": url, "APP_STORE_URL": app_store.url, "MAINLINE_FILES": folder}
+        env[SETTING] = layout.one_pool
         cron_ids: list[str] = []
 
         def finished() -> bool:

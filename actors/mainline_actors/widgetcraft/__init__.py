@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from mainline_jobs import registry
+from mainline_actors.routing import registry
 
 registry.add_queue("publish", budget=3, max_wait=timedelta(seconds=10))
 registry.add_kind("widget_publish", queue="publish")
