@@ -43,9 +43,10 @@ def idle_cost(database: Database) -> float:
     pids = database.query(
         "SELECT pid FROM dramatiq.worker UNION SELECT unnest(sessions) FROM dramatiq.worker"
     )
-    before = sum(cpu_seconds(pid) for (pid,) in pids)
+    # Each over its own span, since reading a thousand of them takes seconds.
+    before = [(pid, cpu_seconds(pid), time.monotonic()) for (pid,) in pids]
     time.sleep(IDLE)
-    return (sum(cpu_seconds(pid) for (pid,) in pids) - before) / IDLE * 1000
+    return 1000 * sum((cpu_seconds(pid) - used) / (time.monotonic() - then) for pid, used, then in before)
 
 
 def wide(_: Servers) -> Figures:
