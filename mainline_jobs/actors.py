@@ -7,6 +7,7 @@ import dramatiq
 import dramatiq.broker
 
 from mainline_jobs.broker.awaiting import Actor
+from mainline_jobs.django_advice import advice
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
 from mainline_jobs.options import no_actor_option
 from mainline_jobs.routing import registry
@@ -39,7 +40,7 @@ def actor(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         broker = options.get("broker") or dramatiq.broker.global_broker
         if broker is None:
             raise ConfigurationError(
-                f"actor {kind!r} has no broker. Call dramatiq.set_broker(Broker()) first."
+                f"actor {kind!r} has no broker. Call dramatiq.set_broker(Broker()) first.{advice()}"
             )
         known = broker.actor_options | _DECORATOR_OPTIONS
         for name in options.keys() - known:

@@ -70,7 +70,7 @@ class Broker(PostgresBroker):
 
     def __init__(
         self,
-        url: str | None = None,
+        url: str | Database | None = None,
         *,
         registry: routing.Registry = routing.registry,
         middleware: Iterable[dramatiq.Middleware] | None = None,
@@ -79,7 +79,7 @@ class Broker(PostgresBroker):
     ) -> None:
         self.registry = registry
         self.timings = timings
-        self.database = Database(url)
+        self.database = url if isinstance(url, Database) else Database(url)
         self.control = Control(self.database, registry)
         self.metric_prefix = metric_prefix
         self.chain = Chain(prefix=metric_prefix)

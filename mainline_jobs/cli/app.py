@@ -8,6 +8,7 @@ import dramatiq.broker
 
 from mainline_jobs.broker import Broker
 from mainline_jobs.cli.naming import F, app_name, app_option, app_was_typed
+from mainline_jobs.django_advice import USE_MANAGE, advice, is_about_setup
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store import Database, schema
 
@@ -17,7 +18,7 @@ __all__ = ["F", "app_name", "app_option", "app_was_typed", "find_database", "loa
 def load_broker() -> Broker:
     name = app_name()
     if name is None:
-        raise ConfigurationError("no app is given. Pass --app MODULE, or set MAINLINE_APP.")
+        raise ConfigurationError(f"no app is given. Pass --app MODULE, or set MAINLINE_APP.{advice()}")
     module_name, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in module_name.replace("-", "_").split(".")):
         raise ConfigurationError(
@@ -33,10 +34,15 @@ def load_broker() -> Broker:
         raise ConfigurationError(
             f"there is no module {module_name!r}. Install it, or run this from the folder that holds it."
         ) from None
+    except Exception as error:
+        if not is_about_setup(error):
+            raise
+        raise ConfigurationError(f"{name!r} needs Django, which is not set up here. {USE_MANAGE}") from None
     broker = getattr(module, attribute, None) if attribute else dramatiq.broker.global_broker
     if not isinstance(broker, Broker):
         raise ConfigurationError(
             f"{name!r} sets up no Mainline Jobs broker. Call dramatiq.set_broker(Broker()) before its actors."
+            + advice()
         )
     return broker
 

@@ -2,17 +2,30 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Launcher(NamedTuple):
+    """As click's `obj`: a framework's own command, which stands in for `mainline-jobs --app APP`."""
+
+    app: str
+    command: str
+
+
+def launcher() -> Launcher | None:
+    return click.get_current_context().find_object(Launcher)
+
+
 def app_option(command: F) -> F:
     """`--app`, which works before the command's name or after it."""
 
     def remember(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
+        if value and (framework := launcher()):
+            raise click.BadParameter(f"`{framework.command}` has its app already. Leave this out.")
         if value:
             ctx.meta["mainline.app"] = value
 
@@ -26,6 +39,8 @@ def app_option(command: F) -> F:
 
 
 def app_name() -> str | None:
+    if framework := launcher():
+        return framework.app
     given: str = click.get_current_context().meta.get("mainline.app") or os.environ.get("MAINLINE_APP", "")
     # As people type it from a shell's completion: jobs.py, or shop/jobs.py.
     return given.strip().removeprefix("./").removesuffix(".py").rstrip("/").replace("/", ".") or None
@@ -33,4 +48,4 @@ def app_name() -> str | None:
 
 def app_was_typed() -> bool:
     """Whether --app was given, as opposed to MAINLINE_APP."""
-    return "mainline.app" in click.get_current_context().meta
+    return launcher() is not None or "mainline.app" in click.get_current_context().meta

@@ -10,9 +10,13 @@ from typing import NamedTuple
 import click
 
 from mainline_jobs.cli.app import app_name, app_option, load_broker
+from mainline_jobs.cli.naming import Launcher, launcher
 from mainline_jobs.errors import ConfigurationError
 
-_OURS = re.compile(r"[^:#]+:\s*mainline-jobs\s+(?:worker\s+(?P<queue>\S+)|web)(?P<options>\s*|\s+[-#].*)")
+_OURS = re.compile(
+    r"[^:#]+:\s*(?:mainline-jobs|python\s+\S*manage\.py\s+jobs)"
+    r"\s+(?:worker\s+(?P<queue>\S+)|web)(?P<options>\s*|\s+[-#].*)"
+)
 
 
 @click.command()
@@ -28,7 +32,7 @@ def procfile(check: bool) -> None:
     path = Path("Procfile")
     try:
         old = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-        new = rewrite(old, broker.registry.queues, app_name() or "")
+        new = rewrite(old, broker.registry.queues, launcher() or app_name() or "")
         if check and new != old:
             raise ConfigurationError("the Procfile is out of date. Run this again without --check.")
         if new != old:
@@ -45,7 +49,7 @@ def procfile(check: bool) -> None:
         )
 
 
-def rewrite(old: str, queues: Collection[str], app: str) -> str:
+def rewrite(old: str, queues: Collection[str], app: str | Launcher) -> str:
     """Bring our lines up to date where they stand, and add the missing ones at the end.
 
     A valid name never changes, since a platform keeps a process's scale under its name.
@@ -64,6 +68,8 @@ def rewrite(old: str, queues: Collection[str], app: str) -> str:
     def ours(name: str, queue: str | None, options: str = "") -> str:
         served.add(queue)
         command = f"worker {queue}" if queue else "web"
+        if isinstance(app, Launcher):
+            return f"{name}: {app.command} {command}{options}"
         return f"{name}: mainline-jobs {command} --app {shlex.quote(app)}{options}"
 
     lines = []

@@ -4,6 +4,7 @@ import click
 
 from mainline_jobs.broker.broker import describe_strays
 from mainline_jobs.cli.app import app_name, app_option, load_broker
+from mainline_jobs.django_advice import MISSING, lacks_the_app
 from mainline_jobs.store import Database, catalog, schema
 
 
@@ -47,6 +48,8 @@ def migrate(dry_run: bool) -> None:
 def check() -> None:
     """Check the app's routing. It needs no database."""
     broker = load_broker()
+    if lacks_the_app():
+        click.echo(MISSING, err=True)
     registry = broker.registry
     registry.check(broker)
     for name, queue in registry.queues.items():

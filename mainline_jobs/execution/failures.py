@@ -6,6 +6,7 @@ from types import TracebackType
 from mainline_jobs.model import MAX_ERROR_BYTES, Failure
 
 _MACHINERY = ("mainline_jobs.", "mainline_middleware.", "dramatiq.")
+_STORED_AS = "_mainline_type"
 
 
 def of(error: BaseException | None, fault: BaseException | None) -> Failure:
@@ -31,7 +32,13 @@ def describe(error: BaseException) -> Failure:
         frames = "".join(cut(line, 2000) for line in lines)
     except BaseException:
         frames = ""
-    return Failure(cut(type(error).__name__, 200), cut(text, 3800), cut(frames, MAX_ERROR_BYTES - 4000))
+    name = vars(error).get(_STORED_AS, type(error).__name__)
+    return Failure(cut(name, 200), cut(text, 3800), cut(frames, MAX_ERROR_BYTES - 4000))
+
+
+def store_as(error: BaseException, name: str) -> None:
+    """Have this error's type stored under another name than its class's own."""
+    vars(error)[_STORED_AS] = name
 
 
 def _from_the_job(frames: TracebackType | None) -> TracebackType | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 
 from mainline_jobs.errors import ConfigurationError
@@ -19,7 +19,7 @@ class Transactions:
         self.block: ContextVar[Using | None] = ContextVar("using", default=None)
         # A framework sets these. Each is asked at every send, and answers None outside a transaction.
         self.ambient: Callable[[], object | None] | None = None
-        self.async_ambient: Callable[[], AsyncQuery | None] | None = None
+        self.async_ambient: Callable[[], Awaitable[AsyncQuery | None]] | None = None
 
     def current(self) -> CallerConnection | None:
         """The caller's connection, for a blocking call."""
@@ -48,7 +48,7 @@ class Transactions:
                     "broker.using was given. Call its blocking twin, such as actor.send(...), or give "
                     "broker.using an asynchronous connection."
                 )
-        return self.async_ambient() if self.async_ambient else None
+        return await self.async_ambient() if self.async_ambient else None
 
 
 class Using:

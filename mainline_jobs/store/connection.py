@@ -38,6 +38,7 @@ _DEFAULTS = {
 # became a standby.
 _PASSING = ("08", "57", "40", "55P03", "53", "25006")
 _MISSING = ("3F000", "42P01", "42883", "42703", "42704")
+_UUID_AS_TEXT = extensions.new_type((2950, 2951), "UUID_AS_TEXT", lambda text, cursor: text)  # And uuid[].
 # libpq gives no SQLSTATE for a failed connect.
 _REFUSED = re.compile(
     r"authentication failed|no password supplied|pg_hba\.conf|does not exist|permission denied"
@@ -54,21 +55,29 @@ _REFUSED = re.compile(
 def translate(error: psycopg2.Error) -> MainlineError:
     # Only the first line: the details quote the statement, and with it a job's arguments.
     text = error.diag.message_primary or " ".join(str(error).split())
-    code = error.pgcode
-    if code is None:
-        passing = isinstance(error, psycopg2.OperationalError | psycopg2.InterfaceError)
-        passing = (passing or type(error) is psycopg2.DatabaseError) and not _REFUSED.search(text)
-    elif code in _MISSING and "dramatiq" in text:
+    if error.pgcode is not None:
+        return error_for(error.pgcode, text)
+    lost = isinstance(error, psycopg2.OperationalError | psycopg2.InterfaceError)
+    lost = (lost or type(error) is psycopg2.DatabaseError) and not _REFUSED.search(text)
+    return error_for("", text, lost=lost)
+
+
+def error_for(code: str, text: str, *, lost: bool = False) -> MainlineError:
+    """Our error for a SQLSTATE. Without one, `lost` says whether a later try may succeed."""
+    if code in _MISSING and "dramatiq" in text:
         return SchemaError(f"the schema is missing or out of date ({text}). Run `mainline-jobs migrate`.")
-    else:
-        passing = code.startswith(_PASSING)
     ours = (
         DatabaseUnavailable(f"the database is unavailable: {text}")
-        if passing
+        if lost or code.startswith(_PASSING)
         else DatabaseError(f"the database refused: {text}")
     )
-    ours.code = code or ""
+    ours.code = code
     return ours
+
+
+def keep_ids_as_text(cursor: extensions.cursor) -> None:
+    """Django, among others, makes psycopg2 return UUID objects to everything in the process."""
+    extensions.register_type(_UUID_AS_TEXT, cursor)
 
 
 def cooperate_with_gevent() -> None:
@@ -118,6 +127,7 @@ class Connection:
         self._cursor: Any = None
         self._wait(timeout)
         self._cursor = self._raw.cursor()
+        keep_ids_as_text(self._cursor)
         [(backend, isolation)] = self.query(
             "SELECT pg_backend_pid(), current_setting('default_transaction_isolation')", timeout=timeout
         )

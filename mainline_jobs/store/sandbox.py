@@ -46,10 +46,13 @@ async def has_mark(query: AsyncQuery, mark: str) -> bool:
     return bool(comment == mark)
 
 
-def take(database: Database) -> str:
-    """Leave the database with the schema and no rows in it, and return its mark."""
+def take(database: Database, *, disposable: bool = False) -> str:
+    """Leave the database with the schema and no rows in it, and return its mark.
+
+    A `disposable` one was made by a test runner, so whatever it holds may go.
+    """
     mark = database.retrying(mark_of)
-    if mark is None and _in_use(database):
+    if mark is None and not disposable and _in_use(database):
         raise ConfigurationError(
             "this database holds jobs or has had workers, and tests would delete its jobs. "
             "Give them a database of their own."

@@ -6,7 +6,14 @@ import dramatiq.broker
 import pytest
 
 from mainline_jobs.broker import Broker
+from mainline_jobs.django_advice import has_the_app
 from mainline_jobs.testing.sandbox import Sandbox, open_sandbox
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    if has_the_app():
+        session.config.pluginmanager.import_plugin("mainline_jobs.django.pytest_plugin")
 
 
 @pytest.fixture

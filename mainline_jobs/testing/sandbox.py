@@ -167,6 +167,13 @@ class Sandbox:
 @contextmanager
 def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
     """Point `broker` at the database at `url`, which is migrated and emptied, and then back again."""
+    with store.redirected(broker.database, url), sandbox_in_place(broker, url) as sandbox:
+        yield sandbox
+
+
+@contextmanager
+def sandbox_in_place(broker: Broker, url: str, *, disposable: bool = False) -> Iterator[Sandbox]:
+    """For a broker that is on the test's database already."""
     transactions = broker.sender.writer.transactions
     current, acurrent = transactions.current, transactions.acurrent
 
@@ -182,7 +189,6 @@ def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
         return query
 
     with (
-        store.redirected(broker.database, url),
         mock.patch.multiple(transactions, current=checked, acurrent=achecked),
         mock.patch.object(broker.executor.journals, "threaded", False),
         # Pipelines and groups send on the global broker, which might be a real one.
@@ -190,7 +196,7 @@ def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
         # Jitter would make what a drain runs differ from one test run to the next.
         mock.patch("dramatiq.common.uniform", max),
     ):
-        mark = store.take(broker.database)
+        mark = store.take(broker.database, disposable=disposable)
         yield Sandbox(broker, url)
 
 

@@ -36,6 +36,7 @@ def command_fixture(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(dramatiq.broker, "global_broker", None)
+    monkeypatch.delitem(sys.modules, "django.conf", raising=False)  # Another test may have set Django up.
 
     def command(*arguments, more="", **env):
         (tmp_path / "shop.py").write_text(SHOP + textwrap.dedent(more))

@@ -67,7 +67,7 @@ class TroubleRow:
 
 
 def now(database: Database) -> datetime:
-    [(moment,)] = database.query("SELECT now()")
+    [(moment,)] = database.query("SELECT statement_timestamp()")
     return cast(datetime, moment)
 
 

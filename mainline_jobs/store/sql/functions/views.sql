@@ -9,7 +9,8 @@ SELECT
         WHEN state = 'consumed' THEN 'running'
         WHEN state = 'rejected' THEN CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END
         WHEN hold IN ('parents', 'route') THEN 'blocked'
-        WHEN hold = 'time' AND run_at > now() THEN CASE WHEN attempt > 1 THEN 'retrying' ELSE 'scheduled' END
+        -- Not now(), which stands still in a caller's transaction.
+        WHEN hold = 'time' AND run_at > statement_timestamp() THEN CASE WHEN attempt > 1 THEN 'retrying' ELSE 'scheduled' END
         ELSE 'ready'
     END AS state,
     state AS stored_state,

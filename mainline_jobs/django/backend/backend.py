@@ -1,0 +1,115 @@
+"""Django's interface to a backend. A task's kind is its dotted path."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, ParamSpec, TypeVar
+
+from django.utils import timezone
+from django.utils.module_loading import autodiscover_modules, import_string
+
+from mainline_jobs.django.backend.api import (
+    DEFAULT_TASK_QUEUE_NAME,
+    BaseTaskBackend,
+    InvalidTask,
+    Task,
+    TaskResult,
+    TaskResultDoesNotExist,
+    TaskResultStatus,
+    normalize_json,
+    signals,
+)
+from mainline_jobs.django.backend.results import BACKEND
+from mainline_jobs.django.backend.running import TaskRunner
+from mainline_jobs.django.wiring import project_broker
+from mainline_jobs.django_advice import lacks_the_app
+from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
+from mainline_jobs.options import job_id
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@cache
+def _runner() -> TaskRunner:
+    return TaskRunner(project_broker())
+
+
+class TaskBackend(BaseTaskBackend):
+    supports_defer = True
+    supports_async_task = True
+    supports_get_result = True
+    supports_priority = True
+
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        if lacks_the_app():
+            raise ConfigurationError(f'TASKS[{alias!r}] needs "mainline_jobs.django" in INSTALLED_APPS.')
+        # Django's default allows one queue, called "default". Ours are those that the registry declares.
+        super().__init__(alias, {"QUEUES": [], **params})
+
+    def validate_task(self, task: Task[..., Any]) -> None:
+        """Django calls this as each task is made, which is how a worker comes to know them."""
+        super().validate_task(task)
+        if task.module_path not in _runner().tasks:
+            _runner().declare(task, self.options)
+
+    def enqueue(self, task: Task[P, R], args: Any, kwargs: Any) -> TaskResult[P, R]:
+        self.validate_task(task)
+        broker, kind = project_broker(), task.module_path
+        if kind not in broker.registry.routes:  # Even with a queue of its own: no worker would boot.
+            raise InvalidTask(f"the task has no queue. Route it with registry.add_kind({kind!r}, queue=...).")
+        options: dict[str, Any] = {BACKEND: self.alias, "priority": -int(task.priority)}
+        # The route overrules the decorator's queue, and only `using` overrules the route.
+        if task.queue_name not in (DEFAULT_TASK_QUEUE_NAME, _runner().tasks[kind].queue_name):
+            options["queue"] = task.queue_name
+        if (moment := task.run_after) is not None:
+            zone = timezone.get_default_timezone()
+            options["run_at"] = moment if timezone.is_aware(moment) else timezone.make_aware(moment, zone)
+        args, kwargs = normalize_json(args), normalize_json(kwargs)
+        try:
+            message = broker.actors[kind].send_with_options(args=args, kwargs=kwargs, **options)
+        except RoutingError as error:
+            raise InvalidTask(str(error)) from None
+        result = TaskResult(
+            task=task,
+            id=message.message_id,
+            status=TaskResultStatus.READY,
+            enqueued_at=timezone.now(),
+            started_at=None,
+            last_attempted_at=None,
+            finished_at=None,
+            args=args,
+            kwargs=kwargs,
+            backend=self.alias,
+            errors=[],
+            worker_ids=[],
+        )
+        signals.task_enqueued.send(type(self), task_result=result)
+        return result
+
+    def get_result(self, result_id: str) -> TaskResult[..., Any]:
+        try:
+            id = job_id(result_id)
+        except OptionError:
+            raise TaskResultDoesNotExist(result_id) from None
+        if (result := _runner().result(id)) is None:
+            raise TaskResultDoesNotExist(result_id)
+        return result
+
+
+def find_tasks() -> None:
+    """Import each app's tasks.py, and any other task that a route names. A message never causes an import."""
+    autodiscover_modules("tasks")
+    broker = project_broker()
+    for kind in list(broker.registry.routes):
+        if kind in broker.actors or not all(part.isidentifier() for part in kind.split(".")):
+            continue
+        try:
+            found = import_string(kind)
+        except ImportError as error:
+            if isinstance(error, ModuleNotFoundError) and not f"{kind}.".startswith(f"{error.name}."):
+                raise  # One of that module's own imports.
+            continue  # The routing check reports a route that has no actor.
+        # One that is made for another backend may still be enqueued here, with `using`.
+        if isinstance(found, Task) and found.module_path not in broker.actors:
+            _runner().declare(found, {})

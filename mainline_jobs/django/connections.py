@@ -1,0 +1,108 @@
+"""Django's connections around each job, as around a request."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+
+import dramatiq
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.core.cache import caches
+from django.db import Error, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from mainline_jobs.django.runner import held_by_test
+from mainline_middleware import AsyncProceed, Job, Proceed
+from mainline_middleware.native import under_gevent
+
+_UNBOUNDED = 100_000
+
+
+class WorkerConnections(dramatiq.Middleware):
+    """What a worker needs of Django's database settings, which are written for the web."""
+
+    def before_worker_boot(self, broker: dramatiq.Broker, worker: object) -> None:
+        for connection in connections.all():
+            # Or after a restart of the database, each kept connection would fail one job.
+            connection.settings_dict["CONN_HEALTH_CHECKS"] = True
+            # The budgets bound the pool. With a lower limit, one queue would wait for another's connections.
+            if connection.vendor == "postgresql" and (pool := getattr(connection, "pool", None)):
+                pool.resize(pool.min_size, max(pool.max_size, _UNBOUNDED))
+
+
+def around_job(job: Job, proceed: Proceed) -> object:
+    return like_a_request(lambda: proceed(job))
+
+
+async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
+    """Like a request under ASGI, the job has a thread of its own for its ORM calls, which ends with it."""
+    if under_gevent():  # That thread would be a greenlet beside the loop, where Django refuses the ORM.
+        return await proceed(job)
+    async with ThreadSensitiveContext():
+        held = held_by_test()
+        try:
+            if held:
+                await sync_to_async(_share)(held)
+            return await proceed(job)
+        finally:
+            await sync_to_async(_leave_thread)(held)
+
+
+def like_a_request(work: Callable[[], object]) -> object:
+    # A transaction that is open already is that of a test, which is draining its jobs.
+    theirs = [one.alias for one in connections.all(initialized_only=True) if one.in_atomic_block]
+    _tidy(theirs, interrupted=False)
+    interrupted = False
+    try:
+        return _in_savepoints(theirs, work) if theirs else work()
+    except BaseException as error:
+        interrupted = not isinstance(error, Exception)
+        raise
+    finally:
+        _tidy(theirs, interrupted)
+        caches.close_all()
+
+
+def _tidy(theirs: list[str], interrupted: bool) -> None:
+    for connection in connections.all(initialized_only=True):
+        if connection.alias in theirs:
+            continue
+        connection.queries_log.clear()
+        # A connection that cannot even be closed is gone, and that is no failure of the job's.
+        with suppress(Error):
+            if connection.in_atomic_block:
+                # Left open. Django would keep this object, closed, and refuse every later job's queries.
+                del connections[connection.alias]
+                connection.close()
+            elif interrupted:  # It may be in the middle of a statement.
+                connection.close()
+            else:
+                connection.close_if_unusable_or_obsolete()
+
+
+def _in_savepoints(aliases: list[str], work: Callable[[], object]) -> object:
+    """Keep a job's database error from aborting the test's transaction, which has to store that failure."""
+    with ExitStack() as blocks:
+        for alias in aliases:
+            blocks.enter_context(transaction.atomic(alias))
+        try:
+            return work()
+        except Error:
+            raise
+        except BaseException as error:
+            raised = error  # Raised outside the blocks: in a worker too, what the job wrote would stay.
+    raise raised
+
+
+def _share(held: Mapping[str, BaseDatabaseWrapper]) -> None:
+    for alias, connection in held.items():
+        connection.inc_thread_sharing()
+        connections[alias] = connection
+
+
+def _leave_thread(held: Mapping[str, BaseDatabaseWrapper]) -> None:
+    for connection in connections.all(initialized_only=True):
+        if connection is held.get(connection.alias):
+            connection.dec_thread_sharing()
+        else:
+            with suppress(Error):
+                connection.close()
+    caches.close_all()

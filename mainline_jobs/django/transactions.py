@@ -1,0 +1,56 @@
+"""Which of Django's transactions a send joins."""
+
+from functools import cache
+
+from asgiref.sync import sync_to_async
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from mainline_jobs.django.database import DjangoDatabase
+from mainline_jobs.django.runner import held_by_test
+from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.store.callers import AsyncQuery, CallerConnection
+from mainline_middleware import safe_logger
+from mainline_middleware.native import under_gevent
+
+logger = safe_logger("mainline_jobs.django")
+
+
+def open_transaction(database: DjangoDatabase) -> object | None:
+    """The connection to the jobs' database that this thread has a transaction on, if any."""
+    if problem := database.problem:
+        raise ConfigurationError(problem)
+    if _in_transaction(connection := connections[database.alias]):
+        return connection
+    if held := held_by_test().get(database.alias):
+        driver: object = held.connection  # Django's wrapper refuses any thread but the test's own.
+        return driver
+    for other in connections.all(initialized_only=True):
+        if other.in_atomic_block:
+            _warn_once(other.alias, database.alias)
+    return None
+
+
+async def aopen_transaction(database: DjangoDatabase) -> AsyncQuery | None:
+    """A coroutine's transaction is that of the thread on which its ORM calls run."""
+    if under_gevent():  # There is no such thread, and Django refuses the ORM to every coroutine.
+        return None
+    connection = await sync_to_async(open_transaction)(database)
+    return None if connection is None else sync_to_async(CallerConnection(connection, database).query)
+
+
+def _in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    if connection.connection is None:
+        return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]
+    return not connection.autocommit
+
+
+@cache
+def _warn_once(theirs: str, ours: str) -> None:
+    logger.warning(
+        "Jobs are in database %r, so a send inside atomic(using=%r) is stored at once and is not rolled "
+        "back. Put it in transaction.on_commit(..., using=%r).",
+        ours,
+        theirs,
+        theirs,
+    )

@@ -1,0 +1,46 @@
+"""What to tell a Django project that is not set up for jobs. It never imports Django."""
+
+import os
+import sys
+
+_APP = "mainline_jobs.django"
+USE_MANAGE = f'With "{_APP}" in INSTALLED_APPS, run `manage.py jobs COMMAND`.'
+MISSING = f"""\
+This Django project has no "{_APP}" in INSTALLED_APPS. Without it:
+- nothing renews Django's connections between jobs, so one database restart can fail every later job;
+- async jobs wait for each other's ORM calls, on one thread;
+- a send inside atomic() is not rolled back, unless it is in broker.using;
+- tests send their jobs to the real database.
+Add it, remove your own Broker() and django.setup(), and run `manage.py jobs COMMAND`."""
+
+
+def has_the_app() -> bool:
+    """Whether Django has loaded our app."""
+    return _APP in sys.modules and "broker" in vars(sys.modules[_APP])
+
+
+def lacks_the_app() -> bool:
+    """Whether this process has Django's settings, and they are without our entry."""
+    settings = getattr(sys.modules.get("django.conf"), "settings", None)
+    if settings is None or not settings.configured or has_the_app():
+        return False
+    return not any(name.startswith(_APP) for name in settings.INSTALLED_APPS)
+
+
+def advice() -> str:
+    """For an error about a missing app or broker: a sentence with a leading space, or nothing."""
+    if lacks_the_app():
+        return f' In a Django project, add "{_APP}" to INSTALLED_APPS instead.'
+    if os.path.exists("manage.py") or "DJANGO_SETTINGS_MODULE" in os.environ:
+        return f" This looks like a Django project. {USE_MANAGE}"
+    return ""
+
+
+def is_about_setup(error: Exception) -> bool:
+    """Whether Django raised it because a module was imported without django.setup()."""
+    if (errors := sys.modules.get("django.core.exceptions")) is None:
+        return False
+    unconfigured = isinstance(error, errors.ImproperlyConfigured) and "settings are not configured" in str(
+        error
+    )
+    return unconfigured or isinstance(error, errors.AppRegistryNotReady)

@@ -1,0 +1,80 @@
+import os
+import time
+from datetime import timedelta
+
+from asgiref.sync import sync_to_async
+from django.db import connection, transaction
+
+from mainline_jobs import actor, current_job, registry
+from store.models import Line
+
+registry.add_queue("quick", budget=1)
+registry.add_queue("slow", budget=3)
+for kind in "write", "awrite", "flaky", "relay", "nightly", "leave_open", "overrun", "plain_coroutine":
+    registry.add_kind(kind, queue="quick")
+for kind in "hold", "ahold":
+    registry.add_kind(kind, queue="slow")
+registry.add_kind("store.elsewhere.hidden", queue="quick")
+
+
+@actor(store_results=True, max_retries=0)
+def write(text):
+    return Line.objects.create(text=text).text
+
+
+@actor(max_retries=0)
+async def awrite(text):
+    await Line.objects.acreate(text=f"{text} after {await Line.objects.acount()}")
+
+
+@actor(max_retries=3)
+def flaky():
+    Line.objects.create(text=f"attempt {current_job().attempt}")
+    if current_job().attempt < 4:
+        raise KeyError("not yet")
+
+
+@actor
+async def relay():
+    await write.asend("awaited")
+    write.send("blocking")
+
+
+@actor(cron="0 3 * * *")
+def nightly():
+    pass
+
+
+@actor
+def leave_open():
+    transaction.atomic().__enter__()
+    Line.objects.create(text="never committed")
+
+
+@actor(time_limit=timedelta(seconds=0.3), max_retries=0)
+def overrun():
+    with connection.cursor() as cursor:
+        cursor.execute("BEGIN")
+        while True:
+            time.sleep(0.01)
+
+
+@actor
+async def plain_coroutine():
+    await write.asend("from a coroutine")
+
+
+def wait_for_lock():
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_xact_lock_shared(1)")
+    return os.getpid()
+
+
+@actor(max_retries=0)
+def hold():
+    wait_for_lock()
+
+
+@actor(max_retries=0)
+async def ahold():
+    await sync_to_async(wait_for_lock)()

@@ -1,0 +1,48 @@
+import html
+import re
+
+from django.contrib.auth.models import User
+from django.test import Client, TestCase
+from django.urls import reverse
+from store.jobs import write
+
+from mainline_jobs.django.testing import SandboxMixin
+
+
+class DashboardTests(SandboxMixin, TestCase):
+    def setUp(self):
+        super().setUp()
+        self.client = Client(enforce_csrf_checks=True)
+        self.staff = User.objects.create(username="staff", is_staff=True)
+        self.job = write.send("<b>bold</b>").message_id
+
+    def test_only_staff_get_in(self):
+        assert reverse("mainline_jobs:dashboard") == "/staff/jobs/"
+        pages = ["", "jobs", "metrics", "static/page.css"]
+        for page in pages:
+            assert self.client.get(f"/staff/jobs/{page}").url == f"/accounts/login/?next=/staff/jobs/{page}"
+        self.client.force_login(User.objects.create(username="customer"))
+        assert {self.client.get(f"/staff/jobs/{page}").status_code for page in pages} == {403}
+        self.client.force_login(self.staff)
+        assert {self.client.get(f"/staff/jobs/{page}").status_code for page in pages} == {200}
+
+    def test_a_change_needs_the_pages_own_token(self):
+        self.client.force_login(self.staff)
+        page = self.client.get(f"/staff/jobs/jobs/{self.job}").text
+        assert "&lt;b&gt;bold" in page
+        assert 'href="/staff/jobs/static/page.css' in page
+        address, form = form_in(page, "Cancel")
+        assert self.client.post(address, form | {"csrf_token": "another"}).status_code == 403
+        assert self.jobs.assert_sent(write).state == "ready"
+        assert self.client.post(address, form).status_code in (302, 303)
+        assert self.jobs.assert_sent(write).state == "cancelled"
+
+    async def test_it_works_under_asgi(self):
+        await self.async_client.aforce_login(self.staff)
+        assert "write" in (await self.async_client.get("/staff/jobs/jobs?state=ready")).text
+
+
+def form_in(page, button):
+    [form] = [form for form in re.findall(r"<form.*?</form>", page, re.S) if f">{button}" in form]
+    fields = re.findall(r'name="(\w+)" value="(.*?)"', form)
+    return re.search(r'action="(.*?)"', form)[1], {name: html.unescape(value) for name, value in fields}
