@@ -9,6 +9,8 @@ INSERT INTO dramatiq.worker (id, queue_name, host, pid, budget, metrics_address,
 SELECT name, name, 'host', 1, 10, '127.0.0.1:1', (SELECT jsonb_object_agg(kind, queue_name) FROM dramatiq.route),
     now() + interval '1 day'
 FROM dramatiq.declared_queue;
+-- The workers were there all along, so no wait can be put down to their absence without reading the attempts.
+UPDATE dramatiq.circumstance SET noted_at = noted_at - interval '2 h', happened_at = happened_at - interval '2 h';
 
 INSERT INTO dramatiq.queue (
     message_id, queue_name, kind, state, hold, attempt, error_type, worker, sent_at, run_at, started_at, mtime, message,

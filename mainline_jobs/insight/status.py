@@ -1,18 +1,20 @@
 """How every queue is doing, and whether it keeps to its max_wait."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from math import inf
 from shlex import quote
 
 from mainline_jobs.errors import RoutingError, nearest
-from mainline_jobs.insight.queues import LATELY, QueueFacts, gather, recent_period
-from mainline_jobs.insight.text import counted, duration, listed
+from mainline_jobs.insight.blame import Blame, Cause, explain_waits
+from mainline_jobs.insight.queues import LATELY, RECENT, QueueFacts, gather, recent_period
+from mainline_jobs.insight.text import counted, duration
 from mainline_jobs.insight.threads import thread_notes
 from mainline_jobs.insight.why import Why, explain_queue
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import fleet, history
+from mainline_jobs.store.reading import fleet, waits
 from mainline_jobs.store.reading.history import Period
 from mainline_jobs.store.reading.schedules import Stalled, stalled
 
@@ -26,6 +28,9 @@ class Miss:
     ended_at: datetime
     held_by: Mapping[str, float]  # Each kind's share of the threads in use meanwhile.
     text: str
+    kind: str
+    tenant: str | None
+    causes: Sequence[Cause]
 
 
 @dataclass(frozen=True)
@@ -69,15 +74,12 @@ class Status:
 def read_status(database: Database) -> Status:
     period = recent_period(database)
     queues = list(gather(database, period).values())
-    waits = {queue.name: wait for queue in queues if (wait := _worst_past_wait(queue))}
-    held: defaultdict[str, dict[str, float]] = defaultdict(dict)
-    for name, kind, seconds in history.thread_time(database, period, waits) if waits else ():
-        held[name][kind] = seconds
+    misses = _misses(database, period, queues)
     return Status(
         period.until,
         max(period.since, period.until - LATELY),
         period.since,
-        [_summarise(queue, period, held[queue.name]) for queue in queues],
+        [_summarise(queue, period, misses.get(queue.name)) for queue in queues],
         [route.kind for route in fleet.routes(database) if route.paused],
         fleet.paused_tenants(database),
         len({(group.host, group.pid) for queue in queues for group in queue.serving}),
@@ -98,24 +100,11 @@ def why_queue(database: Database, name: str) -> Why:
     raise RoutingError(f"{name!r} is neither a job's id nor a queue.{hint}")
 
 
-def shares(held: Mapping[str, float]) -> dict[str, float]:
-    """Each kind's part of the whole, the largest first, without those that round to nothing."""
-    total = sum(held.values())
-    return {kind: round(part / total, 2) for kind, part in Counter(held).most_common() if part > total / 100}
-
-
-def blame(held_by: Mapping[str, float]) -> str:
-    if not held_by:
-        return "no job held its threads"
-    return "its threads were held by " + listed([f"{kind} ({share:.0%})" for kind, share in held_by.items()])
-
-
-def _summarise(queue: QueueFacts, period: Period, held: Mapping[str, float]) -> QueueStatus:
+def _summarise(queue: QueueFacts, period: Period, missed: Miss | None) -> QueueStatus:
     settings, oldest, why = queue.settings, queue.oldest("ready"), explain_queue(queue)
     done = sum(record.done_lately for record in queue.records)
     failed = sum(record.failed_lately for record in queue.records)
     minutes = max(min(LATELY, period.until - period.since), timedelta(seconds=1)) / timedelta(minutes=1)
-    missed = _ongoing_miss(queue, period.until) or _past_miss(queue, period.until, held)
     stuck = sum(group.stuck for group in queue.serving)
     stranded = why.reason == "unknown_kind" or (not queue.serving and queue.left_running > 0)
     stranded |= queue.unable is not None
@@ -146,32 +135,42 @@ def _summarise(queue: QueueFacts, period: Period, held: Mapping[str, float]) -> 
     )
 
 
-def _ongoing_miss(queue: QueueFacts, now: datetime) -> Miss | None:
-    oldest, target = queue.oldest("ready"), queue.settings.max_wait
-    if oldest is None or target is None or oldest.age <= target:
-        return None
-    text = f"is missing its max_wait of {duration(target)}: {oldest.kind} has waited {duration(oldest.age)}"
-    held_by = shares(queue.holders)
-    if held_by:
-        text += f", and its threads are held by {listed(list(held_by))}"
-    return Miss(True, oldest.age, now, held_by, text)
+def _misses(database: Database, period: Period, queues: Sequence[QueueFacts]) -> dict[str, Miss]:
+    ongoing = {
+        queue.name: oldest
+        for queue in queues
+        if (oldest := queue.oldest("ready")) and oldest.age > (queue.settings.max_wait or inf)
+    }
+    late = {queue.name for queue in queues if any(record.late for record in queue.records)} - ongoing.keys()
+    found = waits.longest(database, period, late, later=False) if late else []
+    found += waits.of_oldest(database, list(ongoing.values()), period.until) if ongoing else []
+    worst = {wait.queue: wait for wait in sorted(found, key=lambda wait: wait.seconds) if wait.seconds > 0}
+    shortened = period.until - period.since < RECENT
+    explained = explain_waits(database, list(worst.values()), queues, period, shortened)
+    blames = {blame.wait.queue: blame for blame in explained}
+    return {
+        queue.name: _miss(queue, blames[queue.name], queue.name in ongoing, period.until)
+        for queue in queues
+        if queue.name in blames
+    }
 
 
-def _worst_past_wait(queue: QueueFacts) -> Period | None:
-    worst = max((record.worst for record in queue.records if record.worst), default=None)
-    if worst is None:
-        return None
-    waited, ended = worst
-    return Period(datetime.fromtimestamp(ended - waited, UTC), datetime.fromtimestamp(ended, UTC))
+def _miss(queue: QueueFacts, blame: Blame, ongoing: bool, now: datetime) -> Miss:
+    wait, target = blame.wait, duration(queue.settings.max_wait)
+    ended_at = datetime.fromtimestamp(wait.until, UTC)
+    if ongoing:
+        text = f"is missing its max_wait of {target}: {blame.waiter} has waited {duration(wait.seconds)}"
+    else:
+        text = (
+            f"missed its max_wait of {target} for {counted(sum(one.late for one in queue.records), 'job')}, "
+            f"at worst {duration(now - ended_at)} ago: {blame.waiter} waited {duration(wait.seconds)}"
+        )
+    held_by = _shares(queue.holders if ongoing else blame.thread_time)
+    text += f" while {blame.text}"
+    return Miss(ongoing, wait.seconds, ended_at, held_by, text, wait.kind, wait.tenant, blame.causes)
 
 
-def _past_miss(queue: QueueFacts, now: datetime, held: Mapping[str, float]) -> Miss | None:
-    if (wait := _worst_past_wait(queue)) is None:
-        return None
-    waited, held_by = (wait.until - wait.since).total_seconds(), shares(held)
-    text = (
-        f"missed its max_wait of {duration(queue.settings.max_wait)} for "
-        f"{counted(sum(record.late for record in queue.records), 'job')}: the longest wait was "
-        f"{duration(waited)}, {duration(now - wait.until)} ago, and {blame(held_by)}"
-    )
-    return Miss(False, waited, wait.until, held_by, text)
+def _shares(held: Mapping[str, float]) -> dict[str, float]:
+    """Each kind's part of the whole, the largest first, without those that round to nothing."""
+    total = sum(held.values())
+    return {kind: round(part / total, 2) for kind, part in Counter(held).most_common() if part > total / 100}

@@ -2,19 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+from mainline_jobs.insight.blame import Blame, explain_waits
 from mainline_jobs.insight.queues import RECENT, QueueFacts, gather
-from mainline_jobs.insight.status import shares
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import fleet, history
+from mainline_jobs.store.reading import fleet, history, waits
+from mainline_jobs.store.reading.backlog import Pile
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.history import Cell, Period
+from mainline_jobs.store.reading.waits import Wait
 
 STEPS = 120
 _SHORTEST = timedelta(milliseconds=120)
+_WORTH_EXPLAINING = 1.0  # Seconds, or the queue's max_wait if that is less.
+_ROUNDING = 1e-5
+_MOST_EXPLAINED = 6  # Kinds in each queue.
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,28 @@ class QueueTimeline:
     started_after: Mapping[str, Mapping[int, float]]  # Each kind's longest wait that ended in a step.
     waits: Sequence[float]  # The longest wait so far of any job that was waiting.
     missed: bool
-    held_by: Mapping[str, float]  # During the longest wait.
-    starved: Sequence[str]  # The kinds that waited past the target while another held most of the threads.
+    longest: Mapping[str, float]  # Each kind's longest wait, the longest first.
+    blames: Sequence[Blame] = ()  # The causes of the first few of those.
+
+    @property
+    def waited(self) -> list[str]:
+        """The kinds whose wait was of any consequence."""
+        least = min(self.max_wait or math.inf, _WORTH_EXPLAINING)
+        return [kind for kind, seconds in self.longest.items() if seconds > least]
+
+    def is_late(self, kind: str) -> bool:
+        return self.longest.get(kind, 0) > (self.max_wait or math.inf)
+
+    @property
+    def starved(self) -> list[str]:
+        """The kinds that waited past the target, mostly for threads that other kinds held."""
+        return [one.wait.kind for one in self.blames if self.is_late(one.wait.kind) and one.crowded_out]
+
+    @property
+    def starved_alike(self) -> list[str]:
+        """Those of them whose wait had the same main cause as the longest."""
+        main = {one.wait.kind: (one.causes[0].reason, one.causes[0].kind) for one in self.blames}
+        return [kind for kind in self.starved if main[kind] == main[self.blames[0].wait.kind]]
 
 
 @dataclass(frozen=True)
@@ -48,40 +73,60 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
     period = history.affordable(database, asked)
     shortened = period != asked
     queues = gather(database, None)
-    waiting = {
-        name: now - timedelta(seconds=pile.age) for name, q in queues.items() if (pile := q.oldest("ready"))
-    }
+    piles = [pile for queue in queues.values() for pile in queue.piles if pile.state == "ready"]
+    waiting = {pile: pile.ready_at for pile in piles if pile.ready_at and pile.ready_at < until}
     if span is None and not shortened and (active := history.active(database, period)):
         since = max(min([active.since, *waiting.values()]), period.since)
         period = Period(since, until if waiting else active.until)
     period = Period(min(period.since, period.until - _SHORTEST), period.until)
 
-    step = (period.until - period.since) / STEPS
-    cells = defaultdict(list)
+    cells, piled = defaultdict(list), defaultdict(list)
     for cell in history.cells(database, period, STEPS):
         cells[cell.queue].append(cell)
-    waiting_from = {
-        name: (since - period.since) / step for name, since in waiting.items() if since < period.until
-    }
+    for pile, since in waiting.items():
+        piled[pile.queue].append((pile.kind, (period.until - since).total_seconds()))
+    step = (period.until - period.since).total_seconds() / STEPS
     lanes = [
-        lane(
-            queues.get(name) or QueueFacts(Settings(name)),
-            cells[name],
-            step.total_seconds(),
-            waiting_from.get(name),
-        )
-        for name in sorted({*cells, *waiting_from})
+        _lane(queues.get(name) or QueueFacts(Settings(name)), cells[name], step, piled[name])
+        for name in sorted({*cells, *piled})
     ]
+    blames = defaultdict(list)
+    chosen = _longest(database, period, lanes, waiting)
+    for blame in explain_waits(database, chosen, queues.values(), period, shortened):
+        blames[blame.wait.queue].append(blame)
+    lanes = [replace(lane, blames=blames[lane.queue]) for lane in lanes]
     lanes.sort(key=lambda lane: (not lane.missed, -sum(map(sum, lane.threads.values()))))
     return Timeline(period, shortened, lanes, sorted(queues.keys() - {lane.queue for lane in lanes}))
 
 
-def lane(queue: QueueFacts, cells: Sequence[Cell], step: float, waiting_from: float | None) -> QueueTimeline:
-    """`waiting_from` is when, in steps, the oldest job that is still waiting became ready."""
+def _longest(
+    database: Database, period: Period, lanes: Sequence[QueueTimeline], waiting: Iterable[Pile]
+) -> list[Wait]:
+    """The longest wait of each kind that is to be explained, the longest first."""
+    wanted = {
+        (lane.queue, kind): lane.longest[kind] for lane in lanes for kind in lane.waited[:_MOST_EXPLAINED]
+    }
+    piles = [pile for pile in waiting if (pile.queue, pile.kind) in wanted]
+    found = waits.of_oldest(database, piles, period.until) if piles else []
+    # Where a job that is still waiting has waited longest, the history need not be read again.
+    ongoing = {(w.queue, w.kind) for w in found if w.seconds > wanted[w.queue, w.kind] - _ROUNDING}
+    if queues := {queue for queue, _ in wanted.keys() - ongoing}:
+        found += waits.longest(database, period, queues, later=True)
+    longest = {(wait.queue, wait.kind): wait for wait in sorted(found, key=lambda wait: wait.seconds)}
+    return sorted((longest[name] for name in wanted if name in longest), key=lambda wait: -wait.seconds)
+
+
+def _lane(
+    queue: QueueFacts, cells: Sequence[Cell], step: float, waiting: Sequence[tuple[str, float]]
+) -> QueueTimeline:
+    """`waiting` has kinds that are still waiting, with how long they had been at the end of the period."""
+    longest: defaultdict[str, float] = defaultdict(float)
+    for kind, seconds in waiting:
+        longest[kind] = max(longest[kind], seconds)
     # Each list has a slot past the end, for what happened after the period.
     threads: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * (STEPS + 1))
     started_after: defaultdict[str, dict[int, float]] = defaultdict(dict)
-    ready = [math.inf] * STEPS + [math.inf if waiting_from is None else waiting_from]
+    ready = [math.inf] * STEPS + [STEPS - max(longest.values()) / step if longest else math.inf]
     for cell in cells:
         held = threads[cell.kind]
         for number in range(cell.first, cell.last):
@@ -89,31 +134,28 @@ def lane(queue: QueueFacts, cells: Sequence[Cell], step: float, waiting_from: fl
         held[cell.first] -= cell.starts - cell.attempts * cell.first
         held[cell.last] += cell.ends - cell.attempts * cell.last
         ready[cell.first] = min(ready[cell.first], cell.earliest_ready)
-        if cell.first < STEPS and cell.longest_wait is not None:
-            longest = started_after[cell.kind]
-            longest[cell.first] = max(longest.get(cell.first, 0.0), cell.longest_wait)
+        if cell.first == STEPS:
+            longest[cell.kind] = max(longest[cell.kind], (STEPS - cell.earliest_ready) * step)
+        elif cell.longest_wait is not None:
+            longest[cell.kind] = max(longest[cell.kind], cell.longest_wait)
+            dots = started_after[cell.kind]
+            dots[cell.first] = max(dots.get(cell.first, 0.0), cell.longest_wait)
 
-    waits = [0.0] * STEPS
+    line = [0.0] * STEPS
     oldest = math.inf
     for number in reversed(range(STEPS)):
         oldest = min(oldest, ready[number + 1])
-        ended = (longest.get(number, 0.0) for longest in started_after.values())
-        waits[number] = max(0.0, (number + 1 - oldest) * step, *ended)
+        ended = (dots.get(number, 0.0) for dots in started_after.values())
+        line[number] = max(0.0, (number + 1 - oldest) * step, *ended)
 
-    worst = waits.index(max(waits))
-    during = slice(max(worst + 1 - math.ceil(waits[worst] / step), 0), worst + 1)
-    held_by = shares({kind: sum(held[during]) for kind, held in threads.items()})
     settings = queue.settings
-    target = math.inf if settings.max_wait is None else settings.max_wait
-    late = [kind for kind, longest in started_after.items() if max(longest.values()) > target]
     return QueueTimeline(
         queue.name,
         min(queue.threads or settings.override or settings.budget or 0, settings.fleet_limit or 2**31),
         settings.max_wait,
         {kind: held[:STEPS] for kind, held in sorted(threads.items(), key=lambda item: -sum(item[1]))},
         dict(started_after),
-        waits,
-        waits[worst] > target,
-        held_by,
-        sorted(kind for kind in late if held_by.get(kind, 0) < 0.5 < max(held_by.values(), default=0)),
+        line,
+        max(line) > (settings.max_wait or math.inf),
+        dict(sorted(longest.items(), key=lambda item: -item[1])),
     )

@@ -12,7 +12,7 @@ from mainline_jobs.errors import (
     MainlineError,
     NoSuchJob,
 )
-from mainline_jobs.insight import contents, status, text
+from mainline_jobs.insight import contents, text
 from mainline_jobs.store import Database
 from mainline_jobs.web import access, actions, charts, pages, prometheus
 from mainline_jobs.web.access import Authorize
@@ -48,7 +48,6 @@ def build(database: Database, password: str | None, authorize: Authorize | None,
         app.add_template_filter(function)
     app.add_template_filter(text.exact_duration)
     app.add_template_filter(text.clock_time)
-    app.add_template_filter(status.blame)
     app.add_template_filter("{:,}".format, "number")
     app.add_template_global(charts.thread_bar)
 

@@ -5,12 +5,15 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import chain, zip_longest
 
+from mainline_jobs.insight.blame import Blame, words
 from mainline_jobs.insight.timeline import STEPS, QueueTimeline
 from mainline_jobs.store.reading.history import Period
 
 _COLOURS = 8
 _MOST_SLOTS = 40
+_LEGEND, _LONGEST_LEGEND = 12, 40
 _STEP = 100 / STEPS
 _TICKS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 43_200, 86_400)
 
@@ -31,13 +34,25 @@ class Band:
     colour: str
     area: str
     dots: str
-    longest_wait: float | None
+
+
+@dataclass(frozen=True)
+class Part:
+    """One cause of a wait."""
+
+    x: float
+    width: float
+    colour: str
+    label: str
 
 
 @dataclass(frozen=True)
 class LaneChart:
     lane: QueueTimeline
     bands: Sequence[Band]
+    legend: Mapping[str, str]  # Each kind's colour. Those that waited come first.
+    named: int  # How many of them are shown before the rest are folded away.
+    bars: Sequence[Sequence[Part]]  # For each of the lane's blames.
     top_threads: int
     top_wait: float
     wait_line: str
@@ -82,13 +97,17 @@ def lane_chart(lane: QueueTimeline) -> LaneChart:
         return round(100 - seconds / top_wait * 100, 1)
 
     bands, floor = [], [100.0] * STEPS
-    for kind, colour in colours(lane.threads).items():
+    # The colours go by turns to those that were blamed, those that waited and those that were busiest.
+    blamed = [cause.kind for blame in lane.blames for cause in blame.causes[:3] if cause.kind]
+    turns = chain.from_iterable(zip_longest(blamed, lane.waited, lane.threads))
+    palette = colours(dict.fromkeys(kind for kind in turns if kind is not None))
+    for kind in lane.threads:
         roof = [
             max(y - held / top_threads * 100, 0) for y, held in zip(floor, lane.threads[kind], strict=True)
         ]
         waits = lane.started_after.get(kind, {})
         dots = "".join(f"M{(n + 0.5) * _STEP:.2f} {wait_y(wait)}h0" for n, wait in waits.items())
-        bands.append(Band(kind, colour, _between(floor, roof), dots, max(waits.values(), default=None)))
+        bands.append(Band(kind, palette[kind], _between(floor, roof), dots))
         floor = roof
 
     def points(at_least: float) -> str:
@@ -97,7 +116,27 @@ def lane_chart(lane: QueueTimeline) -> LaneChart:
 
     target_y = None if lane.max_wait is None else wait_y(lane.max_wait)
     late_area = "" if lane.max_wait is None else f"M0,{target_y} {points(lane.max_wait)} 100,{target_y}Z"
-    return LaneChart(lane, bands, top_threads, top_wait, f"M{points(0)}", target_y, late_area)
+    legend = {kind: palette[kind] for kind in (*lane.waited, *palette)}
+    named = min(max(len(lane.waited) + 3, _LEGEND), _LONGEST_LEGEND)
+    bars = [_bar(blame, palette) for blame in lane.blames]
+    return LaneChart(
+        lane, bands, legend, named, bars, top_threads, top_wait, f"M{points(0)}", target_y, late_area
+    )
+
+
+def _bar(blame: Blame, palette: Mapping[str, str]) -> list[Part]:
+    parts, x = [], 0.0
+    for cause in chain.from_iterable(words.by_reason(blame.causes)):
+        width = cause.share * 100
+        if cause.kind is not None:
+            colour = palette.get(cause.kind, "other")
+        else:
+            colour = "free" if cause.reason in words.NOT_KNOWN else "rule"
+        parts.append(
+            Part(round(x, 2), round(max(width - 0.6, 0.2), 2), colour, words.describe(blame.wait, [cause]))
+        )
+        x += width
+    return parts
 
 
 def _between(floor: Sequence[float], roof: Sequence[float]) -> str:

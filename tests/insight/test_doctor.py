@@ -88,7 +88,10 @@ def test_an_unreachable_database_is_a_finding_without_its_password(server_url):
 
 @pytest.mark.parametrize(
     ("damage", "fix"),
-    [("INSERT INTO dramatiq.migration VALUES (99)", "Upgrade"), ("DROP TABLE dramatiq.paused", "Restore")],
+    [
+        ("INSERT INTO dramatiq.migration VALUES (99)", "Upgrade"),
+        ("DROP TABLE dramatiq.paused CASCADE", "Restore"),
+    ],
 )
 def test_a_newer_or_damaged_schema_is_found(database, damage, fix):
     database.query(damage)

@@ -36,7 +36,7 @@ def test_threads_and_waits_are_placed_in_their_steps(database):
     assert lane.threads["scan"] == pytest.approx([1] * 10 + [2] * 20 + [1.5] + [1] * 89)
     assert lane.threads["cron"] == pytest.approx([0] * 30 + [0.25] + [0] * 89)
     assert lane.waits == pytest.approx([0] * 20 + [*range(1, 11), 10.5] + [0] * 87 + [1, 2])
-    assert (lane.missed, list(lane.starved), next(iter(lane.held_by))) == (True, ["cron"], "scan")
+    assert (lane.missed, lane.longest) == (True, {"cron": 10.5, "scan": 0})
 
 
 def test_too_many_attempts_shorten_the_period_and_keep_the_rate_true(database, monkeypatch):

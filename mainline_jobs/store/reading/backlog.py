@@ -19,6 +19,7 @@ class Pile:
     kind: str = ""
     hold: str | None = None
     age: float = 0.0  # Since the first of them was ready: negative while it is not due.
+    ready_at: datetime | None = None  # That moment.
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,17 @@ class Running:
 
 def piles(database: Database, queue: str | None = None) -> list[Pile]:
     sql = f"""
-        SELECT lane.queue_name, 'ready', jobs, lane.kind, NULL, date_part('epoch', now() - least(
+        SELECT lane.queue_name, 'ready', jobs, lane.kind, NULL, least(
             first.ready_at,
-            -- The index has run_at, but a job sent with one in the past is only ready from its sending.
+            -- The index has run_at, but a job is not ready before its sending, or its last hand-back.
             (
-                SELECT min(greatest(run_at, sent_at)) FROM dramatiq.queue
+                SELECT min(greatest(run_at, sent_at, ready_again_at)) FROM dramatiq.queue
                 WHERE state = 'queued' AND hold IS NULL AND queue_name = lane.queue_name AND kind = lane.kind
                     AND priority BETWEEN lane.best AND lane.worst AND run_at < first.ready_at
                     AND first.ready_at > lane.run_at
             ),
             now()
-        ))
+        )
         FROM (
             SELECT queue_name, kind, count(*) AS jobs, min(run_at) AS run_at, min(priority) AS best,
                 max(priority) AS worst
@@ -50,30 +51,37 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
             GROUP BY queue_name, kind
         ) AS lane
         LEFT JOIN LATERAL (
-            SELECT greatest(run_at, sent_at) AS ready_at FROM dramatiq.queue
+            SELECT greatest(run_at, sent_at, ready_again_at) AS ready_at FROM dramatiq.queue
             WHERE state = 'queued' AND hold IS NULL AND queue_name = lane.queue_name AND kind = lane.kind
                 AND run_at = lane.run_at
             ORDER BY priority LIMIT 1
         ) AS first ON true
 
         UNION ALL
-        SELECT queue, state, count(*), kind, hold::text, date_part('epoch', now() - min(ready_at))
-        FROM dramatiq.job
-        WHERE (hold IN ('parents', 'key', 'route') OR hold = 'time' AND run_at <= now())
-            AND (%(queue)s IS NULL OR queue = %(queue)s)
+        SELECT queue, state, count(*), kind, hold::text, min(ready_at)
+        FROM (
+            -- With OR in place of the union, every job that is not due yet would be fetched.
+            SELECT * FROM dramatiq.job WHERE hold IN ('parents', 'key', 'route')
+            UNION ALL SELECT * FROM dramatiq.job WHERE hold = 'time' AND run_at <= now()
+        ) AS held
+        WHERE %(queue)s IS NULL OR queue = %(queue)s
         GROUP BY queue, state, kind, hold
 
         -- Apart from those above, since there may be very many, and fewer keys halve the cost.
         UNION ALL
         SELECT queue_name, CASE WHEN attempt > 1 THEN 'retrying' ELSE 'scheduled' END, count(*), '', 'time',
-            date_part('epoch', now() - min(run_at))
+            min(run_at)
         FROM dramatiq.queue WHERE hold = 'time' AND run_at > now() AND {_IN_QUEUE}
         GROUP BY queue_name, attempt > 1
 
         UNION ALL
-        SELECT queue_name, CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END, count(*), '', NULL, 0
+        SELECT queue_name, CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END, count(*), '', NULL, now()
         FROM dramatiq.queue WHERE state = 'rejected' AND {_IN_QUEUE}
         GROUP BY queue_name, cancelled
+    """
+    sql = f"""
+        SELECT queue, state, jobs, kind, hold, date_part('epoch', now() - ready_at), ready_at
+        FROM ({sql}) AS pile (queue, state, jobs, kind, hold, ready_at)
     """
     return read(database, Pile, sql, queue=queue)
 

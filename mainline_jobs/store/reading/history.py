@@ -1,6 +1,5 @@
 """Attempts, summed up. A query reads a bounded number of them, so a busy database gives a shorter period."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -8,30 +7,44 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read, read_one
 
 MOST_ATTEMPTS = 50_000
+# An attempt's concurrency key. Only the job's own row has it, so ask this of few attempts.
+KEY = "coalesce(key, (SELECT concurrency_key FROM dramatiq.queue WHERE message_id = id))"
 
 
 def _ended(condition: str, order: str) -> str:
     # Not the history view, through which a LIMIT does not reach the indexes.
     return f"""
         (
-            SELECT queue_name AS queue, kind, greatest(run_at, sent_at) AS ready_at, started_at,
-                mtime AS ended_at, 'done' AS ending
+            SELECT NULL::uuid AS id, queue_name AS queue, kind, tenant, concurrency_key AS key, worker,
+                greatest(run_at, sent_at, ready_again_at) AS ready_at, started_at, mtime AS ended_at,
+                'done' AS ending, 1 AS jobs
             FROM dramatiq.queue WHERE state = 'done' AND mtime {condition}
             ORDER BY mtime {order} LIMIT %(most)s
         ) UNION ALL (
-            SELECT queue_name, kind, ready_at, started_at, ended_at, ending
+            SELECT message_id, queue_name, kind, tenant, NULL, worker,
+                ready_at, started_at, ended_at, ending, 1
             FROM dramatiq.attempt WHERE ended_at {condition} ORDER BY ended_at {order} LIMIT %(most)s
+        ) UNION ALL (
+            SELECT NULL, queue_name, kind, tenant, concurrency_key, NULL,
+                ready_at, ended_at, ended_at, 'left', greatest(late, 1)
+            FROM dramatiq.ended_wait WHERE ended_at {condition} ORDER BY ended_at {order} LIMIT %(most)s
         )
     """
 
 
-# Those that ended in the period, and those that are still running.
-_ATTEMPTS = f"""
-    {_ended("BETWEEN %(since)s AND %(until)s", "DESC")}
-    UNION ALL
-    SELECT queue_name, kind, greatest(run_at, sent_at), started_at, now(), 'running'
-    FROM dramatiq.queue WHERE state = 'consumed'
-"""
+def attempts(*, later: bool = False) -> str:
+    """A query for those that ended in a period or are still running, and perhaps those that ended `later`.
+
+    Jobs that left their queue while they waited are there too, as an attempt that took no time.
+    """
+    return f"""
+        {_ended("BETWEEN %(since)s AND %(until)s", "DESC")}
+        UNION ALL
+        SELECT NULL, queue_name, kind, tenant, concurrency_key, worker,
+            greatest(run_at, sent_at, ready_again_at), started_at, now(), 'running', 1
+        FROM dramatiq.queue WHERE state = 'consumed'
+        {"UNION ALL" + _ended("> %(until)s", "ASC") if later else ""}
+    """
 
 
 @dataclass(frozen=True)
@@ -50,8 +63,7 @@ class Record:
     done_lately: int = 0
     failed_lately: int = 0
     mean_duration: float | None = None
-    late: int = 0  # Attempts that waited longer than the queue's max_wait.
-    worst: list[float] | None = None  # The longest of those waits, and its end in seconds since the epoch.
+    late: int = 0  # Waits that were longer than the queue's max_wait.
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,8 @@ def affordable(database: Database, period: Period) -> Period:
             (SELECT mtime FROM dramatiq.queue WHERE state = 'done' AND mtime BETWEEN %(since)s AND %(until)s
                 ORDER BY mtime DESC OFFSET %(most)s LIMIT 1),
             (SELECT ended_at FROM dramatiq.attempt WHERE ended_at BETWEEN %(since)s AND %(until)s
+                ORDER BY ended_at DESC OFFSET %(most)s LIMIT 1),
+            (SELECT ended_at FROM dramatiq.ended_wait WHERE ended_at BETWEEN %(since)s AND %(until)s
                 ORDER BY ended_at DESC OFFSET %(most)s LIMIT 1)
         ), %(until)s
     """
@@ -87,7 +101,7 @@ def active(database: Database, period: Period) -> Period | None:
     """From the first sign of an attempt in a period to the last."""
     sql = f"""
         SELECT greatest(min(least(ready_at, started_at)), %(since)s), least(max(ended_at), %(until)s)
-        FROM ({_ATTEMPTS}) AS attempt HAVING count(*) > 0
+        FROM ({attempts()}) AS attempt HAVING count(*) > 0
     """
     return next(iter(read(database, Period, sql, **vars(period), most=MOST_ATTEMPTS)), None)
 
@@ -98,39 +112,12 @@ def records(database: Database, period: Period, lately: datetime) -> list[Record
             count(*) FILTER (WHERE ending = 'done'),
             count(*) FILTER (WHERE ending = 'done' AND ended_at >= %(lately)s),
             count(*) FILTER (WHERE ending IN ('retry', 'dead', 'crashed') AND ended_at >= %(lately)s),
-            date_part('epoch', avg(ended_at - started_at) FILTER (WHERE ending <> 'running')),
-            count(*) FILTER (WHERE started_at - ready_at > max_wait AND started_at >= %(since)s),
-            max(ARRAY[date_part('epoch', started_at - ready_at), date_part('epoch', started_at)])
-                FILTER (WHERE started_at - ready_at > max_wait AND started_at >= %(since)s)
-        FROM ({_ATTEMPTS}) AS attempt LEFT JOIN dramatiq.declared_queue ON name = queue
+            date_part('epoch', avg(ended_at - started_at) FILTER (WHERE ending NOT IN ('running', 'left'))),
+            coalesce(sum(jobs) FILTER (WHERE started_at - ready_at > max_wait AND started_at >= %(since)s), 0)
+        FROM ({attempts()}) AS attempt LEFT JOIN dramatiq.declared_queue ON name = queue
         GROUP BY queue, kind
     """
     return read(database, Record, sql, **vars(period), lately=lately, most=MOST_ATTEMPTS)
-
-
-def thread_time(
-    database: Database, period: Period, waits: Mapping[str, Period]
-) -> list[tuple[str, str, float]]:
-    """The seconds for which each kind held each queue's threads during that queue's wait."""
-    sql = f"""
-        SELECT queue, kind, date_part('epoch', sum(least(ended_at, until) - greatest(started_at, since)))
-        FROM ({_ATTEMPTS}) AS attempt
-        JOIN unnest(%(queues)s, %(starts)s, %(ends)s) AS wait (queue, since, until) USING (queue)
-        WHERE started_at < until AND ended_at > since
-        GROUP BY queue, kind
-    """
-    starts, ends = [wait.since for wait in waits.values()], [wait.until for wait in waits.values()]
-    return read(
-        database,
-        lambda *row: row,
-        sql,
-        since=max(period.since, min(starts)),
-        until=period.until,
-        most=MOST_ATTEMPTS,
-        queues=list(waits),
-        starts=starts,
-        ends=ends,
-    )
 
 
 def cells(database: Database, period: Period, steps: int) -> list[Cell]:
@@ -143,7 +130,7 @@ def cells(database: Database, period: Period, steps: int) -> list[Cell]:
         FROM (
             SELECT queue, kind, ready_at, started_at,
                 {place.format("started_at")} AS started, {place.format("ended_at")} AS ended
-            FROM ({_ATTEMPTS} UNION ALL {_ended("> %(until)s", "ASC")}) AS attempt
+            FROM ({attempts(later=True)}) AS attempt
             WHERE ready_at < %(until)s AND started_at IS NOT NULL
             OFFSET 0  -- Or each use of a column computes it again.
         ) AS placed

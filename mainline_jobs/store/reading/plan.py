@@ -43,7 +43,8 @@ def attempts(database: Database, within: timedelta | None, most: int) -> list[Re
                 '-infinity'
             ) AS moment
         ), ended AS (
-            SELECT message_id, queue_name, kind, worker, greatest(run_at, sent_at) AS ready_at, started_at,
+            SELECT message_id, queue_name, kind, worker,
+                greatest(run_at, sent_at, ready_again_at) AS ready_at, started_at,
                 mtime AS ended_at, priority, concurrency_key
             FROM dramatiq.queue WHERE state = 'done'
             UNION ALL

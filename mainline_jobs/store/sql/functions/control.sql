@@ -9,6 +9,7 @@ DECLARE
 BEGIN
     -- These first: a sender's open transaction may have one locked, and no worker must wait behind that.
     PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND unique_key || '' IS NOT NULL FOR NO KEY UPDATE;
+    PERFORM dramatiq.end_waits(ids);
     -- A running job is only flagged. It keeps its thread and its limits until it has really stopped.
     UPDATE dramatiq.queue
     SET cancelled = true,
@@ -92,6 +93,7 @@ BEGIN
         SELECT message_id, state FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL
         FOR UPDATE SKIP LOCKED
     ) AS job;
+    PERFORM dramatiq.end_waits(undone);
     unsent := ARRAY(
         SELECT DISTINCT id FROM unnest(ids) AS id, dramatiq.fate(id)
         WHERE fate = 'unknown' AND (SELECT true FROM dramatiq.dependency WHERE parent = id AND status <> 'met' LIMIT 1)
@@ -111,9 +113,13 @@ DECLARE
     moved uuid[];
 BEGIN
     PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
+    PERFORM dramatiq.end_waits(ARRAY(
+        SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids) AND queue_name <> to_queue
+    ));
     WITH updated AS (
         UPDATE dramatiq.queue
         SET queue_name = to_queue,
+            ready_again_at = CASE state WHEN 'queued' THEN clock_timestamp() ELSE ready_again_at END,
             mtime = CASE state WHEN 'queued' THEN clock_timestamp() ELSE mtime END,
             hold = CASE hold WHEN 'route' THEN dramatiq.hold_until(run_at) ELSE hold END
         WHERE message_id = ANY (ids) AND state::text IN ('queued', 'rejected') AND queue_name <> to_queue

@@ -110,7 +110,8 @@ BEGIN
             FROM ROWS FROM (unnest(places), unnest(endings)) WITH ORDINALITY AS v (place, ending, n),
                 LATERAL (SELECT (outcomes[n]).* OFFSET 0) AS o,
                 LATERAL (
-                    SELECT attempt, queue_name, kind, tenant, worker, greatest(run_at, sent_at) AS ready_at, started_at
+                    SELECT attempt, queue_name, kind, tenant, worker, started_at,
+                        greatest(run_at, sent_at, ready_again_at) AS ready_at
                     FROM dramatiq.queue WHERE ctid = place OFFSET 0
                 ) AS job,
                 LATERAL (
@@ -141,6 +142,7 @@ BEGIN
         error_type = CASE v.ending WHEN 'returned' THEN job.error_type ELSE o.error_type END,
         started_at = CASE WHEN v.ending <> 'returned' THEN coalesce(moment - make_interval(secs => started_ago), started_at) END,
         mtime = ended,
+        ready_again_at = CASE WHEN v.ending IN ('interrupted', 'crashed') THEN ended ELSE ready_again_at END,
         result = CASE WHEN v.ending = 'done' THEN o.result::json END,
         result_ttl = CASE WHEN v.ending = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
         attempt = attempt + (v.ending = 'retry')::integer,

@@ -180,6 +180,6 @@ BEGIN
         SELECT ctid FROM dramatiq.rate_start WHERE expires_at < now() LIMIT batch FOR UPDATE SKIP LOCKED
     ));
     GET DIAGNOSTICS expired = ROW_COUNT;
-    RETURN greatest(cardinality(ids), cardinality(duplicates), expired) >= batch;
+    RETURN dramatiq.prune_waits(keep, batch) OR greatest(cardinality(ids), cardinality(duplicates), expired) >= batch;
 END
 $$;

@@ -26,7 +26,7 @@ SELECT
     sent_at,
     coalesce(scheduled_at, run_at) AS scheduled_at,
     run_at,
-    greatest(run_at, sent_at) AS ready_at,
+    greatest(run_at, sent_at, ready_again_at) AS ready_at,
     started_at,
     mtime AS changed_at,
     message,
@@ -40,7 +40,7 @@ SELECT message_id AS id, kind, queue_name AS queue, attempt, worker, ready_at, s
     ending, error_type, error, traceback
 FROM dramatiq.attempt
 UNION ALL
-SELECT message_id, kind, queue_name, attempt, worker, greatest(run_at, sent_at), started_at, mtime,
+SELECT message_id, kind, queue_name, attempt, worker, greatest(run_at, sent_at, ready_again_at), started_at, mtime,
     'done', NULL, NULL, NULL
 FROM dramatiq.queue
 WHERE state = 'done';

@@ -1,0 +1,143 @@
+-- What is recorded so that a wait can be explained afterwards. None of it runs in a job's send, claim or finish.
+
+-- The circumstances that a row of each table stands for.
+CREATE FUNCTION dramatiq.circumstances_of(pause dramatiq.paused) RETURNS SETOF dramatiq.circumstance
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM jsonb_populate_record(
+        NULL::dramatiq.circumstance, jsonb_build_object('sort', pause.scope || '_paused', 'name', pause.name)
+    )
+$$;
+
+CREATE FUNCTION dramatiq.circumstances_of(queue dramatiq.declared_queue) RETURNS SETOF dramatiq.circumstance
+LANGUAGE sql STABLE AS $$
+    SELECT one.*
+    FROM (VALUES ('fleet_limit', queue.fleet_limit), ('tenant_limit', queue.tenant_limit)) AS limits (sort, most),
+        jsonb_populate_record(
+            NULL::dramatiq.circumstance, jsonb_build_object('sort', limits.sort, 'name', queue.name, 'amount', most)
+        ) AS one
+    WHERE most IS NOT NULL
+$$;
+
+CREATE FUNCTION dramatiq.circumstances_of(rule dramatiq.rate_rule) RETURNS SETOF dramatiq.circumstance
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM jsonb_populate_record(NULL::dramatiq.circumstance, jsonb_build_object(
+        'sort', CASE WHEN rule.per_tenant THEN 'tenant_rate_limit' ELSE 'rate_limit' END,
+        'name', rule.kind, 'amount', rule.count, 'period', rule.period
+    ))
+$$;
+
+-- A group counts while it may start a job. It knows the kinds of its own queue, and those of its deploy.
+CREATE FUNCTION dramatiq.circumstances_of(w dramatiq.worker) RETURNS SETOF dramatiq.circumstance
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM jsonb_populate_record(NULL::dramatiq.circumstance, jsonb_build_object(
+        'sort', 'group', 'name', w.id, 'amount', w.budget, 'queue_name', w.queue_name, 'deploy', w.declaration,
+        'kinds', ARRAY(SELECT jsonb_object_keys(w.routes))
+    ))
+    WHERE NOT w.stopping AND w.last_outcomes IS NULL AND w.epoch > 0
+$$;
+
+CREATE FUNCTION dramatiq.circumstances_of(deploy dramatiq.declaration) RETURNS SETOF dramatiq.circumstance
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM jsonb_populate_record(NULL::dramatiq.circumstance, jsonb_build_object(
+        'sort', 'deploy', 'name', deploy.digest, 'kinds', ARRAY(SELECT jsonb_object_keys(deploy.body -> 'routes'))
+    ))
+$$;
+
+CREATE FUNCTION dramatiq.present_circumstances() RETURNS SETOF dramatiq.circumstance
+LANGUAGE sql STABLE AS $$
+    SELECT one.* FROM dramatiq.paused AS source, dramatiq.circumstances_of(source) AS one
+    UNION ALL SELECT one.* FROM dramatiq.declared_queue AS source, dramatiq.circumstances_of(source) AS one
+    UNION ALL SELECT one.* FROM dramatiq.rate_rule AS source, dramatiq.circumstances_of(source) AS one
+    UNION ALL SELECT one.* FROM dramatiq.worker AS source, dramatiq.circumstances_of(source) AS one
+    UNION ALL SELECT one.* FROM dramatiq.declaration AS source, dramatiq.circumstances_of(source) AS one
+$$;
+
+-- Triggers, so that the last release's processes and an operator's own SQL are recorded too.
+CREATE FUNCTION dramatiq.note_circumstances() RETURNS trigger
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    ended_at timestamptz := moment;
+BEGIN
+    IF TG_TABLE_NAME = 'worker' THEN
+        -- A group that others have found dead stopped working when it was last heard from.
+        IF TG_OP = 'DELETE' OR NEW.last_outcomes IS NOT NULL OR NEW.epoch = 0 THEN
+            ended_at := least(OLD.heartbeat_at, moment);
+        END IF;
+    END IF;
+    WITH was AS (SELECT * FROM dramatiq.circumstances_of(OLD) WHERE TG_OP <> 'INSERT'),
+        will_be AS (SELECT * FROM dramatiq.circumstances_of(NEW) WHERE TG_OP <> 'DELETE')
+    INSERT INTO dramatiq.circumstance (sort, name, amount, period, queue_name, deploy, kinds, began, happened_at, noted_at)
+    SELECT sort, name, amount, period, queue_name, deploy, kinds, false, ended_at, moment
+    FROM (TABLE was EXCEPT TABLE will_be) AS ended
+    UNION ALL
+    SELECT sort, name, amount, period, queue_name, deploy, kinds, true, moment, moment
+    FROM (TABLE will_be EXCEPT TABLE was) AS begun;
+    RETURN NULL;
+END
+$$;
+
+CREATE TRIGGER pause_noted AFTER INSERT OR UPDATE OR DELETE ON dramatiq.paused
+FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
+CREATE TRIGGER limits_noted AFTER INSERT OR UPDATE OR DELETE ON dramatiq.declared_queue
+FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
+CREATE TRIGGER rate_noted AFTER INSERT OR UPDATE OR DELETE ON dramatiq.rate_rule
+FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
+CREATE TRIGGER deploy_noted AFTER INSERT OR DELETE ON dramatiq.declaration
+FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
+CREATE TRIGGER group_noted AFTER INSERT OR DELETE ON dramatiq.worker
+FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
+-- The condition spares an ordinary heartbeat.
+CREATE TRIGGER group_change_noted AFTER UPDATE ON dramatiq.worker FOR EACH ROW
+WHEN (
+    OLD.budget <> NEW.budget OR OLD.stopping <> NEW.stopping OR OLD.epoch <> NEW.epoch
+    OR (OLD.last_outcomes IS NULL) <> (NEW.last_outcomes IS NULL)
+) EXECUTE FUNCTION dramatiq.note_circumstances();
+
+-- Record the waits of those jobs that are ready, which are about to leave their queue with no attempt.
+-- They are locked, so that none starts meanwhile.
+CREATE FUNCTION dramatiq.end_waits(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+BEGIN
+    WITH job AS MATERIALIZED (
+        SELECT queue_name, kind, tenant, concurrency_key, greatest(run_at, sent_at, ready_again_at) AS ready_at
+        FROM dramatiq.queue
+        WHERE message_id = ANY (ids) AND state::text = 'queued' AND coalesce(hold::text IN ('time', 'key'), true)
+        FOR NO KEY UPDATE
+    )
+    INSERT INTO dramatiq.ended_wait (queue_name, kind, tenant, concurrency_key, ready_at, ended_at, late)
+    SELECT DISTINCT ON (queue_name, kind) queue_name, kind, tenant, concurrency_key, ready_at, moment,
+        count(*) FILTER (WHERE moment - ready_at > max_wait) OVER (PARTITION BY queue_name, kind)
+    FROM job LEFT JOIN dramatiq.declared_queue ON name = queue_name
+    WHERE ready_at < moment AND kind IS NOT NULL
+    ORDER BY queue_name, kind, ready_at;
+END
+$$;
+
+-- Remove one batch of each. Returns whether there may be more.
+CREATE FUNCTION dramatiq.prune_waits(keep interval, batch integer) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    waits integer;
+    circumstances integer;
+BEGIN
+    -- One pruner at a time, since the circumstances must go strictly from the oldest on.
+    IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.waits'), 0) THEN
+        RETURN false;
+    END IF;
+    DELETE FROM dramatiq.ended_wait WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dramatiq.ended_wait WHERE ended_at < now() - keep ORDER BY ended_at LIMIT batch
+    ));
+    GET DIAGNOSTICS waits = ROW_COUNT;
+    -- The last of the old ones stays, to show since when the record is whole.
+    DELETE FROM dramatiq.circumstance WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dramatiq.circumstance
+        WHERE noted_at < (SELECT max(noted_at) FROM dramatiq.circumstance WHERE noted_at < now() - keep)
+        ORDER BY noted_at LIMIT batch
+    ));
+    GET DIAGNOSTICS circumstances = ROW_COUNT;
+    RETURN greatest(waits, circumstances) >= batch;
+END
+$$;

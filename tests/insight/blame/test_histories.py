@@ -1,0 +1,168 @@
+"""What the pages and `status` say of particular histories."""
+
+import re
+
+import pytest
+
+from mainline_jobs.insight import blame
+from mainline_jobs.insight.status import read_status
+from mainline_jobs.store import Database
+from mainline_jobs.web.app import build
+from tests.insight.blame.past import Past, shares
+
+ZOOMS = (None, 900, 3600, 21_600, 86_400, 604_800)
+
+
+@pytest.fixture
+def past(database):
+    return Past(database)
+
+
+@pytest.fixture
+def read(url):
+    """A page's text."""
+    client = build(Database(url), None, None, "river").test_client()
+
+    def read(path, **query):
+        response = client.get(path, query_string=query)
+        assert response.status_code == 200
+        return " ".join(re.sub(r"<(summary|svg).*?</\1>|<.*?>", "", response.text, flags=re.S).split())
+
+    return read
+
+
+def missed(database):
+    return read_status(database).queues[0].missed
+
+
+def test_a_busier_kind_that_delayed_nobody_is_not_blamed_at_any_zoom(past, database, read):
+    past.enter(0, "w", 4, ["first", "short", "third"])
+    for _ in range(4):
+        past.job("first", 1, 1, 11)
+    for n in range(5):
+        past.job("short", 1.5, 11 + n / 100, 11.01 + n / 100)
+    for _ in range(3):
+        past.job("third", 15, 15, 50)
+
+    for span in ZOOMS:
+        assert "while its threads were held by first (100%). That starved short." in read(
+            "/timeline", span=span
+        )
+    assert "short waited 9.5 s while its threads were held by first (100%)." in read("/")
+
+
+@pytest.mark.parametrize("cause", ["was paused", "was at its rate limit"])
+def test_a_kind_that_waits_beside_free_threads_is_not_starved(past, read, cause):
+    past.enter(0, "w", 8, ["slow", "mail"])
+    if cause == "was paused":
+        past.pause(1, "kind", "mail")
+        past.resume(21, "kind", "mail")
+    else:
+        past.limit_rate(0, "mail", 1, 20)
+        past.job("mail", 0.5, 1, 1.1)
+    past.job("slow", 0, 0, 40)
+    past.job("mail", 2, 21, 21.1)
+
+    for page in (read("/"), *(read("/timeline", span=span) for span in ZOOMS)):
+        assert f"while mail {cause} (100%)" in page
+        assert "starved" not in page
+        assert "held by" not in page
+
+
+def test_a_kind_that_was_starved_is_not_hidden_by_a_longer_pause(past, read):
+    past.enter(0, "w", 1, ["scan", "mail", "cron"])
+    past.pause(0, "kind", "mail")
+    past.job("mail", 1)
+    past.job("scan", 0, 0, 20, tenant="acme")
+    past.job("cron", 1, 20, 21, tenant="globex")
+    page = read("/timeline")
+    assert "while mail was paused (100%)." in page
+    assert "That starved" not in page
+    assert (
+        "cron for tenant globex waited 19 s while "
+        "its threads were held by scan for tenant acme (100%). starved" in page
+    )
+
+
+@pytest.mark.parametrize("how", ["cancel(%s::uuid[])", "discard(%s::uuid[])", "move(%s::uuid[], 'zoo')"])
+def test_a_miss_stays_when_the_backlog_leaves_without_running(database, read, how):
+    past = Past(database, ago=11)
+    past.enter(0, "w", 1, ["scan", "mail"])
+    past.job("scan", 0, 0, 11)
+    ids = [past.job("mail", ready) for ready in (0, 1, 2, 1000)]
+    past.change(11, f"SELECT dramatiq.{how}", ids)
+
+    assert re.search(r"for 3 jobs, .* mail waited 11 s while its threads were held by scan", read("/"))
+    for span in ZOOMS:
+        assert "work missed its max_wait Jobs waited up to 11 s" in read("/timeline", span=span)
+    # A queue does not answer for the time that a job spent in another.
+    assert (
+        database.query("SELECT 1 FROM dramatiq.job WHERE queue = 'zoo' AND ready_at < %s", [past.at(11)])
+        == []
+    )
+
+
+@pytest.mark.parametrize("slow_ones_wait", [0, 30])
+def test_the_legend_names_those_who_waited(past, read, slow_ones_wait):
+    for n in range(14):
+        past.job(f"slow_{n}", 40 - slow_ones_wait, 40, 100)
+    past.job("short_a", 90, 100, 100.1)
+    past.job("short_b", 91, 100, 100.1)
+    legend = re.findall(r"(\w+) waited [\d.]+ s(?! while)", read("/timeline").replace("Jobs waited", ""))
+    assert legend.index("short_a") + 1 == legend.index("short_b") == (15 if slow_ones_wait else 1)
+
+
+def test_a_wait_from_before_the_record_began_is_not_blamed_on_what_ran(past, database):
+    database.query("DELETE FROM dramatiq.circumstance")
+    past.job("scan", 0, 0, 40)
+    past.job("cron", 0, 40, 41)
+    assert shares(missed(database).causes) == {"not_recorded": 1}
+    assert missed(database).held_by == {"scan": 1}
+
+    past.enter(30, "w", 1, ["scan", "cron"])
+    assert missed(database).text.endswith(
+        "while causes were not being recorded (75%), and its threads were held by scan (25%)"
+    )
+
+
+def test_a_wait_beside_free_threads_with_no_cause_on_record_says_so(past, database):
+    past.enter(0, "w", 2, ["scan", "cron"])
+    past.job("scan", 0, 0, 40)
+    past.job("cron", 0, 40, 41)
+    assert missed(database).text.endswith("while nothing on record held it back (100%)")
+
+
+def test_what_is_too_much_to_read_is_not_guessed(past, database, monkeypatch):
+    monkeypatch.setattr(blame, "MOST_RUNS", 6)
+    monkeypatch.setattr(blame, "_FEWEST_RUNS", 1)
+    past.pause(0, "queue", "work")
+    past.enter(0, "w", 1, ["scan", "cron"])
+    past.resume(10, "queue", "work")
+    for second in range(10, 100, 5):
+        past.job("scan", second, second, second + 5)
+    past.job("cron", 0, 100, 101)
+    assert shares(missed(database).causes) == pytest.approx(
+        {"queue_paused": 0.1, "not_read": 0.65, "threads scan": 0.25}, abs=0.001
+    )
+
+
+def test_a_worker_that_died_and_was_never_rescued_serves_nobody(past, database):
+    past.enter(0, "w", 2, ["cron"])
+    database.query("UPDATE dramatiq.worker SET heartbeat_at = %s", [past.at(100)])
+    past.job("cron", 200)
+    assert missed(database).text.endswith("while no worker served the queue (100%)")
+
+
+def test_the_record_is_pruned_with_the_history_and_stays_true(past, database):
+    past.enter(0, "w", 1, ["cron"])
+    for second in (10, 30, 100):
+        past.pause(second, "queue", "work")
+        past.resume(second + (300 if second == 100 else 5), "queue", "work")
+    past.cancel(40, [past.job("cron", 20)])
+    past.job("cron", 0, 400, 401)
+
+    while database.query("SELECT dramatiq.prune('work', '400 s', 2)") == [(True,)]:
+        pass
+    assert database.query("SELECT count(*) FROM dramatiq.ended_wait") == [(0,)]
+    assert database.query("SELECT count(*) FROM dramatiq.circumstance") == [(2,)]
+    assert shares(missed(database).causes) == pytest.approx({"queue_paused": 0.75, "not_recorded": 0.25})
