@@ -1,108 +1,27 @@
 """Mainline Jobs alone, under the loads that a no-op race does not show. Times come from its job history."""
 
-import os
-import signal
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 from benchmarks.catalog import schedules, wide
 from benchmarks.compare import Figures
-from benchmarks.harness import ROOT, Servers, percentile, rss_mib
+from benchmarks.harness import Servers, percentile, rss_mib
+from benchmarks.loads import bloat, loads
 from benchmarks.reading import reading
+from benchmarks.run import run_on
 from benchmarks.sending import terms
+from benchmarks.sharing import crowds, newcomer, shares
 from benchmarks.supervisor import processes, supervised
 from benchmarks.upgrade import upgrade
-from mainline_jobs.broker import Control
 from mainline_jobs.model import Outcome
 from mainline_jobs.routing import Queue
-from mainline_jobs.store import Database, claims, control, migrate, workers
+from mainline_jobs.store import claims, workers
 from mainline_jobs.worker.planner import Planner
 
 MILLION = 1_000_000
 # As much of a kind as a planner reads.
 NAP = SimpleNamespace(name="nap", priority=0, rates=[], actor=SimpleNamespace(queue_name="bench"))
-
-
-class Run:
-    """A database, with processes of the scenario app on it."""
-
-    def __init__(self, url: str, stack: ExitStack) -> None:
-        self.database = stack.enter_context(Database(url))
-        self._stack = stack
-        self._env = os.environ | {"DATABASE_URL": url, "MAINLINE_APP": "benchmarks.app"}
-        migrate(self.database)
-
-    def start(self, *arguments: str, budget: int = 10) -> subprocess.Popen[bytes]:
-        env = self._env | {"BUDGET": str(budget)}
-        child = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=env, stderr=subprocess.DEVNULL)
-        self._stack.enter_context(child)
-        self._stack.callback(child.kill)
-        return child
-
-    def python(self, code: str) -> subprocess.Popen[bytes]:
-        return self.start("-c", f"from benchmarks.app import *\n{code}")
-
-    def worker(self, *arguments: str, budget: int = 10) -> subprocess.Popen[bytes]:
-        return self.start("-m", "mainline_jobs", "worker", *arguments, budget=budget)
-
-    def fill(self, count: int, kind: str = "noop") -> float:
-        """Send from a generator, and return the sender's peak memory."""
-        # It stops itself to be measured: the ru_maxrss of an ended child includes its parent's peak.
-        sender = self.python(
-            f"broker.enqueue_many({kind}.message(n) for n in range({count}))\n"
-            f"os.kill(os.getpid(), {signal.SIGSTOP:d})"
-        )
-        assert os.WIFSTOPPED(os.waitpid(sender.pid, os.WUNTRACED)[1])
-        peak = rss_mib(sender.pid, "VmHWM")
-        sender.kill()
-        sender.wait()
-        self.database.query("ANALYZE; CHECKPOINT", timeout=300)
-        return peak
-
-    def release_to(self, count: int) -> None:
-        """Resume the paused queue once this many groups have booted."""
-        while self.value("SELECT count(*) FROM dramatiq.worker") < count:
-            time.sleep(0.1)
-        time.sleep(0.5)
-        Control(self.database).resume("bench")
-
-    def pause(self) -> None:
-        control.set_paused(self.database, "queue", "bench", True)
-
-    def draining(self) -> bool:
-        time.sleep(1)
-        return control.has_unfinished(self.database, "bench")
-
-    def value(self, sql: str, *parameters: object) -> float:
-        return float(self.database.query(sql, parameters, timeout=300)[0][0])
-
-    def rate(self, first: int = 0, count: int | None = None) -> float:
-        """Jobs a second, over `count` jobs in the order that they finished."""
-        return self.value(
-            """
-            SELECT count(*) / date_part('epoch', max(mtime) - min(mtime))
-            FROM (
-                SELECT mtime FROM dramatiq.queue WHERE state = 'done' ORDER BY mtime OFFSET %s LIMIT %s
-            ) AS part
-            """,
-            first,
-            count,
-        )
-
-    def waits_ms(self, condition: str) -> list[float]:
-        sql = f"SELECT date_part('epoch', started_at - sent_at) * 1000 FROM dramatiq.job WHERE {condition}"
-        return [wait for (wait,) in self.database.query(sql + " AND state = 'done'", timeout=300)]
-
-
-@contextmanager
-def run_on(servers: Servers) -> Iterator[Run]:
-    with servers.scratch() as target, ExitStack() as stack:
-        yield Run(target.dsn, stack)
 
 
 def busy(servers: Servers) -> Figures:
@@ -246,6 +165,11 @@ SCENARIOS = {
         processes,
         transaction,
         terms,
+        loads,
+        bloat,
+        newcomer,
+        shares,
+        crowds,
         reading,
         upgrade,
         wide,

@@ -3,6 +3,8 @@
 It refuses a batch larger than half of `max_concurrent_tasks`.
 """
 
+import asyncio
+import time
 from collections.abc import Iterable
 
 import asyncpg
@@ -53,3 +55,34 @@ def work(target: Target, concurrency: int) -> None:
         await manager.run(batch_size=concurrency // 2, max_concurrent_tasks=concurrency)
 
     uvloop.run(main())
+
+
+def newcomers(dsn: str, backlog: int, length: float, count: int, gap: float) -> list[float]:
+    """The waits of the jobs of a second kind that start within 5 s of the last one's send."""
+    waits: list[float] = []
+
+    async def main() -> None:
+        queries, manager = (
+            await _queries(Target(dsn, "", "")),
+            QueueManager(await _queries(Target(dsn, "", ""))),
+        )
+        for _ in range(backlog // 1000):
+            await queries.enqueue(["nap"] * 1000, [b""] * 1000, [0] * 1000)
+
+        @manager.entrypoint("nap")
+        async def nap(job: Job) -> None:
+            await asyncio.sleep(length)
+
+        @manager.entrypoint("other")
+        async def other(job: Job) -> None:
+            waits.append(time.monotonic() - float(job.payload))
+
+        working = asyncio.create_task(manager.run(batch_size=5, max_concurrent_tasks=10))
+        for _ in range(count):
+            await asyncio.sleep(gap)
+            await queries.enqueue("other", b"%f" % time.monotonic())
+        await asyncio.sleep(5)
+        working.cancel()
+
+    uvloop.run(main())
+    return waits

@@ -33,6 +33,7 @@ from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.sender import Sender
 from mainline_jobs.steps.journal import Journals
 from mainline_middleware import current_job, safe_logger
+from mainline_middleware.errors import from_the_job
 
 logger = safe_logger("mainline_jobs.worker")
 
@@ -71,6 +72,7 @@ class Executor:
                 claim.stuff_exception(skip)
             self.after_skip(claim)
         except BaseException as error:
+            BaseException.with_traceback(error, from_the_job(error.__traceback__))
             claim.stuff_exception(error)
             self.after_process(claim, exception=error)
         else:

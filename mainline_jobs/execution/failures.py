@@ -1,11 +1,10 @@
 """An exception as text that the database can store."""
 
 import traceback
-from types import TracebackType
 
 from mainline_jobs.model import MAX_ERROR_BYTES, Failure
+from mainline_middleware.errors import from_the_job
 
-_MACHINERY = ("mainline_jobs.", "mainline_middleware.", "dramatiq.")
 _STORED_AS = "_mainline_type"
 
 
@@ -28,7 +27,7 @@ def describe(error: BaseException) -> Failure:
     except BaseException:
         text = "(it cannot be printed)"
     try:
-        lines = traceback.format_exception(type(error), error, _from_the_job(error.__traceback__), limit=-30)
+        lines = traceback.format_exception(type(error), error, from_the_job(error.__traceback__), limit=-30)
         frames = "".join(cut(line, 2000) for line in lines)
     except BaseException:
         frames = ""
@@ -39,13 +38,6 @@ def describe(error: BaseException) -> Failure:
 def store_as(error: BaseException, name: str) -> None:
     """Have this error's type stored under another name than its class's own."""
     vars(error)[_STORED_AS] = name
-
-
-def _from_the_job(frames: TracebackType | None) -> TracebackType | None:
-    """Without the frames of the worker and the chain, which are the same for every job."""
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_MACHINERY):
-        frames = frames.tb_next
-    return frames
 
 
 def cut(text: str, size: int) -> str:

@@ -79,6 +79,7 @@ class Request(NamedTuple):
     running_since: float = BEGINNING
     running_before: Sequence[str] = ()
     census: str | None = None  # Count the running jobs: "recent", or "full" to ignore the two above.
+    shared: bool = False  # Otherwise they are counted only if the look finds more than one lane.
     look: Look | None = None
 
 

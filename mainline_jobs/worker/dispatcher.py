@@ -208,7 +208,7 @@ class Dispatcher:
         if self._may_claim_ahead and self._declared.fleet_limit is None and self.held:
             self._lookahead.measure(outcomes, now - began, now)
             if report["cut"]:
-                self._lookahead.cut(len(rows) - request.free)
+                self._lookahead.cut(len(rows) - request.free, now)
         else:
             self._lookahead.size = 0
         if not report["member"]:
@@ -312,6 +312,6 @@ class Dispatcher:
             and len(self._refused) < 2 * self.budget
         ):
             return min(due, idle_until)
-        if (claimed or report["surprised"]) and self._lookahead.room(len(self.held) - self.budget):
+        if self._lookahead.room(len(self.held) - self.budget) and (claimed or idle_until <= now):
             return now
         return due

@@ -21,6 +21,7 @@ class Lookahead:
         self.size = 0
         self._round_trip = float("inf")
         self._resting_until = 0.0
+        self._cuts = 0  # Claims in a row that got nothing ahead.
         self._batches: deque[tuple[float, Claim]] = deque()
 
     def room(self, waiting: int) -> int:
@@ -45,9 +46,12 @@ class Lookahead:
             short = typical < self._round_trip
             self.size = min(max(self.size * 2, 2), MOST, int(WORK / typical)) if short else 0
 
-    def cut(self, claimed_ahead: int) -> None:
+    def cut(self, claimed_ahead: int, now: float) -> None:
         """The claim met a job that needs a free thread, which it gets only once fewer are claimed ahead."""
         self.size = min(self.size, 2 * max(claimed_ahead, 0))
+        self._cuts = 0 if self.size else self._cuts + 1
+        if self._cuts > 2:
+            self._resting_until = now + REST / 10
 
     def note(self, last: Claim, now: float) -> None:
         """Record a batch by its last job, since jobs start in order."""

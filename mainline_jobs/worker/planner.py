@@ -21,6 +21,8 @@ from mainline_jobs.worker.scout import Scout, name_of
 QUICK = 0.005
 # The most lanes that a plan lists in case earlier ones run short.
 _SPARE_LANES = 32
+# Threads are not dealt by a count of other workers' jobs that is more than this many seconds old.
+_FRESH = 0.02
 
 
 class Planner:
@@ -46,6 +48,8 @@ class Planner:
         # What other workers run, and where the counts of running jobs begin.
         self._census_back = LookBack(1.0)
         self._others: dict[tuple[str, str], int] = {}
+        self._counted_at = float("-inf")
+        self._counting_first = False
         self._running_since = BEGINNING
         self._running_before: list[str] = []
 
@@ -88,11 +92,17 @@ class Planner:
             free = min(free, max(queue.fleet_limit - len(held) - sum(self._others.values()), 1))
         compete = lanes.open_count > 1 or queue.tenant_limit is not None
         self._by_tenant = Counter([row.tenant for row in held] if queue.tenant_limit else ())
-        if queue.fair:
-            self._deal(free, bare.ahead, held if compete else (), budget, now)
-        else:
+        census = None
+        if (self._limited or queue.fair) and (span := self._census_back.span(now)):
+            census = "full" if span == EVERYTHING else "recent"
+        self._counting_first = bool(
+            census and queue.fair and lanes.open_count > 1 and now - self._counted_at > _FRESH
+        )
+        if not queue.fair:
             self._list_oldest(free + bare.ahead, now)
-        hungry = sum(self._quotas.values()) < free or not lanes.open_count
+        elif not self._counting_first:
+            self._deal(free, bare.ahead, held if compete else (), budget, now)
+        hungry = not self._counting_first and (sum(self._quotas.values()) < free or not lanes.open_count)
         look = self._scout.look(now, hungry=hungry, careful=not self._surprised)
 
         # With nothing known, the next job is most likely in the last one's lane. A careful look makes it safe
@@ -103,9 +113,6 @@ class Planner:
             self._quotas[guess] = free + bare.ahead
             look.expected.append(name_of(guess))
 
-        census = None
-        if (self._limited or (queue.fair and compete)) and (span := self._census_back.span(now)):
-            census = "full" if span == EVERYTHING else "recent"
         plan = self._quotas
         self._changes = lanes.changes
         return bare._replace(
@@ -125,6 +132,7 @@ class Planner:
             running_since=self._running_since,
             running_before=self._running_before,
             census=census,
+            shared=self._limited or compete,
             look=look,
         )
 
@@ -135,6 +143,7 @@ class Planner:
         self._held_mark = request.held_since + 0.02 if report["behind"] else report["began"]
         if census := report["census"]:
             self._census_back.note(EVERYTHING if request.census == "full" else 1.0, census["seconds"], now)
+            self._counted_at = now
             self._others = {(kind, tenant): jobs for kind, tenant, jobs in census["others"]}
             self._running_since, self._running_before = census["since"], census["before"]
         scout.see(report["unparked"] or (), self._by_tenant, now, first=False)
@@ -150,7 +159,7 @@ class Planner:
         if len(rows) == report["room"]:
             return now  # It asked for fewer than it has threads for.
         learnt = rows or lanes.changes != self._changes
-        if report["surprised"] or not request.look or (learnt and lanes.open_count):
+        if report["surprised"] or self._counting_first or not request.look or (learnt and lanes.open_count):
             return now
         return min(due, scout.next_look(now), lanes.next_rest_end(), self._kinds_held_until)
 

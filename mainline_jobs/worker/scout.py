@@ -198,18 +198,18 @@ class Scout:
             if not crowd.laps:
                 crowd.cursor, crowd.laps = _START, 1
 
-    def _sweepable(self, now: float) -> list[str]:
-        kinds, fair = self._lanes.kinds, self._lanes.fair
+    def _sweepable(self, now: float, hungry: bool = True) -> list[str]:
+        kinds, bounded = self._lanes.kinds, self._lanes.fair and not hungry
         return [
             name
             for name in self.crowds
-            if kinds[name].held_until <= now and not (fair and len(kinds[name].open) >= MOST)
+            if kinds[name].held_until <= now and not (bounded and len(kinds[name].open) >= MOST)
         ]
 
     def _sweeps(self, now: float, hungry: bool) -> list[tuple[str, int, str]]:
         if not self.crowds:
             return []
-        kinds = self._sweepable(now)
+        kinds = self._sweepable(now, hungry)
         unseen = [kind for kind in kinds if self.crowds[kind].laps]
         share = _URGENT_SHARE if unseen else SHARE
         if not (unseen and hungry) and now < self._swept_at + self._sweep_cost / share:

@@ -1,6 +1,7 @@
 """The exceptions that the chain raises or acts on."""
 
 from datetime import timedelta
+from types import TracebackType
 
 from dramatiq.middleware import Interrupt, SkipMessage
 
@@ -57,3 +58,11 @@ def summary(error: BaseException) -> str:
         text = text[:_SUMMARY_LENGTH] + "..."
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def from_the_job(frames: TracebackType | None) -> TracebackType | None:
+    """Without the frames of the worker and the chain, which are the same for every job and slow to print."""
+    machinery = ("mainline_jobs.", "mainline_middleware.", "dramatiq.")
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(machinery):
+        frames = frames.tb_next
+    return frames

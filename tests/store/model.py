@@ -20,6 +20,7 @@ class Job:
     parents: set[str] = field(default_factory=set)  # Those that are not done yet.
     tenant: str | None = None
     started: bool = False
+    freed_key: str | None = None
     state: str = "waiting"
     attempt: int = 1
     crashes: int = 0
@@ -48,7 +49,7 @@ class Job:
 
     @property
     def may_go_ahead(self):
-        return not (self.unique_key or self.concurrency_key or self.never_ahead)
+        return not self.never_ahead
 
 
 class Model:
@@ -96,7 +97,8 @@ class Model:
         return min(free, FLEET_LIMITS[queue] - sum(job.queue == queue for job in self.having("running")))
 
     def start(self, job, owner, ahead):
-        job.state, job.owner, job.ahead, job.unique_key = "running", owner, ahead, None
+        job.state, job.owner, job.ahead = "running", owner, ahead
+        job.unique_key, job.freed_key = None, job.unique_key
 
     def settle(self, id, owner, ending, delayed=False):
         """Returns whether the outcome counts."""
@@ -115,6 +117,10 @@ class Model:
         job.attempt += ending == "retry"
         job.delayed = delayed and ending in ("retry", "snoozed")
         job.never_ahead |= ending == "crashed"
+        if ending == "returned" and not any(
+            (j.kind, j.unique_key) == (job.kind, job.freed_key) for j in self.jobs.values()
+        ):
+            job.unique_key = job.freed_key
         if ending == "done":
             for child in self.jobs.values():
                 child.parents.discard(id)

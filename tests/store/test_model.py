@@ -325,7 +325,7 @@ def test_store_does_as_its_model_whatever_the_order_of_events(database):
         stateful_step_count=40,
         derandomize=True,
         deadline=None,
-        phases=[Phase.generate],
+        phases=[Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )

@@ -1,6 +1,7 @@
 """A worker claims ahead of its threads only while that holds no job up."""
 
 import signal
+import threading
 from datetime import timedelta
 
 import pytest
@@ -71,10 +72,8 @@ def test_a_job_claimed_ahead_is_not_charged_for_a_crash_nor_claimed_ahead_again(
     [
         ({"fleet_limit": 1000}, lambda n: {}),
         ({"rate_limit": (10_000, timedelta(seconds=1))}, lambda n: {}),
-        ({}, lambda n: {"concurrency_key": str(n)}),
-        ({}, lambda n: {"unique_key": str(n)}),
     ],
-    ids=["fleet limit", "rate limit", "concurrency key", "unique key"],
+    ids=["fleet limit", "rate limit"],
 )
 def test_jobs_under_a_limit_are_never_claimed_ahead(
     routed, broker, start_worker, database, actor_options, send_options
@@ -84,6 +83,34 @@ def test_jobs_under_a_limit_are_never_claimed_ahead(
     start_worker()
     wait_until(lambda: count_states(database) == {"done": 100})
     assert database.query("SELECT count(*) FROM dramatiq.queue WHERE ahead") == [(0,)]
+
+
+def test_a_job_that_goes_back_unstarted_has_its_keys_as_before(app):
+    write(app, STREAM, budget=1).python(
+        "broker.enqueue_many(step.message_with_options(args=[n], unique_key=n,"
+        " concurrency_key=n // 500 or -n) for n in range(900))"
+    )
+    start(app)
+    wait_for_note(app, "stopped")
+    assert_handed_back_for_nothing(app.database)
+    app.python(
+        "broker.enqueue_many(step.message_with_options(args=[n], unique_key=n) for n in range(301, 900))"
+    )
+    assert count_states(app.database) == {"done": 300, "running": 1, "ready": 599}
+
+
+def test_slow_jobs_claimed_ahead_take_no_more_than_their_share_of_the_threads(
+    broker, database, routed, start_worker
+):
+    finish = threading.Event()
+    quick = routed(budget=4, actor_name="quick")(
+        lambda n: n == 500 and broker.enqueue_many(slow.message() for _ in range(50)) and None
+    )
+    slow = routed(actor_name="slow")(lambda: finish.wait(60))
+    broker.enqueue_many(quick.message(n) for n in range(5000))
+    start_worker()
+    wait_until(lambda: count_states(database).get("done") == 5000)
+    finish.set()
 
 
 def test_jobs_longer_than_a_round_trip_are_never_claimed_ahead():

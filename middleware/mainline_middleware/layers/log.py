@@ -7,7 +7,7 @@ from typing import Any
 from dramatiq import Actor, RateLimitExceeded, Retry
 from dramatiq.middleware import SkipMessage
 
-from ..errors import summary
+from ..errors import from_the_job, summary
 from ..job import Job, Proceed, current
 from ..logs import label_records, safe_logger
 
@@ -31,7 +31,8 @@ def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
             elif _expected(error, job._options.get("throws") or actors[job.kind].options.get("throws")):
                 logger.info("Job failed as expected: %s error=%s", _identify(job), summary(error))
             else:
-                logger.error("Job failed: %s error=%s", _identify(job), summary(error), exc_info=error)
+                raised = (type(error), error, from_the_job(error.__traceback__))
+                logger.error("Job failed: %s error=%s", _identify(job), summary(error), exc_info=raised)
             raise
         if logger.logger.isEnabledFor(logging.DEBUG):
             logger.debug("Job done: %s", _identify(job))

@@ -7,9 +7,9 @@ CREATE TYPE dramatiq.lane AS (
     kind text, priority integer, tenant text, head timestamptz,
     -- How many jobs to take from it.
     quota integer,
-    -- Whether it is under a limit. If it is held, for how many seconds (-1 if no clock will free it), and
+    -- Whether it is under a rate limit. If it is held, for how many seconds (-1 if no clock will free it), and
     -- whether its whole kind is.
-    limited boolean, wait float8, whole_kind boolean
+    rated boolean, wait float8, whole_kind boolean
 );
 
 -- store/claims.py describes the fields. Times are epoch seconds.
@@ -17,7 +17,7 @@ CREATE TYPE dramatiq.request AS (
     worker text, epoch integer, queue text, free integer, ahead integer, suspect_ok boolean,
     fair boolean, fleet_limit integer, tenant_limit integer, rates jsonb,
     kinds text[], priorities integer[], tenants text[], heads float8[], quotas integer[],
-    held_since float8, running_since float8, running_before uuid[], census text, look json
+    held_since float8, running_since float8, running_before uuid[], census text, shared boolean, look json
 );
 
 -- A suspect has been caught in two crashes, and a process runs only one at a time.
@@ -56,9 +56,10 @@ END
 $$;
 
 -- Lock the lanes' next jobs: `free` of any sort, and then up to `ahead` more for as long as they are small and
--- under no limit. `cut` says that there were more than could be claimed in one go.
+-- under no rate limit. `cut` says that there were more than could be claimed in one go.
 CREATE FUNCTION dramatiq.pick(
-    asked dramatiq.request, lanes dramatiq.lane[], free integer, OUT places tid[], OUT cut boolean
+    asked dramatiq.request, lanes dramatiq.lane[], free integer, OUT places tid[], OUT cut boolean,
+    OUT any_rated boolean
 )
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -69,10 +70,9 @@ DECLARE
 BEGIN
     -- MATERIALIZED: inlined, the planner may run this more than once and claim past the limit.
     WITH job AS MATERIALIZED (
-        SELECT job.*, lane.limited FROM unnest(lanes) AS lane, LATERAL (
+        SELECT job.*, lane.rated FROM unnest(lanes) AS lane, LATERAL (
             SELECT ctid AS place, concurrency_key IS NOT NULL AS has_key,
-                crashes = 2 OR pg_column_size(message) >= 1500 AS suspect_or_large,
-                never_ahead OR unique_key IS NOT NULL AS needs_thread
+                crashes = 2 OR pg_column_size(message) >= 1500 AS suspect_or_large, never_ahead
             FROM dramatiq.queue
             WHERE state = 'queued' AND hold IS NULL AND queue_name = asked.queue AND kind = lane.kind
                 AND priority = lane.priority AND coalesce(tenant, '') = lane.tenant AND run_at >= lane.head
@@ -82,9 +82,9 @@ BEGIN
         ) AS job
         LIMIT free + asked.ahead
     )
-    SELECT array_agg(place), array_agg(NOT (has_key OR suspect_or_large OR needs_thread OR limited)),
-        bool_or(has_key), bool_or(suspect_or_large)
-    INTO places, plain, keyed, weighty FROM job;
+    SELECT array_agg(place), array_agg(NOT (suspect_or_large OR never_ahead OR rated)),
+        bool_or(has_key), bool_or(suspect_or_large), bool_or(rated)
+    INTO places, plain, keyed, weighty, any_rated FROM job;
     locked := cardinality(places);
 
     IF locked > free THEN
@@ -141,6 +141,7 @@ DECLARE
     seen record;
     sights dramatiq.lane[] := '{}';
     looked json;
+    counting boolean := false;
     census json;
     surprised boolean := false;
     lanes dramatiq.lane[];
@@ -170,11 +171,9 @@ BEGIN
     released := dramatiq.release_held(asked.queue, to_timestamp(asked.held_since));
 
     IF NOT closed THEN
+        counting := asked.census IS NOT NULL;
         IF coalesce(asked.fleet_limit, asked.tenant_limit) IS NOT NULL THEN
             PERFORM pg_advisory_xact_lock(hashtext('dramatiq.fleet'), hashtext(asked.queue));
-        END IF;
-        IF asked.census IS NOT NULL THEN
-            census := dramatiq.census(asked);
         END IF;
         IF asked.fleet_limit IS NOT NULL THEN
             SELECT greatest(least(free, asked.fleet_limit - count(*)), 0) INTO free
@@ -188,6 +187,9 @@ BEGIN
         sights := seen.lanes;
         looked := seen.report;
         surprised := seen.surprised;
+    END IF;
+    IF counting AND (asked.shared OR cardinality(sights) > 1) THEN
+        census := dramatiq.census(asked);
     END IF;
 
     IF NOT (closed OR surprised) AND cardinality(asked.kinds) > 0 THEN
@@ -212,13 +214,13 @@ BEGIN
             moment := clock_timestamp();
             -- The time is never the same twice for one job, not even in a database restored from a dump.
             token := extract(epoch FROM moment) * 1000000;
-            IF EXISTS (SELECT FROM unnest(lanes) WHERE limited) THEN
+            IF picked.any_rated THEN
                 PERFORM dramatiq.count_starts(asked, picked.places);
             END IF;
             RETURN QUERY
             UPDATE dramatiq.queue
             SET state = 'consumed', claim = token, worker = asked.worker, started_at = moment, mtime = moment,
-                unique_key = NULL, ahead = asked.ahead > 0 AND ctid <> ALL (for_free_threads)
+                unique_key = NULL, freed_key = unique_key, ahead = asked.ahead > 0 AND ctid <> ALL (for_free_threads)
             WHERE ctid = ANY (picked.places)
             RETURNING message_id::text, kind, priority, coalesce(tenant, ''), date_part('epoch', run_at),
                 date_part('epoch', scheduled_at), date_part('epoch', sent_at), attempt, crashes, forced,

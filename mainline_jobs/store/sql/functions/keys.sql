@@ -138,7 +138,7 @@ END
 $$;
 
 -- Called by the transaction that frees these keys. Each goes to its most urgent parked job. That job may not
--- be able to start, so a note gives the other lanes their chance a moment later.
+-- be able to start, so if the key has other lanes, a note gives them their chance a moment later.
 CREATE FUNCTION dramatiq.pass_keys(of_queue text, kinds text[], keys text[]) RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -151,7 +151,23 @@ BEGIN
             WHERE earlier.queue_name = best.queue_name AND earlier.priority = best.priority
                 AND earlier.tenant = best.tenant AND earlier.run_at < best.run_at
             ORDER BY earlier.run_at DESC LIMIT 1
-        ) IS NULL AS passed
+        ) IS NULL AND EXISTS (
+            SELECT FROM dramatiq.queue WHERE message_id = best.id FOR NO KEY UPDATE SKIP LOCKED
+        ) AS passed, coalesce(
+            (
+                SELECT true FROM dramatiq.key_waiters(kind, key)
+                WHERE (queue_name, priority, tenant) > (best.queue_name, best.priority, best.tenant) LIMIT 1
+            ),
+            (SELECT true FROM dramatiq.key_waiters(kind, key) WHERE queue_name < best.queue_name LIMIT 1),
+            (
+                SELECT true FROM dramatiq.key_waiters(kind, key)
+                WHERE queue_name = best.queue_name AND priority < best.priority LIMIT 1
+            ),
+            (
+                SELECT true FROM dramatiq.key_waiters(kind, key)
+                WHERE queue_name = best.queue_name AND priority = best.priority AND tenant < best.tenant LIMIT 1
+            )
+        ) AS shared
         FROM unnest(kinds, keys, locked) AS freed (kind, key, have_lock) LEFT JOIN LATERAL (
             SELECT * FROM dramatiq.key_turns(kind, key, parked => true) ORDER BY priority, run_at LIMIT 1
         ) AS best ON true
@@ -159,6 +175,7 @@ BEGIN
     ), noted AS (
         INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
         SELECT of_queue, kind, key, clock_timestamp() + interval '50 ms' * passed::integer FROM freed
+        WHERE shared OR NOT passed
     )
     SELECT array_agg(id) FILTER (WHERE passed) INTO next FROM freed;
     IF next IS NULL THEN
@@ -223,7 +240,7 @@ BEGIN
 END
 $$;
 
-CREATE TRIGGER note_changed_key AFTER UPDATE ON dramatiq.queue FOR EACH ROW
+CREATE TRIGGER note_changed_key AFTER UPDATE OF hold, queue_name, priority ON dramatiq.queue FOR EACH ROW
 WHEN (
     OLD.concurrency_key IS NOT NULL AND OLD.state = 'queued' AND coalesce(OLD.hold = 'key', true)
     AND (NEW.state = 'rejected' OR NEW.queue_name <> OLD.queue_name OR NEW.priority <> OLD.priority)

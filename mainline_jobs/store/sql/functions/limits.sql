@@ -163,14 +163,13 @@ BEGIN
             lane.wait := -1;
             lane.whole_kind := lane.kind = ANY (paused_kinds);
         ELSIF asked.tenant_limit IS NOT NULL AND lane.tenant <> '' THEN
-            lane.limited := true;
             given := asked.tenant_limit - running[cardinality(result) + 1];
             lane.wait := CASE WHEN given <= 0 THEN -1 END;
             lane.quota := least(lane.quota, given - cardinality(array_positions(tenants_given, lane.tenant)));
         END IF;
 
         IF lane.wait IS NULL AND lane.quota > 0 AND (lane.kind = ANY (rated) OR asked.rates ? lane.kind) THEN
-            lane.limited := true;
+            lane.rated := true;
             IF claiming AND NOT pg_try_advisory_xact_lock(hashtext('dramatiq.rate'), hashtext(lane.kind)) THEN
                 lane.wait := 0.005;
             ELSE
@@ -190,9 +189,11 @@ BEGIN
 
         IF lane.wait IS NOT NULL OR lane.quota < 0 THEN
             lane.quota := 0;
-        ELSIF claiming AND lane.limited THEN
-            kinds_given := kinds_given || array_fill(lane.kind, ARRAY[lane.quota]);
+        ELSIF claiming AND asked.tenant_limit IS NOT NULL AND lane.tenant <> '' THEN
             tenants_given := tenants_given || array_fill(lane.tenant, ARRAY[lane.quota]);
+        END IF;
+        IF claiming AND lane.rated THEN
+            kinds_given := kinds_given || array_fill(lane.kind, ARRAY[lane.quota]);
             subjects_given := subjects_given || array_fill(dramatiq.rate_subject(lane.kind, lane.tenant), ARRAY[lane.quota]);
         END IF;
         result := result || lane;

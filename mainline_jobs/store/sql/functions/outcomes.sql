@@ -57,6 +57,20 @@ CREATE TYPE dramatiq.outcome AS (
     barrier_followers dramatiq.new_job[]
 );
 
+-- A job whose key another has taken meanwhile, or is taking in an open transaction, goes on without it.
+CREATE FUNCTION dramatiq.restore_unique_keys(ids uuid[]) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '1ms' AS $$
+DECLARE
+    half integer := cardinality(ids) / 2;
+BEGIN
+    UPDATE dramatiq.queue SET unique_key = freed_key WHERE message_id = ANY (ids);
+EXCEPTION WHEN unique_violation OR lock_not_available THEN
+    IF half > 0 THEN
+        PERFORM dramatiq.restore_unique_keys(ids[:half]), dramatiq.restore_unique_keys(ids[half + 1:]);
+    END IF;
+END
+$$;
+
 -- Any outcomes, each with its record, its result and the jobs that follow from it.
 CREATE FUNCTION dramatiq.end_claims(
     of_queue text, outcomes dramatiq.outcome[], OUT dropped uuid[], OUT unparked dramatiq.lane[]
@@ -73,6 +87,7 @@ DECLARE
     requeued boolean;
     to_send dramatiq.new_job[];
     for_stock boolean;
+    unstarted uuid[];
     member record;
     unfinished integer;
 BEGIN
@@ -82,10 +97,11 @@ BEGIN
         array_agg(o.id) FILTER (WHERE verdict.ending = 'done'),
         array_agg(kind) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL),
         bool_or(verdict.ending NOT IN ('done', 'dead', 'cancelled')),
-        bool_or(result IS NOT NULL AND substr(o.id::text, 15, 1) <> '7')
-    INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock
+        bool_or(result IS NOT NULL AND substr(o.id::text, 15, 1) <> '7'),
+        array_agg(o.id) FILTER (WHERE verdict.ending = 'returned' AND freed_key IS NOT NULL)
+    INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock, unstarted
     FROM unnest(outcomes) AS o LEFT JOIN LATERAL (
-        SELECT ctid AS place, kind, concurrency_key AS key, crashes, cancelled, ahead FROM dramatiq.queue
+        SELECT ctid AS place, kind, concurrency_key AS key, freed_key, crashes, cancelled, ahead FROM dramatiq.queue
         WHERE message_id = o.id AND claim = o.claim FOR NO KEY UPDATE
     ) AS job ON true, LATERAL (
         SELECT CASE
@@ -167,6 +183,9 @@ BEGIN
     IF endings && '{dead,cancelled}' THEN
         PERFORM dramatiq.tell_callers(array_agg(id)) FROM unnest(outcomes) WITH ORDINALITY
         WHERE endings[ordinality] IN ('dead', 'cancelled');
+    END IF;
+    IF unstarted IS NOT NULL THEN
+        PERFORM dramatiq.restore_unique_keys(unstarted);
     END IF;
     IF requeued THEN
         PERFORM dramatiq.wake(of_queue);

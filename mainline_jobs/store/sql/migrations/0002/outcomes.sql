@@ -10,3 +10,6 @@ CREATE TABLE dramatiq.postponed (
     due timestamptz NOT NULL DEFAULT now()
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = false);
 CREATE INDEX postponed_due ON dramatiq.postponed (queue_name, due);
+
+-- The unique key that the job's latest claim freed. It gets that back if it is returned unstarted.
+ALTER TABLE dramatiq.queue ADD freed_key text COLLATE "C";
