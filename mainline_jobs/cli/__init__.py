@@ -25,6 +25,7 @@ COMMANDS = {
     "cancel": "control",
     "discard": "control",
     "move": "control",
+    "signal": "signal",
     "pause": "control",
     "resume": "control",
     "budget": "control",

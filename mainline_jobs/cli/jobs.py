@@ -11,6 +11,7 @@ from mainline_jobs.cli.output import TextTable, console, duration, json_option, 
 from mainline_jobs.insight.contents import as_text
 from mainline_jobs.insight.jobs import JobDetail, find_job, show_job
 from mainline_jobs.insight.lists import ListedJob, filter_from, last_changed, read_page
+from mainline_jobs.insight.steps import Course, progress_text, states_text
 from mainline_jobs.insight.text import listed, moment
 from mainline_jobs.store.reading import failures, fleet
 from mainline_jobs.store.reading.lists import Place, Stretch
@@ -109,6 +110,7 @@ def show(job: str, reveal: bool, as_json: bool) -> None:
     for label, value in _fields(detail):
         shown = text(moment(value) if isinstance(value, datetime) else value)
         out.print(Text.assemble((f"{label:<17}", "bold"), shown), soft_wrap=True)
+    _print_steps(detail.course)
     for attempt in detail.attempts:
         ending = "failed" if attempt.ending == "retry" else attempt.ending
         heading = f"\nAttempt {attempt.attempt}: {ending} at {moment(attempt.ended_at)}"
@@ -120,6 +122,19 @@ def show(job: str, reveal: bool, as_json: bool) -> None:
             out.print(text(f"{attempt.error_type}: {attempt.error}", "red"), soft_wrap=True)
         if attempt.traceback:
             out.print(text(attempt.traceback.rstrip()), soft_wrap=True)
+
+
+def _print_steps(course: Course) -> None:
+    if not course.steps:
+        return
+    table = TextTable("Step", "Sort", "State", "Started", ">Took", "Value")
+    for step in course.steps:
+        took = step.ended_at and duration(step.ended_at - step.started_at)
+        value = step.value and (step.value.problem or as_text(step.value.value))
+        table.add(step.label, step.sort, step.state, moment(step.started_at), took, value)
+    console().print("", table)
+    if course.earlier_steps:
+        click.echo(f"These are the latest. With --json it prints {course.earlier_steps:,} more.")
 
 
 def _fields(job: JobDetail) -> Iterator[tuple[str, object]]:
@@ -137,8 +152,11 @@ def _fields(job: JobDetail) -> Iterator[tuple[str, object]]:
         "Unique key": job.unique_key,
         "Concurrency key": job.concurrency_key,
         "Sent": job.sent_at,
-        "Due": job.run_at,
+        "Due": None if job.why.signal else job.run_at,
         "Started": job.started_at,
+        "Progress": job.course.progress and progress_text(job.course.progress),
+        "Called": states_text(job.course.called) if job.course.called else None,
+        "Signals": listed([one.name for one in job.course.signals], 10) if job.course.signals else None,
         "Args": None if job.args is None else as_text(job.args),
         "Kwargs": as_text(job.kwargs) if job.kwargs else None,
         "Options": as_text(options) if options else None,

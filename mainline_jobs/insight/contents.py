@@ -58,6 +58,10 @@ class Opened:
         value = _parse(stored)
         return self._contents(stored, value if value is _NOT_JSON else self.mask.result(value), whole)
 
+    def step_value(self, name: str, stored: str) -> Contents:
+        value = _parse(stored)
+        return self._contents(stored, value if value is _NOT_JSON else self.mask.step(name, value), True)
+
     def _contents(self, stored: str, value: object, whole: bool) -> Contents:
         if value is _NOT_JSON and self._revealed:
             problem = "Written by the app's own encoder, so shown as stored."

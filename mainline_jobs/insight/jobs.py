@@ -8,10 +8,11 @@ from mainline_jobs.errors import NoSuchJob
 from mainline_jobs.insight.contents import Contents, Opened
 from mainline_jobs.insight.masking import Mask
 from mainline_jobs.insight.queues import QueueFacts, gather, recent_period
+from mainline_jobs.insight.steps import Course, read_course
 from mainline_jobs.insight.why import JobFacts, Why, explain_job
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import backlog, fleet, jobs
+from mainline_jobs.store.reading import backlog, fleet, jobs, steps
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
@@ -29,6 +30,7 @@ class JobDetail(JobRow):
     attempts: Sequence[AttemptRow]
     parents: Sequence[Relative]
     children: Sequence[Relative]
+    course: Course
 
 
 def find_job(database: Database, id: str) -> JobRow:
@@ -48,6 +50,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
     ready, blocked = job.state == "ready", job.hold == "parents"
     queues = gather(database, recent_period(database) if ready else None, job.queue, count=False)
     parents = jobs.parents(database, [job.id], _RELATIVES) if blocked else []
+    waiting = steps.waiting_in(database, job.id) if job.hold in ("time", "parents") else []
     facts = JobFacts(
         masked(job, mask),
         queue=queues.get(job.queue)
@@ -59,6 +62,8 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         stalled=jobs.stalled_ancestors(database, job.id, 10) if blocked else [],
         key_holder=jobs.key_holder(database, job) if ready and job.concurrency_key is not None else None,
         tenant_paused=fleet.is_paused(database, job.tenant),
+        steps=[replace(one, name=mask.text(one.name)) for one in waiting],
+        called=steps.children(database, job.id) if waiting and blocked else {},
         now=fleet.now(database),
     )
     return explain_job(facts)
@@ -71,6 +76,7 @@ def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool =
     opened = Opened(stored.message, None if reveal else fleet.secrets(database))
     message, mask = opened.message(whole), opened.mask
     call = None if message.problem else opened.call
+    course = read_course(database, job.id, opened, whole)
     return JobDetail(
         **vars(masked(job, mask)),
         why=why_job(database, job, mask),
@@ -89,4 +95,5 @@ def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool =
         ],
         parents=jobs.parents(database, [job.id], _RELATIVES),
         children=jobs.children(database, [job.id], _RELATIVES),
+        course=course,
     )

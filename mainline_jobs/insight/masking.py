@@ -29,6 +29,14 @@ class Mask:
     def result(self, value: object) -> Any:
         return MASK if self._feeds_a_secret else self._without_values(self._by_name(value, self._names))
 
+    def step(self, name: str, value: object) -> Any:
+        """A step's name counts as an argument's does."""
+        return self._without_values(self._entries({name: value}, self._names)[name])
+
+    def relearn(self) -> None:
+        """From now on, also hide the secrets that steps' values have held."""
+        vars(self).pop("_pattern", None)
+
     def text(self, text: str) -> str:
         text = _URL_PASSWORD.sub(rf"\1{MASK}", text) if "://" in text else text
         return self._pattern.sub(MASK, text) if self._pattern else text
@@ -116,6 +124,9 @@ class NoMask(Mask):
         self.message = message
 
     def result(self, value: object) -> Any:
+        return value
+
+    def step(self, name: str, value: object) -> Any:
         return value
 
     def text(self, text: str) -> str:

@@ -7,10 +7,14 @@ from datetime import datetime
 from shlex import quote
 
 from mainline_jobs.insight.queues import QueueFacts
+from mainline_jobs.insight.steps import wait_text
 from mainline_jobs.insight.text import counted, duration, listed, moment
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
+from mainline_jobs.store.reading.steps import StepRow
 
 _NEEDS_AN_OPERATOR = {"dead": "is dead", "cancelled": "is cancelled", "unsent": "has not been sent yet"}
+_ENDED = ("done", "dead", "cancelled", "discarded")
+_STEP_REASONS = {"sleep": "sleeping", "wait_for": "signal", "call": "children"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Why:
     starts_in: float | None = None
     waits_for: Sequence[str] = ()  # The ids of its parents, or of the job that has its key.
     stalled_by: Sequence[Relative] = ()  # The ancestors that are dead, cancelled or not sent yet.
+    step: str | None = None  # The step that it waits in.
+    signal: str | None = None  # The signal that it waits for.
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class JobFacts:
     stalled: Sequence[Relative] = ()  # Its ancestors, however far back, that need an operator.
     key_holder: JobRow | None = None
     tenant_paused: bool = False
+    steps: Sequence[StepRow] = ()  # Those that it waits in.
+    called: Mapping[str, int] = field(default_factory=dict)  # The jobs that it has called, by state.
 
 
 def explain_job(facts: JobFacts) -> Why:
@@ -44,6 +52,8 @@ def explain_job(facts: JobFacts) -> Why:
         return _not_waiting(facts)
     if job.hold == "route":
         return _unrouted(job.kind, job.queue)
+    if facts.steps and job.state != "ready":
+        return _in_steps(facts)
     if job.state == "blocked":
         return _blocked(facts)
     if job.state != "ready":
@@ -221,6 +231,26 @@ def _blocked(facts: JobFacts) -> Why:
     elif stalled:
         fix = "Send the missing job, or cancel this one."
     return Why("blocked", text, fix, waits_for=ids, stalled_by=stalled)
+
+
+def _in_steps(facts: JobFacts) -> Why:
+    job, first = facts.job, facts.steps[0]
+    unfinished = {state: jobs for state, jobs in facts.called.items() if state not in _ENDED}
+    text = "; also, ".join(wait_text(step, facts.now, unfinished) for step in facts.steps[:3])
+    why = Why(_STEP_REASONS[first.sort], text, step=first.name)
+    if signal := next((step.name for step in facts.steps if step.sort == "wait_for"), None):
+        fix = f"Run `mainline-jobs signal {job.id} {quote(signal)} PAYLOAD`."
+        why = replace(why, fix=fix, signal=signal)
+    elif job.state != "blocked":
+        why = replace(why, starts_in=(job.run_at - facts.now).total_seconds())
+    if facts.stalled:
+        further = [f"{one.kind or 'job'} {one.id} {_NEEDS_AN_OPERATOR[one.state]}" for one in facts.stalled]
+        why = replace(why, text=f"{text}; further back, {listed(further)}", stalled_by=facts.stalled)
+    if stopped := _job_stopped(facts):
+        why = replace(
+            why, text=f"{why.text}; also, {stopped.text}", fix=why.fix or stopped.fix, starts_in=None
+        )
+    return why
 
 
 def _not_due(facts: JobFacts) -> Why:

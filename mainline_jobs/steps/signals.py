@@ -1,9 +1,10 @@
 """Sending a signal, alone or in the caller's transaction."""
 
+import json
 import uuid
 
 from mainline_jobs import encoding
-from mainline_jobs.errors import JobFinished, NoSuchJob
+from mainline_jobs.errors import JobFinished, MessageError, NoSuchJob
 from mainline_jobs.options import job_id
 from mainline_jobs.sending.options import check_step_name
 from mainline_jobs.store import steps
@@ -12,18 +13,35 @@ from mainline_jobs.store.connection import Row
 from mainline_jobs.store.sending import Statement
 
 
-def send(query: Query, job: object, name: str, payload: object) -> None:
-    _check(job, name, query(*_statement(job, name, payload)))
+def send(query: Query, job: object, name: str, payload: object, id: str | None = None) -> None:
+    """Sends with the same `id` make one signal."""
+    _check(job, name, query(*_statement(job, name, payload, id)))
 
 
 async def asend(query: AsyncQuery, job: object, name: str, payload: object) -> None:
-    _check(job, name, await query(*_statement(job, name, payload)))
+    _check(job, name, await query(*_statement(job, name, payload, None)))
 
 
-def _statement(job: object, name: str, payload: object) -> Statement:
+def parse(typed: str) -> object:
+    """A payload as an operator types it."""
+    try:
+        return json.loads(typed) if typed.strip() else None
+    except (ValueError, RecursionError):
+        raise MessageError(
+            'the payload is not JSON. Write it as true, 42, "text in quotes" or {"ok": true}.'
+        ) from None
+
+
+def _statement(job: object, name: str, payload: object, id: str | None) -> Statement:
     check_step_name(name)
-    text = encoding.encode_value(f"signal {name!r} cannot be sent", "its payload", payload)
-    return steps.signal(str(uuid.uuid4()), job_id(job), name, text)
+    what = f"signal {name!r} cannot be sent"
+    encoding.encode_value(what, "its payload", payload)  # Refuses one that is past a limit.
+    try:
+        # JSON whatever the app's encoder, since the command and the dashboard send without the app.
+        text = json.dumps(payload, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise MessageError(f"{what}: its payload is not JSON ({error}). Pass plain data.") from None
+    return steps.signal(id or str(uuid.uuid4()), job_id(job), name, text)
 
 
 def _check(job: object, name: str, rows: list[Row]) -> None:

@@ -1,5 +1,6 @@
 """The steps that wait. Each returns if its wait is over, and otherwise suspends the job."""
 
+import json
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import dramatiq
 from dramatiq.results import ResultFailure
 
-from mainline_jobs import encoding
 from mainline_jobs.errors import OptionError
 from mainline_jobs.kinds import result_from
 from mainline_jobs.model import CALLER, NewJob
@@ -44,7 +44,7 @@ def wait(journal: Journal, key: StepKey, due: timedelta | datetime | None) -> An
         )
     if state.ending == "timeout":
         raise TimeoutError(f"no signal {key.name!r} came in time")
-    return None if state.value is None else encoding.decode(state.value)
+    return None if state.value is None else json.loads(state.value)
 
 
 def prepare_children(

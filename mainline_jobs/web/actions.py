@@ -7,12 +7,14 @@ from urllib.parse import urlsplit
 from flask import Blueprint, Response, abort, g, request, url_for
 
 from mainline_jobs.broker import Control
+from mainline_jobs.errors import JobFinished, MessageError
 from mainline_jobs.insight.jobs import find_job
 from mainline_jobs.insight.lists import filter_from
 from mainline_jobs.insight.pauses import pause_ended, pause_set
 from mainline_jobs.insight.text import counted
 from mainline_jobs.insight.threads import budget_set
 from mainline_jobs.options import job_id
+from mainline_jobs.steps import signals
 from mainline_jobs.store.control import Action, change
 from mainline_jobs.web.access import set_cookie
 from mainline_jobs.web.pages import database
@@ -69,6 +71,18 @@ def budget() -> Response:
         abort(400, "A budget is a whole number of threads.")
     control.set_budget(queue, threads)
     return _back(budget_set(database(), queue, threads))
+
+
+@blueprint.post("/signal")
+def signal() -> Response:
+    """The form has the signal's id, so sending it twice makes one signal."""
+    form = request.form
+    try:
+        payload = signals.parse(form["payload"])
+        signals.send(database().query, form["job"], form["name"], payload, job_id(form["id"]))
+    except (JobFinished, MessageError) as error:
+        return _back(f"{_UNDONE}: {error}")
+    return _back(f"Sent the signal {form['name']}.")
 
 
 def _back(notice: str) -> Response:

@@ -12,7 +12,7 @@ from mainline_jobs.errors import (
     MainlineError,
     NoSuchJob,
 )
-from mainline_jobs.insight import contents, text
+from mainline_jobs.insight import contents, steps, text
 from mainline_jobs.store import Database
 from mainline_jobs.web import access, actions, charts, pages, prometheus
 from mainline_jobs.web.access import Authorize
@@ -48,6 +48,8 @@ def build(database: Database, password: str | None, authorize: Authorize | None,
         app.add_template_filter(function)
     app.add_template_filter(text.exact_duration)
     app.add_template_filter(text.clock_time)
+    app.add_template_filter(steps.progress_text)
+    app.add_template_filter(steps.states_text)
     app.add_template_filter("{:,}".format, "number")
     app.add_template_global(charts.thread_bar)
 

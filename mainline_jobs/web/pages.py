@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from uuid import uuid4
 
 from flask import Blueprint, abort, current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
@@ -94,7 +95,7 @@ def job(id: str) -> str:
     now, detail = fleet.now(database()), show_job(database(), id)
     workflow = read_workflow(database(), detail)
     drawing = graph.draw(workflow) if workflow.edges else None
-    return render_template("job.html", job=detail, graph=drawing, now=now)
+    return render_template("job.html", job=detail, graph=drawing, now=now, signal_id=uuid4())
 
 
 @blueprint.get("/failures")

@@ -12,6 +12,11 @@ _COLUMNS = """
     id::text, kind, queue, state, hold::text, priority, attempt, crashes, cancelled, worker, unique_key,
     concurrency_key, sent_at, run_at, ready_at, started_at, changed_at, tenant
 """
+# To users, the jobs that a step.call sends are its children, although it is they that are waited for.
+_FAMILY = """(
+    SELECT child, parent, status, maybe_pruned FROM dramatiq.dependency WHERE NOT called
+    UNION ALL SELECT child, job, 'wait', false FROM dramatiq.called
+) AS family"""
 
 
 @dataclass(frozen=True)
@@ -117,14 +122,14 @@ def attempts(database: Database, id: str) -> list[AttemptRow]:
 
 def parents(database: Database, ids: Sequence[str], limit: int) -> list[Relative]:
     """Those that will not finish by themselves come first."""
-    sql = """
+    sql = f"""
         SELECT * FROM (
             SELECT child::text, parent::text, kind,
                 CASE
                     WHEN status = 'met' OR (id IS NULL AND maybe_pruned) THEN 'done'
                     ELSE coalesce(state, 'unsent')
                 END AS state
-            FROM dramatiq.dependency LEFT JOIN dramatiq.job ON id = parent WHERE child = ANY (%(ids)s::uuid[])
+            FROM {_FAMILY} LEFT JOIN dramatiq.job ON id = parent WHERE child = ANY (%(ids)s::uuid[])
         ) AS edge
         ORDER BY state NOT IN ('dead', 'cancelled', 'unsent'), state = 'done', kind, parent LIMIT %(limit)s
     """
@@ -158,9 +163,9 @@ def stalled_ancestors(database: Database, id: str, limit: int) -> list[Relative]
 
 
 def children(database: Database, ids: Sequence[str], limit: int) -> list[Relative]:
-    sql = """
+    sql = f"""
         SELECT parent::text, child::text, kind, state
-        FROM (SELECT * FROM dramatiq.dependency WHERE parent = ANY (%(ids)s::uuid[]) LIMIT %(limit)s) AS edge
+        FROM (SELECT * FROM {_FAMILY} WHERE parent = ANY (%(ids)s::uuid[]) LIMIT %(limit)s) AS edge
         JOIN dramatiq.job ON id = child ORDER BY kind, sent_at, child
     """
     return read(database, Relative, sql, ids=list(ids), limit=limit)

@@ -1,0 +1,80 @@
+import json
+import re
+from datetime import timedelta
+
+import pytest
+from click.testing import CliRunner
+
+from mainline_jobs import current_job, step
+from mainline_jobs.cli import main
+from mainline_jobs.web.app import build
+
+
+@pytest.fixture
+def command(url):
+    return lambda *words: CliRunner().invoke(main, words, env={"DATABASE_URL": url}, catch_exceptions=False)
+
+
+@pytest.fixture
+def order(routed, jobs, ran):
+    @routed("labels")
+    def label():
+        pass
+
+    @routed(secret=["card"])
+    def fulfil(card):
+        step.run("charge", lambda: {"id": "<b>ch_1</b>", "with": card, "api_key": "key-1234"})
+        step.run("token", lambda: "token-5678")
+        current_job().progress(1, 3, f"charged {card} with token-5678")
+        step.sleep("cool-off", timedelta(hours=1))
+        ran.append(step.wait_for("approval", timeout=timedelta(days=3)))
+        step.call("labels", [label.message(), label.message()])
+
+    message = fulfil.send("4242-4242")
+    jobs.drain()
+    return message.message_id
+
+
+def test_why_names_the_step_and_what_it_waits_for(command, jobs, order, ran):
+    assert re.search(r"sleeping in step 'cool-off', and wakes in (59|60) min", command("why", order).output)
+    jobs.drain(ahead=timedelta(hours=1))
+    answer = command("why", order).output
+    assert "waiting in step 'approval' for that signal, and times out in" in answer
+    assert f"mainline-jobs signal {order} approval" in answer
+    assert "not JSON" in command("signal", order, "approval", "yes").output
+    assert command("signal", order, "approval", "-1").exit_code == 0
+    jobs.drain("fulfil")
+    assert ran == [-1]
+    assert "waiting in step 'labels' for 2 jobs that it called: 2 ready" in command("why", order).output
+    shown = command("show", order).output
+    assert (shown.count("\nChild "), shown.count("\nParent ")) == (2, 0)
+    jobs.drain()
+    assert "is done" in command("signal", order, "approval").output
+
+
+def test_steps_are_listed_with_their_secrets_masked(command, database, order):
+    page = build(database, None, None, "river").test_client().get(f"/jobs/{order}").text
+    assert "&lt;b&gt;ch_1" in page
+    for shown in (page, command("show", order).output, command("show", order, "--json").output):
+        assert "cool-off" in shown
+        assert "ch_1" in shown
+        assert not re.search("4242-4242|key-1234|token-5678", shown)
+    course = json.loads(command("show", order, "--json", "--reveal").output)["course"]
+    assert [(one["name"], one["state"]) for one in course["steps"]] == [
+        ("charge", "done"),
+        ("token", "done"),
+        ("cool-off", "waiting"),
+    ]
+    assert course["steps"][1]["value"]["value"] == "token-5678"
+
+
+def test_the_page_sends_a_signal_once_however_often_its_form_is_sent(database, jobs, order, ran):
+    jobs.drain(ahead=timedelta(hours=1))
+    client = build(database, None, None, "river").test_client()
+    form = client.get(f"/jobs/{order}").text.partition('action="/signal"')[2].partition("</form>")[0]
+    fields = dict(re.findall(r'name="(\w+)" value="([^"]*)"', form))
+    for payload in ("not json", '{"ok": true}', '{"ok": true}'):
+        assert client.post("/signal", data=fields | {"payload": payload}).status_code == 303
+    assert database.query("SELECT name FROM dramatiq.signal") == [("approval",)]
+    jobs.drain("fulfil")
+    assert ran == [{"ok": True}]
