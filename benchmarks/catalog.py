@@ -40,13 +40,20 @@ def booted(database: Database, url: str, queues: int = 1, kinds: int = 1, beside
 def idle_cost(database: Database) -> float:
     """Milliseconds of CPU a second, in the worker and in its sessions."""
     time.sleep(2)
+    # The sessions of 20 groups stand for all of them, since reading a thousand is slow.
     pids = database.query(
-        "SELECT pid FROM dramatiq.worker UNION SELECT unnest(sessions) FROM dramatiq.worker"
+        """
+        SELECT pid, 1::float8 FROM dramatiq.worker
+        UNION
+        SELECT unnest(sessions), greatest((SELECT count(*) FROM dramatiq.worker) / 20.0, 1)
+        FROM (SELECT sessions FROM dramatiq.worker ORDER BY id LIMIT 20) AS sample
+        """
     )
-    # Each over its own span, since reading a thousand of them takes seconds.
-    before = [(pid, cpu_seconds(pid), time.monotonic()) for (pid,) in pids]
+    before = [(pid, weight, cpu_seconds(pid), time.monotonic()) for pid, weight in pids]
     time.sleep(IDLE)
-    return 1000 * sum((cpu_seconds(pid) - used) / (time.monotonic() - then) for pid, used, then in before)
+    return 1000 * sum(
+        weight * (cpu_seconds(pid) - used) / (time.monotonic() - then) for pid, weight, used, then in before
+    )
 
 
 def wide(_: Servers) -> Figures:
