@@ -109,6 +109,10 @@ class Journal:
         [(earlier,)] = self.patiently(lambda: self.database.query(*statement))
         return earlier or record.value
 
+    def may_fail_transaction(self) -> bool:
+        """In the sandbox, a framework's transaction may be the test's own, and hold the job's row too."""
+        return self._scribe is not None or self.sender.writer.transactions.block.get() is not None
+
     def patiently(self, work: Callable[[], T]) -> T:
         """Wait out an outage for as long as the claim may last: failing would run the step again."""
         deadline = time.monotonic() + self._patience

@@ -61,7 +61,7 @@ class StepRun:
                     raise StepError(f"step {name!r} was given an async function. Use `await step.arun(...)`.")
                 record, value = self._record(value)
             except (MessageError, StepError):
-                if caller:
+                if caller and journal.may_fail_transaction():
                     with suppress(Exception):
                         caller.query(*steps.refuse(name))
                 raise
@@ -95,7 +95,7 @@ class StepRun:
             try:
                 record, value = self._record(value)
             except MessageError:
-                if query:
+                if query and journal.may_fail_transaction():
                     with suppress(Exception):
                         await query(*steps.refuse(name))
                 raise

@@ -138,6 +138,20 @@ def test_snooze_waits_for_the_review_and_gives_up_in_the_end(example, printed, s
         sandbox.drain()
 
 
+def test_steps_fulfil_an_order_once_it_is_approved(example, printed, database, url, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", url)
+    database.query("CREATE TABLE debits (id integer)")
+    page = example("steps")
+    approved, ignored = page.fulfil.send(1, ["a", "b"]), page.fulfil.send(2, ["c"])
+    assert printed(ahead=DAY) == ["confirming 1", "confirming 2"]
+    page.approve(approved)
+    assert printed(ahead=3 * DAY) == ["label for a", "label for b"]
+    assert database.query("SELECT id FROM debits") == [(1,)]
+    status = page.broker.job(approved)
+    assert (status.state, status.progress.done, status.children) == ("done", 2, {"done": 2})
+    assert page.broker.job(ignored).state == "done"
+
+
 def test_control_works_from_python_and_the_command_line(example, printed, sandbox, database, url):
     page = example("control")
     assert printed() == []

@@ -5,13 +5,14 @@ from datetime import timedelta
 from asgiref.sync import sync_to_async
 from django.db import connection, transaction
 
-from mainline_jobs import actor, current_job, registry
+from mainline_jobs import actor, current_job, registry, step
 from store.models import Line
 
 registry.add_queue("quick", budget=1)
 registry.add_queue("slow", budget=3)
 for kind in "write", "awrite", "flaky", "relay", "nightly", "leave_open", "overrun", "plain_coroutine":
     registry.add_kind(kind, queue="quick")
+registry.add_kind("stepwise", queue="quick")
 for kind in "hold", "ahold":
     registry.add_kind(kind, queue="slow")
 registry.add_kind("store.elsewhere.hidden", queue="quick")
@@ -78,3 +79,15 @@ def hold():
 @actor(max_retries=0)
 async def ahold():
     await sync_to_async(wait_for_lock)()
+
+
+@actor
+def stepwise(storable=True):
+    if not storable:
+        step.run("object", object)
+    with transaction.atomic():
+        step.run("line", lambda: Line.objects.create(text="once").pk)
+        if current_job().attempt == 1:
+            raise KeyError("rolled back")
+    step.sleep("nap", timedelta(hours=1))
+    step.call("child", [write.message(step.wait_for("text"))])
