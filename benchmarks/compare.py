@@ -64,7 +64,7 @@ class Comparison:
                 finally:
                     proxy.kill()
 
-    def _drain(self, concurrency: int, delayed: bool = False) -> float:
+    def drain_at(self, concurrency: int, delayed: bool = False) -> float:
         def rate(count: int) -> float:
             with self._scratch() as target, ExitStack() as stack:
                 self.peer.call("fill", target, count=count)
@@ -85,7 +85,7 @@ class Comparison:
         return rate(self._backlogs[concurrency, delayed])
 
     def drain(self) -> Figures:
-        return {"jobs/s at 10": self._drain(10), "jobs/s at 100": self._drain(100)}
+        return {"jobs/s at 10": self.drain_at(10), "jobs/s at 100": self.drain_at(100)}
 
     def send(self) -> Figures:
         with self._scratch() as target:
@@ -128,7 +128,7 @@ class Comparison:
             return {}
         with self._scratch() as target, self._delayed(target) as far:
             sends = self.peer.call("enqueue", far, bulk=False, seconds=SEND_SECONDS / 2)
-        return {"1 ms away: jobs/s at 10": self._drain(10, delayed=True), "1 ms away: sends/s": sends}
+        return {"1 ms away: jobs/s at 10": self.drain_at(10, delayed=True), "1 ms away: sends/s": sends}
 
     def _connections(self, target: Target) -> int:
         with Database(self.servers.postgres.url) as database:

@@ -4,6 +4,8 @@ import threading
 import time
 from array import array
 
+STEPS = 5  # In a job, for the peers that store steps.
+
 _starts = array("d")
 _remaining = iter(())
 begun = threading.Event()
@@ -22,6 +24,10 @@ def job(n: int) -> None:
         over.set()
     elif not begun.is_set():
         begun.set()
+
+
+def echo(n: int) -> int:
+    return n
 
 
 async def async_job(n: int) -> None:

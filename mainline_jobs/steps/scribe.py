@@ -18,14 +18,19 @@ _PROGRESS_EVERY = 0.25
 _IDLE = 5.0
 # A thread that waits runs Python this often, or no interrupt could reach it.
 _BREATH = 0.05
+# The longest wait for the threads that were last answered to wake.
+_LINGER = 0.001
+
+_Waiting = tuple[StepRecord, SimpleQueue[bool]]
 
 
 class Scribe:
     def __init__(self, database: Database, queue: str) -> None:
         self._database = database
         self._queue = queue
-        self._records: SimpleQueue[tuple[StepRecord, SimpleQueue[bool]]] = SimpleQueue()
+        self._records: SimpleQueue[_Waiting] = SimpleQueue()
         self._progress: SimpleQueue[Callable[[], ProgressReport]] = SimpleQueue()
+        self._woken: SimpleQueue[None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
 
@@ -36,9 +41,11 @@ class Scribe:
         while True:
             self._keep_alive()
             try:
-                return answer.get(timeout=_BREATH)
+                stored = answer.get(timeout=_BREATH)
             except Empty:
                 continue
+            self._woken.put(None)
+            return stored
 
     def report_soon(self, latest: Callable[[], ProgressReport]) -> None:
         self._progress.put(latest)
@@ -55,13 +62,10 @@ class Scribe:
 
     def _run(self) -> None:
         connection = None
+        batch: list[_Waiting] = []
         busy_at = reported_at = perf_counter()
         while (now := perf_counter()) < busy_at + _IDLE or not self._progress.empty():
-            batch = []
-            with suppress(Empty):
-                batch.append(self._records.get(timeout=max(reported_at + _PROGRESS_EVERY - now, 0)))
-                for _ in range(self._records.qsize()):
-                    batch.append(self._records.get_nowait())
+            batch = self._next_batch(max(reported_at + _PROGRESS_EVERY - now, 0), answered=len(batch))
             reports = {}
             if (now := perf_counter()) >= reported_at + _PROGRESS_EVERY:
                 reported_at = now
@@ -82,9 +86,21 @@ class Scribe:
         if connection:
             connection.close()
 
-    def _write(
-        self, connection: Connection | None, batch: list[tuple[StepRecord, SimpleQueue[bool]]]
-    ) -> None:
+    def _next_batch(self, patience: float, answered: int) -> list[_Waiting]:
+        """A job with a quick step has its next record ready as soon as it has had the GIL. Without a wait for
+        that, the jobs would fall into two halves, each of which waits out the other's commit.
+        """
+        batch = []
+        with suppress(Empty):
+            for _ in range(max(answered, self._woken.qsize())):
+                self._woken.get(timeout=_LINGER)
+        with suppress(Empty):
+            batch.append(self._records.get(timeout=patience))
+            for _ in range(self._records.qsize()):
+                batch.append(self._records.get_nowait())
+        return batch
+
+    def _write(self, connection: Connection | None, batch: list[_Waiting]) -> None:
         unwritten: range | list[int] = range(len(batch))
         if batch and connection:
             with suppress(Exception):
