@@ -12,6 +12,7 @@ from benchmarks.reading import reading
 from benchmarks.run import run_on
 from benchmarks.sending import terms
 from benchmarks.sharing import crowds, newcomer, shares
+from benchmarks.steps import long_jobs, sleepers, steps
 from benchmarks.supervisor import processes, supervised
 from benchmarks.upgrade import upgrade
 from mainline_jobs.model import Outcome
@@ -172,6 +173,9 @@ SCENARIOS = {
         crowds,
         reading,
         upgrade,
+        steps,
+        long_jobs,
+        sleepers,
         wide,
         schedules,
     )
