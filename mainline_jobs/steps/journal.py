@@ -106,7 +106,7 @@ class Journal:
         if self._scribe and len(record.value) <= _SHARED_BYTES and self._scribe.write(record):
             return record.value
         statement = steps.record_one(record, in_transaction=False)
-        [(earlier,)] = self.patiently(lambda: self.database.query(*statement))
+        [(earlier, _)] = self.patiently(lambda: self.database.query(*statement))
         return earlier or record.value
 
     def may_fail_transaction(self) -> bool:

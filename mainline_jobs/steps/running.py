@@ -18,6 +18,9 @@ from mainline_jobs.store.connection import Row
 from mainline_jobs.store.sending import Statement
 from mainline_jobs.store.steps import StepKey, StepRecord
 from mainline_jobs.typed.function import dump_returned, restore_returned
+from mainline_middleware import safe_logger
+
+logger = safe_logger("mainline_jobs.worker")
 
 # The name of the step whose function is running in this context.
 inside: ContextVar[str | None] = ContextVar("mainline_step", default=None)
@@ -66,8 +69,7 @@ class StepRun:
                         caller.query(*steps.refuse(name))
                 raise
             if caller:
-                caller.query(*steps.record_one(record, in_transaction=True))
-                self._tries().written(self._try())
+                self._written(caller.query(*steps.record_one(record, in_transaction=True)))
                 return value
             return self._counted(journal.write(record), record, value)
         except Exception as error:
@@ -100,8 +102,7 @@ class StepRun:
                         await query(*steps.refuse(name))
                 raise
             if query:
-                await query(*steps.record_one(record, in_transaction=True))
-                self._tries().written(self._try())
+                self._written(await query(*steps.record_one(record, in_transaction=True)))
                 return value
             return self._counted(
                 await journal.database.in_thread(lambda: journal.write(record)), record, value
@@ -138,6 +139,16 @@ class StepRun:
             *self._journal.fence, name, occurrence, round(perf_counter() - self._began, 6), text
         )
         return record, restore_returned(name, self._fn, text)
+
+    def _written(self, rows: list[Row]) -> None:
+        [(_, transaction)] = rows
+        if transaction != self._transaction:
+            logger.warning(
+                "Step %r was not stored in one transaction with its writes, so a crash could repeat them. "
+                "Open a transaction around step.run, and do not commit inside its function.",
+                self._key.name,
+            )
+        self._tries().written(self._try())
 
     def _counted(self, stored: str, record: StepRecord, value: Any) -> Any:
         return value if stored is record.value else restore_returned(record.name, self._fn, stored)

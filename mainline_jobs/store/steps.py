@@ -84,10 +84,11 @@ def record_many(connection: Connection, records: Sequence[StepRecord]) -> list[i
 
 
 def record_one(record: StepRecord, *, in_transaction: bool) -> Statement:
-    """Its row has the value that was stored already, if one was."""
+    """Its row has the value that was stored already, if one was, and the transaction's id."""
     return (
         "SELECT dramatiq.record_step("
-        "%s::text::uuid, %s::bigint, %s::text, %s::integer, %s::float8, %s::text::json, %s::boolean)",
+        "%s::text::uuid, %s::bigint, %s::text, %s::integer, %s::float8, %s::text::json, %s::boolean), "
+        "pg_current_xact_id()::text",
         (*record, in_transaction),
     )
 

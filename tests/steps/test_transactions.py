@@ -84,6 +84,20 @@ def test_writes_cannot_commit_without_their_record(routed, broker, url, jobs, de
     assert debits() == []
 
 
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_a_connection_with_no_transaction_is_warned_of(routed, broker, url, jobs, debits, caplog, autocommit):
+    @routed()
+    def job():
+        with closing(psycopg2.connect(url)) as connection, broker.using(connection):
+            connection.autocommit = autocommit
+            step.run("debit", debit, connection, 5)
+            connection.commit()
+
+    job.send()
+    jobs.drain()
+    assert ("a crash could repeat them" in caplog.text) is autocommit
+
+
 def test_an_async_step_joins_its_transaction(routed, broker, url, jobs, debits, ran):
     @routed()
     async def job():
