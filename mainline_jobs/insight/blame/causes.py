@@ -59,10 +59,11 @@ def split(evidence: Evidence) -> list[Cause]:
     # A job's own limits come before the threads: a free thread would not have started it.
     limits = _own_limits(evidence)
     holders: defaultdict[str, Counter[tuple[str, str | None]]] = defaultdict(Counter)
+    crowds = ("fleet_limit", _fleet_binds), ("threads", _threads_full), ("fleet_limit", _fleet_full)
     for slack in (0.0, HANDOVER):
         for reason, spans in limits.items():
             take(reason, union((since, until + slack) for since, until in spans))
-        for reason, find in (("fleet_limit", _fleet_full), ("threads", _threads_full)):
+        for reason, find in crowds:
             if left:
                 full, runs = find(evidence, groups, slack)
                 holdings = [((run.kind, run.tenant), run.started, run.ended + slack) for run in runs]
@@ -110,7 +111,15 @@ def _own_limits(evidence: Evidence) -> dict[str, list[Span]]:
 def _fleet_full(
     evidence: Evidence, groups: Sequence[Circumstance], slack: float
 ) -> tuple[list[Span], Sequence[Run]]:
-    """When the fleet limit was reached and left threads idle, and the runs that count towards it."""
+    """When the fleet limit was reached. The jobs of a stopping or dead worker count towards it too."""
+    full = _reached(evidence.of("fleet_limit", evidence.wait.queue), evidence.runs, slack)
+    return full, evidence.runs if full else []
+
+
+def _fleet_binds(
+    evidence: Evidence, groups: Sequence[Circumstance], slack: float
+) -> tuple[list[Span], Sequence[Run]]:
+    """The same, only while the groups had more threads than it allows."""
     full: list[Span] = []
     for limit in evidence.of("fleet_limit", evidence.wait.queue):
         threads = [(one.since, one.until) for one in groups for _ in range(min(one.amount, limit.amount + 1))]

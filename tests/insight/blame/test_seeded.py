@@ -9,7 +9,7 @@ from mainline_jobs.insight.status import read_status
 from tests.insight.blame.past import Past, shares
 from tests.insight.blame.simulation import SECONDS, Simulation
 
-SEEDS = range(4, 12)
+SEEDS = (*range(5, 12), 24)  # In the last, a worker that has gone fills the fleet limit.
 MAX_WAIT = 5
 FIVE_POINTS = 0.05
 
