@@ -1,4 +1,4 @@
--- A million jobs over the last 50 minutes, of 20 kinds and 1,000 tenants in nine queues.
+-- A million jobs over the last 50 minutes, of 20 kinds and 100,000 tenants in nine queues.
 -- Of each hundred, those below %(done)s are done, then up to %(ready)s ready, then up to %(dead)s dead, and the
 -- rest scheduled or retrying.
 ALTER TABLE dramatiq.queue SET (autovacuum_enabled = off);
@@ -29,7 +29,7 @@ SELECT id, queue, kind, state::dramatiq.state,
         'queue_name', queue, 'actor_name', kind, 'args', json_build_array(n, 'some text'), 'kwargs', '{}'::json,
         'options', '{}'::json, 'message_id', id, 'message_timestamp', 1700000000000
     ),
-    't' || mod(n / 7, 1000)
+    't' || mod(n / 7, 100000)
 FROM (
     SELECT n, gen_random_uuid() AS id, now() - (1000000 - n) * interval '3 ms' AS moment,
         'kind_' || mod(n / 100, 20) AS kind, 'q' || greatest(mod(n / 100, 20) - 11, 0) AS queue,

@@ -73,13 +73,6 @@ def wait_for_state(database, message, state, timeout=30):
     )
 
 
-def give_tenant(database, message, tenant):
-    database.query(
-        "UPDATE dramatiq.queue SET tenant = %s WHERE message_id = %s", (tenant, message.message_id)
-    )
-    return message.message_id
-
-
 def count_states(database):
     return dict(database.query("SELECT state, count(*) FROM dramatiq.job GROUP BY state"))
 

@@ -21,6 +21,7 @@ from mainline_jobs.cli.app import app_option, load_broker
 )
 @click.option("--run-at", metavar="TIME", help="When it may run, with a timezone: 2030-01-31T02:00Z.")
 @click.option("--priority", type=int, help="Lower runs first.")
+@click.option("--tenant", help="Whose job it is.")
 @click.option("--unique-key", metavar="KEY")
 @click.option("--concurrency-key", metavar="KEY")
 def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: object) -> None:

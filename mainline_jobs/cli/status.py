@@ -14,6 +14,7 @@ from rich.text import Text
 from mainline_jobs.cli.app import app_option, open_database
 from mainline_jobs.cli.output import TextTable, console, duration, json_option, print_json, text
 from mainline_jobs.errors import DatabaseUnavailable
+from mainline_jobs.insight.limits import tenants_named
 from mainline_jobs.insight.status import QueueStatus, Status, read_status
 from mainline_jobs.insight.text import counted, figure, listed, moment, to_json
 from mainline_jobs.store import Database
@@ -123,6 +124,8 @@ def _notes(queue: QueueStatus) -> Iterator[Text]:
         yield text(f"{queue.name} {queue.missed.text}.", "red" if queue.missed.ongoing else "yellow")
     if queue.paused or queue.needs_attention or (queue.jobs["ready"] and queue.why.reason != "ready"):
         yield text(f"{queue.name}: {queue.why.text}.")
+    if queue.held_by_tenants and queue.why.reason not in ("budget_full", "fleet_limit"):
+        yield text(f"{queue.name} is running jobs for {tenants_named(queue.held_by_tenants)}.")
     yield from (text(f"{queue.name}: {note}.") for note in queue.notes)
     if queue.threads_stuck:
         yield text(

@@ -6,13 +6,15 @@ from typing import Any
 
 from mainline_jobs.errors import NoSuchJob
 from mainline_jobs.insight.contents import Contents, Opened
+from mainline_jobs.insight.limits import TenantTurn
+from mainline_jobs.insight.line import jobs_ahead, place_in_lane
 from mainline_jobs.insight.masking import Mask
 from mainline_jobs.insight.queues import QueueFacts, gather, recent_period
 from mainline_jobs.insight.steps import Course, read_course
-from mainline_jobs.insight.why import JobFacts, Why, explain_job
+from mainline_jobs.insight.why import JobFacts, Why, explain_job, explain_postponed
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import backlog, fleet, jobs, steps
+from mainline_jobs.store.reading import fleet, jobs, steps, tenants
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
@@ -36,6 +38,12 @@ class JobDetail(JobRow):
 def find_job(database: Database, id: str) -> JobRow:
     if found := jobs.by_id(database, [job_id(id)]):
         return found[0]
+    if waiting := jobs.postponed(database, job_id(id)):
+        raise NoSuchJob(f"job {waiting.id} is not stored yet: {explain_postponed(waiting).text}.")
+    if jobs.was_done(database, job_id(id)):
+        raise NoSuchJob(
+            f"there is no job {job_id(id)} any more. It was done, and has been pruned or discarded."
+        )
     raise NoSuchJob.of(job_id(id))
 
 
@@ -49,13 +57,23 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
     mask = mask or Opened(jobs.contents(database, job.id).message, fleet.secrets(database)).mask
     ready, blocked = job.state == "ready", job.hold == "parents"
     queues = gather(database, recent_period(database) if ready else None, job.queue, count=False)
+    queue = queues.get(job.queue) or QueueFacts(
+        Settings(job.queue), routes={route.kind: route for route in fleet.routes(database)}
+    )
+    holding = queue.in_use_by_tenant.keys()
+    rivals = tenants.rivals(database, job, holding, queue.full_tenants) if ready and queue.serving else []
+    turn = None
+    if ready and job.tenant:
+        turn = TenantTurn(
+            job.tenant, place_in_lane(job, rivals), fleet.tenant_rates(database, job.kind, job.tenant)
+        )
     parents = jobs.parents(database, [job.id], _RELATIVES) if blocked else []
     waiting = steps.waiting_in(database, job.id) if job.hold in ("time", "parents") else []
     facts = JobFacts(
         masked(job, mask),
-        queue=queues.get(job.queue)
-        or QueueFacts(Settings(job.queue), routes={route.kind: route for route in fleet.routes(database)}),
-        ahead=backlog.ahead_of(database, job.queue, job.priority, job.run_at) if ready else {},
+        queue=queue,
+        ahead=jobs_ahead(queue, job, rivals),
+        turn=turn,
         last_attempt=next(reversed(jobs.attempts(database, job.id)), None),
         parents=[parent for parent in parents if parent.state != "done"],
         unmet_parents=jobs.unmet_parents(database, job.id) if blocked else 0,

@@ -2,23 +2,24 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 from typing import TypeVar
 
 from mainline_jobs.model import STATES
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import backlog, fleet, history
+from mainline_jobs.store.reading import backlog, fleet, history, tenants
 from mainline_jobs.store.reading.backlog import Pile, Running
-from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings, TroubleRow
+from mainline_jobs.store.reading.fleet import GroupRow, RateUse, RouteRow, Settings, TroubleRow
 from mainline_jobs.store.reading.history import Period, Record
+from mainline_jobs.store.reading.tenants import Awaiting, PausedJobs
 
 RECENT = timedelta(hours=1)  # For missed targets, done jobs and how long a kind takes.
 LATELY = timedelta(minutes=5)  # For throughput and the error rate.
 _STARTED_BY = 1.0  # Seconds, by which a live worker has started or given back a job claimed ahead.
 
-T = TypeVar("T", GroupRow, Running, Pile, Record, TroubleRow)
+T = TypeVar("T", GroupRow, Running, Pile, Record, TroubleRow, PausedJobs)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class QueueFacts:
     records: Sequence[Record] = ()
     routes: Mapping[str, RouteRow] = field(default_factory=dict)  # Of every queue: a job can be moved.
     troubles: Sequence[TroubleRow] = ()
+    # These three come from `with_tenants`.
+    awaiting: Awaiting = field(default_factory=Awaiting)
+    paused_jobs: Sequence[PausedJobs] = ()
+    first_rates: Sequence[RateUse] = ()  # The tenant rate limits on the first job of `awaiting`.
 
     @property
     def name(self) -> str:
@@ -90,6 +95,20 @@ class QueueFacts:
         """The same, with the threads of workers that are stopping."""
         return dict(Counter(job.kind for job in self.held_in(self.alive)).most_common())
 
+    @property
+    def in_use_by_tenant(self) -> Counter[str]:
+        return Counter(job.tenant for job in self.held_in(self.alive) if job.tenant)
+
+    @property
+    def full_tenants(self) -> list[str]:
+        """Those that are at the tenant limit."""
+        limit, running = self.settings.tenant_limit, Counter(job.tenant for job in self.running)
+        return [tenant for tenant, jobs in running.items() if tenant and limit and jobs >= limit]
+
+    @cached_property
+    def durations(self) -> dict[str, float]:
+        return {one.kind: one.mean_duration for one in self.records if one.mean_duration is not None}
+
     @cached_property
     def jobs(self) -> dict[str, int]:
         counts = dict.fromkeys(STATES, 0)
@@ -107,6 +126,9 @@ class QueueFacts:
 
     def knows(self, kind: str) -> bool:
         return any(kind in group.kinds for group in self.serving)
+
+    def may_start(self, kind: str) -> bool:
+        return self.knows(kind) and not self.route(kind).paused
 
 
 def recent_period(database: Database) -> Period:
@@ -141,6 +163,26 @@ def gather(
         for name in sorted({*settings, *piles, *running, *records, *groups, *troubles})
         if only in (None, name)
     }
+
+
+def with_tenants(database: Database, queues: Sequence[QueueFacts]) -> list[QueueFacts]:
+    """The same queues, with what is known of the tenants that wait in them."""
+    names = [queue.name for queue in queues if queue.jobs["ready"]]
+    awaiting = {one.queue: one for one in tenants.awaiting(database, names)} if names else {}
+    paused = _by_queue(
+        tenants.paused_jobs(database, names[0] if len(names) == 1 else None) if awaiting else ()
+    )
+
+    def completed(queue: QueueFacts) -> QueueFacts:
+        first = awaiting[queue.name].first
+        rates = []
+        if first and queue.route(first.kind).rated_by_tenant:
+            rates = fleet.tenant_rates(database, first.kind, first.tenant)
+        return replace(
+            queue, awaiting=awaiting[queue.name], paused_jobs=paused[queue.name], first_rates=rates
+        )
+
+    return [completed(queue) if queue.name in awaiting else queue for queue in queues]
 
 
 def _by_queue(rows: Iterable[T]) -> defaultdict[str, list[T]]:

@@ -9,7 +9,7 @@ from shlex import quote
 
 from mainline_jobs.errors import RoutingError, nearest
 from mainline_jobs.insight.blame import Blame, Cause, explain_waits
-from mainline_jobs.insight.queues import LATELY, RECENT, QueueFacts, gather, recent_period
+from mainline_jobs.insight.queues import LATELY, RECENT, QueueFacts, gather, recent_period, with_tenants
 from mainline_jobs.insight.text import counted, duration
 from mainline_jobs.insight.threads import thread_notes
 from mainline_jobs.insight.why import Why, explain_queue
@@ -40,6 +40,8 @@ class QueueStatus:
     declared_budget: int | None
     overridden: bool
     fleet_limit: int | None
+    tenant_limit: int | None
+    fair: bool
     max_wait: float | None
     paused: bool
     workers: int
@@ -49,6 +51,8 @@ class QueueStatus:
     left_running: int  # Jobs whose worker has gone, and that no other has taken back yet.
     threads_stuck: int
     held_by: Mapping[str, int]
+    held_by_tenants: Mapping[str, int]
+    awaited_by_tenants: Mapping[str, int]  # The ready jobs of those with the most.
     jobs: Mapping[str, int]
     oldest_ready_age: float | None
     done_per_minute: float
@@ -73,7 +77,7 @@ class Status:
 
 def read_status(database: Database) -> Status:
     period = recent_period(database)
-    queues = list(gather(database, period).values())
+    queues = with_tenants(database, list(gather(database, period).values()))
     misses = _misses(database, period, queues)
     return Status(
         period.until,
@@ -90,7 +94,7 @@ def read_status(database: Database) -> Status:
 def why_queue(database: Database, name: str) -> Why:
     period = recent_period(database)
     if name.isprintable() and (queue := gather(database, period, name).get(name)):
-        return explain_queue(queue)
+        return explain_queue(*with_tenants(database, [queue]))
     if queue_name := next((route.queue for route in fleet.routes(database) if route.kind == name), None):
         raise RoutingError(
             f"{name!r} is a kind. Ask about its queue with `mainline-jobs why {queue_name}`, "
@@ -115,6 +119,8 @@ def _summarise(queue: QueueFacts, period: Period, missed: Miss | None) -> QueueS
         declared_budget=settings.budget,
         overridden=settings.override is not None,
         fleet_limit=settings.fleet_limit,
+        tenant_limit=settings.tenant_limit,
+        fair=settings.fair,
         max_wait=settings.max_wait,
         paused=settings.paused,
         workers=len(queue.serving),
@@ -124,6 +130,8 @@ def _summarise(queue: QueueFacts, period: Period, missed: Miss | None) -> QueueS
         left_running=queue.left_running,
         threads_stuck=stuck,
         held_by=queue.in_use,
+        held_by_tenants=dict(queue.in_use_by_tenant.most_common()),
+        awaited_by_tenants=queue.awaiting.most,
         jobs=queue.jobs,
         oldest_ready_age=oldest.age if oldest else None,
         done_per_minute=done / minutes,

@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from shlex import quote
 
+from mainline_jobs.insight.limits import TenantTurn, binding_limit, tenants_named
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.steps import wait_text
 from mainline_jobs.insight.text import counted, duration, listed, moment
-from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
+from mainline_jobs.store.reading.backlog import Pile
+from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Postponed, Relative
 from mainline_jobs.store.reading.steps import StepRow
 
 _NEEDS_AN_OPERATOR = {"dead": "is dead", "cancelled": "is cancelled", "unsent": "has not been sent yet"}
+_LAST_CRASH = 3
 _ENDED = ("done", "dead", "cancelled", "discarded")
 _STEP_REASONS = {"sleep": "sleeping", "wait_for": "signal", "call": "children"}
 
@@ -35,12 +38,13 @@ class JobFacts:
     job: JobRow
     now: datetime
     queue: QueueFacts
-    ahead: Mapping[str, int] = field(default_factory=dict)  # Ready jobs, by kind.
+    ahead: Mapping[str, int] = field(default_factory=dict)  # The jobs that would start first, by kind.
     last_attempt: AttemptRow | None = None
     parents: Sequence[Relative] = ()  # The first few that are not done.
     unmet_parents: int = 0
     stalled: Sequence[Relative] = ()  # Its ancestors, however far back, that need an operator.
-    key_holder: JobRow | None = None
+    key_holder: JobRow | None = None  # The job that has its key, or else one that will get it first.
+    turn: TenantTurn | None = None
     tenant_paused: bool = False
     steps: Sequence[StepRow] = ()  # Those that it waits in.
     called: Mapping[str, int] = field(default_factory=dict)  # The jobs that it has called, by state.
@@ -59,44 +63,107 @@ def explain_job(facts: JobFacts) -> Why:
     if job.state != "ready":
         return _not_due(facts)
 
-    why = _job_stopped(facts)
-    if why is None and (holder := facts.key_holder):
-        text = f"job {holder.id} has its concurrency key {job.concurrency_key!r} and is {holder.state}"
-        why = Why("concurrency_key", text, waits_for=[holder.id])
+    why = _job_stopped(facts) or _keyed(job, facts.key_holder)
     if why is None:
         ahead = _startable(queue, facts.ahead)
-        why = _limited(queue, job.kind, ahead)
+        why = Why(**vars(binding_limit(queue, job.kind, ahead, facts.turn)))
         count = sum(ahead.values())
         place = f"{counted(count, 'job')} {'is' if count == 1 else 'are'} ahead" if count else "it is next"
         estimate = "" if why.starts_in is None else f"; expected to start in about {duration(why.starts_in)}"
         why = replace(why, text=f"{why.text}; {place}{estimate}", ahead=count)
-    return replace(why, text=f"ready for {duration(facts.now - job.ready_at)}; {why.text}")
+    waiting = f"ready for {duration(facts.now - job.ready_at)}"
+    if job.crashes >= _LAST_CRASH:
+        waiting = "it has been in three crashes, and waits only for a worker to declare it dead"
+    elif job.crashes == _LAST_CRASH - 1:
+        waiting += "; it has been in two crashes, and a worker runs only one such job at a time"
+    return replace(why, text=f"{waiting}; {why.text}")
+
+
+def explain_postponed(job: Postponed) -> Why:
+    text = (
+        f"a worker of {job.sent_from} has been trying to send it for {duration(job.age)}, "
+        "but its unique key or its id is in a transaction that is still open"
+    )
+    return Why("postponed", text, "It is sent once that transaction ends, if that queue has a worker.")
 
 
 def explain_queue(queue: QueueFacts) -> Why:
-    """What holds up its oldest ready job, or else what the queue is doing."""
+    """What holds up its oldest ready job that no paused tenant owns, or else what the queue is doing."""
     oldest = queue.oldest("ready")
     if oldest is None:
         return _nothing_ready(queue)
-    why = _stopped(queue, oldest.kind)
-    if why is None and oldest.hold == "key":
-        why = Why("concurrency_key", f"jobs of {oldest.kind} are taking turns at a concurrency key")
-    if why is None:
-        ready: Counter[str] = Counter()
-        for pile in queue.piles:
-            ready[pile.kind] += pile.jobs if pile.state == "ready" and pile.hold != "key" else 0
-        ready[oldest.kind] -= 1  # The last in line is not ahead of itself.
-        why = _limited(queue, oldest.kind, _startable(queue, +ready))
-        if why.starts_in is not None:
-            why = replace(why, text=f"{why.text}; the last should start in about {duration(why.starts_in)}")
-    backlog = f"{counted(queue.jobs['ready'], 'job')} ready, the oldest for {duration(oldest.age)}"
-    return replace(why, text=f"{backlog}; {why.text}")
+    piles = sorted((pile for pile in queue.piles if pile.state == "ready"), key=lambda pile: -pile.age)
+    ready: Counter[str] = Counter()
+    for pile in piles:
+        ready[pile.kind] += pile.jobs if pile.hold != "key" else 0
+    ready -= Counter({one.kind: one.jobs for one in queue.paused_jobs})
+
+    parts = [f"{counted(queue.jobs['ready'], 'job')} ready, the oldest for {duration(oldest.age)}"]
+    if (awaiting := queue.awaiting).jobs:
+        whose = f"for {tenants_named(awaiting.most, awaiting.tenants)}"
+        if awaiting.cut:
+            parts.append(f"the first {awaiting.jobs:,} with a tenant are {whose}")
+        else:
+            parts[0] += (
+                f", {whose}" if awaiting.jobs >= queue.jobs["ready"] else f", {awaiting.jobs:,} {whose}"
+            )
+    first = next((pile for pile in piles if pile.hold == "key" or ready[pile.kind]), None)
+    if first is None:
+        why = _stopped(queue, oldest.kind) or _paused_tenants(queue)
+        return replace(why, text="; ".join([*parts, why.text]))
+    if queue.paused_jobs:
+        held = sum(one.jobs for one in queue.paused_jobs)
+        parts.append(f"{held:,} cannot start because {_paused_tenants(queue).text}")
+    why = _holds_up(queue, first, ready)
+    return replace(why, text="; ".join([*parts, why.text]))
+
+
+def _holds_up(queue: QueueFacts, pile: Pile, ready: Counter[str]) -> Why:
+    kind, turn = pile.kind, None
+    # The pile's age may be that of a paused tenant's job.
+    if (first := queue.awaiting.first) and (
+        first.age >= pile.age or (queue.paused_jobs and pile.hold != "key")
+    ):
+        kind, turn = first.kind, TenantTurn(first.tenant, rates=queue.first_rates)
+    if stopped := _stopped(queue, kind):
+        return stopped
+    if pile.hold == "key" and turn is None:
+        return Why("concurrency_key", f"jobs of {kind} are taking turns at a concurrency key")
+    ahead = _startable(queue, ready - Counter([kind]))  # The last in line is not ahead of itself.
+    why = Why(**vars(binding_limit(queue, kind, ahead, turn)))
+    rated = any(queue.route(one).rated_by_tenant for one in ready)
+    if why.starts_in is None or (queue.awaiting.jobs and (rated or queue.settings.tenant_limit)):
+        return replace(why, starts_in=None)  # When the last starts depends on whose each job is.
+    return replace(why, text=f"{why.text}; the last should start in about {duration(why.starts_in)}")
+
+
+def _paused_tenants(queue: QueueFacts) -> Why:
+    tenant = queue.paused_jobs[0].tenant
+    if any(one.others or one.tenant != tenant for one in queue.paused_jobs):
+        fix = "Run `mainline-jobs resume --tenant TENANT` for each. `mainline-jobs status` lists them."
+        return Why("paused", f"tenant {tenant} and others are paused", fix)
+    return _paused_tenant(tenant)
+
+
+def _paused_tenant(tenant: str) -> Why:
+    return Why(
+        "paused", f"tenant {tenant} is paused", f"Run `mainline-jobs resume --tenant {quote(tenant)}`."
+    )
+
+
+def _keyed(job: JobRow, other: JobRow | None) -> Why | None:
+    key = f"its concurrency key {job.concurrency_key!r}"
+    if other is not None:
+        has = f"has {key} and is running" if other.state == "running" else f"comes before it at {key}"
+        return Why("concurrency_key", f"job {other.id} {has}", waits_for=[other.id])
+    if job.hold == "key":
+        return Why("concurrency_key", f"{key} is free, and a worker is about to pass it on")
+    return None
 
 
 def _job_stopped(facts: JobFacts) -> Why | None:
     if facts.tenant_paused and (tenant := facts.job.tenant):
-        fix = f"Run `mainline-jobs resume --tenant {quote(tenant)}`."
-        return Why("paused", f"tenant {tenant} is paused", fix)
+        return _paused_tenant(tenant)
     return _stopped(facts.queue, facts.job.kind)
 
 
@@ -128,80 +195,7 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
 
 
 def _startable(queue: QueueFacts, jobs: Mapping[str, int]) -> dict[str, int]:
-    return {kind: n for kind, n in jobs.items() if queue.knows(kind) and not queue.route(kind).paused}
-
-
-def _limited(queue: QueueFacts, kind: str, ahead: Mapping[str, int]) -> Why:
-    """Which limit keeps a job waiting behind those `ahead`."""
-    name, route, fleet_limit = queue.name, queue.route(kind), queue.settings.fleet_limit
-    threads, in_use = queue.threads, len(queue.on_threads)
-    by_fleet = fleet_limit is not None and (fleet_limit <= threads or len(queue.running) >= fleet_limit)
-    if by_fleet and fleet_limit is not None:
-        threads, in_use = fleet_limit, min(len(queue.running), fleet_limit)
-
-    if route.rate_count is not None:
-        room = max(route.rate_count - route.rate_used, 0)
-        beyond = ahead.get(kind, 0) - room
-        if room == 0 or (beyond >= 0 and in_use < threads):
-            text = (
-                f"{kind} is limited to {counted(route.rate_count, 'start')} in {duration(route.rate_period)}"
-            )
-            wait = route.rate_frees_in + beyond // route.rate_count * route.rate_period
-            return Why("rate_limit", text, starts_in=wait)
-
-    # Jobs that are over their kind's rate will let this one pass.
-    ahead = {other: min(count, _rate_room(queue, other, count)) for other, count in ahead.items()}
-    # Threads that turn over fast are seldom all caught busy, but those free now go to the jobs ahead.
-    if in_use + sum(ahead.values()) < threads:
-        return Why("ready", f"{name} has a free thread")
-
-    starts_in = _estimate(queue, threads, ahead)
-    holders = _holders(Counter(job.kind for job in queue.running) if by_fleet else queue.holders)
-    if by_fleet:
-        text = f"{name} is at its fleet limit of {threads}" + (f", held by {holders}" if holders else "")
-        return Why("fleet_limit", text, "Raise the queue's fleet_limit.", starts_in=starts_in)
-    if not in_use:
-        text = f"the {counted(threads, 'thread')} of {name} will go to earlier jobs"
-    elif in_use > threads:
-        text = f"{name} is over its budget of {threads}, with {in_use} threads held by {holders}"
-    elif threads == 1:
-        text = f"the only thread of {name} is held by {holders}"
-    else:
-        share = f"all {threads}" if in_use == threads else f"{in_use} of the {threads}"
-        text = f"{share} threads of {name} {'is' if in_use == 1 else 'are'} held by {holders}"
-    if stuck := sum(group.stuck for group in queue.serving):
-        text += f", {stuck} of them stuck past the time limit"
-    if queue.settings.override is not None:
-        text += f" (its budget is overridden to {queue.settings.override})"
-    fix = f"Start another worker, or run `mainline-jobs budget {name} THREADS`."
-    return Why("budget_full", text, fix, starts_in=None if stuck else starts_in)
-
-
-def _rate_room(queue: QueueFacts, kind: str, unlimited: int) -> int:
-    route = queue.route(kind)
-    return unlimited if route.rate_count is None else max(route.rate_count - route.rate_used, 0)
-
-
-def _holders(threads: Mapping[str, int]) -> str:
-    kinds = Counter(threads).most_common()
-    return listed([kind if len(kinds) == 1 else f"{kind} ({count})" for kind, count in kinds])
-
-
-def _estimate(queue: QueueFacts, threads: int, ahead: Mapping[str, int]) -> float | None:
-    """Seconds until a thread is free for the job behind those `ahead`, if their kinds have a history."""
-    takes = {
-        record.kind: record.mean_duration for record in queue.records if record.mean_duration is not None
-    }
-    if not {*ahead, *(job.kind for job in queue.on_threads)} <= takes.keys():
-        return None
-    # A job that is overdue is expected to go on for as long again as it has overrun.
-    busy = [abs(takes[job.kind] - job.elapsed) for job in queue.on_threads[:threads]]
-    free_in = sorted([0.0] * (threads - len(busy)) + busy)
-    count = sum(ahead.values())
-    mean = sum(takes[kind] * jobs for kind, jobs in ahead.items()) / max(count, 1)
-    rounds, place = divmod(count, threads)
-    # One long job does not hold up the line while the other threads turn over.
-    return min(free_in[place] + rounds * mean, free_in[0] + count * mean)
+    return {kind: n for kind, n in jobs.items() if queue.may_start(kind)}
 
 
 def _unrouted(kind: str, queue: str) -> Why:
@@ -229,7 +223,7 @@ def _blocked(facts: JobFacts) -> Why:
     if failed := [parent.id for parent in stalled if parent.state != "unsent"]:
         fix = f"Run `mainline-jobs retry {' '.join(failed[:3])}`, or cancel this job."
     elif stalled:
-        fix = "Send the missing job, or cancel this one."
+        fix = "A pipeline sends each step as its turn comes. If it is not one, send it or cancel this job."
     return Why("blocked", text, fix, waits_for=ids, stalled_by=stalled)
 
 
@@ -272,6 +266,9 @@ def _not_waiting(facts: JobFacts) -> Why:
     job = facts.job
     ago = f"{duration(facts.now - job.changed_at)} ago"
     retry = f"Run `mainline-jobs retry {job.id}` to give it another attempt."
+    if job.state == "dead" and facts.last_attempt and facts.last_attempt.error_type == "Expired":
+        fix = f"Run `mainline-jobs retry {job.id}` to run it all the same."
+        return Why("dead", f"expired {ago}: it was past its max_age when its turn came", fix)
     if job.state == "dead":
         return Why(
             "dead", f"died {ago}, when attempt {job.attempt} failed{_error(facts.last_attempt)}", retry

@@ -114,6 +114,10 @@ def has_unfinished(database: Database, queue: str) -> bool:
         SELECT EXISTS (SELECT FROM jobs WHERE state = 'queued' AND hold IS NULL)
             OR EXISTS (SELECT FROM jobs WHERE state = 'consumed')
             OR EXISTS (SELECT FROM jobs WHERE hold IN ('time', 'parents', 'key'))
+            OR EXISTS (
+                SELECT FROM dramatiq.postponed, json_to_recordset(postponed.jobs) AS job (queue text)
+                WHERE %(queue)s IN (queue_name, job.queue)
+            )
         """,
         {"queue": queue},
     )

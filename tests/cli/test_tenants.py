@@ -3,7 +3,6 @@ import uuid
 import pytest
 
 from mainline_jobs import OptionError
-from tests.support import give_tenant
 
 
 @pytest.fixture
@@ -11,7 +10,7 @@ def jobs(routed, broker, database):
     routed("other", actor_name="other")(lambda: None)
     job = routed(actor_name="job")(lambda: None)
     database.retrying(broker.publish)
-    return {tenant: give_tenant(database, job.send(), tenant) for tenant in ("acme co", "7", None)}
+    return {tenant: job.send_with_options(tenant=tenant).message_id for tenant in ("acme co", "7", None)}
 
 
 def test_a_tenant_chooses_jobs_for_every_command_and_is_shown(jobs, run):

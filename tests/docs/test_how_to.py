@@ -127,6 +127,28 @@ def test_limits_give_each_account_one_turn_and_let_ten_through_a_minute(example,
     assert printed(ahead=MINUTE) == ["pushed large 10", "pushed large 11", "pushed small 0"]
 
 
+def test_tenants_take_turns_and_are_limited_and_cancelled_apart(example, printed, database, broker, url):
+    page = example("tenants")
+    page.request_exports("acme", "abc")
+    page.request_exports(7, "z")
+    lines = printed()
+    assert [line for line in lines if line.startswith("exported")] == [
+        *("exported a for acme", "exported z for 7", "exported b for acme", "exported c for acme")
+    ]
+    assert {line for line in lines if line.startswith("announced")} == {
+        *("announced a to acme", "announced z to 7", "announced b to acme")
+    }
+    assert printed(ahead=MINUTE) == ["announced c to acme"]
+
+    page.request_exports("acme", "d")
+    page.request_exports(7, "y")
+    database.retrying(broker.publish)
+    for line in blocks("tenants", "sh")[0].splitlines():
+        result = CliRunner().invoke(main, shlex.split(line)[1:], env={"DATABASE_URL": url})
+        assert result.exit_code == 0, result.output
+    assert printed() == ["exported y for 7", "announced y to 7"]
+
+
 def test_snooze_waits_for_the_review_and_gives_up_in_the_end(example, printed, sandbox):
     page = example("snooze")
     page.await_review.send(41)

@@ -6,11 +6,15 @@ import uuid
 from datetime import timedelta
 
 import dramatiq
+import psycopg
 import pytest
 from click.testing import CliRunner
 
-from mainline_jobs import Snooze
+from mainline_jobs import MainlineError, Snooze
 from mainline_jobs.cli import main
+from mainline_jobs.insight.jobs import find_job
+from mainline_jobs.insight.status import read_status
+from mainline_jobs.store.control import has_unfinished
 from tests.support import count_states, job_row, wait_for_state, wait_until
 
 
@@ -26,13 +30,18 @@ def why(url):
 
 
 @pytest.fixture
-def start_worker(start_worker, database):
+def start_worker(start_worker, database, broker):
     """Returns only once the worker can be seen in the database."""
     started = []
 
     def start():
         started.append(start_worker())
-        wait_until(lambda: database.query("SELECT count(*) FROM dramatiq.worker") == [(len(started),)])
+        wait_until(
+            lambda: (
+                database.query("SELECT count(*) FROM dramatiq.worker")
+                == [(len(started) * len(broker.registry.queues),)]
+            )
+        )
 
     return start
 
@@ -207,9 +216,148 @@ def test_concurrency_key_names_the_job_that_has_it(routed, start_worker, databas
     wait_for_state(database, first, "running")
 
     answer = why(second)
-    assert answer["reason"] == why("work")["reason"] == "concurrency_key"
+    assert answer["reason"] == "concurrency_key"
+    wait_until(lambda: why("work")["reason"] == "concurrency_key")
     assert answer["waits_for"] == [first.message_id]
     assert "'account-7'" in answer["text"]
+
+
+def test_a_key_is_the_reason_before_any_claim_has_parked_the_job(routed, start_worker, database, gate, why):
+    hold = routed(budget=1, actor_name="hold")(lambda: gate.wait())
+    first, second = (hold.send_with_options(concurrency_key="a") for _ in range(2))
+    third, fourth = (hold.send_with_options(concurrency_key="b") for _ in range(2))
+    start_worker()
+    wait_for_state(database, first, "running")
+
+    assert why(second)["waits_for"] == [first.message_id]
+    assert why(third)["reason"] == "budget_full"
+    assert f"job {third.message_id} comes before it at its concurrency key" in why(fourth)["text"]
+
+
+@pytest.mark.parametrize("fair", [True, False])
+def test_the_place_in_line_is_the_order_in_which_the_jobs_then_start(
+    routed, broker, start_worker, database, gate, why, fair
+):
+    broker.registry.add_queue("work", budget=1, fair=fair)
+    ran = []
+
+    def work(number):
+        gate.wait()
+        ran.append(number)
+
+    export, mail = (routed(actor_name=kind)(lambda number: work(number)) for kind in ("export", "mail"))
+    start_worker()
+    wait_for_state(database, export.send_with_options(args=[-1], tenant="large"), "running")
+    broker.control.pause(tenant="unpaid")
+    for _ in range(3):
+        export.send_with_options(args=[-2], tenant="unpaid", priority=-1)
+    sends = [(export, "large")] * 4 + [(export, "small")] * 2 + [(mail, None)] * 2 + [(export, None)]
+    jobs = [actor.send_with_options(args=[n], tenant=tenant) for n, (actor, tenant) in enumerate(sends)]
+
+    answers = [why(job) for job in jobs]
+    assert "is held by export, for tenant large" in answers[0]["text"]
+    text = why("work")["text"]
+    assert (
+        "9 for tenants large (4), unpaid (3) and small (2); 3 cannot start because tenant unpaid is paused"
+        in text
+    )
+    gate.set()
+    wait_until(lambda: len(ran) == len(jobs) + 1)
+    assert [answer["ahead"] for answer in answers] == [ran[1:].index(n) for n in range(len(jobs))]
+    assert (ran == sorted(ran)) != fair
+    assert why("work")["fix"] == "Run `mainline-jobs resume --tenant unpaid`."
+
+
+def test_tenant_limit_while_threads_are_free(routed, broker, start_worker, database, gate, why, url):
+    broker.registry.add_queue("work", budget=5, tenant_limit=2)
+    hold = routed(actor_name="hold")(lambda: gate.wait())
+    start_worker()
+    *_, last = [hold.send_with_options(tenant=tenant) for tenant in ("small", *["large"] * 4)]
+    wait_until(lambda: count_states(database) == {"running": 3, "ready": 2})
+
+    assert why(last)["reason"] == why("work")["reason"] == "tenant_limit"
+    assert (
+        "tenant large is at its limit of 2 in work, with 2 jobs running; 1 job is ahead" in why(last)["text"]
+    )
+    [queue] = read_status(database).queues
+    assert (queue.held_by_tenants, queue.awaited_by_tenants) == ({"large": 2, "small": 1}, {"large": 2})
+    printed = CliRunner().invoke(main, ["status"], env={"DATABASE_URL": url}).output
+    assert "work is running jobs for tenants large (2) and small (1)." in printed
+
+
+def test_tenant_rate_limit_holds_one_tenant_and_puts_none_of_its_jobs_ahead(
+    routed, start_worker, database, gate, why
+):
+    call = routed(budget=1, actor_name="call", tenant_rate_limit=(1, timedelta(hours=1)))(lambda: None)
+    hold = routed(actor_name="hold")(lambda: gate.wait())
+    first, second, third = (call.send_with_options(tenant="large", priority=-1) for _ in range(3))
+    start_worker()
+    wait_for_state(database, first, "done")
+
+    assert why(second)["reason"] == why("work")["reason"] == "tenant_rate_limit"
+    assert why(third)["starts_in"] == pytest.approx(7200, abs=120)
+    wait_for_state(database, hold.send(), "running")
+    answer = why(call.send_with_options(tenant="small"))
+    assert (answer["reason"], answer["ahead"]) == ("budget_full", 0)
+
+
+def test_a_parent_that_was_done_and_removed_is_not_to_be_sent_again(
+    routed, broker, start_worker, database, why
+):
+    parent = routed(actor_name="parent")(lambda: None).send()
+    child = routed(actor_name="child")(lambda: None)
+    start_worker()
+    wait_for_state(database, parent, "done")
+    broker.control.discard(parent)
+
+    # In a queue with no worker, so that nothing has looked at the parent yet.
+    broker.registry.add_queue("unserved", budget=1)
+    assert "its parents are done" in why(child.send_with_options(after=[parent], queue="unserved"))["text"]
+    with pytest.raises(MainlineError, match="It was done"):
+        find_job(database, parent.message_id)
+
+
+def test_a_groups_callback_is_explained_by_its_own_id_also_as_a_parent(routed, broker, why):
+    job = routed(actor_name="job")(lambda: None)
+    member, callback = job.message(), job.message()
+    group = dramatiq.group([member])
+    group.add_completion_callback(callback)
+    group.run()
+
+    stored = why(callback)
+    assert (stored["reason"], stored["waits_for"]) == ("blocked", [member.message_id])
+    child = job.send_with_options(after=[callback])
+    assert (why(child)["waits_for"], why(child)["fix"]) == ([stored["id"]], None)
+    broker.control.cancel(member)
+    assert [one["id"] for one in why(child)["stalled_by"]] == [member.message_id]
+
+
+def test_a_step_whose_key_is_in_an_open_transaction_is_postponed(
+    routed, broker, start_worker, database, why, url
+):
+    first = routed(actor_name="first")(lambda: None).message()
+    then = routed("other", actor_name="then")(lambda _: None)
+    step = then.message_with_options(unique_key="k")
+    child = then.send_with_options(args=[1], after=[step], queue="work")
+    with psycopg.connect(url) as connection:
+        with broker.using(connection):
+            then.send_with_options(args=[1], unique_key="k")
+        start_worker()
+        (first | step).run()
+        wait_for_state(database, first, "done")
+
+        assert why(step)["reason"] == "postponed"
+        assert has_unfinished(database, "other")
+        assert has_unfinished(database, "work")
+        assert (why(child)["reason"], why(child)["fix"]) == ("blocked", None)
+
+
+def test_a_job_that_expired_says_that_a_retry_runs_it(routed, start_worker, database, why):
+    message = routed(actor_name="job", max_age=1)(lambda: None).send()
+    start_worker()
+    wait_for_state(database, message, "dead")
+    assert "past its max_age" in why(message)["text"]
+    assert "run it all the same" in why(message)["fix"]
 
 
 def test_a_send_that_matched_a_unique_key_is_explained_as_that_job(routed, broker, database, why):

@@ -5,12 +5,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from mainline_jobs.insight.line import jobs_ahead
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.why import JobFacts, explain_job
 from mainline_jobs.store.reading.backlog import Running
-from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings
+from mainline_jobs.store.reading.fleet import GroupRow, RateUse, RouteRow, Settings
 from mainline_jobs.store.reading.history import Record
 from mainline_jobs.store.reading.jobs import JobRow
+from mainline_jobs.store.reading.tenants import Rival
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 SENT = NOW - timedelta(seconds=94)
@@ -60,7 +62,7 @@ def test_a_free_thread_is_this_jobs_only_if_none_ahead_will_take_it():
 
 
 @pytest.mark.parametrize(
-    "route", [RouteRow("other", "scans", paused=True), RouteRow("other", "scans", False, 5, 60, rate_used=5)]
+    "route", [RouteRow("other", "scans", paused=True), RouteRow("other", "scans", rates=[RateUse(5, 60, 5)])]
 )
 def test_jobs_that_cannot_start_do_not_hold_up_those_behind(route):
     assert why(running=0, ahead={"other": 500}, routes={"other": route}).reason == "ready"
@@ -85,3 +87,30 @@ def test_the_fix_for_an_unknown_kind_names_it_as_one_word_and_spares_other_queue
     job = replace(JOB, kind="scan; echo $HOME")
     answer = explain_job(JobFacts(job, NOW, QueueFacts(Settings("scans", 10), [GROUP])))
     assert "`mainline-jobs cancel --queue scans --kind 'scan; echo $HOME'`" in answer.fix
+
+
+def test_the_strictest_of_several_deploys_rate_limits_is_the_one_named():
+    route = RouteRow("scan", "scans", rates=[RateUse(9, 60, 9, 5), RateUse(2, 600, 2, 70)])
+    answer = why(running=0, routes={"scan": route})
+    assert "scan is limited to 2 starts in 10 min" in answer.text
+    assert answer.starts_in == 70
+
+
+def test_a_job_of_three_crashes_is_not_said_to_be_about_to_run():
+    facts = JobFacts(replace(JOB, crashes=3), NOW, QueueFacts(Settings("scans", 10), [GROUP]))
+    assert "waits only for a worker to declare it dead" in explain_job(facts).text
+
+
+def test_among_very_many_tenants_each_earlier_one_is_ahead_once_for_each_turn():
+    queue = QueueFacts(Settings("scans", 10), [GROUP])
+    early = SENT - timedelta(hours=1)
+    crowd = Rival("scan", 0, None, 100_000, 5, 5, early)
+    own = Rival("scan", 0, "", 1, 3, 2, SENT - timedelta(seconds=1))
+    assert jobs_ahead(queue, JOB, [crowd, own]) == {"scan": 300_002}
+
+
+def test_kinds_share_thread_time_so_a_slow_one_has_fewer_jobs_ahead():
+    records = [Record("scans", "scan", mean_duration=1), Record("scans", "other", mean_duration=10)]
+    queue = QueueFacts(Settings("scans", 10), [GROUP], records=records)
+    rivals = [Rival("other", 0, None, 1, 10**6, 10**6, SENT), Rival("scan", 0, "", 1, 50_001, 50_000, SENT)]
+    assert jobs_ahead(queue, JOB, rivals) == {"scan": 50_000, "other": pytest.approx(5000, rel=0.05)}

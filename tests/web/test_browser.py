@@ -19,7 +19,7 @@ from werkzeug.wrappers import Response
 
 from mainline_jobs.web import dashboard
 from tests.faults.support import Proxy
-from tests.support import count_states, give_tenant, state_of, wait_for_state, wait_until
+from tests.support import count_states, state_of, wait_for_state, wait_until
 
 PAGES = ("/", "/timeline", "/jobs", "/failures", "/workers", "/schedules")
 HOSTILE = "\"'></title></pre><img id=planted src=x><script>document.title='planted'</script>{{7*7}}"
@@ -417,7 +417,7 @@ def test_it_works_mounted_in_fastapi_behind_the_hosts_log_in(routed, url, page):
 def test_a_tenant_is_found_paused_and_cancelled_alone(routed, database, page):
     job = routed(actor_name="job")(lambda: None)
     for tenant in (HOSTILE, HOSTILE, "other"):
-        give_tenant(database, job.send(), tenant)
+        job.send_with_options(tenant=tenant)
     page.goto("/jobs?state=ready")
     page.locator("td.tenant a").last.click()
     expect(page.get_by_label("Tenant", exact=True)).to_have_value(HOSTILE)

@@ -18,7 +18,7 @@ from mainline_jobs.insight.plan.advice import (
 )
 from mainline_jobs.insight.plan.history import History, assemble
 from mainline_jobs.insight.plan.proposal import Changes, Setup, count_workers, destinations, propose
-from mainline_jobs.insight.plan.replay import Flow, Replay, Rules
+from mainline_jobs.insight.plan.replay import Flow, Rate, Replay, Rules
 from mainline_jobs.insight.queues import QueueFacts, gather
 from mainline_jobs.insight.text import counted, duration, listed
 from mainline_jobs.routing import Queue
@@ -65,19 +65,37 @@ class Plan:
 
 def read_plan(database: Database, changes: Changes, within: timedelta | None = None) -> Plan:
     facts, routes = gather(database, None), fleet.routes(database)
-    rates = {route.kind: (route.rate_count, route.rate_period) for route in routes if route.rate_count}
+    rates: dict[str, list[Rate]] = {}
+    tenant_rates: dict[str, list[Rate]] = {}
+    for rule in fleet.rate_rules(database):
+        (tenant_rates if rule.per_tenant else rates).setdefault(rule.kind, []).append(
+            (rule.count, rule.period)
+        )
     queues = {}
     for name, queue in facts.items():
         if (declared := queue.settings).budget:
             max_wait = timedelta(seconds=declared.max_wait) if declared.max_wait else None
-            queues[name] = Queue(name, declared.override or declared.budget, declared.fleet_limit, max_wait)
+            queues[name] = Queue(
+                name,
+                declared.override or declared.budget,
+                declared.fleet_limit,
+                max_wait,
+                declared.tenant_limit,
+                declared.fair,
+            )
     current = Setup(
         queues,
         {route.kind: route.queue for route in routes if route.queue},
         {name: len(queue.serving) for name, queue in facts.items() if queue.serving},
         rates,
+        tenant_rates,
     )
-    history = assemble(reading.attempts(database, within, MOST_ATTEMPTS), reading.children(database), rates)
+    recorded = reading.attempts(database, within, MOST_ATTEMPTS)
+    capped = {name for name, queue in queues.items() if queue.tenant_limit}
+    limited = {
+        Flow(one.queue, one.kind) for one in recorded if one.queue in capped or one.kind in tenant_rates
+    }
+    history = assemble(recorded, reading.children(database), rates, limited)
     plan = make_plan(history, current, changes)
     plan.notes.extend(_notes_on_now(facts, changes))
     return plan
@@ -88,7 +106,7 @@ def make_plan(history: History, current: Setup, changes: Changes) -> Plan:
     queue_of = destinations(history, current, proposed)
     workers = count_workers(history, proposed, queue_of)
     pools = {name: threads(queue, queue.budget, workers[name]) for name, queue in proposed.queues.items()}
-    rules = Rules(queue_of, pools, proposed.rates, history.handover)
+    rules = Rules(queue_of, pools, proposed.rates, history.handover, proposed.tenant_rates, proposed.queues)
     attempts = [attempt for attempt in history.attempts if attempt.flow in queue_of]
     replay = Replay(rules).run(attempts)
 
@@ -165,6 +183,7 @@ def _advise(queue: Queue, budget: int | None, slowest_pickup: float) -> str:
     target = f"its max_wait of {duration(queue.max_wait)}"
     if budget is None:
         limit = f"its fleet limit of {queue.fleet_limit}, " if queue.fleet_limit else ""
+        limit += f"its tenant limit of {queue.tenant_limit}, " if queue.tenant_limit else ""
         return f"No budget lets {queue.name} meet {target}: {limit}a concurrency key or a rate limit binds."
     advice = f"{queue.name} meets {target} with a budget of {budget} or more. It has {queue.budget}."
     if slowest_pickup > (queue.max_wait.total_seconds() if queue.max_wait else inf):

@@ -30,23 +30,25 @@ class History:
 
 
 def assemble(
-    recorded: Sequence[Recorded], children: Iterable[Dependant], rate_limited: Container[str]
+    recorded: Sequence[Recorded],
+    children: Iterable[Dependant],
+    rate_limited: Container[str],
+    tenant_limited: Container[Flow] = (),
 ) -> History:
     attempts: list[Attempt] = []
     jobs: list[int] = []
     flows: defaultdict[Flow, list[Attempt]] = defaultdict(list)
     for part in recorded:
         flow = Flow(part.queue, part.kind)
-        made = list(
-            map(Attempt, repeat(flow), part.ready, part.started, part.ended, part.priorities, part.keys)
-        )
+        columns = (part.ready, part.started, part.ended, part.priorities, part.keys, part.tenants)
+        made = list(map(Attempt, repeat(flow), *columns))
         flows[flow] += made
         attempts += made
         jobs += part.jobs
     _link(attempts, jobs, children)
     for ordered in (*flows.values(), attempts):
         ordered.sort(key=attrgetter("ready"))
-    pickup, handover = _measure_overheads(attempts, rate_limited)
+    pickup, handover = _measure_overheads(attempts, rate_limited, tenant_limited)
     return History(attempts, dict(flows), _usual_workers(recorded), pickup, handover)
 
 
@@ -80,7 +82,9 @@ def _follow(attempt: Attempt, after: After) -> None:
         earlier.awaited = True
 
 
-def _measure_overheads(attempts: list[Attempt], rate_limited: Container[str]) -> tuple[float, float]:
+def _measure_overheads(
+    attempts: list[Attempt], rate_limited: Container[str], tenant_limited: Container[Flow]
+) -> tuple[float, float]:
     """Give each attempt a pick-up time, and return the typical pick-up and hand-over."""
     queues: defaultdict[str, list[Attempt]] = defaultdict(list)
     for attempt in attempts:
@@ -92,6 +96,8 @@ def _measure_overheads(attempts: list[Attempt], rate_limited: Container[str]) ->
         ends = sorted(attempt.ended for attempt in latest)
         for attempt, freed in zip(latest, _threads_freed(latest, ends), strict=True):
             if attempt.key is not None or attempt.flow.kind in rate_limited:
+                continue
+            if attempt.tenant and attempt.flow in tenant_limited:
                 continue
             if freed > attempt.ready:
                 handovers.append(attempt.started - freed)

@@ -1,6 +1,6 @@
 """The budgets and routes to replay under."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mainline_jobs.errors import RoutingError, nearest
@@ -14,7 +14,8 @@ class Setup:
     queues: Mapping[str, Queue]
     routes: Mapping[str, str]
     workers: Mapping[str, int] = field(default_factory=dict)  # A queue that is left out goes by its history.
-    rates: Mapping[str, Rate] = field(default_factory=dict)
+    rates: Mapping[str, Sequence[Rate]] = field(default_factory=dict)
+    tenant_rates: Mapping[str, Sequence[Rate]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def propose(current: Setup, changes: Changes, history: History) -> Setup:
             raise RoutingError(f"queue {name!r} is not declared.{nearest(name, queues) or fix}")
     for name, budget in changes.budgets.items():
         queues[name] = replace(queues[name], budget=budget)
-    return Setup(queues, {**routes, **changes.routes}, {**current.workers, **changes.workers}, current.rates)
+    workers = {**current.workers, **changes.workers}
+    return replace(current, queues=queues, routes={**routes, **changes.routes}, workers=workers)
 
 
 def destinations(history: History, current: Setup, proposed: Setup) -> dict[Flow, str]:

@@ -4,12 +4,15 @@ Times are in seconds. Nothing here touches a database.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from mainline_jobs.insight.plan.pools import ArrivalPool, FairPool, Pool, WaitingLane
+from mainline_jobs.routing import Queue
 
 Rate = tuple[int, float]  # So many starts in so many seconds.
 
@@ -29,6 +32,7 @@ class Attempt:
     ended: float
     priority: int = 0
     key: str | None = None
+    tenant: str = ""
     pickup: float = 0.0  # From ready to started, when a thread is free.
     after: "After | None" = None
     awaited: bool = False  # Whether it is in another's `after`.
@@ -46,31 +50,31 @@ class After(NamedTuple):
 class Rules:
     queue_of: Mapping[Flow, str]
     threads: Mapping[str, int]  # Across all of a queue's workers.
-    rates: Mapping[str, Rate] = field(default_factory=dict)
+    rates: Mapping[str, Sequence[Rate]] = field(default_factory=dict)
     handover: float = 0.0  # From one job's end to the start of the job that waited for its thread.
+    tenant_rates: Mapping[str, Sequence[Rate]] = field(default_factory=dict)
+    queues: Mapping[str, Queue] = field(default_factory=dict)  # For `fair` and `tenant_limit`.
 
 
-# Priority, ready, and a number that breaks ties. It is a plain tuple because a replay makes millions.
-_Waiting = tuple[int, float, int, Attempt]
-_ENDS, _ARRIVES, _RATE_ALLOWS = range(3)
+# Ready, and a number that breaks ties. It is a plain tuple because a replay makes millions.
+_Waiting = tuple[float, int, Attempt]
+_ENDS, _ARRIVES, _KIND_ALLOWED, _LANE_ALLOWED = range(4)
 
 
-@dataclass(slots=True)
-class _Pool:
-    free: int
-    waiting: list[_Waiting] = field(default_factory=list)
-
-
-@dataclass(slots=True)
 class _Window:
-    """A rate-limited kind's latest starts, and the jobs that it is holding back."""
+    """The latest starts under some rate limits."""
 
-    starts: deque[float]
-    period: float
-    held: list[_Waiting] = field(default_factory=list)
+    def __init__(self, rates: Sequence[Rate]) -> None:
+        self._rates = rates
+        self._starts: deque[float] = deque(maxlen=max(most for most, _ in rates))
+        self.opens = -inf
 
-    def opens(self) -> float:
-        return self.starts[0] + self.period if len(self.starts) == self.starts.maxlen else -inf
+    def start(self, now: float) -> None:
+        starts = self._starts
+        starts.append(now)
+        self.opens = max(
+            [starts[-most] + period if len(starts) >= most else -inf for most, period in self._rates]
+        )
 
 
 class Replay:
@@ -83,11 +87,14 @@ class Replay:
         self.longest = 0.0
         self._outside = ends or {}
         self._handover = rules.handover
-        pools = {queue: _Pool(threads) for queue, threads in rules.threads.items()}
+        self._tenant_rates = rules.tenant_rates
+        pools = {name: _pool(rules.queues.get(name), threads) for name, threads in rules.threads.items()}
         self._pools = {flow: pools[queue] for flow, queue in rules.queue_of.items() if queue in pools}
-        self._windows = {kind: _Window(deque(maxlen=n), period) for kind, (n, period) in rules.rates.items()}
-        self._events: list[tuple[float, int, int, Attempt]] = []
-        self._keys: dict[tuple[str, str], list[_Waiting]] = {}
+        self._windows = {kind: _Window(rates) for kind, rates in rules.rates.items()}
+        self._tenant_windows: dict[tuple[str, str], _Window] = {}
+        self._events: list[tuple[float, int, int, Any]] = []
+        self._keys_held: set[tuple[str, str]] = set()
+        self._parked: dict[tuple[str, str], list[tuple[int, _Waiting]]] = {}
         self._followers: defaultdict[Attempt, list[Attempt]] = defaultdict(list)
         self._unmet: dict[Attempt, int] = {}
         self._numbers = count()
@@ -123,29 +130,34 @@ class Replay:
         heappush(self._events, (max(last + lag, due), _ARRIVES, next(self._numbers), attempt))
 
     def _step(self) -> None:
-        now, event, _, attempt = heappop(self._events)
+        now, event, _, subject = heappop(self._events)
         if event == _ENDS:
-            self._end(attempt, now)
+            self._end(subject, now)
         elif event == _ARRIVES:
-            self._arrive(attempt, now)
+            self._arrive(subject, now)
+        elif event == _KIND_ALLOWED:
+            pool, kind = subject
+            pool.held_kinds.discard(kind)
+            self._fill(pool, now)
         else:
-            self._open_window(attempt, now)
+            pool, lane = subject
+            pool.resume(lane)
+            self._fill(pool, now)
 
     def _arrive(self, attempt: Attempt, now: float) -> None:
-        waiting = (attempt.priority, now, next(self._numbers), attempt)
-        if attempt.key is not None:
-            key = (attempt.flow.kind, attempt.key)
-            if key in self._keys:
-                heappush(self._keys[key], waiting)
-                return
-            self._keys[key] = []
+        pool = self._admit((now, next(self._numbers), attempt))
+        if pool.free:
+            self._fill(pool, now)
+
+    def _admit(self, waiting: _Waiting) -> Pool:
+        attempt = waiting[2]
         pool = self._pools[attempt.flow]
-        heappush(pool.waiting, waiting)
-        self._fill(pool, now)
+        pool.put(attempt.flow.kind, attempt.priority, attempt.tenant, waiting)
+        return pool
 
     def _end(self, attempt: Attempt, now: float) -> None:
         pool = self._pools[attempt.flow]
-        pool.free += 1
+        pool.end(attempt.flow.kind, attempt.tenant)
         if attempt.awaited:
             self.ends[attempt] = now
             for follower in self._followers.pop(attempt, ()):
@@ -154,25 +166,28 @@ class Replay:
                     self._release(follower)
         if attempt.key is not None:
             key = (attempt.flow.kind, attempt.key)
-            if self._keys[key]:
-                self._admit(heappop(self._keys[key]), now)
-            else:
-                del self._keys[key]
-        if pool.waiting:
+            self._keys_held.remove(key)
+            if parked := self._parked.get(key):
+                self._fill(self._admit(heappop(parked)[1]), now)
+        if pool.open_lanes:
             self._fill(pool, now)
 
-    def _admit(self, waiting: _Waiting, now: float) -> None:
-        *_, attempt = waiting
-        pool = self._pools[attempt.flow]
-        heappush(pool.waiting, waiting)
-        self._fill(pool, now)
-
-    def _fill(self, pool: _Pool, now: float) -> None:
-        while pool.free and pool.waiting:
-            _, ready, number, attempt = waiting = heappop(pool.waiting)
-            if self._windows and not self._rate_allows(waiting, now):
+    def _fill(self, pool: Pool, now: float) -> None:
+        while pool.free and pool.open_lanes and (lane := pool.next_lane()):
+            if (self._windows or self._tenant_rates) and self._over_rate(pool, lane, now):
                 continue
-            pool.free -= 1
+            if pool.tenant_limit and pool.hold_if_full(lane):
+                continue
+            ready, number, attempt = waiting = pool.take(lane)
+            if attempt.key is not None:
+                key = (lane.kind, attempt.key)
+                if key in self._keys_held:
+                    heappush(self._parked.setdefault(key, []), (attempt.priority, waiting))
+                    continue
+                self._keys_held.add(key)
+            pool.start(lane)
+            if self._windows or self._tenant_rates:
+                self._count_start(lane, now)
             wait = attempt.pickup
             if now > ready:
                 wait = max(wait, now - ready + self._handover)
@@ -181,23 +196,27 @@ class Replay:
             self.waits[attempt.flow].append(wait)
             heappush(self._events, (ready + wait + attempt.ended - attempt.started, _ENDS, number, attempt))
 
-    def _rate_allows(self, waiting: _Waiting, now: float) -> bool:
-        """Take a start from the job's rate limit, or else hold the job until there is one."""
-        *_, attempt = waiting
-        window = self._windows.get(attempt.flow.kind)
-        if window is None:
+    def _over_rate(self, pool: Pool, lane: WaitingLane, now: float) -> bool:
+        """If a rate limit holds the lane, set it or its kind aside until the limit allows a start."""
+        if (window := self._windows.get(lane.kind)) and window.opens > now:
+            pool.held_kinds.add(lane.kind)
+            heappush(self._events, (window.opens, _KIND_ALLOWED, next(self._numbers), (pool, lane.kind)))
             return True
-        allowed = window.opens() <= now
-        if allowed:
-            window.starts.append(now)
-        else:
-            heappush(window.held, waiting)
-        # One held job at a time goes back to its queue, and its start lets out the next.
-        if window.held and (allowed or len(window.held) == 1):
-            heappush(self._events, (max(window.opens(), now), _RATE_ALLOWS, next(self._numbers), attempt))
-        return allowed
+        if (window := self._tenant_windows.get((lane.kind, lane.tenant))) and window.opens > now:
+            pool.hold(lane)
+            heappush(self._events, (window.opens, _LANE_ALLOWED, next(self._numbers), (pool, lane)))
+            return True
+        return False
 
-    def _open_window(self, attempt: Attempt, now: float) -> None:
-        window = self._windows[attempt.flow.kind]
-        if window.held and window.opens() <= now:
-            self._admit(heappop(window.held), now)
+    def _count_start(self, lane: WaitingLane, now: float) -> None:
+        if window := self._windows.get(lane.kind):
+            window.start(now)
+        if lane.tenant and (rates := self._tenant_rates.get(lane.kind)):
+            if (subject := (lane.kind, lane.tenant)) not in self._tenant_windows:
+                self._tenant_windows[subject] = _Window(rates)
+            self._tenant_windows[subject].start(now)
+
+
+def _pool(queue: Queue | None, threads: int) -> Pool:
+    make = FairPool if queue is None or queue.fair else ArrivalPool
+    return make(threads, queue.tenant_limit if queue else None)

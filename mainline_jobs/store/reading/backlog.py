@@ -29,6 +29,7 @@ class Running:
     kind: str
     elapsed: float
     ahead: bool = False  # Whether it was claimed before a thread was free.
+    tenant: str | None = None
 
 
 def piles(database: Database, queue: str | None = None) -> list[Pile]:
@@ -89,18 +90,7 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
 def running(database: Database, queue: str | None = None) -> list[Running]:
     """In the order that they got, or will get, a thread."""
     sql = f"""
-        SELECT queue_name, worker, kind, coalesce(date_part('epoch', now() - started_at), 0), ahead
+        SELECT queue_name, worker, kind, coalesce(date_part('epoch', now() - started_at), 0), ahead, tenant
         FROM dramatiq.queue WHERE state = 'consumed' AND {_IN_QUEUE} ORDER BY started_at, ahead
     """
     return read(database, Running, sql, queue=queue)
-
-
-def ahead_of(database: Database, queue: str, priority: int, run_at: datetime) -> dict[str, int]:
-    """How many ready jobs of each kind come before this place in a queue."""
-    sql = """
-        SELECT kind, count(*) FROM dramatiq.queue
-        WHERE state = 'queued' AND hold IS NULL AND queue_name = %(queue)s
-            AND (priority, run_at) < (%(priority)s, %(run_at)s)
-        GROUP BY kind
-    """
-    return dict(read(database, lambda *row: row, sql, queue=queue, priority=priority, run_at=run_at))

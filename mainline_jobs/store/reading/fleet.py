@@ -1,6 +1,7 @@
 """The workers, and what they have published: queues, routes and schedules."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal, cast
@@ -41,6 +42,30 @@ class Settings:
     max_wait: float | None = None
     override: int | None = None
     paused: bool = False
+    tenant_limit: int | None = None
+    fair: bool = True
+
+
+@dataclass(frozen=True)
+class RateRule:
+    kind: str
+    per_tenant: bool
+    count: int
+    period: float
+
+
+@dataclass(frozen=True)
+class RateUse:
+    """One rate limit, and how much of it is used."""
+
+    count: int
+    period: float
+    used: int = 0  # Starts within the last period.
+    frees_in: float = 0.0  # Until the first of them has left it.
+
+    @property
+    def room(self) -> int:
+        return self.count - self.used
 
 
 @dataclass(frozen=True)
@@ -48,10 +73,8 @@ class RouteRow:
     kind: str
     queue: str | None
     paused: bool = False
-    rate_count: int | None = None
-    rate_period: float = 0.0
-    rate_used: int = 0  # Starts within the last period.
-    rate_frees_in: float = 0.0  # Until the first of them has left it.
+    rates: Sequence[RateUse] = ()  # Several, while deploys disagree.
+    rated_by_tenant: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +115,7 @@ def workers(database: Database) -> list[GroupRow]:
 def settings(database: Database) -> list[Settings]:
     sql = """
         SELECT name, declared.budget, fleet_limit, date_part('epoch', max_wait), override.budget,
-            since IS NOT NULL
+            since IS NOT NULL, tenant_limit, fair IS NOT FALSE
         FROM dramatiq.declared_queue AS declared
         FULL JOIN dramatiq.budget_override AS override (name, budget) USING (name)
         FULL JOIN (SELECT name, since FROM dramatiq.paused WHERE scope = 'queue') AS paused USING (name)
@@ -103,17 +126,46 @@ def settings(database: Database) -> list[Settings]:
 def routes(database: Database) -> list[RouteRow]:
     """Every kind that is routed or paused."""
     sql = """
-        SELECT kind, queue_name, since IS NOT NULL, rate_count, coalesce(date_part('epoch', rate_period), 0),
-            used, coalesce(date_part('epoch', first + rate_period - now()), 0)
+        SELECT kind, queue_name, since IS NOT NULL,
+            kind IN (SELECT kind FROM dramatiq.rate_rule WHERE per_tenant)
         FROM dramatiq.route
         FULL JOIN (SELECT name, since FROM dramatiq.paused WHERE scope = 'kind') AS paused (kind) USING (kind)
-        CROSS JOIN LATERAL (
-            SELECT count(*), min(started_at) FROM dramatiq.rate_start AS start
-            WHERE start.kind = route.kind AND started_at > now() - rate_period
-        ) AS rate (used, first)
         ORDER BY kind
     """
-    return read(database, RouteRow, sql)
+    rates = _rate_uses(database, None, "")
+    return [
+        RouteRow(kind, queue, paused, rates[kind], by_tenant)
+        for kind, queue, paused, by_tenant in read(database, lambda *row: row, sql)
+    ]
+
+
+def rate_rules(database: Database) -> list[RateRule]:
+    sql = "SELECT kind, per_tenant, count, date_part('epoch', period) FROM dramatiq.rate_rule"
+    return read(database, RateRule, sql)
+
+
+def tenant_rates(database: Database, kind: str, tenant: str) -> list[RateUse]:
+    return _rate_uses(database, kind, tenant)[kind]
+
+
+def _rate_uses(database: Database, kind: str | None, tenant: str) -> defaultdict[str, list[RateUse]]:
+    sql = """
+        SELECT kind, count, date_part('epoch', period), used,
+            coalesce(date_part('epoch', first + period - now()), 0)
+        FROM dramatiq.rate_rule AS rule, LATERAL (
+            SELECT count(*), min(started_at) FROM (
+                SELECT started_at FROM dramatiq.rate_start AS start
+                WHERE start.kind = dramatiq.rate_subject(rule.kind, %(tenant)s)
+                    AND started_at > now() - period
+                ORDER BY number DESC LIMIT rule.count
+            ) AS latest
+        ) AS rate (used, first)
+        WHERE per_tenant = (%(tenant)s <> '') AND kind = coalesce(%(kind)s, kind)
+    """
+    uses = defaultdict(list)
+    for name, *use in read(database, lambda *row: row, sql, kind=kind, tenant=tenant):
+        uses[name].append(RateUse(*use))
+    return uses
 
 
 def paused_tenants(database: Database) -> list[str]:

@@ -8,6 +8,7 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read, read_one
 
 _MOST_ANCESTORS = 50_000
+_POSTPONED = "dramatiq.postponed, json_to_recordset(jobs) AS job (id uuid, kind text, queue text)"
 _COLUMNS = """
     id::text, kind, queue, state, hold::text, priority, attempt, crashes, cancelled, worker, unique_key,
     concurrency_key, sent_at, run_at, ready_at, started_at, changed_at, tenant
@@ -73,12 +74,63 @@ class AttemptRow:
 
 @dataclass(frozen=True)
 class Relative:
-    """A job's parent or child. With no row of its own, it has no kind and is 'unsent' or was 'done'."""
+    """A job's parent or child. With no row of its own, it is 'unsent' or 'postponed', or was 'done'."""
 
     of: str
     id: str
     kind: str | None
     state: str
+
+
+@dataclass(frozen=True)
+class Postponed:
+    """A job that a worker is still trying to send, such as a pipeline's next step."""
+
+    id: str
+    kind: str
+    queue: str
+    sent_from: str
+    age: float
+
+
+def postponed(database: Database, id: str) -> Postponed | None:
+    sql = f"""
+        SELECT job.id::text, kind, queue, queue_name, date_part('epoch', now() - first_tried)
+        FROM {_POSTPONED} WHERE job.id = %(id)s
+    """
+    return next(iter(read(database, Postponed, sql, id=id)), None)
+
+
+def was_done(database: Database, id: str) -> bool:
+    sql = f"SELECT fate = 'done' FROM {_standing_for('%(id)s::uuid')}"
+    return read_one(database, bool, sql, id=id)
+
+
+def _standing_for(id: str) -> str:
+    """`known`: the `job_id` that a message stands for, which is another if it matched, and its `fate`."""
+    return f"""
+        LATERAL (
+            SELECT CASE fate WHEN 'matched' THEN same_as ELSE {id} END AS job_id,
+                coalesce((SELECT fate FROM dramatiq.fate(own.same_as) WHERE own.fate = 'matched'), fate)
+                    AS fate
+            FROM (SELECT * FROM dramatiq.fate({id}) OFFSET 0) AS own OFFSET 0
+        ) AS known
+    """
+
+
+# What has become of a parent, given `known` and its row. Version 1 set maybe_pruned for one that it took to
+# be done if it was missing.
+_PARENT_STATE = f"""
+    CASE
+        WHEN state IS NOT NULL THEN state
+        WHEN fate = 'done' OR maybe_pruned THEN 'done'
+        WHEN job_id IN (SELECT job.id FROM {_POSTPONED}) THEN 'postponed'
+        ELSE 'unsent'
+    END
+"""
+_PARENT_ROW = (
+    "LEFT JOIN LATERAL (SELECT kind, state FROM dramatiq.job WHERE id = job_id LIMIT 1) AS stored ON true"
+)
 
 
 def by_id(database: Database, ids: Sequence[str]) -> list[JobRow]:
@@ -124,12 +176,10 @@ def parents(database: Database, ids: Sequence[str], limit: int) -> list[Relative
     """Those that will not finish by themselves come first."""
     sql = f"""
         SELECT * FROM (
-            SELECT child::text, parent::text, kind,
-                CASE
-                    WHEN status = 'met' OR (id IS NULL AND maybe_pruned) THEN 'done'
-                    ELSE coalesce(state, 'unsent')
-                END AS state
-            FROM {_FAMILY} LEFT JOIN dramatiq.job ON id = parent WHERE child = ANY (%(ids)s::uuid[])
+            SELECT child::text, job_id::text AS parent, kind,
+                CASE WHEN status = 'met' THEN 'done' ELSE {_PARENT_STATE} END AS state
+            FROM {_FAMILY} CROSS JOIN {_standing_for("parent")} {_PARENT_ROW}
+            WHERE child = ANY (%(ids)s::uuid[])
         ) AS edge
         ORDER BY state NOT IN ('dead', 'cancelled', 'unsent'), state = 'done', kind, parent LIMIT %(limit)s
     """
@@ -145,18 +195,20 @@ def stalled_ancestors(database: Database, id: str, limit: int) -> list[Relative]
     """The jobs that a blocked job waits for, however far back, and that will not finish by themselves."""
     sql = f"""
         -- UNION, since paths meet, and jobs can be sent to wait for each other.
-        WITH RECURSIVE ancestor (id, maybe_pruned) AS (
-            SELECT %(id)s::uuid, false
+        WITH RECURSIVE ancestor (job_id, fate, maybe_pruned) AS (
+            SELECT %(id)s::uuid, 'unfinished', false
             UNION
             SELECT edge.* FROM ancestor CROSS JOIN LATERAL (
-                SELECT parent, maybe_pruned FROM dramatiq.dependency
-                WHERE child = ancestor.id AND status <> 'met' OFFSET 0
+                SELECT known.job_id, known.fate, maybe_pruned
+                FROM dramatiq.dependency CROSS JOIN {_standing_for("parent")}
+                WHERE child = ancestor.job_id AND status <> 'met' OFFSET 0
             ) AS edge
         )
-        SELECT %(id)s, reached.id::text, kind, coalesce(state, 'unsent')
-        FROM (SELECT * FROM ancestor OFFSET 1 LIMIT {_MOST_ANCESTORS}) AS reached
-        LEFT JOIN LATERAL (SELECT kind, state FROM dramatiq.job WHERE id = reached.id LIMIT 1) AS job ON true
-        WHERE state IN ('dead', 'cancelled') OR state IS NULL AND NOT maybe_pruned
+        SELECT * FROM (
+            SELECT %(id)s, job_id::text, kind, {_PARENT_STATE} AS state
+            FROM (SELECT * FROM ancestor OFFSET 1 LIMIT {_MOST_ANCESTORS}) AS reached {_PARENT_ROW}
+        ) AS found
+        WHERE state IN ('dead', 'cancelled', 'unsent')
         LIMIT %(limit)s
     """
     return read(database, Relative, sql, id=id, limit=limit)
@@ -172,11 +224,20 @@ def children(database: Database, ids: Sequence[str], limit: int) -> list[Relativ
 
 
 def key_holder(database: Database, job: JobRow) -> JobRow | None:
-    """The job whose turn it is at this one's concurrency key."""
+    """The job that has this one's concurrency key, or else the first that will get it before this one."""
     sql = f"""
-        SELECT {_COLUMNS} FROM dramatiq.job
-        WHERE kind = %(kind)s AND concurrency_key = %(key)s AND hold IS NULL
-            AND stored_state IN ('queued', 'consumed') AND id <> %(id)s
-        LIMIT 1
+        SELECT {_COLUMNS} FROM dramatiq.job WHERE id = (SELECT coalesce(
+            (SELECT id FROM dramatiq.key_turns(%(kind)s, %(concurrency_key)s, parked => false) LIMIT 1),
+            (
+                SELECT id FROM dramatiq.key_waiters(%(kind)s, %(concurrency_key)s)
+                WHERE queue_name = %(queue)s AND priority = %(priority)s AND tenant = coalesce(%(tenant)s, '')
+                    AND run_at < %(run_at)s
+                ORDER BY run_at LIMIT 1
+            ),
+            (
+                SELECT id FROM dramatiq.key_waiters(%(kind)s, %(concurrency_key)s)
+                WHERE %(hold)s = 'key' AND NOT parked LIMIT 1
+            )
+        )) AND id <> %(id)s
     """
-    return next(iter(read(database, JobRow, sql, kind=job.kind, key=job.concurrency_key, id=job.id)), None)
+    return next(iter(read(database, JobRow, sql, **vars(job))), None)

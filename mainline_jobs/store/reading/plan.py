@@ -20,6 +20,7 @@ class Recorded(NamedTuple):
     ended: list[float]
     priorities: list[int]
     keys: list[str | None]
+    tenants: list[str]  # "" for none.
 
 
 class Dependant(NamedTuple):
@@ -45,11 +46,11 @@ def attempts(database: Database, within: timedelta | None, most: int) -> list[Re
         ), ended AS (
             SELECT message_id, queue_name, kind, worker,
                 greatest(run_at, sent_at, ready_again_at) AS ready_at, started_at,
-                mtime AS ended_at, priority, concurrency_key
+                mtime AS ended_at, priority, concurrency_key, tenant
             FROM dramatiq.queue WHERE state = 'done'
             UNION ALL
             SELECT message_id, a.queue_name, a.kind, a.worker, a.ready_at, a.started_at, a.ended_at,
-                job.priority, job.concurrency_key
+                job.priority, job.concurrency_key, job.tenant
             FROM dramatiq.attempt AS a JOIN dramatiq.queue AS job USING (message_id)
         )
         SELECT queue_name, kind, worker,
@@ -58,7 +59,8 @@ def attempts(database: Database, within: timedelta | None, most: int) -> list[Re
             array_agg(date_part('epoch', started_at)),
             array_agg(date_part('epoch', greatest(ended_at, started_at))),
             array_agg(priority),
-            array_agg(concurrency_key)
+            array_agg(concurrency_key),
+            array_agg(coalesce(tenant, ''))
         FROM ended
         -- What dramatiq-pg's own workers ran has no start.
         WHERE ended_at > (SELECT moment FROM edge) AND started_at IS NOT NULL

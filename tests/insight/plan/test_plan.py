@@ -20,7 +20,9 @@ def ran(kind, times, queue="shared", worker="w", jobs=None, key=None):
     """`times` are each attempt's ready, started and ended."""
     columns = ([EPOCH + moment for moment in column] for column in zip(*times, strict=True))
     jobs = jobs or [hash((kind, queue, worker, n)) for n in range(len(times))]
-    return Recorded(queue, kind, worker, jobs, *columns, [0] * len(times), [key] * len(times))
+    return Recorded(
+        queue, kind, worker, jobs, *columns, [0] * len(times), [key] * len(times), [""] * len(times)
+    )
 
 
 def steady(kind, first=0, count=30, **more):
@@ -38,7 +40,7 @@ def incident():
 
 
 def plan(recorded, queue=None, children=(), routed=None, live=None, **changes):
-    queue = queue or Queue("shared", 4, max_wait=SECOND)
+    queue = queue or Queue("shared", 4, max_wait=SECOND, fair=False)
     routes = routed or {part.kind: queue.name for part in recorded}
     queues = {name: Queue(name, 1) for name in routes.values()} | {queue.name: queue}
     return make_plan(assemble(recorded, children, ()), Setup(queues, routes, live or {}), Changes(**changes))

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from datetime import timedelta
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -44,7 +45,30 @@ def test_jobs_that_share_a_key_take_turns_without_holding_a_thread():
 
 def test_a_rate_limit_holds_back_its_kind_alone():
     attempts = [*(job("mail") for _ in range(5)), job("other", ready=2)]
-    assert waits(attempts, 9, rates={"mail": (2, 10.0)}) == {"mail": [0, 0, 10, 10, 20], "other": [0]}
+    assert waits(attempts, 9, rates={"mail": [(2, 10.0)]}) == {"mail": [0, 0, 10, 10, 20], "other": [0]}
+
+
+@pytest.mark.parametrize(("fair", "wait"), [(True, 0.5), (False, 2.5)])
+def test_a_newcomer_gets_the_next_thread_unless_the_queue_goes_by_arrival(fair, wait):
+    queues = {"work": Queue("work", 2, fair=fair)}
+    backlog = [job("scan", tenant="large") for _ in range(6)]
+    assert waits([*backlog, job("cron", 0.5)], 2, queues=queues)["cron"] == [wait]
+    by_tenant = waits([*backlog, job("scan", 0.5, tenant="small")], 2, queues=queues)["scan"]
+    assert [one for one in by_tenant if one % 1] == [wait]
+
+
+def test_threads_are_shared_and_not_starts():
+    attempts = [*(job("slow", lasts=10) for _ in range(9)), *(job("quick") for _ in range(20))]
+    assert max(waits(sorted(attempts, key=lambda one: one.flow.kind), 4)["quick"]) <= 10
+
+
+@pytest.mark.parametrize("fair", [True, False])
+def test_a_tenant_that_is_held_by_a_limit_holds_up_nobody(fair):
+    attempts = [*(job("a", tenant="t") for _ in range(3)), *(job("b") for _ in range(3))]
+    queues = {"work": Queue("work", 9, tenant_limit=1, fair=fair)}
+    assert waits(attempts, 9, queues=queues) == {"a": [0, 1, 2], "b": [0, 0, 0]}
+    rates = {"a": [(2, 5.0), (1, 2.0)], "b": [(1, 5.0)]}
+    assert waits(attempts, 9, queues=queues, tenant_rates=rates) == {"a": [0, 2, 5], "b": [0, 0, 0]}
 
 
 def test_a_child_arrives_when_its_last_parent_would_have_ended():
@@ -63,6 +87,7 @@ def workloads(draw, plain=False):
         attempt = job(draw(st.sampled_from("abc")), ready, draw(seconds) + 1)
         if not plain:
             attempt.priority, attempt.key = draw(st.integers(0, 2)), draw(st.sampled_from([None, "x", "y"]))
+            attempt.tenant = draw(st.sampled_from(["", "s", "t"]))
             if attempts and draw(st.booleans()):
                 attempt.after = After([draw(st.sampled_from(attempts))], draw(seconds))
                 attempt.after.attempts[0].awaited = True
@@ -71,9 +96,11 @@ def workloads(draw, plain=False):
 
 
 @settings(deadline=None, database=None)
-@given(workloads(), st.integers(1, 4), st.integers(1, 3))
-def test_every_attempt_is_replayed_once_whatever_holds_it(attempts, threads, rate):
-    waited = [wait for kind in waits(attempts, threads, rates={"a": (rate, 7.0)}).values() for wait in kind]
+@given(workloads(), st.integers(1, 4), st.integers(1, 3), st.sampled_from([None, 1, 2]), st.booleans())
+def test_every_attempt_is_replayed_once_whatever_holds_it(attempts, threads, rate, tenant_limit, fair):
+    limits = {"rates": {"a": [(rate, 7.0)]}, "tenant_rates": {"a": [(1, 3.0)], "b": [(rate, 5.0)]}}
+    queues = {"work": Queue("work", 1, tenant_limit=tenant_limit, fair=fair)}
+    waited = [wait for kind in waits(attempts, threads, queues=queues, **limits).values() for wait in kind]
     assert len(waited) == len(attempts)
     assert min(waited) >= 0
 

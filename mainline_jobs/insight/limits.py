@@ -1,0 +1,148 @@
+"""Which limit keeps a ready job waiting, and for how much longer. Pure."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mainline_jobs.insight.queues import QueueFacts
+from mainline_jobs.insight.text import counted, duration, listed
+from mainline_jobs.store.reading.backlog import Running
+from mainline_jobs.store.reading.fleet import RateUse
+
+
+@dataclass(frozen=True)
+class Limit:
+    reason: str
+    text: str
+    fix: str | None = None
+    starts_in: float | None = None
+
+
+@dataclass(frozen=True)
+class TenantTurn:
+    """A job's standing among its own tenant's."""
+
+    tenant: str
+    ahead: int = 0  # In its lane.
+    rates: Sequence[RateUse] = ()
+
+
+def binding_limit(queue: QueueFacts, kind: str, ahead: Mapping[str, int], turn: TenantTurn | None) -> Limit:
+    """The first limit that holds a job behind those `ahead`. It starts when the last of them lets it."""
+    threads = _threads(queue, ahead)
+    limits = [_rate(kind, "", use, ahead.get(kind, 0)) for use in queue.route(kind).rates]
+    if turn:
+        limits += [_rate(kind, turn.tenant, use, turn.ahead) for use in turn.rates]
+        limits.append(_tenant_limit(queue, kind, turn))
+    found = sorted(filter(None, limits), key=lambda one: (not one[1], -(one[0].starts_in or 0)))
+    if not found:
+        return threads
+    # A limit that is yet to be reached is to blame only if there are threads to spare.
+    limit, reached = found[0]
+    if not reached and len(queue.on_threads) >= min(
+        queue.threads, queue.settings.fleet_limit or queue.threads
+    ):
+        limit = threads
+    waits = [one.starts_in for one, _ in found]
+    if limit is threads or threads.starts_in is not None:
+        waits.append(threads.starts_in)
+    known = [wait for wait in waits if wait is not None]
+    return Limit(limit.reason, limit.text, limit.fix, max(known) if len(known) == len(waits) else None)
+
+
+def tenants_named(counts: Mapping[str, int], total: int | None = None) -> str:
+    """'tenant a', or 'tenants a (3), b (2), c (1) and 4 more'. `counts` has the most first."""
+    total = total or len(counts)
+    if total == 1:
+        return f"tenant {next(iter(counts))}"
+    names = [f"{tenant} ({count:,})" for tenant, count in list(counts.items())[:3]]
+    return "tenants " + listed(names + [f"{total - len(names):,} more"] * (total > len(names)), 4)
+
+
+def _rate(kind: str, tenant: str, use: RateUse, ahead: int) -> tuple[Limit, bool] | None:
+    """The limit, if the job will meet it, and whether it is reached already."""
+    beyond = ahead - use.room
+    if beyond < 0:
+        return None
+    text = f"{kind} is limited to {counted(use.count, 'start')} in {duration(use.period)}"
+    wait = (use.frees_in if use.used else use.period) + beyond // use.count * use.period
+    if tenant:
+        return Limit("tenant_rate_limit", f"{text} for tenant {tenant}", starts_in=wait), not use.room
+    return Limit("rate_limit", text, starts_in=wait), not use.room
+
+
+def _tenant_limit(queue: QueueFacts, kind: str, turn: TenantTurn) -> tuple[Limit, bool] | None:
+    limit = queue.settings.tenant_limit
+    running = [job for job in queue.running if job.tenant == turn.tenant]
+    if limit is None or len(running) + turn.ahead < limit:
+        return None
+    reached = len(running) >= limit
+    text = f"tenant {turn.tenant} {'is at' if reached else 'will reach'} its limit of {limit} in {queue.name}"
+    if running:
+        text += f", with {counted(len(running), 'job')} running"
+    starts_in = _estimate(queue, running, limit, {kind: turn.ahead} if turn.ahead else {})
+    return Limit("tenant_limit", text, "Raise the queue's tenant_limit.", starts_in), reached
+
+
+def _threads(queue: QueueFacts, ahead: Mapping[str, int]) -> Limit:
+    name, fleet_limit = queue.name, queue.settings.fleet_limit
+    threads, in_use = queue.threads, len(queue.on_threads)
+    by_fleet = fleet_limit is not None and (fleet_limit <= threads or len(queue.running) >= fleet_limit)
+    if by_fleet and fleet_limit is not None:
+        threads, in_use = fleet_limit, min(len(queue.running), fleet_limit)
+
+    # Jobs that are over their kind's rate will let this one pass.
+    ahead = {
+        kind: min([count, *(use.room for use in queue.route(kind).rates)]) for kind, count in ahead.items()
+    }
+    # Threads that turn over fast are seldom all caught busy, but those free now go to the jobs ahead.
+    if in_use + sum(ahead.values()) < threads:
+        return Limit("ready", f"{name} has a free thread")
+
+    starts_in = _estimate(queue, queue.on_threads, threads, ahead)
+    holders = _holders(queue.running if by_fleet else queue.on_threads)
+    if by_fleet:
+        text = f"{name} is at its fleet limit of {threads}" + (f", held by {holders}" if holders else "")
+        return Limit("fleet_limit", text, "Raise the queue's fleet_limit.", starts_in)
+    if not in_use:
+        text = f"the {counted(threads, 'thread')} of {name} will go to the jobs ahead"
+    elif in_use > threads:
+        text = f"{name} is over its budget of {threads}, with {in_use} threads held by {holders}"
+    elif threads == 1:
+        text = f"the only thread of {name} is held by {holders}"
+    else:
+        share = f"all {threads}" if in_use == threads else f"{in_use} of the {threads}"
+        text = f"{share} threads of {name} {'is' if in_use == 1 else 'are'} held by {holders}"
+    if stuck := sum(group.stuck for group in queue.serving):
+        text += f", {stuck} of them stuck past the time limit"
+    if queue.settings.override is not None:
+        text += f" (its budget is overridden to {queue.settings.override})"
+    fix = f"Start another worker, or run `mainline-jobs budget {name} THREADS`."
+    return Limit("budget_full", text, fix, None if stuck else starts_in)
+
+
+def _holders(jobs: Sequence[Running]) -> str:
+    kinds = Counter(job.kind for job in jobs).most_common()
+    text = listed([kind if len(kinds) == 1 else f"{kind} ({count})" for kind, count in kinds])
+    tenants = Counter(job.tenant for job in jobs if job.tenant)
+    if not tenants:
+        return text
+    some = "" if tenants.total() == len(jobs) else f"{tenants.total()} of them "
+    return f"{text}, {some}for {tenants_named(dict(tenants.most_common()))}"
+
+
+def _estimate(
+    queue: QueueFacts, running: Sequence[Running], places: int, ahead: Mapping[str, int]
+) -> float | None:
+    """Seconds until one of so many places is free for the job behind those `ahead`, if there is history."""
+    takes = queue.durations
+    if not {*ahead, *(job.kind for job in running)} <= takes.keys():
+        return None
+    # A job that is overdue is expected to go on for as long again as it has overrun.
+    busy = [abs(takes[job.kind] - job.elapsed) for job in running[:places]]
+    free_in = sorted([0.0] * (places - len(busy)) + busy)
+    count = sum(ahead.values())
+    mean = sum(takes[kind] * jobs for kind, jobs in ahead.items()) / max(count, 1)
+    rounds, place = divmod(count, places)
+    # One long job does not hold up the line while the other threads turn over.
+    return min(free_in[place] + rounds * mean, free_in[0] + count * mean)

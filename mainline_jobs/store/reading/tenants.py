@@ -1,0 +1,136 @@
+"""The ready jobs, by tenant. There may be a great many tenants, so only a few are ever named."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading.jobs import JobRow
+from mainline_jobs.store.reading.rows import read
+
+_MOST_READ = 60_000  # Jobs, shared among the queues.
+_MOST_NAMED = 10
+_MOST_LANES = 300
+_READY = "state = 'queued' AND hold IS NULL"
+_PAUSED = "SELECT name FROM dramatiq.paused WHERE scope = 'tenant'"
+
+
+@dataclass(frozen=True)
+class FirstJob:
+    kind: str
+    tenant: str
+    age: float
+
+
+@dataclass(frozen=True)
+class Awaiting:
+    """The tenants that have ready jobs in a queue, going by the jobs that have waited longest."""
+
+    queue: str = ""
+    jobs: int = 0  # How many were read.
+    cut: bool = False  # Whether there are more.
+    tenants: int = 0
+    most: Mapping[str, int] = field(default_factory=dict)  # The tenants with the most jobs, in that order.
+    first: FirstJob | None = None  # The oldest job whose tenant is not paused.
+
+
+@dataclass(frozen=True)
+class PausedJobs:
+    """A kind's ready jobs whose tenants are paused, and one of those tenants."""
+
+    queue: str
+    kind: str
+    jobs: int
+    tenant: str
+    others: bool  # Whether there are more tenants.
+
+
+@dataclass(frozen=True)
+class Rival:
+    """`lanes` lanes that each have `jobs` ready jobs, of which `earlier` came due before a given job."""
+
+    kind: str
+    priority: int
+    tenant: str | None  # None if it stands for several tenants.
+    lanes: int
+    jobs: int
+    earlier: int
+    head: datetime
+
+
+def awaiting(database: Database, queues: Collection[str]) -> list[Awaiting]:
+    sql = f"""
+        SELECT name, found.* FROM unnest(%(queues)s) AS name, LATERAL (
+            WITH job AS MATERIALIZED (
+                SELECT kind, tenant, greatest(run_at, sent_at, ready_again_at) AS ready_at
+                FROM dramatiq.queue
+                WHERE {_READY} AND tenant IS NOT NULL AND queue_name = name ORDER BY mtime LIMIT %(most)s
+            ), counted AS (SELECT tenant, count(*) AS jobs FROM job GROUP BY tenant)
+            SELECT sum(jobs)::integer, sum(jobs) = %(most)s, count(*), (
+                SELECT json_object_agg(tenant, jobs)
+                FROM (SELECT * FROM counted ORDER BY jobs DESC, tenant LIMIT {_MOST_NAMED}) AS most
+            ), (
+                SELECT json_build_array(kind, tenant, date_part('epoch', now() - ready_at)) FROM job
+                WHERE tenant NOT IN ({_PAUSED}) ORDER BY ready_at LIMIT 1
+            )
+            FROM counted HAVING count(*) > 0
+        ) AS found
+    """
+
+    def make(
+        queue: str,
+        jobs: int,
+        cut: bool,
+        tenants: int,
+        most: dict[str, int],
+        first: tuple[str, str, float] | None,
+    ) -> Awaiting:
+        return Awaiting(queue, jobs, cut, tenants, most, FirstJob(*first) if first else None)
+
+    return read(database, make, sql, queues=list(queues), most=max(_MOST_READ // len(queues), 1000))
+
+
+def paused_jobs(database: Database, queue: str | None) -> list[PausedJobs]:
+    sql = f"""
+        SELECT queue_name, kind, count(*), min(tenant), min(tenant) <> max(tenant) FROM dramatiq.queue
+        WHERE EXISTS ({_PAUSED}) AND {_READY} AND (%(queue)s IS NULL OR queue_name = %(queue)s)
+            AND tenant IS NOT NULL AND (tenant IN ({_PAUSED})) IS TRUE
+        GROUP BY queue_name, kind
+    """
+    return read(database, PausedJobs, sql, queue=queue)
+
+
+def rivals(database: Database, job: JobRow, holding: Collection[str], full: Collection[str]) -> list[Rival]:
+    """The ready jobs that could start before this one, with its own lane's.
+
+    Those of other tenants that are paused, over their rate or `full` are left out. Only the job's own kind
+    and priority are split by tenant, and of very many tenants only those `holding` threads are named.
+    """
+    sql = f"""
+        WITH over_rate AS MATERIALIZED (
+            SELECT start.kind AS subject FROM dramatiq.rate_start AS start JOIN dramatiq.rate_rule AS rule
+                ON per_tenant AND rule.kind = split_part(start.kind, E'\\x1e', 1)
+            WHERE expires_at > now() AND started_at > now() - period
+            GROUP BY start.kind, rule.count, period HAVING count(*) >= rule.count
+        ), lane AS (
+            SELECT kind, priority,
+                CASE WHEN kind = %(kind)s AND priority = %(priority)s THEN coalesce(tenant, '') END AS tenant,
+                count(*) AS jobs, count(*) FILTER (WHERE run_at < %(run_at)s) AS earlier, min(run_at) AS head
+            FROM dramatiq.queue
+            WHERE {_READY} AND queue_name = %(queue)s AND priority <= %(priority)s AND (
+                tenant IS NULL OR tenant = %(tenant)s
+                OR tenant NOT IN ({_PAUSED} UNION ALL SELECT unnest(%(full)s::text[])) AND (
+                    NOT EXISTS (SELECT FROM over_rate)
+                    OR dramatiq.rate_subject(kind, tenant) NOT IN (SELECT subject FROM over_rate)
+                )
+            )
+            GROUP BY 1, 2, 3
+        )
+        SELECT kind, priority,
+            CASE WHEN (SELECT count(*) FROM lane) <= {_MOST_LANES} OR tenant = ANY (%(named)s)
+                THEN tenant END,
+            count(*), jobs, earlier, min(head)
+        FROM lane GROUP BY 1, 2, 3, jobs, earlier
+    """
+    named = [job.tenant or "", *holding]
+    return read(database, Rival, sql, **vars(job), named=named, full=list(full))
