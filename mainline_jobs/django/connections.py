@@ -11,7 +11,6 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from mainline_jobs.django.runner import held_by_test
 from mainline_middleware import AsyncProceed, Job, Proceed
-from mainline_middleware.native import under_gevent
 
 _UNBOUNDED = 100_000
 
@@ -34,8 +33,6 @@ def around_job(job: Job, proceed: Proceed) -> object:
 
 async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
     """Like a request under ASGI, the job has a thread of its own for its ORM calls, which ends with it."""
-    if under_gevent():  # That thread would be a greenlet beside the loop, where Django refuses the ORM.
-        return await proceed(job)
     async with ThreadSensitiveContext():
         held = held_by_test()
         try:
@@ -102,7 +99,7 @@ def _leave_thread(held: Mapping[str, BaseDatabaseWrapper]) -> None:
     for connection in connections.all(initialized_only=True):
         if connection is held.get(connection.alias):
             connection.dec_thread_sharing()
-        else:
+        elif connection.connection is not None:
             with suppress(Error):
                 connection.close()
     caches.close_all()

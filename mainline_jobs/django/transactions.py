@@ -33,7 +33,7 @@ def open_transaction(database: DjangoDatabase) -> object | None:
 
 async def aopen_transaction(database: DjangoDatabase) -> AsyncQuery | None:
     """A coroutine's transaction is that of the thread on which its ORM calls run."""
-    if under_gevent():  # There is no such thread, and Django refuses the ORM to every coroutine.
+    if under_gevent():  # That thread is a greenlet beside the loop, where Django refuses the ORM.
         return None
     connection = await sync_to_async(open_transaction)(database)
     return None if connection is None else sync_to_async(CallerConnection(connection, database).query)

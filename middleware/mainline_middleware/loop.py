@@ -50,7 +50,7 @@ def shared_loop() -> asyncio.AbstractEventLoop:
 def _run_loop(made: ThreadLatch) -> None:
     try:
         # It is made here because gevent ties a selector to the thread that makes it.
-        loop = asyncio.new_event_loop()
+        loop = _GreenletLoop() if under_gevent() else asyncio.new_event_loop()
         loop.set_default_executor(_GreenletExecutor() if under_gevent() else _QueueExecutors())
         watch = _Watch(loop)
         first = _loops.setdefault(os.getpid(), loop) is loop
@@ -64,6 +64,23 @@ def _run_loop(made: ThreadLatch) -> None:
         except (SystemExit, KeyboardInterrupt):
             logger.warning("A task that a job started tried to exit; the event loop goes on.")
     loop.close()
+
+
+class _GreenletLoop(asyncio.SelectorEventLoop):
+    """Under gevent, an executor's threads are greenlets in the loop's own thread.
+
+    From Python 3.13, asyncio takes them for the loop itself, and would not wake it for their results.
+    """
+
+    def __init__(self) -> None:
+        from gevent import getcurrent
+
+        self._current, self._own = getcurrent, getcurrent()
+        super().__init__()
+
+    def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        schedule = super().call_soon if self._current() is self._own else self.call_soon_threadsafe
+        return schedule(callback, *args, context=context)
 
 
 class _Watch:
@@ -144,7 +161,6 @@ class _GreenletExecutor(ThreadPoolExecutor):
         from gevent import spawn
 
         future: Future[Any] = Future()
-        loop = asyncio.get_running_loop()
 
         def run() -> None:
             if future.set_running_or_notify_cancel():
@@ -152,8 +168,6 @@ class _GreenletExecutor(ThreadPoolExecutor):
                     future.set_result(fn(*args, **kwargs))
                 except BaseException as error:
                     future.set_exception(error)
-                # Python 3.13 takes this greenlet for the loop itself, and does not wake it.
-                loop.call_soon_threadsafe(lambda: None)
 
         spawn(run)
         return future

@@ -118,12 +118,15 @@ def test_it_runs_in_several_processes_and_reloads(project):
     assert project.database.query("SELECT result::text FROM dramatiq.job") == [('"reloaded"',)]
 
 
-def test_it_runs_under_gevent(project):
+def test_under_gevent_djangos_refusal_of_the_orm_to_coroutines_hangs_nothing(project):
     migrate(project)
-    project.worker("quick", "--gevent")
-    send(project, "plain_coroutine")
-    wait_for(project, done=2)
+    worker = project.worker("quick", "--gevent")
+    run_in_turn(project, "awrite a", "awrite b", "plain_coroutine")
+    errors = project.database.query("SELECT error_type FROM dramatiq.job WHERE state = 'dead'")
+    assert errors == [("SynchronousOnlyOperation",)] * 2
     assert lines(project) == ["from a coroutine"]
+    worker.signal(signal.SIGTERM)
+    assert worker.wait() == 0
 
 
 @pytest.mark.dramatiq
