@@ -78,9 +78,24 @@ def load(database: Database, job: str) -> dict[StepKey, StepState]:
 
 def record_many(connection: Connection, records: Sequence[StepRecord]) -> list[int]:
     """Returns the places of those whose claim is late."""
-    rows = _dump([record._asdict() for record in records])
-    [(late,)] = connection.query("SELECT dramatiq.record_steps(%s)", [rows])
+    jobs, claims, names, occurrences, seconds, values = zip(*records, strict=True)
+    [(late,)] = connection.query(
+        "SELECT dramatiq.record_steps(%s,%s,%s,%s,%s,%s)",
+        (
+            _array(jobs),
+            _array(claims),
+            "\x1e".join(names),
+            _array(occurrences),
+            _array(seconds),
+            "\x1e".join(values),
+        ),
+    )
     return list(late)
+
+
+def _array(items: Iterable[object]) -> str:
+    """As a literal: psycopg2 would adapt, and PostgreSQL parse, each item on its own."""
+    return "{" + ",".join(map(str, items)) + "}"
 
 
 def record_one(record: StepRecord, *, in_transaction: bool) -> Statement:

@@ -121,6 +121,25 @@ def test_a_refused_record_fails_only_its_own_step(routed, database, start_worker
     assert endings(database, messages[3]) == [("dead", "DatabaseError")]
 
 
+def test_steps_that_end_together_share_commits(routed, database, start_worker):
+    together = threading.Barrier(6)
+
+    @routed(budget=6)
+    def job():
+        for n in range(20):
+            step.run('a "name", {odd}', lambda n: (together.wait(20), f"é\x1e{n}")[1], n)
+
+    for _ in range(6):
+        job.send()
+    start_worker()
+    wait_until(lambda: count_states(database) == {"done": 6})
+    rows = database.query("SELECT name, occurrence, value, xmin::text FROM dramatiq.step")
+    assert sorted(row[:3] for row in rows) == [
+        ('a "name", {odd}', n + 1, f"é\x1e{n}") for n in range(20) for _ in range(6)
+    ]
+    assert len({row[3] for row in rows}) < len(rows)
+
+
 def test_a_late_claim_stores_nothing_and_stops(routed, database, start_worker, ran):
     def lose_the_claim():
         database.query("UPDATE dramatiq.queue SET claim = claim + 1")

@@ -13,8 +13,11 @@ BEGIN
 END
 $$;
 
--- Any jobs' finished steps. Returns the places of those that were not written: late, or there already.
-CREATE FUNCTION dramatiq.record_steps(steps json) RETURNS integer[]
+-- Any jobs' finished steps. Returns the places of those whose claim is late. The names and the values are each
+-- joined by a character that they cannot hold.
+CREATE FUNCTION dramatiq.record_steps(
+    jobs uuid[], claims bigint[], names text, occurrences integer[], durations float8[], results text
+) RETURNS integer[]
 LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '100ms' AS $$
 DECLARE
@@ -23,16 +26,18 @@ DECLARE
 BEGIN
     INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, ended_at, ending, value)
     SELECT job, 'run', name, occurrence, claim, moment - make_interval(secs => seconds), moment, 'done', value::json
-    FROM json_to_recordset(steps) AS new (job uuid, claim bigint, name text, occurrence integer, seconds float8, value text),
+    FROM (
+        SELECT unnest(jobs), unnest(claims), unnest(string_to_array(names, E'\x1e')), unnest(occurrences),
+            unnest(durations), unnest(string_to_array(results, E'\x1e'))
+    ) AS new (job, claim, name, occurrence, seconds, value),
         LATERAL (SELECT FROM dramatiq.queue WHERE message_id = new.job AND claim = new.claim FOR KEY SHARE) AS owned;
     GET DIAGNOSTICS written = ROW_COUNT;
-    IF written = json_array_length(steps) THEN
+    IF written = cardinality(jobs) THEN
         RETURN '{}';
     END IF;
     RETURN ARRAY(
-        SELECT n - 1 FROM json_array_elements(steps) WITH ORDINALITY AS given (new, n)
-        WHERE (SELECT claim FROM dramatiq.queue WHERE message_id = (new ->> 'job')::uuid)
-            IS DISTINCT FROM (new ->> 'claim')::bigint
+        SELECT n - 1 FROM generate_subscripts(jobs, 1) AS n
+        WHERE (SELECT claim FROM dramatiq.queue WHERE message_id = jobs[n]) IS DISTINCT FROM claims[n]
     );
 END
 $$;
