@@ -29,10 +29,9 @@ class LentConnection(Connection):
     def query(self, sql: str, parameters: Parameters = None, timeout: float | None = 10.0) -> list[Row]:
         if sql.lstrip().startswith(("BEGIN", "COMMIT", "ROLLBACK")):
             _refuse()
-        old = isinstance(self._theirs, psycopg2.extensions.connection)
         try:
             with _turn, self._savepoint():
-                return (_on_psycopg2 if old else _on_psycopg)(self._theirs, sql, parameters)
+                return _run(self._theirs, sql, parameters)
         except self._theirs.DatabaseError as error:
             if error.diag.sqlstate is None:
                 raise
@@ -68,29 +67,14 @@ def _refuse() -> NoReturn:
     )
 
 
-# Both undo the app's own choice of types, since our rows are read as psycopg2 gives them by default.
+def _run(connection: Any, sql: str, parameters: Parameters) -> list[Row]:
+    """With psycopg2's default types, whichever driver and types the app has chosen."""
+    if not isinstance(connection, psycopg2.extensions.connection):
+        from mainline_jobs.store import psycopg3
 
-
-def _on_psycopg2(connection: Any, sql: str, parameters: Parameters) -> list[Row]:
+        return psycopg3.query(connection, sql, parameters)
     with connection.cursor(cursor_factory=psycopg2.extensions.cursor) as cursor:
         keep_ids_as_text(cursor)
         psycopg2.extras.register_default_jsonb(cursor)
         cursor.execute(sql, parameters)
         return list(cursor.fetchall()) if cursor.description else []
-
-
-def _on_psycopg(connection: Any, sql: str, parameters: Parameters) -> list[Row]:
-    from psycopg import ClientCursor
-    from psycopg.rows import tuple_row
-    from psycopg.types.datetime import TimestamptzLoader
-    from psycopg.types.json import JsonbLoader
-    from psycopg.types.string import TextLoader
-
-    with ClientCursor(connection, row_factory=tuple_row) as cursor:
-        cursor.adapters.register_loader("uuid", TextLoader)
-        cursor.adapters.register_loader("jsonb", JsonbLoader)
-        cursor.adapters.register_loader("timestamptz", TimestamptzLoader)
-        cursor.execute(sql, parameters)
-        while cursor.nextset():  # Of several statements, the last one answers.
-            pass
-        return cursor.fetchall() if cursor.description else []

@@ -43,4 +43,9 @@ class Project(App):
 def project(tmp_path, empty_url):
     project = Project(tmp_path, empty_url)
     yield project
+    # Django leaves its test databases behind when a parallel run fails.
+    left = "SELECT datname FROM pg_database WHERE starts_with(datname, 'test_' || current_database())"
+    with project.database.connect() as connection:
+        for (name,) in connection.query(left):
+            connection.query_alone(f"DROP DATABASE {name} WITH (FORCE)")
     project.close()

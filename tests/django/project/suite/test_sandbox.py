@@ -111,11 +111,12 @@ class SandboxTests(SandboxMixin, TestCase):
     def test_rows_have_the_types_that_our_own_connections_give(self):
         sql = """
             SELECT 1; SELECT md5('')::uuid, '{"a": 1}'::jsonb, '[1]'::json, '2030-01-01Z'::timestamptz,
-                interval '1 day', %s::text[], %s
+                interval '1 day', ARRAY(SELECT unnest(%s)), %s, 2 IN %s, %s::integer[]
         """
+        values = [["it's", "b\\", None], "100%", (1, 2), []]
         with Database(self.jobs.url) as ours:
-            rows = ours.query(sql, [["a", "b"], "100%"])
-        assert broker.database.query(sql, [["a", "b"], "100%"]) == rows
+            rows = ours.query(sql, values)
+        assert broker.database.query(sql, values) == rows
         assert type(rows[0][0]) is str
 
     def test_nothing_of_ours_can_commit_it(self):

@@ -1,0 +1,41 @@
+"""Running a statement on psycopg 3 as psycopg2 would, which is what all of ours are written for."""
+
+from typing import Any
+
+import psycopg
+from psycopg.adapt import Dumper
+from psycopg.rows import tuple_row
+from psycopg.sql import Literal
+from psycopg.types.datetime import TimestamptzLoader
+from psycopg.types.json import JsonbLoader
+from psycopg.types.string import TextLoader
+
+from mainline_jobs.store.connection import Parameters, Row
+
+
+def query(connection: psycopg.Connection[Any], sql: str, parameters: Parameters) -> list[Row]:
+    with psycopg.ClientCursor(connection, row_factory=tuple_row) as cursor:
+        cursor.adapters.register_dumper(list, _SpeltOut)
+        cursor.adapters.register_dumper(tuple, _SpeltOut)
+        cursor.adapters.register_loader("uuid", TextLoader)
+        cursor.adapters.register_loader("jsonb", JsonbLoader)
+        cursor.adapters.register_loader("timestamptz", TimestamptzLoader)
+        cursor.execute(sql, parameters)
+        while cursor.nextset():  # Of several statements, the last one answers.
+            pass
+        return cursor.fetchall() if cursor.description else []
+
+
+class _SpeltOut(Dumper):
+    """ARRAY['a'] has a type, where psycopg 3's own '{a}' has none."""
+
+    def dump(self, obj: Any) -> bytes:
+        items = b",".join(
+            self.dump(item) if isinstance(item, list | tuple) else Literal(item).as_bytes(self.connection)
+            for item in obj
+        )
+        if isinstance(obj, tuple):
+            return b"(%s)" % items
+        return b"ARRAY[%s]" % items if obj else b"'{}'"
+
+    quote = dump
