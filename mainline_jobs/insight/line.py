@@ -23,6 +23,8 @@ def jobs_ahead(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Count
     ahead: Counter[str] = Counter()
     equals = []
     for rival in rivals:
+        if rival.kind != job.kind and not all(use.room for use in queue.route(rival.kind).rates):
+            continue
         if rival.priority < job.priority:
             ahead[rival.kind] += rival.lanes * rival.jobs
         elif not queue.settings.fair:

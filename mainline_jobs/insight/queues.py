@@ -13,13 +13,13 @@ from mainline_jobs.store.reading import backlog, fleet, history, tenants
 from mainline_jobs.store.reading.backlog import Pile, Running
 from mainline_jobs.store.reading.fleet import GroupRow, RateUse, RouteRow, Settings, TroubleRow
 from mainline_jobs.store.reading.history import Period, Record
-from mainline_jobs.store.reading.tenants import Awaiting, PausedJobs
+from mainline_jobs.store.reading.tenants import Awaiting
 
 RECENT = timedelta(hours=1)  # For missed targets, done jobs and how long a kind takes.
 LATELY = timedelta(minutes=5)  # For throughput and the error rate.
 _STARTED_BY = 1.0  # Seconds, by which a live worker has started or given back a job claimed ahead.
 
-T = TypeVar("T", GroupRow, Running, Pile, Record, TroubleRow, PausedJobs)
+T = TypeVar("T", GroupRow, Running, Pile, Record, TroubleRow)
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,8 @@ class QueueFacts:
     records: Sequence[Record] = ()
     routes: Mapping[str, RouteRow] = field(default_factory=dict)  # Of every queue: a job can be moved.
     troubles: Sequence[TroubleRow] = ()
-    # These three come from `with_tenants`.
+    # These two come from `with_tenants`.
     awaiting: Awaiting = field(default_factory=Awaiting)
-    paused_jobs: Sequence[PausedJobs] = ()
     first_rates: Sequence[RateUse] = ()  # The tenant rate limits on the first job of `awaiting`.
 
     @property
@@ -98,6 +97,11 @@ class QueueFacts:
     @property
     def in_use_by_tenant(self) -> Counter[str]:
         return Counter(job.tenant for job in self.held_in(self.alive) if job.tenant)
+
+    @property
+    def paused_jobs(self) -> int:
+        """The ready jobs of paused tenants."""
+        return sum(pile.paused for pile in self.piles)
 
     @property
     def full_tenants(self) -> list[str]:
@@ -169,18 +173,13 @@ def with_tenants(database: Database, queues: Sequence[QueueFacts]) -> list[Queue
     """The same queues, with what is known of the tenants that wait in them."""
     names = [queue.name for queue in queues if queue.jobs["ready"]]
     awaiting = {one.queue: one for one in tenants.awaiting(database, names)} if names else {}
-    paused = _by_queue(
-        tenants.paused_jobs(database, names[0] if len(names) == 1 else None) if awaiting else ()
-    )
 
     def completed(queue: QueueFacts) -> QueueFacts:
         first = awaiting[queue.name].first
         rates = []
         if first and queue.route(first.kind).rated_by_tenant:
             rates = fleet.tenant_rates(database, first.kind, first.tenant)
-        return replace(
-            queue, awaiting=awaiting[queue.name], paused_jobs=paused[queue.name], first_rates=rates
-        )
+        return replace(queue, awaiting=awaiting[queue.name], first_rates=rates)
 
     return [completed(queue) if queue.name in awaiting else queue for queue in queues]
 

@@ -95,8 +95,7 @@ def explain_queue(queue: QueueFacts) -> Why:
     piles = sorted((pile for pile in queue.piles if pile.state == "ready"), key=lambda pile: -pile.age)
     ready: Counter[str] = Counter()
     for pile in piles:
-        ready[pile.kind] += pile.jobs if pile.hold != "key" else 0
-    ready -= Counter({one.kind: one.jobs for one in queue.paused_jobs})
+        ready[pile.kind] += pile.jobs - pile.paused if pile.hold != "key" else 0
 
     parts = [f"{counted(queue.jobs['ready'], 'job')} ready, the oldest for {duration(oldest.age)}"]
     if (awaiting := queue.awaiting).jobs:
@@ -112,8 +111,7 @@ def explain_queue(queue: QueueFacts) -> Why:
         why = _stopped(queue, oldest.kind) or _paused_tenants(queue)
         return replace(why, text="; ".join([*parts, why.text]))
     if queue.paused_jobs:
-        held = sum(one.jobs for one in queue.paused_jobs)
-        parts.append(f"{held:,} cannot start because {_paused_tenants(queue).text}")
+        parts.append(f"{queue.paused_jobs:,} cannot start because {_paused_tenants(queue).text}")
     why = _holds_up(queue, first, ready)
     return replace(why, text="; ".join([*parts, why.text]))
 
@@ -138,8 +136,8 @@ def _holds_up(queue: QueueFacts, pile: Pile, ready: Counter[str]) -> Why:
 
 
 def _paused_tenants(queue: QueueFacts) -> Why:
-    tenant = queue.paused_jobs[0].tenant
-    if any(one.others or one.tenant != tenant for one in queue.paused_jobs):
+    tenant, *others = sorted({tenant for pile in queue.piles for tenant in pile.paused_tenants})
+    if others:
         fix = "Run `mainline-jobs resume --tenant TENANT` for each. `mainline-jobs status` lists them."
         return Why("paused", f"tenant {tenant} and others are paused", fix)
     return _paused_tenant(tenant)

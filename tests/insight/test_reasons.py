@@ -10,11 +10,13 @@ import psycopg
 import pytest
 from click.testing import CliRunner
 
-from mainline_jobs import MainlineError, Snooze
+from mainline_jobs import MainlineError, Registry, Snooze
 from mainline_jobs.cli import main
 from mainline_jobs.insight.jobs import find_job
+from mainline_jobs.insight.plan import Changes, read_plan
 from mainline_jobs.insight.status import read_status
 from mainline_jobs.store.control import has_unfinished
+from mainline_jobs.web.app import build
 from tests.support import count_states, job_row, wait_for_state, wait_until
 
 
@@ -283,6 +285,17 @@ def test_tenant_limit_while_threads_are_free(routed, broker, start_worker, datab
     assert (queue.held_by_tenants, queue.awaited_by_tenants) == ({"large": 2, "small": 1}, {"large": 2})
     printed = CliRunner().invoke(main, ["status"], env={"DATABASE_URL": url}).output
     assert "work is running jobs for tenants large (2) and small (1)." in printed
+    page = " ".join(build(database, None, None, "river").test_client().get("/").text.split())
+    assert "tenant limit 2" in page
+    assert 'tenant=large">large</a> (2) and <a' in page
+
+    gate.set()
+    wait_until(lambda: count_states(database) == {"done": 5})
+    unlimited = Registry()
+    unlimited.add_queue("work", budget=5)
+    unlimited.add_kind("hold", queue="work")
+    as_it_ran, without = (read_plan(database, Changes(one)).queues[0] for one in (None, unlimited))
+    assert as_it_ran.predicted_wait.max > without.predicted_wait.max
 
 
 def test_tenant_rate_limit_holds_one_tenant_and_puts_none_of_its_jobs_ahead(

@@ -114,3 +114,9 @@ def test_kinds_share_thread_time_so_a_slow_one_has_fewer_jobs_ahead():
     queue = QueueFacts(Settings("scans", 10), [GROUP], records=records)
     rivals = [Rival("other", 0, None, 1, 10**6, 10**6, SENT), Rival("scan", 0, "", 1, 50_001, 50_000, SENT)]
     assert jobs_ahead(queue, JOB, rivals) == {"scan": 50_000, "other": pytest.approx(5000, rel=0.05)}
+
+
+def test_a_kind_that_is_over_its_rate_has_no_jobs_ahead():
+    routes = {"other": RouteRow("other", "scans", rates=[RateUse(5, 60, 5)])}
+    rivals = [Rival("other", -1, None, 1, 500, 500, SENT), Rival("scan", 0, "", 1, 1, 0, SENT)]
+    assert jobs_ahead(QueueFacts(Settings("scans", 10), [GROUP], routes=routes), JOB, rivals) == {}

@@ -28,10 +28,13 @@ class Pool(ABC):
         self._by_tenant: defaultdict[str, int] = defaultdict(int)
         self._at_limit: defaultdict[str, list[WaitingLane]] = defaultdict(list)
 
-    def put(self, kind: str, priority: int, tenant: str, job: tuple[float, int, Any]) -> None:
+    def lane(self, kind: str, priority: int, tenant: str, now: float) -> WaitingLane:
         lane = self._lanes.get((kind, priority, tenant))
         if lane is None:
-            lane = self._lanes[kind, priority, tenant] = WaitingLane(kind, priority, tenant, job[0])
+            lane = self._lanes[kind, priority, tenant] = WaitingLane(kind, priority, tenant, now)
+        return lane
+
+    def put(self, lane: WaitingLane, job: tuple[float, int, Any]) -> None:
         heappush(lane.jobs, job)
         if not lane.held and lane.jobs[0] is job:
             self.open_lanes += len(lane.jobs) == 1

@@ -88,6 +88,7 @@ class Replay:
         self._outside = ends or {}
         self._handover = rules.handover
         self._tenant_rates = rules.tenant_rates
+        self._rated = {*rules.rates, *rules.tenant_rates}
         pools = {name: _pool(rules.queues.get(name), threads) for name, threads in rules.threads.items()}
         self._pools = {flow: pools[queue] for flow, queue in rules.queue_of.items() if queue in pools}
         self._windows = {kind: _Window(rates) for kind, rates in rules.rates.items()}
@@ -145,15 +146,15 @@ class Replay:
             self._fill(pool, now)
 
     def _arrive(self, attempt: Attempt, now: float) -> None:
-        pool = self._admit((now, next(self._numbers), attempt))
+        pool, waiting = self._pools[attempt.flow], (now, next(self._numbers), attempt)
+        lane = pool.lane(attempt.flow.kind, attempt.priority, attempt.tenant, now)
+        limited = lane.kind in self._rated or pool.tenant_limit or attempt.key is not None
+        if pool.free and not (limited or pool.open_lanes):
+            self._start(pool, lane, waiting, now)  # Most jobs find a free thread, and need no place in line.
+            return
+        pool.put(lane, waiting)
         if pool.free:
             self._fill(pool, now)
-
-    def _admit(self, waiting: _Waiting) -> Pool:
-        attempt = waiting[2]
-        pool = self._pools[attempt.flow]
-        pool.put(attempt.flow.kind, attempt.priority, attempt.tenant, waiting)
-        return pool
 
     def _end(self, attempt: Attempt, now: float) -> None:
         pool = self._pools[attempt.flow]
@@ -168,33 +169,41 @@ class Replay:
             key = (attempt.flow.kind, attempt.key)
             self._keys_held.remove(key)
             if parked := self._parked.get(key):
-                self._fill(self._admit(heappop(parked)[1]), now)
+                _, waiting = heappop(parked)
+                ready, _, following = waiting
+                its_pool = self._pools[following.flow]
+                its_pool.put(its_pool.lane(key[0], following.priority, following.tenant, ready), waiting)
+                self._fill(its_pool, now)
         if pool.open_lanes:
             self._fill(pool, now)
 
     def _fill(self, pool: Pool, now: float) -> None:
         while pool.free and pool.open_lanes and (lane := pool.next_lane()):
-            if (self._windows or self._tenant_rates) and self._over_rate(pool, lane, now):
+            if lane.kind in self._rated and self._over_rate(pool, lane, now):
                 continue
             if pool.tenant_limit and pool.hold_if_full(lane):
                 continue
-            ready, number, attempt = waiting = pool.take(lane)
+            _, _, attempt = waiting = pool.take(lane)
             if attempt.key is not None:
                 key = (lane.kind, attempt.key)
                 if key in self._keys_held:
                     heappush(self._parked.setdefault(key, []), (attempt.priority, waiting))
                     continue
                 self._keys_held.add(key)
-            pool.start(lane)
-            if self._windows or self._tenant_rates:
+            if lane.kind in self._rated:
                 self._count_start(lane, now)
-            wait = attempt.pickup
-            if now > ready:
-                wait = max(wait, now - ready + self._handover)
-                if wait > self.longest and wait > attempt.pickup:
-                    self.longest = wait
-            self.waits[attempt.flow].append(wait)
-            heappush(self._events, (ready + wait + attempt.ended - attempt.started, _ENDS, number, attempt))
+            self._start(pool, lane, waiting, now)
+
+    def _start(self, pool: Pool, lane: WaitingLane, waiting: _Waiting, now: float) -> None:
+        ready, number, attempt = waiting
+        pool.start(lane)
+        wait = attempt.pickup
+        if now > ready:
+            wait = max(wait, now - ready + self._handover)
+            if wait > self.longest and wait > attempt.pickup:
+                self.longest = wait
+        self.waits[attempt.flow].append(wait)
+        heappush(self._events, (ready + wait + attempt.ended - attempt.started, _ENDS, number, attempt))
 
     def _over_rate(self, pool: Pool, lane: WaitingLane, now: float) -> bool:
         """If a rate limit holds the lane, set it or its kind aside until the limit allows a start."""

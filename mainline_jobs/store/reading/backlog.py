@@ -1,10 +1,12 @@
 """The jobs that are not done, counted."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.reading.rows import read
+from mainline_jobs.store.reading.rows import read, read_one
+from mainline_jobs.store.reading.tenants import PAUSED
 
 _IN_QUEUE = "(%(queue)s IS NULL OR queue_name = %(queue)s)"
 
@@ -20,6 +22,8 @@ class Pile:
     hold: str | None = None
     age: float = 0.0  # Since the first of them was ready: negative while it is not due.
     ready_at: datetime | None = None  # That moment.
+    paused: int = 0  # The jobs with no hold whose tenants are paused.
+    paused_tenants: Sequence[str] = ()  # Two of those tenants, or the only one twice.
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Running:
 
 
 def piles(database: Database, queue: str | None = None) -> list[Pile]:
+    # Unless a tenant is paused, the ready jobs can be counted from their index alone.
+    any_paused = read_one(database, bool, f"SELECT EXISTS ({PAUSED})")
+    paused = f"FILTER (WHERE {any_paused} AND tenant IN ({PAUSED}))"
+    tenant = "tenant" if any_paused else "NULL::text"
     sql = f"""
         SELECT lane.queue_name, 'ready', jobs, lane.kind, NULL, least(
             first.ready_at,
@@ -44,10 +52,11 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
                     AND first.ready_at > lane.run_at
             ),
             now()
-        )
+        ), paused, paused_tenants
         FROM (
             SELECT queue_name, kind, count(*) AS jobs, min(run_at) AS run_at, min(priority) AS best,
-                max(priority) AS worst
+                max(priority) AS worst, count(*) {paused} AS paused,
+                array_remove(ARRAY[min({tenant}) {paused}, max({tenant}) {paused}], NULL) AS paused_tenants
             FROM dramatiq.queue WHERE state = 'queued' AND hold IS NULL AND {_IN_QUEUE}
             GROUP BY queue_name, kind
         ) AS lane
@@ -59,7 +68,7 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
         ) AS first ON true
 
         UNION ALL
-        SELECT queue, state, count(*), kind, hold::text, min(ready_at)
+        SELECT queue, state, count(*), kind, hold::text, min(ready_at), 0, '{{}}'
         FROM (
             -- With OR in place of the union, every job that is not due yet would be fetched.
             SELECT * FROM dramatiq.job WHERE hold IN ('parents', 'key', 'route')
@@ -71,18 +80,20 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
         -- Apart from those above, since there may be very many, and fewer keys halve the cost.
         UNION ALL
         SELECT queue_name, CASE WHEN attempt > 1 THEN 'retrying' ELSE 'scheduled' END, count(*), '', 'time',
-            min(run_at)
+            min(run_at), 0, '{{}}'
         FROM dramatiq.queue WHERE hold = 'time' AND run_at > now() AND {_IN_QUEUE}
         GROUP BY queue_name, attempt > 1
 
         UNION ALL
-        SELECT queue_name, CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END, count(*), '', NULL, now()
+        SELECT queue_name, CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END, count(*), '', NULL, now(),
+            0, '{{}}'
         FROM dramatiq.queue WHERE state = 'rejected' AND {_IN_QUEUE}
         GROUP BY queue_name, cancelled
     """
     sql = f"""
-        SELECT queue, state, jobs, kind, hold, date_part('epoch', now() - ready_at), ready_at
-        FROM ({sql}) AS pile (queue, state, jobs, kind, hold, ready_at)
+        SELECT queue, state, jobs, kind, hold, date_part('epoch', now() - ready_at), ready_at,
+            paused, paused_tenants
+        FROM ({sql}) AS pile (queue, state, jobs, kind, hold, ready_at, paused, paused_tenants)
     """
     return read(database, Pile, sql, queue=queue)
 

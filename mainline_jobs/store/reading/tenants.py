@@ -8,11 +8,11 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.jobs import JobRow
 from mainline_jobs.store.reading.rows import read
 
-_MOST_READ = 60_000  # Jobs, shared among the queues.
+_MOST_READ = 10_000  # Jobs, shared among the queues.
 _MOST_NAMED = 10
 _MOST_LANES = 300
 _READY = "state = 'queued' AND hold IS NULL"
-_PAUSED = "SELECT name FROM dramatiq.paused WHERE scope = 'tenant'"
+PAUSED = "SELECT name FROM dramatiq.paused WHERE scope = 'tenant'"
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,6 @@ class Awaiting:
     tenants: int = 0
     most: Mapping[str, int] = field(default_factory=dict)  # The tenants with the most jobs, in that order.
     first: FirstJob | None = None  # The oldest job whose tenant is not paused.
-
-
-@dataclass(frozen=True)
-class PausedJobs:
-    """A kind's ready jobs whose tenants are paused, and one of those tenants."""
-
-    queue: str
-    kind: str
-    jobs: int
-    tenant: str
-    others: bool  # Whether there are more tenants.
 
 
 @dataclass(frozen=True)
@@ -71,7 +60,7 @@ def awaiting(database: Database, queues: Collection[str]) -> list[Awaiting]:
                 FROM (SELECT * FROM counted ORDER BY jobs DESC, tenant LIMIT {_MOST_NAMED}) AS most
             ), (
                 SELECT json_build_array(kind, tenant, date_part('epoch', now() - ready_at)) FROM job
-                WHERE tenant NOT IN ({_PAUSED}) ORDER BY ready_at LIMIT 1
+                WHERE tenant NOT IN ({PAUSED}) ORDER BY ready_at LIMIT 1
             )
             FROM counted HAVING count(*) > 0
         ) AS found
@@ -90,39 +79,30 @@ def awaiting(database: Database, queues: Collection[str]) -> list[Awaiting]:
     return read(database, make, sql, queues=list(queues), most=max(_MOST_READ // len(queues), 1000))
 
 
-def paused_jobs(database: Database, queue: str | None) -> list[PausedJobs]:
-    sql = f"""
-        SELECT queue_name, kind, count(*), min(tenant), min(tenant) <> max(tenant) FROM dramatiq.queue
-        WHERE EXISTS ({_PAUSED}) AND {_READY} AND (%(queue)s IS NULL OR queue_name = %(queue)s)
-            AND tenant IS NOT NULL AND (tenant IN ({_PAUSED})) IS TRUE
-        GROUP BY queue_name, kind
-    """
-    return read(database, PausedJobs, sql, queue=queue)
-
-
 def rivals(database: Database, job: JobRow, holding: Collection[str], full: Collection[str]) -> list[Rival]:
     """The ready jobs that could start before this one, with its own lane's.
 
     Those of other tenants that are paused, over their rate or `full` are left out. Only the job's own kind
     and priority are split by tenant, and of very many tenants only those `holding` threads are named.
     """
+    # Joined to the query below, this would keep that from running in parallel.
+    sql = """
+        SELECT start.kind FROM dramatiq.rate_start AS start JOIN dramatiq.rate_rule AS rule
+            ON per_tenant AND rule.kind = split_part(start.kind, E'\\x1e', 1)
+        WHERE expires_at > now() AND started_at > now() - period
+        GROUP BY start.kind, rule.count, period HAVING count(*) >= rule.count
+    """
+    over_rate = read(database, str, sql)
     sql = f"""
-        WITH over_rate AS MATERIALIZED (
-            SELECT start.kind AS subject FROM dramatiq.rate_start AS start JOIN dramatiq.rate_rule AS rule
-                ON per_tenant AND rule.kind = split_part(start.kind, E'\\x1e', 1)
-            WHERE expires_at > now() AND started_at > now() - period
-            GROUP BY start.kind, rule.count, period HAVING count(*) >= rule.count
-        ), lane AS (
+        WITH lane AS (
             SELECT kind, priority,
                 CASE WHEN kind = %(kind)s AND priority = %(priority)s THEN coalesce(tenant, '') END AS tenant,
                 count(*) AS jobs, count(*) FILTER (WHERE run_at < %(run_at)s) AS earlier, min(run_at) AS head
             FROM dramatiq.queue
             WHERE {_READY} AND queue_name = %(queue)s AND priority <= %(priority)s AND (
                 tenant IS NULL OR tenant = %(tenant)s
-                OR tenant NOT IN ({_PAUSED} UNION ALL SELECT unnest(%(full)s::text[])) AND (
-                    NOT EXISTS (SELECT FROM over_rate)
-                    OR dramatiq.rate_subject(kind, tenant) NOT IN (SELECT subject FROM over_rate)
-                )
+                OR tenant NOT IN ({PAUSED}) AND tenant <> ALL (%(full)s::text[])
+                    AND (%(none_over)s OR kind || E'\\x1e' || tenant <> ALL (%(over_rate)s::text[]))
             )
             GROUP BY 1, 2, 3
         )
@@ -133,4 +113,13 @@ def rivals(database: Database, job: JobRow, holding: Collection[str], full: Coll
         FROM lane GROUP BY 1, 2, 3, jobs, earlier
     """
     named = [job.tenant or "", *holding]
-    return read(database, Rival, sql, **vars(job), named=named, full=list(full))
+    return read(
+        database,
+        Rival,
+        sql,
+        **vars(job),
+        named=named,
+        full=list(full),
+        over_rate=over_rate,
+        none_over=not over_rate,
+    )
