@@ -1,7 +1,7 @@
 """The jobs that are not done, counted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from mainline_jobs.store.database import Database
@@ -23,7 +23,7 @@ class Pile:
     age: float = 0.0  # Since the first of them was ready: negative while it is not due.
     ready_at: datetime | None = None  # That moment.
     paused: int = 0  # The jobs with no hold whose tenants are paused.
-    paused_tenants: Sequence[str] = ()  # Two of those tenants, or the only one twice.
+    paused_tenants: Sequence[str] = field(default=(), hash=False)  # Two of them, or the only one twice.
 
 
 @dataclass(frozen=True)
