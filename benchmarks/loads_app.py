@@ -37,10 +37,10 @@ def ask_once(n: int) -> None:
         raise dramatiq.Retry(delay=0)
 
 
-def as_asked(fails: bool, text: str) -> dict[str, int]:
+def as_asked(fails: bool, answers: bool, text: str) -> dict[str, int] | None:
     if fails and current_job().attempt == 1:
         raise ValueError("as asked")
-    return {"length": len(text)}
+    return {"length": len(text)} if answers else None
 
 
 AT_ONCE = {"min_backoff": 0, "max_backoff": 0}
@@ -79,8 +79,9 @@ def siblings(count: int) -> Messages:
 def mixed(count: int) -> Messages:
     choose = random.Random(1)
     for _ in range(count):
+        answers = choose.random() < 1 / 3
         yield choose.choice(apps).message_with_options(
-            args=[choose.random() < 0.02, choose.randbytes(500).hex()],
+            args=[choose.random() < 0.02, answers, choose.randbytes(500).hex()],
             tenant=choose.randrange(1000),
-            **({"store_results": True} if choose.random() < 1 / 3 else {}),
+            **({"store_results": True} if answers else {}),
         )

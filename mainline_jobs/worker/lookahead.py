@@ -12,6 +12,8 @@ WORK = 0.012
 PATIENCE = 0.035
 # After a hand-back, so that a mix of short and long jobs is not claimed and returned over and over.
 REST = 0.5
+# A job that takes longer than this many seconds is slow, however long the round trips are under load.
+QUICK = 0.005
 # About what one outcome and one claim add to a round trip.
 ROW = 25e-6
 
@@ -20,6 +22,9 @@ class Lookahead:
     def __init__(self) -> None:
         self.size = 0
         self._round_trip = float("inf")
+        # Moving averages: a round trip's length, the outcomes in one, and the time from one to the next.
+        self._usual_trip, self._ended, self._gap = 0.0, 0.0, 1.0
+        self._measured_at = 0.0
         self._resting_until = 0.0
         self._cuts = 0  # Claims in a row that got nothing ahead.
         self._batches: deque[tuple[float, Claim]] = deque()
@@ -39,12 +44,18 @@ class Lookahead:
     def measure(self, outcomes: Sequence[Outcome], round_trip: float, now: float) -> None:
         # Close to the shortest recent round trip, since a large batch makes its own trip long.
         self._round_trip = min(round_trip, self._round_trip * 1.01)
+        # And the usual one, which is longer while the jobs keep this thread waiting for the GIL.
+        self._usual_trip += (min(round_trip, QUICK) - self._usual_trip) / 8
+        self._ended += (len(outcomes) - self._ended) / 4
+        self._gap += (min(now - self._measured_at, 1.0) - self._gap) / 4
+        self._measured_at = now
         sampled = outcomes[:: len(outcomes) // 16 + 1]
         sample = sorted([one.ended - one.started for one in sampled if one.started and one.ended])
         if sample and now >= self._resting_until:
             typical = max(sample[len(sample) // 2], 1e-6)
-            short = typical < self._round_trip
-            self.size = min(max(self.size * 2, 2), MOST, int(WORK / typical)) if short else 0
+            short = typical < max(self._round_trip, self._usual_trip)
+            rate = max(1 / typical, self._ended / self._gap)
+            self.size = min(max(self.size * 2, 2), MOST, int(WORK * rate)) if short else 0
 
     def cut(self, claimed_ahead: int, now: float) -> None:
         """The claim met a job that needs a free thread, which it gets only once fewer are claimed ahead."""

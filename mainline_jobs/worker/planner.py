@@ -14,11 +14,10 @@ from mainline_jobs.model import Outcome
 from mainline_jobs.routing import Queue
 from mainline_jobs.store.claims import BEGINNING, Claimed, Report, Request
 from mainline_jobs.worker.lanes import KnownLane, Lanes
+from mainline_jobs.worker.lookahead import QUICK
 from mainline_jobs.worker.lookback import EVERYTHING, LookBack
 from mainline_jobs.worker.scout import Scout, name_of
 
-# A job that takes longer than this many seconds is not claimed ahead beyond its lane's share of the threads.
-QUICK = 0.005
 # The most lanes that a plan lists in case earlier ones run short.
 _SPARE_LANES = 32
 # Threads are not dealt by a count of other workers' jobs that is more than this many seconds old.

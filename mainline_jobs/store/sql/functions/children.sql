@@ -31,7 +31,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
     queues text[];
 BEGIN
-    IF NOT EXISTS (SELECT FROM dramatiq.dependency WHERE parent = ANY (ids)) THEN
+    -- The order keeps a plan that was made for an empty table from reading another index whole.
+    PERFORM FROM dramatiq.dependency WHERE parent = ANY (ids) AND (status = 'met')::integer = 0 ORDER BY parent LIMIT 1;
+    IF NOT FOUND THEN
         RETURN;
     END IF;
     WITH RECURSIVE first_edge (parent, queue_name, priority) AS (
@@ -39,7 +41,7 @@ BEGIN
         UNION ALL
         SELECT next.* FROM first_edge AS last, LATERAL (
             SELECT parent, queue_name, priority FROM dramatiq.dependency
-            WHERE parent = last.parent AND queue_name > last.queue_name AND status <> 'met'
+            WHERE parent = last.parent AND queue_name > last.queue_name AND (status = 'met')::integer = 0
             ORDER BY queue_name, priority LIMIT 1
         ) AS next
     ), noted AS (
@@ -98,7 +100,7 @@ BEGIN
     -- The child waits for the job that its parent matched, unless that job is the child or waits for it.
     FOR edge IN
         SELECT child, parent, priority, (SELECT job FROM dramatiq.duplicate WHERE message_id = parent) AS same_as
-        FROM dramatiq.dependency WHERE parent = ANY (matched) AND queue_name = of_queue AND status <> 'met'
+        FROM dramatiq.dependency WHERE parent = ANY (matched) AND queue_name = of_queue AND (status = 'met')::integer = 0
         LIMIT 500 FOR UPDATE SKIP LOCKED
     LOOP
         DELETE FROM dramatiq.dependency WHERE child = edge.child AND parent = edge.parent;
@@ -128,7 +130,7 @@ BEGIN
         SELECT message_id, run_at, unique_key IS NULL OR (
             SELECT true FROM dramatiq.queue WHERE message_id = job.message_id FOR NO KEY UPDATE SKIP LOCKED
         ) AS at_hand
-        FROM dramatiq.queue AS job WHERE message_id = ANY (children) AND hold::text = 'parents'
+        FROM dramatiq.queue AS job WHERE message_id = ANY (children) AND coalesce(hold = 'parents', false)
             AND (SELECT true FROM dramatiq.dependency WHERE child = job.message_id AND status <> 'met' LIMIT 1) IS NULL
     )
     SELECT array_agg(message_id ORDER BY run_at DESC) FILTER (WHERE at_hand),
@@ -148,7 +150,7 @@ BEGIN
         scheduled_at = coalesce(scheduled_at, run_at),
         run_at = greatest(run_at, moment - array_position(children, message_id) * interval '1 microsecond'),
         mtime = moment
-    WHERE message_id = ANY (children) AND hold::text = 'parents';
+    WHERE message_id = ANY (children) AND coalesce(hold = 'parents', false);
     IF FOUND THEN
         PERFORM dramatiq.wake(of_queue);
     END IF;
@@ -163,7 +165,7 @@ DECLARE
 BEGIN
     WITH updated AS (
         UPDATE dramatiq.dependency SET status = 'met' WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM dramatiq.dependency WHERE parent = ANY (ids) AND status <> 'met' AND NOT called
+            SELECT ctid FROM dramatiq.dependency WHERE parent = ANY (ids) AND (status = 'met')::integer = 0 AND NOT called
             LIMIT 1000 FOR UPDATE SKIP LOCKED
         ))
         RETURNING child
@@ -216,7 +218,7 @@ BEGIN
     END IF;
     places := ARRAY(
         SELECT place FROM unnest(done) AS id, LATERAL (
-            SELECT ctid AS place FROM dramatiq.dependency WHERE parent = id AND queue_name = of_queue AND status <> 'met'
+            SELECT ctid AS place FROM dramatiq.dependency WHERE parent = id AND queue_name = of_queue AND (status = 'met')::integer = 0
             ORDER BY priority LIMIT 500 FOR UPDATE SKIP LOCKED
         ) AS edge
         LIMIT 500
@@ -232,7 +234,7 @@ BEGIN
     IF failed IS NOT NULL THEN
         places := places || ARRAY(
             SELECT ctid FROM dramatiq.dependency
-            WHERE parent = ANY (failed) AND queue_name = of_queue AND called AND status <> 'met' FOR UPDATE SKIP LOCKED
+            WHERE parent = ANY (failed) AND queue_name = of_queue AND called AND (status = 'met')::integer = 0 FOR UPDATE SKIP LOCKED
         );
     END IF;
     IF cardinality(places) > 0 THEN

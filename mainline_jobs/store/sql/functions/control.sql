@@ -8,7 +8,7 @@ DECLARE
     changed integer;
 BEGIN
     -- These first: a sender's open transaction may have one locked, and no worker must wait behind that.
-    PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND unique_key || '' IS NOT NULL FOR NO KEY UPDATE;
+    PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND coalesce(unique_key, '') <> '' FOR NO KEY UPDATE;
     PERFORM dramatiq.end_waits(ids);
     -- A running job is only flagged. It keeps its thread and its limits until it has really stopped.
     UPDATE dramatiq.queue
@@ -38,7 +38,7 @@ DECLARE
 BEGIN
     chosen := ARRAY(
         SELECT message_id FROM dramatiq.queue
-        WHERE message_id = ANY (ids) AND (state::text = 'rejected' OR hold::text = 'time')
+        WHERE message_id = ANY (ids) AND (state::text = 'rejected' OR coalesce(hold = 'time', false))
         FOR NO KEY UPDATE
     );
     WITH unmet AS (
@@ -96,7 +96,7 @@ BEGIN
     PERFORM dramatiq.end_waits(undone);
     unsent := ARRAY(
         SELECT DISTINCT id FROM unnest(ids) AS id, dramatiq.fate(id)
-        WHERE fate = 'unknown' AND (SELECT true FROM dramatiq.dependency WHERE parent = id AND status <> 'met' LIMIT 1)
+        WHERE fate = 'unknown' AND (SELECT true FROM dramatiq.dependency WHERE parent = id AND (status = 'met')::integer = 0 LIMIT 1)
     );
     doomed := doomed || unsent;
     undone := undone || unsent;

@@ -9,18 +9,23 @@ LANGUAGE sql AS $$
     SELECT pg_try_advisory_xact_lock(hashtextextended(kind || E'\x1e' || key, 0))
 $$;
 
+-- With the indexes' collation, or a comparison of two of these could not use them.
+CREATE TYPE dramatiq.keyed_job AS (
+    id uuid, queue_name text COLLATE "C", priority integer, tenant text COLLATE "C", run_at timestamptz, parked boolean
+);
+
 -- The job that has a key, or those that are parked behind it.
 CREATE FUNCTION dramatiq.key_turns(of_kind text, key text, parked boolean)
-RETURNS TABLE (id uuid, queue_name text, priority integer, tenant text, run_at timestamptz)
+RETURNS SETOF dramatiq.keyed_job
 LANGUAGE sql STABLE AS $$
-    SELECT message_id, queue_name, priority, coalesce(tenant, ''), run_at FROM dramatiq.queue
+    SELECT message_id, queue_name, priority, coalesce(tenant, ''), run_at, parked FROM dramatiq.queue
     WHERE kind = of_kind AND concurrency_key = key AND coalesce(hold = 'key', claim IS NOT NULL)
-        AND (claim IS NULL) = parked
+        AND (claim IS NULL)::integer = parked::integer
 $$;
 
 -- A key's ready and parked jobs.
 CREATE FUNCTION dramatiq.key_waiters(of_kind text, key text)
-RETURNS TABLE (id uuid, queue_name text, priority integer, tenant text, run_at timestamptz, parked boolean)
+RETURNS SETOF dramatiq.keyed_job
 LANGUAGE sql STABLE AS $$
     SELECT message_id, queue_name, priority, coalesce(tenant, ''), run_at, hold IS NOT NULL FROM dramatiq.queue
     WHERE kind = of_kind AND concurrency_key = key AND coalesce(hold = 'key', state = 'queued')
@@ -125,7 +130,7 @@ BEGIN
     WITH freed AS (
         UPDATE dramatiq.queue SET hold = NULL, mtime = clock_timestamp()
         WHERE message_id = ANY (ARRAY(
-            SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids) AND hold::text = 'key'
+            SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids) AND coalesce(hold = 'key', false)
             FOR NO KEY UPDATE SKIP LOCKED
         ))
         RETURNING queue_name, (kind, priority, coalesce(tenant, ''), run_at, 1, false, NULL, NULL)::dramatiq.lane AS lane
@@ -222,7 +227,7 @@ BEGIN
             PERFORM dramatiq.unpark(of_queue, heads);
             unparked := unparked + cardinality(heads);
             CONTINUE WHEN cardinality(heads) < 1000
-                AND NOT EXISTS (SELECT FROM dramatiq.queue WHERE message_id = ANY (heads) AND hold::text = 'key');
+                AND NOT EXISTS (SELECT FROM dramatiq.queue WHERE message_id = ANY (heads) AND coalesce(hold = 'key', false));
         END IF;
         INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
         VALUES (of_queue, noted.kind, noted.key, clock_timestamp() + interval '20 ms');

@@ -146,7 +146,7 @@ BEGIN
     ) || ARRAY(
         SELECT message_id FROM dramatiq.queue AS job
         WHERE state = 'rejected' AND queue_name = of_queue AND cancelled AND mtime < now() - keep
-            AND (SELECT true FROM dramatiq.dependency WHERE parent = job.message_id AND status <> 'met' LIMIT 1) IS NULL
+            AND (SELECT true FROM dramatiq.dependency WHERE parent = job.message_id AND (status = 'met')::integer = 0 LIMIT 1) IS NULL
         ORDER BY mtime LIMIT batch
         FOR UPDATE SKIP LOCKED
     );

@@ -4,8 +4,10 @@ ALTER TABLE dramatiq.dependency
     ADD noted_at timestamptz NOT NULL DEFAULT now();
 CREATE INDEX CONCURRENTLY dependency_unchecked ON dramatiq.dependency (queue_name, priority, noted_at)
     WITH (deduplicate_items = off) WHERE status = 'check';
-CREATE INDEX CONCURRENTLY dependency_awaited ON dramatiq.dependency (parent, queue_name, priority)
-    WITH (deduplicate_items = off) WHERE status <> 'met';
+-- The only index by parent, so that a plan made for a small table cannot choose a worse one.
+CREATE INDEX CONCURRENTLY dependency_by_parent
+    ON dramatiq.dependency (parent, ((status = 'met')::integer), queue_name, priority) WITH (deduplicate_items = off);
+DROP INDEX CONCURRENTLY dramatiq.dependency_parent;
 DROP INDEX CONCURRENTLY dramatiq.dependency_to_check;
 
 -- News for a queue about the parents of its jobs: they are done, were discarded undone, or were sent and

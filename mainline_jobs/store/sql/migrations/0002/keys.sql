@@ -1,7 +1,8 @@
 -- The conditions on `hold` are spelt so that no other index can serve the queries that these two are for.
 
 -- Who has a concurrency key, and who is parked behind it.
-CREATE INDEX CONCURRENTLY queue_key_turn ON dramatiq.queue (kind, concurrency_key, (claim IS NULL), priority, run_at)
+CREATE INDEX CONCURRENTLY queue_key_turn
+    ON dramatiq.queue (kind, concurrency_key, ((claim IS NULL)::integer), priority, run_at)
     WITH (deduplicate_items = off) WHERE concurrency_key IS NOT NULL AND coalesce(hold = 'key', claim IS NOT NULL);
 
 -- A key's ready and parked jobs, lane by lane.
