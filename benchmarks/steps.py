@@ -91,8 +91,16 @@ def sleepers(servers: Servers) -> Figures:
     with _working(servers) as (broker, worker):
         database = broker.database
         empty = idle(database, worker)
-        broker.enqueue_many(_message("sleeper", n) for n in range(SLEEPERS))
-        _until(database, "SELECT count(*) = %s FROM dramatiq.queue WHERE hold = 'time'", SLEEPERS)
+        broker.enqueue(_message("sleeper", 0))
+        _until(database, "SELECT EXISTS (SELECT FROM dramatiq.queue WHERE hold = 'time')")
+        # The others are copies of its rows, since running each would take minutes.
+        for table, key in (("queue", "message_id"), ("attempt", "message_id"), ("step", "job")):
+            sql = f"""
+                INSERT INTO dramatiq.{table} SELECT copy.*
+                FROM dramatiq.{table} AS one, generate_series(2, {SLEEPERS}) AS n,
+                    json_populate_record(one, json_build_object('{key}', md5(n::text))) AS copy
+            """
+            database.query(sql, timeout=300)
         with database.connect() as connection:
             connection.query_alone("VACUUM ANALYZE")  # Or autovacuum's work would fall within the measure.
         full = idle(database, worker)
