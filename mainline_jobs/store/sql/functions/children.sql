@@ -72,7 +72,8 @@ BEGIN
     SELECT array_agg(parent) FILTER (WHERE fate = 'done'), array_agg(parent) FILTER (WHERE fate = 'running'),
         array_agg(parent) FILTER (WHERE fate = 'matched'), array_agg(parent) FILTER (WHERE fate = 'unknown')
     INTO done, running, matched, unknown
-    FROM (SELECT DISTINCT parent FROM dramatiq.dependency WHERE ctid = ANY (places)) AS one,
+    -- Through an array, or a plan made for a small table would read an index whole for its order.
+    FROM (SELECT DISTINCT unnest(ARRAY(SELECT parent FROM dramatiq.dependency WHERE ctid = ANY (places)))) AS one (parent),
         LATERAL (SELECT fate FROM dramatiq.fate(parent) OFFSET 0) AS known;
 
     -- A running parent's outcome may be committing now, having looked for edges before this one was there.

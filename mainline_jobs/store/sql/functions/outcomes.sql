@@ -122,9 +122,7 @@ BEGIN
     -- order of their claims, even if the clock has been set back.
     IF cardinality(done) IS DISTINCT FROM cardinality(outcomes) THEN
         WITH ended AS MATERIALIZED (
-            SELECT o.*, v.ending AS verdict, job.*, earlier.*
-            FROM ROWS FROM (unnest(places), unnest(endings)) WITH ORDINALITY AS v (place, ending, n),
-                LATERAL (SELECT (outcomes[n]).* OFFSET 0) AS o,
+            SELECT o.*, job.*, earlier.* FROM unnest(places, endings, outcomes) AS o (place, verdict),
                 LATERAL (
                     SELECT attempt, queue_name, kind, tenant, worker, started_at,
                         greatest(run_at, sent_at, ready_again_at) AS ready_at
@@ -133,7 +131,7 @@ BEGIN
                 LATERAL (
                     SELECT min(claim) AS first, max(claim) AS last, count(*) FROM dramatiq.attempt WHERE message_id = o.id
                 ) AS earlier
-            WHERE v.ending NOT IN ('done', 'returned')
+            WHERE verdict NOT IN ('done', 'returned')
         ), recorded AS (
             INSERT INTO dramatiq.attempt (
                 message_id, claim, attempt, queue_name, kind, tenant, worker, ready_at, started_at, ended_at,
@@ -152,29 +150,28 @@ BEGIN
     -- A job that is interrupted, returned or crashed keeps its place, since that was not its own doing.
     UPDATE dramatiq.queue AS job
     SET claim = NULL,
-        crashes = v.crashes,
-        state = CASE WHEN v.ending = 'done' THEN 'done' WHEN v.ending IN ('dead', 'cancelled') THEN 'rejected' ELSE 'queued' END::dramatiq.state,
-        cancelled = v.ending = 'cancelled',
-        error_type = CASE v.ending WHEN 'returned' THEN job.error_type ELSE o.error_type END,
-        started_at = CASE WHEN v.ending <> 'returned' THEN coalesce(moment - make_interval(secs => started_ago), started_at) END,
+        crashes = o.crashes,
+        state = CASE WHEN verdict = 'done' THEN 'done' WHEN verdict IN ('dead', 'cancelled') THEN 'rejected' ELSE 'queued' END::dramatiq.state,
+        cancelled = verdict = 'cancelled',
+        error_type = CASE verdict WHEN 'returned' THEN job.error_type ELSE o.error_type END,
+        started_at = CASE WHEN verdict <> 'returned' THEN coalesce(moment - make_interval(secs => started_ago), started_at) END,
         mtime = ended,
-        ready_again_at = CASE WHEN v.ending IN ('interrupted', 'crashed') THEN ended ELSE ready_again_at END,
-        result = CASE WHEN v.ending = 'done' THEN o.result::json END,
-        result_ttl = CASE WHEN v.ending = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
-        attempt = attempt + (v.ending = 'retry')::integer,
-        never_ahead = never_ahead OR v.ending = 'crashed',
+        ready_again_at = CASE WHEN verdict IN ('interrupted', 'crashed') THEN ended ELSE ready_again_at END,
+        result = CASE WHEN verdict = 'done' THEN o.result::json END,
+        result_ttl = CASE WHEN verdict = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
+        attempt = attempt + (verdict = 'retry')::integer,
+        never_ahead = never_ahead OR verdict = 'crashed',
         -- A job that has none has never run, and so has no steps to read.
-        scheduled_at = CASE WHEN v.ending IN ('done', 'returned') THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
+        scheduled_at = CASE WHEN verdict IN ('done', 'returned') THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
         run_at = coalesce(due, run_at),
         hold = dramatiq.hold_until(due),
         message = CASE WHEN due IS NULL OR o.message IS NULL THEN job.message ELSE o.message::json END
-    FROM ROWS FROM (unnest(places), unnest(endings), unnest(crash_counts)) WITH ORDINALITY AS v (place, ending, crashes, n),
-        LATERAL (SELECT (outcomes[n]).* OFFSET 0) AS o,
+    FROM unnest(places, endings, crash_counts, outcomes) AS o (place, verdict, crashes),
         LATERAL (SELECT moment - make_interval(secs => coalesce(ended_ago, 0))) AS at (ended),
         LATERAL (
-            SELECT CASE WHEN v.ending IN ('retry', 'snoozed') THEN ended + make_interval(secs => coalesce(delay, 0)) END
+            SELECT CASE WHEN verdict IN ('retry', 'snoozed') THEN ended + make_interval(secs => coalesce(delay, 0)) END
         ) AS next (due)
-    WHERE job.ctid = v.place;
+    WHERE job.ctid = o.place;
 
     IF 'snoozed' = ANY (endings) THEN
         PERFORM dramatiq.suspend(array_agg(id), array_agg(claim)) FROM unnest(outcomes) WITH ORDINALITY
