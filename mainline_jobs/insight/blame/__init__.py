@@ -11,7 +11,7 @@ from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import history, waits
 from mainline_jobs.store.reading.history import Period
-from mainline_jobs.store.reading.waits import Circumstance, Run, Wait
+from mainline_jobs.store.reading.waits import Circumstance, RunRow, Wait
 
 __all__ = ["Blame", "Cause", "explain_waits"]
 
@@ -78,7 +78,7 @@ def _reach(wait: Wait, circumstances: Iterable[Circumstance]) -> float:
     return HANDOVER + max((one.period for one in circumstances if one.name == wait.kind), default=0.0)
 
 
-def _thread_time(wait: Wait, runs: Iterable[Run]) -> dict[str, float]:
+def _thread_time(wait: Wait, runs: Iterable[RunRow]) -> dict[str, float]:
     seconds: defaultdict[str, float] = defaultdict(float)
     for run in runs:
         if run.ended > wait.since:

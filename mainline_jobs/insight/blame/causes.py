@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from mainline_jobs.insight.blame.spans import Span, crowded, length, share_out, union, within, without
-from mainline_jobs.store.reading.waits import Circumstance, Run, Wait
+from mainline_jobs.store.reading.waits import Circumstance, RunRow, Wait
 
 # Seconds between one job's end and the next one's start, in which a worker fetches it. Where jobs are short,
 # most of a wait is made of these gaps. They go to what held just before, if nothing else explains them.
@@ -27,7 +27,7 @@ class Cause:
 class Evidence:
     wait: Wait
     circumstances: Sequence[Circumstance]
-    runs: Sequence[Run]
+    runs: Sequence[RunRow]
     recorded_since: float = -inf  # Nothing is known of the circumstances before this,
     read_since: float = -inf  # or of the runs before this.
 
@@ -80,7 +80,7 @@ def _during(circumstances: Sequence[Circumstance]) -> list[Span]:
     return union((one.since, one.until) for one in circumstances)
 
 
-def _reached(limits: Sequence[Circumstance], runs: Sequence[Run], slack: float = 0.0) -> list[Span]:
+def _reached(limits: Sequence[Circumstance], runs: Sequence[RunRow], slack: float = 0.0) -> list[Span]:
     """The moments at which any of these limits was in force and used up.
 
     A run counts towards a rate for the rate's period, and towards any other limit until it ends.
@@ -110,7 +110,7 @@ def _own_limits(evidence: Evidence) -> dict[str, list[Span]]:
 
 def _fleet_full(
     evidence: Evidence, groups: Sequence[Circumstance], slack: float
-) -> tuple[list[Span], Sequence[Run]]:
+) -> tuple[list[Span], Sequence[RunRow]]:
     """When the fleet limit was reached. The jobs of a stopping or dead worker count towards it too."""
     full = _reached(evidence.of("fleet_limit", evidence.wait.queue), evidence.runs, slack)
     return full, evidence.runs if full else []
@@ -118,7 +118,7 @@ def _fleet_full(
 
 def _fleet_binds(
     evidence: Evidence, groups: Sequence[Circumstance], slack: float
-) -> tuple[list[Span], Sequence[Run]]:
+) -> tuple[list[Span], Sequence[RunRow]]:
     """The same, only while the groups had more threads than it allows."""
     full: list[Span] = []
     for limit in evidence.of("fleet_limit", evidence.wait.queue):
@@ -129,7 +129,7 @@ def _fleet_binds(
 
 def _threads_full(
     evidence: Evidence, groups: Sequence[Circumstance], slack: float
-) -> tuple[list[Span], Sequence[Run]]:
+) -> tuple[list[Span], Sequence[RunRow]]:
     """When no group had a free thread, and the runs on those groups' threads."""
     runs, stints = defaultdict(list), defaultdict(list)
     for run in evidence.runs:
@@ -137,7 +137,7 @@ def _threads_full(
     for group in groups:
         stints[group.name].append(group)
     free: list[Span] = []
-    holding: list[Run] = []
+    holding: list[RunRow] = []
     for name, own in stints.items():
         serving = _during(own)
         free += without(serving, _reached(own, runs[name], slack))

@@ -43,7 +43,7 @@ class Circumstance:
     kinds: Collection[str] = ()
 
 
-class Run(NamedTuple):
+class RunRow(NamedTuple):
     """An attempt in the queue of a wait."""
 
     kind: str
@@ -141,7 +141,7 @@ def circumstances(database: Database, waits: Sequence[Wait], gone: Collection[st
 
 def runs(
     database: Database, period: Period, waits: Sequence[Wait], before: Sequence[float], most_each: int
-) -> list[list[Run]]:
+) -> list[list[RunRow]]:
     """For each wait, the attempts in its queue that ran meanwhile, the last to end first.
 
     Those of its own kind go back further, by its seconds in `before`.
@@ -164,10 +164,10 @@ def runs(
         ) AS run
         WHERE place <= %(most_each)s ORDER BY number, place
     """
-    found: list[list[Run]] = [[] for _ in waits]
+    found: list[list[RunRow]] = [[] for _ in waits]
     read(
         database,
-        lambda number, *row: found[number - 1].append(Run(*row)),
+        lambda number, *row: found[number - 1].append(RunRow(*row)),
         sql,
         **vars(period),
         most=history.MOST_ATTEMPTS,
