@@ -162,7 +162,8 @@ class Executor:
         if isinstance(claim, Claim) and claim.message_id == message.message_id and not claim.settled:
             self._run_again(claim, message, delay)
         elif settling is not None:
-            message, follower = self._sender.prepare(message, delay, settling.row.tenant)
+            piped = message.message_id == (settling.options.get("pipe_target") or {}).get("message_id")
+            message, follower = self._sender.prepare(message, delay, settling.row.tenant, piped)
             settling.followers += (follower,)
             self._hooks.call("after_enqueue", message, delay)
         else:

@@ -37,9 +37,12 @@ class Preparer:
         self._routes: dict[str, str] = {}  # A route never changes once it is made.
 
     def check(
-        self, message: Message, delay: float | None, tenant: str | None = None
+        self, message: Message, delay: float | None, tenant: str | None = None, piped: bool = False
     ) -> tuple[Message, int, Terms | None]:
-        """The message as it will be stored, with its job's priority and terms. It inherits `tenant`."""
+        """The message as it will be stored, with its job's priority and terms. It inherits `tenant`.
+
+        If it is `piped` from a pipeline's step, the steps after it were checked when the first was sent.
+        """
         if type(message) is not dramatiq.Message:
             message = _plain_message(message)
         if tenant and "tenant" not in message.options:
@@ -58,7 +61,7 @@ class Preparer:
                 message = dataclasses.replace(message, queue_name=queue)
             return message, priority, None
         queue = self._route(message.actor_name, message.options.get("queue"))
-        plain = self._plain_options(message.actor_name, message.options)
+        plain = self._plain_options(message.actor_name, message.options, piped=piped)
         terms = self._terms(id, plain, delay)
         return (
             assemble(
@@ -91,7 +94,9 @@ class Preparer:
             raise RoutingError(f"{kind!r} cannot be a kind. Give an actor's name.")
         return registry.declared(pinned).name
 
-    def _plain_options(self, kind: str, given: dict[str, Any], step: int = 1) -> dict[str, Any]:
+    def _plain_options(
+        self, kind: str, given: dict[str, Any], step: int = 1, piped: bool = False
+    ) -> dict[str, Any]:
         """Check the options now, and the messages that will follow from this one."""
         if step >= MAX_DEPTH // 2:  # Each step of a pipeline is two levels inside the last.
             raise MessageError(
@@ -114,7 +119,7 @@ class Preparer:
             secret = {RULES: known.secret} if (known := self._kinds.get(name)) and known.secret else {}
             return fields | {"options": self._plain_options(name, fields["options"], step + 1) | secret}
 
-        if target := plain.get("pipe_target"):
+        if (target := plain.get("pipe_target")) and not piped:
             this = self._kinds.get(kind)
             ignored = target["options"].get("pipe_ignore") or (this and this.actor.options.get("pipe_ignore"))
             plain["pipe_target"] = follower(target) if ignored else follower(target, None)

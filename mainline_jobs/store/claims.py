@@ -24,7 +24,7 @@ class Claimed(NamedTuple):
     tenant: str  # "" for none.
     run_at: float
     scheduled_at: float | None  # The first run_at, if that has moved on.
-    sent_at: float
+    sent_at: float  # Or when it was last handed back or moved.
     attempt: int
     crashes: int
     forced: bool  # An operator has retried it, or it has waited in a step.

@@ -223,7 +223,7 @@ BEGIN
                 unique_key = NULL, freed_key = unique_key, ahead = asked.ahead > 0 AND ctid <> ALL (for_free_threads)
             WHERE ctid = ANY (picked.places)
             RETURNING message_id::text, kind, priority, coalesce(tenant, ''), date_part('epoch', run_at),
-                date_part('epoch', scheduled_at), date_part('epoch', sent_at), attempt, crashes, forced,
+                date_part('epoch', scheduled_at), date_part('epoch', greatest(sent_at, ready_again_at)), attempt, crashes, forced,
                 message::text;
         END IF;
 
