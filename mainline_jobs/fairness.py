@@ -4,6 +4,8 @@
 2. At that priority, the thread goes to the kind that holds the fewest.
 3. Within that kind, it goes to the tenant that holds the fewest of that kind's.
 4. Ties go to whoever was served longest ago, and among those never served to whoever has waited longest.
+   So that a stream of new tenants cannot starve the others, a newcomer does not pass a tenant that a
+   thousand or two have passed already.
 5. One tenant's jobs of one kind and priority, a lane, start in the order in which they came due.
 
 The cost of a choice grows with the threads, and not with the number of lanes that wait.
@@ -16,8 +18,9 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import Any, TypeVar
 
-# Times of arrival, less this, come before every number that a serving gives.
-_NEVER_SERVED = 1e12
+# An era ends once this many new lanes have been served. Its servings are numbered from a multiple of _ERA.
+NEWCOMERS = 1000
+_ERA = 2**64
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +30,7 @@ class Lane:
     tenant: str  # "" for the jobs that have none.
     head: float  # When its first waiting job came due, in epoch seconds.
     served: float | None = None
+    new: bool = True
     waiting: bool = False
     listed: bool = False  # It has an entry in a heap, which it keeps for a while after it stops waiting.
 
@@ -54,6 +58,7 @@ class Shares:
         self._kinds_at: Counter[int] = Counter()
         self._kind_served: dict[str, float] = {}
         self._clock = itertools.count(1)
+        self._newcomers = 0
         # What the last deal took out of the heaps. It goes back once it is known who was served.
         self._taken_out: list[tuple[list[Any], Lane | _KindAtPriority]] = []
         self._priorities_out: list[int] = []
@@ -62,10 +67,10 @@ class Shares:
         if lane.waiting:
             return
         if lane.served is None:
-            lane.served = lane.head - _NEVER_SERVED
+            lane.served = self._never_served(lane)
         kind = self._kinds.get((lane.priority, lane.kind))
         if kind is None:
-            served = self._kind_served.get(lane.kind, lane.head - _NEVER_SERVED)
+            served = self._kind_served.get(lane.kind) or self._never_served(lane)
             kind = self._kinds[lane.priority, lane.kind] = _KindAtPriority(lane.kind, lane.priority, served)
         if lane.priority not in self._levels:
             self._levels[lane.priority] = []
@@ -92,7 +97,10 @@ class Shares:
 
     def serve(self, lane: Lane) -> None:
         """Record that a lane of the last deal got a thread."""
-        lane.served = self._kind_served[lane.kind] = now = next(self._clock)
+        self._newcomers += lane.new
+        lane.new = False
+        now = self._newcomers // NEWCOMERS * _ERA + next(self._clock)
+        lane.served = self._kind_served[lane.kind] = now
         if kind := self._kinds.get((lane.priority, lane.kind)):
             kind.served = now
 
@@ -148,6 +156,10 @@ class Shares:
             if lane := offer(party, held):
                 yield lane
                 heappush(holding, (held + 1, next(self._clock), tie, party))
+
+    def _never_served(self, lane: Lane) -> int:
+        """Before the servings of this era and the last, in the order of arrival."""
+        return (self._newcomers // NEWCOMERS - 1) * _ERA - _ERA // 2 + int(lane.head * 1e6)
 
     def _list(self, heap: list[Any], party: Lane | _KindAtPriority) -> None:
         party.listed = True

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from mainline_jobs.fairness import Lane, Shares
+from mainline_jobs.fairness import NEWCOMERS, Lane, Shares
 from mainline_jobs.model import NewJob, Outcome, Terms
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, sending, workers
@@ -67,6 +67,20 @@ def test_shares_deal_threads_as_the_rules_say(seed):
             shares.serve(lane)
             if not any(known[job[1:]] is lane for job in rules.waiting):
                 shares.remove(lane)
+
+
+def test_a_stream_of_new_tenants_does_not_starve_one_that_has_been_served():
+    shares, regular, turns = Shares(), Lane("a", 0, "regular", head=0), []
+    shares.add(regular)
+    for n in range(5 * NEWCOMERS):
+        shares.add(Lane("a", 0, f"new {n}", head=n + 1))
+        shares.serve(lane := next(shares.deal({}, {})))
+        if lane is regular:
+            turns.append(n)
+        else:
+            shares.remove(lane)
+    assert len(turns) == 3
+    assert turns[1] > NEWCOMERS
 
 
 class Group:
