@@ -189,6 +189,7 @@ DECLARE
     failed uuid[];
     waiters uuid[];
     places tid[];
+    full_batch boolean;
 BEGIN
     -- One at a time, or two workers could each meet one of a child's last two edges and neither free it.
     IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.children'), hashtext(of_queue)) THEN
@@ -224,9 +225,7 @@ BEGIN
         ) AS edge
         LIMIT 500
     );
-    IF cardinality(places) < 500 THEN
-        done := NULL;
-    END IF;
+    full_batch := cardinality(places) = 500;
     places := places || ARRAY(
         SELECT ctid FROM dramatiq.dependency
         WHERE status = 'check' AND queue_name = of_queue AND noted_at BETWEEN since AND moment
@@ -244,10 +243,20 @@ BEGIN
     IF waiters IS NOT NULL THEN
         PERFORM dramatiq.review_waiters(waiters);
     END IF;
-    -- A full batch may have left edges. A parent that has been sent again will tell them itself.
-    IF done IS NOT NULL THEN
-        done := ARRAY(SELECT DISTINCT id FROM unnest(done) AS id, dramatiq.fate(id) WHERE fate IN ('done', 'matched'));
+    -- Edges may be left, beyond a full batch or under another's lock. A parent that has been sent again will
+    -- tell them itself.
+    done := ARRAY(
+        SELECT DISTINCT id FROM unnest(done) AS id WHERE (
+            SELECT (SELECT fate IN ('done', 'matched') FROM dramatiq.fate(id)) FROM dramatiq.dependency
+            WHERE parent = id AND queue_name = of_queue AND (status = 'met')::integer = 0 ORDER BY priority LIMIT 1
+        )
+    );
+    IF cardinality(done) > 0 AND full_batch THEN
         PERFORM dramatiq.tell_children(done, 'done', of_queue);
+    ELSIF cardinality(done) > 0 THEN
+        -- At the last priority, so that it hides no note that is due.
+        INSERT INTO dramatiq.changed_parent
+        VALUES (of_queue, 2147483647, 'done', done, clock_timestamp() + interval '100 ms');
     END IF;
 END
 $$;

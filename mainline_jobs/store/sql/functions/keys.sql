@@ -50,9 +50,6 @@ BEGIN
                     AND run_at < job.run_at
             )
         THEN
-            -- That queue may yet be paused or lose its workers, so this job must not stay parked.
-            INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
-            VALUES (job.queue_name, job.kind, job.concurrency_key, clock_timestamp() + interval '250 ms');
             RETURN true;
         END IF;
     END LOOP;
@@ -95,6 +92,15 @@ BEGIN
     IF cardinality(refused) = 0 AND contested IS NULL THEN
         RETURN places;
     END IF;
+
+    -- These give way to a job that has not got the key, and may never: its queue or tenant may be paused, or
+    -- it may be parked itself, as version 1 left some. So they must not stay parked.
+    INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
+    SELECT queue_name, kind, key, clock_timestamp() + interval '250 ms' FROM (
+        SELECT queue_name, kind, concurrency_key FROM dramatiq.queue WHERE ctid = ANY (places)
+        GROUP BY 1, 2, 3 HAVING bool_and(ctid = ANY (refused))
+    ) AS job (queue_name, kind, key)
+    WHERE (SELECT true FROM dramatiq.key_turns(kind, key, parked => false) LIMIT 1) IS NULL;
 
     -- Where busy keys fill the lane, park what follows too, or each claim would get little else.
     IF cardinality(refused) * 2 >= cardinality(places) THEN
