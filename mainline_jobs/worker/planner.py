@@ -94,13 +94,15 @@ class Planner:
         census = None
         if (self._limited or queue.fair) and (span := self._census_back.span(now)):
             census = "full" if span == EVERYTHING else "recent"
-        self._counting_first = bool(
-            census and queue.fair and lanes.open_count > 1 and now - self._counted_at > _FRESH
-        )
-        if not queue.fair:
-            self._list_oldest(free + bare.ahead, now)
-        elif not self._counting_first:
+        if queue.fair:
             self._deal(free, bare.ahead, held if compete else (), budget, now)
+        else:
+            self._list_oldest(free + bare.ahead, now)
+        # Never twice in a row, since a busy process may take longer than that between any two trips.
+        stale = queue.fair and now - self._counted_at > _FRESH and not self._counting_first
+        self._counting_first = bool(stale and census and self._quotas and lanes.open_count > 1)
+        if self._counting_first:
+            self._quotas, self._turns = {}, []
         hungry = not self._counting_first and (sum(self._quotas.values()) < free or not lanes.open_count)
         look = self._scout.look(now, hungry=hungry, careful=not self._surprised)
 
@@ -158,7 +160,8 @@ class Planner:
         if len(rows) == report["room"]:
             return now  # It asked for fewer than it has threads for.
         learnt = rows or lanes.changes != self._changes
-        if report["surprised"] or self._counting_first or not request.look or (learnt and lanes.open_count):
+        unsought = request.kinds and not request.look  # The plan ran short, and there was no look for more.
+        if report["surprised"] or self._counting_first or unsought or (learnt and lanes.open_count):
             return now
         return min(due, scout.next_look(now), lanes.next_rest_end(), self._kinds_held_until)
 

@@ -29,6 +29,7 @@ class Crowd:
     laps: int = 1  # How often the sweep must still reach the end to have seen every lane.
     # No job that is less urgent than this may start, since one in a lane not yet seen would come first.
     ceiling: float = float("inf")
+    again: bool = False  # A lane behind the cursor may have opened, so another lap follows.
     starts: int = 0  # Since its lanes were last forgotten.
     stale: int = 0  # By how much its lanes that proved empty outnumber the others of late.
 
@@ -56,6 +57,8 @@ class Scout:
         self._lanes.forget_holds()
         self.held_tenants.clear()
         self._sweep_again()
+        for crowd in self.crowds.values():
+            crowd.again = crowd.cursor != _START
 
     def look(self, now: float, *, hungry: bool, careful: bool) -> Look | None:
         """What to look for in the next trip. A `careful` look stops a claim that it shows to be wrong."""
@@ -108,8 +111,10 @@ class Scout:
             found.add(lane := lanes.lane(kind, priority, tenant))
             if wait is None:
                 self.held_tenants.discard(tenant)
-                if (known := lanes.kinds[kind]).held_until == float("inf"):
+                # Its kind has been resumed, or a deploy has loosened its rate limit.
+                if (known := lanes.kinds[kind]).held_until > now + 1:
                     known.held_until = 0.0
+                    lanes.changes += 1
                     self._sweep_again()
                 lanes.open(lane, head, first=first)
             else:
@@ -147,10 +152,13 @@ class Scout:
             return
         crowd.starts += starts
         crowd.stale = max(crowd.stale + (-1 if starts else 1), 0)
-        if crowd.stale > 64:
+        emptied = crowd.stale > 64
+        had_turns = crowd.starts >= MOST and len(self._lanes.kinds[lane.kind].open) >= MOST
+        if emptied and crowd.cursor[0] != lane.priority:
             self._lanes.close_kind(lane.kind)
             self.crowds[lane.kind] = Crowd(ceiling=lane.priority - 1)
-        elif crowd.starts >= MOST and crowd.laps and len(self._lanes.kinds[lane.kind].open) >= MOST:
+        elif emptied or (had_turns and crowd.laps):
+            # From where the sweep has got to, or the tenants whose names come last might never be reached.
             self._lanes.close_kind(lane.kind, from_priority=crowd.cursor[0])
             self.crowds[lane.kind] = Crowd(crowd.cursor, laps=2, ceiling=crowd.cursor[0] - 1)
 
@@ -231,7 +239,8 @@ class Scout:
             else:
                 crowd.cursor = (last.priority, last.tenant)
         elif last is None:
-            crowd.cursor, crowd.laps, crowd.ceiling = _START, 0, float("inf")
+            crowd.cursor, crowd.laps, crowd.ceiling = _START, int(crowd.again), float("inf")
+            crowd.again = False
         else:
             crowd.cursor = (last.priority, last.tenant)
             if crowd.ceiling != float("inf"):
