@@ -3,15 +3,22 @@
 Each call takes the next number, whether it succeeds or not, so that a loop which passes over a failure gives
 its items the same numbers in every run. But a job that tries the same call again, after it failed or was
 rolled back, must store it under the first number: that is where the next run will look.
+
+A commit whose connection broke may have succeeded unknown to the job, so an equal call after it could be a
+second try or the next item. The job then runs again from the top, where that commit does not fail, and so
+shows which.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from types import FunctionType, MethodType
 from typing import NamedTuple
 
 from mainline_jobs.errors import StepError
+from mainline_jobs.store.callers import is_intact
+from mainline_middleware import Suspend
 
 # How many of a name's failed calls are remembered, since each keeps its arguments in memory.
 _REMEMBERED = 1000
@@ -21,6 +28,7 @@ class Try(NamedTuple):
     occurrence: int
     parts: Sequence[object]  # Its function and arguments.
     transaction: str | None = None
+    driver: object = None  # That transaction's connection.
 
 
 class Tries:
@@ -30,9 +38,24 @@ class Tries:
         self._name = name
         self._undone: list[Try] = []
         self._uncommitted: list[Try] = []
+        self._lost_count = False
 
     def failed(self, one: Try) -> None:
         self._undone = sorted([*self._undone, one], key=lambda one: one.occurrence)[-_REMEMBERED:]
+
+    def is_another_try(self, parts: Sequence[object]) -> bool:
+        """For a call that failed before it could be numbered. If so, it must not use up a number."""
+        if self._in_doubt(parts):
+            self._lost_count = True
+            return True
+        return any(_same(one.parts, parts) for one in self._undone)
+
+    def _in_doubt(self, parts: Sequence[object]) -> bool:
+        return (
+            bool(self._uncommitted)
+            and not is_intact(self._uncommitted[-1].driver)
+            and any(_same(one.parts, parts) is not False for one in self._uncommitted)
+        )
 
     def written(self, one: Try) -> None:
         self._uncommitted.append(one)
@@ -42,11 +65,14 @@ class Tries:
         """The last occurrence that was written in a transaction. A rollback takes it with any before it."""
         return self._uncommitted[-1].occurrence if self._uncommitted else None
 
-    def reconcile(self, transaction: str, left_by_rollback: set[int] | None) -> None:
+    def reconcile(self, parts: Sequence[object], transaction: str, left_by_rollback: set[int] | None) -> None:
         while left_by_rollback is not None and self._uncommitted and self.latest not in left_by_rollback:
             self._undone.append(self._uncommitted.pop())
         self._undone.sort(key=lambda one: one.occurrence)
-        if self._uncommitted and self._uncommitted[-1].transaction != transaction:
+        committed = self._uncommitted and self._uncommitted[-1].transaction != transaction
+        if self._lost_count or (committed and self._in_doubt(parts)):
+            raise Suspend(timedelta(0))
+        if committed:
             self._uncommitted.clear()
 
     def repeated(self, parts: Sequence[object], *, in_transaction: bool) -> int | None:

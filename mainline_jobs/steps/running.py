@@ -14,6 +14,7 @@ from mainline_jobs.errors import MessageError, StepError
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.numbering import Tries, Try, parts_of
 from mainline_jobs.store import steps
+from mainline_jobs.store.callers import AsyncCallerConnection, CallerConnection
 from mainline_jobs.store.connection import Row
 from mainline_jobs.store.sending import Statement
 from mainline_jobs.store.steps import StepKey, StepRecord
@@ -42,6 +43,7 @@ class StepRun:
         self._fn, self._args, self._kwargs = fn, args, kwargs
         self._place: tuple[str, object]
         self._transaction: str | None = None
+        self._numbered = False
         self._began = 0.0
 
     def run(self) -> Any:
@@ -49,8 +51,8 @@ class StepRun:
         self._place = (name, threading.get_ident())
         if self._place not in journal.tries and (stored := journal.stored(self._key)):
             return restore_returned(name, self._fn, stored)
-        caller = journal.sender.writer.transactions.current()
         try:
+            caller = journal.sender.writer.transactions.current()
             if stored := self._begin(caller.query(*self._beginning()) if caller else None):
                 return restore_returned(name, self._fn, stored)
             token = inside.set(name)
@@ -69,7 +71,7 @@ class StepRun:
                         caller.query(*steps.refuse(name))
                 raise
             if caller:
-                self._written(caller.query(*steps.record_one(record, in_transaction=True)))
+                self._written(caller.query(*steps.record_one(record, in_transaction=True)), caller)
                 return value
             return self._counted(journal.write(record), record, value)
         except Exception as error:
@@ -83,8 +85,8 @@ class StepRun:
             await journal.database.in_thread(journal.load)
         if self._place not in journal.tries and (stored := journal.stored(self._key)):
             return restore_returned(name, self._fn, stored)
-        query = await journal.sender.writer.transactions.acurrent()
         try:
+            query = await journal.sender.writer.transactions.acurrent()
             if stored := self._begin(await query(*self._beginning()) if query else None):
                 return restore_returned(name, self._fn, stored)
             token = inside.set(name)
@@ -102,7 +104,9 @@ class StepRun:
                         await query(*steps.refuse(name))
                 raise
             if query:
-                self._written(await query(*steps.record_one(record, in_transaction=True)))
+                rows = await query(*steps.record_one(record, in_transaction=True))
+                block = journal.sender.writer.transactions.block.get()
+                self._written(rows, block.caller if block else None)
                 return value
             return self._counted(
                 await journal.database.in_thread(lambda: journal.write(record)), record, value
@@ -117,12 +121,15 @@ class StepRun:
 
     def _begin(self, begun: list[Row] | None) -> str | None:
         """Settle which occurrence this is. Returns its value if it is stored."""
+        self._numbered = True
         tries = self._journal.tries.get(self._place)
         if begun is not None:
             [(transaction, left)] = begun
             self._transaction = transaction
             if tries:
-                tries.reconcile(transaction, None if left is None else set(json.loads(left)))
+                tries.reconcile(
+                    self._try().parts, transaction, None if left is None else set(json.loads(left))
+                )
         if tries and (earlier := tries.repeated(self._try().parts, in_transaction=begun is not None)):
             self._journal.give_back(self._key)
             self._key = self._key._replace(occurrence=earlier)
@@ -140,7 +147,7 @@ class StepRun:
         )
         return record, restore_returned(name, self._fn, text)
 
-    def _written(self, rows: list[Row]) -> None:
+    def _written(self, rows: list[Row], caller: CallerConnection | AsyncCallerConnection | None) -> None:
         [(_, transaction)] = rows
         if transaction != self._transaction:
             logger.warning(
@@ -148,18 +155,21 @@ class StepRun:
                 "Open a transaction around step.run, and do not commit inside its function.",
                 self._key.name,
             )
-        self._tries().written(self._try())
+        self._tries().written(self._try()._replace(driver=caller and caller.driver()))
 
     def _counted(self, stored: str, record: StepRecord, value: Any) -> Any:
         return value if stored is record.value else restore_returned(record.name, self._fn, stored)
 
     def _failed(self, error: Exception) -> None:
         self._journal.stop_if_fenced_out(error)
-        if self._began or not self._journal.stored(self._key):
+        if not self._numbered and self._tries().is_another_try(self._try().parts):
+            self._journal.give_back(self._key)
+        elif self._began or not self._journal.stored(self._key):
             self._tries().failed(self._try())
 
     def _tries(self) -> Tries:
         return self._journal.tries.setdefault(self._place, Tries(self._key.name))
 
     def _try(self) -> Try:
-        return Try(self._key.occurrence, parts_of(self._fn, self._args, self._kwargs), self._transaction)
+        parts = parts_of(self._fn, self._args, self._kwargs)
+        return Try(self._key.occurrence, parts, self._transaction)

@@ -40,6 +40,15 @@ def _unknown(connection: object) -> ConfigurationError:
     )
 
 
+def is_intact(driver: Any) -> bool:
+    """Whether a driver's connection is known never to have broken, and so to have answered each commit."""
+    if _is(driver, "psycopg", "Connection", "AsyncConnection"):
+        return not driver.broken
+    if _is_asyncpg(driver):
+        return not driver.is_closed()
+    return not getattr(driver, "closed", True)
+
+
 class CallerConnection:
     """A blocking psycopg2, psycopg 3, Django or SQLAlchemy connection to `database`."""
 
@@ -55,6 +64,15 @@ class CallerConnection:
             self.query = self._query_cursor
         else:
             raise _unknown(connection)
+
+    def driver(self) -> object:
+        """The driver's own connection, under a transaction that has begun."""
+        connection = self._connection
+        if hasattr(connection, "get_bind"):
+            connection = connection.connection(**self._bind_arguments())
+        if hasattr(connection, "exec_driver_sql"):
+            return connection.connection.driver_connection
+        return connection.connection if hasattr(connection, "ensure_connection") else connection
 
     def _query_sqlalchemy(self, sql: str, parameters: Sequence[object]) -> list[Row]:
         from sqlalchemy import text
@@ -124,6 +142,14 @@ class AsyncCallerConnection:
             self.query = self._query_asyncpg
         else:
             raise _unknown(connection)
+
+    def driver(self) -> object:
+        """The driver's own connection, under a transaction that has begun."""
+        for name in ("sync_session", "sync_connection"):
+            if blocking := getattr(self._connection, name, None):
+                return CallerConnection(blocking, self._database).driver()
+        # asyncpg's pool lends a proxy, which answers nothing once it is given back.
+        return getattr(self._connection, "_con", self._connection)
 
     async def _query_sqlalchemy(self, sql: str, parameters: Sequence[object]) -> list[Row]:
         def query(blocking: object) -> list[Row]:

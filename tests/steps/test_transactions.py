@@ -3,8 +3,12 @@ from contextlib import closing, suppress
 from datetime import timedelta
 
 import asyncpg
+import psycopg
 import psycopg2
 import pytest
+from sqlalchemy import create_engine
+from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+from sqlalchemy.orm import sessionmaker
 
 from mainline_jobs import MessageError, StepError, step
 from tests.support import endings, state_of, wait_for_state, wait_until
@@ -57,6 +61,90 @@ def test_a_transaction_that_the_job_itself_tries_again_counts_once(routed, broke
     job.send()
     assert [run.ending for run in jobs.drain(ahead=DAY)] == ["snoozed", "done"]
     assert debits() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("committed", [True, False])
+@pytest.mark.parametrize("dead_connections", [0, 1])
+def test_a_job_that_tries_again_after_a_lost_commit_writes_once(
+    routed, broker, url, jobs, debits, committed, dead_connections
+):
+    faults = ["dead"] * dead_connections + ["lost commit"]
+
+    def transact(amount):
+        fault = faults.pop() if faults else None
+        with closing(psycopg2.connect(url)) as connection, broker.using(connection):
+            if fault == "dead":
+                connection.close()
+            step.run("debit", debit, connection, amount)
+            if committed or not fault:
+                connection.commit()
+            if fault:
+                raise psycopg2.InterfaceError
+
+    @routed()
+    def job():
+        for amount in (1, 2, 2, 3):
+            while True:
+                with suppress(psycopg2.InterfaceError):
+                    transact(amount)
+                    break
+        step.sleep("again", DAY)
+
+    job.send()
+    assert jobs.drain(ahead=DAY)[-1].ending == "done"
+    assert debits() == [1, 2, 2, 3]
+
+
+def test_a_try_on_a_dead_connection_uses_up_no_number(routed, broker, url, jobs, debits):
+    dead = [False, True, True]
+
+    @routed()
+    def job():
+        for amount in (1, 2):
+            while True:
+                with suppress(psycopg2.InterfaceError), closing(psycopg2.connect(url)) as connection:
+                    if dead and dead.pop():
+                        connection.close()
+                    with broker.using(connection):
+                        step.run("debit", debit, connection, amount)
+                    connection.commit()
+                    break
+        step.sleep("again", DAY)
+
+    job.send()
+    assert [run.ending for run in jobs.drain(ahead=DAY)] == ["snoozed", "done"]
+    assert debits() == [1, 2]
+
+
+@pytest.mark.parametrize("driver", ["psycopg2", "psycopg", "session", "async session", "asyncpg pool"])
+def test_equal_steps_on_connections_that_did_not_break_take_one_run(routed, broker, url, jobs, ran, driver):
+    def blocking():
+        engine = create_engine("postgresql+psycopg2://", creator=lambda: psycopg2.connect(url))
+        with closing(psycopg2.connect(url)) as kept:
+            opens = {"psycopg2": lambda: kept, "psycopg": lambda: psycopg.connect(url)}
+            for _ in range(3):
+                with opens.get(driver, sessionmaker(engine).begin)() as connection, broker.using(connection):
+                    step.run("batch", list.append, ran, 1)
+        engine.dispose()
+
+    async def awaited():
+        engine = create_async_engine("postgresql+asyncpg://", async_creator=lambda: asyncpg.connect(url))
+        async with asyncpg.create_pool(url, min_size=1) as pool:
+            for _ in range(3):
+                if driver == "asyncpg pool":
+                    async with (
+                        pool.acquire() as connection,
+                        connection.transaction(),
+                        broker.using(connection),
+                    ):
+                        await step.arun("batch", list.append, ran, 1)
+                else:
+                    async with async_sessionmaker(engine).begin() as session, broker.using(session):
+                        await step.arun("batch", list.append, ran, 1)
+        await engine.dispose()
+
+    routed()(awaited if "async" in driver else blocking).send()
+    assert ([run.ending for run in jobs.drain()], ran) == (["done"], [1, 1, 1])
 
 
 def test_a_second_try_that_cannot_be_told_from_the_next_item_is_refused(routed, broker, url, jobs):
