@@ -38,9 +38,10 @@ _LONGEST_SLEEP = 3600.0
 class Interruptible:
     """The part of a job that interrupts act on."""
 
-    __slots__ = ("_deadline", "_interrupt", "_programs", "_target")
+    __slots__ = ("_deadline", "_delivery", "_interrupt", "_programs", "_target")
 
     _deadline: float
+    _delivery: Delivery | None  # The latest.
     _interrupt: type[Interrupt] | None
     _programs: "tuple[Programs, ...]"
     _target: Any
@@ -161,7 +162,7 @@ class Watchdog:
         """Start raising `interrupt` in a thread or a greenlet. The caller holds the lock."""
         if (earlier := self._deliveries.get(job)) is not None:
             earlier.done = True
-        delivery = Delivery(interrupt, lambda: job._target == self.current_target())
+        job._delivery = delivery = Delivery(interrupt, lambda: job._target == self.current_target())
         if isinstance(target, int):
             delivery.try_thread(target)
         else:

@@ -65,6 +65,7 @@ class Job(Interruptible):
         self._span: Any = None
         self._target = None
         self._interrupt = None
+        self._delivery = None
         self._deadline = inf
         self._programs = ()
 

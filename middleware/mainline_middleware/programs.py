@@ -30,7 +30,9 @@ class Programs:
     def add(self, pid: int) -> None:
         with suppress(psutil.Error, OSError):
             self._known[pid] = Process(pid)
-        if self.condemned:  # It was being started as the interrupt came.
+        # It was being started as the interrupt came. Killed before the job has been sent that, it would let
+        # the job carry on, and even succeed.
+        if self.kill_at < inf:
             self.send(signal.SIGKILL)
         elif len(self._known) > self._prune_at:
             self._known = {pid: known for pid, known in self._known.copy().items() if known.is_running()}

@@ -8,9 +8,14 @@ import functools
 import inspect
 import os
 import subprocess
+from collections.abc import Mapping
 from typing import Any
 
 from .job import current
+
+
+def _marked(env: Mapping[Any, Any] | None, mark: Mapping[str, str]) -> dict[Any, Any]:
+    return {**(os.environ if env is None else env), **mark}
 
 
 @functools.cache
@@ -23,8 +28,16 @@ def follow_programs() -> None:
         if (job := current.get()) is None:
             return popen(*args, **kwargs)
         programs = job._open_programs()
-        if len(args) <= env_position and kwargs.get("env") is None:  # One that is spelled out stays so.
-            kwargs["env"] = os.environ | programs.mark
+        # Even an environment that is spelled out gets the mark. Nothing else finds what a shell starts just
+        # before an interrupt kills it.
+        if len(args) > env_position:
+            args = (
+                *args[:env_position],
+                _marked(args[env_position], programs.mark),
+                *args[env_position + 1 :],
+            )
+        else:
+            kwargs["env"] = _marked(kwargs.get("env"), programs.mark)
         try:
             popen(*args, **kwargs)
         finally:

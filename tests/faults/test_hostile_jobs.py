@@ -193,6 +193,9 @@ WAYS = {
     "run": lambda name: subprocess.run(sleeper(name) + "; true", shell=True, check=True),
     "own_env": lambda name: subprocess.run(sleeper(name) + "; true", shell=True, env={"PATH": os.defpath}),
     "orphan": lambda name: subprocess.run(sleeper(name) + " &", shell=True, capture_output=True),
+    "own_env_orphan": lambda name: subprocess.run(
+        sleeper(name) + " &", shell=True, capture_output=True, env={"PATH": os.defpath}
+    ),
     "stubborn": lambda name: subprocess.run("trap '' TERM; " + sleeper(name), shell=True),
     "system": lambda name: os.system(sleeper(name) + "; true"),
 }
@@ -249,7 +252,7 @@ def test_a_jobs_programs_end_with_it_and_no_others_do(app, mode):
     finally:
         own_session.kill()
 
-    ways = ["run", "own_env", "orphan", "stubborn", "system"]
+    ways = ["run", "own_env", "orphan", "own_env_orphan", "stubborn", "system"]
     jobs = {way: send(app, "waits", way, way) for way in ways}
     if not mode:  # gevent starts programs only from its main thread, which is not the event loop's.
         jobs["asyncio"] = send(app, "awaits", "asyncio")

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import random
+import subprocess
 import sys
 import threading
 import time
@@ -9,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from dramatiq.middleware import Shutdown, SkipMessage, TimeLimitExceeded
 
+from mainline_middleware.landing import Delivery
+from mainline_middleware.programs import Programs
 from tests.middleware.support import PATIENCE, App, spin, until
 
 pytestmark = pytest.mark.dramatiq
@@ -165,3 +168,33 @@ def test_greenlets_are_interrupted_waiting_or_holding_the_hub_and_their_neighbou
         """,
         gevent=True,
     )
+
+
+def test_a_program_that_starts_as_the_interrupt_comes_does_not_let_its_job_succeed(app, monkeypatch):
+    """An interrupt first looks for the job's programs, which takes a while."""
+    add, condemn = Programs.add, Programs.condemn
+    condemned, added = threading.Event(), threading.Event()
+
+    def slow_add(programs, pid):
+        assert condemned.wait(PATIENCE)
+        add(programs, pid)
+        added.set()
+
+    def slow_condemn(programs):
+        condemn(programs)
+        condemned.set()
+        assert added.wait(PATIENCE)
+        time.sleep(0.1)
+
+    monkeypatch.setattr(Programs, "add", slow_add)
+    monkeypatch.setattr(Programs, "condemn", slow_condemn)
+    app.actor(lambda: subprocess.run(["sleep", "60"]) and None, actor_name="starts", time_limit=300).send()
+    app.settle(1)
+    assert [type(error) for error in app.outcomes.errors] == [TimeLimitExceeded]
+
+
+def test_a_job_whose_program_is_killed_fails_even_if_its_interrupt_finds_no_good_moment(app, monkeypatch):
+    monkeypatch.setattr(Delivery, "try_thread", lambda delivery, thread: None)
+    app.actor(lambda: subprocess.run(["sleep", "60"]) and None, actor_name="waits", time_limit=500).send()
+    app.settle(1)
+    assert [type(error) for error in app.outcomes.errors] == [TimeLimitExceeded]

@@ -43,8 +43,12 @@ def controlled(job: Job) -> object:
                     finally:
                         watchdog.lock.release()
                     _receive_late_interrupt()
+                    missed = job._delivery is not None and not job._delivery.done
                 except Interrupt:
-                    pass
+                    missed = True
+                # A job that never saw its interrupt may have taken a killed program for a finished one.
+                if missed and any(programs.kill_at < inf for programs in job._programs):
+                    raise job._interrupt
     except TimeLimitExceeded as error:
         # An interrupt arrives with no text. Naming the unit helps someone who meant the limit as seconds.
         error.args = error.args or (f"It ran past its time limit of {time_limit:,.0f} ms.",)
