@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import perf_counter
 
-from mainline_jobs.errors import DatabaseSilent, DatabaseUnavailable, MainlineError
+from mainline_jobs.errors import DatabaseError, DatabaseSilent, DatabaseUnavailable, MainlineError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Outcome
 from mainline_jobs.sending.messages import clock
@@ -188,6 +188,9 @@ class Dispatcher:
                 for claim, outcome in batch:
                     self._refused.add(claim, outcome)
                 del self._sending[: len(batch)]
+                # The queue must not wait for one job's refusal. If it was not that, the next trip fails too.
+                if batch and isinstance(error, DatabaseError) and connection.reusable:
+                    return began
             raise
         now = perf_counter()
         if len(self._refused) < 2 * self.budget:

@@ -60,6 +60,22 @@ def test_an_outcome_that_the_database_refuses_is_dead_and_holds_up_no_other(rout
     assert "check constraint" in error
 
 
+def test_refused_outcomes_cost_their_queue_no_pause_and_no_reconnect(routed, start_worker, database, caplog):
+    database.query("ALTER TABLE dramatiq.queue ADD CHECK (result IS NULL)")
+
+    @routed(store_results=True)
+    def refused():
+        return 13
+
+    start_worker()
+    epochs = set()
+    for _ in range(3):
+        wait_for_state(database, refused.send(), "dead")
+        epochs.update(database.query("SELECT epoch FROM dramatiq.worker"))
+    assert len(epochs) == 1
+    assert "cannot claim" not in caplog.text
+
+
 def test_a_refusal_that_is_not_the_outcomes_fault_leaves_it_as_it_is(routed, start_worker, database, caplog):
     database.query(
         """
@@ -76,7 +92,7 @@ def test_a_refusal_that_is_not_the_outcomes_fault_leaves_it_as_it_is(routed, sta
 
     start_worker()
     message = flaky.send()
-    wait_until(lambda: "cannot claim" in caplog.text)
+    wait_until(lambda: "is set aside" in caplog.text)
     database.query("DROP TRIGGER refuse ON dramatiq.attempt")
     wait_until(lambda: job_row(database, message)["state"] in ("done", "dead"))
     assert endings(database, message) == [("retry", "ValueError"), ("done", None)]
