@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from tests.chaos import audit, ledger, settings
+from tests.chaos.audit import limits, ticks, workers
 from tests.chaos.history import History
 from tests.chaos.load import FULL_SIZE
 from tests.chaos.run import run
@@ -22,27 +23,43 @@ def tally(words):
     return f"{counts.total():,} ({parts})" if counts else "0"
 
 
+def fullest(history, runs):
+    return max((running for _, running in limits.crowds(history, runs)), default=0)
+
+
 def figures(history):
     calm = history.events["calm"][0]["at"]
     in_storm = len({run.id for run in history.runs if run.how == "ok" and run.end < calm})
-    busy = sum(
-        any(
-            run.start < fault["began"] < run.end and fault["worker"] in (run.worker, None)
-            for run in history.runs
-        )
-        for fault in history.faults
+    sorts = ("long freeze" if fault in history.long_freezes else fault["name"] for fault in history.faults)
+    hostile = (job["kind"] for job in history.sent.values() if job["kind"] in settings.KINDS["hostile"][1:])
+    tenants = limits.by_tenant(history, *settings.KINDS["tenants"])
+    busiest = max(fullest(history, runs) for runs in tenants.values())
+    capped = fullest(history, history.of_kind("capped"))
+    longest = max(done - job["at"] for job, done in workers.waits(history))
+    stepped = [job for job in history.sent.values() if "steps" in job]
+    cut_off = sum(run.how not in ("ok", "snoozed") for run in history.of_kind("durable"))
+    stored = sum(
+        len(of_one) for name, of_one in ticks.ticks_of(history).items() if name in settings.STORED_SCHEDULES
     )
-    sorts = ("long freeze" if fault in history.long_freezes else fault["sort"] for fault in history.faults)
-    fullest = max((running for _, running in audit.crowds(history, history.of_kind("capped"))), default=0)
     parents = len({run.id for run in history.of_kind("fan_in_parent")})
     return {
-        "faults": f"{tally(sorts)}; {busy} struck running jobs",
+        "faults": tally(sorts),
+        "commands": tally(
+            history.deploys[command] for command in set(map(ledger.command_of, history.booted))
+        ),
+        "processes": f"{len(history.booted)}; {len(workers.replaced(history))} had a stuck job",
         "jobs": f"{tally(history.states.values())}; {in_storm:,} done during the storm",
         "repeats": tally(excuse or "unexplained" for _, excuse in history.repeats()),
-        "three crashes": f"{len(history.crashed_out)} dead by design, then retried",
+        "three crashes": f"{len(history.crashed_out)} dead by design, with the poison",
         "fan-in": f"{parents:,} parents; runs of the child: {len(history.of_kind('fan_in_child'))}",
-        "fleet limit": f"at most {fullest} of {settings.FLEET_LIMIT} at once",
-        "missed ticks": tally(excuse or "unexplained" for _, excuse in audit.gaps(history, "tick_latest")),
+        "fleet limit": f"at most {capped} of {settings.FLEET_LIMIT} at once",
+        "missed ticks": tally(excuse or "unexplained" for _, excuse in ticks.gaps(history, "tick_latest")),
+        "stored ticks": f"{stored:,}",
+        "tenants": f"{len(tenants)}; at most {busiest} of {settings.TENANT_LIMIT} at once",
+        "hostile jobs": tally(hostile),
+        "beside them": f"waits up to {longest:.1f} s; {len(history.events['unhealthy'])} unhealthy reports",
+        "steps": f"{len(stepped):,} jobs, {sum(job.get('signals', 0) for job in stepped):,} signals, "
+        f"{sum(job.get('children', 0) for job in stepped):,} children; {cut_off:,} runs cut off",
     }
 
 

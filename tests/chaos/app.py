@@ -5,8 +5,18 @@ from pathlib import Path
 
 import dramatiq
 
+from tests.chaos import hostile
 from tests.chaos.jobs import make_broker
-from tests.chaos.ledger import Ledger
+from tests.chaos.ledger import Ledger, process_name
 
-ledger = Ledger(Path(os.environ["CHAOS_FOLDER"]), os.environ["PGAPPNAME"])
-dramatiq.set_broker(make_broker(os.environ["DATABASE_URL"], ledger))
+
+class Announce(dramatiq.Middleware):
+    def after_worker_boot(self, broker, worker):
+        ledger.write("booted", worker=ledger.writer)
+
+
+hostile.configure_logging()
+ledger = Ledger(Path(os.environ["CHAOS_FOLDER"]), process_name(os.environ["PGAPPNAME"], os.getpid()))
+broker = make_broker(os.environ["DATABASE_URL"], ledger, os.environ["CHAOS_DEPLOY"])
+broker.add_middleware(Announce())
+dramatiq.set_broker(broker)

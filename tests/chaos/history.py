@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from math import inf
 
+from tests.chaos.ledger import command_of
 from tests.chaos.settings import GRACE, HEARTBEAT, SILENT, STALE
 
 # Seconds that an undisturbed worker gets to store an outcome or to obey an order.
@@ -19,7 +20,7 @@ class Run:
     start: float
     end: float  # For a run that never ended, when its process did.
     how: str | None
-    tick: float | None
+    labels: dict  # The whole entry for its start.
 
     def __str__(self):
         return f"{self.kind} {self.id} (attempt {self.attempt} on {self.worker} at {self.start:.3f})"
@@ -32,40 +33,39 @@ class History:
             events[entry["event"]].append(entry)
         self.sent = {entry["id"]: entry for entry in events["sent"]}
         self.states = {id: state for entry in events["states"] for id, state in entry["states"].items()}
+        self.errors = {id: error for entry in events["states"] for id, error in entry["errors"].items()}
         self.crashed_out = {entry["id"] for entry in events["crashed_out"]}
         self.faults = sorted(events["fault"], key=lambda fault: fault["began"])
+        self.deploys = {entry["command"]: entry["deploy"] for entry in events["launched"]}
         self.booted = {entry["worker"]: entry["at"] for entry in events["booted"]}
         self.exited = {entry["worker"]: entry["at"] for entry in events["exited"]}
-        self.signalled = {
-            fault["worker"]: fault for fault in self.faults if fault["sort"] in ("kill", "term")
-        }
         self.long_freezes = [fault for fault in self.faults if self._outlasts_rescue_time(fault)]
 
         ends = {(entry["worker"], entry["run"]): entry for entry in events["end"]}
+        seen_alive = {entry["worker"]: entry["seen_alive"] for entry in events["exited"]}
         self.runs = []
         self.runs_of = defaultdict(list)
         for start in events["start"]:
-            worker = start["worker"]
-            end = ends.get((worker, start["run"])) or {"at": self.exited.get(worker, inf), "how": None}
-            fields = (
-                start["id"],
-                start["kind"],
-                start["attempt"],
-                worker,
-                start["at"],
-                end["at"],
-                end["how"],
-            )
-            self.runs.append(run := Run(*fields, start.get("tick")))
+            worker, at = start["worker"], start["at"]
+            end = ends.get((worker, start["run"])) or {
+                "at": max(seen_alive.get(worker, inf), at),
+                "how": None,
+            }
+            run = Run(start["id"], start["kind"], start["attempt"], worker, at, end["at"], end["how"], start)
+            self.runs.append(run)
             self.runs_of[run.id].append(run)
 
     def of_kind(self, kind):
         return [run for run in self.runs if run.kind == kind]
 
     def befell(self, worker, *sorts):
-        return [
-            fault for fault in self.faults if fault["sort"] in sorts and fault["worker"] in (worker, None)
-        ]
+        """The faults of this process, of its command, and of everyone."""
+        targets = (worker, command_of(worker), None)
+        return [fault for fault in self.faults if fault["sort"] in sorts and fault["worker"] in targets]
+
+    def signalled(self, worker):
+        """When it was first killed or told to stop."""
+        return min((fault["began"] for fault in self.befell(worker, "kill", "term")), default=inf)
 
     def _outlasts_rescue_time(self, freeze):
         """The rescue time is `silent`, or `stale` for a worker that has lost its sessions as well."""
@@ -78,10 +78,10 @@ class History:
         # The last heartbeat comes before the freeze, and the next one after it.
         return freeze["at"] - freeze["began"] + 2 * HEARTBEAT > (STALE if cut_off else SILENT)
 
-    def in_touch_by(self, worker, moment):
+    def in_touch_by(self, worker, moment, sorts=("crash", "drop", "drop_all", "freeze")):
         """When a worker has had its leeway, undisturbed, after `moment`."""
         deadline = moment + LEEWAY
-        for fault in self.befell(worker, "crash", "drop", "drop_all", "freeze"):
+        for fault in self.befell(worker, *sorts):
             if fault["began"] < deadline:
                 deadline = max(deadline, fault["at"] + LEEWAY)
         return deadline
@@ -89,25 +89,25 @@ class History:
     def frozen_out(self, run):
         """Whether a long freeze came between this run's claim and the storing of its outcome."""
         return any(
-            freeze["worker"] == run.worker
+            freeze["worker"] == command_of(run.worker)
             and run.start < freeze["at"] + LEEWAY
             and freeze["began"] < self.in_touch_by(run.worker, run.end)
             for freeze in self.long_freezes
         )
 
     def cut_short(self, worker):
-        """When a worker was killed, or ran out of grace. One that stopped in good time has lost nothing."""
-        fault = self.signalled.get(worker)
-        if fault is None:
-            return inf
-        if fault["sort"] == "kill":
-            return fault["began"]
-        return fault["began"] + GRACE if self.exited.get(worker, inf) > fault["began"] + GRACE - 0.1 else inf
+        """When and why a worker lost its jobs. One that stopped within the grace has lost nothing."""
+        cuts = [(fault["began"], "kill") for fault in self.befell(worker, "kill")]
+        for term in self.befell(worker, "term"):
+            if self.exited.get(worker, inf) > term["began"] + GRACE:
+                cuts.append((term["began"] + GRACE, "shutdown"))
+        return min(cuts, default=(inf, None))
 
     def excuse(self, run):
         """What may have kept this run's outcome from counting: a kill, a shutdown, a freeze, or nothing."""
-        if self.cut_short(run.worker) < self.in_touch_by(run.worker, run.end):
-            return "kill" if self.signalled[run.worker]["sort"] == "kill" else "shutdown"
+        moment, cause = self.cut_short(run.worker)
+        if moment < self.in_touch_by(run.worker, run.end):
+            return cause
         return "freeze" if self.frozen_out(run) else None
 
     def repeats(self):

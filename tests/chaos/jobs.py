@@ -1,4 +1,4 @@
-"""The jobs under test. Every kind has the same body, which does as its arguments say and writes it down."""
+"""The app under test. Each job writes down its start and end, and between them does as its arguments say."""
 
 import itertools
 import time
@@ -7,51 +7,86 @@ from datetime import timedelta
 from dramatiq.middleware import Interrupt
 
 from mainline_jobs import Broker, Registry, Snooze, actor, current_job
-from tests.chaos import settings
-
-OPTIONS = {
-    "doomed": {"max_retries": settings.DOOMED_ATTEMPTS - 1},
-    "rated": {"rate_limit": (settings.RATE, timedelta(seconds=settings.RATE_PERIOD))},
-    "tick_all": {"every": timedelta(seconds=settings.TICK), "catch_up": "all"},
-    "tick_latest": {"every": timedelta(seconds=settings.TICK)},
-}
+from mainline_middleware import Suspend
+from tests.chaos import durable, hostile, settings
 
 
 class PlannedFailure(Exception):
     pass
 
 
-def make_broker(url, ledger):
-    numbers = itertools.count()
+def behave(run, *, seconds=0.0, fails=0, snooze_until=0.0, returns=None):
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, 0.05))  # An interrupt only arrives between sleeps.
+    if current_job().attempt <= fails:
+        raise PlannedFailure
+    if (left := snooze_until - time.time()) > 0:
+        raise Snooze(timedelta(seconds=left))
+    return returns
 
-    def work(piped=None, *, seconds=0.0, fails=0, snooze_until=0.0):
+
+def recorded(body, ledger, numbers):
+    """`labels` go into the entry for the start. The body gets the ledger, with its run's number filled in."""
+
+    def work(piped=None, *, labels=(), **arguments):
         job = current_job()
-        run = {"worker": ledger.writer, "run": next(numbers)}
-        tick = {"tick": job.scheduled_at.timestamp()} if job.queue == "clock" else {}
-        how = "ok"
+        run = ledger.with_fields(worker=ledger.writer, run=next(numbers))
+        fields = {"id": job.id, "kind": job.kind, "attempt": job.attempt}
+        if job.tenant:
+            fields["tenant"] = job.tenant
+        if job.kind.startswith("tick_"):
+            fields["tick"] = job.scheduled_at.timestamp()
+        how = "failed"
         try:
-            ledger.write("start", id=job.id, kind=job.kind, attempt=job.attempt, **run, **tick)
-            end = time.monotonic() + seconds
-            while (left := end - time.monotonic()) > 0:
-                time.sleep(min(left, 0.05))  # An interrupt only arrives between sleeps.
-            if job.attempt <= fails:
-                how = "failed"
-                raise PlannedFailure
-            if (left := snooze_until - time.time()) > 0:
-                how = "snoozed"
-                raise Snooze(timedelta(seconds=left))
+            run.write("start", **fields | dict(labels))
+            result = body(run, **arguments)
+            how = "ok"
+            return result
+        except (Snooze, Suspend):
+            how = "snoozed"
+            raise
         except Interrupt:
             how = "interrupted"
             raise
         finally:
-            ledger.write("end", how=how, **run)
+            run.write("end", how=how)
 
+    return work
+
+
+def options_of(deploy):
+    def limit(rate):
+        return rate.starts, timedelta(seconds=rate.seconds)
+
+    options = {
+        "doomed": {"max_retries": settings.DOOMED_ATTEMPTS - 1},
+        "tenant_rated": {"tenant_rate_limit": limit(settings.TENANT_RATE)},
+        "durable": {"max_retries": 1000},
+        "refused": {"store_results": True},
+    }
+    for kind, rate in settings.rates(deploy).items():
+        options[kind] = {"rate_limit": limit(rate)}
+    for kind, seconds in settings.periods(deploy).items():
+        catch_up = "latest" if kind == "tick_latest" else "all"
+        options[kind] = {"every": timedelta(seconds=seconds), "catch_up": catch_up}
+    return options
+
+
+def make_broker(url, ledger, deploy):
     broker = Broker(url, registry=Registry(), timings=settings.TIMINGS)
-    for queue, kinds in settings.KINDS.items():
-        fleet_limit = settings.FLEET_LIMIT if queue == "fleet" else None
-        broker.registry.add_queue(queue, budget=settings.BUDGETS[queue], fleet_limit=fleet_limit)
-        for kind in kinds:
-            broker.registry.add_kind(kind, queue=queue)
-            options = {"min_backoff": 200, "max_backoff": 1000} | OPTIONS.get(kind, {})
-            actor(work, actor_name=kind, broker=broker, **options)
+    limits = {
+        "fleet": {"fleet_limit": settings.DEPLOYS[deploy].fleet_limit},
+        "tenants": {"tenant_limit": settings.TENANT_LIMIT},
+    }
+    for queue, budget in settings.BUDGETS.items():
+        broker.registry.add_queue(queue, budget=budget, **limits.get(queue, {}))
+    bodies = hostile.BODIES | {"durable": durable.Workflow(broker, url)}
+    numbers, options = itertools.count(), options_of(deploy)
+    for kind, queue in settings.routes(deploy).items():
+        broker.registry.add_kind(kind, queue=queue)
+        work = recorded(bodies.get(kind, behave), ledger, numbers)
+        actor(
+            work, actor_name=kind, broker=broker, min_backoff=200, max_backoff=1000, **options.get(kind, {})
+        )
     return broker

@@ -1,6 +1,7 @@
 """The figures that the jobs, the storm and the audit must agree on. Times are in seconds."""
 
 from datetime import timedelta
+from typing import NamedTuple
 
 from mainline_jobs import Timings
 
@@ -11,18 +12,78 @@ STALE = TIMINGS.stale.total_seconds()
 HEARTBEAT = TIMINGS.heartbeat.total_seconds()
 GRACE = 1.5  # Shorter than the slow jobs, so that shutdowns interrupt some.
 
+
+class Rate(NamedTuple):
+    starts: int
+    seconds: float
+
+
 FLEET_LIMIT = 4
-RATE, RATE_PERIOD = 30, 3.0
+TENANT_LIMIT = 2
+RATE = Rate(30, 3.0)
+TENANT_RATE = Rate(8, 2.0)
 TICK = 2
 DOOMED_ATTEMPTS = 3
+STEPS = 5
+LONGEST_DELAY = 30.0  # For a well-behaved job, unless a worker reports that it is unhealthy.
+STORED_SCHEDULES = [f"stored-{number}" for number in range(10)]
 
-BUDGETS = {"bulk": 8, "slow": 4, "flow": 4, "fleet": 3, "keys": 4, "gate": 2, "clock": 2}
-KINDS = {
-    "bulk": ["plain", "delayed", "committed", "rolled_back", "fan_in_child"],
-    "slow": ["slow", "endless"],
-    "flow": ["flaky", "doomed", "snoozer", "step", "member", "callback", "fan_in_parent"],
-    "fleet": ["capped"],
-    "keys": ["keyed", "rated", "unique"],
-    "gate": ["paused"],
-    "clock": ["tick_all", "tick_latest"],
+BUDGETS = {
+    **{"bulk": 8, "slow": 4, "flow": 4, "fleet": 3, "keys": 4, "gate": 2, "clock": 2, "calendar": 2},
+    **{"tenants": 6, "steps": 6, "hostile": 6},
 }
+KINDS = {
+    "bulk": ["plain", "delayed", "committed", "rolled_back", "fan_in_child", "neighbour"],
+    "slow": ["slow", "endless"],
+    "flow": ["flaky", "doomed", "snoozer", "step", "member", "callback", "fan_in_parent", "called"],
+    "fleet": ["capped"],
+    "keys": ["keyed", "rated", "unique", "disputed"],
+    "gate": ["paused"],
+    "clock": ["tick_all", "tick_latest", "tick_retimed"],
+    "calendar": ["tick_stored"],
+    "tenants": ["tenant_capped", "tenant_rated"],
+    "steps": ["durable"],
+    "hostile": ["bystander", "chatter", "locker", "odd", "refused", "program", "poison"],
+}
+
+
+class Deploy(NamedTuple):
+    """What the two versions of the app disagree about."""
+
+    routes: dict[str, str]  # Beyond KINDS.
+    fleet_limit: int
+    disputed_rate: Rate
+    retimed_tick: int
+
+
+DEPLOYS = {
+    "old": Deploy({"moved": "bulk", "tick_moved": "clock", "tick_dropped": "clock"}, 4, Rate(20, 4.0), 2),
+    "new": Deploy({"moved": "flow", "tick_moved": "calendar", "added": "flow"}, 3, Rate(4, 0.5), 3),
+}
+LAST_DEPLOY = "new"
+
+
+def routes(deploy):
+    return {kind: queue for queue, kinds in KINDS.items() for kind in kinds} | DEPLOYS[deploy].routes
+
+
+def rates(deploy):
+    return {"rated": RATE, "disputed": DEPLOYS[deploy].disputed_rate}
+
+
+def periods(deploy):
+    """Those of its declared schedules, by kind."""
+    declared = [kind for kind in routes(deploy) if kind.startswith("tick_") and kind != "tick_stored"]
+    return dict.fromkeys(declared, TICK) | {"tick_retimed": DEPLOYS[deploy].retimed_tick}
+
+
+def catalog(deploy):
+    """What the database should say once every worker is of this deploy."""
+    return {
+        "routes": routes(deploy),
+        "rates": {
+            kind: [list(rate)] for kind, rate in (rates(deploy) | {"tenant_rated": TENANT_RATE}).items()
+        },
+        "periods": periods(deploy),
+        "fleet_limits": {"fleet": DEPLOYS[deploy].fleet_limit},
+    }

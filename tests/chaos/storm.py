@@ -4,11 +4,15 @@ import itertools
 import signal
 import threading
 import time
+from contextlib import suppress
 from typing import NamedTuple
+
+import psutil
 
 from tests.chaos.fleet import SLOTS
 from tests.chaos.history import LEEWAY
-from tests.chaos.settings import SILENT, STALE
+from tests.chaos.restore import move_to_new_cluster
+from tests.chaos.settings import LAST_DEPLOY, SILENT, STALE
 
 # The mix repeats, so that any 20 faults hold every sort. Each has the range of seconds that it lasts.
 MIX = [
@@ -24,7 +28,7 @@ MIX = [
     ("crash", 0, 1),
     ("term", 0, 0),
     ("drop", 0, 0),
-    ("kill", 0, 0),
+    ("kill_child", 0, 0),
     ("freeze", 0.3, 2),
     ("drop_all", 0, 0),
     ("crash", 0, 1),
@@ -46,10 +50,13 @@ def plan(random, count):
     """Faults overlap, but a lengthy freeze keeps its sessions: losing them would cut its rescue time."""
     deck = list(itertools.islice(itertools.cycle(MIX), count))
     random.shuffle(deck)
+    deck.insert(count // 2, ("restore", 0, 0))  # Once, with jobs in every state on both sides of it.
     faults = []
     frozen, frozen_for = None, 0.0
     while deck:
-        fitting = (card for card in deck if card[0] not in ("crash", "drop_all") and card[1] < STALE)
+        fitting = (
+            card for card in deck if card[0] not in ("crash", "drop_all", "restore") and card[1] < STALE
+        )
         card = next(fitting, None) if frozen_for > 0 else deck[0]
         if card is None:
             faults[-1] = faults[-1]._replace(gap=faults[-1].gap + frozen_for)
@@ -90,14 +97,23 @@ class Storm:
             thaw.join()
         self._ledger.write("calm")
 
+    def finish_deploy(self):
+        """Replace what is left of the other deploy, one command at a time."""
+        self._fleet.deploy = LAST_DEPLOY
+        for slot in SLOTS:
+            while self._fleet.working(slot).deploy != LAST_DEPLOY:
+                self._term(Fault("term", slot, 0, 0))
+
     def _target(self, fault):
         if thaw := self._thaws.get(fault.slot):
             thaw.join()
         return self._fleet.working(fault.slot)
 
     def _note(self, fault, began, worker=None):
-        self._ledger.write("fault", sort=fault.sort, worker=worker and worker.name, began=began)
-        if fault.sort in ("crash", "drop", "drop_all"):
+        """`worker` names a command or one of its processes."""
+        sort = {"kill_child": "kill", "restore": "crash"}.get(fault.sort, fault.sort)
+        self._ledger.write("fault", sort=sort, name=fault.sort, worker=worker, began=began)
+        if sort in ("crash", "drop", "drop_all"):
             self._sessions_lost = time.time()
 
     def _end(self, fault, number):
@@ -105,10 +121,18 @@ class Storm:
         worker.ending = True
         began = time.time()
         worker.signal(number)
-        self._note(fault, began, worker)
+        self._note(fault, began, worker.name)
 
     def _kill(self, fault):
         self._end(fault, signal.SIGKILL)
+
+    def _kill_child(self, fault):
+        """The supervisor survives, as when the kernel runs out of memory."""
+        for name, process in self._fleet.processes(self._target(fault)).items():
+            with suppress(psutil.NoSuchProcess):
+                began = time.time()
+                process.kill()
+                self._note(fault, began, name)
 
     def _term(self, fault):
         self._end(fault, signal.SIGTERM)
@@ -123,7 +147,7 @@ class Storm:
 
         def thaw():
             worker.signal(signal.SIGCONT)
-            self._note(fault, began, worker)
+            self._note(fault, began, worker.name)
 
         self._thaws[fault.slot] = timer = threading.Timer(fault.seconds, thaw)
         timer.daemon = True
@@ -142,11 +166,16 @@ class Storm:
             "AND pid <> pg_backend_pid() AND application_name = coalesce(%s, application_name)",
             [worker and worker.name],
         )
-        self._note(fault, began, worker)
+        self._note(fault, began, worker and worker.name)
 
     def _crash(self, fault):
         began = time.time()
         self._server.stop("immediate")
         time.sleep(fault.seconds)
         self._server.start()
+        self._note(fault, began)
+
+    def _restore(self, fault):
+        began = time.time()
+        move_to_new_cluster(self._server)
         self._note(fault, began)
