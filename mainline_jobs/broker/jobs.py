@@ -1,6 +1,5 @@
 """How one job is getting on, for an app to show."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,8 @@ class JobStatus:
     tenant: str | None
     step: str | None  # The step that it waits in.
     progress: JobProgress | None
-    children: Counter[str]  # The jobs that its step.call has sent, by state.
+    # The jobs that its step.call has sent, by state. Not a Counter, which dataclasses.asdict garbles.
+    children: dict[str, int]
     result: Any  # None unless it is done and has stored one.
     error_type: str | None  # What it died of, or will retry after.
 
@@ -41,7 +41,7 @@ def status_of(database: Database, kinds: Mapping[str, Kind], job: object) -> Job
         found.tenant,
         step=waiting[0].name if waiting else None,
         progress=steps.progress(database, found.id),
-        children=Counter(steps.children(database, found.id)),
+        children=steps.children(database, found.id),
         result=result_from(kinds, found.kind, found.result)
         if found.result and found.state == "done"
         else None,

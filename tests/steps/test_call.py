@@ -1,3 +1,5 @@
+import json
+from dataclasses import asdict
 from datetime import timedelta
 from decimal import Decimal
 
@@ -158,3 +160,15 @@ def test_a_job_that_may_be_somebody_elses_cannot_be_called(routed, jobs, child):
     parent.send(False)
     with pytest.raises(DatabaseError, match="has been sent already"):
         jobs.drain(parent)
+
+
+def test_a_parents_status_can_be_served_as_json(routed, broker, jobs, child):
+    @routed()
+    def parent():
+        current_job().progress(1, 2)
+        step.call("all", [child.message(1), child.message(2)])
+
+    message = parent.send()
+    jobs.drain(parent)
+    served = json.loads(json.dumps(asdict(broker.job(message))))
+    assert (served["children"], served["progress"]["total"]) == ({"ready": 2}, 2)
