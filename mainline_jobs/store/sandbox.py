@@ -79,7 +79,7 @@ def _in_use(database: Database) -> bool:
 def jobs(database: Database) -> list[Row]:
     return database.query(
         """
-        SELECT message::text, id::text, kind, queue, state, attempt, priority, scheduled_at,
+        SELECT message::text, id::text, kind, queue, tenant, state, attempt, priority, scheduled_at,
             greatest(run_at - clock_timestamp(), '0')
         FROM dramatiq.job ORDER BY sent_at, scheduled_at, id
         """

@@ -36,6 +36,7 @@ class SentJob:
     id: str
     kind: str
     queue: str
+    tenant: str | None
     state: str
     attempt: int
     priority: int

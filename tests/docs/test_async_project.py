@@ -38,6 +38,7 @@ def test_the_project_runs_through_a_rollback_and_a_database_restart(project, ser
         shlex.split, re.search(r"^```sh\n(.*?)^```", PAGE, re.M | re.S)[1].splitlines()
     )
     assert project.start(migrate).wait() == 0
+    assert project.start(["pytest"]).wait() == 0
     project.start(work)
     address = project.start(serve).wait_for_log(r"running on (http://\S+)")[1]
 

@@ -340,3 +340,14 @@ def test_a_drain_that_would_never_end_fails(jobs, routed):
     again.send()
     with pytest.raises(AssertionError, match="more than 10 jobs, the last of them again"):
         jobs.drain(limit=10)
+
+
+def test_a_sent_job_has_its_tenant_even_if_it_inherited_it(routed, jobs, mail):
+    @routed()
+    def export():
+        mail.send("ada")
+
+    export.send_with_options(tenant=7)
+    mail.send("bo")
+    jobs.drain()
+    assert (jobs.assert_sent(mail, "ada").tenant, jobs.assert_sent(mail, "bo").tenant) == ("7", None)
