@@ -6,9 +6,9 @@ import re
 from datetime import timedelta
 
 import click
-import dramatiq
 
 from mainline_jobs.cli.app import app_option, load_broker
+from mainline_jobs.sending.messages import assemble, clock, new_id
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -28,7 +28,7 @@ def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: 
     """Send a job of KIND, and print its id.
 
     Each argument is VALUE or NAME=VALUE. A value is read as JSON if it is JSON, and as text if not.
-    Where the actor annotates it as a UUID, a date, a dataclass or the like, it is then made into one.
+    Where the actor annotates it as a str, a UUID, a date, a dataclass or the like, it is then made into one.
     """
     if delay is not None and math.isnan(delay):
         raise click.BadParameter("Give a number of seconds.", param_hint="--delay")
@@ -52,7 +52,8 @@ def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: 
         else:
             args.append(read(len(args), argument))
     given = {name: value for name, value in options.items() if value is not None}
-    message: dramatiq.Message[object] = dramatiq.Message("", kind, tuple(args), kwargs, given)
+    made = clock.milliseconds()
+    message = assemble("", kind, tuple(args), kwargs, given, new_id(made), made)
     click.echo(broker.enqueue(message, delay=None if delay is None else timedelta(seconds=delay)).message_id)
 
 

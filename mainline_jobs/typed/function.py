@@ -47,11 +47,14 @@ class Types:
         return self._restore(None, encoding.decode(text), "is done")
 
     def parse(self, place: int | str, text: str, plain: object) -> object:
-        """An argument from a command line. It stays `plain` unless its annotation asks for more than JSON."""
+        """An argument from a command line. It stays `plain` unless its annotation asks for something else."""
         try:
-            if is_plain(self._annotation(place)):
-                return plain
+            annotation = self._annotation(place)
         except Mismatch:
+            return plain
+        if annotation in (str, str | None) and isinstance(plain, int | float):
+            return text  # Such as a postcode, or version 1.10.
+        if is_plain(annotation):
             return plain
         problem = None
         # As a string first, so that 19.90 keeps its last digit on the way to a Decimal.

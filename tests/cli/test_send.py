@@ -1,4 +1,5 @@
 from datetime import UTC, datetime
+from uuid import UUID
 
 import pytest
 
@@ -11,8 +12,21 @@ def test_values_are_json_where_they_can_be_and_text_otherwise(command, url, data
     done = command("send", "resize", *values, DATABASE_URL=url)
     [(id, queue, message)] = database.query("SELECT id::text, queue, message FROM dramatiq.job")
     assert (done.stdout.strip(), queue) == (id, "media")
+    assert UUID(id).version == 7
     assert message["args"] == [7, -1.5, "007", "NaN", "7", {"a": [None]}, "a b=c"]
     assert message["kwargs"] == {"size": 2, "name": "a=b"}
+
+
+def test_a_number_stays_as_it_was_typed_where_the_actor_takes_text(command, url, database):
+    more = """
+    registry.add_kind("tag", queue="release")
+
+    @actor
+    def tag(version: str, build: str | None, note: str | None, name: str, count: int): ...
+    """
+    command("send", "tag", "1.10", "42", "null", '"7"', "3", more=more, DATABASE_URL=url)
+    [(message,)] = database.query("SELECT message FROM dramatiq.job")
+    assert message["args"] == ["1.10", "42", None, "7", 3]
 
 
 def test_options_reach_the_job(command, url, database):
