@@ -10,7 +10,7 @@ import dramatiq
 from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError, OptionError, nearest
 from mainline_jobs.model import TYPED
-from mainline_jobs.options import check_priority, rate_limit_of, shared_options
+from mainline_jobs.options import SEND_ONLY, check_priority, rate_limit_of, shared_options
 from mainline_jobs.schedules import schedule_of
 from mainline_jobs.secret import rules_for
 from mainline_middleware.coroutines import coroutine_function
@@ -92,7 +92,12 @@ class Kind:
         try:
             bind(*args, **kwargs)
         except TypeError as error:
-            hints = "".join(nearest(name, parameters) for name in kwargs if name not in parameters)
+            hints = "".join(
+                nearest(name, parameters)
+                or (f" For the option {name}, use send_with_options." if name in SEND_ONLY else "")
+                for name in kwargs
+                if name not in parameters
+            )
             raise MessageError(
                 f"{self.name!r} cannot be sent: {error}. It takes ({', '.join(parameters)}).{hints}"
             ) from None

@@ -39,6 +39,18 @@ ALIASES = {
     }.items()
     for alias in aliases
 }
+# What to do about the options of a Celery task that are more than another name for one of ours.
+_FROM_CELERY = {
+    "bind": "Remove it and the `self` parameter, and call current_job().",
+    "name": "The kind is the function's name, or actor_name.",
+    "autoretry_for": "Every error is retried, but for those in throws. retry_when takes a function.",
+    "acks_late": "Remove it: a job always runs again if its worker dies.",
+    "ignore_result": "A result is kept only with store_results=True.",
+    **dict.fromkeys(
+        ("default_retry_delay", "retry_backoff", "retry_backoff_max", "retry_jitter"),
+        "Retries always back off, with jitter. Give min_backoff and max_backoff, each a timedelta.",
+    ),
+}
 _LONGEST = LONGEST / timedelta(milliseconds=1)
 
 
@@ -50,6 +62,8 @@ def no_actor_option(name: str, known: Iterable[str]) -> str:
         fix = f" {meant} is an option of a send: pass it to send_with_options."
     elif name in ("budget", "fleet_limit", "max_wait", "tenant_limit", "fair"):
         fix = " It is an option of the queue: pass it to registry.add_queue."
+    elif name in _FROM_CELERY:
+        fix = f" {_FROM_CELERY[name]}"
     else:
         fix = (
             nearest(meant, {*known, "priority"}, cutoff=0.7)

@@ -3,7 +3,7 @@ from datetime import timedelta
 import dramatiq
 import pytest
 
-from mainline_jobs import Broker, ConfigurationError, OptionError, Registry, RoutingError, actor
+from mainline_jobs import Broker, ConfigurationError, MessageError, OptionError, Registry, RoutingError, actor
 
 pytestmark = pytest.mark.dramatiq
 
@@ -77,3 +77,23 @@ def test_a_bad_option_names_the_actor_and_the_fix(broker, options, fix):
 @pytest.mark.parametrize("decorator", [actor, dramatiq.actor])
 def test_a_timedelta_becomes_dramatiqs_milliseconds(decorator, name):
     assert decorator(resize, **{name: timedelta(seconds=1.5)}).options[name] == 1500
+
+
+@pytest.mark.parametrize(
+    ("option", "fix"),
+    [
+        ("bind", "current_job"),
+        ("name", "actor_name"),
+        ("autoretry_for", "Every error is retried"),
+        ("retry_backoff", "min_backoff"),
+        ("ignore_result", "only with store_results=True"),
+    ],
+)
+def test_an_option_of_a_celery_task_is_refused_with_what_to_do(option, fix):
+    with pytest.raises(OptionError, match=fix):
+        actor(lambda: None, **{option: True})
+
+
+def test_an_option_that_is_sent_as_an_argument_points_to_send_with_options():
+    with pytest.raises(MessageError, match="For the option tenant, use send_with_options"):
+        actor(lambda image: None, actor_name="resize").send(1, tenant="acme")

@@ -158,6 +158,6 @@ class Preparer:
 def _plain_message(message: object) -> Message:
     if not isinstance(message, dramatiq.Message | dramatiq.MessageProxy):
         raise OptionError(
-            f"a {type(message).__name__} cannot be enqueued. Give a message: actor.message(...)."
+            f"this {type(message).__name__} cannot be enqueued. Give a message: actor.message(...)."
         )
     return dramatiq.Message(**message.asdict())
