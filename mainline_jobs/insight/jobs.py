@@ -83,6 +83,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         steps=[replace(one, name=mask.text(one.name)) for one in waiting],
         called=steps.children(database, job.id) if waiting and blocked else {},
         now=fleet.now(database),
+        signalled=steps.signalled(database, job.id) if waiting else False,
     )
     return explain_job(facts)
 

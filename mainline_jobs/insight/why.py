@@ -48,6 +48,7 @@ class JobFacts:
     tenant_paused: bool = False
     steps: Sequence[StepRow] = ()  # Those that it waits in.
     called: Mapping[str, int] = field(default_factory=dict)  # The jobs that it has called, by state.
+    signalled: bool = False  # A signal that it waits for has come.
 
 
 def explain_job(facts: JobFacts) -> Why:
@@ -232,7 +233,9 @@ def _in_steps(facts: JobFacts) -> Why:
     why = Why(_STEP_REASONS[first.sort], text, step=first.name)
     if signal := next((step.name for step in facts.steps if step.sort == "wait_for"), None):
         fix = f"Run `mainline-jobs signal {job.id} {quote(signal)} PAYLOAD`."
-        why = replace(why, fix=fix, signal=signal)
+        if facts.signalled:  # A second one would be kept, and would answer the job's next wait.
+            text += "; a signal that it waits for has come, and a worker has yet to wake it"
+        why = replace(why, text=text, fix=None if facts.signalled else fix, signal=signal)
     elif job.state != "blocked":
         why = replace(why, starts_in=(job.run_at - facts.now).total_seconds())
     if facts.stalled:

@@ -42,7 +42,12 @@ def test_why_names_the_step_and_what_it_waits_for(command, jobs, order, ran):
     assert "waiting in step 'approval' for that signal, and times out in" in answer
     assert f"mainline-jobs signal {order} approval" in answer
     assert "not JSON" in command("signal", order, "approval", "yes").output
-    assert command("signal", order, "approval", "-1").exit_code == 0
+    assert "The job is now waiting in step 'approval'" in command("signal", order, "aproval").output
+    assert "has come" not in command("why", order).output
+    assert command("signal", order, "approval", "-1").output == "Sent 'approval'.\n"
+    answer = command("why", order).output
+    assert "a signal that it waits for has come" in answer
+    assert "mainline-jobs signal" not in answer
     jobs.drain("fulfil")
     assert ran == [-1]
     assert "waiting in step 'labels' for 2 jobs that it called: 2 ready" in command("why", order).output

@@ -103,6 +103,18 @@ def pending_signals(database: Database, id: str, limit: int) -> list[SignalRow]:
     return read(database, SignalRow, sql, id=id, limit=limit)
 
 
+def signalled(database: Database, id: str) -> bool:
+    """Whether a signal has come in time for a step that still waits. It takes a worker to wake the job."""
+    sql = """
+        SELECT true FROM dramatiq.step JOIN dramatiq.signal USING (job, name)
+        WHERE job = %(id)s AND sort = 'wait_for' AND ending IS NULL AND NOT taken
+        AND sent_at <= coalesce(due_at, 'infinity')
+        AND claim = (SELECT max(claim) FROM dramatiq.attempt WHERE message_id = %(id)s)
+        LIMIT 1
+    """
+    return any(read(database, bool, sql, id=id))
+
+
 def progress(database: Database, id: str) -> JobProgress | None:
     def whole(done: float, total: float | None, note: str | None) -> JobProgress:
         return JobProgress(_whole(done), total and _whole(total), note)
