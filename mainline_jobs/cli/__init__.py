@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from mainline_jobs.cli.naming import app_option
+from mainline_jobs.cli.naming import app_option, as_launched
 
 # Each command's module, imported on demand so that a worker loads neither the web stack nor rich.
 # The errors are imported late too, so that a supervisor starts without loading Dramatiq.
@@ -60,7 +60,7 @@ class Commands(click.Group):
 
             if not isinstance(error, MainlineError | TelemetryError):
                 raise
-            click.echo(f"{type(error).__name__}: {error}", err=True)
+            click.echo(as_launched(f"{type(error).__name__}: {error}"), err=True)
             sys.exit(1)
 
 

@@ -5,6 +5,7 @@ import sys
 import click
 
 from mainline_jobs.cli.app import app_option, app_was_typed, find_database, load_broker
+from mainline_jobs.cli.naming import as_launched
 from mainline_jobs.cli.output import TextTable, console, json_option, print_json, text
 from mainline_jobs.insight.doctor import CHECKS, Diagnosis, examine
 from mainline_jobs.insight.text import counted
@@ -40,7 +41,7 @@ def _print(report: Diagnosis) -> None:
             table.add(text(verdict, _STYLES[verdict]), text(CHECKS[check], "" if verdict == "ok" else "dim"))
         for finding in findings:
             table.add(text(finding.severity, _STYLES[finding.severity]), text(finding.problem, "bold"))
-            table.add("", f"Fix: {finding.fix}")
+            table.add("", f"Fix: {as_launched(finding.fix)}")
     errors = sum(finding.severity == "error" for finding in report.findings)
     out = console()
     out.print(table)

@@ -20,6 +20,13 @@ def launcher() -> Launcher | None:
     return click.get_current_context().find_object(Launcher)
 
 
+def as_launched(advice: str) -> str:
+    """With the commands that it quotes as they must be typed, which under a framework is through its own."""
+    if (framework := launcher()) is None:
+        return advice
+    return advice.replace("`mainline-jobs ", f"`{framework.command} ").replace(" --app MODULE`", "`")
+
+
 def app_option(command: F) -> F:
     """`--app`, which works before the command's name or after it."""
 

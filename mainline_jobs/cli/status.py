@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from mainline_jobs.cli.app import app_option, open_database
+from mainline_jobs.cli.naming import as_launched
 from mainline_jobs.cli.output import TextTable, console, duration, json_option, print_json, text
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.insight.limits import tenants_named
@@ -73,7 +74,9 @@ def _readings(database: Database) -> Iterator[Status | DatabaseUnavailable]:
 
 def _report(found: Status) -> RenderableType:
     if not found.queues:
-        return text("There are no queues yet. Start a worker: `mainline-jobs worker --app MODULE`.")
+        return text(
+            as_launched("There are no queues yet. Start a worker: `mainline-jobs worker --app MODULE`.")
+        )
     others = [state for state in _SHOWN_IF_ANY if any(queue.jobs[state] for queue in found.queues)]
     parts: list[RenderableType] = [_queues(found, ["ready", *others, "dead"]), ""]
     if others and (out := console()).measure(parts[0]).maximum >= out.width:
@@ -88,7 +91,8 @@ def _report(found: Status) -> RenderableType:
     if found.paused_tenants:
         parts.append(text(f"Paused tenants: {listed(found.paused_tenants, 10)}.", "yellow"))
     for one in found.stalled_schedules:
-        note = f"{counted(one.schedules, 'schedule')} of {one.kind} cannot tick: see `mainline-jobs doctor`."
+        doctor = as_launched("`mainline-jobs doctor`")
+        note = f"{counted(one.schedules, 'schedule')} of {one.kind} cannot tick: see {doctor}."
         parts.append(text(note, "red"))
     footer = (
         f"{counted(found.workers, 'worker')} at {moment(found.at)}. "

@@ -5,6 +5,7 @@ import re
 import click
 
 from mainline_jobs.cli.app import app_option, open_database
+from mainline_jobs.cli.naming import as_launched
 from mainline_jobs.cli.output import console, json_option, print_json, text
 from mainline_jobs.insight.jobs import find_job, why_job
 from mainline_jobs.insight.status import why_queue
@@ -36,4 +37,4 @@ def why(subject: str, as_json: bool) -> None:
         return
     console().print(text(f"{about.get('kind', subject)}: {answer.text}."), soft_wrap=True)
     if answer.fix:
-        console().print(text(answer.fix, "dim"), soft_wrap=True)
+        console().print(text(as_launched(answer.fix), "dim"), soft_wrap=True)

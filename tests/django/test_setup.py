@@ -89,6 +89,13 @@ def test_the_procfile_goes_through_manage_py(project):
     ]
 
 
+def test_advice_gives_commands_that_go_through_manage_py(project):
+    assert "Run `python manage.py jobs migrate`" in project.manage("jobs", "status", status=1)
+    project.manage("jobs", "migrate")
+    job = project.manage("jobs", "send", "nightly").strip()
+    assert "Run `python manage.py jobs worker quick`" in project.manage("jobs", "why", job)
+
+
 def test_an_app_without_django_imports_none_of_it(app):
     code = """
         import mainline_jobs.cli.setup, mainline_jobs.testing.plugin, mainline_jobs.worker.main
