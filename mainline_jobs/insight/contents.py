@@ -8,6 +8,7 @@ from typing import Any
 from mainline_jobs.encoding import unwrap
 from mainline_jobs.insight.masking import Mask, NoMask
 from mainline_jobs.model import MAX_DEPTH
+from mainline_jobs.store.reading.steps import StepValues
 
 _SHOWN = 100_000  # Characters of a message or a result.
 _BEGINNING = 2000
@@ -35,11 +36,14 @@ class Call:
 class Opened:
     """A stored message, with its secrets masked unless `published` is None."""
 
-    def __init__(self, stored: str | None, published: Mapping[str, Collection[str]] | None) -> None:
+    def __init__(
+        self, stored: str | None, published: Mapping[str, Collection[str]] | None, steps: StepValues | None
+    ) -> None:
         self._stored = stored or ""
         self._revealed = published is None
         message = _parse(self._stored)
-        self.mask = NoMask(message) if published is None else Mask(message, published)
+        values = ((name, _parse(value)) for name, value in (steps.values if steps else ()))
+        self.mask = NoMask(message) if published is None else Mask(message, published, values)
 
     @property
     def call(self) -> Call | None:

@@ -12,6 +12,7 @@ from mainline_jobs.insight.masking import Mask
 from mainline_jobs.insight.queues import QueueFacts, gather, recent_period
 from mainline_jobs.insight.steps import Course, read_course
 from mainline_jobs.insight.why import JobFacts, Why, explain_job, explain_postponed
+from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet, jobs, steps, tenants
@@ -19,6 +20,7 @@ from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
 _RELATIVES = 100
+_STEP_BYTES = 5_000_000  # How much of a job's steps is searched for secrets.
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,13 @@ def masked(job: JobRow, mask: Mask) -> JobRow:
     return replace(job, unique_key=unique, concurrency_key=concurrency)
 
 
+def _open(database: Database, id: str, message: str | None) -> Opened:
+    values = steps.values(database, [id], MAX_STEPS, _STEP_BYTES)
+    return Opened(message, fleet.secrets(database), values.get(id))
+
+
 def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
-    mask = mask or Opened(jobs.contents(database, job.id).message, fleet.secrets(database)).mask
+    mask = mask or _open(database, job.id, jobs.contents(database, job.id).message).mask
     ready, blocked = job.state == "ready", job.hold == "parents"
     queues = gather(database, recent_period(database) if ready else None, job.queue, count=False)
     queue = queues.get(job.queue) or QueueFacts(
@@ -92,7 +99,7 @@ def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool =
     """A long message or result is cut, unless the `whole` is asked for."""
     job = find_job(database, id)
     stored = jobs.contents(database, job.id)
-    opened = Opened(stored.message, None if reveal else fleet.secrets(database))
+    opened = Opened(stored.message, None, None) if reveal else _open(database, job.id, stored.message)
     message, mask = opened.message(whole), opened.mask
     call = None if message.problem else opened.call
     course = read_course(database, job.id, opened, whole)

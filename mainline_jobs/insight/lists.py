@@ -13,14 +13,16 @@ from mainline_jobs.options import check_state
 from mainline_jobs.store import Database, control
 from mainline_jobs.store.control import Scope
 from mainline_jobs.store.filter import Filter
-from mainline_jobs.store.reading import fleet, jobs, lists
+from mainline_jobs.store.reading import fleet, jobs, lists, steps
 from mainline_jobs.store.reading.jobs import Glimpse, JobRow
 from mainline_jobs.store.reading.lists import Place, Stretch, Total
+from mainline_jobs.store.reading.steps import StepValues
 
 # A search reads jobs in the database for this long, and then checks what it found for as long again at most.
 SEARCH_FOR = timedelta(seconds=0.15)
 _LONGEST_SEARCH = 200  # Characters.
 _WIDTH = 80
+_STEPS, _STEP_BYTES = 1000, 100_000  # How much of a job's steps a list searches for secrets.
 _AS_IN_A_TRACEBACK = re.compile(r"(?:[\w<>]+\.)*(\w+)(?::.*)?", re.DOTALL)
 
 _Published = Mapping[str, Collection[str]]
@@ -84,15 +86,23 @@ def listed(database: Database, ids: Sequence[str]) -> list[ListedJob]:
     rows = {job.id: job for job in jobs.by_id(database, ids)}
     glimpses = {glimpse.id: glimpse for glimpse in jobs.glimpses(database, ids)}
     published = fleet.secrets(database)
-    return [_listed(rows[id], glimpses[id], published) for id in ids if id in rows and id in glimpses]
+    values = steps.values(database, [id for id in glimpses if glimpses[id].error], _STEPS, _STEP_BYTES)
+    return [
+        _listed(rows[id], glimpses[id], published, values.get(id))
+        for id in ids
+        if id in rows and id in glimpses
+    ]
 
 
-def _listed(job: JobRow, seen: Glimpse, published: _Published) -> ListedJob:
-    opened = Opened(seen.message, published)
+def _listed(job: JobRow, seen: Glimpse, published: _Published, values: StepValues | None) -> ListedJob:
+    if unread := values is not None and not values.complete:
+        values = None
+    opened = Opened(seen.message, published, values)
     line, error = str(opened.call or "…"), seen.error and opened.mask.text(seen.error)[:300]
     if seen.message is None:
         # It is too large to read for a list, so there is no telling what its error and keys give away.
         job = replace(job, unique_key=job.unique_key and "…", concurrency_key=job.concurrency_key and "…")
+    if seen.message is None or unread:
         error = error and "…"
     arguments = line if len(line) <= _WIDTH else f"{line[: _WIDTH - 1]}…"
     return ListedJob(
@@ -125,13 +135,15 @@ def _search(
 
 def _texts(database: Database, seen: Glimpse, published: _Published) -> Iterator[str]:
     """What a search may match. It is masked first, or a secret could be guessed a letter at a time."""
-    opened = Opened(seen.message or jobs.contents(database, seen.id).message, published)
+    values = steps.values(database, [seen.id] if seen.error else [], _STEPS, _STEP_BYTES).get(seen.id)
+    opened = Opened(seen.message or jobs.contents(database, seen.id).message, published, values)
     if opened.call:
         line = str(opened.call)
         yield line
         yield re.sub(r'\\(["\\])', r"\1", line)  # As the arguments were before JSON quoted them.
     if seen.error_type:
-        yield f"{seen.error_type}: {opened.mask.text(seen.error or '')}"
+        error = "" if values and not values.complete else opened.mask.text(seen.error or "")
+        yield f"{seen.error_type}: {error}"
 
 
 def _check_names(database: Database, wanted: Filter) -> None:

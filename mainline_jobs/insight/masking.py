@@ -1,7 +1,7 @@
 """Keeping a job's secrets out of whatever is shown of it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, cast
 from urllib.parse import quote, quote_plus
@@ -17,14 +17,20 @@ _SHORTEST, _MOST_VALUES = 3, 1000
 
 
 class Mask:
-    """For one job. It learns the secrets in its message, and then hides them in its errors and keys too."""
+    """For one job. It learns the secrets in its message and steps, and hides them in its other texts too."""
 
-    def __init__(self, message: object, published: Mapping[str, Collection[str]]) -> None:
+    def __init__(
+        self, message: object, published: Mapping[str, Collection[str]], steps: Iterable[tuple[str, object]]
+    ) -> None:
         self._published = published
         self._values: set[str] = set()
         self._names = self._rules(message)
         self._feeds_a_secret = self._next_step_hides_result(message)
-        self.message = self._without_values(self._by_name(message, self._names))
+        by_name = self._by_name(message, self._names)
+        for name, value in steps:
+            self._entries({name: value}, self._names)
+        # Only now, since a retry keeps its traceback among the message's options.
+        self.message = self._without_values(by_name)
 
     def result(self, value: object) -> Any:
         return MASK if self._feeds_a_secret else self._without_values(self._by_name(value, self._names))
@@ -32,10 +38,6 @@ class Mask:
     def step(self, name: str, value: object) -> Any:
         """A step's name counts as an argument's does."""
         return self._without_values(self._entries({name: value}, self._names)[name])
-
-    def relearn(self) -> None:
-        """From now on, also hide the secrets that steps' values have held."""
-        vars(self).pop("_pattern", None)
 
     def text(self, text: str) -> str:
         text = _URL_PASSWORD.sub(rf"\1{MASK}", text) if "://" in text else text

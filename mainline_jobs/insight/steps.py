@@ -56,10 +56,6 @@ def read_course(database: Database, id: str, opened: Opened, whole: bool) -> Cou
         times = row.started_at, row.due_at, row.ended_at
         return ShownStep(row.sort, text(row.name), row.occurrence, state, *times, value)
 
-    for row in rows:
-        if row.stored is not None:
-            opened.step_value(row.name, row.stored)
-    opened.mask.relearn()
     progress = steps.progress(database, id)
     return Course(
         steps=list(map(shown, rows)),

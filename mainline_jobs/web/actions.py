@@ -3,6 +3,7 @@
 from dataclasses import replace
 from datetime import datetime
 from urllib.parse import urlsplit
+from uuid import UUID, uuid5
 
 from flask import Blueprint, Response, abort, g, request, url_for
 
@@ -75,11 +76,12 @@ def budget() -> Response:
 
 @blueprint.post("/signal")
 def signal() -> Response:
-    """The form has the signal's id, so sending it twice makes one signal."""
+    """Sending a form twice makes one signal, unless its name or payload was changed in between."""
     form = request.form
+    id = uuid5(UUID(job_id(form["id"])), ascii((form["name"], form["payload"])))
     try:
         payload = signals.parse(form["payload"])
-        signals.send(database().query, form["job"], form["name"], payload, job_id(form["id"]))
+        signals.send(database().query, form["job"], form["name"], payload, str(id))
     except (JobFinished, MessageError) as error:
         return _back(f"{_UNDONE}: {error}")
     return _back(f"Sent the signal {form['name']}.")

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from mainline_jobs import current_job, step
 from mainline_jobs.cli import main
 from mainline_jobs.web.app import build
+from tests.support import wait_for_state
 
 
 @pytest.fixture
@@ -83,3 +84,39 @@ def test_the_page_sends_a_signal_once_however_often_its_form_is_sent(database, j
     assert database.query("SELECT name FROM dramatiq.signal") == [("approval",)]
     jobs.drain("fulfil")
     assert ran == [{"ok": True}]
+
+
+def test_a_form_that_is_sent_again_with_another_signal_sends_that_too(database, order):
+    client = build(database, None, None, "river").test_client()
+    form = client.get(f"/jobs/{order}").text.partition('action="/signal"')[2].partition("</form>")[0]
+    fields = dict(re.findall(r'name="(\w+)" value="([^"]*)"', form))
+    for name, payload in (("a", "1"), ("a", "2"), ("b", "2"), ("b", "2")):
+        client.post("/signal", data=fields | {"name": name, "payload": payload})
+    assert database.query("SELECT count(*) FROM dramatiq.signal") == [(3,)]
+
+
+@pytest.mark.parametrize("later_steps", [0, 1001])
+def test_a_secret_from_a_step_is_masked_wherever_an_error_quotes_it(
+    routed, command, database, start_worker, later_steps
+):
+    @routed(min_backoff=timedelta(hours=1), max_backoff=timedelta(hours=1))
+    def fetch():
+        token = step.run("token", lambda: "sesame-" + str(5678))
+        raise ValueError(f"refused {token}")
+
+    id = fetch.send().message_id
+    start_worker()
+    wait_for_state(database, id, "retrying")
+    database.query(
+        "INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, ending, value) "
+        "SELECT %s, 'run', 'row', n, 1, now(), 'done', '1' FROM generate_series(1, %s) AS n",
+        [id, later_steps],
+    )
+    client = build(database, None, None, "river").test_client()
+    whole = [client.get(f"/jobs/{id}").text, command("show", id).output, command("show", id, "--json").output]
+    lists = [client.get("/jobs").text, client.get("/failures").text, command("list", "--json").output]
+    assert not any("sesame-5678" in shown for shown in whole + lists)
+    assert all("refused ********" in shown for shown in whole + ([] if later_steps else lists))
+    assert id not in command("list", "--search", "sesame-5").output
+    assert (id in command("list", "--search", "refused").output) == (not later_steps)
+    assert "refused sesame-5678" in command("show", id, "--reveal").output

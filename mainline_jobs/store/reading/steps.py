@@ -1,5 +1,7 @@
 """A job's steps, signals, progress and called children, for showing."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -20,6 +22,14 @@ class StepRow:
     ending: str | None
     stored: str | None  # Its value as it is stored, unless that is too large.
     size: int | None
+
+
+@dataclass(frozen=True)
+class StepValues:
+    """What a job's steps have stored, which its errors may quote."""
+
+    values: list[tuple[str, str]]  # Each step's name, and its value as it is stored.
+    complete: bool
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,31 @@ def latest(database: Database, id: str, limit: int | None, largest: int | None) 
         ORDER BY started_at, occurrence
     """
     return read(database, StepRow, sql, id=id, limit=limit, largest=largest)
+
+
+def values(database: Database, ids: Sequence[str], most: int, size: int) -> dict[str, StepValues]:
+    """For those of these jobs that have steps: the values of at most so many, up to `size` bytes in all."""
+    sql = """
+        SELECT id::text, pairs::text, steps <= %(most)s AND bytes <= %(size)s
+        FROM unnest(%(ids)s::uuid[]) AS id, LATERAL (
+            SELECT count(*) AS steps, coalesce(max(so_far), 0) AS bytes,
+                json_agg(ARRAY[name, value::text]) FILTER (WHERE value IS NOT NULL AND so_far <= %(size)s)
+                    AS pairs
+            FROM (
+                -- The smallest first, since a secret is seldom large.
+                SELECT name, value,
+                    sum(pg_column_size(value)) OVER (ORDER BY pg_column_size(value) ROWS UNBOUNDED PRECEDING)
+                        AS so_far
+                FROM (SELECT name, value FROM dramatiq.step WHERE job = id LIMIT %(most)s + 1) AS step
+            ) AS weighed
+        ) AS found
+        WHERE steps > 0
+    """
+
+    def of_job(id: str, pairs: str | None, complete: bool) -> tuple[str, StepValues]:
+        return id, StepValues(list(dict.fromkeys(map(tuple, json.loads(pairs or "[]")))), complete)
+
+    return dict(read(database, of_job, sql, ids=list(ids), most=most, size=size)) if ids else {}
 
 
 def count(database: Database, id: str) -> int:
