@@ -52,7 +52,7 @@ def prepare_children(
 ) -> list[tuple[Message, NewJob]]:
     if not isinstance(messages, Iterable):
         raise OptionError(f"step {name!r} takes a list of messages. For one, write [actor.message(...)].")
-    children = []
+    children, ids = [], set()
     for message in messages:
         if not isinstance(message, dramatiq.Message):
             raise OptionError(
@@ -63,6 +63,12 @@ def prepare_children(
                 f"step {name!r} cannot call a job with a unique_key, which might be somebody else's job. "
                 "A call sends its children once without one."
             )
+        if message.message_id in ids:
+            raise OptionError(
+                f"step {name!r} was given the same message of {message.actor_name!r} twice. "
+                "Each is one job, so call actor.message(...) for each."
+            )
+        ids.add(message.message_id)
         children.append(journal.sender.prepare(message.copy(options={CALLER: journal.fence.job})))
     return children
 

@@ -172,3 +172,9 @@ def test_a_parents_status_can_be_served_as_json(routed, broker, jobs, child):
     jobs.drain(parent)
     served = json.loads(json.dumps(asdict(broker.job(message))))
     assert (served["children"], served["progress"]["total"]) == ({"ready": 2}, 2)
+
+
+def test_a_call_refuses_the_same_message_twice(routed, database, jobs, child):
+    routed(actor_name="parent")(lambda: step.call("all", [child.message(1)] * 2)).send()
+    with pytest.raises(OptionError, match="step 'all' was given the same message of 'child' twice"):
+        jobs.drain()
