@@ -171,3 +171,24 @@ def test_steps_work_in_a_worker_process(app, mode, database):
         app.run("send", kind)
     app.worker(*mode)
     wait_until(lambda: count_states(database) == {"done": 4}, what=lambda: count_states(database))
+
+
+def test_a_signal_for_a_step_that_a_deploy_removed_wakes_nothing(routed, broker, database, start_worker, ran):
+    code = {"step": "old"}
+
+    @routed()
+    def job():
+        ran.append(code["step"])
+        step.wait_for(code["step"])
+
+    message = job.send()
+    start_worker()
+    wait_for_state(database, message, "scheduled")
+    code["step"] = "new"
+    broker.signal(message, "old")
+    wait_until(lambda: broker.job(message).step == "new", timeout=10)
+    wait_until(lambda: not database.query("SELECT 1 FROM dramatiq.changed_parent"), timeout=10)
+    assert (ran, broker.job(message).state) == (["old", "new"], "scheduled")
+    code["step"] = "old"  # The deploy is rolled back, and the signal is still there.
+    broker.signal(message, "new")
+    wait_for_state(database, message, "done")

@@ -220,6 +220,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
     waiters uuid[];
 BEGIN
+    -- A signal for a step that this run did not reach would wake the job again and again, and never be taken.
+    UPDATE dramatiq.step SET claim = 0
+    WHERE job = ANY (ids) AND ending IS NULL AND claim NOT IN (0, claims[array_position(ids, job)]);
     WITH suspended AS (
         UPDATE dramatiq.queue
         -- Its age is no longer a sign that it is stale, so max_age must let it run.
@@ -269,7 +272,7 @@ BEGIN
                 SELECT true FROM dramatiq.step, LATERAL (
                     SELECT FROM dramatiq.signal WHERE job = step.job AND name = step.name AND NOT taken LIMIT 1
                 ) AS pending
-                WHERE step.job = waiter.message_id AND ending IS NULL AND sort = 'wait_for' LIMIT 1
+                WHERE step.job = waiter.message_id AND ending IS NULL AND sort = 'wait_for' AND step.claim <> 0 LIMIT 1
             )
             WHEN 'parents' THEN started_at IS NOT NULL
                 AND (SELECT true FROM dramatiq.dependency WHERE child = waiter.message_id AND status <> 'met' LIMIT 1) IS NULL

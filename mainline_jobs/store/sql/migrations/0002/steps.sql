@@ -4,7 +4,7 @@ CREATE TABLE dramatiq.step (
     sort text COLLATE "C",
     name text COLLATE "C",
     occurrence integer,
-    -- The last claim to reach it. A deploy may have removed a step that an earlier one left waiting.
+    -- The last claim to reach it, or 0 if the job has since waited elsewhere: a deploy may have removed the step.
     claim bigint NOT NULL,
     started_at timestamptz NOT NULL,
     -- When a sleep ends, or a wait times out.
