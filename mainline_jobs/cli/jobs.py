@@ -12,7 +12,7 @@ from mainline_jobs.insight.contents import as_text
 from mainline_jobs.insight.jobs import JobDetail, find_job, show_job
 from mainline_jobs.insight.lists import ListedJob, filter_from, last_changed, read_page
 from mainline_jobs.insight.steps import Course, progress_text, states_text
-from mainline_jobs.insight.text import listed, moment
+from mainline_jobs.insight.text import listed, moment, never_comes
 from mainline_jobs.store.reading import failures, fleet
 from mainline_jobs.store.reading.lists import Place, Stretch
 
@@ -79,7 +79,8 @@ def _print(jobs: Sequence[ListedJob], now: datetime) -> None:
     table = TextTable(*headings)
     table.columns[0].no_wrap = True
     for job in jobs:
-        due = f", due in {duration(job.run_at - now)}" if job.state in ("scheduled", "retrying") else ""
+        timed = job.state in ("scheduled", "retrying") and not never_comes(job.run_at - now)
+        due = f", due in {duration(job.run_at - now)}" if timed else ""
         cells = {
             "Job": job.id,
             "Kind": job.kind,

@@ -11,6 +11,12 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+# A command between backticks. Inside a shell's quotes, a backtick is part of someone's name.
+_COMMAND = re.compile(r"""`((?:'[^']*'|"'"|[^`'])*)`""")
+# A wait for a signal with no timeout is stored as one of a century.
+_NEVER = timedelta(days=50 * 365)
+
+
 def printable(value: object) -> str:
     """The value as text, with whatever could drive a terminal or disguise the text spelt out."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
@@ -27,6 +33,16 @@ def duration(span: float | timedelta | None) -> str:
         if seconds < below:
             return f"{figure(seconds / size)} {unit}"
     return f"{figure(seconds / 86_400)} days"
+
+
+def never_comes(span: timedelta) -> bool:
+    """Whether a job that is due after so long is better shown with no time at all."""
+    return span > _NEVER
+
+
+def split_commands(sentence: str) -> list[str]:
+    """Its words and its commands in turn, starting with words."""
+    return _COMMAND.split(sentence)
 
 
 def exact_duration(seconds: float) -> str:

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from shlex import quote
 
 from mainline_jobs.insight.limits import TenantTurn, binding_limit, tenants_named
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.steps import wait_text
-from mainline_jobs.insight.text import counted, duration, listed, moment
+from mainline_jobs.insight.text import counted, duration, listed, moment, never_comes
 from mainline_jobs.store.reading.backlog import Pile
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Postponed, Relative
 from mainline_jobs.store.reading.steps import StepRow
@@ -308,6 +308,7 @@ def _nothing_ready(queue: QueueFacts) -> Why:
     if not states:
         return Why("idle", "no job is waiting or running")
     text = "no job is ready; " + listed([f"{queue.jobs[state]:,} {state}" for state in states], 4)
-    if due := [-pile.age for pile in queue.piles if pile.state in ("retrying", "scheduled")]:
+    due = [timedelta(seconds=-pile.age) for pile in queue.piles if pile.state in ("retrying", "scheduled")]
+    if due and not never_comes(min(due)):
         text += f"; the next is due in {duration(min(due))}"
     return Why(next((state for state in states if state != "running"), "running"), text)

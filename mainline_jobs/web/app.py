@@ -48,6 +48,8 @@ def build(database: Database, password: str | None, authorize: Authorize | None,
         app.add_template_filter(function)
     app.add_template_filter(text.exact_duration)
     app.add_template_filter(text.clock_time)
+    app.add_template_filter(text.split_commands)
+    app.add_template_test(text.never_comes)
     app.add_template_filter(steps.progress_text)
     app.add_template_filter(steps.states_text)
     app.add_template_filter("{:,}".format, "number")

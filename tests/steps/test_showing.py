@@ -1,5 +1,7 @@
+import html
 import json
 import re
+import shlex
 from datetime import timedelta
 
 import pytest
@@ -120,3 +122,24 @@ def test_a_secret_from_a_step_is_masked_wherever_an_error_quotes_it(
     assert id not in command("list", "--search", "sesame-5").output
     assert (id in command("list", "--search", "refused").output) == (not later_steps)
     assert "refused sesame-5678" in command("show", id, "--reveal").output
+
+
+def test_a_wait_with_no_timeout_is_not_said_to_be_due(routed, command, database, start_worker):
+    message = routed(actor_name="job")(lambda: step.wait_for("go")).send()
+    start_worker()
+    wait_for_state(database, message, "scheduled")
+    client = build(database, None, None, "river").test_client()
+    pages = [client.get(path).text for path in ("/", "/jobs")]
+    for shown in (*pages, command("list").output, command("why", "work").output):
+        assert "scheduled" in shown
+        assert not re.search(r"36,\d{3} days", shown)
+
+
+def test_a_name_stays_text_in_the_command_that_a_page_offers(routed, command, database, start_worker):
+    tenant = "it's `b` \x1b[2J"
+    assert "it's `b` \\x1b[2J" in command("pause", "--tenant", tenant).output
+    message = routed(actor_name="job")(lambda: None).send_with_options(tenant=tenant)
+    start_worker()
+    page = build(database, None, None, "river").test_client().get(f"/jobs/{message.message_id}").text
+    [offered] = re.findall("<code>(.*?)</code>", page)
+    assert shlex.split(html.unescape(offered))[1:] == ["resume", "--tenant", "it's `b` \\x1b[2J"]
