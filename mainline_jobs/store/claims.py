@@ -49,6 +49,7 @@ class Look(NamedTuple):
     kinds: Sequence[str] = ()
     priorities: Sequence[int] = ()
     arrivals: int | None = None  # Read this many of the tenants' jobs that became ready since then.
+    flood_since: float | None = None  # Those before then do not count towards a flood.
     sweeps: Sequence[tuple[str, int, str]] = ()  # Read a `page` of one kind's lanes after each of these.
     page: int = 0
     # Claim nothing on finding an open lane that is not `expected`, or with None one that is more urgent.

@@ -17,6 +17,8 @@ from mainline_jobs.worker.lookback import EVERYTHING, SHARE, LookBack
 FEW = 16
 PAGE = 256
 _ARRIVALS = 200
+# A job's time is that of its send. So now and then, look among older arrivals for one that committed late.
+_LONG_TRANSACTION = 600.0
 _CROWDS_AT_ONCE = 4
 # The share of the time that goes to a crowd with lanes that have not been seen.
 _URGENT_SHARE = 0.2
@@ -30,6 +32,7 @@ class Crowd:
     # No job that is less urgent than this may start, since one in a lane not yet seen would come first.
     ceiling: float = float("inf")
     again: bool = False  # A lane behind the cursor may have opened, so another lap follows.
+    barren: bool = False  # No page has opened a lane since the last lap ended, so the next can take its time.
     starts: int = 0  # Since its lanes were last forgotten.
     stale: int = 0  # By how much its lanes that proved empty outnumber the others of late.
 
@@ -43,6 +46,8 @@ class Scout:
         self._span = EVERYTHING
         self._mark = BEGINNING  # The database's time at the last look.
         self._looked_at = self._swept_at = self._sweep_cost = 0.0
+        self._late_due = 0.0
+        self._seeking_late = False
         self.crowds: dict[str, Crowd] = {}
         self._ignored: set[str] = set()  # Kinds that this process does not know.
         self._usual: list[tuple[str, int]] = []
@@ -58,7 +63,7 @@ class Scout:
         self.held_tenants.clear()
         self._sweep_again()
         for crowd in self.crowds.values():
-            crowd.again = crowd.cursor != _START
+            crowd.again, crowd.barren = crowd.cursor != _START, False
 
     def look(self, now: float, *, hungry: bool, careful: bool) -> Look | None:
         """What to look for in the next trip. A `careful` look stops a claim that it shows to be wrong."""
@@ -72,11 +77,13 @@ class Scout:
         elif careful and now - self._looked_at > 0.1:
             expected = []  # There are too many to list, and they may be out of date.
         look = Look(sweeps=sweeps, page=PAGE, careful=careful, expected=expected, ignored=list(self._ignored))
+        self._seeking_late = span == EVERYTHING and hungry and bool(self.crowds) and now >= self._late_due
         if span is None:
             return look
         self._span = span
         if span == EVERYTHING:
-            since = self._mark - 2.0 if self.crowds else None
+            since = self._mark - (_LONG_TRANSACTION if self._seeking_late else 2.0) if self.crowds else None
+            look = look._replace(flood_since=self._mark - 2.0)
             return look._replace(survey=FEW + 1, since=since, arrivals=_ARRIVALS if since else None)
         kinds, priorities = self._closed_without_tenant()
         return look._replace(since=self._mark - span, kinds=kinds, priorities=priorities, arrivals=_ARRIVALS)
@@ -90,12 +97,17 @@ class Scout:
         found = self.see(looked["lanes"], mine, now, first=bool(look.survey))
         if look.survey:
             self._surveyed([Sight(*sight) for sight in looked["lanes"]], found)
+        if self._seeking_late:
+            self._late_due = now + max(looked["seconds"] / SHARE, 0.5)
         if looked["flooded"] and self._span < 1:
             self._back.at_once()
         if looked["flooded"]:
             self._sweep_again()
         for cursor, page in zip(look.sweeps, looked["pages"], strict=True):
+            known = self._lanes.open_count
             self.see(page, mine, now, first=True)
+            if self._lanes.open_count > known and (crowd := self.crowds.get(cursor[0])):
+                crowd.barren = False
             self._swept(cursor[0], Sight(*page[-1]) if len(page) == PAGE else None)
         if look.sweeps:
             self._swept_at, self._sweep_cost = now, 1.5 * looked["page_seconds"]
@@ -174,8 +186,7 @@ class Scout:
         """When a group with idle threads should look again, to see what the last look passed over."""
         due = self._back.next_beyond(self._span)
         if sweepable := self._sweepable(now):
-            unseen = any(self.crowds[kind].laps for kind in sweepable)
-            due = min(due, now if unseen else self._swept_at + self._sweep_cost / SHARE)
+            due = min(due, self._next_sweep(sweepable, hungry=True))
         return due
 
     def _closed_without_tenant(self) -> tuple[list[str], list[int]]:
@@ -214,13 +225,18 @@ class Scout:
             if kinds[name].held_until <= now and not (bounded and len(kinds[name].open) >= MOST)
         ]
 
+    def _next_sweep(self, kinds: list[str], hungry: bool) -> float:
+        unseen = [crowd for kind in kinds if (crowd := self.crowds[kind]).laps]
+        if hungry and not all(crowd.barren for crowd in unseen):
+            return self._swept_at
+        return self._swept_at + self._sweep_cost / (_URGENT_SHARE if unseen else SHARE)
+
     def _sweeps(self, now: float, hungry: bool) -> list[tuple[str, int, str]]:
         if not self.crowds:
             return []
         kinds = self._sweepable(now, hungry)
         unseen = [kind for kind in kinds if self.crowds[kind].laps]
-        share = _URGENT_SHARE if unseen else SHARE
-        if not (unseen and hungry) and now < self._swept_at + self._sweep_cost / share:
+        if now < self._next_sweep(kinds, hungry):
             return []
         chosen = sorted(unseen or kinds, key=lambda kind: self.crowds[kind].ceiling)[:_CROWDS_AT_ONCE]
         for kind in chosen:
@@ -240,7 +256,7 @@ class Scout:
                 crowd.cursor = (last.priority, last.tenant)
         elif last is None:
             crowd.cursor, crowd.laps, crowd.ceiling = _START, int(crowd.again), float("inf")
-            crowd.again = False
+            crowd.again, crowd.barren = False, not crowd.again
         else:
             crowd.cursor = (last.priority, last.tenant)
             if crowd.ceiling != float("inf"):

@@ -149,3 +149,26 @@ def test_a_child_starts_although_an_operator_had_its_edge_locked_as_its_parent_e
         operator.query("COMMIT")
     database.query("UPDATE dramatiq.changed_parent SET noted_at = now()")
     assert [row.id for row in driver.settle()] == [child]
+
+
+def test_a_job_that_commits_late_is_not_left_to_the_sweep_of_a_held_crowd(driver, database, monkeypatch):
+    monkeypatch.setattr(scout, "PAGE", 32)
+    database.query("INSERT INTO dramatiq.paused (scope, name) SELECT 'tenant', generate_series(100, 399)")
+    driver.send(*map(str, range(100, 400)))
+    database.query("UPDATE dramatiq.queue SET mtime = mtime - interval '2 min'")
+    driver.settle()
+    driver.send("late")
+    database.query("UPDATE dramatiq.queue SET mtime = mtime - interval '1 min' WHERE tenant = 'late'")
+    assert [row.tenant for row in driver.settle()] == ["late"]
+
+
+def test_a_flood_of_held_jobs_does_not_keep_an_idle_group_sweeping(driver, database, monkeypatch):
+    monkeypatch.setattr(scout, "PAGE", 32)
+    database.query("INSERT INTO dramatiq.paused (scope, name) SELECT 'tenant', generate_series(100, 399)")
+    driver.send(*map(str, range(100, 400)))
+    database.query("UPDATE dramatiq.queue SET mtime = mtime + interval '1 hour'")  # Always the latest.
+    driver.settle()
+    for _ in range(3):
+        driver.now += 1
+        driver.trip()
+        assert driver.due > driver.now

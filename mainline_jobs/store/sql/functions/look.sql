@@ -56,7 +56,7 @@ END
 $$;
 
 CREATE TYPE dramatiq.looking AS (
-    survey integer, since float8, kinds text[], priorities integer[], arrivals integer,
+    survey integer, since float8, kinds text[], priorities integer[], arrivals integer, flood_since float8,
     sweeps dramatiq.lane[], page integer,
     careful boolean, expected text[], ignored text[]
 );
@@ -103,8 +103,10 @@ BEGIN
         SELECT coalesce(array_agg((kind, priority, tenant, head, 1, false, NULL, NULL)::dramatiq.lane), '{}'), sum(jobs)
         INTO page, arrived
         FROM (
-            SELECT kind, priority, tenant, min(run_at) AS head, count(*) AS jobs FROM (
-                SELECT kind, priority, tenant, run_at FROM dramatiq.queue
+            SELECT kind, priority, tenant, min(run_at) AS head, count(*) FILTER (
+                WHERE mtime >= coalesce(to_timestamp(look.flood_since), since)
+            ) AS jobs FROM (
+                SELECT kind, priority, tenant, run_at, mtime FROM dramatiq.queue
                 WHERE state = 'queued' AND hold IS NULL AND tenant IS NOT NULL AND queue_name = asked.queue
                     AND mtime >= since AND (crashes <> 2 OR asked.suspect_ok)
                 ORDER BY mtime DESC LIMIT look.arrivals
@@ -113,7 +115,7 @@ BEGIN
         page := dramatiq.within_limits(asked, page, claiming => false);
         lanes := lanes || page;
     END IF;
-    report := CASE WHEN arrived > 0 THEN dramatiq.as_sights(page) ELSE '[]' END;
+    report := CASE WHEN arrived IS NOT NULL THEN dramatiq.as_sights(page) ELSE '[]' END;
     seconds := date_part('epoch', clock_timestamp() - began);
 
     FOREACH cursor IN ARRAY coalesce(look.sweeps, '{}') LOOP
