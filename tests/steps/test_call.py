@@ -178,3 +178,11 @@ def test_a_call_refuses_the_same_message_twice(routed, database, jobs, child):
     routed(actor_name="parent")(lambda: step.call("all", [child.message(1)] * 2)).send()
     with pytest.raises(OptionError, match="step 'all' was given the same message of 'child' twice"):
         jobs.drain()
+
+
+def test_discarding_a_parent_cancels_its_unfinished_children(routed, database, jobs, child):
+    parent = routed(actor_name="parent")(lambda: step.call("all", [child.message(1), child.message(2)]))
+    message = parent.send()
+    jobs.drain(parent)
+    database.query("SELECT dramatiq.discard(%s::uuid[])", [[message.message_id]])
+    assert count_states(database) == {"cancelled": 2}

@@ -82,6 +82,7 @@ DECLARE
     doomed uuid[];
     undone uuid[];
     unsent uuid[];
+    orphans uuid[];
 BEGIN
     -- Edges before jobs, the order in which a worker locks them to release a child.
     PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
@@ -94,6 +95,11 @@ BEGIN
         FOR UPDATE SKIP LOCKED
     ) AS job;
     PERFORM dramatiq.end_waits(undone);
+    -- Nothing will read the results of the jobs that these have called.
+    orphans := ARRAY(SELECT child FROM dramatiq.called WHERE job = ANY (undone) AND ending IS NULL EXCEPT SELECT unnest(doomed));
+    IF cardinality(orphans) > 0 THEN
+        PERFORM dramatiq.cancel(orphans);
+    END IF;
     unsent := ARRAY(
         SELECT DISTINCT id FROM unnest(ids) AS id, dramatiq.fate(id)
         WHERE fate = 'unknown' AND (SELECT true FROM dramatiq.dependency WHERE parent = id AND (status = 'met')::integer = 0 LIMIT 1)
