@@ -4,6 +4,7 @@ A step is known by its name, and by how many steps of that name the run has reac
 """
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime, timedelta
 from typing import Any, ParamSpec, TypeVar, cast, overload
@@ -106,6 +107,7 @@ def _reach(sort: Sort, name: str, *, awaited: bool = False) -> tuple[Journal, St
     if job.is_async and not awaited and _on_the_loop():
         raise StepError(f"step.{sort} would block every async job. Use `await step.a{sort}({name!r}, ...)`.")
     journal = job.message.open_journal()
+    journal.branches.reach(sort, name, asyncio.current_task() if awaited else threading.get_ident())
     return journal, journal.number(sort, name)
 
 

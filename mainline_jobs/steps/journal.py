@@ -15,6 +15,7 @@ from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, MainlineErr
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import MAX_STEPS, Timings
 from mainline_jobs.sending.sender import Sender
+from mainline_jobs.steps.branches import Branches
 from mainline_jobs.steps.numbering import Tries
 from mainline_jobs.steps.scribe import Scribe
 from mainline_jobs.store import steps
@@ -52,6 +53,7 @@ class Journal:
         self.database = shared.sender.writer.database
         self.fence = Fence(row.id, claim)
         self.tries: dict[tuple[str, object], Tries] = {}  # By name, and by the task or thread that called.
+        self.branches = Branches()
         self.busy = 0  # Awaited steps that are under way.
         # Whatever ends a run sets scheduled_at, so a first run need not ask.
         self.loaded = row.scheduled_at is None
