@@ -60,6 +60,27 @@ def loads(servers: Servers) -> Figures:
     }
 
 
+def urgent(servers: Servers) -> Figures:
+    """An urgent job's wait, when it is sent just after a backlog that workers must check or release."""
+    backlogs = {
+        "100,000 distinct keys": "each(100_000, concurrency_key=str, priority=lambda n: 10)",
+        "30,000 children": "siblings(30_000, priority=lambda n: 10)",
+    }
+    terms = ("concurrency_key='urgent'", "after=[parent]")
+    figures = {}
+    for (name, jobs), term in zip(backlogs.items(), terms, strict=True):
+        with run_on(servers) as run:
+            prepared(run, "[]")
+            run.worker("bench")
+            run.release_to(1)
+            backlog = f"parent = noop.send(0)\nbroker.enqueue_many({jobs})"
+            assert run.python(f"{backlog}\nanswer.send_with_options(args=[0], {term})").wait() == 0
+            while not run.value("SELECT count(*) FROM dramatiq.job WHERE kind = 'answer' AND state = 'done'"):
+                time.sleep(0.2)
+            figures[f"urgent job behind {name}: wait, ms"] = run.waits_ms("kind = 'answer'")[0]
+    return figures
+
+
 def bloat(servers: Servers) -> Figures:
     """The buffers that the database touches for 12,000 jobs, with an idle transaction open and without.
 

@@ -71,9 +71,9 @@ def pairs(count: int) -> Messages:
         yield noop.message_with_options(args=[n], after=[parent])
 
 
-def siblings(count: int) -> Messages:
+def siblings(count: int, **options: Callable[[int], object]) -> Messages:
     yield (parent := noop.message(0))
-    yield from each(count - 1, after=lambda n: [parent])
+    yield from each(count - 1, after=lambda n: [parent], **options)
 
 
 def mixed(count: int) -> Messages:

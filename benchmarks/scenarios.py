@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from benchmarks.catalog import schedules, wide
 from benchmarks.compare import Figures
 from benchmarks.harness import Servers, percentile, rss_mib
-from benchmarks.loads import bloat, loads
+from benchmarks.loads import bloat, loads, urgent
 from benchmarks.reading import reading
 from benchmarks.run import run_on
 from benchmarks.sending import terms
@@ -167,6 +167,7 @@ SCENARIOS = {
         transaction,
         terms,
         loads,
+        urgent,
         bloat,
         newcomer,
         shares,
