@@ -25,7 +25,7 @@ def describe(error: BaseException) -> Failure:
     try:
         text = str(error)
     except BaseException:
-        text = "(it cannot be printed)"
+        text = "(its __str__ failed)"
     try:
         lines = traceback.format_exception(type(error), error, from_the_job(error.__traceback__), limit=-30)
         frames = "".join(cut(line, 2000) for line in lines)

@@ -99,7 +99,7 @@ def test_arguments_that_do_not_fit_the_signature_are_refused_by_name(show):
 
 
 def test_error_text_that_the_database_cannot_store_is_recorded_and_retried(app, broker):
-    expected = [r"a\x00b", r"a\ud800b", "ééé", "(it cannot be printed)"]
+    expected = [r"a\x00b", r"a\ud800b", "ééé", "(its __str__ failed)"]
     for sent, text in [(broker.enqueue(message("garble", n % 4)), expected[n % 4]) for n in range(20)]:
         wait_for_state(app.database, sent, "dead")
         history = app.database.query(

@@ -135,6 +135,8 @@ def test_a_job_is_found_explained_cancelled_and_retried(divide, database, page):
     expect(page.get_by_role("status")).to_have_text("Cancelled 1 job.")
     assert state_of(database, message) == "cancelled"
     page.get_by_role("button", name="Retry").click()
+    expect(page.get_by_role("region", name="Why")).to_contain_text("Scheduled to run in")
+    page.get_by_role("button", name="Run now").click()
     expect(page.get_by_role("region", name="Why")).to_contain_text("it waited")
     assert state_of(database, message) == "done"
 
@@ -235,6 +237,8 @@ def test_an_action_applies_once_and_only_to_the_state_that_was_shown(divide, bro
 
     page.get_by_role("button", name="Retry").dblclick(delay=40)
     expect(page.get_by_role("status")).to_have_text("Retried 1 job.")
+    assert state_of(database, message) == "scheduled"  # The second click did not run it now.
+    page.get_by_role("button", name="Run now").dblclick(delay=40)
     wait_for_state(database, message, "dead")
     assert database.query("SELECT count(*) FROM dramatiq.attempt") == [(1,)]
 
