@@ -217,7 +217,11 @@ def test_a_bad_order_is_refused_with_its_fix_and_changes_nothing(broker, databas
         (lambda: control.pause(kind="wrok"), RoutingError, "Did you mean 'work'"),
         (lambda: control.pause("a\0"), RoutingError, "is not declared"),
         (lambda: control.pause(), OptionError, "exactly one of a queue, a kind and a tenant"),
-        (lambda: control.resume("work", kind="work"), OptionError, "exactly one of a queue, a kind and a tenant"),
+        (
+            lambda: control.resume("work", kind="work"),
+            OptionError,
+            "exactly one of a queue, a kind and a tenant",
+        ),
         (lambda: control.set_budget("work", 0), RoutingError, "to stop the queue, pause it"),
         (lambda: control.set_budget("work", 10**6), RoutingError, "from 1 to 10,000"),
         (lambda: control.cancel(), OptionError, "no jobs are chosen"),

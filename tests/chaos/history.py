@@ -104,19 +104,11 @@ class History:
         return min(cuts, default=(inf, None))
 
     def excuse(self, run):
-        """What may have kept this run's outcome from counting: a kill, a shutdown and so on, or nothing."""
+        """What may have kept this run's outcome from counting: a kill, a shutdown, a freeze, or nothing."""
         moment, cause = self.cut_short(run.worker)
         if moment < self.in_touch_by(run.worker, run.end):
             return cause
-        if self._stuck_until_an_outage(run):
-            return "outage"
         return "freeze" if self.frozen_out(run) else None
-
-    def _stuck_until_an_outage(self, run):
-        """A stuck attempt is stored as its process exits, and so is lost if the database is down then."""
-        return (run.kind, run.how) == ("locker", None) and any(
-            crash["began"] < run.end < crash["at"] for crash in self.befell(run.worker, "crash")
-        )
 
     def repeats(self):
         """Each run of an attempt that had been run before, with the excuse for it or None."""

@@ -78,10 +78,6 @@ class Ledger:
         self.sent().run("j", 10, ended, kind="program")
         return self.add("program", last_sign, worker=A, run=self.entries[-1]["run"])
 
-    def stuck_twice(self):
-        """Its process is replaced, and exits at 15."""
-        return self.sent().run("j", 10, None, kind="locker").exited(15).run("j", 30, 31, B, kind="locker")
-
     def poison(self, crashes, last="dead"):
         self.sent(state="dead", expect="dead", kind="poison")
         for pid in range(crashes):
@@ -127,7 +123,6 @@ VIOLATIONS = {
     "never_sent: rolled back": Ledger().job("j", 10, 11, state=None, expect=None),
     "overlap: before a kill": Ledger().twice(ended=None, again=12).kill(13),
     "overlap repeat: a short freeze": Ledger().twice(ended=18, again=16).fault("freeze", 10.5, 17),
-    "repeat: stuck, and the outage was over": Ledger().stuck_twice().crash(11, 14),
     "repeat: no fault": Ledger().twice(),
     "repeat: a database crash": Ledger().twice().crash(10.5, 25),
     "repeat: a dropped connection": Ledger().twice().fault("drop", 10.5),
@@ -225,7 +220,6 @@ ALLOWED = {
     "a process replaced for a stuck job": (
         Ledger().sent(state="dead", expect="dead").run("j", 10, None, kind="locker").exited(15)
     ),
-    "a stuck job whose process exits in an outage": Ledger().stuck_twice().crash(14, 16),
     "poison": Ledger().poison(3),
     "a delay that was reported": Ledger().job("j", 40, 41, prompt=True).add("unhealthy", 20),
     "a program that takes a second to end": Ledger().program(11, 12),
