@@ -54,6 +54,10 @@ class Interruptible:
         with watchdog.lock:
             self._interrupt = interrupt
             target = self._target
+            if target is not None:  # It may have started its first program since.
+                seen, doomed = doomed, self._programs
+                for programs in doomed[len(seen) :]:
+                    programs.condemn()
             if isinstance(target, Task):
                 target.cancel()
             elif target is not None:
@@ -72,7 +76,19 @@ class Interruptible:
         if not self._programs or self._programs[-1].condemned:
             added = (Programs(),)  # Made first, so that no other thread runs in the middle of the `+=`.
             self._programs += added
+        if self._interrupt is not None:
+            self._take_pending_interrupt()
         return self._programs[-1]
+
+    def _take_pending_interrupt(self) -> None:
+        """Nothing would end a program that started now, and no interrupt reaches a wait for it."""
+        try:
+            watchdog.lock.acquire()  # Its sender has finished by then.
+        finally:
+            watchdog.lock.release()
+        if (delivery := self._delivery) is not None and delivery.wanted() and not delivery.done:
+            delivery.done = True
+            raise delivery.interrupt
 
 
 class Watchdog:

@@ -198,3 +198,16 @@ def test_a_job_whose_program_is_killed_fails_even_if_its_interrupt_finds_no_good
     app.actor(lambda: subprocess.run(["sleep", "60"]) and None, actor_name="waits", time_limit=500).send()
     app.settle(1)
     assert [type(error) for error in app.outcomes.errors] == [TimeLimitExceeded]
+
+
+def test_a_job_starts_no_program_while_its_interrupt_waits_for_a_good_moment(app, monkeypatch):
+    sent, started = threading.Event(), []
+    monkeypatch.setattr(Delivery, "try_thread", lambda delivery, thread: sent.set())
+
+    def starts_late():
+        assert sent.wait(PATIENCE)
+        started.append(subprocess.run(["true"]))
+
+    app.actor(starts_late, time_limit=10).send()
+    app.settle(1)
+    assert ([type(error) for error in app.outcomes.errors], started) == ([TimeLimitExceeded], [])
