@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypedDict
 
@@ -144,7 +145,7 @@ def trip(
         ),
         timeout,
     )
-    *claimed, last = map(Claimed._make, rows)
+    *claimed, last = map(partial(tuple.__new__, Claimed), rows)  # Claimed._make, but in C.
     claimed.sort(key=attrgetter("priority", "run_at"))
     return claimed, json.loads(last.message)
 

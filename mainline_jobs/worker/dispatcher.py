@@ -178,8 +178,10 @@ class Dispatcher:
             connection = self._retry_refused(connection)
 
         batch = self._next_batch()
-        outcomes = [outcome for _, outcome in batch]
         request = self._request(batch, began)
+        if self._planner.only_counting:
+            batch = []
+        outcomes = [outcome for _, outcome in batch]
         try:
             rows, report = claims.trip(connection, request, outcomes, self._timeout)
         except Exception as error:
@@ -237,7 +239,10 @@ class Dispatcher:
         batch = self._sending[: self._lookahead.trip_size(len(self._sending))]
         size = 0
         for n, (_, outcome) in enumerate(batch):
-            if not outcome.plain and (size := size + outcome.size) > _TRIP_BYTES:
+            large = (
+                outcome.result or outcome.followers or outcome.message or outcome.failure or outcome.barrier
+            )
+            if large and (size := size + outcome.size) > _TRIP_BYTES:
                 return batch[: max(n, 1)]
         return batch
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Outcome
 
-MOST = 384
+MOST = 640
 # Claim about this much work ahead, in seconds, and hand back what has not started after the second.
 WORK = 0.012
 PATIENCE = 0.035

@@ -21,7 +21,7 @@ from mainline_jobs.worker.scout import Scout, name_of
 # The most lanes that a plan lists in case earlier ones run short.
 _SPARE_LANES = 32
 # Threads are not dealt by a count of other workers' jobs that is more than this many seconds old.
-_FRESH = 0.02
+_FRESH = 0.1
 
 
 class Planner:
@@ -48,7 +48,9 @@ class Planner:
         self._census_back = LookBack(1.0)
         self._others: dict[tuple[str, str], int] = {}
         self._counted_at = float("-inf")
-        self._counting_first = False
+        # The request claims nothing, and must carry no outcomes either. If threads were given up in one trip
+        # and taken in the next, other workers would count them as free, and make up for it.
+        self.only_counting = False
         self._running_since = BEGINNING
         self._running_before: list[str] = []
 
@@ -81,6 +83,7 @@ class Planner:
         self._held_span = self._held_back.span(now) or self._held_back.shortest
         held_since = max(self._held_mark - self._held_span, BEGINNING)
         self._quotas, self._turns, self._kinds_held_until = {}, [], float("inf")
+        just_counted, self.only_counting = self.only_counting, False
         if not (bare.free or bare.ahead):
             return bare._replace(held_since=held_since)
 
@@ -99,11 +102,11 @@ class Planner:
         else:
             self._list_oldest(free + bare.ahead, now)
         # Never twice in a row, since a busy process may take longer than that between any two trips.
-        stale = queue.fair and now - self._counted_at > _FRESH and not self._counting_first
-        self._counting_first = bool(stale and census and self._quotas and lanes.open_count > 1)
-        if self._counting_first:
+        stale = queue.fair and now - self._counted_at > _FRESH and not just_counted
+        self.only_counting = bool(stale and census and self._quotas and lanes.open_count > 1)
+        if self.only_counting:
             self._quotas, self._turns = {}, []
-        hungry = not self._counting_first and (sum(self._quotas.values()) < free or not lanes.open_count)
+        hungry = not self.only_counting and (sum(self._quotas.values()) < free or not lanes.open_count)
         look = self._scout.look(now, hungry=hungry, careful=not self._surprised)
 
         # With nothing known, the next job is most likely in the last one's lane. A careful look makes it safe
@@ -161,7 +164,7 @@ class Planner:
             return now  # It asked for fewer than it has threads for.
         learnt = rows or lanes.changes != self._changes
         unsought = request.kinds and not request.look  # The plan ran short, and there was no look for more.
-        if report["surprised"] or self._counting_first or unsought or (learnt and lanes.open_count):
+        if report["surprised"] or self.only_counting or unsought or (learnt and lanes.open_count):
             return now
         return min(due, scout.next_look(now), lanes.next_rest_end(), self._kinds_held_until)
 

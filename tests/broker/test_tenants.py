@@ -72,7 +72,8 @@ def test_alone_a_tenant_gets_every_thread_and_gives_up_its_share_as_they_come_fr
     broker, database, routed, start_worker, gate
 ):
     work = routed(budget=8, actor_name="work")(lambda: gate.acquire() and None)
-    other = routed(actor_name="other")(lambda: threading.Event().wait(60))
+    finish = threading.Event()
+    other = routed(actor_name="other")(lambda: finish.wait(60) and None)
     broker.enqueue_many(work.message_with_options(tenant="large") for _ in range(500))
     start_worker()
     wait_until(lambda: running(database) == {("work", "large"): 8})
@@ -83,6 +84,7 @@ def test_alone_a_tenant_gets_every_thread_and_gives_up_its_share_as_they_come_fr
     wait_until(lambda: count_states(database).get("done") == 8 and running(database).total() == 8)
     assert running(database)["other", None] == 4
     assert running(database)["work", "small"] >= 2
+    finish.set()
 
 
 def test_a_tenant_limit_holds_across_kinds_and_workers_and_holds_up_nobody(

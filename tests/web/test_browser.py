@@ -410,7 +410,8 @@ def test_it_works_mounted_in_fastapi_behind_the_hosts_log_in(routed, url, page):
             assert [link for link in links if not link.startswith(page.url)] == []
 
             sessions.clear()
-            refresh(page)
+            # The first request that it sees may be another, or may have left before the session ended.
+            wait_until(lambda: refresh(page) or page.get_by_role("alert").is_visible())
             expect(page.get_by_role("alert")).to_contain_text("Reload it to log in again")
             expect(page.get_by_role("heading", name="Overview")).to_be_visible()
         finally:

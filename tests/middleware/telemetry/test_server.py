@@ -14,7 +14,9 @@ def test_a_process_serves_one_page(app):
         serve_metrics(address[1] - 1)
 
 
-def test_healthz_gives_every_reason_and_recovers():
+def test_healthz_gives_every_reason_and_recovers(monkeypatch):
+    # An earlier test of this process may have left a group that is still stopping.
+    monkeypatch.setattr("mainline_middleware.telemetry.server._checks", {})
     address = serve_metrics(0)
     removals = [add_health_check(check) for check in (lambda: None, lambda: "media stopped", lambda: 1 / 0)]
     status, text = get(address, "/healthz")
