@@ -1,14 +1,12 @@
 """A message or a result, for showing. It is only ever parsed as JSON: an app's decoder could run code."""
 
 import json
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mainline_jobs.encoding import unwrap
 from mainline_jobs.insight.masking import Mask, NoMask
 from mainline_jobs.model import MAX_DEPTH
-from mainline_jobs.store.reading.steps import StepValues
 
 _SHOWN = 100_000  # Characters of a message or a result.
 _BEGINNING = 2000
@@ -34,16 +32,13 @@ class Call:
 
 
 class Opened:
-    """A stored message, with its secrets masked unless `published` is None."""
+    """A stored message, with its secrets masked unless there is no `mask`."""
 
-    def __init__(
-        self, stored: str | None, published: Mapping[str, Collection[str]] | None, steps: StepValues | None
-    ) -> None:
+    def __init__(self, stored: str | None, mask: Mask | None = None, *, steps_read: bool = True) -> None:
         self._stored = stored or ""
-        self._revealed = published is None
-        message = _parse(self._stored)
-        values = ((name, _parse(value)) for name, value in (steps.values if steps else ()))
-        self.mask = NoMask(message) if published is None else Mask(message, published, values)
+        self._revealed = mask is None
+        self.mask = mask or NoMask(parse(self._stored))
+        self.steps_read = steps_read  # Whether the mask has seen every one of the job's own steps.
 
     @property
     def call(self) -> Call | None:
@@ -59,11 +54,11 @@ class Opened:
         return found
 
     def result(self, stored: str, whole: bool) -> Contents:
-        value = _parse(stored)
+        value = parse(stored)
         return self._contents(stored, value if value is _NOT_JSON else self.mask.result(value), whole)
 
     def step_value(self, name: str, stored: str) -> Contents:
-        value = _parse(stored)
+        value = parse(stored)
         return self._contents(stored, value if value is _NOT_JSON else self.mask.step(name, value), True)
 
     def _contents(self, stored: str, value: object, whole: bool) -> Contents:
@@ -79,7 +74,7 @@ class Opened:
         return Contents(value)
 
 
-def _parse(stored: str) -> object:
+def parse(stored: str) -> object:
     try:
         # A NaN becomes its name, so that the value can be written as strict JSON again.
         value = json.loads(unwrap(stored), parse_constant=str)

@@ -9,10 +9,10 @@ from mainline_jobs.insight.contents import Contents, Opened
 from mainline_jobs.insight.limits import TenantTurn
 from mainline_jobs.insight.line import jobs_ahead, place_in_lane
 from mainline_jobs.insight.masking import Mask
+from mainline_jobs.insight.opening import open_job
 from mainline_jobs.insight.queues import QueueFacts, gather, recent_period
 from mainline_jobs.insight.steps import Course, read_course
 from mainline_jobs.insight.why import JobFacts, Why, explain_job, explain_postponed
-from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet, jobs, steps, tenants
@@ -20,7 +20,6 @@ from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
 _RELATIVES = 100
-_STEP_BYTES = 5_000_000  # How much of a job's steps is searched for secrets.
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,8 @@ def masked(job: JobRow, mask: Mask) -> JobRow:
     return replace(job, unique_key=unique, concurrency_key=concurrency)
 
 
-def _open(database: Database, id: str, message: str | None) -> Opened:
-    values = steps.values(database, [id], MAX_STEPS, _STEP_BYTES)
-    return Opened(message, fleet.secrets(database), values.get(id))
-
-
 def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
-    mask = mask or _open(database, job.id, jobs.contents(database, job.id).message).mask
+    mask = mask or open_job(database, job.id, jobs.contents(database, job.id).message).mask
     ready, blocked = job.state == "ready", job.hold == "parents"
     queues = gather(database, recent_period(database) if ready else None, job.queue, count=False)
     queue = queues.get(job.queue) or QueueFacts(
@@ -99,7 +93,7 @@ def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool =
     """A long message or result is cut, unless the `whole` is asked for."""
     job = find_job(database, id)
     stored = jobs.contents(database, job.id)
-    opened = Opened(stored.message, None, None) if reveal else _open(database, job.id, stored.message)
+    opened = Opened(stored.message) if reveal else open_job(database, job.id, stored.message)
     message, mask = opened.message(whole), opened.mask
     call = None if message.problem else opened.call
     course = read_course(database, job.id, opened, whole)

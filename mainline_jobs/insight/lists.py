@@ -2,30 +2,28 @@
 
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from mainline_jobs.errors import OptionError, RoutingError, nearest
 from mainline_jobs.insight.contents import Opened
 from mainline_jobs.insight.jobs import masked
+from mainline_jobs.insight.opening import open_listed
 from mainline_jobs.options import check_state
 from mainline_jobs.store import Database, control
 from mainline_jobs.store.control import Scope
 from mainline_jobs.store.filter import Filter
-from mainline_jobs.store.reading import fleet, jobs, lists, steps
+from mainline_jobs.store.reading import jobs, lists
 from mainline_jobs.store.reading.jobs import Glimpse, JobRow
 from mainline_jobs.store.reading.lists import Place, Stretch, Total
-from mainline_jobs.store.reading.steps import StepValues
 
 # A search reads jobs in the database for this long, and then checks what it found for as long again at most.
 SEARCH_FOR = timedelta(seconds=0.15)
 _LONGEST_SEARCH = 200  # Characters.
+_BATCH = 50  # How many of the jobs that a search has found are masked and checked together.
 _WIDTH = 80
-_STEPS, _STEP_BYTES = 1000, 100_000  # How much of a job's steps a list searches for secrets.
 _AS_IN_A_TRACEBACK = re.compile(r"(?:[\w<>]+\.)*(\w+)(?::.*)?", re.DOTALL)
-
-_Published = Mapping[str, Collection[str]]
 
 
 @dataclass(frozen=True)
@@ -85,24 +83,16 @@ def listed(database: Database, ids: Sequence[str]) -> list[ListedJob]:
     """These jobs in this order, but for any that have been removed since."""
     rows = {job.id: job for job in jobs.by_id(database, ids)}
     glimpses = {glimpse.id: glimpse for glimpse in jobs.glimpses(database, ids)}
-    published = fleet.secrets(database)
-    values = steps.values(database, [id for id in glimpses if glimpses[id].error], _STEPS, _STEP_BYTES)
-    return [
-        _listed(rows[id], glimpses[id], published, values.get(id))
-        for id in ids
-        if id in rows and id in glimpses
-    ]
+    opened = open_listed(database, glimpses.values())
+    return [_listed(rows[id], glimpses[id], opened[id]) for id in ids if id in rows and id in glimpses]
 
 
-def _listed(job: JobRow, seen: Glimpse, published: _Published, values: StepValues | None) -> ListedJob:
-    if unread := values is not None and not values.complete:
-        values = None
-    opened = Opened(seen.message, published, values)
+def _listed(job: JobRow, seen: Glimpse, opened: Opened) -> ListedJob:
     line, error = str(opened.call or "…"), seen.error and opened.mask.text(seen.error)[:300]
     if seen.message is None:
         # It is too large to read for a list, so there is no telling what its error and keys give away.
         job = replace(job, unique_key=job.unique_key and "…", concurrency_key=job.concurrency_key and "…")
-    if seen.message is None or unread:
+    if seen.message is None or not opened.steps_read:
         error = error and "…"
     arguments = line if len(line) <= _WIDTH else f"{line[: _WIDTH - 1]}…"
     return ListedJob(
@@ -117,14 +107,15 @@ def _search(
     if len(text) > _LONGEST_SEARCH or not text.isprintable():
         raise OptionError(f"a search is for one line of text, of at most {_LONGEST_SEARCH} characters.")
     candidates = lists.candidates(database, wanted, stretch, text, SEARCH_FOR)
-    published, found = fleet.secrets(database), []
+    found = []
     deadline = time.monotonic() + SEARCH_FOR.total_seconds()
-    for first in range(0, len(candidates), 100):
-        batch = candidates[first : first + 100]
+    for first in range(0, len(candidates), _BATCH):
+        batch = candidates[first : first + _BATCH]
         glimpses = {seen.id: seen for seen in jobs.glimpses(database, [one.place.id for one in batch])}
+        opened = open_listed(database, glimpses.values())
         for candidate in batch:
             seen = glimpses.get(candidate.place.id)
-            if seen and any(text.lower() in part.lower() for part in _texts(database, seen, published)):
+            if seen and any(text.lower() in part.lower() for part in _texts(database, seen, opened[seen.id])):
                 found.append(candidate.place)
             if len(found) == limit:
                 return found, None
@@ -133,16 +124,17 @@ def _search(
     return found, None
 
 
-def _texts(database: Database, seen: Glimpse, published: _Published) -> Iterator[str]:
+def _texts(database: Database, seen: Glimpse, opened: Opened) -> Iterator[str]:
     """What a search may match. It is masked first, or a secret could be guessed a letter at a time."""
-    values = steps.values(database, [seen.id] if seen.error else [], _STEPS, _STEP_BYTES).get(seen.id)
-    opened = Opened(seen.message or jobs.contents(database, seen.id).message, published, values)
+    if seen.message is None:  # It is too large for a list.
+        whole = replace(seen, message=jobs.contents(database, seen.id).message)
+        opened = open_listed(database, [whole])[seen.id]
     if opened.call:
         line = str(opened.call)
         yield line
         yield re.sub(r'\\(["\\])', r"\1", line)  # As the arguments were before JSON quoted them.
     if seen.error_type:
-        error = "" if values and not values.complete else opened.mask.text(seen.error or "")
+        error = opened.mask.text(seen.error or "") if opened.steps_read else ""
         yield f"{seen.error_type}: {error}"
 
 

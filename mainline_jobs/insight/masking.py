@@ -1,7 +1,7 @@
 """Keeping a job's secrets out of whatever is shown of it."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, cast
 from urllib.parse import quote, quote_plus
@@ -12,21 +12,43 @@ MASK = "********"
 
 _OUR_OPTIONS = ("unique_key", "concurrency_key")  # They only look secret.
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)")
+_JOB_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # A shorter value would match unrelated text, and more values would make each text slow to mask.
 _SHORTEST, _MOST_VALUES = 3, 1000
 
 
+def subject_ids(message: object) -> list[str]:
+    """The job that a callback is about, then the one that that job was about, and so on."""
+    return [subject["message_id"] for subject in _subjects(message)]
+
+
+def _subjects(message: object) -> Iterator[dict[str, Any]]:
+    """Dramatiq calls a callback with its subject's message, and then with what came of that job."""
+    match message:
+        case {"args": [{"message_id": str(id), "options": dict()} as subject, *_]} if _JOB_ID.fullmatch(id):
+            yield cast(dict[str, Any], subject)
+            yield from _subjects(subject)
+
+
 class Mask:
-    """For one job. It learns the secrets in its message and steps, and hides them in its other texts too."""
+    """For one job. It learns the secrets in its message and steps, and hides them in its other texts too.
+
+    A callback's `steps` include those of its subjects. Unless all of those were read, there is no telling
+    what their errors and results give away, so these are hidden whole.
+    """
 
     def __init__(
-        self, message: object, published: Mapping[str, Collection[str]], steps: Iterable[tuple[str, object]]
+        self,
+        message: object,
+        published: Mapping[str, Collection[str]],
+        steps: Iterable[tuple[str, object]],
+        subjects_read: bool,
     ) -> None:
         self._published = published
         self._values: set[str] = set()
-        self._names = self._rules(message)
+        self._names = self._rules(message).union(*map(self._rules, _subjects(message)))
         self._feeds_a_secret = self._next_step_hides_result(message)
-        by_name = self._by_name(message, self._names)
+        by_name = self._by_name(self._without_outcomes(message, subjects_read), self._names)
         for name, value in steps:
             self._entries({name: value}, self._names)
         # Only now, since a retry keeps its traceback among the message's options.
@@ -41,22 +63,24 @@ class Mask:
 
     def text(self, text: str) -> str:
         text = _URL_PASSWORD.sub(rf"\1{MASK}", text) if "://" in text else text
-        return self._pattern.sub(MASK, text) if self._pattern else text
+        # Only those that occur, since a long secret is slow to compile. A short one must be a whole word.
+        patterns = [
+            re.escape(way) if len(way) > 5 else rf"(?<![^\W_]){re.escape(way)}(?![^\W_])"
+            for way in self._spellings
+            if way in text
+        ]
+        return re.sub("|".join(patterns), MASK, text) if patterns else text
 
     @cached_property
-    def _pattern(self) -> re.Pattern[str] | None:
-        """Each secret as an error would quote it. A short one counts only as a word of its own."""
+    def _spellings(self) -> list[str]:
+        """Each secret in the ways that an error would quote it, the longest first."""
         ways = {
             way
             for value in self._values
             for raw in [value.encode(errors="replace")]
             for way in (value, repr(value)[1:-1], ascii(value)[1:-1], quote(raw), quote_plus(raw))
         }
-        patterns = (
-            re.escape(way) if len(way) > 5 else rf"(?<![^\W_]){re.escape(way)}(?![^\W_])"
-            for way in sorted(ways, key=len, reverse=True)
-        )
-        return re.compile("|".join(patterns)) if ways else None
+        return sorted(ways, key=len, reverse=True)
 
     def _rules(self, message: object) -> set[str]:
         match message:
@@ -70,6 +94,25 @@ class Mask:
             case {"options": {"pipe_target": {"args": list(args)} as step}}:
                 return hides_place(self._rules(step), len(args))
         return False
+
+    def _without_outcomes(self, message: Any, subjects_read: bool) -> Any:
+        """A callback's message, without the errors and results of its subjects that must be hidden whole."""
+        if (subject := next(_subjects(message), None)) is None:
+            return message
+
+        def shown(outcome: object) -> object:
+            match outcome:
+                case {"retries": int(), "max_retries": _, **rest} if not rest:
+                    return outcome
+                case {"type": str(name), "message": str(text), **rest} if not rest:
+                    return {"type": name, "message": text if subjects_read else self._hide(text)}
+            secret = not subjects_read or self._next_step_hides_result(subject)
+            return self._hide(outcome) if secret else outcome
+
+        copy, options = self._without_outcomes(subject, subjects_read), subject["options"]
+        if "traceback" in options and not subjects_read:
+            copy = copy | {"options": options | {"traceback": self._hide(options["traceback"])}}
+        return message | {"args": [copy, *map(shown, message["args"][1:])]}
 
     def _by_name(self, value: Any, names: set[str]) -> Any:
         match value:

@@ -1,13 +1,14 @@
 import functools
 import json
+import re
 
 import pytest
 
-from mainline_jobs import OptionError, actor
+from mainline_jobs import OptionError, actor, step
 from mainline_jobs.secret import looks_secret
 from mainline_jobs.store import Database
 from mainline_jobs.web.app import build
-from tests.support import wait_for_state
+from tests.support import wait_for_state, wait_until
 
 CARD, PASSWORD, TOKEN, INSIDE = SECRETS = ("4111-1111", "hunter'two", "tok/9 z", "dbpass1")
 
@@ -76,3 +77,42 @@ def test_a_decorator_that_shifts_the_arguments_does_not_expose_one(routed, run):
 def test_a_slip_in_the_option_is_refused(routed, secret, fix):
     with pytest.raises(OptionError, match=fix):
         routed(actor_name="job", secret=secret)(lambda card: None)
+
+
+@pytest.mark.parametrize("hook", ["on_failure", "on_retry_exhausted", "on_success"])
+def test_a_callback_shows_no_secret_of_the_job_that_it_is_about(
+    routed, broker, start_worker, database, run, url, hook
+):
+    routed(actor_name="last")(lambda message, outcome: None)
+
+    @routed(max_retries=0, on_failure="last")
+    def report(message, outcome):
+        raise RuntimeError(f"cannot report {outcome} after {message['options'].get('traceback')}")
+
+    @routed(max_retries=1, min_backoff=1, max_backoff=1, secret=["card", "pin"], **{hook: "report"})
+    def charge():
+        token, card = step.run("token", lambda: "sesame-" + str(5678)), step.run("card", lambda: CARD)
+        if hook == "on_success":
+            return {"note": f"refused {token} for {card}", "pin": INSIDE}
+        raise ValueError(f"refused {token} for {card}")
+
+    subject = charge.send().message_id
+    worker = start_worker()
+    wait_for_state(database, subject, "done" if hook == "on_success" else "dead")
+    wait_until(lambda: run("list", "--kind", "last", "--state", "done", "--json"))
+    worker.stop()
+    ids = [job["id"] for job in run("list", "--json") if job["kind"] != "charge"]
+    client = build(Database(url), None, None, "river").test_client()
+
+    def everything():
+        assert [run("list", "--search", secret, "--json") for secret in ("sesame-5", CARD)] == [[], []]
+        pages = [client.get(path).text for path in ("/jobs", "/failures", *(f"/jobs/{id}" for id in ids))]
+        return json.dumps([pages, run("list", "--json"), [run("show", id, "--json") for id in ids]])
+
+    shown = everything()
+    assert not re.search(f"sesame-5|{CARD}|{INSIDE}", shown)
+    assert "refused ******** for ********" in shown
+
+    broker.control.discard(subject)  # Its steps go with it, and they alone tell what is secret.
+    assert not re.search(f"sesame-5|{CARD}|{INSIDE}", everything())
+    assert "sesame-5678" in run("show", ids[0], "--reveal")

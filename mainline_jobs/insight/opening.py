@@ -1,0 +1,52 @@
+"""Reading what it takes to mask jobs: their kinds' rules, and the steps whose values they may quote."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from mainline_jobs.insight.contents import Opened, parse
+from mainline_jobs.insight.masking import Mask, subject_ids
+from mainline_jobs.model import MAX_STEPS
+from mainline_jobs.store import Database
+from mainline_jobs.store.reading import fleet, jobs, steps
+from mainline_jobs.store.reading.jobs import Glimpse
+
+
+class _Reach(NamedTuple):
+    """How much of a job's steps is searched for secrets."""
+
+    steps: int
+    size: int  # In bytes.
+
+
+_ALONE, _IN_A_LIST = _Reach(MAX_STEPS, 5_000_000), _Reach(1000, 100_000)
+
+
+def open_job(database: Database, id: str, message: str | None) -> Opened:
+    return _open(database, {id: message}, [id], _ALONE)[id]
+
+
+def open_listed(database: Database, glimpses: Collection[Glimpse]) -> dict[str, Opened]:
+    """Of all that a list shows, only the error can quote the job's own steps."""
+    failed = [seen.id for seen in glimpses if seen.error]
+    return _open(database, {seen.id: seen.message for seen in glimpses}, failed, _IN_A_LIST)
+
+
+def _open(
+    database: Database, stored: Mapping[str, str | None], with_steps: Collection[str], reach: _Reach
+) -> dict[str, Opened]:
+    messages = {id: parse(text or "") for id, text in stored.items()}
+    subjects = {id: subject_ids(message) for id, message in messages.items()}
+    all_subjects = list({subject for ids in subjects.values() for subject in ids})
+    values = steps.values(database, list({*with_steps, *all_subjects}), reach.steps, reach.size)
+    # After the steps, so that a job which is removed in between is not taken for one that had none.
+    present = {job.id for job in jobs.by_id(database, all_subjects)} if all_subjects else set()
+    cut = {id for id, found in values.items() if not found.complete}
+    published = fleet.secrets(database)
+
+    def opened(id: str) -> Opened:
+        found = [pair for job in (id, *subjects[id]) if job in values for pair in values[job].values]
+        subjects_read = all(subject in present and subject not in cut for subject in subjects[id])
+        mask = Mask(messages[id], published, [(name, parse(value)) for name, value in found], subjects_read)
+        return Opened(stored[id], mask, steps_read=id not in cut)
+
+    return {id: opened(id) for id in stored}
