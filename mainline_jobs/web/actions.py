@@ -1,7 +1,6 @@
 """The changes. Each is a POST that leads back to its page, with a line on what happened."""
 
 from dataclasses import replace
-from datetime import datetime
 from urllib.parse import urlsplit
 from uuid import UUID, uuid5
 
@@ -17,6 +16,7 @@ from mainline_jobs.insight.threads import budget_set
 from mainline_jobs.options import job_id
 from mainline_jobs.steps import signals
 from mainline_jobs.store.control import Action, change
+from mainline_jobs.web import fields
 from mainline_jobs.web.access import set_cookie
 from mainline_jobs.web.pages import database
 
@@ -35,7 +35,7 @@ def change_jobs(action: Action) -> Response:
         filter_from(form),
         ids=ids or None,
         error_as_in=job_id(like) if like else None,
-        unchanged_since=form.get("shown_at", type=datetime.fromisoformat),
+        unchanged_since=fields.moment(form, "shown_at"),
     )
     if wanted.state is None or wanted.unchanged_since is None:
         abort(400, "That form does not say which jobs it showed. Reload the page and try again.")

@@ -22,13 +22,13 @@ from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet
 from mainline_jobs.store.reading.lists import Place, Stretch
 from mainline_jobs.store.reading.schedules import read_schedules
-from mainline_jobs.web import charts, graph
+from mainline_jobs.web import charts, fields, graph
 
 blueprint = Blueprint("pages", __name__)
 
 _PAGE = 50
 _LONGEST = timedelta(days=366).total_seconds()
-_LATEST = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
+_MOST_PAGES = 1_000_000
 
 
 def database() -> Database:
@@ -44,9 +44,8 @@ def overview() -> str:
 
 @blueprint.get("/timeline")
 def timeline() -> ResponseReturnValue:
-    span, until = (request.args.get(name, type=float) for name in ("span", "until"))
-    if not (span is None or 0 < span <= _LONGEST) or not (until is None or 0 < until < _LATEST):
-        abort(400, "span is a number of seconds up to a year, and until is in seconds since 1970.")
+    span = fields.bounded(request.args, "span", float, 0.001, _LONGEST, "seconds, up to a year")
+    until = fields.bounded(request.args, "until", float, 1, fields.LATEST.timestamp(), "seconds since 1970")
     now = fleet.now(database())
     if until is not None and until > now.timestamp():
         # Or the address would name another period each time that it was opened.
@@ -73,20 +72,27 @@ def jobs() -> ResponseReturnValue:
         return redirect(url_for(".job", id=job_id(id)))
     now = fleet.now(database())
     wanted, search = filter_from(request.args), request.args.get("search", "").strip()
-    newer = "after" in request.args
-    time = request.args.get("after" if newer else "before", type=datetime.fromisoformat)
-    stretch = Stretch(Place(time, job_id(request.args.get("id"))), newer) if time else Stretch()
-    fields = {name: getattr(wanted, name) for name in ("state", "queue", "kind", "tenant", "error")}
+    chosen = {name: getattr(wanted, name) for name in ("state", "queue", "kind", "tenant", "error")}
     return render_template(
         "jobs.html",
-        page=read_page(database(), wanted, stretch, _PAGE, search),
-        wanted=fields | {"search": search or None},
+        page=read_page(database(), wanted, _stretch(), _PAGE, search),
+        wanted=chosen | {"search": search or None},
         states=STATES,
         tenant_paused=fleet.is_paused(database(), wanted.tenant),
         queues=sorted(queue.name for queue in fleet.settings(database())),
         routes={route.kind: route for route in fleet.routes(database())},
         now=now,
     )
+
+
+def _stretch() -> Stretch:
+    before, after = (fields.moment(request.args, name) for name in ("before", "after"))
+    time, id = before or after, request.args.get("id")
+    if time and id and not (before and after):
+        return Stretch(Place(time, job_id(id)), newer=after is not None)
+    if time or id:
+        abort(400, "A page of jobs starts at a job's `id`, with its time of sending as `before` or `after`.")
+    return Stretch()
 
 
 @blueprint.get("/jobs/<id>")
@@ -130,14 +136,13 @@ def schedules() -> str:
         "tenant": chosen.tenant,
         "search": check_key("search", search) if search else None,
     }
-    page = min(max(request.args.get("page", 1, type=int), 1), 10**6)
-    rows = read_schedules(
-        database(), _PAGE + 1, offset=(page - 1) * _PAGE, failing=bool(request.args.get("failing")), **wanted
-    )
+    page = fields.bounded(request.args, "page", int, 1, _MOST_PAGES, f"from 1 to {_MOST_PAGES:,}") or 1
+    failing = bool(fields.bounded(request.args, "failing", int, 0, 1, "1 or 0"))
+    rows = read_schedules(database(), _PAGE + 1, offset=(page - 1) * _PAGE, failing=failing, **wanted)
     return render_template(
         "schedules.html",
         schedules=rows[:_PAGE],
-        wanted=wanted | {"failing": request.args.get("failing")},
+        wanted=wanted | {"failing": 1 if failing else None},
         page=page,
         more=len(rows) > _PAGE,
         now=fleet.now(database()),

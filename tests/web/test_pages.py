@@ -1,11 +1,17 @@
 import html
 import re
 import threading
+import uuid
 from datetime import timedelta
+from urllib.parse import urlencode
 
 import dramatiq
+import pytest
 
 from tests.support import count_states, state_of, wait_for_state, wait_until
+
+TIMES = ["soon", "\0", "2030-13-01", "0001-01-01T00:00:00+23:59", "9999-12-31T23:59:59-23:59", "1e99"]
+NUMBERS = ["many", "\0", "-1", "nan", "inf", "1e99", "9" * 5000]
 
 
 def words(client, path):
@@ -170,3 +176,34 @@ def test_the_schedules_page_finds_stored_schedules_and_shows_no_arguments(site, 
     assert words(client, "/schedules?search=WEEKLY-1").count("<b>weekly") == 10
     assert "No schedules match" in words(client, "/schedules?failing=1")
     assert client.get("/schedules?search=%00").status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("address", "name", "values"),
+    [
+        (f"/jobs?id={uuid.uuid4()}&", "before", TIMES),
+        (f"/jobs?id={uuid.uuid4()}&search=x&", "after", TIMES),
+        ("/jobs?", "before", ["2030-01-01"]),
+        ("/jobs?", "id", [uuid.uuid4()]),
+        (f"/jobs?id={uuid.uuid4()}&before=2030-01-01&", "after", ["2030-01-01"]),
+        ("/jobs?before=2030-01-01&", "id", ["x", "\0"]),
+        ("/jobs?", "state", ["x", "\0"]),
+        ("/jobs?", "search", ["x" * 500, "\0x"]),
+        ("/timeline?", "span", NUMBERS),
+        ("/timeline?", "until", NUMBERS),
+        ("/schedules?", "page", NUMBERS),
+        ("/schedules?", "failing", NUMBERS),
+    ],
+    ids=lambda value: value[:7] if isinstance(value, str) else "",
+)
+def test_an_unusable_value_in_an_address_is_refused_by_name(site, broker, address, name, values):
+    for value in values:
+        answer = site.test_client().get(address + urlencode({name: value}))
+        assert answer.status_code == 400, value
+        assert name in answer.text.partition('id="problem">')[2].partition("</p>")[0].lower()
+
+
+def test_a_time_in_an_address_may_be_in_any_zone(site, routed):
+    id = routed(actor_name="job")(lambda: None).send().message_id
+    for time in ("8000-01-01T00:00:00+23:59", "8000-01-01", "8000-01-01T00:00:00-00:00:01.5"):
+        assert id in site.test_client().get("/jobs?" + urlencode({"before": time, "id": uuid.uuid4()})).text

@@ -1,0 +1,33 @@
+"""Numbers and times from an address or a form. An empty one is None, and an unusable one ends in a 400."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from flask import abort
+
+T = TypeVar("T", int, float, datetime)
+
+EARLIEST, LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
+
+
+def bounded(
+    fields: Mapping[str, str], name: str, parse: Callable[[str], T], least: T, most: T, expected: str
+) -> T | None:
+    if not (text := fields.get(name)):
+        return None
+    with suppress(ValueError, OverflowError):
+        if least <= (value := parse(text)) <= most:
+            return value
+    abort(400, f"The value of `{name}` must be {expected}, not {text[:50]!r}.")
+
+
+def moment(fields: Mapping[str, str], name: str) -> datetime | None:
+    expected = "a time between 1970 and 9000, such as 2030-01-07T08:00:00Z"
+    return bounded(fields, name, _in_utc, EARLIEST, LATEST, expected)
+
+
+def _in_utc(text: str) -> datetime:
+    time = datetime.fromisoformat(text)
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
