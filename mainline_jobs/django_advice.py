@@ -44,3 +44,11 @@ def is_about_setup(error: Exception) -> bool:
         error
     )
     return unconfigured or isinstance(error, errors.AppRegistryNotReady)
+
+
+def typed_as(command: str | None, advice: str) -> str:
+    """The advice, with a framework's `command` in place of each `mainline-jobs` that it quotes."""
+    if command is None:
+        return advice
+    # The framework knows its app, and refuses to be told.
+    return advice.replace("`mainline-jobs ", f"`{command} ").replace(" --app MODULE`", "`")

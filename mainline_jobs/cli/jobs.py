@@ -12,7 +12,7 @@ from mainline_jobs.insight.contents import as_text
 from mainline_jobs.insight.jobs import JobDetail, find_job, show_job
 from mainline_jobs.insight.lists import ListedJob, filter_from, last_changed, read_page
 from mainline_jobs.insight.steps import Course, progress_text, states_text
-from mainline_jobs.insight.text import listed, moment, never_comes
+from mainline_jobs.insight.text import ending_text, listed, moment, never_comes
 from mainline_jobs.store.reading import failures, fleet
 from mainline_jobs.store.reading.lists import Place, Stretch
 
@@ -113,8 +113,7 @@ def show(job: str, reveal: bool, as_json: bool) -> None:
         out.print(Text.assemble((f"{label:<17}", "bold"), shown), soft_wrap=True)
     _print_steps(detail.course)
     for attempt in detail.attempts:
-        ending = "failed" if attempt.ending == "retry" else attempt.ending
-        heading = f"\nAttempt {attempt.attempt}: {ending} at {moment(attempt.ended_at)}"
+        heading = f"\nAttempt {attempt.attempt}: {ending_text(attempt.ending)} at {moment(attempt.ended_at)}"
         if attempt.started_at and attempt.ready_at:
             waited, ran = attempt.started_at - attempt.ready_at, attempt.ended_at - attempt.started_at
             heading += f", after waiting {duration(waited)} and running {duration(ran)}"

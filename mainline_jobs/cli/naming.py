@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
+from mainline_jobs.django_advice import typed_as
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -20,11 +22,14 @@ def launcher() -> Launcher | None:
     return click.get_current_context().find_object(Launcher)
 
 
+def launcher_command() -> str | None:
+    framework = launcher()
+    return framework.command if framework else None
+
+
 def as_launched(advice: str) -> str:
     """With the commands that it quotes as they must be typed, which under a framework is through its own."""
-    if (framework := launcher()) is None:
-        return advice
-    return advice.replace("`mainline-jobs ", f"`{framework.command} ").replace(" --app MODULE`", "`")
+    return typed_as(launcher_command(), advice)
 
 
 def app_option(command: F) -> F:

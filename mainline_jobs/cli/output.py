@@ -7,6 +7,7 @@ from rich import box, table
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from mainline_jobs.cli.naming import as_launched
 from mainline_jobs.insight.text import duration, printable, to_json
 
 __all__ = ["TextTable", "console", "duration", "json_option", "print_json", "text"]
@@ -14,8 +15,8 @@ __all__ = ["TextTable", "console", "duration", "json_option", "print_json", "tex
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 
-def print_json(value: object) -> None:
-    click.echo(to_json(value))
+def print_json(value: object, indent: int | None = 2) -> None:
+    click.echo(to_json(value, as_launched, indent))
 
 
 def console() -> Console:

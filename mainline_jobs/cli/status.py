@@ -1,6 +1,5 @@
 """`status`: every queue at a glance."""
 
-import json
 import sys
 import time
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from mainline_jobs.cli.output import TextTable, console, duration, json_option, 
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.insight.limits import tenants_named
 from mainline_jobs.insight.status import QueueStatus, Status, read_status
-from mainline_jobs.insight.text import counted, figure, listed, moment, to_json
+from mainline_jobs.insight.text import counted, figure, listed, moment
 from mainline_jobs.store import Database
 
 _PAUSE = 2.0
@@ -58,7 +57,7 @@ def _watch(database: Database, as_json: bool) -> None:
         if not isinstance(found, Status):
             click.echo(found, err=True)
         elif as_json:
-            click.echo(json.dumps(json.loads(to_json(found))))
+            print_json(found, indent=None)
         else:
             out.print(_report(found), "")
 
@@ -130,7 +129,7 @@ def _notes(queue: QueueStatus) -> Iterator[Text]:
         yield text(f"{queue.name}: {queue.why.text}.")
     if queue.held_by_tenants and queue.why.reason not in ("budget_full", "fleet_limit"):
         yield text(f"{queue.name} is running jobs for {tenants_named(queue.held_by_tenants)}.")
-    yield from (text(f"{queue.name}: {note}.") for note in queue.notes)
+    yield from (text(f"{queue.name}: {as_launched(note)}.") for note in queue.notes)
     if queue.threads_stuck:
         yield text(
             f"{queue.name} has {counted(queue.threads_stuck, 'job')} stuck past the time limit.", "red"

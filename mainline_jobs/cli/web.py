@@ -10,6 +10,7 @@ import click
 from waitress.server import create_server
 
 from mainline_jobs.cli.app import app_name, app_option, load_broker
+from mainline_jobs.cli.naming import launcher_command
 from mainline_jobs.errors import ConfigurationError, DatabaseUnavailable
 from mainline_jobs.store import Database, schema
 from mainline_jobs.web.access import is_loopback
@@ -53,7 +54,7 @@ def web(host: str, port: int) -> None:
         except DatabaseUnavailable as error:
             # An outage is when people open the dashboard, and when Prometheus needs it to say so.
             click.echo(f"Starting, although {error}", err=True)
-    app = build(database, password, None, broker.metric_prefix if broker else "river")
+    app = build(database, password, None, broker.metric_prefix if broker else "river", launcher_command())
     # Only here: where it is mounted, its routes would be counted among the host's own.
     app.wsgi_app = HttpMetrics(app.wsgi_app)  # type: ignore[method-assign]
     try:

@@ -33,7 +33,7 @@ def why(subject: str, as_json: bool) -> None:
         about = {"id": job.id, "kind": job.kind, "queue": job.queue, "state": job.state}
         answer = why_job(database, job)
     if as_json:
-        print_json(about | vars(answer))
+        print_json(about | vars(answer) | {"fix": answer.fix and as_launched(answer.fix)})
         return
     console().print(text(f"{about.get('kind', subject)}: {answer.text}."), soft_wrap=True)
     if answer.fix:

@@ -25,7 +25,9 @@ def _site() -> "Flask":
 
     # Not the broker's own object, whose connections the dashboard would close after each request.
     database = DjangoDatabase(project_database().alias)
-    return build(database, None, lambda request: True, project_broker().metric_prefix)
+    return build(
+        database, None, lambda request: True, project_broker().metric_prefix, "python manage.py jobs"
+    )
 
 
 @csrf_exempt  # The dashboard checks a token of its own.

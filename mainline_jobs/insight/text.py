@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 # Control characters other than newline and tab, the marks that reorder text, and lone surrogates.
@@ -38,6 +39,11 @@ def duration(span: float | timedelta | None) -> str:
 def never_comes(span: timedelta) -> bool:
     """Whether a job that is due after so long is better shown with no time at all."""
     return span > _NEVER
+
+
+def ending_text(ending: str) -> str:
+    """How an attempt ended."""
+    return {"retry": "failed", "suspended": "suspended in a step"}.get(ending, ending)
 
 
 def split_commands(sentence: str) -> list[str]:
@@ -82,14 +88,22 @@ def clock_time(time: datetime, zone: str) -> str:
     return f"{local:%a %Y-%m-%d %H:%M{':%S' if local.second else ''} %Z}"
 
 
-def to_json(value: object) -> str:
-    """Dataclasses become objects, times ISO 8601 in UTC, and spans seconds."""
-    return json.dumps(value, default=_plain, indent=2)
+def to_json(value: object, reword: Callable[[str], str], indent: int | None = 2) -> str:
+    """Dataclasses become objects, times ISO 8601 in UTC, and spans seconds.
+
+    `reword` is applied to our own advice, and never to a user's data.
+    """
+    return json.dumps(value, default=partial(_plain, reword=reword), indent=indent)
 
 
-def _plain(value: object) -> object:
+def _plain(value: object, reword: Callable[[str], str]) -> object:
     if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+        found = {field.name: getattr(value, field.name) for field in fields(value)}
+        if found.get("fix"):
+            found["fix"] = reword(found["fix"])
+        if found.get("notes"):
+            found["notes"] = list(map(reword, found["notes"]))
+        return found
     if isinstance(value, datetime):
         return value.astimezone(UTC).isoformat()
     if isinstance(value, timedelta):

@@ -1,10 +1,13 @@
 """Putting the dashboard together."""
 
+from functools import partial
+
 from flask import Flask, render_template, request
 from flask.typing import ResponseReturnValue
 from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
+from mainline_jobs.django_advice import typed_as
 from mainline_jobs.errors import (
     ConfigurationError,
     DatabaseError,
@@ -38,7 +41,14 @@ def dashboard(
     return build(Database(url), password, authorize, metric_prefix)
 
 
-def build(database: Database, password: str | None, authorize: Authorize | None, metric_prefix: str) -> Flask:
+def build(
+    database: Database,
+    password: str | None,
+    authorize: Authorize | None,
+    metric_prefix: str,
+    command: str | None = None,
+) -> Flask:
+    """`command` is what a framework's users type in place of `mainline-jobs`."""
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = 100_000
     app.config["METRIC_PREFIX"] = metric_prefix
@@ -48,7 +58,9 @@ def build(database: Database, password: str | None, authorize: Authorize | None,
         app.add_template_filter(function)
     app.add_template_filter(text.exact_duration)
     app.add_template_filter(text.clock_time)
+    app.add_template_filter(text.ending_text)
     app.add_template_filter(text.split_commands)
+    app.add_template_filter(partial(typed_as, command), "as_typed")
     app.add_template_test(text.never_comes)
     app.add_template_filter(steps.progress_text)
     app.add_template_filter(steps.states_text)

@@ -94,6 +94,8 @@ def test_advice_gives_commands_that_go_through_manage_py(project):
     project.manage("jobs", "migrate")
     job = project.manage("jobs", "send", "nightly").strip()
     assert "Run `python manage.py jobs worker quick`" in project.manage("jobs", "why", job)
+    for command in ("why", job), ("show", job), ("status",):
+        assert "Run `python manage.py jobs worker quick`" in project.manage("jobs", *command, "--json")
 
 
 def test_an_app_without_django_imports_none_of_it(app):

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 from click.testing import CliRunner
 
-from mainline_jobs import current_job, step
+from mainline_jobs import Snooze, current_job, step
 from mainline_jobs.cli import main
 from mainline_jobs.web.app import build
 from tests.support import wait_for_state
@@ -143,3 +143,23 @@ def test_a_name_stays_text_in_the_command_that_a_page_offers(routed, command, da
     page = build(database, None, None, "river").test_client().get(f"/jobs/{message.message_id}").text
     [offered] = re.findall("<code>(.*?)</code>", page)
     assert shlex.split(html.unescape(offered))[1:] == ["resume", "--tenant", "it's `b` \\x1b[2J"]
+
+
+def test_a_wait_in_a_step_is_told_from_a_snooze(routed, command, database, start_worker):
+    snoozes = []
+
+    @routed()
+    def job():
+        step.sleep("nap", timedelta(milliseconds=200))
+        if not snoozes:
+            snoozes.append(1)
+            raise Snooze(timedelta(milliseconds=1))
+
+    id = job.send().message_id
+    start_worker()
+    wait_for_state(database, id, "done")
+    attempts = json.loads(command("show", id, "--json").output)["attempts"]
+    assert [one["ending"] for one in attempts] == ["suspended", "snoozed", "done"]
+    page = build(database, None, None, "river").test_client().get(f"/jobs/{id}").text
+    for shown in page, command("show", id).output:
+        assert shown.count("suspended in a step") == 1

@@ -165,8 +165,15 @@ def contents(database: Database, id: str) -> Stored:
 
 
 def attempts(database: Database, id: str) -> list[AttemptRow]:
+    """A wait in a step is stored as a snooze. Here its ending is 'suspended'."""
     sql = """
-        SELECT attempt, queue, worker, ready_at, started_at, ended_at, ending, error_type, error, traceback
+        SELECT attempt, queue, worker, ready_at, started_at, ended_at,
+            CASE WHEN ending = 'snoozed' AND EXISTS (
+                SELECT FROM dramatiq.step
+                WHERE job = %(id)s AND sort <> 'run' AND step.started_at <= history.ended_at
+                    AND history.ended_at < coalesce(step.ended_at, 'infinity')
+            ) THEN 'suspended' ELSE ending END,
+            error_type, error, traceback
         FROM dramatiq.history WHERE id = %(id)s ORDER BY ended_at
     """
     return read(database, AttemptRow, sql, id=id)

@@ -37,6 +37,13 @@ class DashboardTests(SandboxMixin, TestCase):
         assert self.client.post(address, form).status_code in (302, 303)
         assert self.jobs.assert_sent(write).state == "cancelled"
 
+    def test_advice_goes_through_manage_py(self):
+        self.client.force_login(self.staff)
+        for page in ("workers", f"jobs/{self.job}"):
+            text = self.client.get(f"/staff/jobs/{page}").text
+            assert "<code>python manage.py jobs worker" in text
+            assert "--app" not in text
+
     async def test_it_works_under_asgi(self):
         await self.async_client.aforce_login(self.staff)
         assert "write" in (await self.async_client.get("/staff/jobs/jobs?state=ready")).text
