@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from benchmarks.harness import ROOT, Servers, rss_mib
-from mainline_jobs.broker import Control
+from mainline_jobs.control import Control
 from mainline_jobs.store import Database, control, migrate
 
 

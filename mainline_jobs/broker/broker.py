@@ -24,12 +24,12 @@ from dramatiq_pg import PostgresBroker
 from mainline_jobs import routing
 from mainline_jobs.broker.awaiting import Actor, SentMessage, aget_result
 from mainline_jobs.broker.consumer import Consumer
-from mainline_jobs.broker.control import Control
 from mainline_jobs.broker.ecosystem import anchor_among, follow_multiprocess_setting
 from mainline_jobs.broker.groups import take_over_groups
 from mainline_jobs.broker.jobs import JobStatus, status_of
 from mainline_jobs.broker.results import ResultStore
 from mainline_jobs.broker.schedules import Schedules, renewed
+from mainline_jobs.control import Control
 from mainline_jobs.dramatiq_internals import ActorOptions
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.execution.claim import Claim

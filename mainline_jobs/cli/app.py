@@ -3,19 +3,25 @@
 import importlib
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import dramatiq.broker
 
-from mainline_jobs.broker import Broker
 from mainline_jobs.cli.naming import F, app_name, app_option, app_was_typed
 from mainline_jobs.django_advice import USE_MANAGE, advice, is_about_setup
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store import Database, schema
 
+if TYPE_CHECKING:
+    from mainline_jobs.broker import Broker
+
 __all__ = ["F", "app_name", "app_option", "app_was_typed", "find_database", "load_broker", "open_database"]
 
 
-def load_broker() -> Broker:
+def load_broker() -> "Broker":
+    # Imported late: it brings in the whole worker, which a command that only reads can do without.
+    from mainline_jobs.broker import Broker
+
     name = app_name()
     if name is None:
         raise ConfigurationError(f"no app is given. Pass --app MODULE, or set MAINLINE_APP.{advice()}")

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import click
 
-from mainline_jobs.broker import Control
 from mainline_jobs.cli.app import F, app_name, app_option, load_broker, open_database
+from mainline_jobs.control import Control
 from mainline_jobs.errors import ConfigurationError, RoutingError
 from mainline_jobs.insight.pauses import pause_ended, pause_set
 from mainline_jobs.insight.text import counted

@@ -6,7 +6,7 @@ from uuid import UUID, uuid5
 
 from flask import Blueprint, Response, abort, g, request, url_for
 
-from mainline_jobs.broker import Control
+from mainline_jobs.control import Control
 from mainline_jobs.errors import JobFinished, MessageError
 from mainline_jobs.insight.jobs import find_job
 from mainline_jobs.insight.lists import filter_from

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from mainline_jobs import OptionError, RoutingError, current_job
-from mainline_jobs.broker import Control
+from mainline_jobs.control import Control
 from mainline_jobs.store import control as store
 from mainline_jobs.testing import open_sandbox
 from tests.support import count_states, endings, job_row, state_of, wait_for_state, wait_until

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from mainline_jobs.broker.control import Control
+from mainline_jobs.control import Control
 from mainline_jobs.store import workers
 from tests import released
 from tests.deploys import Deploy
