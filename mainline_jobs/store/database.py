@@ -16,6 +16,7 @@ from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.store import address
 from mainline_jobs.store.connection import Connection, Parameters, Row
 from mainline_middleware import current_job
+from mainline_middleware.native import under_gevent
 
 T = TypeVar("T")
 
@@ -88,7 +89,14 @@ class Database:
         # Not on the loop's own threads, which the app or another queue's jobs may be keeping busy.
         if (threads := self._threads.get(name := share())) is None:
             threads = self._threads[name] = ThreadPoolExecutor(SHARE, "mainline-jobs-database")
-        return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, run)
+        loop = asyncio.get_running_loop()
+        started = threads.submit(contextvars.copy_context().run, run)
+        awaited = asyncio.wrap_future(started, loop=loop)
+        if under_gevent():
+            # These threads are then greenlets in the loop's own thread. From Python 3.13, asyncio takes them
+            # for the loop itself, and would leave it asleep with their results.
+            started.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(lambda: None))
+        return awaited
 
     def borrow(self, work: Callable[[Connection], T], wait: float = PATIENCE) -> T:
         users = self._users[share()]
