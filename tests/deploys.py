@@ -1,6 +1,6 @@
 """Deploys whose workers have no threads, so that a test decides the order of everything."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from mainline_jobs import Broker, Registry, actor
 from mainline_jobs.store import workers
@@ -31,11 +31,13 @@ class Deploy:
         return StillGroup(self.broker, queue).enter()
 
 
-class _Idle(NamedTuple):
+@dataclass
+class _Idle:
     queue: str
     budget: int = 1
     stopping: bool = False
     error: str | None = None
+    due: float = 0.0
 
     def stuck(self):
         return []

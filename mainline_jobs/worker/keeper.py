@@ -53,7 +53,7 @@ class Keeper:
         while not self._stopped.is_set():
             self.due = time.perf_counter() + _LONGEST_STEP
             try:
-                with self._peers.connecting():
+                with self._peers.keepers_gate.passing(self):
                     connection = self._database.connect()
                 with connection:
                     self._serve(connection, outage)

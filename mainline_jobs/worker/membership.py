@@ -11,16 +11,16 @@ from mainline_jobs.errors import DatabaseError
 from mainline_jobs.store import Connection, catalog, workers
 from mainline_jobs.store.workers import Trouble
 from mainline_jobs.worker.app import App
+from mainline_jobs.worker.peers import Watched
 
 
-class Member(Protocol):
+class Member(Watched, Protocol):
     """What a heartbeat reports on, and gives orders to."""
 
     queue: str
     budget: int
     stopping: bool
     error: str | None
-    due: float  # By when its thread comes round again, or else it is taken to be wedged.
 
     def stuck(self) -> Sized: ...
 
@@ -47,11 +47,8 @@ class Membership:
     def connect(self, budget: int, held: Iterable[tuple[str, int]]) -> Connection:
         """Connect and enter. A claim that is not in `held` was lost with its reply, and goes back."""
         self._app.peers.groups.add(self)
-        with self._app.peers.connecting(self._still_waiting):
+        with self._app.peers.dispatchers_gate.passing(self._member):
             return self._enter(budget, held)
-
-    def _still_waiting(self) -> None:
-        self._member.due += 1
 
     def _enter(self, budget: int, held: Iterable[tuple[str, int]]) -> Connection:
         app = self._app

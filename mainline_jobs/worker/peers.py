@@ -3,9 +3,10 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from math import inf
 from typing import Protocol
 
 from mainline_jobs.kinds import Kind
@@ -15,7 +16,7 @@ from mainline_jobs.store.catalog import Declaration
 from mainline_jobs.store.workers import Trouble
 
 # Hundreds that connect at once all time out, and try again at once.
-_CONNECTING = 16
+_CONNECTING = 8
 # In a process with more groups than this, each counts and prunes that much less often.
 _FEW = 25
 # With more than this, each also polls and beats less often, or idling alone would take whole cores.
@@ -27,6 +28,32 @@ class Peer(Protocol):
     def trouble(self) -> Trouble | None: ...
 
 
+class Watched(Protocol):
+    due: float  # By when its thread comes round again, or else it is taken to be wedged.
+
+
+class Gate:
+    """Lets a few threads connect at a time."""
+
+    def __init__(self) -> None:
+        self._places = threading.Semaphore(_CONNECTING)
+
+    @contextmanager
+    def passing(self, waiter: Watched) -> Iterator[None]:
+        """The time in line is not held against the waiter."""
+        allowed, waiter.due = waiter.due - time.perf_counter(), inf
+        with self._places:
+            waiter.due = time.perf_counter() + allowed
+            yield
+
+    @contextmanager
+    def shut(self) -> Iterator[None]:
+        with ExitStack() as taken:
+            for _ in range(_CONNECTING):
+                taken.enter_context(self._places)
+            yield
+
+
 class Peers:
     def __init__(self, registry: Registry, kinds: Mapping[str, Kind]) -> None:
         self._registry = registry
@@ -36,7 +63,8 @@ class Peers:
         self._turns: dict[object, float] = {}
         self._token = secrets.token_hex(4)
         self._reported = False
-        self._connecting = threading.Semaphore(_CONNECTING)
+        # One each, or a group's keeper would wait in line behind every other group's dispatcher.
+        self.dispatchers_gate, self.keepers_gate = Gate(), Gate()
         self.groups: set[Peer] = set()
 
     def declaration(self) -> Declaration:
@@ -60,16 +88,6 @@ class Peers:
     def pace(self) -> float:
         """By how much each group stretches its polls and heartbeats."""
         return min(max(len(self.groups) / _MANY, 1.0), _SLOWEST)
-
-    @contextmanager
-    def connecting(self, still_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Wait until few other groups are connecting. `still_waiting` is called once a second."""
-        while not self._connecting.acquire(timeout=1):
-            still_waiting()
-        try:
-            yield
-        finally:
-            self._connecting.release()
 
     def take_turn(self, duty: object, seconds: float) -> bool:
         """Whether it falls to the caller to do what one group does for all, once in so many seconds."""

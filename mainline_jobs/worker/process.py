@@ -42,8 +42,10 @@ class Worker:
         self.broker.emit_before("worker_boot", self)
 
     def open(self) -> None:
-        for group in self.groups:
-            group.start()
+        # Each thread's start waits for the GIL, and would wait longer with every group that was at work.
+        with self.app.peers.dispatchers_gate.shut():
+            for group in self.groups:
+                group.start()
         self.broker.emit_after("worker_boot", self)
         budgets = ", ".join(f"{group.queue} (budget {group.declared.budget})" for group in self.groups)
         logger.info(

@@ -60,10 +60,11 @@ END
 $$;
 
 -- A backend that started after the last heartbeat has only inherited the pid. Another role's start is hidden.
+-- The view pg_stat_activity would build a row for every backend at each call.
 CREATE FUNCTION dramatiq.sessions_of(w dramatiq.worker) RETURNS SETOF integer
 LANGUAGE sql AS $$
-    SELECT pid FROM pg_stat_activity
-    WHERE pid = ANY (w.sessions) AND coalesce(backend_start <= w.heartbeat_at, true)
+    SELECT pid FROM unnest(w.sessions) AS session, pg_stat_get_activity(session)
+    WHERE pid = session AND coalesce(backend_start <= w.heartbeat_at, true)
 $$;
 
 -- Stand in for queues that have no worker, whose jobs may hold up others', and forget what has expired.
