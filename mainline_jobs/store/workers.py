@@ -61,7 +61,7 @@ def enter(
     held: Iterable[tuple[str, int]] = (),
     started_at: datetime | None = None,
     declaration: str | None = None,
-    timings: Timings = Timings(),  # noqa: B008 (it is frozen)
+    timings: Timings | None = None,
 ) -> int:
     """Register the group, give back any claims of its that are not in `held`, and return its new epoch.
 
@@ -77,8 +77,8 @@ def enter(
         "max_budget": me.max_budget,
         "routes": dict(routes),
         "declaration": declaration,
-        "stale_after": f"{timings.stale.total_seconds():f} seconds",
-        "silent_after": f"{timings.silent.total_seconds():f} seconds",
+        "stale_after": timings and f"{timings.stale.total_seconds():f} seconds",
+        "silent_after": timings and f"{timings.silent.total_seconds():f} seconds",
         "started_at": started_at and started_at.isoformat(),
         "sessions": connection.session and [connection.session],
         "epoch": max(epoch + 1, next(_epochs)),
@@ -153,12 +153,17 @@ def leave_running(connection: Connection, me: Identity, outcomes: Iterable[Outco
 
 
 def rescue(
-    connection: Connection, me: str, *, judging: bool, stale: timedelta, silent: timedelta
+    connection: Connection,
+    me: str,
+    *,
+    judging: bool,
+    stale: timedelta,
+    silent: timedelta,
+    in_touch: timedelta | None = None,
 ) -> dict[str, int]:
     """Take back dead workers' jobs, and return how many each had."""
-    return dict(
-        connection.query("SELECT * FROM dramatiq.rescue(%s, %s, %s, %s)", (me, judging, stale, silent))
-    )
+    arguments = (me, judging, stale, silent, in_touch)
+    return dict(connection.query("SELECT * FROM dramatiq.rescue(%s, %s, %s, %s, %s)", arguments))
 
 
 def prune(connection: Connection, queue: str, keep: timedelta, batch: int) -> bool:

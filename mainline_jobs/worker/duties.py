@@ -7,6 +7,7 @@ import logging
 import random
 import time
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from mainline_jobs.model import Timings
 from mainline_jobs.schedules import Schedule
@@ -35,14 +36,19 @@ class Rescuer:
 
     def run(self, connection: Connection) -> float:
         timings = self.timings
-        in_touch_for = time.monotonic() - max(connection.opened_at, self._paused_at)
-        judging = in_touch_for > timings.stale.total_seconds()
+        in_touch = timedelta(seconds=time.monotonic() - max(connection.opened_at, self._paused_at))
+        judging = in_touch > timings.stale
         every = timings.heartbeat.total_seconds()
         # A group that may not judge yet must not use up the turn of one that may.
         if self.peers and not self.peers.take_turn((Rescuer, judging), every):
             return every
         dead = workers.rescue(
-            connection, self.me, judging=judging, stale=timings.stale, silent=timings.silent
+            connection,
+            self.me,
+            judging=judging,
+            stale=timings.stale,
+            silent=timings.silent,
+            in_touch=in_touch,
         )
         for worker, jobs in dead.items():
             logger.log(

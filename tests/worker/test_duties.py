@@ -2,6 +2,7 @@ from contextlib import closing
 from datetime import timedelta
 
 import psycopg2
+import pytest
 
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.store import sandbox, workers
@@ -90,6 +91,25 @@ def test_a_worker_that_froze_while_reading_a_large_reply_is_rescued(database):
         sending = "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND wait_event = 'ClientWrite'"
         wait_until(lambda: database.query(sending, [frozen.session]))
         wait_until(lambda: rescuer.run(connection) and not groups(database))
+
+
+@pytest.mark.parametrize(("sessions", "allowed"), [("{0}", 60), (None, 600)], ids=["disconnected", "pooled"])
+def test_a_worker_with_longer_timings_than_its_rescuers_is_judged_by_its_own(database, sessions, allowed):
+    with database.connect() as connection:
+        patient = timings(stale=60, silent=600)
+        workers.enter(connection, workers.Identity("work"), epoch=0, budget=1, routes={}, timings=patient)
+        opened_at = connection.opened_at
+
+        def is_rescued(quiet, in_touch):
+            sql = "UPDATE dramatiq.worker SET sessions = %s, heartbeat_at = now() - %s"
+            database.query(sql, (sessions, timedelta(seconds=quiet)))
+            connection.opened_at = opened_at - in_touch
+            duties.Rescuer("me", timings(stale=4, silent=9)).run(connection)
+            return not groups(database)
+
+        assert not is_rescued(quiet=allowed - 30, in_touch=3600)
+        assert not is_rescued(quiet=allowed + 1, in_touch=10)
+        assert is_rescued(quiet=allowed + 1, in_touch=61)
 
 
 def test_a_child_is_not_stranded_when_its_parent_matched_a_unique_key_in_an_open_transaction(

@@ -60,7 +60,12 @@ $$;
 -- Take back the jobs of dead workers. A stale heartbeat alone is not enough at first, since a job that holds
 -- the GIL stops it too. Only a worker that has been connected for a while is `judging`: after an outage,
 -- every heartbeat is stale and every session gone. Nor is one that has just been paused with the rest.
-CREATE FUNCTION dramatiq.rescue(me text, judging boolean, stale interval, silent interval)
+--
+-- `stale` and `silent` are the rescuer's own. A worker that has stored longer ones gets those, and so has that
+-- long to come back after an outage, counted by how long the rescuer has been `in_touch`.
+CREATE FUNCTION dramatiq.rescue(
+    me text, judging boolean, stale interval, silent interval, in_touch interval DEFAULT NULL
+)
 RETURNS TABLE (worker text, jobs integer)
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '2s' AS $$
 DECLARE
@@ -72,18 +77,22 @@ BEGIN
     judging := judging AND NOT EXISTS (SELECT FROM dramatiq.worker WHERE id = me AND heartbeat_at < now() - silent / 2);
     FOR w IN
         SELECT * FROM dramatiq.worker
-        WHERE id <> me AND (last_outcomes IS NOT NULL OR (judging AND heartbeat_at < now() - stale))
+        WHERE id <> me AND (last_outcomes IS NOT NULL OR (
+            judging AND heartbeat_at < now() - greatest(stale, stale_after) AND coalesce(in_touch > stale_after, true)
+        ))
     LOOP
         quiet := now() - w.heartbeat_at;
+        w.stale_after := greatest(stale, w.stale_after);
+        w.silent_after := greatest(silent, w.silent_after);
         disconnected := w.sessions IS NOT NULL AND NOT EXISTS (SELECT FROM dramatiq.sessions_of(w));
         -- Behind a pooler, a process that said it was exiting is taken at its word.
         CONTINUE WHEN NOT disconnected
-            AND quiet < CASE WHEN w.sessions IS NULL AND w.last_outcomes IS NOT NULL THEN stale ELSE silent END;
+            AND quiet < CASE WHEN w.sessions IS NULL AND w.last_outcomes IS NOT NULL THEN w.stale_after ELSE w.silent_after END;
 
         PERFORM FROM dramatiq.worker WHERE id = w.id AND heartbeat_at = w.heartbeat_at FOR UPDATE SKIP LOCKED;
         IF NOT FOUND THEN
             -- A worker that froze while reading a large claim still has that transaction open.
-            IF quiet > silent THEN
+            IF quiet > w.silent_after THEN
                 BEGIN
                     PERFORM pg_terminate_backend(pid) FROM pg_stat_activity
                     WHERE pid IN (SELECT dramatiq.sessions_of(w)) AND wait_event = 'ClientWrite';
