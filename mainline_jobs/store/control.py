@@ -1,8 +1,10 @@
 """Operators' changes to queues, kinds and jobs."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
+from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.model import STATES
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.filter import Filter as Filter
@@ -14,6 +16,9 @@ Scope = Literal["queue", "kind", "tenant"]
 BATCH = 1000
 # Finding jobs may read all that match, so it is done for many batches at once.
 PAGE = 50 * BATCH
+# For how many seconds a batch is tried again while one of its jobs stays locked.
+_LOCK_PATIENCE = 30.0
+_LOCK_TIMEOUT = "55P03"
 _ANNOUNCE = "; SELECT pg_notify('dramatiq.control', '')"
 
 
@@ -28,13 +33,29 @@ def change(database: Database, action: Action, jobs: Filter, to_queue: str | Non
         lock = "FOR NO KEY UPDATE" if action in ("retry", "cancel") else ""
         ids = f"ARRAY(SELECT id FROM dramatiq.job WHERE id = ANY (%(batch)s::uuid[]) AND {where} {lock})"
         pages = _matching(database, jobs, where)
-    call = f"SELECT dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''})"
+    call = f"dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''})"
     total = 0
     for page in pages:
         for n in range(0, len(page), BATCH):
-            [(changed,)] = database.query(call, vars(jobs) | {"batch": page[n : n + BATCH], "to": to_queue})
-            total += changed
+            total += _giving_way(database, call, vars(jobs) | {"batch": page[n : n + BATCH], "to": to_queue})
     return total
+
+
+def _giving_way(database: Database, call: str, parameters: Mapping[str, object]) -> int:
+    """Make a change, which lets go of its locks and starts again whenever it must wait for another.
+
+    A worker locks its outcomes' jobs in no fixed order, so a change that held on could deadlock with it. The
+    timeout is reset at the end, since it is not meant for the commit or for the rest of a test's transaction.
+    """
+    sql = f"SET LOCAL lock_timeout = '50ms'; SELECT {call}, set_config('lock_timeout', NULL, true)"
+    deadline = time.monotonic() + _LOCK_PATIENCE
+    while True:
+        try:
+            [(changed, _)] = database.query(sql, parameters)
+            return int(changed)
+        except DatabaseUnavailable as error:
+            if error.code != _LOCK_TIMEOUT or time.monotonic() > deadline:
+                raise
 
 
 def _states_open_to(action: Action, jobs: Filter) -> set[str]:

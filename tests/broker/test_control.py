@@ -1,14 +1,17 @@
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 
 from mainline_jobs import OptionError, RoutingError, current_job
 from mainline_jobs.control import Control
+from mainline_jobs.store import connection
 from mainline_jobs.store import control as store
 from mainline_jobs.testing import open_sandbox
+from tests.store.claiming import claim_now
 from tests.support import count_states, endings, job_row, state_of, wait_for_state, wait_until
 
 HOUR = timedelta(hours=1)
@@ -233,3 +236,33 @@ def test_a_bad_order_is_refused_with_its_fix_and_changes_nothing(broker, databas
             order()
     assert count_states(database) == {"ready": 1}
     assert database.query("SELECT name FROM dramatiq.paused") == []
+
+
+@pytest.mark.parametrize("by_id", [True, False])
+def test_a_cancel_gives_way_to_a_batch_of_outcomes_instead_of_deadlocking(
+    broker, database, work, monkeypatch, by_id
+):
+    codes, error_for = [], connection.error_for
+    monkeypatch.setattr(
+        connection,
+        "error_for",
+        lambda code, *rest, **more: codes.append(code) or error_for(code, *rest, **more),
+    )
+    first, last = sorted(work.send().message_id for _ in range(2))
+    claim_now(database, broker.registry.queues["work"], ["work"], free=2)
+    finish = """
+        SELECT dramatiq.finish_plain('work', ARRAY[message_id], ARRAY[claim], '{0}', '{0}')
+        FROM dramatiq.queue WHERE message_id = %s
+    """
+    waiting = "SELECT 1 FROM pg_stat_activity WHERE %s = ANY (pg_blocking_pids(pid))"
+    with ThreadPoolExecutor(1) as operator, database.connect() as worker:
+        worker.query("BEGIN")
+        worker.query(finish, [last])
+        ids, queue = ([first, last], None) if by_id else ([], "work")
+        cancelled = operator.submit(broker.control.cancel, *ids, queue=queue)
+        wait_until(lambda: database.query(waiting, [worker.session]))
+        worker.query(finish, [first])
+        worker.query("COMMIT")
+        assert cancelled.result() == 0
+    assert count_states(database) == {"done": 2}
+    assert "40P01" not in codes
