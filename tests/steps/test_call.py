@@ -1,4 +1,6 @@
 import json
+import threading
+import time
 from dataclasses import asdict
 from datetime import timedelta
 from decimal import Decimal
@@ -7,7 +9,7 @@ import pytest
 from dramatiq.results import ResultFailure, ResultMissing
 
 from mainline_jobs import DatabaseError, OptionError, current_job, step
-from tests.support import count_states, state_of, wait_for_state
+from tests.support import count_states, state_of, wait_for_state, wait_until
 
 DAY = timedelta(days=1)
 
@@ -147,6 +149,67 @@ def test_cancelling_a_parent_cancels_its_unfinished_descendants(routed, broker, 
     assert broker.control.cancel(message) == 1
     assert count_states(database) == {"cancelled": 4}
     assert jobs.drain() == []
+
+
+def test_retrying_a_cancelled_parent_brings_back_its_descendants(routed, broker, database, jobs, child, ran):
+    @routed(max_retries=0)
+    def parent(depth):
+        step.call("down", [parent.message(depth - 1) if depth else child.message(1)])
+
+    message = parent.send(2)
+    for _ in range(2):
+        jobs.drain(parent)
+        broker.control.cancel(message)
+        jobs.drain()
+        assert broker.control.retry(message) == 1
+        assert "cancelled" not in count_states(database)
+    jobs.drain()
+    assert (count_states(database), ran) == ({"done": 4}, [1])
+
+
+def test_only_children_that_were_cancelled_with_their_parent_come_back_with_it(
+    routed, broker, database, jobs, child
+):
+    done, before, since, along = (child.message(n) for n in range(4))
+    later = child.message_with_options(args=[4], delay=DAY)
+    parent = routed(actor_name="parent")(lambda: step.call("all", [done, before, since, along, later]))
+    message = parent.send()
+    jobs.drain(parent)
+    database.query("UPDATE dramatiq.queue SET state = 'done' WHERE message_id = %s", [done.message_id])
+    broker.control.cancel(before)
+    broker.control.cancel(message)
+    broker.control.retry(since)
+    broker.control.cancel(since)
+    broker.control.retry(message, later)
+    states = [state_of(database, one) for one in (done, before, since, along, later)]
+    assert states == ["done", "cancelled", "cancelled", "ready", "scheduled"]
+
+
+def test_a_child_that_is_still_stopping_when_its_parent_is_retried_comes_back_too(
+    routed, broker, database, start_worker, ran
+):
+    may_stop = threading.Event()
+
+    @routed("children", max_retries=0)
+    def slow():
+        try:
+            ran.append("started")
+            while not may_stop.is_set():
+                time.sleep(0.01)
+        finally:
+            ran.append("stopping")
+            may_stop.wait(30)
+
+    message = routed(actor_name="parent", max_retries=0)(lambda: step.call("one", [slow.message()])).send()
+    start_worker()
+    wait_for_state(database, message, "blocked")
+    wait_until(lambda: ran)
+    broker.control.cancel(message)
+    wait_until(lambda: "stopping" in ran)
+    broker.control.retry(message)
+    may_stop.set()
+    wait_until(lambda: count_states(database) == {"done": 2}, what=lambda: count_states(database))
+    assert ran == ["started", "stopping"] * 2
 
 
 def test_a_job_that_may_be_somebody_elses_cannot_be_called(routed, jobs, child):

@@ -66,6 +66,10 @@ BEGIN
     ELSIF it.ending IS NOT NULL THEN
         RETURN true;
     END IF;
+    -- A child may have been still stopping when its caller was retried. The note is for a cancel that comes now.
+    IF dramatiq.retry_called(ARRAY[of_job]) THEN
+        PERFORM dramatiq.note_waiters(ARRAY[of_job]);
+    END IF;
 
     WITH copied AS (
         UPDATE dramatiq.called SET (ending, result, error_type, error) = (SELECT * FROM dramatiq.ending_of(child))
@@ -121,6 +125,24 @@ DECLARE
 BEGIN
     IF cardinality(children) > 0 THEN
         PERFORM dramatiq.cancel(children);
+        UPDATE dramatiq.called SET cancelled_along = true WHERE child = ANY (children) AND job = ANY (ids);
     END IF;
+END
+$$;
+
+-- Retry the jobs that were cancelled along with these, and theirs in turn. Returns whether there were any.
+CREATE FUNCTION dramatiq.retry_called(ids uuid[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    children uuid[] := ARRAY(
+        SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND cancelled_along
+            AND (SELECT NOT cancelled FROM dramatiq.queue WHERE message_id = job)
+            AND (SELECT state::text = 'rejected' AND cancelled FROM dramatiq.queue WHERE message_id = child)
+    );
+BEGIN
+    IF cardinality(children) > 0 THEN
+        PERFORM dramatiq.retry(children);
+    END IF;
+    RETURN cardinality(children) > 0;
 END
 $$;

@@ -27,7 +27,7 @@ END
 $$;
 
 -- A dead or cancelled job gets another attempt; a scheduled or retrying one stops waiting. One that was
--- cancelled before its time goes back to that time.
+-- cancelled before its time goes back to that time, and the jobs that were cancelled along with it come back too.
 CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -70,6 +70,8 @@ BEGIN
     SELECT array_agg(DISTINCT queue_name) INTO queues FROM updated WHERE hold IS DISTINCT FROM 'route';
     PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
     PERFORM dramatiq.route_strays(cardinality(chosen));
+    UPDATE dramatiq.called SET cancelled_along = false WHERE child = ANY (chosen) AND cancelled_along;
+    PERFORM dramatiq.retry_called(chosen);
     RETURN cardinality(chosen);
 END
 $$;

@@ -42,6 +42,8 @@ CREATE TABLE dramatiq.called (
     result json,
     error_type text,
     error text,
+    -- Whether the caller's cancellation cancelled it, and it has not been retried since.
+    cancelled_along boolean NOT NULL DEFAULT false,
     PRIMARY KEY (job, name, occurrence, position)
 );
 CREATE INDEX called_child ON dramatiq.called (child);
