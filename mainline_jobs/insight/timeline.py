@@ -70,7 +70,7 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
     now = fleet.now(database)
     until = min(until or now, now)
     asked = Period(until - (span or RECENT), until)
-    period = history.affordable(database, asked)
+    period = affordable = history.affordable(database, asked)
     shortened = period != asked
     queues = gather(database, None)
     piles = [pile for queue in queues.values() for pile in queue.piles if pile.state == "ready"]
@@ -92,7 +92,7 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
     ]
     blames = defaultdict(list)
     chosen = _longest(database, period, lanes, waiting)
-    for blame in explain_waits(database, chosen, queues.values(), period, shortened):
+    for blame in explain_waits(database, chosen, queues.values(), affordable, shortened):
         blames[blame.wait.queue].append(blame)
     lanes = [replace(lane, blames=blames[lane.queue]) for lane in lanes]
     lanes.sort(key=lambda lane: (not lane.missed, -sum(map(sum, lane.threads.values()))))

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.reading.rows import read, read_one
-from mainline_jobs.store.reading.tenants import PAUSED
+from mainline_jobs.store.reading import fleet
+from mainline_jobs.store.reading.rows import read
 
 _IN_QUEUE = "(%(queue)s IS NULL OR queue_name = %(queue)s)"
 
@@ -38,9 +38,9 @@ class Running:
 
 def piles(database: Database, queue: str | None = None) -> list[Pile]:
     # Unless a tenant is paused, the ready jobs can be counted from their index alone.
-    any_paused = read_one(database, bool, f"SELECT EXISTS ({PAUSED})")
-    paused = f"FILTER (WHERE {any_paused} AND tenant IN ({PAUSED}))"
-    tenant = "tenant" if any_paused else "NULL::text"
+    names = fleet.paused_tenants(database)
+    tenant = "tenant" if names else "NULL::text"
+    paused = f"FILTER (WHERE {tenant} = ANY (%(paused)s::text[]))"
     sql = f"""
         SELECT lane.queue_name, 'ready', jobs, lane.kind, NULL, least(
             first.ready_at,
@@ -69,20 +69,21 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
 
         UNION ALL
         SELECT queue, state, count(*), kind, hold::text, min(ready_at), 0, '{{}}'
-        FROM (
-            -- With OR in place of the union, every job that is not due yet would be fetched.
-            SELECT * FROM dramatiq.job WHERE hold IN ('parents', 'key', 'route')
-            UNION ALL SELECT * FROM dramatiq.job WHERE hold = 'time' AND run_at <= now()
-        ) AS held
-        WHERE %(queue)s IS NULL OR queue = %(queue)s
+        FROM dramatiq.job
+        WHERE hold IN ('parents', 'key', 'route') AND (%(queue)s IS NULL OR queue = %(queue)s)
         GROUP BY queue, state, kind, hold
 
-        -- Apart from those above, since there may be very many, and fewer keys halve the cost.
+        -- Apart from those above, since there may be very many, and the view's states are slow to work out.
         UNION ALL
-        SELECT queue_name, CASE WHEN attempt > 1 THEN 'retrying' ELSE 'scheduled' END, count(*), '', 'time',
-            min(run_at), 0, '{{}}'
-        FROM dramatiq.queue WHERE hold = 'time' AND run_at > now() AND {_IN_QUEUE}
-        GROUP BY queue_name, attempt > 1
+        SELECT queue_name, CASE WHEN due THEN 'ready' WHEN retrying THEN 'retrying' ELSE 'scheduled' END,
+            sum(jobs)::bigint, CASE WHEN due THEN kind ELSE '' END, 'time', min(ready_at), 0, '{{}}'
+        FROM (
+            -- Grouped by a CASE, they would be counted by one process, since the planner expects many groups.
+            SELECT queue_name, kind, run_at <= now() AS due, attempt > 1 AS retrying, count(*) AS jobs,
+                min(greatest(run_at, sent_at, ready_again_at)) AS ready_at
+            FROM dramatiq.queue WHERE hold = 'time' AND {_IN_QUEUE} GROUP BY 1, 2, 3, 4
+        ) AS timed
+        GROUP BY 1, 2, 4
 
         UNION ALL
         SELECT queue_name, CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END, count(*), '', NULL, now(),
@@ -95,7 +96,7 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
             paused, paused_tenants
         FROM ({sql}) AS pile (queue, state, jobs, kind, hold, ready_at, paused, paused_tenants)
     """
-    return read(database, Pile, sql, queue=queue)
+    return read(database, Pile, sql, queue=queue, paused=names)
 
 
 def running(database: Database, queue: str | None = None) -> list[Running]:

@@ -7,19 +7,18 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading.rows import read
 
 MOST_ATTEMPTS = 20_000
 # Each job's message takes a look-up, so the groups share this many. Every group gets at least a few.
 _SAMPLE, _LEAST_SAMPLE = 10_000, 40
-_FAILING = " UNION ALL ".join(
-    f"""
-        SELECT id, kind, error_type, attempt, changed_at, {state == "dead"} AS dead
-        FROM dramatiq.job WHERE {Filter(state=state).where()} AND error_type IS NOT NULL
-    """
-    for state in ("dead", "retrying")
-)
+# The dead jobs and the retrying ones. Not from the view, whose states are slow to work out.
+_FAILING = """
+    SELECT message_id AS id, kind, error_type, attempt, mtime AS changed_at, state = 'rejected' AS dead
+    FROM dramatiq.queue
+    WHERE error_type IS NOT NULL AND NOT cancelled
+        AND (state = 'rejected' OR hold = 'time' AND attempt > 1 AND run_at > now())
+"""
 
 
 @dataclass(frozen=True)

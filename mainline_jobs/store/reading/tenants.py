@@ -93,7 +93,9 @@ def rivals(database: Database, job: JobRow, holding: Collection[str], full: Coll
         GROUP BY start.kind, rule.count, period HAVING count(*) >= rule.count
     """
     over_rate = read(database, str, sql)
+    # The planner expects a lane for every tenant of every kind, too many to pass between parallel workers.
     sql = f"""
+        SET LOCAL parallel_tuple_cost = 0;
         WITH lane AS (
             SELECT kind, priority,
                 CASE WHEN kind = %(kind)s AND priority = %(priority)s THEN coalesce(tenant, '') END AS tenant,
