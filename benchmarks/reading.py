@@ -6,7 +6,9 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -36,12 +38,21 @@ COMMAND = [sys.executable, "-m", "mainline_jobs"]
 
 
 def seconds(work: Callable[[], object]) -> float:
-    def once() -> float:
-        began = time.perf_counter()
-        work()
-        return time.perf_counter() - began
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
-    return statistics.median(once() for _ in range(3))
+
+def slowest(works: Mapping[str, Callable[[], object]]) -> float:
+    """The greatest median of three runs. What is quicker than that even at its first run is not repeated."""
+    times = {name: seconds(work) for name, work in works.items()}
+    worst = 0.0
+    for name in sorted(times, key=times.__getitem__, reverse=True):
+        if times[name] > worst:
+            times[name] = statistics.median([times[name], seconds(works[name]), seconds(works[name])])
+            worst = max(worst, times[name])
+    print({name: round(took, 2) for name, took in times.items()}, file=sys.stderr)
+    return worst
 
 
 def run_command(env: dict[str, str], line: str) -> None:
@@ -49,7 +60,7 @@ def run_command(env: dict[str, str], line: str) -> None:
     assert done.returncode in (0, 3), done.stderr  # 3 is a finding.
 
 
-def time_pages(env: dict[str, str], job: str) -> Figures:
+def slowest_page(env: dict[str, str], job: str) -> float:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with subprocess.Popen(
         [*COMMAND, "web", "--port", "0"], env=env, stdout=subprocess.PIPE, text=True
@@ -57,31 +68,40 @@ def time_pages(env: dict[str, str], job: str) -> Figures:
         try:
             base = web.stdout.readline().split()[-1]
             middle = f"{datetime.now(UTC) - timedelta(minutes=25):%Y-%m-%dT%H:%M:%SZ}"
-            addresses = {page: base + page.replace("JOB", job).replace("MIDDLE", middle) for page in PAGES}
-            return {page: seconds(lambda url=url: opener.open(url).read()) for page, url in addresses.items()}
+
+            def fetch(page: str) -> None:
+                opener.open(base + page.replace("JOB", job).replace("MIDDLE", middle)).read()
+
+            return slowest({page: partial(fetch, page) for page in PAGES})
         finally:
             web.terminate()
 
 
+def fill(url: str, ends: tuple[int, int, int]) -> str:
+    """Returns the job at the very back of the longest line."""
+    with Database(url) as database:
+        migrate(database)
+        sql = Path(__file__).with_suffix(".sql").read_text()
+        database.query(sql, dict(zip(("done", "ready", "dead"), ends, strict=True)), timeout=None)
+        [(job,)] = database.query(
+            "SELECT id::text FROM dramatiq.job WHERE state = 'ready' AND queue = 'q0' "
+            "ORDER BY run_at DESC LIMIT 1"
+        )
+        database.query("CHECKPOINT", timeout=None)
+        return job
+
+
 def reading(servers: Servers) -> Figures:
     figures = {}
-    for shape, ends in SHAPES.items():
-        with servers.scratch() as target, Database(target.dsn) as database:
-            migrate(database)
-            fill = Path(__file__).with_suffix(".sql").read_text()
-            database.query(fill, dict(zip(("done", "ready", "dead"), ends, strict=True)), timeout=None)
-            database.query("CHECKPOINT", timeout=None)
-            [(job,)] = database.query(
-                "SELECT id::text FROM dramatiq.job WHERE state = 'ready' AND queue = 'q0' "
-                "ORDER BY run_at DESC LIMIT 1"
-            )
-            env = os.environ | {"DATABASE_URL": target.dsn}
-            commands = {
-                line: seconds(partial(run_command, env, line.replace("JOB", job))) for line in COMMANDS
-            }
-            for what, times in (("command", commands), ("page", time_pages(env, job))):
-                print({name: round(took, 2) for name, took in times.items()}, file=sys.stderr)
-                figures[f"mostly {shape}: slowest {what}, s"] = max(times.values())
+    with ExitStack() as stack:
+        urls = [stack.enter_context(servers.scratch()).dsn for _ in SHAPES]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # A fill keeps only one core busy.
+            jobs = list(pool.map(fill, urls, SHAPES.values()))
+        for shape, url, job in zip(SHAPES, urls, jobs, strict=True):
+            env = os.environ | {"DATABASE_URL": url}
+            commands = {line: partial(run_command, env, line.replace("JOB", job)) for line in COMMANDS}
+            figures[f"mostly {shape}: slowest command, s"] = slowest(commands)
+            figures[f"mostly {shape}: slowest page, s"] = slowest_page(env, job)
             if shape == "done":
                 figures["mostly done: plan, s"] = seconds(partial(run_command, env, "plan"))
     return figures
