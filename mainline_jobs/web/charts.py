@@ -115,7 +115,9 @@ def lane_chart(lane: QueueTimeline) -> LaneChart:
         return " ".join(f"{(n + 0.5) * _STEP:.2f},{wait_y(wait)}" for n, wait in enumerate(waits))
 
     target_y = None if lane.max_wait is None else wait_y(lane.max_wait)
-    late_area = "" if lane.max_wait is None else f"M0,{target_y} {points(lane.max_wait)} 100,{target_y}Z"
+    late_area = (
+        "" if lane.max_wait is None else f"M{_STEP / 2:.2f},{target_y} {points(lane.max_wait)}V{target_y}Z"
+    )
     legend = {kind: palette[kind] for kind in (*lane.waited, *palette)}
     named = min(max(len(lane.waited) + 3, _LEGEND), _LONGEST_LEGEND)
     bars = [_bar(blame, palette) for blame in lane.blames]
