@@ -127,8 +127,11 @@ class Shares:
             if not kind_may(kind.kind, held):
                 return None
             if kind not in turns:
-                turns[kind] = self._turns(kind.lanes, lambda x: by_tenant.get((x.kind, x.tenant), 0), of_lane)
+                turns[kind] = self._turns(kind.lanes, lane_holds, of_lane)
             return next(turns[kind], None)
+
+        def lane_holds(lane: Lane) -> int:
+            return by_tenant.get((lane.kind, lane.tenant), 0)
 
         def of_lane(lane: Lane, held: int) -> Lane | None:
             return lane if lane_may(lane, held) else None

@@ -30,7 +30,8 @@ class Scribe:
         self._queue = queue
         self._records: SimpleQueue[_Waiting] = SimpleQueue()
         self._progress: SimpleQueue[Callable[[], ProgressReport]] = SimpleQueue()
-        self._woken: SimpleQueue[None] = SimpleQueue()
+        self._asleep: set[SimpleQueue[bool]] = set()  # The answers that their threads have yet to read.
+        self._all_awake: SimpleQueue[None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
 
@@ -44,7 +45,9 @@ class Scribe:
                 stored = answer.get(timeout=_BREATH)
             except Empty:
                 continue
-            self._woken.put(None)
+            self._asleep.discard(answer)
+            if not self._asleep:
+                self._all_awake.put(None)
             return stored
 
     def report_soon(self, latest: Callable[[], ProgressReport]) -> None:
@@ -62,10 +65,9 @@ class Scribe:
 
     def _run(self) -> None:
         connection = None
-        batch: list[_Waiting] = []
         busy_at = reported_at = perf_counter()
         while (now := perf_counter()) < busy_at + _IDLE or not self._progress.empty():
-            batch = self._next_batch(max(reported_at + _PROGRESS_EVERY - now, 0), answered=len(batch))
+            batch = self._next_batch(max(reported_at + _PROGRESS_EVERY - now, 0))
             reports = {}
             if (now := perf_counter()) >= reported_at + _PROGRESS_EVERY:
                 reported_at = now
@@ -86,14 +88,14 @@ class Scribe:
         if connection:
             connection.close()
 
-    def _next_batch(self, patience: float, answered: int) -> list[_Waiting]:
+    def _next_batch(self, patience: float) -> list[_Waiting]:
         """A job with a quick step has its next record ready as soon as it has had the GIL. Without a wait for
         that, the jobs would fall into two halves, each of which waits out the other's commit.
         """
         batch = []
         with suppress(Empty):
-            for _ in range(max(answered, self._woken.qsize())):
-                self._woken.get(timeout=_LINGER)
+            while self._asleep or not self._all_awake.empty():
+                self._all_awake.get(timeout=_LINGER)
         with suppress(Empty):
             batch.append(self._records.get(timeout=patience))
             for _ in range(self._records.qsize()):
@@ -105,5 +107,6 @@ class Scribe:
         if batch and connection:
             with suppress(Exception):
                 unwritten = steps.record_many(connection, [record for record, _ in batch])
+        self._asleep = {answer for _, answer in batch}
         for place, (_, answer) in enumerate(batch):
             answer.put(place not in unwritten)

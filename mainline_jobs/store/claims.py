@@ -94,7 +94,7 @@ class Looked(TypedDict):
     page_seconds: float
 
 
-class Census(TypedDict):
+class Counted(TypedDict):
     others: list[tuple[str, str, int]]  # Other workers' running jobs, by kind and tenant.
     since: float
     before: list[str]
@@ -113,11 +113,11 @@ class Report(TypedDict):
     room: int  # How many jobs a pause and the fleet limit allowed.
     surprised: bool  # The look stopped the claim.
     cut: bool  # More were ready than could be claimed in one go.
-    # For each lane of the request: its head now, its quota within the limits, and `wait` and `whole_kind`.
-    lanes: list[tuple[float | None, int, float | None, bool]] | None
+    # Of the request's lanes: their heads now, their quotas within the limits, and `wait` and `whole_kind`.
+    lanes: tuple[list[float | None], list[int], list[float | None], list[bool]] | None
     unparked: list[Sight] | None  # Jobs that a freed key has made ready.
     look: Looked | None
-    census: Census | None
+    census: Counted | None
 
 
 def trip(

@@ -1,6 +1,7 @@
 """One function's arguments and result as plain data and back, with errors that name the value."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from mainline_jobs import encoding
@@ -110,17 +111,17 @@ def dump_returned(name: str, fn: Callable[..., object], value: object) -> str:
 
     No older reader expects plain data here, so a tuple or a StrEnum keeps its type too where it is annotated.
     """
-    foreign = encoding.is_foreign(value)
-    if not foreign:
-        text = encoding.encode_result(name, value)
-        if _is_json(value):
-            return text
     try:
-        return Types(name, fn).dump_result(value)
+        text = encoding.encode_result(name, value)
     except MessageError:
-        if foreign:
+        if not encoding.is_foreign(value):
             raise
+    else:
+        if not _is_json(value):
+            with suppress(MessageError):
+                return Types(name, fn).dump_result(value)
         return text
+    return Types(name, fn).dump_result(value)
 
 
 def restore_returned(name: str, fn: Callable[..., object], text: str) -> Any:

@@ -15,7 +15,7 @@ from mainline_jobs.sending.messages import clock
 from mainline_jobs.store import Connection, claims, workers
 from mainline_jobs.store.claims import Claimed, Report, Request
 from mainline_jobs.worker.app import App
-from mainline_jobs.worker.lookahead import Lookahead
+from mainline_jobs.worker.lookahead import LINGER, Lookahead
 from mainline_jobs.worker.membership import Membership
 from mainline_jobs.worker.outage import Outage
 from mainline_jobs.worker.planner import Planner
@@ -125,7 +125,7 @@ class Dispatcher:
         return True
 
     def _ring(self) -> None:
-        if not self._rung:
+        if not (self._rung or self._lookahead.is_stocked(self._ready.qsize())):
             self._rung = True
             self._bell.put(None)
 
@@ -211,7 +211,7 @@ class Dispatcher:
             self._deliver(rows, report, now)
         idle_until = self._planner.learn(request, rows, report, now)
         if self._may_claim_ahead and self._declared.fleet_limit is None and self.held:
-            self._lookahead.measure(outcomes, now - began, now)
+            self._lookahead.measure(outcomes, now - began, self.budget, now)
             if report["cut"]:
                 self._lookahead.cut(len(rows) - request.free, now)
         else:
@@ -311,6 +311,11 @@ class Dispatcher:
         poll = self._poll * self._app.peers.pace / (1 if self.membership.session else 2)
         due = min(now + min(self._gap, poll), self._lookahead.hand_back_at(), self._refused.next_try())
         self._gap = min(self._gap * 4, poll)
+        # Nobody rings while the threads are stocked, as they may have been during the trip.
+        if self._lookahead.is_stocked(self._ready.qsize()):
+            return min(now + LINGER, self._lookahead.hand_back_at())
+        if self._outbox:
+            return now
         if report["again"] is not None:
             due = min(due, now + max(report["again"], 0.0 if report["behind"] else 0.001))
         if self.stopping:

@@ -1,4 +1,4 @@
-"""Claiming ahead of free threads, which only pays while jobs are shorter than a round trip."""
+"""Claiming ahead of free threads, which only pays while round trips would take much of the threads' time."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -14,6 +14,10 @@ PATIENCE = 0.035
 REST = 0.5
 # A job that takes longer than this many seconds is slow, however long the round trips are under load.
 QUICK = 0.005
+# A job that lasts as long as this many round trips gains too little to be claimed ahead.
+TRIPS = 10
+# While the threads have jobs in hand, outcomes and news wait this long at most, so that one trip serves many.
+LINGER = WORK / 2
 # About what one outcome and one claim add to a round trip.
 ROW = 25e-6
 
@@ -21,6 +25,7 @@ ROW = 25e-6
 class Lookahead:
     def __init__(self) -> None:
         self.size = 0
+        self._threads = 0
         self._round_trip = float("inf")
         # Moving averages: a round trip's length, the outcomes in one, and the time from one to the next.
         self._usual_trip, self._ended, self._gap = 0.0, 0.0, 1.0
@@ -31,7 +36,11 @@ class Lookahead:
 
     def room(self, waiting: int) -> int:
         """Half at a time, so that the database claims one half while the threads run the other."""
-        return max(0, min(self.size // 2, self.size - waiting))
+        return max(0, min(max(self.size // 2, self._threads), self.size - waiting))
+
+    def is_stocked(self, waiting: int) -> bool:
+        """Whether so many jobs wait for a thread that the next trip can be put off."""
+        return 0 < self.size < 2 * waiting
 
     def trip_size(self, outcomes: int) -> int:
         """How many outcomes to write at once. With nothing claimed ahead, their threads idle for the whole
@@ -41,7 +50,8 @@ class Lookahead:
             return outcomes
         return int(max(24, outcomes / 3, min(self._round_trip / ROW, outcomes)))
 
-    def measure(self, outcomes: Sequence[Outcome], round_trip: float, now: float) -> None:
+    def measure(self, outcomes: Sequence[Outcome], round_trip: float, threads: int, now: float) -> None:
+        self._threads = threads
         # Close to the shortest recent round trip, since a large batch makes its own trip long.
         self._round_trip = min(round_trip, self._round_trip * 1.01)
         # And the usual one, which is longer while the jobs keep this thread waiting for the GIL.
@@ -53,9 +63,13 @@ class Lookahead:
         sample = sorted([one.ended - one.started for one in sampled if one.started and one.ended])
         if sample and now >= self._resting_until:
             typical = max(sample[len(sample) // 2], 1e-6)
-            short = typical < max(self._round_trip, self._usual_trip)
-            rate = max(1 / typical, self._ended / self._gap)
-            self.size = min(max(self.size * 2, 2), MOST, int(WORK * rate)) if short else 0
+            trip = max(self._round_trip, self._usual_trip)
+            if typical < trip:
+                worthwhile = int(WORK * max(1 / typical, self._ended / self._gap))
+            else:
+                # One for each thread, so that a newcomer waits behind no more than one job's length.
+                worthwhile = threads if typical < min(TRIPS * trip, WORK) else 0
+            self.size = min(max(self.size * 2, 2), MOST, worthwhile)
 
     def cut(self, claimed_ahead: int, now: float) -> None:
         """The claim met a job that needs a free thread, which it gets only once fewer are claimed ahead."""

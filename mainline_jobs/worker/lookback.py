@@ -7,15 +7,18 @@ healthy table, every few milliseconds.
 """
 
 EVERYTHING = float("inf")
-# Each way of looking takes at most this share of the group's time.
+# Spans that find the rows of a transaction that took long to commit, or a moment.
+LATE_COMMITS = (2.0, 0.02)
+# Each way of looking for ready jobs takes at most this share of the group's time. Other scans get half of it.
 SHARE = 0.02
 # About what a scan costs beyond the seconds that the database reports.
 _OVERHEAD = 20e-6
 
 
 class LookBack:
-    def __init__(self, *spans: float) -> None:
+    def __init__(self, *spans: float, share: float = SHARE / 2) -> None:
         """`spans` are the seconds to look back by, longest first, besides everything."""
+        self._share = share
         self._due = dict.fromkeys((EVERYTHING, *spans), 0.0)
         self._last_cost = dict.fromkeys(self._due, 0.0)
         self.shortest = min(self._due)
@@ -27,15 +30,17 @@ class LookBack:
                 return span
         return None
 
-    def note(self, span: float, seconds: float, now: float) -> None:
+    def note(self, span: float, seconds: float, now: float, least: float = 0.0) -> None:
+        """`least` is what any of the scans must cost, for the live rows that it reads."""
         # The lesser of the last two, so that one stall of the database does not pass for a bloated index.
-        cost = min(seconds, self._last_cost[span]) + _OVERHEAD
+        cost = min(seconds, self._last_cost[span])
         self._last_cost[span] = seconds
         for other in self._due:
             if other == span:
-                self._due[other] = now + cost / SHARE
+                self._due[other] = now + (max(cost, least) + _OVERHEAD) / self._share
             elif other < span:
-                self._due[other] = now + min(cost, self._last_cost[other] + _OVERHEAD) / SHARE
+                nearer = min(cost, self._last_cost[other])
+                self._due[other] = now + (max(nearer, least) + _OVERHEAD) / self._share
 
     def at_once(self) -> None:
         self._due[EVERYTHING] = 0.0

@@ -6,22 +6,17 @@ plan out as far as jobs and limits allow, and says what is left in each lane.
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import closing
-from typing import Any, cast
 
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import Outcome
 from mainline_jobs.routing import Queue
 from mainline_jobs.store.claims import BEGINNING, Claimed, Report, Request
+from mainline_jobs.worker.census import Census
+from mainline_jobs.worker.deal import Deal
 from mainline_jobs.worker.lanes import KnownLane, Lanes
 from mainline_jobs.worker.lookahead import QUICK
-from mainline_jobs.worker.lookback import EVERYTHING, LookBack
+from mainline_jobs.worker.lookback import EVERYTHING, LATE_COMMITS, LookBack
 from mainline_jobs.worker.scout import Scout, name_of
-
-# The most lanes that a plan lists in case earlier ones run short.
-_SPARE_LANES = 32
-# Threads are not dealt by a count of other workers' jobs that is more than this many seconds old.
-_FRESH = 0.1
 
 
 class Planner:
@@ -34,25 +29,18 @@ class Planner:
         self._start_over = False
         self._surprised = False
         self._last_served: KnownLane | None = None
-        # The request that is under way.
-        self._quotas: dict[KnownLane, int] = {}
-        self._turns: list[KnownLane] = []
-        self._by_tenant: Counter[str] = Counter()
-        self._changes = 0
-        self._kinds_held_until = float("inf")
+        self._others = Census()
         # Where the scans for held jobs begin.
-        self._held_back = LookBack(2.0, 0.02)
+        self._held_back = LookBack(*LATE_COMMITS)
         self._held_span = EVERYTHING
         self._held_mark = BEGINNING
-        # What other workers run, and where the counts of running jobs begin.
-        self._census_back = LookBack(1.0)
-        self._others: dict[tuple[str, str], int] = {}
-        self._counted_at = float("-inf")
+        # The request that is under way.
+        self._deal = self._new_deal(0.0)
+        self._by_tenant: Counter[str] = Counter()
+        self._changes = 0
         # The request claims nothing, and must carry no outcomes either. If threads were given up in one trip
         # and taken in the next, other workers would count them as free, and make up for it.
         self.only_counting = False
-        self._running_since = BEGINNING
-        self._running_before: list[str] = []
 
     def start_over(self) -> None:
         """Old jobs may be ready again, after a rescue or an operator's change. Any thread may call this."""
@@ -82,7 +70,7 @@ class Planner:
             self._held_back.at_once()
         self._held_span = self._held_back.span(now) or self._held_back.shortest
         held_since = max(self._held_mark - self._held_span, BEGINNING)
-        self._quotas, self._turns, self._kinds_held_until = {}, [], float("inf")
+        self._deal = deal = self._new_deal(now)
         just_counted, self.only_counting = self.only_counting, False
         if not (bare.free or bare.ahead):
             return bare._replace(held_since=held_since)
@@ -91,22 +79,22 @@ class Planner:
         free = bare.free
         if queue.fleet_limit is not None:
             # As many as are likely to be allowed, or the first lane of the plan would get them all.
-            free = min(free, max(queue.fleet_limit - len(held) - sum(self._others.values()), 1))
+            free = min(free, max(queue.fleet_limit - len(held) - self._others.total, 1))
         compete = lanes.open_count > 1 or queue.tenant_limit is not None
         self._by_tenant = Counter([row.tenant for row in held] if queue.tenant_limit else ())
-        census = None
-        if (self._limited or queue.fair) and (span := self._census_back.span(now)):
-            census = "full" if span == EVERYTHING else "recent"
-        if queue.fair:
-            self._deal(free, bare.ahead, held if compete else (), budget, now)
-        else:
-            self._list_oldest(free + bare.ahead, now)
+        census = self._others.due(now) if self._limited or queue.fair else None
+        if queue.fair and compete:
+            deal.count(held, self._others)
         # Never twice in a row, since a busy process may take longer than that between any two trips.
-        stale = queue.fair and now - self._counted_at > _FRESH and not just_counted
-        self.only_counting = bool(stale and census and self._quotas and lanes.open_count > 1)
-        if self.only_counting:
-            self._quotas, self._turns = {}, []
-        hungry = not self.only_counting and (sum(self._quotas.values()) < free or not lanes.open_count)
+        recount = census and self._others.is_stale(now) and lanes.open_count > 1 and not just_counted
+        if not queue.fair:
+            deal.list_oldest(free + bare.ahead)
+        elif recount:
+            self.only_counting = deal.has_takers()
+        else:
+            deal.share(free, bare.ahead, budget, self._kinds)
+        plan = deal.quotas
+        hungry = not self.only_counting and (sum(plan.values()) < free or not lanes.open_count)
         look = self._scout.look(now, hungry=hungry, careful=not self._surprised)
 
         # With nothing known, the next job is most likely in the last one's lane. A careful look makes it safe
@@ -114,10 +102,9 @@ class Planner:
         guess = self._last_served
         if not lanes.open_count and guess and not guess.resting and look and look.expected is not None:
             guess = lanes.lane(guess.kind, guess.priority, guess.tenant)
-            self._quotas[guess] = free + bare.ahead
+            plan[guess] = free + bare.ahead
             look.expected.append(name_of(guess))
 
-        plan = self._quotas
         self._changes = lanes.changes
         return bare._replace(
             free=free,
@@ -133,8 +120,8 @@ class Planner:
             heads=[lane.head for lane in plan],
             quotas=list(plan.values()),
             held_since=held_since,
-            running_since=self._running_since,
-            running_before=self._running_before,
+            running_since=self._others.since,
+            running_before=self._others.before,
             census=census,
             shared=self._limited or compete,
             look=look,
@@ -144,12 +131,11 @@ class Planner:
         """Returns when the next round trip is due if threads are still idle and nothing else happens."""
         scout, lanes = self._scout, self._lanes
         self._held_back.note(self._held_span, report["held_seconds"], now)
-        self._held_mark = request.held_since + 0.02 if report["behind"] else report["began"]
-        if census := report["census"]:
-            self._census_back.note(EVERYTHING if request.census == "full" else 1.0, census["seconds"], now)
-            self._counted_at = now
-            self._others = {(kind, tenant): jobs for kind, tenant, jobs in census["others"]}
-            self._running_since, self._running_before = census["since"], census["before"]
+        self._held_mark = (
+            request.held_since + self._held_back.shortest if report["behind"] else report["began"]
+        )
+        if report["census"]:
+            self._others.learn(request.census, report["census"], now)
         scout.see(report["unparked"] or (), self._by_tenant, now, first=False)
         if request.look and report["look"]:
             scout.learn(request.look, report["look"], report["began"], self._by_tenant, now)
@@ -166,10 +152,13 @@ class Planner:
         unsought = request.kinds and not request.look  # The plan ran short, and there was no look for more.
         if report["surprised"] or self.only_counting or unsought or (learnt and lanes.open_count):
             return now
-        return min(due, scout.next_look(now), lanes.next_rest_end(), self._kinds_held_until)
+        return min(due, scout.next_look(now), lanes.next_rest_end(), self._deal.kinds_held_until)
+
+    def _new_deal(self, now: float) -> Deal:
+        return Deal(self._lanes, self._scout, self._queue.tenant_limit, now)
 
     def _note_claim(self, rows: Sequence[Claimed], report: Report, now: float) -> None:
-        lanes, scout, plan = self._lanes, self._scout, self._quotas
+        lanes, scout, plan = self._lanes, self._scout, self._deal.quotas
         assert report["lanes"] is not None
         # The rows are in order, so this is each lane's last.
         if len(plan) == 1:
@@ -182,13 +171,13 @@ class Planner:
 
         unserved = {lane: taken.get((lane.kind, lane.priority, lane.tenant), 0) for lane in plan}
         starts = dict(unserved)
-        for lane in self._turns or plan:
+        for lane in self._deal.turns or plan:
             if unserved[lane]:
                 unserved[lane] -= 1
                 lanes.shares.serve(lane)
                 self._last_served = lane
 
-        for lane, (head, quota, wait, whole_kind) in zip(plan, report["lanes"], strict=True):
+        for lane, head, quota, wait, whole_kind in zip(plan, *report["lanes"], strict=True):
             count = starts[lane]
             if count:
                 # Past the last job taken: one before it that someone has locked must not pin the lane there.
@@ -210,79 +199,3 @@ class Planner:
                 lane.deep = count > 0
             if scout.crowds and (count or head is None):
                 scout.note_turn(lane, count)
-
-    def _kind_may(self, kind: str, now: float) -> bool:
-        until = self._lanes.kinds[kind].held_until
-        if until > now:
-            self._kinds_held_until = min(self._kinds_held_until, until)
-        return until <= now
-
-    def _deal(self, free: int, ahead: int, held: Collection[Claimed], budget: int, now: float) -> None:
-        lanes, quotas, turns = self._lanes, self._quotas, self._turns
-        shares, kinds, held_tenants = lanes.shares, lanes.kinds, self._scout.held_tenants
-        tenant_limit, by_tenant = self._queue.tenant_limit, self._by_tenant.copy()
-        by_lane = Counter([(row.kind, row.tenant) for row in held])
-        by_lane.update(self._others)
-        by_kind: dict[str, int] = {}
-        for (kind, _), jobs in by_lane.items():
-            by_kind[kind] = by_kind.get(kind, 0) + jobs
-        ceiling, wanted = self._scout.ceiling(now), free + ahead
-        spare: set[KnownLane] = set()
-        over_share: set[str] = set()
-
-        def kind_may(kind: str, jobs: int) -> bool:
-            return kind not in over_share and self._kind_may(kind, now)
-
-        def lane_may(lane: Any, jobs: int) -> bool:
-            if lane in spare or lane.tenant in held_tenants:
-                return False
-            return not (tenant_limit and lane.tenant and by_tenant[lane.tenant] >= tenant_limit)
-
-        for lane in cast(Iterable[KnownLane], shares.deal(by_kind, by_lane, kind_may, lane_may)):
-            if lane.priority > ceiling:
-                break
-            if not turns:
-                if shares.rivals(lane) == (1, 1) and not (tenant_limit and lane.tenant):
-                    # Alone at its priority, it gets every thread. The next lane gets those that it leaves.
-                    quotas[lane] = wanted
-                    spare.add(lane)
-                    if lane.deep or self._kinds[lane.kind].rates or len(quotas) >= _SPARE_LANES:
-                        break
-                    continue
-                if quotas:
-                    break
-            if len(turns) >= free and not (lane.quick and kinds[lane.kind].quick):
-                # Jobs that are claimed ahead start unchecked, so slow ones could take all the threads.
-                # What is held back here must not be overtaken by a less urgent job.
-                kind_count, lane_count = shares.rivals(lane)
-                share = -(-budget // kind_count)
-                if not kinds[lane.kind].quick and kind_count > 1 and by_kind.get(lane.kind, 0) >= share:
-                    over_share.add(lane.kind)
-                    ceiling = lane.priority
-                    continue
-                if not lane.quick and by_lane[lane.kind, lane.tenant] + quotas.get(lane, 0) >= -(
-                    -share // lane_count
-                ):
-                    spare.add(lane)
-                    ceiling = lane.priority
-                    continue
-            turns.append(lane)
-            ceiling = lane.priority  # Whether its priority has jobs left is known only after the claim.
-            quotas[lane] = quotas.get(lane, 0) + 1
-            by_kind[lane.kind] = by_kind.get(lane.kind, 0) + 1
-            if tenant_limit:
-                by_tenant[lane.tenant] += 1
-            if len(turns) == wanted:
-                break
-
-    def _list_oldest(self, wanted: int, now: float) -> None:
-        """The database merges these lanes by age. A last one with no quota stands for those left out."""
-        ceiling = self._scout.ceiling(now)
-        with closing(self._lanes.by_age()) as lanes:
-            for lane in lanes:
-                if lane.priority > ceiling:
-                    break
-                if self._kind_may(lane.kind, now) and lane.tenant not in self._scout.held_tenants:
-                    self._quotas[lane] = wanted if len(self._quotas) < _SPARE_LANES else 0
-                    if not self._quotas[lane]:
-                        break

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from mainline_jobs.kinds import Kind
 from mainline_jobs.store.claims import BEGINNING, Look, Looked, Sight
 from mainline_jobs.worker.lanes import MOST, KnownLane, Lanes
-from mainline_jobs.worker.lookback import EVERYTHING, SHARE, LookBack
+from mainline_jobs.worker.lookback import EVERYTHING, LATE_COMMITS, SHARE, LookBack
 
 FEW = 16
 PAGE = 256
@@ -42,7 +42,7 @@ class Scout:
         self._queue = queue
         self._kinds = kinds
         self._lanes = lanes
-        self._back = LookBack(2.0, 0.02)
+        self._back = LookBack(*LATE_COMMITS, share=SHARE)
         self._span = EVERYTHING
         self._mark = BEGINNING  # The database's time at the last look.
         self._looked_at = self._swept_at = self._sweep_cost = 0.0
@@ -50,7 +50,7 @@ class Scout:
         self._seeking_late = False
         self.crowds: dict[str, Crowd] = {}
         self._ignored: set[str] = set()  # Kinds that this process does not know.
-        self._usual: list[tuple[str, int]] = []
+        self._usual: list[KnownLane] = []  # Each kind's lane at its own priority, with no tenant.
         self._kind_count = -1
         self._lately: dict[tuple[str, int], None] = {}
         # Tenants that are held for as long as this group runs one of their jobs, as far as it knows.
@@ -191,12 +191,13 @@ class Scout:
 
     def _closed_without_tenant(self) -> tuple[list[str], list[int]]:
         """Only tenants' jobs are indexed by arrival, so the likely lanes of the others are tried in turn."""
+        lane = self._lanes.lane
         if self._kind_count != len(self._kinds):
             kinds = list(self._kinds.values())
-            self._usual = [(one.name, one.priority) for one in kinds if one.actor.queue_name == self._queue]
-            self._kind_count = len(kinds)
-        lane = self._lanes.lane
-        closed = [one for one in {*self._usual, *self._lately} if not lane(*one, "").waiting]
+            ours = [one for one in kinds if one.actor.queue_name == self._queue]
+            self._usual, self._kind_count = [lane(one.name, one.priority, "") for one in ours], len(kinds)
+        likely = [*self._usual, *(lane(*one, "") for one in self._lately)]
+        closed = {(one.kind, one.priority) for one in likely if not one.waiting}
         return [kind for kind, _ in closed], [priority for _, priority in closed]
 
     def _surveyed(self, sights: list[Sight], found: set[KnownLane]) -> None:

@@ -113,10 +113,21 @@ def test_slow_jobs_claimed_ahead_take_no_more_than_their_share_of_the_threads(
     finish.set()
 
 
-def test_jobs_longer_than_a_round_trip_are_never_claimed_ahead():
+def steady(length, round_trip=0.001):
     ahead = lookahead.Lookahead()
-    for now in range(10):
-        ahead.measure([Outcome("id", 1, "done", now, now + 0.002)], round_trip=0.001, now=now)
-    assert ahead.room(waiting=0) == 0
-    ahead.measure([Outcome("id", 1, "done", 10, 10.0001)], round_trip=0.001, now=10)
-    assert ahead.room(waiting=0) > 0
+    for now in range(1, 60):
+        ahead.measure([Outcome("id", 1, "done", now, now + length)], round_trip, threads=4, now=now)
+    return ahead
+
+
+@pytest.mark.parametrize(
+    ("length", "round_trip", "size"),
+    [(2**-13, 0.001, 98), (0.002, 0.001, 4), (0.009, 0.001, 4), (0.011, 0.001, 0), (0.02, 0.004, 0)],
+)
+def test_how_many_are_claimed_ahead_follows_the_length_of_the_jobs(length, round_trip, size):
+    assert steady(length, round_trip).size == size
+
+
+def test_a_trip_is_put_off_only_while_most_of_what_was_claimed_ahead_is_left():
+    assert [steady(0.002).is_stocked(waiting) for waiting in range(5)] == [False, False, False, True, True]
+    assert not steady(1.0).is_stocked(waiting=4)

@@ -227,13 +227,13 @@ BEGIN
                 message::text;
         END IF;
 
-        SELECT json_agg(json_build_array(
-            (
+        SELECT json_build_array(
+            array_agg((
                 SELECT date_part('epoch', job.run_at) FROM dramatiq.jobs_of(asked.queue, lane, asked.suspect_ok) AS job
                 ORDER BY job.run_at LIMIT 1
-            ),
-            lane.quota, lane.wait, lane.whole_kind
-        )) INTO afterwards FROM unnest(lanes) AS lane;
+            )),
+            array_agg(lane.quota), array_agg(lane.wait), array_agg(lane.whole_kind)
+        ) INTO afterwards FROM unnest(lanes) AS lane;
     END IF;
 
     message := json_build_object(

@@ -11,14 +11,15 @@ $$;
 
 -- With the indexes' collation, or a comparison of two of these could not use them.
 CREATE TYPE dramatiq.keyed_job AS (
-    id uuid, queue_name text COLLATE "C", priority integer, tenant text COLLATE "C", run_at timestamptz, parked boolean
+    id uuid, queue_name text COLLATE "C", priority integer, tenant text COLLATE "C", run_at timestamptz,
+    parked boolean, place tid
 );
 
 -- The job that has a key, or those that are parked behind it.
 CREATE FUNCTION dramatiq.key_turns(of_kind text, key text, parked boolean)
 RETURNS SETOF dramatiq.keyed_job
 LANGUAGE sql STABLE AS $$
-    SELECT message_id, queue_name, priority, coalesce(tenant, ''), run_at, parked FROM dramatiq.queue
+    SELECT message_id, queue_name, priority, coalesce(tenant, ''), run_at, parked, ctid FROM dramatiq.queue
     WHERE kind = of_kind AND concurrency_key = key AND coalesce(hold = 'key', claim IS NOT NULL)
         AND (claim IS NULL)::integer = parked::integer
 $$;
@@ -27,8 +28,18 @@ $$;
 CREATE FUNCTION dramatiq.key_waiters(of_kind text, key text)
 RETURNS SETOF dramatiq.keyed_job
 LANGUAGE sql STABLE AS $$
-    SELECT message_id, queue_name, priority, coalesce(tenant, ''), run_at, hold IS NOT NULL FROM dramatiq.queue
+    SELECT message_id, queue_name, priority, coalesce(tenant, ''), run_at, hold IS NOT NULL, ctid FROM dramatiq.queue
     WHERE kind = of_kind AND concurrency_key = key AND coalesce(hold = 'key', state = 'queued')
+$$;
+
+-- If any of a key's waiting jobs comes before this place in the index, whether the nearest is in the same lane.
+CREATE FUNCTION dramatiq.key_waiter_before(
+    of_kind text, key text, in_queue text, at_priority integer, for_tenant text, due timestamptz
+) RETURNS TABLE (same_lane boolean)
+LANGUAGE sql STABLE AS $$
+    SELECT (queue_name, priority, tenant) = (in_queue, at_priority, for_tenant) FROM dramatiq.key_waiters(of_kind, key)
+    WHERE (queue_name, priority, tenant, run_at) < (in_queue, at_priority, for_tenant, due)
+    ORDER BY queue_name DESC, priority DESC, tenant DESC, run_at DESC LIMIT 1
 $$;
 
 -- Whether a key has an earlier job, of the same priority and tenant, in another queue that is being served.
@@ -75,19 +86,19 @@ BEGIN
             FROM dramatiq.queue
             WHERE ctid = ANY (places) AND concurrency_key IS NOT NULL AND ctid <> ALL (coalesce(contested, '{}'))
         ) AS job
-        WHERE rank > 1 OR coalesce(
-            (SELECT true FROM dramatiq.key_turns(kind, key, parked => false) LIMIT 1),
-            (
-                SELECT true FROM dramatiq.key_waiters(kind, key) AS earlier
-                WHERE earlier.queue_name = job.queue_name AND earlier.priority = job.priority
-                    AND earlier.tenant = coalesce(job.tenant, '') AND earlier.run_at < job.run_at
-                ORDER BY earlier.run_at DESC LIMIT 1
-            ),
-            CASE WHEN coalesce(
-                (SELECT true FROM dramatiq.key_waiters(kind, key) AS other WHERE other.queue_name < job.queue_name LIMIT 1),
-                (SELECT true FROM dramatiq.key_waiters(kind, key) AS other WHERE other.queue_name > job.queue_name LIMIT 1)
-            ) THEN (SELECT dramatiq.waits_elsewhere(whole) FROM dramatiq.queue AS whole WHERE ctid = place) END
-        )
+        WHERE rank > 1 OR coalesce((SELECT true FROM dramatiq.key_turns(kind, key, parked => false) LIMIT 1), (
+            SELECT CASE
+                WHEN same_lane THEN true
+                WHEN coalesce(
+                    CASE WHEN NOT same_lane THEN (
+                        SELECT true FROM dramatiq.key_waiters(kind, key) WHERE queue_name < job.queue_name LIMIT 1
+                    ) END,
+                    (SELECT true FROM dramatiq.key_waiters(kind, key) WHERE queue_name > job.queue_name LIMIT 1)
+                ) THEN (SELECT dramatiq.waits_elsewhere(whole) FROM dramatiq.queue AS whole WHERE ctid = job.place)
+            END
+            FROM (SELECT) AS one
+            LEFT JOIN dramatiq.key_waiter_before(kind, key, job.queue_name, priority, coalesce(tenant, ''), run_at) ON true
+        ))
     );
     IF cardinality(refused) = 0 AND contested IS NULL THEN
         RETURN places;
@@ -105,18 +116,18 @@ BEGIN
     -- Where busy keys fill the lane, park what follows too, or each claim would get little else.
     IF cardinality(refused) * 2 >= cardinality(places) THEN
         refused := refused || ARRAY(
-            SELECT ctid FROM dramatiq.queue WHERE hold::text IS NULL AND state::text = 'queued' AND ctid <> ALL (places)
-                AND message_id = ANY (ARRAY(
-                    SELECT later.id FROM (
+            SELECT ctid FROM dramatiq.queue WHERE hold::text IS NULL AND state::text = 'queued'
+                AND ctid = ANY (ARRAY(
+                    SELECT later.place FROM (
                         SELECT kind, concurrency_key, queue_name, priority, coalesce(tenant, ''), max(run_at), count(*) OVER ()
                         FROM dramatiq.queue WHERE ctid = ANY (refused) GROUP BY 1, 2, 3, 4, 5
                     ) AS job (kind, key, queue_name, priority, tenant, run_at, lanes), LATERAL (
-                        SELECT id, parked FROM dramatiq.key_waiters(kind, key) AS waiter
+                        SELECT place, parked FROM dramatiq.key_waiters(kind, key) AS waiter
                         WHERE waiter.queue_name = job.queue_name AND waiter.priority = job.priority
                             AND waiter.tenant = job.tenant AND waiter.run_at >= job.run_at
                         ORDER BY waiter.run_at LIMIT 1000 / lanes
                     ) AS later
-                    WHERE NOT parked
+                    WHERE NOT parked AND later.place <> ALL (places)
                 ))
             FOR NO KEY UPDATE SKIP LOCKED
         );
@@ -126,25 +137,27 @@ BEGIN
 END
 $$;
 
--- Returns the lanes that this gives a ready job in `of_queue`. A job that someone has locked stays parked.
-CREATE FUNCTION dramatiq.unpark(of_queue text, ids uuid[]) RETURNS dramatiq.lane[]
+-- Make ready the parked jobs that the caller has locked. Returns their lanes in `of_queue`.
+CREATE FUNCTION dramatiq.unpark(of_queue text, places tid[]) RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    lanes dramatiq.lane[];
-    queues text[];
+    lanes dramatiq.lane[] := '{}';
+    freed record;
 BEGIN
-    WITH freed AS (
-        UPDATE dramatiq.queue SET hold = NULL, mtime = clock_timestamp()
-        WHERE message_id = ANY (ARRAY(
-            SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids) AND coalesce(hold = 'key', false)
-            FOR NO KEY UPDATE SKIP LOCKED
-        ))
-        RETURNING queue_name, (kind, priority, coalesce(tenant, ''), run_at, 1, false, NULL, NULL)::dramatiq.lane AS lane
-    )
-    SELECT array_agg(lane) FILTER (WHERE queue_name = of_queue), array_agg(DISTINCT queue_name) INTO lanes, queues
-    FROM freed;
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
-    RETURN coalesce(lanes, '{}');
+    FOR freed IN
+        WITH job AS (
+            UPDATE dramatiq.queue SET hold = NULL, mtime = clock_timestamp() WHERE ctid = ANY (places)
+            RETURNING queue_name, kind, priority, tenant, run_at
+        )
+        SELECT queue_name, (kind, priority, coalesce(tenant, ''), min(run_at), 1, false, NULL, NULL)::dramatiq.lane AS lane
+        FROM job GROUP BY queue_name, kind, priority, tenant
+    LOOP
+        PERFORM dramatiq.wake(freed.queue_name);
+        IF freed.queue_name = of_queue THEN
+            lanes := lanes || freed.lane;
+        END IF;
+    END LOOP;
+    RETURN lanes;
 END
 $$;
 
@@ -154,41 +167,27 @@ CREATE FUNCTION dramatiq.pass_keys(of_queue text, kinds text[], keys text[]) RET
 LANGUAGE plpgsql AS $$
 DECLARE
     locked boolean[] := ARRAY(SELECT dramatiq.try_key_lock(kind, key) FROM unnest(kinds, keys) AS freed (kind, key));
-    next uuid[];
+    next tid[];
 BEGIN
     WITH freed AS MATERIALIZED (
-        SELECT kind, key, best.id, have_lock AND (
-            SELECT true FROM dramatiq.key_waiters(kind, key) AS earlier
-            WHERE earlier.queue_name = best.queue_name AND earlier.priority = best.priority
-                AND earlier.tenant = best.tenant AND earlier.run_at < best.run_at
-            ORDER BY earlier.run_at DESC LIMIT 1
-        ) IS NULL AND EXISTS (
-            SELECT FROM dramatiq.queue WHERE message_id = best.id FOR NO KEY UPDATE SKIP LOCKED
-        ) AS passed, coalesce(
-            (
-                SELECT true FROM dramatiq.key_waiters(kind, key)
-                WHERE (queue_name, priority, tenant) > (best.queue_name, best.priority, best.tenant) LIMIT 1
-            ),
-            (SELECT true FROM dramatiq.key_waiters(kind, key) WHERE queue_name < best.queue_name LIMIT 1),
-            (
-                SELECT true FROM dramatiq.key_waiters(kind, key)
-                WHERE queue_name = best.queue_name AND priority < best.priority LIMIT 1
-            ),
-            (
-                SELECT true FROM dramatiq.key_waiters(kind, key)
-                WHERE queue_name = best.queue_name AND priority = best.priority AND tenant < best.tenant LIMIT 1
-            )
+        SELECT kind, key, CASE WHEN have_lock AND same_lane IS NOT TRUE THEN (
+            SELECT ctid FROM dramatiq.queue WHERE ctid = best.place AND coalesce(hold = 'key', false)
+            FOR NO KEY UPDATE SKIP LOCKED
+        ) END AS passed_to, same_lane IS NOT NULL OR (
+            SELECT true FROM dramatiq.key_waiters(kind, key)
+            WHERE (queue_name, priority, tenant) > (best.queue_name, best.priority, best.tenant) LIMIT 1
         ) AS shared
         FROM unnest(kinds, keys, locked) AS freed (kind, key, have_lock) LEFT JOIN LATERAL (
             SELECT * FROM dramatiq.key_turns(kind, key, parked => true) ORDER BY priority, run_at LIMIT 1
         ) AS best ON true
+        LEFT JOIN dramatiq.key_waiter_before(kind, key, best.queue_name, best.priority, best.tenant, best.run_at) ON true
         WHERE best.id IS NOT NULL OR NOT have_lock
     ), noted AS (
         INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
-        SELECT of_queue, kind, key, clock_timestamp() + interval '50 ms' * passed::integer FROM freed
-        WHERE shared OR NOT passed
+        SELECT of_queue, kind, key, clock_timestamp() + interval '50 ms' * (passed_to IS NOT NULL)::integer
+        FROM freed WHERE shared OR passed_to IS NULL
     )
-    SELECT array_agg(id) FILTER (WHERE passed) INTO next FROM freed;
+    SELECT array_agg(passed_to) FILTER (WHERE passed_to IS NOT NULL) INTO next FROM freed;
     IF next IS NULL THEN
         RETURN '{}';
     END IF;
@@ -230,7 +229,11 @@ BEGIN
                 SELECT id FROM head WHERE parked LIMIT 1000
             );
             CONTINUE WHEN cardinality(heads) = 0;
-            PERFORM dramatiq.unpark(of_queue, heads);
+            -- A job that someone has locked stays parked.
+            PERFORM dramatiq.unpark(of_queue, ARRAY(
+                SELECT ctid FROM dramatiq.queue WHERE message_id = ANY (heads) AND coalesce(hold = 'key', false)
+                FOR NO KEY UPDATE SKIP LOCKED
+            ));
             unparked := unparked + cardinality(heads);
             CONTINUE WHEN cardinality(heads) < 1000
                 AND NOT EXISTS (SELECT FROM dramatiq.queue WHERE message_id = ANY (heads) AND coalesce(hold = 'key', false));

@@ -1,0 +1,124 @@
+"""Dealing one round trip's threads among the lanes that a group knows."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
+from itertools import chain
+from typing import cast
+
+from mainline_jobs.fairness import Lane
+from mainline_jobs.kinds import Kind
+from mainline_jobs.store.claims import Claimed
+from mainline_jobs.worker.census import Census
+from mainline_jobs.worker.lanes import KnownLane, Lanes
+from mainline_jobs.worker.scout import Scout
+
+# The most lanes that a deal lists in case earlier ones run short.
+_SPARE_LANES = 32
+
+
+class Deal:
+    """It is empty until `share` or `list_oldest` is called."""
+
+    def __init__(self, lanes: Lanes, scout: Scout, tenant_limit: int | None, now: float) -> None:
+        self.quotas: dict[KnownLane, int] = {}  # In the order in which the database takes from them.
+        self.turns: list[KnownLane] = []  # The lane of each thread, if several have shared them.
+        self.kinds_held_until = float("inf")  # When the first kind that was passed over is free again.
+        self._lanes = lanes
+        self._held_tenants = scout.held_tenants
+        self._ceiling = scout.ceiling(now)  # The least urgent priority that may be served.
+        self._tenant_limit = tenant_limit
+        self._now = now
+        self._by_kind: Counter[str] = Counter()
+        self._by_lane: dict[tuple[str, str], int] = {}
+        self._by_tenant: Counter[str] = Counter()
+        # Those that get no more in this deal.
+        self._full_kinds: set[str] = set()
+        self._full_lanes: set[Lane] = set()
+
+    def count(self, mine: Collection[Claimed], others: Census) -> None:
+        """Take account of the threads that are held."""
+        self._by_kind, self._by_lane = others.by_kind.copy(), others.by_lane.copy()
+        self._by_kind.update([row.kind for row in mine])
+        for name in [(row.kind, row.tenant) for row in mine]:
+            self._by_lane[name] = self._by_lane.get(name, 0) + 1
+        if self._tenant_limit:
+            self._by_tenant.update([row.tenant for row in mine])
+
+    def has_takers(self) -> bool:
+        """Whether `share` would give any lane a thread."""
+        first = next(self._order(), None)
+        return first is not None and first.priority <= self._ceiling
+
+    def share(self, free: int, ahead: int, budget: int, kinds: Mapping[str, Kind]) -> None:
+        """In the order of `fairness`."""
+        order = self._order()
+        for lane in order:
+            if lane.priority > self._ceiling:
+                return
+            if self._lanes.shares.rivals(lane) != (1, 1) or (self._tenant_limit and lane.tenant):
+                if not self.quotas:
+                    self._take_turns(chain([lane], order), free, free + ahead, budget)
+                return
+            # Alone at its priority, it gets every thread. The next lane gets those that it leaves.
+            self.quotas[lane] = free + ahead
+            self._full_lanes.add(lane)
+            if lane.deep or kinds[lane.kind].rates or len(self.quotas) >= _SPARE_LANES:
+                return
+
+    def list_oldest(self, wanted: int) -> None:
+        """The database merges these lanes by age. A last one with no quota stands for those left out."""
+        with closing(self._lanes.by_age()) as lanes:
+            for lane in lanes:
+                if lane.priority > self._ceiling:
+                    break
+                if self._kind_may(lane.kind) and lane.tenant not in self._held_tenants:
+                    self.quotas[lane] = wanted if len(self.quotas) < _SPARE_LANES else 0
+                    if not self.quotas[lane]:
+                        break
+
+    def _order(self) -> Iterator[KnownLane]:
+        order = self._lanes.shares.deal(self._by_kind, self._by_lane, self._kind_may, self._lane_may)
+        return cast(Iterator[KnownLane], order)
+
+    def _take_turns(self, order: Iterator[KnownLane], free: int, wanted: int, budget: int) -> None:
+        quotas, turns, by_kind, kinds = self.quotas, self.turns, self._by_kind, self._lanes.kinds
+        for lane in order:
+            if lane.priority > self._ceiling:
+                break
+            self._ceiling = lane.priority  # Whether its priority has jobs left is known only after the claim.
+            slow = not (lane.quick and kinds[lane.kind].quick)
+            if slow and len(turns) >= free and self._has_its_share(lane, budget):
+                continue
+            turns.append(lane)
+            quotas[lane] = quotas.get(lane, 0) + 1
+            by_kind[lane.kind] = by_kind.get(lane.kind, 0) + 1
+            if self._tenant_limit:
+                self._by_tenant[lane.tenant] += 1
+            if len(turns) == wanted:
+                break
+
+    def _has_its_share(self, lane: KnownLane, budget: int) -> bool:
+        """Jobs that are claimed ahead start unchecked, so slow ones could otherwise take all the threads."""
+        kind_count, lane_count = self._lanes.shares.rivals(lane)
+        share = -(-budget // kind_count)
+        if not self._lanes.kinds[lane.kind].quick and kind_count > 1 and self._by_kind[lane.kind] >= share:
+            self._full_kinds.add(lane.kind)
+            return True
+        held = self._by_lane.get((lane.kind, lane.tenant), 0) + self.quotas.get(lane, 0)
+        if not lane.quick and held >= -(-share // lane_count):
+            self._full_lanes.add(lane)
+            return True
+        return False
+
+    def _kind_may(self, kind: str, held: int = 0) -> bool:
+        until = self._lanes.kinds[kind].held_until
+        if until > self._now:
+            self.kinds_held_until = min(self.kinds_held_until, until)
+            return False
+        return kind not in self._full_kinds
+
+    def _lane_may(self, lane: Lane, held: int) -> bool:
+        if lane in self._full_lanes or lane.tenant in self._held_tenants:
+            return False
+        return not (self._tenant_limit and lane.tenant and self._by_tenant[lane.tenant] >= self._tenant_limit)
