@@ -12,6 +12,8 @@ Statement = tuple[str, tuple[object, ...]]
 
 # The longest silence in a send. With the pool's patience, a send to a dead database fails within 10 s.
 TIMEOUT = 4.0
+# Through text, for the drivers that want a list where the parameter is an array.
+_LISTS = "%s::text::uuid[], %s::text, %s::text, %s::text::integer[], %s::text"
 
 
 def as_json(jobs: Iterable[NewJob]) -> list[dict[str, object]]:
@@ -32,22 +34,23 @@ def to_json(jobs: Iterable[NewJob]) -> str:
 
 
 def _statement(jobs: Sequence[NewJob], doubt: float, notify: bool | None = None) -> Statement:
+    if lists := _as_lists(jobs):
+        return f"SELECT dramatiq.send_plain({_LISTS}, %s::float8)", (*lists, doubt)
+    sql = "SELECT message FROM dramatiq.send_jobs(%s::text::json, %s::float8, %s::boolean)"
+    return sql, (to_json(jobs), doubt, notify)
+
+
+def _as_lists(jobs: Sequence[NewJob]) -> tuple[str, ...] | None:
+    """A form that is quicker to write and to read than JSON, if no job has terms."""
     ids, queues, kinds, priorities, messages, terms = zip(*jobs, strict=True)
     if any(terms):
-        sql = "SELECT message FROM dramatiq.send_jobs(%s::text::json, %s::float8, %s::boolean)"
-        return sql, (to_json(jobs), doubt, notify)
+        return None
     return (
-        # Through text, for the drivers that want a list where the parameter is an array.
-        "SELECT dramatiq.send_plain("
-        "%s::text::uuid[], %s::text, %s::text, %s::text::integer[], %s::text, %s::float8)",
-        (
-            "{" + ",".join(ids) + "}",
-            "\x1e".join(_once_if_shared(queues)),
-            "\x1e".join(_once_if_shared(kinds)),
-            "{" + ",".join(map(str, _once_if_shared(priorities))) + "}",
-            "\x1e".join(messages),
-            doubt,
-        ),
+        "{" + ",".join(ids) + "}",
+        "\x1e".join(_once_if_shared(queues)),
+        "\x1e".join(_once_if_shared(kinds)),
+        "{" + ",".join(map(str, _once_if_shared(priorities))) + "}",
+        "\x1e".join(messages),
     )
 
 
@@ -74,8 +77,10 @@ def send(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> list[s
 
 def send_shared(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> dict[str, str] | None:
     """Like `send`, with the matches by job id. If a job meets a lock, it stores none and returns None."""
-    sql = "SELECT id::text, message FROM dramatiq.send_shared(%s, %s)"
-    matches: dict[Any, str] = dict(connection.query(sql, (to_json(jobs), doubt), TIMEOUT))
+    lists = _as_lists(jobs)
+    call = f"send_plain_shared({_LISTS}, %s)" if lists else "send_shared(%s, %s)"
+    arguments = (*(lists or [to_json(jobs)]), doubt)
+    matches: dict[Any, str] = dict(connection.query(f"SELECT * FROM dramatiq.{call}", arguments, TIMEOUT))
     return None if None in matches else matches
 
 

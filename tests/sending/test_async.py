@@ -111,6 +111,21 @@ def test_sends_that_wait_for_a_lock_hold_up_no_others(broker, database, url, wor
     assert values(database) == [-1, 1, 2, 3]
 
 
+def test_a_plain_send_whose_message_is_in_an_open_transaction_waits_alone(broker, database, url, work):
+    async def main(connection, held):
+        blocked = asyncio.ensure_future(broker.aenqueue(held))
+        await asyncio.gather(work.asend(1), work.asend(2))
+        assert not blocked.done()
+        connection.rollback()
+        await blocked
+
+    with closing(psycopg.connect(url)) as connection:
+        with broker.using(connection):
+            held = work.send(3)
+        asyncio.run(main(connection, held))
+    assert values(database) == [1, 2, 3]
+
+
 def test_a_send_gives_up_on_a_lock_in_the_end(broker, url, work, monkeypatch):
     monkeypatch.setattr(shuttle, "LOCK_PATIENCE", 0.1)
     with closing(psycopg.connect(url)) as connection:

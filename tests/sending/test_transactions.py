@@ -113,11 +113,6 @@ class Abandon(Exception):
     pass
 
 
-@pytest.fixture
-def work(routed, ran):
-    return routed(actor_name="work")(lambda value: ran.append(value))
-
-
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_every_sort_of_send_commits_and_rolls_back_with_the_callers_transaction(
     broker, database, url, start_worker, work, ran, library

@@ -2,6 +2,13 @@
 -- One that has finished runs again, as in Dramatiq, unless it finished within the last `doubt` seconds:
 -- a sender that lost a reply gives the time since its first try.
 
+-- `notify` is NULL to notify in any case, true to do so unless another sender is doing it, and false not to.
+-- Transactions that notify commit one at a time. A woken worker looks again soon, and finds the others' jobs.
+CREATE FUNCTION dramatiq.should_wake(queue text, notify boolean) RETURNS boolean
+LANGUAGE sql AS $$
+    SELECT notify IS NULL OR (notify AND pg_try_advisory_xact_lock(hashtext('dramatiq.wake'), hashtext(queue)))
+$$;
+
 CREATE FUNCTION dramatiq.forget_finished(ids uuid[], doubt float8) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -149,16 +156,14 @@ BEGIN
         INSERT INTO dramatiq.changed_parent SELECT queues[1], 0, 'matched', ARRAY[message_id] FROM copied;
     END IF;
 
-    -- Transactions that notify commit one at a time, so a sender in a burst may leave it to another.
     FOREACH queue IN ARRAY queues LOOP
-        IF notify IS NULL OR (notify AND pg_try_advisory_xact_lock(hashtext('dramatiq.wake'), hashtext(queue))) THEN
+        IF dramatiq.should_wake(queue, notify) THEN
             PERFORM dramatiq.wake(queue);
         END IF;
     END LOOP;
 END
 $$;
 
--- `notify` is NULL to notify in any case, true to do so unless another sender is doing it, and false not to.
 CREATE FUNCTION dramatiq.send_jobs(jobs json, doubt float8, notify boolean) RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql AS $$
 BEGIN

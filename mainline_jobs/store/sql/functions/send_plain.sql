@@ -13,9 +13,7 @@ BEGIN
         EXIT WHEN FOUND;
         EXIT WHEN NOT dramatiq.forget_finished(ARRAY[id], doubt);
     END LOOP;
-    -- Transactions that notify commit one at a time, so only one of the concurrent senders does. A woken
-    -- worker looks again a few milliseconds later, and finds the others' jobs.
-    IF notify AND pg_try_advisory_xact_lock(hashtext('dramatiq.wake'), hashtext(queue)) THEN
+    IF dramatiq.should_wake(queue, notify) THEN
         PERFORM dramatiq.wake(queue);
     END IF;
 END
@@ -24,7 +22,7 @@ $$;
 -- Many jobs with no terms. The lists are joined by a character that JSON and kinds cannot hold.
 -- A queue, kind or priority that all of the jobs share is given once.
 CREATE FUNCTION dramatiq.send_plain(
-    ids uuid[], queues text, kinds text, priorities integer[], messages text, doubt float8
+    ids uuid[], queues text, kinds text, priorities integer[], messages text, doubt float8, notify boolean DEFAULT NULL
 ) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -47,6 +45,7 @@ BEGIN
         EXIT WHEN added = cardinality(ids);
         EXIT WHEN NOT dramatiq.forget_finished(ids, doubt);
     END LOOP;
-    PERFORM dramatiq.wake(queue) FROM (SELECT DISTINCT unnest(queue_list)) AS sent (queue);
+    PERFORM dramatiq.wake(queue) FROM (SELECT DISTINCT unnest(queue_list)) AS sent (queue)
+    WHERE dramatiq.should_wake(queue, notify);
 END
 $$;

@@ -9,3 +9,15 @@ EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
     RETURN NEXT;
 END
 $$;
+
+-- The same for jobs with no terms, which it takes as send_plain does.
+CREATE FUNCTION dramatiq.send_plain_shared(
+    ids uuid[], queues text, kinds text, priorities integer[], messages text, doubt float8
+) RETURNS TABLE (id uuid, message text)
+LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
+BEGIN
+    PERFORM dramatiq.send_plain(ids, queues, kinds, priorities, messages, doubt, true);
+EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+    RETURN NEXT;
+END
+$$;
