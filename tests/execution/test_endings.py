@@ -92,11 +92,13 @@ def group_of(step, *members):
 
 
 @pytest.mark.dramatiq
-def test_a_groups_member_counts_once_however_often_it_is_sent(broker, sandbox, step, ran):
+def test_a_groups_member_counts_once_however_often_it_is_sent(broker, database, sandbox, step, ran):
     first, late = step.message("first"), step.message_with_options(args=["late"], delay=DAY)
     group_of(step, first, late).run()
     sandbox.drain()
-    broker.enqueue(first)
+    # As it was stored, with whatever the group added to it.
+    [(stored,)] = database.query("SELECT message::text FROM dramatiq.job WHERE id = %s", [first.message_id])
+    broker.enqueue(dramatiq.Message.decode(stored.encode()))
     sandbox.drain()
     sandbox.drain(ahead=2 * DAY)
     assert ran == ["first", "first", "late", "callback"]
@@ -112,9 +114,14 @@ def test_each_run_of_a_group_has_its_callback_after_its_pipelines_end(sandbox, s
 
 
 @pytest.mark.dramatiq
-def test_an_empty_group_runs_its_callback_and_a_nested_one_is_refused(database, sandbox, step, ran):
+def test_a_nested_group_with_a_callback_is_refused(database, step):
     with pytest.raises(OptionError, match="cannot hold another group"):
         group_of(step, step.message("a"), dramatiq.group([step.message("b")])).run()
+    assert count_states(database) == {}
+
+
+@pytest.mark.dramatiq
+def test_an_empty_group_runs_its_callback(sandbox, step, ran):
     group_of(step).run()
     sandbox.drain()
     assert ran == ["callback"]
@@ -174,6 +181,7 @@ def test_max_age_goes_by_the_databases_clock(database, routed, start_worker, ste
     monkeypatch.setattr(messages.clock, "behind", 0)
     monkeypatch.setattr(time, "time_ns", lambda: now() + days * 86_400 * 10**9)
     monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9)
+    monkeypatch.setattr(dramatiq.common, "time", time.time)
     worker = start_worker()
     wait_until(lambda: count_states(database) == {"done": 2})
     worker.stop()

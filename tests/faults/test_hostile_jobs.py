@@ -118,7 +118,8 @@ def test_odd_errors_and_broken_logging_are_ordinary_failures(app, mode):
 UNSTORABLE = """
 import logging
 
-logging.getLogger("mainline_jobs.worker").addFilter(lambda record: record.levelno < logging.ERROR or 1 / 0)
+logging.basicConfig(level="INFO")
+logging.root.handlers[0].addFilter(lambda record: record.levelno < logging.ERROR or 1 / 0)
 
 @job(store_results=True, max_retries=0)
 def unstorable():

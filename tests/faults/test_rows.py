@@ -27,17 +27,16 @@ def test_an_error_is_recorded_whatever_the_databases_encoding(server_url, empty_
     broker.registry.add_kind("fail", queue="work")
 
     @actor(broker=broker, max_retries=0)
-    def fail(text):
+    def fail(text="café 日"):
         raise ValueError(text)
 
-    sent = fail.send_with_options(args=["café 日"], tenant="é", concurrency_key="é")
     worker = Worker(broker)
     worker.start()
     try:
-        wait_for_state(broker.database, sent, "dead")
-        assert broker.database.query("SELECT error_type, error FROM dramatiq.history") == [
-            ("ValueError", stored)
-        ]
+        for options in ({}, {"args": ["café 日"], "tenant": "é", "concurrency_key": "é"}):
+            wait_for_state(broker.database, fail.send_with_options(**options), "dead")
+        errors = broker.database.query("SELECT error_type, error FROM dramatiq.history")
+        assert errors == [("ValueError", stored)] * 2
     finally:
         worker.stop(grace=0)
         broker.close()

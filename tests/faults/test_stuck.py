@@ -53,6 +53,7 @@ def test_a_queue_whose_threads_keep_sticking_works_on_and_its_neighbours_long_jo
         stuck.append(send(app, "sticks"))
         wait_for_state(app.database, stuck[-1], "running")
         wait_for_state(app.database, send(app, "quick", "b"), "done")
+    assert app.notes.count("start a") == 1
     # The long job still fills its queue's budget, two processes later.
     assert len(worker.pids) == 3
     assert job_row(app.database, behind)["state"] == "ready"

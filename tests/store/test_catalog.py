@@ -152,8 +152,8 @@ def test_a_queue_that_migrate_declares_stays_while_old_workers_run_and_restart(u
     group.leave()
     group = old.start("old")
     tidy(database)
-    assert catalog(database) == [[("new", 7), ("old", 1)], [("report", "new"), ("work", "old")], [], []]
     Control(database).pause("new")
+    assert catalog(database) == [[("new", 7), ("old", 1)], [("report", "new"), ("work", "old")], [], []]
 
     old.announce()  # The deploy is called off.
     group.beat()
