@@ -66,9 +66,10 @@ def split(evidence: Evidence) -> list[Cause]:
         for reason, find in crowds:
             if left:
                 full, runs = find(evidence, groups, slack)
-                holdings = [((run.kind, run.tenant), run.started, run.ended + slack) for run in runs]
-                holders[reason].update(share_out(within(left, full), holdings))
-                left = without(left, full)
+                if explained := within(left, full):
+                    holdings = [((run.kind, run.tenant), run.started, run.ended + slack) for run in runs]
+                    holders[reason].update(share_out(explained, holdings))
+                    left = without(left, full)
     taken["unknown"] = left
 
     causes = [Cause(reason, round(length(spans) / wait.seconds, _PLACES)) for reason, spans in taken.items()]

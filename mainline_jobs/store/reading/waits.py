@@ -92,7 +92,8 @@ def of_oldest(database: Database, piles: Sequence[Pile], until: datetime) -> lis
         database,
         Wait,
         # By the estimates a scan would meet the job early, but it may be the table's last.
-        "SET LOCAL enable_seqscan = off; " + sql,
+        # A bitmap scan would go on through the whole pile after finding it.
+        "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; " + sql,
         queues=[pile.queue for pile in piles],
         kinds=[pile.kind for pile in piles],
         holds=[pile.hold for pile in piles],
