@@ -27,7 +27,7 @@ def read_within(database: Database, seconds: float) -> Queues | None:
 
     def read() -> None:
         try:
-            answer.set_result(gather(database, None))
+            answer.set_result(gather(database))
         except Exception as error:
             answer.set_exception(error)
 

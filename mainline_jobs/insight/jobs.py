@@ -10,7 +10,7 @@ from mainline_jobs.insight.limits import TenantTurn
 from mainline_jobs.insight.line import jobs_ahead, place_in_lane
 from mainline_jobs.insight.masking import Mask
 from mainline_jobs.insight.opening import open_job
-from mainline_jobs.insight.queues import QueueFacts, gather, recent_period
+from mainline_jobs.insight.queues import QueueFacts, gather, gather_with_history
 from mainline_jobs.insight.steps import Course, read_course
 from mainline_jobs.insight.why import JobFacts, Why, explain_job, explain_postponed
 from mainline_jobs.options import job_id
@@ -57,7 +57,10 @@ def masked(job: JobRow, mask: Mask) -> JobRow:
 def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
     mask = mask or open_job(database, job.id, jobs.contents(database, job.id).message).mask
     ready, blocked = job.state == "ready", job.hold == "parents"
-    queues = gather(database, recent_period(database) if ready else None, job.queue, count=False)
+    if ready:
+        _, queues = gather_with_history(database, job.queue, count=False)
+    else:
+        queues = gather(database, job.queue, count=False)
     queue = queues.get(job.queue) or QueueFacts(
         Settings(job.queue), routes={route.kind: route for route in fleet.routes(database)}
     )

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
@@ -135,22 +136,29 @@ class QueueFacts:
         return self.knows(kind) and not self.route(kind).paused
 
 
-def recent_period(database: Database) -> Period:
+def gather(database: Database, only: str | None = None, *, count: bool = True) -> dict[str, QueueFacts]:
+    """Every queue that is declared or has jobs, or `only` that one. To `count` a large backlog is slow."""
+    return _gather(database, only, backlog.piles(database, only) if count else (), ())
+
+
+def gather_with_history(
+    database: Database, only: str | None = None, *, count: bool = True
+) -> tuple[Period, dict[str, QueueFacts]]:
+    """The same, with the records of the recent period, which is given too."""
     now = fleet.now(database)
-    return history.affordable(database, Period(now - RECENT, now))
+    with ThreadPoolExecutor(1) as aside:  # Both parts are slow, so they are read at once.
+        counting = aside.submit(backlog.piles, database, only) if count else None
+        period = history.affordable(database, Period(now - RECENT, now))
+        records = history.records(database, period, now - LATELY)
+    return period, _gather(database, only, counting.result() if counting else (), records)
 
 
-def gather(
-    database: Database, period: Period | None, only: str | None = None, *, count: bool = True
+def _gather(
+    database: Database, only: str | None, all_piles: Iterable[Pile], all_records: Iterable[Record]
 ) -> dict[str, QueueFacts]:
-    """Every queue that is declared or has jobs, or `only` that one.
-
-    The slow parts can be left out: the history, with no `period`, and the backlog, with no `count`.
-    """
     settings = {queue.name: queue for queue in fleet.settings(database)}
     routes = {route.kind: route for route in fleet.routes(database)}
-    records = _by_queue(history.records(database, period, period.until - LATELY) if period else ())
-    piles = _by_queue(backlog.piles(database, only) if count else ())
+    piles, records = _by_queue(all_piles), _by_queue(all_records)
     running = _by_queue(backlog.running(database, only))
     groups = _by_queue(fleet.workers(database))
     troubles = _by_queue(fleet.troubles(database))

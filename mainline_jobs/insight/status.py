@@ -9,7 +9,7 @@ from shlex import quote
 
 from mainline_jobs.errors import RoutingError, nearest
 from mainline_jobs.insight.blame import Blame, Cause, explain_waits
-from mainline_jobs.insight.queues import LATELY, RECENT, QueueFacts, gather, recent_period, with_tenants
+from mainline_jobs.insight.queues import LATELY, RECENT, QueueFacts, gather, gather_with_history, with_tenants
 from mainline_jobs.insight.text import counted, duration
 from mainline_jobs.insight.threads import thread_notes
 from mainline_jobs.insight.why import Why, explain_queue
@@ -76,8 +76,8 @@ class Status:
 
 
 def read_status(database: Database) -> Status:
-    period = recent_period(database)
-    queues = with_tenants(database, list(gather(database, period).values()))
+    period, gathered = gather_with_history(database)
+    queues = with_tenants(database, list(gathered.values()))
     misses = _misses(database, period, queues)
     return Status(
         period.until,
@@ -92,15 +92,16 @@ def read_status(database: Database) -> Status:
 
 
 def why_queue(database: Database, name: str) -> Why:
-    period = recent_period(database)
-    if name.isprintable() and (queue := gather(database, period, name).get(name)):
-        return explain_queue(*with_tenants(database, [queue]))
+    if name.isprintable():
+        _, queues = gather_with_history(database, name)
+        if name in queues:
+            return explain_queue(*with_tenants(database, [queues[name]]))
     if queue_name := next((route.queue for route in fleet.routes(database) if route.kind == name), None):
         raise RoutingError(
             f"{name!r} is a kind. Ask about its queue with `mainline-jobs why {queue_name}`, "
             f"or find one of its jobs with `mainline-jobs list --kind {quote(name)}`."
         )
-    hint = nearest(name, gather(database, None)) or " `mainline-jobs status` lists the queues."
+    hint = nearest(name, gather(database)) or " `mainline-jobs status` lists the queues."
     raise RoutingError(f"{name!r} is neither a job's id nor a queue.{hint}")
 
 

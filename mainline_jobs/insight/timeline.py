@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -70,12 +71,15 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
     now = fleet.now(database)
     until = min(until or now, now)
     asked = Period(until - (span or RECENT), until)
-    period = affordable = history.affordable(database, asked)
-    shortened = period != asked
-    queues = gather(database, None)
+    with ThreadPoolExecutor(1) as aside:  # The backlog and the history are both slow to read.
+        gathering = aside.submit(gather, database)
+        period = affordable = history.affordable(database, asked)
+        shortened = period != asked
+        active = history.active(database, period) if span is None and not shortened else None
+    queues = gathering.result()
     piles = [pile for queue in queues.values() for pile in queue.piles if pile.state == "ready"]
     waiting = {pile: pile.ready_at for pile in piles if pile.ready_at and pile.ready_at < until}
-    if span is None and not shortened and (active := history.active(database, period)):
+    if active:
         since = max(min([active.since, *waiting.values()]), period.since)
         period = Period(since, until if waiting else active.until)
     period = Period(min(period.since, period.until - _SHORTEST), period.until)

@@ -112,7 +112,7 @@ def failures() -> str:
 
 @blueprint.get("/workers")
 def workers() -> str:
-    queues = gather(database(), None, count=False).values()
+    queues = gather(database(), count=False).values()
     groups = [group for queue in queues for group in queue.groups]
     running: dict[str, Counter[str]] = {group.id: Counter() for group in groups}
     for queue in queues:

@@ -83,7 +83,7 @@ def _examine_fleet(
     database: Database, registry: Registry | None, found: dict[str, list[Finding]]
 ) -> tuple[list[_Serving], set[str]]:
     """Returns the groups that are serving, and the declared queues that have none."""
-    queues = gather(database, None, count=False).values()
+    queues = gather(database, count=False).values()
     standings, waiting = doctor.groups(database), doctor.waiting(database)
     groups = [(group, standings[group.id]) for q in queues for group in q.serving if group.id in standings]
     known = {q.name: {kind for group in q.serving for kind in group.kinds} for q in queues if q.serving}

@@ -64,7 +64,7 @@ class Plan:
 
 
 def read_plan(database: Database, changes: Changes, within: timedelta | None = None) -> Plan:
-    facts, routes = gather(database, None), fleet.routes(database)
+    facts, routes = gather(database), fleet.routes(database)
     rates: dict[str, list[Rate]] = {}
     tenant_rates: dict[str, list[Rate]] = {}
     for rule in fleet.rate_rules(database):
