@@ -9,18 +9,20 @@ from benchmarks.harness import PEERS, ROOT, Servers, percentile
 from benchmarks.loads import attempts_a_second, drain, prepared
 from benchmarks.run import Run, run_on
 
-LENGTH = 0.02
+LENGTH, SHORT = 0.02, 0.005
 BACKLOG = 100_000
 NEWCOMERS, GAP = 60, 0.053
 
 
 def newcomer(servers: Servers) -> Figures:
-    """A newcomer's wait behind another's backlog of 20 ms jobs, in those jobs' lengths."""
+    """A newcomer's wait behind another's backlog, in those jobs' lengths. Short ones are claimed ahead."""
     figures = {}
-    for name, backlog, late in (
-        ("kind", f"nap.message({LENGTH})", "other_nap.send(0)"),
+    for name, length, backlog, late in (
+        ("kind", LENGTH, f"nap.message({LENGTH})", "other_nap.send(0)"),
+        ("kind with short jobs", SHORT, f"nap.message({SHORT})", "other_nap.send(0)"),
         (
             "tenant",
+            LENGTH,
             f"nap.message_with_options(args=[{LENGTH}], tenant='large')",
             "nap.send_with_options(args=[0], tenant='small')",
         ),
@@ -34,7 +36,7 @@ def newcomer(servers: Servers) -> Figures:
             waits = run.waits_ms("(kind = 'other_nap' OR tenant = 'small')")
             assert len(waits) == NEWCOMERS
             figures[f"newcomer behind a {name}: p95 wait, in job lengths"] = (
-                percentile(waits, 0.95) / 1000 / LENGTH
+                percentile(waits, 0.95) / 1000 / length
             )
     [peer] = [peer for peer in PEERS if peer.adapter == "pgqueuer"]
     peer.install()
