@@ -81,6 +81,8 @@ def _print(jobs: Sequence[ListedJob], now: datetime) -> None:
     for job in jobs:
         timed = job.state in ("scheduled", "retrying") and not never_comes(job.run_at - now)
         due = f", due in {duration(job.run_at - now)}" if timed else ""
+        if job.signal:
+            due = f", waits for signal {job.signal!r}"
         cells = {
             "Job": job.id,
             "Kind": job.kind,

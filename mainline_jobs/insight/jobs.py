@@ -73,21 +73,27 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         )
     parents = jobs.parents(database, [job.id], _RELATIVES) if blocked else []
     waiting = steps.waiting_in(database, job.id) if job.hold in ("time", "parents") else []
+    last_attempt = next(reversed(jobs.attempts(database, job.id)), None)
+    stalled = jobs.stalled_ancestors(database, job.id, 10) if blocked else []
+    if job.state in ("retrying", "dead") and last_attempt and last_attempt.error_type == "ResultFailure":
+        stalled = jobs.failed_calls(database, job.id, 10)
+    untaken = steps.pending_signals(database, job.id, 3) if waiting else []
     facts = JobFacts(
         masked(job, mask),
         queue=queue,
         ahead=jobs_ahead(queue, job, rivals),
         turn=turn,
-        last_attempt=next(reversed(jobs.attempts(database, job.id)), None),
+        last_attempt=last_attempt,
         parents=[parent for parent in parents if parent.state != "done"],
         unmet_parents=jobs.unmet_parents(database, job.id) if blocked else 0,
-        stalled=jobs.stalled_ancestors(database, job.id, 10) if blocked else [],
+        stalled=stalled,
         key_holder=jobs.key_holder(database, job) if ready and job.concurrency_key is not None else None,
         tenant_paused=fleet.is_paused(database, job.tenant),
         steps=[replace(one, name=mask.text(one.name)) for one in waiting],
         called=steps.children(database, job.id) if waiting and blocked else {},
         now=fleet.now(database),
         signalled=steps.signalled(database, job.id) if waiting else False,
+        untaken=[mask.text(one.name) for one in untaken],
     )
     return explain_job(facts)
 

@@ -31,6 +31,7 @@ class ListedJob(JobRow):
     arguments: str
     error_type: str | None
     error: str | None
+    signal: str | None  # One that it waits for.
 
 
 @dataclass(frozen=True)
@@ -92,11 +93,16 @@ def _listed(job: JobRow, seen: Glimpse, opened: Opened) -> ListedJob:
     if seen.message is None:
         # It is too large to read for a list, so there is no telling what its error and keys give away.
         job = replace(job, unique_key=job.unique_key and "…", concurrency_key=job.concurrency_key and "…")
+    signal = seen.signal and opened.mask.text(seen.signal)
     if seen.message is None or not opened.steps_read:
-        error = error and "…"
+        error, signal = error and "…", signal and "…"
     arguments = line if len(line) <= _WIDTH else f"{line[: _WIDTH - 1]}…"
     return ListedJob(
-        **vars(masked(job, opened.mask)), arguments=arguments, error_type=seen.error_type, error=error
+        **vars(masked(job, opened.mask)),
+        arguments=arguments,
+        error_type=seen.error_type,
+        error=error,
+        signal=signal,
     )
 
 
@@ -133,6 +139,8 @@ def _texts(database: Database, seen: Glimpse, opened: Opened) -> Iterator[str]:
         line = str(opened.call)
         yield line
         yield re.sub(r'\\(["\\])', r"\1", line)  # As the arguments were before JSON quoted them.
+    if seen.signal and opened.steps_read:
+        yield opened.mask.text(seen.signal)
     if seen.error_type:
         error = opened.mask.text(seen.error or "") if opened.steps_read else ""
         yield f"{seen.error_type}: {error}"

@@ -42,19 +42,20 @@ class JobFacts:
     last_attempt: AttemptRow | None = None
     parents: Sequence[Relative] = ()  # The first few that are not done.
     unmet_parents: int = 0
-    stalled: Sequence[Relative] = ()  # Its ancestors, however far back, that need an operator.
+    stalled: Sequence[Relative] = ()  # Its ancestors, or its last call's jobs, that need an operator.
     key_holder: JobRow | None = None  # The job that has its key, or else one that will get it first.
     turn: TenantTurn | None = None
     tenant_paused: bool = False
     steps: Sequence[StepRow] = ()  # Those that it waits in.
     called: Mapping[str, int] = field(default_factory=dict)  # The jobs that it has called, by state.
     signalled: bool = False  # A signal that it waits for has come.
+    untaken: Sequence[str] = ()  # The names of the first signals that no step has taken.
 
 
 def explain_job(facts: JobFacts) -> Why:
     job, queue = facts.job, facts.queue
     if job.state in ("running", "done", "dead", "cancelled"):
-        return _not_waiting(facts)
+        return _with_failed_calls(_not_waiting(facts), facts)
     if job.hold == "route":
         return _unrouted(job.kind, job.queue)
     if facts.steps and job.state != "ready":
@@ -62,7 +63,7 @@ def explain_job(facts: JobFacts) -> Why:
     if job.state == "blocked":
         return _blocked(facts)
     if job.state != "ready":
-        return _not_due(facts)
+        return _with_failed_calls(_not_due(facts), facts)
 
     why = _job_stopped(facts) or _keyed(job, facts.key_holder)
     if why is None:
@@ -216,8 +217,7 @@ def _blocked(facts: JobFacts) -> Why:
     link = ":" if count == len(named) else ", of which" if stalled else "; for example,"
     text = f"waiting for {counted(count, 'parent')}{link} {listed(named)}"
     if not stalled and (stalled := list(facts.stalled)):
-        further = [f"{one.kind or 'job'} {one.id} {_NEEDS_AN_OPERATOR[one.state]}" for one in stalled]
-        text += f"; further back, {listed(further)}"
+        text += f"; further back, {_stalled(stalled)}"
     fix = None
     if failed := [parent.id for parent in stalled if parent.state != "unsent"]:
         fix = f"Run `mainline-jobs retry {' '.join(failed[:3])}`, or cancel this job."
@@ -235,17 +235,31 @@ def _in_steps(facts: JobFacts) -> Why:
         fix = f"Run `mainline-jobs signal {job.id} {quote(signal)} PAYLOAD`."
         if facts.signalled:  # A second one would be kept, and would answer the job's next wait.
             text += "; a signal that it waits for has come, and a worker has yet to wake it"
+        elif facts.untaken:
+            text += f"; no step has taken its signal {listed(list(map(repr, facts.untaken)))}"
         why = replace(why, text=text, fix=None if facts.signalled else fix, signal=signal)
     elif job.state != "blocked":
         why = replace(why, starts_in=(job.run_at - facts.now).total_seconds())
     if facts.stalled:
-        further = [f"{one.kind or 'job'} {one.id} {_NEEDS_AN_OPERATOR[one.state]}" for one in facts.stalled]
-        why = replace(why, text=f"{text}; further back, {listed(further)}", stalled_by=facts.stalled)
+        why = replace(why, text=f"{text}; further back, {_stalled(facts.stalled)}", stalled_by=facts.stalled)
     if stopped := _job_stopped(facts):
         why = replace(
             why, text=f"{why.text}; also, {stopped.text}", fix=why.fix or stopped.fix, starts_in=None
         )
     return why
+
+
+def _with_failed_calls(why: Why, facts: JobFacts) -> Why:
+    """Another attempt would fail in the same way, unless the jobs that it called are retried too."""
+    if not facts.stalled:
+        return why
+    ids = " ".join([*(one.id for one in facts.stalled), facts.job.id])
+    text = f"{why.text}; of the jobs that it called, {_stalled(facts.stalled)}"
+    return replace(why, text=text, fix=f"Run `mainline-jobs retry {ids}`.", stalled_by=facts.stalled)
+
+
+def _stalled(jobs: Sequence[Relative]) -> str:
+    return listed([f"{one.kind or 'job'} {one.id} {_NEEDS_AN_OPERATOR[one.state]}" for one in jobs])
 
 
 def _not_due(facts: JobFacts) -> Why:

@@ -46,7 +46,9 @@ def test_why_names_the_step_and_what_it_waits_for(command, jobs, order, ran):
     assert f"mainline-jobs signal {order} approval" in answer
     assert "not JSON" in command("signal", order, "approval", "yes").output
     assert "The job is now waiting in step 'approval'" in command("signal", order, "aproval").output
-    assert "has come" not in command("why", order).output
+    answer = command("why", order).output
+    assert "has come" not in answer
+    assert "no step has taken its signal 'aproval'" in answer
     assert command("signal", order, "approval", "-1").output == "Sent 'approval'.\n"
     answer = command("why", order).output
     assert "a signal that it waits for has come" in answer
@@ -58,6 +60,55 @@ def test_why_names_the_step_and_what_it_waits_for(command, jobs, order, ran):
     assert (shown.count("\nChild "), shown.count("\nParent ")) == (2, 0)
     jobs.drain()
     assert "is done" in command("signal", order, "approval").output
+
+
+def test_the_jobs_that_wait_for_a_signal_are_listed_as_such_and_can_be_found(command, database, jobs, order):
+    assert json.loads(command("list", "--search", "approval", "--json").output) == []
+    jobs.drain(ahead=timedelta(hours=1))
+    [found] = json.loads(command("list", "--search", "approval", "--json").output)
+    assert (found["id"], found["signal"]) == (order, "approval")
+    assert "'approval'" in command("list").output
+    assert "waits for signal approval" in build(database, None, None, "river").test_client().get("/jobs").text
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_why_names_a_callers_dead_child_and_its_fix_works(command, routed, jobs, ran, retries):
+    @routed("labels", max_retries=0)
+    def label(n):
+        assert n or ran
+        return n
+
+    @routed(max_retries=retries)
+    def fulfil():
+        ran.append(step.call("labels", [label.message(1), label.message(0)]))
+
+    caller = fulfil.send().message_id
+    jobs.drain(raise_errors=False)
+    why = json.loads(command("why", caller, "--json").output)
+    child = jobs.assert_sent(label, 0).id
+    assert f"of the jobs that it called, label {child} is dead" in why["text"]
+    ran.append("mended")
+    command(*shlex.split(why["fix"].split("`")[1])[1:])
+    jobs.drain()
+    assert ran == ["mended", [1, 0]]
+
+
+def test_a_job_that_took_a_bad_payload_goes_on_once_its_code_waits_again(broker, routed, jobs, ran):
+    deployed = []
+
+    @routed(max_retries=1)
+    def fulfil():
+        answer = step.wait_for("approval")
+        while deployed and answer is None:
+            answer = step.wait_for("approval")
+        ran.append(answer["ok"])
+
+    broker.signal(message := fulfil.send(), "approval")
+    jobs.drain(raise_errors=False)
+    broker.signal(message, "approval", {"ok": True})
+    deployed.append(True)
+    jobs.drain(ahead=timedelta(hours=1))
+    assert ran == [True]
 
 
 def test_steps_are_listed_with_their_secrets_masked(command, database, order):

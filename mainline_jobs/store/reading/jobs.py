@@ -6,6 +6,7 @@ from datetime import datetime
 
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read, read_one
+from mainline_jobs.store.reading.steps import AWAITED_SIGNAL
 
 _MOST_ANCESTORS = 50_000
 _POSTPONED = "dramatiq.postponed, json_to_recordset(jobs) AS job (id uuid, kind text, queue text)"
@@ -50,6 +51,7 @@ class Glimpse:
     message: str | None  # None if it is large.
     error_type: str | None
     error: str | None
+    signal: str | None  # One that it waits for.
 
 
 @dataclass(frozen=True)
@@ -146,9 +148,9 @@ def by_id(database: Database, ids: Sequence[str]) -> list[JobRow]:
 
 
 def glimpses(database: Database, ids: Sequence[str]) -> list[Glimpse]:
-    sql = """
+    sql = f"""
         SELECT message_id::text, CASE WHEN pg_column_size(message) < 20000 THEN message::text END,
-            failed.error_type, error
+            failed.error_type, error, {AWAITED_SIGNAL}
         FROM dramatiq.queue AS job LEFT JOIN LATERAL (
             SELECT error_type, error FROM dramatiq.attempt
             WHERE message_id = job.message_id AND error_type IS NOT NULL AND job.state <> 'done'
@@ -217,6 +219,20 @@ def stalled_ancestors(database: Database, id: str, limit: int) -> list[Relative]
         ) AS found
         WHERE state IN ('dead', 'cancelled', 'unsent')
         LIMIT %(limit)s
+    """
+    return read(database, Relative, sql, id=id, limit=limit)
+
+
+def failed_calls(database: Database, id: str, limit: int) -> list[Relative]:
+    """The dead and cancelled jobs of a job's last step, if that was a call that failed."""
+    sql = """
+        SELECT job::text, child::text, called.kind, state FROM (
+            SELECT * FROM dramatiq.step WHERE job = %(id)s ORDER BY started_at DESC LIMIT 1
+        ) AS last JOIN dramatiq.called USING (job, name, occurrence),
+            LATERAL (SELECT state FROM dramatiq.job WHERE id = child OFFSET 0) AS now
+        WHERE sort = 'call' AND last.ending = 'failed' AND called.ending <> 'done'
+            AND state IN ('dead', 'cancelled')
+        ORDER BY position LIMIT %(limit)s
     """
     return read(database, Relative, sql, id=id, limit=limit)
 

@@ -9,6 +9,7 @@ from mainline_jobs.model import STATES
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading.rows import read, read_one
+from mainline_jobs.store.reading.steps import AWAITED_SIGNAL
 
 MOST_COUNTED = 100_000  # Of done jobs, which have no bound. The others are always counted in full.
 MOST_SEARCHED = 50_000
@@ -82,8 +83,8 @@ def candidates(
     """Every job that holds `text`, and some that do not, as far as can be read within `patience`."""
     # Each message is looked up afterwards, since sorting a large backlog with them would spill to disk.
     ordered = _in_order(wanted, stretch, MOST_SEARCHED)
-    body = """(
-        SELECT lower(concat(message, CASE WHEN state <> 'done' THEN (
+    body = f"""(
+        SELECT lower(concat(message, {AWAITED_SIGNAL}, CASE WHEN state <> 'done' THEN (
             SELECT concat(failed.error_type, ' ', error) FROM dramatiq.attempt AS failed
             WHERE message_id = job.id AND failed.error_type IS NOT NULL ORDER BY claim DESC LIMIT 1
         ) END) COLLATE "C")

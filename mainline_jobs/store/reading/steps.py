@@ -9,6 +9,11 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read, read_one
 
 _STEP = "sort, name, occurrence, started_at, due_at, ended_at, ending"
+# For a row of dramatiq.queue, the name of a signal that its job waits for.
+AWAITED_SIGNAL = """CASE WHEN hold = 'time' AND forced THEN (
+    SELECT min(name) FROM dramatiq.step
+    WHERE step.job = message_id AND step.ending IS NULL AND sort = 'wait_for' AND step.claim <> 0
+) END"""
 
 
 @dataclass(frozen=True)
