@@ -49,18 +49,20 @@ def newcomer(servers: Servers) -> Figures:
 
 
 def shares(servers: Servers) -> Figures:
-    """Two tenants with backlogs, whose jobs take 20 ms and 200 ms."""
+    """Two tenants with backlogs, whose jobs differ tenfold in length."""
     figures = {}
-    for count, budget in ((1, 10), (3, 10), (3, 2)):
+    cases = ((1, 10, LENGTH), (3, 10, LENGTH), (3, 2, LENGTH), (1, 10, 0.002), (3, 10, 0.002))
+    for count, budget, short in cases:
         with run_on(servers) as run:
-            lengths = f"(({LENGTH}, 'short', 20_000), ({10 * LENGTH}, 'long', 2000))"
+            lengths = f"(({short}, 'short', 60_000), ({10 * short}, 'long', 6000))"
             job = "nap.message_with_options(args=[length], tenant=tenant)"
             prepared(run, f"({job} for length, tenant, jobs in {lengths} for _ in range(jobs))")
             for _ in range(count):
                 run.worker("bench", budget=budget)
             run.release_to(count)
             time.sleep(5)
-            figures[f"{count} x {budget} threads: the long jobs' tenant, % of thread time"] = run.value(
+            name = f"{count} x {budget} threads, jobs of {short * 1000:g} and {short * 10_000:g} ms"
+            figures[f"{name}: the long jobs' tenant, % of thread time"] = run.value(
                 """
                 SELECT 100 * sum(seconds) FILTER (WHERE tenant = 'long') / sum(seconds) FROM (
                     SELECT tenant,

@@ -112,36 +112,50 @@ class Shares:
         self,
         by_kind: Mapping[str, int],
         by_tenant: Mapping[tuple[str, str], int],
-        kind_may: Callable[[str, int], bool] = lambda kind, held: True,
-        lane_may: Callable[[Lane, int], bool] = lambda lane, held: True,
+        kind_may: Callable[[str], bool] = lambda kind: True,
+        lane_may: Callable[[Lane], bool] = lambda lane: True,
+        weight: Callable[[str, Lane | None], float] = lambda kind, lane: 1,
     ) -> Iterator[Lane]:
         """The lane that each next free thread goes to, as if none of the running jobs ended meanwhile.
 
         The mappings give the threads held now, by kind and by kind and tenant. The functions say whether a
-        kind or a lane that would by then hold so many can have another. Only the latest deal may be read.
+        kind or a lane can have another. `weight` is how much of a thread each job of a kind, or of one of its
+        lanes, stands for. Only the latest deal may be read.
         """
         self._put_back()
         turns: dict[_KindAtPriority, Iterator[Lane]] = {}
 
-        def of_kind(kind: _KindAtPriority, held: int) -> Lane | None:
-            if not kind_may(kind.kind, held):
+        def of_kind(kind: _KindAtPriority) -> Lane | None:
+            if not kind_may(kind.kind):
                 return None
             if kind not in turns:
-                turns[kind] = self._turns(kind.lanes, lane_holds, of_lane)
+                turns[kind] = self._turns(kind.lanes, lane_holds, lane_weight, of_lane)
             return next(turns[kind], None)
+
+        def of_lane(lane: Lane) -> Lane | None:
+            return lane if lane_may(lane) else None
 
         def lane_holds(lane: Lane) -> int:
             return by_tenant.get((lane.kind, lane.tenant), 0)
 
-        def of_lane(lane: Lane, held: int) -> Lane | None:
-            return lane if lane_may(lane, held) else None
+        def lane_weight(lane: Lane) -> float:
+            return weight(lane.kind, lane)
 
         while self._priorities:
             self._priorities_out.append(priority := heappop(self._priorities))
-            yield from self._turns(self._levels[priority], lambda kind: by_kind.get(kind.kind, 0), of_kind)
+            yield from self._turns(
+                self._levels[priority],
+                lambda kind: by_kind.get(kind.kind, 0),
+                lambda kind: weight(kind.kind, None),
+                of_kind,
+            )
 
     def _turns(
-        self, heap: list[Any], holds: Callable[[_Party], int], offer: Callable[[_Party, int], Lane | None]
+        self,
+        heap: list[Any],
+        holds: Callable[[_Party], int],
+        weight: Callable[[_Party], float],
+        offer: Callable[[_Party], Lane | None],
     ) -> Iterator[Lane]:
         """Those that hold nothing go first, straight from the heap. Only the others need sorting."""
         holding: list[Any] = []
@@ -151,14 +165,15 @@ class Shares:
                 self._taken_out.append((heap, party))
                 if not party.waiting:
                     continue
-                if held := holds(party):
-                    heappush(holding, (held, served, tie, party))
+                if jobs := holds(party):
+                    heappush(holding, ((jobs + 0.5) * weight(party), served, tie, jobs, party))
                     continue
             else:
-                held, _, tie, party = heappop(holding)
-            if lane := offer(party, held):
+                _, _, tie, jobs, party = heappop(holding)
+            if lane := offer(party):
                 yield lane
-                heappush(holding, (held + 1, next(self._clock), tie, party))
+                # Ranked halfway to its next job, or rounding would favour those whose jobs weigh most.
+                heappush(holding, ((jobs + 1.5) * weight(party), next(self._clock), tie, jobs + 1, party))
 
     def _never_served(self, lane: Lane) -> int:
         """Before the servings of this era and the last, in the order of arrival."""

@@ -95,7 +95,7 @@ def _starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lane]:
         lane.served = latest.get((lane.kind, lane.tenant))
         shares.add(lane)
 
-    def lane_may(lane: Lane, held: int) -> bool:
+    def lane_may(lane: Lane) -> bool:
         return not (limit and lane.tenant and by_tenant[lane.tenant] >= limit)
 
     now, threads = 0.0, min(queue.threads, queue.settings.fleet_limit or queue.threads)

@@ -39,13 +39,19 @@ def _open(
     all_subjects = list({subject for ids in subjects.values() for subject in ids})
     values = steps.values(database, list({*with_steps, *all_subjects}), reach.steps, reach.size)
     # After the steps, so that a job which is removed in between is not taken for one that had none.
-    present = {job.id for job in jobs.by_id(database, all_subjects)} if all_subjects else set()
+    rows = jobs.by_id(database, [*all_subjects, *stored]) if all_subjects else []
+    sent_at = {job.id: job.sent_at for job in rows}
     cut = {id for id, found in values.items() if not found.complete}
     published = fleet.secrets(database)
 
+    def is_read(subject: str, callback: str) -> bool:
+        """A subject that has been sent again since has lost the steps that its callback may quote."""
+        present = subject in sent_at and callback in sent_at and sent_at[subject] <= sent_at[callback]
+        return present and subject not in cut
+
     def opened(id: str) -> Opened:
         found = [pair for job in (id, *subjects[id]) if job in values for pair in values[job].values]
-        subjects_read = all(subject in present and subject not in cut for subject in subjects[id])
+        subjects_read = all(is_read(subject, id) for subject in subjects[id])
         mask = Mask(messages[id], published, [(name, parse(value)) for name, value in found], subjects_read)
         return Opened(stored[id], mask, steps_read=id not in cut)
 

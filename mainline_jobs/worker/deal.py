@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from itertools import chain
-from typing import cast
+from typing import Any, cast
 
 from mainline_jobs.fairness import Lane
 from mainline_jobs.kinds import Kind
 from mainline_jobs.store.claims import Claimed
 from mainline_jobs.worker.census import Census
 from mainline_jobs.worker.lanes import KnownLane, Lanes
+from mainline_jobs.worker.lookahead import LINGER, QUICK, WORK
 from mainline_jobs.worker.scout import Scout
 
 # The most lanes that a deal lists in case earlier ones run short.
@@ -32,6 +33,7 @@ class Deal:
         self._by_kind: Counter[str] = Counter()
         self._by_lane: dict[tuple[str, str], int] = {}
         self._by_tenant: Counter[str] = Counter()
+        self._lag = 0.0  # For how long a claimed job is off its thread, before and after.
         # Those that get no more in this deal.
         self._full_kinds: set[str] = set()
         self._full_lanes: set[Lane] = set()
@@ -44,6 +46,13 @@ class Deal:
             self._by_lane[name] = self._by_lane.get(name, 0) + 1
         if self._tenant_limit:
             self._by_tenant.update([row.tenant for row in mine])
+
+    def allow_for_waiting(self, jobs: int, budget: int) -> None:
+        """With more jobs than threads, each counts for the part of its time that it spends on one.
+
+        Counted whole, they would start in equal numbers, and the longest would have most of the time.
+        """
+        self._lag = min(self._lanes.length * max(jobs / budget - 1, 0), WORK + LINGER)
 
     def has_takers(self) -> bool:
         """Whether `share` would give any lane a thread."""
@@ -78,7 +87,9 @@ class Deal:
                         break
 
     def _order(self) -> Iterator[KnownLane]:
-        order = self._lanes.shares.deal(self._by_kind, self._by_lane, self._kind_may, self._lane_may)
+        order = self._lanes.shares.deal(
+            self._by_kind, self._by_lane, self._kind_may, self._lane_may, self._weight
+        )
         return cast(Iterator[KnownLane], order)
 
     def _take_turns(self, order: Iterator[KnownLane], free: int, wanted: int, budget: int) -> None:
@@ -87,7 +98,7 @@ class Deal:
             if lane.priority > self._ceiling:
                 break
             self._ceiling = lane.priority  # Whether its priority has jobs left is known only after the claim.
-            slow = not (lane.quick and kinds[lane.kind].quick)
+            slow = not (0 < lane.length < QUICK and 0 < kinds[lane.kind].length < QUICK)
             if slow and len(turns) >= free and self._has_its_share(lane, budget):
                 continue
             turns.append(lane)
@@ -102,23 +113,31 @@ class Deal:
         """Jobs that are claimed ahead start unchecked, so slow ones could otherwise take all the threads."""
         kind_count, lane_count = self._lanes.shares.rivals(lane)
         share = -(-budget // kind_count)
-        if not self._lanes.kinds[lane.kind].quick and kind_count > 1 and self._by_kind[lane.kind] >= share:
-            self._full_kinds.add(lane.kind)
+        kind, length = lane.kind, self._lanes.kinds[lane.kind].length
+        held = self._by_kind[kind] * self._weight(kind, None)
+        if not 0 < length < QUICK and kind_count > 1 and held >= share:
+            self._full_kinds.add(kind)
             return True
-        held = self._by_lane.get((lane.kind, lane.tenant), 0) + self.quotas.get(lane, 0)
-        if not lane.quick and held >= -(-share // lane_count):
+        held = (self._by_lane.get((kind, lane.tenant), 0) + self.quotas.get(lane, 0)) * self._weight(
+            kind, lane
+        )
+        if not 0 < lane.length < QUICK and held >= -(-share // lane_count):
             self._full_lanes.add(lane)
             return True
         return False
 
-    def _kind_may(self, kind: str, held: int = 0) -> bool:
+    def _weight(self, kind: str, lane: Any) -> float:
+        length: float = (lane or self._lanes.kinds[kind]).length
+        return length / (length + self._lag) if length else 1.0
+
+    def _kind_may(self, kind: str) -> bool:
         until = self._lanes.kinds[kind].held_until
         if until > self._now:
             self.kinds_held_until = min(self.kinds_held_until, until)
             return False
         return kind not in self._full_kinds
 
-    def _lane_may(self, lane: Lane, held: int) -> bool:
+    def _lane_may(self, lane: Lane) -> bool:
         if lane in self._full_lanes or lane.tenant in self._held_tenants:
             return False
         return not (self._tenant_limit and lane.tenant and self._by_tenant[lane.tenant] >= self._tenant_limit)

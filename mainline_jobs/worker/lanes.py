@@ -18,7 +18,7 @@ _LONGEST_REST = 60.0
 class KnownLane(Lane):
     resting: bool = False  # It has jobs, but is held until a time.
     deep: bool = False  # The last claim left jobs in it.
-    quick: bool = False  # Its last job was short.
+    length: float = 0.0  # How long its jobs have run of late, in seconds, or 0 if that is not known.
     misses: int = 0  # Claims in a row that found its jobs locked by others.
 
 
@@ -27,7 +27,7 @@ class KnownKind:
     lanes: dict[tuple[int, str], KnownLane] = field(default_factory=dict)
     open: set[KnownLane] = field(default_factory=set)
     held_until: float = 0.0
-    quick: bool = False
+    length: float = 0.0
 
 
 class Lanes:
@@ -40,6 +40,7 @@ class Lanes:
         self.shares = Shares()
         self.open_count = 0
         self.changes = 0  # Counts every opening and closing.
+        self.length = 0.0  # How long all of their jobs have run of late.
         self._resting: list[tuple[float, int, KnownLane]] = []
         self._by_age: list[tuple[int, float, int, KnownLane]] = []
         self._ties = itertools.count()
@@ -80,6 +81,14 @@ class Lanes:
             self.kinds[lane.kind].open.remove(lane)
             self.open_count -= 1
             self.changes += 1
+
+    def note_length(self, kind: str, priority: int, tenant: str, seconds: float) -> None:
+        """Moving averages, which are the longer the more jobs they mix."""
+        self.length += (seconds - self.length) / (64 if self.length else 1)
+        known = self.kinds[kind]
+        known.length += (seconds - known.length) / (16 if known.length else 1)
+        if lane := known.lanes.get((priority, tenant)):
+            lane.length += (seconds - lane.length) / (4 if lane.length else 1)
 
     def close_kind(self, name: str, from_priority: float = float("-inf")) -> None:
         for lane in [lane for lane in self.kind(name).open if lane.priority >= from_priority]:

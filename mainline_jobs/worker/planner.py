@@ -14,7 +14,6 @@ from mainline_jobs.store.claims import BEGINNING, Claimed, Report, Request
 from mainline_jobs.worker.census import Census
 from mainline_jobs.worker.deal import Deal
 from mainline_jobs.worker.lanes import KnownLane, Lanes
-from mainline_jobs.worker.lookahead import QUICK
 from mainline_jobs.worker.lookback import EVERYTHING, LATE_COMMITS, LookBack
 from mainline_jobs.worker.scout import Scout, name_of
 
@@ -56,10 +55,7 @@ class Planner:
             if compete:
                 held_tenants.discard(row.tenant)
                 if outcome.started and outcome.ended:
-                    kind = lanes.kinds[row.kind]
-                    kind.quick = quick = outcome.ended - outcome.started < QUICK
-                    if lane := kind.lanes.get((row.priority, row.tenant)):
-                        lane.quick = quick
+                    lanes.note_length(row.kind, row.priority, row.tenant, outcome.ended - outcome.started)
 
     def request(self, bare: Request, held: Collection[Claimed], budget: int, now: float) -> Request:
         """Fill in a request that says how many jobs are wanted. `held` are those whose outcomes it lacks."""
@@ -85,6 +81,8 @@ class Planner:
         census = self._others.due(now) if self._limited or queue.fair else None
         if queue.fair and compete:
             deal.count(held, self._others)
+            if bare.ahead:
+                deal.allow_for_waiting(len(held) + free + bare.ahead, budget)
         # Never twice in a row, since a busy process may take longer than that between any two trips.
         recount = census and self._others.is_stale(now) and lanes.open_count > 1 and not just_counted
         if not queue.fair:

@@ -96,7 +96,7 @@ def test_a_callback_shows_no_secret_of_the_job_that_it_is_about(
             return {"note": f"refused {token} for {card}", "pin": INSIDE}
         raise ValueError(f"refused {token} for {card}")
 
-    subject = charge.send().message_id
+    subject = charge.send()
     worker = start_worker()
     wait_for_state(database, subject, "done" if hook == "on_success" else "dead")
     wait_until(lambda: run("list", "--kind", "last", "--state", "done", "--json"))
@@ -113,6 +113,8 @@ def test_a_callback_shows_no_secret_of_the_job_that_it_is_about(
     assert not re.search(f"sesame-5|{CARD}|{INSIDE}", shown)
     assert "refused ******** for ********" in shown
 
-    broker.control.discard(subject)  # Its steps go with it, and they alone tell what is secret.
+    broker.enqueue(subject)  # It starts afresh, without the steps that alone tell what is secret.
+    assert not re.search(f"sesame-5|{CARD}|{INSIDE}", everything())
+    broker.control.discard(subject)
     assert not re.search(f"sesame-5|{CARD}|{INSIDE}", everything())
     assert "sesame-5678" in run("show", ids[0], "--reveal")

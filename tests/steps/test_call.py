@@ -186,7 +186,7 @@ def test_only_children_that_were_cancelled_with_their_parent_come_back_with_it(
 
 
 def test_a_child_that_is_still_stopping_when_its_parent_is_retried_comes_back_too(
-    routed, broker, database, start_worker, ran
+    routed, broker, database, start_worker, child, ran
 ):
     may_stop = threading.Event()
 
@@ -200,7 +200,9 @@ def test_a_child_that_is_still_stopping_when_its_parent_is_retried_comes_back_to
             ran.append("stopping")
             may_stop.wait(30)
 
-    message = routed(actor_name="parent", max_retries=0)(lambda: step.call("one", [slow.message()])).send()
+    # The sibling keeps the parent asleep, so it is not the parent's next run that brings the child back.
+    children = [first := slow.message(), child.message_with_options(args=[0], after=[first])]
+    message = routed(actor_name="parent", max_retries=0)(lambda: step.call("two", children)).send()
     start_worker()
     wait_for_state(database, message, "blocked")
     wait_until(lambda: ran)
@@ -208,8 +210,38 @@ def test_a_child_that_is_still_stopping_when_its_parent_is_retried_comes_back_to
     wait_until(lambda: "stopping" in ran)
     broker.control.retry(message)
     may_stop.set()
-    wait_until(lambda: count_states(database) == {"done": 2}, what=lambda: count_states(database))
-    assert ran == ["started", "stopping"] * 2
+    wait_until(lambda: count_states(database) == {"done": 3}, what=lambda: count_states(database))
+    assert ran == ["started", "stopping"] * 2 + [0]
+
+
+def test_children_that_come_back_keep_their_order(routed, broker, jobs, child, ran):
+    message = routed(actor_name="parent")(lambda: step.call("all", map(child.message, range(200)))).send()
+    jobs.drain("parent")
+    broker.control.cancel(message)
+    broker.control.retry(message)
+    jobs.drain()
+    assert ran == list(range(200))
+
+
+def test_a_cancel_just_before_a_call_is_reached_again_is_not_the_calls_result(
+    routed, broker, database, jobs, child, ran
+):
+    @routed(max_retries=0)
+    def parent():
+        if ran == ["again"]:
+            ran.append("cancelled")
+            broker.control.cancel(current_job().id)
+        ran.append(step.call("all", [child.message(1)], return_exceptions=True))
+
+    message = parent.send()
+    jobs.drain("parent")
+    ran.append("again")
+    database.query("UPDATE dramatiq.queue SET hold = NULL WHERE kind = 'parent'")
+    jobs.drain("parent")
+    assert state_of(database, message) == "cancelled"
+    broker.control.retry(message)
+    jobs.drain()
+    assert ran == ["again", "cancelled", 1, [1]]
 
 
 def test_a_job_that_may_be_somebody_elses_cannot_be_called(routed, jobs, child):

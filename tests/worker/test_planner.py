@@ -172,3 +172,30 @@ def test_a_flood_of_held_jobs_does_not_keep_an_idle_group_sweeping(driver, datab
         driver.now += 1
         driver.trip()
         assert driver.due > driver.now
+
+
+@pytest.mark.parametrize(
+    "rivals", [[("a", "s"), ("a", "t")], [("a", "s"), ("b", "s")]], ids=["tenants", "kinds"]
+)
+def test_jobs_are_claimed_ahead_in_numbers_that_even_out_their_time(driver, rivals):
+    for kind, tenant in rivals:
+        driver.send(*[tenant] * 80, kind=kind)
+    lengths = dict(zip(rivals, (0.0004, 0.004), strict=True))
+    first = [row for _ in range(3) for row in driver.trip(free=2)]
+    driver.planner.note_ends(
+        (row, Outcome(row.id, 1, "done", 1, 1 + lengths[row.kind, row.tenant])) for row in first
+    )
+    claimed = [(row.kind, row.tenant) for row in driver.trip(free=0, ahead=60)]
+    quick, slow = (claimed.count(rival) * lengths[rival] for rival in rivals)
+    assert len(claimed) == 60
+    assert 0.75 < slow / quick < 1.25
+
+
+def test_a_worker_that_is_claiming_ahead_is_left_out_of_the_count_of_threads(driver, database):
+    driver.send("busy", "busy", "settled", "settled")
+    database.query("""
+        UPDATE dramatiq.queue SET state = 'consumed', claim = 1, worker = tenant, ahead = true,
+            mtime = now() + CASE tenant WHEN 'busy' THEN interval '1 min' ELSE interval '-1 s' END
+    """)
+    request = claims.Request(driver.me.id, driver.epoch, "work", 1, census="full", shared=True)
+    assert claims.trip(driver.connection, request)[1]["census"]["others"] == [["a", "settled", 2]]

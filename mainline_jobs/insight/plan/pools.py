@@ -110,7 +110,7 @@ class FairPool(Pool):
         super().start(lane)
         self._shares.serve(lane)
 
-    def _kind_may(self, kind: str, held: int) -> bool:
+    def _kind_may(self, kind: str) -> bool:
         return kind not in self.held_kinds
 
     def _offer(self, lane: WaitingLane) -> None:

@@ -66,13 +66,16 @@ BEGIN
     ELSIF it.ending IS NOT NULL THEN
         RETURN true;
     END IF;
-    -- A child may have been still stopping when its caller was retried. The note is for a cancel that comes now.
+    -- The note is for a cancel that comes now, and cannot see the children that this brings back.
     IF dramatiq.retry_called(ARRAY[of_job]) THEN
         PERFORM dramatiq.note_waiters(ARRAY[of_job]);
     END IF;
 
+    -- A child that was cancelled along with its caller has not ended for good, since a retry brings it back.
     WITH copied AS (
-        UPDATE dramatiq.called SET (ending, result, error_type, error) = (SELECT * FROM dramatiq.ending_of(child))
+        UPDATE dramatiq.called SET (ending, result, error_type, error) = (
+            SELECT * FROM dramatiq.ending_of(child) AS its WHERE NOT (cancelled_along AND its.ending = 'cancelled')
+        )
         WHERE (job, name, occurrence) = (of_job, its_name, nth) AND ending IS NULL
         RETURNING child, ending
     )
@@ -110,6 +113,8 @@ BEGIN
     )
     SELECT array_agg(DISTINCT queue_name) INTO queues FROM noted;
     PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+    -- A caller may have been retried while these were stopping.
+    PERFORM dramatiq.note_waiters(array_agg(DISTINCT job)) FROM dramatiq.called WHERE child = ANY (ids) AND cancelled_along;
 END
 $$;
 

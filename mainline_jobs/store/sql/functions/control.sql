@@ -35,12 +35,14 @@ DECLARE
     blocked uuid[];
     served text[] := ARRAY(SELECT name FROM dramatiq.declared_queue);
     queues text[];
+    moment timestamptz;
 BEGIN
     chosen := ARRAY(
         SELECT message_id FROM dramatiq.queue
         WHERE message_id = ANY (ids) AND (state::text = 'rejected' OR coalesce(hold = 'time', false))
-        FOR NO KEY UPDATE
+        ORDER BY run_at FOR NO KEY UPDATE
     );
+    moment := clock_timestamp();
     WITH unmet AS (
         UPDATE dramatiq.dependency SET status = 'check', noted_at = clock_timestamp()
         WHERE child = ANY (chosen) AND status <> 'met' RETURNING child
@@ -61,10 +63,14 @@ BEGIN
             forced = true,
             error_type = NULL,
             scheduled_at = coalesce(scheduled_at, run_at),
-            run_at = greatest(clock_timestamp(), CASE WHEN cancelled AND started_at IS NULL THEN run_at END),
+            -- A microsecond apart, so that they keep their order.
+            run_at = greatest(
+                moment + place * interval '1 microsecond', CASE WHEN cancelled AND started_at IS NULL THEN run_at END
+            ),
             mtime = clock_timestamp(),
             result = NULL
-        WHERE message_id = ANY (chosen)
+        FROM unnest(chosen) WITH ORDINALITY AS line (id, place)
+        WHERE message_id = line.id
         RETURNING queue_name, hold
     )
     SELECT array_agg(DISTINCT queue_name) INTO queues FROM updated WHERE hold IS DISTINCT FROM 'route';
@@ -72,6 +78,8 @@ BEGIN
     PERFORM dramatiq.route_strays(cardinality(chosen));
     UPDATE dramatiq.called SET cancelled_along = false WHERE child = ANY (chosen) AND cancelled_along;
     PERFORM dramatiq.retry_called(chosen);
+    -- Any that are left were still stopping.
+    PERFORM dramatiq.note_waiters(array_agg(DISTINCT job)) FROM dramatiq.called WHERE job = ANY (chosen) AND cancelled_along;
     RETURN cardinality(chosen);
 END
 $$;

@@ -29,7 +29,12 @@ BEGIN
     WITH job AS MATERIALIZED (SELECT * FROM dramatiq.running(asked.queue, since, asked.running_before))
     SELECT array_agg(id), array_agg(mtime), (
         SELECT coalesce(json_agg(json_build_array(kind, coalesce(tenant, ''), jobs)), '[]') FROM (
-            SELECT kind, tenant, count(*) AS jobs FROM job WHERE worker <> asked.worker AND NOT ahead GROUP BY 1, 2
+            SELECT kind, tenant, count(*) AS jobs FROM job
+            -- There is no telling which jobs a worker has started while it is claiming ahead. It shares its own
+            -- threads evenly, so leaving it out is fair.
+            WHERE worker <> asked.worker
+                AND worker <> ALL (ARRAY(SELECT DISTINCT worker FROM job WHERE ahead AND mtime > began - interval '50 ms'))
+            GROUP BY 1, 2
         ) AS held
     )
     INTO oldest, times, others FROM (SELECT id, mtime FROM job WHERE mtime < next_since ORDER BY mtime LIMIT 33) AS old;

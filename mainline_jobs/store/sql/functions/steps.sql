@@ -264,6 +264,7 @@ BEGIN
     IF given_up IS NOT NULL THEN
         PERFORM dramatiq.cancel_called(given_up);
     END IF;
+    PERFORM dramatiq.retry_called(locked);
     WITH woken AS (
         UPDATE dramatiq.queue AS waiter SET hold = NULL, run_at = clock_timestamp(), mtime = clock_timestamp()
         WHERE message_id = ANY (locked) AND CASE hold::text
