@@ -25,6 +25,10 @@ BEGIN
     IF forgotten IS NULL THEN
         RETURN false;
     END IF;
+    -- Only the steps tell which secrets these errors may quote.
+    UPDATE dramatiq.attempt SET error = '', traceback = ''
+    WHERE message_id = ANY (forgotten) AND error_type IS NOT NULL
+        AND (SELECT true FROM dramatiq.step WHERE job = message_id LIMIT 1);
     PERFORM dramatiq.forget_steps(forgotten);
     DELETE FROM dramatiq.queue WHERE message_id = ANY (forgotten);
     DELETE FROM dramatiq.dependency WHERE child = ANY (forgotten);
