@@ -31,8 +31,12 @@ class Rescuer:
     def note_beat(self, now: float) -> None:
         """`now` is the database's. A gap is a pause or a clock step, which others may have met too."""
         if self._last_beat and now - self._last_beat > self.timings.silent.total_seconds() / 2:
-            self._paused_at = time.monotonic()
+            self.note_pause()
         self._last_beat = now
+
+    def note_pause(self) -> None:
+        """The group has been silent itself, and must be in touch for a while before it judges others."""
+        self._paused_at = time.monotonic()
 
     def run(self, connection: Connection) -> float:
         timings = self.timings

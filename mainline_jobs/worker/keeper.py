@@ -103,6 +103,7 @@ class Keeper:
 
     def _beat(self, connection: Connection) -> float:
         if not self._dispatcher.membership.may_vouch():
+            self._rescuer.note_pause()  # Or it would take the turns of its process's healthy groups.
             return self._timings.heartbeat.total_seconds()
         orders = self._dispatcher.membership.beat(connection)
         self._rescuer.note_beat(orders["now"])
