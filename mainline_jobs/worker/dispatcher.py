@@ -57,7 +57,7 @@ class Dispatcher:
         self._outbox: deque[tuple[Claim, Outcome]] = deque()
         self._sending: list[tuple[Claim, Outcome]] = []
         self._bell: SimpleQueue[None] = SimpleQueue()
-        self._rung = False
+        self._rung = self._lingering = False
         self._planner = Planner(self._declared, app.kinds)
         self._refused = Refused(queue)
         self._lookahead = Lookahead()
@@ -125,9 +125,28 @@ class Dispatcher:
         return True
 
     def _ring(self) -> None:
-        if not (self._rung or self._lookahead.is_stocked(self._ready.qsize())):
+        if not self._rung:
             self._rung = True
             self._bell.put(None)
+        elif self._lingering and not self._stocked:
+            self._lingering = False
+            self._bell.put(None)
+
+    @property
+    def _stocked(self) -> bool:
+        return self._lookahead.is_stocked(self._ready.qsize())
+
+    def _wait(self, until: float) -> None:
+        """For the bell, and then for as long as the threads can spare, so that one trip serves many."""
+        with suppress(Empty):
+            self._bell.get(timeout=max(until - perf_counter(), 0))
+        self._rung = self._lingering = True
+        if self._stocked:
+            with suppress(Empty):
+                self._bell.get(timeout=max(min(LINGER, self._lookahead.hand_back_at() - perf_counter()), 0))
+        self._lingering = False
+        while not self._bell.empty():  # The trip answers every ring so far.
+            self._bell.get()
 
     def _run(self, on_exit: Callable[[], None]) -> None:
         outage = Outage(f"{self.queue} cannot claim")
@@ -148,8 +167,7 @@ class Dispatcher:
                 time.sleep(outage.note(error))
                 continue
             if self.held or not self.stopping:
-                with suppress(Empty):
-                    self._bell.get(timeout=max(wake_at - perf_counter(), 0))
+                self._wait(wake_at)
         self._leave()
         on_exit()
         self.finished.set()
@@ -311,11 +329,6 @@ class Dispatcher:
         poll = self._poll * self._app.peers.pace / (1 if self.membership.session else 2)
         due = min(now + min(self._gap, poll), self._lookahead.hand_back_at(), self._refused.next_try())
         self._gap = min(self._gap * 4, poll)
-        # Nobody rings while the threads are stocked, as they may have been during the trip.
-        if self._lookahead.is_stocked(self._ready.qsize()):
-            return min(now + LINGER, self._lookahead.hand_back_at())
-        if self._outbox:
-            return now
         if report["again"] is not None:
             due = min(due, now + max(report["again"], 0.0 if report["behind"] else 0.001))
         if self.stopping:

@@ -40,7 +40,8 @@ class Lookahead:
 
     def is_stocked(self, waiting: int) -> bool:
         """Whether so many jobs wait for a thread that the next trip can be put off."""
-        return 0 < self.size < 2 * waiting
+        # With one job for each thread, a trip is shorter than a job, and can be left later.
+        return self.size > 0 and waiting > self.size // (2 if self.size > self._threads else 5)
 
     def trip_size(self, outcomes: int) -> int:
         """How many outcomes to write at once. With nothing claimed ahead, their threads idle for the whole

@@ -128,6 +128,7 @@ def test_how_many_are_claimed_ahead_follows_the_length_of_the_jobs(length, round
     assert steady(length, round_trip).size == size
 
 
-def test_a_trip_is_put_off_only_while_most_of_what_was_claimed_ahead_is_left():
-    assert [steady(0.002).is_stocked(waiting) for waiting in range(5)] == [False, False, False, True, True]
+def test_a_trip_is_put_off_only_while_the_threads_have_jobs_in_hand():
+    assert [steady(2**-13).is_stocked(waiting) for waiting in (49, 50)] == [False, True]
+    assert [steady(0.002).is_stocked(waiting) for waiting in (0, 1)] == [False, True]
     assert not steady(1.0).is_stocked(waiting=4)
