@@ -91,10 +91,11 @@ class Group:
         self.claimer = Claimer(Queue("work", budget, fair=fair), KINDS)
         self.held = {}
 
-    def claim(self, free):
+    def claim(self, free, afresh=True):
         held = [row for row, _ in self.held.values()]
         started = []
-        for rows, _, report in self.claimer.trips(self.connection, self.me.id, self.epoch, free, held=held):
+        trips = self.claimer.trips(self.connection, self.me.id, self.epoch, free, held=held, afresh=afresh)
+        for rows, _, report in trips:
             for row in rows:
                 started.append((uuid.UUID(row.id).int, row.kind, row.priority, row.tenant))
                 self.held[started[-1]] = (row, report["claim"])
@@ -181,6 +182,22 @@ def test_a_queue_that_is_not_fair_keeps_a_crowd_in_the_order_of_arrival(database
         send(connection, jobs)
         group, order = Group(connection, fair=False), []
         while started := group.claim(5):
+            group.end(started)
+            order += started
+    assert order == jobs
+
+
+@pytest.mark.parametrize("backlog", [0, 5, 10])
+def test_a_queue_that_is_not_fair_starts_a_burst_from_its_first_job(database, backlog):
+    """A glance at the latest arrivals shows only the end of the burst."""
+    tenants = ["regular"] * backlog + random.Random(1).sample(range(700), 700) + ["regular"] * 300
+    jobs = [(n + 1, "a", 0, f"t{tenant}") for n, tenant in enumerate(tenants)]
+    with database.connect() as connection:
+        send(connection, jobs[:backlog])
+        group = Group(connection, fair=False)
+        group.end(order := group.claim(5))
+        send(connection, jobs[backlog:])
+        while started := group.claim(5, afresh=False):
             group.end(started)
             order += started
     assert order == jobs

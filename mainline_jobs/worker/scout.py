@@ -48,6 +48,7 @@ class Scout:
         self._looked_at = self._swept_at = self._sweep_cost = 0.0
         self._late_due = 0.0
         self._seeking_late = False
+        self._oldest_unseen = False  # A glance has shown only the end of a burst, in a queue that is not fair.
         self.crowds: dict[str, Crowd] = {}
         self._ignored: set[str] = set()  # Kinds that this process does not know.
         self._usual: list[KnownLane] = []  # Each kind's lane at its own priority, with no tenant.
@@ -67,7 +68,8 @@ class Scout:
 
     def look(self, now: float, *, hungry: bool, careful: bool) -> Look | None:
         """What to look for in the next trip. A `careful` look stops a claim that it shows to be wrong."""
-        span = self._back.span(now) or (self._back.shortest if hungry else None)
+        # In arrival order, a known lane's next job may be younger than one in a lane that has just opened.
+        span = self._back.span(now) or (self._back.shortest if hungry or not self._lanes.fair else None)
         sweeps = self._sweeps(now, hungry)
         if span is None and not sweeps:
             return None
@@ -99,7 +101,10 @@ class Scout:
             self._surveyed([Sight(*sight) for sight in looked["lanes"]], found)
         if self._seeking_late:
             self._late_due = now + max(looked["seconds"] / SHARE, 0.5)
-        if looked["flooded"] and self._span < 1:
+        if look.survey or looked["flooded"]:
+            self._lanes.changes += self._oldest_unseen
+            self._oldest_unseen = not (look.survey or self._lanes.fair)
+        if self._oldest_unseen or (looked["flooded"] and self._span < 1):
             self._back.at_once()
         if looked["flooded"]:
             self._sweep_again()
@@ -176,6 +181,8 @@ class Scout:
 
     def ceiling(self, now: float) -> float:
         """The least urgent priority that can be served yet."""
+        if self._oldest_unseen:
+            return float("-inf")
         kinds = self._lanes.kinds
         return min(
             (crowd.ceiling for kind, crowd in self.crowds.items() if kinds[kind].held_until <= now),

@@ -15,10 +15,11 @@ class Claimer:
         self.planner = Planner(queue, kinds)
         self.now = 0.0
 
-    def trips(self, connection, worker, epoch, free, ahead=0, suspect_ok=True, held=()):
+    def trips(self, connection, worker, epoch, free, ahead=0, suspect_ok=True, held=(), afresh=True):
         """Each trip's rows, request and report, until the threads are taken or nothing more can start."""
-        self.now += 1000  # Every look is due.
-        self.planner.start_over()
+        if afresh:
+            self.now += 1000  # Every look is due.
+            self.planner.start_over()
         held = list(held)
         for _ in range(1000):
             bare = claims.Request(worker, epoch, self.queue.name, free, ahead, suspect_ok)

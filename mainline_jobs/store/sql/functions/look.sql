@@ -62,7 +62,7 @@ CREATE TYPE dramatiq.looking AS (
 );
 
 -- The worker made its plan before this look. It is `surprised`, and must plan again, if there is an open lane
--- that it did not expect and that might have come first.
+-- that it did not expect and that might have come first. In arrival order, one may hide behind a flood of others.
 CREATE FUNCTION dramatiq.look(
     asked dramatiq.request, unparked dramatiq.lane[],
     OUT lanes dramatiq.lane[], OUT report json, OUT surprised boolean
@@ -128,6 +128,9 @@ BEGIN
         WHERE l.wait IS NULL AND l.kind <> ALL (look.ignored) AND l.priority <= last_priority
             AND coalesce(concat_ws(E'\x1e', l.kind, l.priority, l.tenant) <> ALL (look.expected), l.priority < asked.priorities[1])
     ) INTO surprised;
+    IF look.careful AND NOT asked.fair AND look.survey IS NULL AND arrived = look.arrivals THEN
+        surprised := true;
+    END IF;
     report := json_build_object(
         'lanes', main, 'arrivals', report, 'flooded', arrived = look.arrivals, 'seconds', seconds,
         'pages', pages, 'page_seconds', date_part('epoch', clock_timestamp() - began) - seconds
