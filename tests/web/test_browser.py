@@ -17,6 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.wrappers import Response
 
+from mainline_jobs import step
 from mainline_jobs.web import dashboard
 from tests.faults.support import Proxy
 from tests.support import count_states, state_of, wait_for_state, wait_until
@@ -438,3 +439,23 @@ def test_a_tenant_is_found_paused_and_cancelled_alone(routed, database, page):
     page.get_by_role("button", name="Resume tenant").click()
     expect(page.get_by_role("status")).to_have_text(f"Resumed tenant {HOSTILE}.")
     assert database.query("SELECT 1 FROM dramatiq.paused") == []
+
+
+def test_a_payload_that_is_not_json_stays_in_its_field_to_be_corrected(routed, start_worker, database, page):
+    answers = []
+    ask = routed(actor_name="ask")(lambda: answers.append(step.wait_for("approval")))
+    start_worker()
+    id = ask.send().message_id
+    wait_until(lambda: database.query("SELECT 1 FROM dramatiq.queue WHERE hold IS NOT NULL"))
+    page.goto(f"/jobs/{id}")
+    page.locator("#open-signal").click()
+    payload = page.get_by_label("The signal's payload")
+    payload.fill("{ok: true}")
+    payload.press("Enter")
+    assert "not JSON" in payload.evaluate("field => field.validationMessage")
+    expect(payload).to_have_value("{ok: true}")
+
+    payload.fill('{"ok": true}')
+    payload.press("Enter")
+    expect(page.get_by_role("status")).to_have_text("Sent the signal approval.")
+    assert wait_until(lambda: answers) == [{"ok": True}]

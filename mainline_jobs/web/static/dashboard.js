@@ -25,6 +25,17 @@ addEventListener("pageshow", (event) => (event.persisted ? location.reload() : f
 main.addEventListener("toggle", (event) => event.target.open && filters?.reset(), true);
 filters?.addEventListener("input", () => main.querySelector(".menu[open]")?.removeAttribute("open"));
 
+// The server would refuse it too, but only once the page and what was typed are gone.
+main.addEventListener("input", ({ target }) => {
+  if (target.id !== "signal-payload") return;
+  try {
+    JSON.parse(target.value);
+    target.setCustomValidity("");
+  } catch {
+    target.setCustomValidity('This is not JSON. Write it as true, 42, "text in quotes" or {"ok": true}.');
+  }
+});
+
 const workflow = main.querySelector(".workflow");
 if (workflow) {
   const [box, job] = [workflow, workflow.querySelector("[aria-current]")].map((e) => e.getBoundingClientRect());
