@@ -1,6 +1,7 @@
 """Run the benchmarks on a temporary PostgreSQL and Redis, and print the medians. It needs Linux."""
 
 import argparse
+import compileall
 import statistics
 import sys
 from collections import defaultdict
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.compare import MEASURES, Comparison, Figures
-from benchmarks.harness import MAINLINE, PEERS, servers
+from benchmarks.harness import MAINLINE, PEERS, ROOT, servers
 from benchmarks.scenarios import SCENARIOS
 
 
@@ -41,6 +42,9 @@ def main() -> None:
     if options.chart and "drain" not in measures:
         parser.error("--chart needs the drain measure")
 
+    # As an installation does. Where Python writes no bytecode, each process would otherwise compile its own.
+    for package in ("mainline_jobs", "middleware"):
+        compileall.compile_dir(ROOT / package, quiet=1)
     for peer in peers:
         peer.install()
     with servers() as running:

@@ -1,5 +1,6 @@
 """What the supervisor costs in memory, and what a second process gains for jobs that compute."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -64,6 +65,7 @@ class Site:
 def site(servers: Servers, *, last_release: bool = False) -> Iterator[Site]:
     with servers.scratch() as target, tempfile.TemporaryDirectory() as folder:
         made = Site(Path(folder), target.dsn, released.unpack(Path(folder)) if last_release else {})
+        compileall.compile_dir(folder, quiet=1)
         with made.database:
             yield made
 
