@@ -3,7 +3,7 @@
 from collections import Counter
 
 from mainline_jobs.store.claims import BEGINNING, Counted
-from mainline_jobs.worker.lookback import EVERYTHING, LookBack
+from mainline_jobs.worker.lookback import EVERYTHING, SHARE, LookBack
 
 # Threads are not dealt by a count that is more than this many seconds old.
 _FRESH = 0.1
@@ -19,7 +19,7 @@ class Census:
         # Every running job started since then, or is one of these.
         self.since = BEGINNING
         self.before: list[str] = []
-        self._back = LookBack(1.0)
+        self._back = LookBack(1.0, share=SHARE / 2)
         self._counted_at = float("-inf")
 
     def due(self, now: float) -> str | None:

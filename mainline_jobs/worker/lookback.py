@@ -9,14 +9,14 @@ healthy table, every few milliseconds.
 EVERYTHING = float("inf")
 # Spans that find the rows of a transaction that took long to commit, or a moment.
 LATE_COMMITS = (2.0, 0.02)
-# Each way of looking for ready jobs takes at most this share of the group's time. Other scans get half of it.
+# Each way of looking for ready jobs takes at most this share of the group's time. Other scans get less.
 SHARE = 0.02
 # About what a scan costs beyond the seconds that the database reports.
 _OVERHEAD = 20e-6
 
 
 class LookBack:
-    def __init__(self, *spans: float, share: float = SHARE / 2) -> None:
+    def __init__(self, *spans: float, share: float) -> None:
         """`spans` are the seconds to look back by, longest first, besides everything."""
         self._share = share
         self._due = dict.fromkeys((EVERYTHING, *spans), 0.0)

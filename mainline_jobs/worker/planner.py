@@ -14,7 +14,7 @@ from mainline_jobs.store.claims import BEGINNING, Claimed, Report, Request
 from mainline_jobs.worker.census import Census
 from mainline_jobs.worker.deal import Deal
 from mainline_jobs.worker.lanes import KnownLane, Lanes
-from mainline_jobs.worker.lookback import EVERYTHING, LATE_COMMITS, LookBack
+from mainline_jobs.worker.lookback import EVERYTHING, LATE_COMMITS, SHARE, LookBack
 from mainline_jobs.worker.scout import Scout, name_of
 
 
@@ -30,7 +30,7 @@ class Planner:
         self._last_served: KnownLane | None = None
         self._others = Census()
         # Where the scans for held jobs begin.
-        self._held_back = LookBack(*LATE_COMMITS)
+        self._held_back = LookBack(*LATE_COMMITS, share=SHARE / 8)
         self._held_span = EVERYTHING
         self._held_mark = BEGINNING
         # The request that is under way.

@@ -37,10 +37,11 @@ DECLARE
     next record;
     soonest timestamptz;
     before record;
+    jobs_since timestamptz := since;
 BEGIN
     FOR pass IN 1..2 LOOP
         SELECT (
-            SELECT run_at FROM dramatiq.queue WHERE hold = 'time' AND queue_name = of_queue AND run_at >= since
+            SELECT run_at FROM dramatiq.queue WHERE hold = 'time' AND queue_name = of_queue AND run_at >= jobs_since
             ORDER BY run_at LIMIT 1
         ) AS job, (
             SELECT due FROM dramatiq.changed_key WHERE queue_name = of_queue AND due >= since ORDER BY due LIMIT 1
@@ -64,7 +65,8 @@ BEGIN
         before := next;
 
         IF next.job <= moment THEN
-            PERFORM dramatiq.release_due_jobs(of_queue, since);
+            jobs_since := next.job;  -- So that the dead entries before it are stepped over only once.
+            PERFORM dramatiq.release_due_jobs(of_queue, jobs_since);
         END IF;
         IF next.key <= moment THEN
             PERFORM dramatiq.release_noted_keys(of_queue, since);
