@@ -7,6 +7,12 @@ import dramatiq
 from dramatiq.middleware import default_middleware
 
 from benchmarks import probe
+from benchmarks.adapters import Target
+
+
+def url(target: Target) -> str:
+    """The PostgreSQL brokers take their URL apart, and lose its two slashes if nothing comes after them."""
+    return target.dsn.replace(":///", "://@/")
 
 
 def middleware() -> list[dramatiq.Middleware]:

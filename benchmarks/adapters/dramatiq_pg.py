@@ -11,7 +11,7 @@ from benchmarks.adapters import Target, _dramatiq
 
 
 def _broker(target: Target, connections: int) -> PostgresBroker:
-    pool = make_pool(target.dsn, maxconn=connections)
+    pool = make_pool(_dramatiq.url(target), maxconn=connections)
     return PostgresBroker(pool=pool, results=False, middleware=_dramatiq.middleware())
 
 

@@ -10,7 +10,7 @@ from benchmarks.adapters import Target, _dramatiq
 
 
 def _broker(target: Target) -> PostgresBroker:
-    return PostgresBroker(url=target.dsn, results=False, middleware=_dramatiq.middleware())
+    return PostgresBroker(url=_dramatiq.url(target), results=False, middleware=_dramatiq.middleware())
 
 
 def setup(target: Target) -> None:

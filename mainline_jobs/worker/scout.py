@@ -48,7 +48,7 @@ class Scout:
         self._looked_at = self._swept_at = self._sweep_cost = 0.0
         self._late_due = 0.0
         self._seeking_late = False
-        self._oldest_unseen = False  # A glance has shown only the end of a burst, in a queue that is not fair.
+        self._oldest_unseen = False  # The queue is not fair, and a glance has shown only a burst's end.
         self.crowds: dict[str, Crowd] = {}
         self._ignored: set[str] = set()  # Kinds that this process does not know.
         self._usual: list[KnownLane] = []  # Each kind's lane at its own priority, with no tenant.
