@@ -141,7 +141,7 @@ class Dispatcher:
         with suppress(Empty):
             self._bell.get(timeout=max(until - perf_counter(), 0))
         self._rung = self._lingering = True
-        if self._stocked:
+        if self._lookahead.is_worth_waiting(self._ready.qsize()):
             with suppress(Empty):
                 self._bell.get(timeout=max(min(LINGER, self._lookahead.hand_back_at() - perf_counter()), 0))
         self._lingering = False

@@ -43,6 +43,10 @@ class Lookahead:
         # With one job for each thread, a trip is shorter than a job, and can be left later.
         return self.size > 0 and waiting > self.size // (2 if self.size > self._threads else 5)
 
+    def is_worth_waiting(self, waiting: int) -> bool:
+        """Not for a stock that is about to run low: once the threads have the GIL, they may use it all up."""
+        return self.is_stocked(waiting * 2 // 3 if self.size > self._threads else waiting)
+
     def trip_size(self, outcomes: int) -> int:
         """How many outcomes to write at once. With nothing claimed ahead, their threads idle for the whole
         trip, and jobs that start in one crowd end in one. So split a crowd, unless round trips are dear.
@@ -62,7 +66,8 @@ class Lookahead:
         self._measured_at = now
         sampled = outcomes[:: len(outcomes) // 16 + 1]
         sample = sorted([one.ended - one.started for one in sampled if one.started and one.ended])
-        if sample and now >= self._resting_until:
+        # A few stragglers after large batches may only have waited for the GIL.
+        if sample and len(outcomes) * 8 >= self._ended and now >= self._resting_until:
             typical = max(sample[len(sample) // 2], 1e-6)
             trip = max(self._round_trip, self._usual_trip)
             if typical < trip:

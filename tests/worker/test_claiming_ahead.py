@@ -132,3 +132,16 @@ def test_a_trip_is_put_off_only_while_the_threads_have_jobs_in_hand():
     assert [steady(2**-13).is_stocked(waiting) for waiting in (49, 50)] == [False, True]
     assert [steady(0.002).is_stocked(waiting) for waiting in (0, 1)] == [False, True]
     assert not steady(1.0).is_stocked(waiting=4)
+
+
+def test_the_second_half_of_the_stock_is_claimed_without_waiting_for_the_first_to_run_low():
+    assert [steady(2**-13).is_worth_waiting(waiting) for waiting in (50, 74, 75)] == [False, False, True]
+    assert steady(0.002).is_worth_waiting(1)
+
+
+def test_a_few_slow_stragglers_shrink_the_stock_only_if_no_quick_jobs_follow():
+    ahead, sizes = lookahead.Lookahead(), []
+    for now, (count, length) in enumerate([(100, 2**-13)] * 20 + [(2, 0.005)] * 10, 1):
+        ahead.measure([Outcome("id", 1, "done", now, now + length)] * count, 0.001, threads=4, now=now)
+        sizes.append(ahead.size)
+    assert (sizes[19], sizes[20], sizes[-1]) == (98, 98, 4)
