@@ -10,7 +10,7 @@ from mainline_jobs.fairness import Lane
 from mainline_jobs.kinds import Kind
 from mainline_jobs.store.claims import Claimed
 from mainline_jobs.worker.census import Census
-from mainline_jobs.worker.lanes import KnownLane, Lanes
+from mainline_jobs.worker.lanes import KnownKind, KnownLane, Lanes
 from mainline_jobs.worker.lookahead import LINGER, QUICK, WORK
 from mainline_jobs.worker.scout import Scout
 
@@ -98,7 +98,7 @@ class Deal:
             if lane.priority > self._ceiling:
                 break
             self._ceiling = lane.priority  # Whether its priority has jobs left is known only after the claim.
-            slow = not (0 < lane.length < QUICK and 0 < kinds[lane.kind].length < QUICK)
+            slow = not (_is_quick(lane) and _is_quick(kinds[lane.kind]))
             if slow and len(turns) >= free and self._has_its_share(lane, budget):
                 continue
             turns.append(lane)
@@ -113,15 +113,13 @@ class Deal:
         """Jobs that are claimed ahead start unchecked, so slow ones could otherwise take all the threads."""
         kind_count, lane_count = self._lanes.shares.rivals(lane)
         share = -(-budget // kind_count)
-        kind, length = lane.kind, self._lanes.kinds[lane.kind].length
+        kind = lane.kind
         held = self._by_kind[kind] * self._weight(kind, None)
-        if not 0 < length < QUICK and kind_count > 1 and held >= share:
+        if not _is_quick(self._lanes.kinds[kind]) and kind_count > 1 and held >= share:
             self._full_kinds.add(kind)
             return True
-        held = (self._by_lane.get((kind, lane.tenant), 0) + self.quotas.get(lane, 0)) * self._weight(
-            kind, lane
-        )
-        if not 0 < lane.length < QUICK and held >= -(-share // lane_count):
+        jobs = self._by_lane.get((kind, lane.tenant), 0) + self.quotas.get(lane, 0)
+        if not _is_quick(lane) and jobs * self._weight(kind, lane) >= -(-share // lane_count):
             self._full_lanes.add(lane)
             return True
         return False
@@ -141,3 +139,8 @@ class Deal:
         if lane in self._full_lanes or lane.tenant in self._held_tenants:
             return False
         return not (self._tenant_limit and lane.tenant and self._by_tenant[lane.tenant] >= self._tenant_limit)
+
+
+def _is_quick(known: KnownKind | KnownLane) -> bool:
+    """One whose length is not known yet counts as slow."""
+    return 0 < known.length < QUICK
