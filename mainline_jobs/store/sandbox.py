@@ -90,6 +90,7 @@ def release(connection: Connection, queues: Sequence[str]) -> bool:
     """Release a batch of held jobs in each queue. Returns whether there may be more."""
     [(more,)] = connection.query(
         """
+        SELECT dramatiq.announce_events();
         UPDATE dramatiq.changed_key SET due = now() WHERE due > now();
         UPDATE dramatiq.dependency SET noted_at = now() WHERE status = 'check' AND noted_at > now();
         SELECT min(again) <= 0 FROM unnest(%s::text[]) AS name, dramatiq.release_held(name, '-infinity')
@@ -140,6 +141,7 @@ def skip(connection: Connection, span: timedelta) -> None:
         WHERE state = 'queued';
         UPDATE dramatiq.step SET due_at = due_at - %(span)s::interval WHERE ending IS NULL;
         UPDATE dramatiq.signal SET sent_at = sent_at - %(span)s::interval WHERE NOT taken;
+        UPDATE dramatiq.event SET set_at = set_at - %(span)s::interval;
         UPDATE dramatiq.rate_start SET started_at = started_at - %(span)s::interval
         """,
         # In seconds: a day of an interval is not always 24 hours.

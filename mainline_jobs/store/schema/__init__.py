@@ -8,7 +8,7 @@ from mainline_jobs.store.schema.state import SchemaState
 
 __all__ = ["VERSION", "check", "migrate", "pending_sql", "state"]
 
-VERSION = 2
+VERSION = 3
 
 
 def check(connection: Connection) -> None:

@@ -16,7 +16,10 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Send a call's children, unless that has been done.
-CREATE FUNCTION dramatiq.begin_call(of_job uuid, by_claim bigint, its_name text, nth integer, children json) RETURNS void
+CREATE FUNCTION dramatiq.begin_call(
+    of_job uuid, by_claim bigint, its_name text, nth integer, children json,
+    beginning integer DEFAULT NULL, digests text DEFAULT NULL
+) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     jobs dramatiq.new_job[] := ARRAY(SELECT json_populate_recordset(NULL::dramatiq.new_job, children));
@@ -24,8 +27,8 @@ DECLARE
     sent uuid;
 BEGIN
     PERFORM dramatiq.fence(of_job, by_claim);
-    INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at)
-    VALUES (of_job, 'call', its_name, nth, by_claim, clock_timestamp()) ON CONFLICT DO NOTHING;
+    INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, began, inputs)
+    VALUES (of_job, 'call', its_name, nth, by_claim, clock_timestamp(), beginning, digests) ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RETURN;
     END IF;
@@ -57,9 +60,10 @@ DECLARE
 BEGIN
     PERFORM dramatiq.fence(of_job, by_claim);
     SELECT * INTO it FROM dramatiq.step WHERE (job, sort, name, occurrence) = (of_job, 'call', its_name, nth);
-    IF it.ending = 'failed' AND afresh
-        AND NOT EXISTS (SELECT FROM dramatiq.step WHERE job = of_job AND started_at > it.ended_at)
-    THEN
+    -- Version 2 stored no positions, so a later step is the sign that the job has gone on.
+    IF it.ending = 'failed' AND afresh AND it.position IS NULL AND (
+        it.began IS NOT NULL OR NOT EXISTS (SELECT FROM dramatiq.step WHERE job = of_job AND started_at > it.ended_at)
+    ) THEN
         UPDATE dramatiq.called SET ending = NULL
         WHERE (job, name, occurrence) = (of_job, its_name, nth) AND ending <> 'done'
             AND (SELECT true FROM dramatiq.queue WHERE message_id = child);
@@ -96,58 +100,12 @@ BEGIN
 END
 $$;
 
--- These jobs have ended without being done. Tell the queues of any that called them.
-CREATE FUNCTION dramatiq.tell_callers(ids uuid[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    queues text[];
-BEGIN
-    WITH noted AS (
-        INSERT INTO dramatiq.changed_parent (queue_name, priority, change, parents)
-        SELECT queue_name, min(priority), 'failed', array_agg(parent) FROM (
-            SELECT queue_name, priority, parent, row_number() OVER () / 500 AS batch FROM dramatiq.dependency
-            WHERE parent = ANY (ids) AND called AND status <> 'met'
-        ) AS edge
-        GROUP BY queue_name, batch
-        RETURNING queue_name
-    )
-    SELECT array_agg(DISTINCT queue_name) INTO queues FROM noted;
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
-    -- A caller may have been retried while these were stopping.
-    PERFORM dramatiq.note_waiters(array_agg(DISTINCT job)) FROM dramatiq.called WHERE child = ANY (ids) AND cancelled_along;
-END
-$$;
-
--- Cancel the unfinished jobs that these have called, and theirs in turn.
-CREATE FUNCTION dramatiq.cancel_called(ids uuid[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    children uuid[] := ARRAY(
-        SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND ending IS NULL
-            AND (SELECT cancelled FROM dramatiq.queue WHERE message_id = job)
-            AND (SELECT state::text IN ('queued', 'consumed') AND NOT cancelled FROM dramatiq.queue WHERE message_id = child)
-    );
-BEGIN
-    IF cardinality(children) > 0 THEN
-        PERFORM dramatiq.cancel(children);
-        UPDATE dramatiq.called SET cancelled_along = true WHERE child = ANY (children) AND job = ANY (ids);
-    END IF;
-END
-$$;
-
--- Retry the jobs that were cancelled along with these, and theirs in turn. Returns whether there were any.
-CREATE FUNCTION dramatiq.retry_called(ids uuid[]) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    children uuid[] := ARRAY(
-        SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND cancelled_along
-            AND (SELECT NOT cancelled FROM dramatiq.queue WHERE message_id = job)
-            AND (SELECT state::text = 'rejected' AND cancelled FROM dramatiq.queue WHERE message_id = child)
-    );
-BEGIN
-    IF cardinality(children) > 0 THEN
-        PERFORM dramatiq.retry(children);
-    END IF;
-    RETURN cardinality(children) > 0;
-END
+-- Whether a call has no child left to wait for. Its last child is the likeliest to be unfinished.
+CREATE FUNCTION dramatiq.call_is_over(of_job uuid, its_name text, nth integer) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT (
+        SELECT true FROM dramatiq.called AS one WHERE (job, name, occurrence) = (of_job, its_name, nth)
+            AND (SELECT status <> 'met' FROM dramatiq.dependency WHERE (child, parent) = (of_job, one.child))
+        ORDER BY position DESC LIMIT 1
+    ) IS NULL
 $$;

@@ -66,6 +66,7 @@ DECLARE
     unsure uuid[] := '{}';
     edge record;
     children uuid[];
+    callers uuid[];
     stuck uuid[];
     moment timestamptz;
 BEGIN
@@ -94,9 +95,16 @@ BEGIN
             ELSE 'wait'
         END
         WHERE ctid = ANY (places)
-        RETURNING child, status
+        RETURNING child, status, called
     )
-    SELECT array_agg(DISTINCT child) INTO children FROM updated WHERE status = 'met';
+    -- A caller with several waits wakes for the first of them.
+    SELECT array_agg(child), array_agg(child) FILTER (WHERE called AND (
+        SELECT true FROM dramatiq.step WHERE job = child AND ending IS NULL OFFSET 1 LIMIT 1
+    ) OR called AND (SELECT hold = 'time' FROM dramatiq.queue WHERE message_id = child))
+    INTO children, callers FROM (SELECT DISTINCT child, called FROM updated WHERE status = 'met') AS met;
+    IF callers IS NOT NULL THEN
+        PERFORM dramatiq.review_waiters(callers);
+    END IF;
 
     -- The child waits for the job that its parent matched, unless that job is the child or waits for it.
     FOR edge IN

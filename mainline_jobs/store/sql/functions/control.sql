@@ -5,11 +5,20 @@
 CREATE FUNCTION dramatiq.cancel(ids uuid[]) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    changed integer;
+    changed uuid[];
+    to_tell uuid[];
 BEGIN
     -- These first: a sender's open transaction may have one locked, and no worker must wait behind that.
     PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND coalesce(unique_key, '') <> '' FOR NO KEY UPDATE;
     PERFORM dramatiq.end_waits(ids);
+    -- One that is compensating is left to finish.
+    SELECT coalesce(array_agg(message_id), '{}'),
+        coalesce(array_agg(message_id) FILTER (WHERE state = 'queued' AND dramatiq.has_steps(message_id)), '{}')
+    INTO changed, to_tell FROM (
+        SELECT message_id, state FROM dramatiq.queue
+        WHERE message_id = ANY (ids) AND state::text IN ('queued', 'consumed') AND NOT cancelling FOR NO KEY UPDATE
+    ) AS job;
+    PERFORM dramatiq.wake_to_cancel(to_tell);
     -- A running job is only flagged. It keeps its thread and its limits until it has really stopped.
     UPDATE dramatiq.queue
     SET cancelled = true,
@@ -17,17 +26,17 @@ BEGIN
         hold = NULL,
         unique_key = NULL,
         mtime = clock_timestamp()
-    WHERE message_id = ANY (ids) AND state::text IN ('queued', 'consumed');
-    GET DIAGNOSTICS changed = ROW_COUNT;
-    PERFORM dramatiq.tell_callers(ids);
-    PERFORM dramatiq.cancel_called(ids);
+    WHERE message_id = ANY (changed) AND NOT cancelling;
+    PERFORM dramatiq.tell_callers(changed);
+    PERFORM dramatiq.cancel_called(changed);
     PERFORM pg_notify('dramatiq.control', '');
-    RETURN changed;
+    RETURN cardinality(changed);
 END
 $$;
 
 -- A dead or cancelled job gets another attempt; a scheduled or retrying one stops waiting. One that was
 -- cancelled before its time goes back to that time, and the jobs that were cancelled along with it come back too.
+-- A cancellation that the job has not gone on from is withdrawn.
 CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -39,15 +48,19 @@ DECLARE
 BEGIN
     chosen := ARRAY(
         SELECT message_id FROM dramatiq.queue
-        WHERE message_id = ANY (ids) AND (state::text = 'rejected' OR coalesce(hold = 'time', false))
+        WHERE message_id = ANY (ids) AND (
+            state::text = 'rejected' OR coalesce(hold = 'time' OR (hold = 'parents' AND started_at IS NOT NULL), false)
+            OR (state::text = 'queued' AND cancelling AND NOT dramatiq.was_told(message_id))
+        )
         ORDER BY run_at FOR NO KEY UPDATE
     );
     moment := clock_timestamp();
     WITH unmet AS (
         UPDATE dramatiq.dependency SET status = 'check', noted_at = clock_timestamp()
-        WHERE child = ANY (chosen) AND status <> 'met' RETURNING child
+        WHERE child = ANY (chosen) AND status <> 'met' RETURNING child, called
     )
-    SELECT array_agg(DISTINCT child) INTO blocked FROM unmet;
+    -- A caller runs, and finds out for itself what it waits for.
+    SELECT array_agg(DISTINCT child) INTO blocked FROM unmet WHERE NOT called;
     WITH updated AS (
         UPDATE dramatiq.queue
         SET attempt = attempt + (state = 'rejected' AND NOT cancelled)::integer,
@@ -59,6 +72,8 @@ BEGIN
                 WHEN cancelled AND started_at IS NULL THEN dramatiq.hold_until(run_at)
             END,
             cancelled = false,
+            -- One that died before it could compensate has that still to do.
+            cancelling = cancelling AND (error_type IS NOT NULL OR dramatiq.was_told(message_id)),
             crashes = 0,
             forced = true,
             error_type = NULL,

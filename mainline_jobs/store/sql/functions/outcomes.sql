@@ -88,6 +88,7 @@ DECLARE
     to_send dramatiq.new_job[];
     for_stock boolean;
     unstarted uuid[];
+    to_tell uuid[];
     member record;
     unfinished integer;
 BEGIN
@@ -98,13 +99,21 @@ BEGIN
         array_agg(kind) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL),
         bool_or(verdict.ending NOT IN ('done', 'dead', 'cancelled')),
         bool_or(result IS NOT NULL AND substr(o.id::text, 15, 1) <> '7'),
-        array_agg(o.id) FILTER (WHERE verdict.ending = 'returned' AND freed_key IS NOT NULL)
-    INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock, unstarted
+        array_agg(o.id) FILTER (WHERE verdict.ending = 'returned' AND freed_key IS NOT NULL),
+        array_agg(o.id) FILTER (WHERE untold)
+    INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock, unstarted, to_tell
     FROM unnest(outcomes) AS o LEFT JOIN LATERAL (
-        SELECT ctid AS place, kind, concurrency_key AS key, freed_key, crashes, cancelled, ahead FROM dramatiq.queue
+        SELECT ctid AS place, kind, concurrency_key AS key, freed_key, crashes, cancelled, ahead,
+            -- It was cancelled while it ran, and has steps, but has not had its Cancelled at one.
+            cancelled AND o.ending NOT IN ('done', 'dead') AND dramatiq.has_steps(message_id) AS untold
+        FROM dramatiq.queue
         WHERE message_id = o.id AND claim = o.claim FOR NO KEY UPDATE
     ) AS job ON true, LATERAL (
         SELECT CASE
+            -- A run that stored a step got further than the last, so the crashes before it do not count.
+            WHEN o.ending = 'crashed' AND EXISTS (
+                SELECT FROM dramatiq.step WHERE step.job = o.id AND step.claim = o.claim AND step.ending IS NOT NULL
+            ) THEN 1
             WHEN o.ending = 'crashed' AND NOT ahead THEN crashes + 1
             WHEN o.ending IN ('retry', 'snoozed') THEN 0
             ELSE crashes
@@ -112,6 +121,7 @@ BEGIN
     ) AS counted (crashes), LATERAL (
         SELECT CASE
             WHEN place IS NULL THEN NULL
+            WHEN untold THEN CASE o.ending WHEN 'cancelled' THEN 'interrupted' ELSE o.ending END
             WHEN cancelled AND o.ending <> 'done' THEN 'cancelled'
             WHEN counted.crashes > 3 THEN 'dead'
             ELSE o.ending
@@ -176,6 +186,9 @@ BEGIN
     IF 'snoozed' = ANY (endings) THEN
         PERFORM dramatiq.suspend(array_agg(id), array_agg(claim)) FROM unnest(outcomes) WITH ORDINALITY
         WHERE endings[ordinality] = 'snoozed';
+    END IF;
+    IF to_tell IS NOT NULL THEN
+        PERFORM dramatiq.wake_to_cancel(to_tell), dramatiq.cancel_called(to_tell);
     END IF;
     IF endings && '{dead,cancelled}' THEN
         PERFORM dramatiq.tell_callers(array_agg(id)) FROM unnest(outcomes) WITH ORDINALITY

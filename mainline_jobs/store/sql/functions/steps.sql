@@ -13,10 +13,11 @@ BEGIN
 END
 $$;
 
--- Any jobs' finished steps. Returns the places of those whose claim is late. The names and the values are each
--- joined by a character that they cannot hold.
+-- Any jobs' finished steps. Returns the places of those whose claim is late. The names, values and digests are
+-- each joined by a character that they cannot hold.
 CREATE FUNCTION dramatiq.record_steps(
-    jobs uuid[], claims bigint[], names text, occurrences integer[], durations float8[], results text
+    jobs uuid[], claims bigint[], names text, occurrences integer[], durations float8[], results text,
+    beginnings integer[] DEFAULT NULL, positions integer[] DEFAULT NULL, digests text DEFAULT NULL
 ) RETURNS integer[]
 LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '100ms' AS $$
@@ -24,12 +25,14 @@ DECLARE
     moment timestamptz := clock_timestamp();
     written integer;
 BEGIN
-    INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, ended_at, ending, value)
-    SELECT job, 'run', name, occurrence, claim, moment - make_interval(secs => seconds), moment, 'done', value::json
+    INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, ended_at, ending, value, began, position, inputs)
+    SELECT job, 'run', name, occurrence, claim, moment - make_interval(secs => seconds), moment, 'done', value::json,
+        began, place, inputs
     FROM (
         SELECT unnest(jobs), unnest(claims), unnest(string_to_array(names, E'\x1e')), unnest(occurrences),
-            unnest(durations), unnest(string_to_array(results, E'\x1e'))
-    ) AS new (job, claim, name, occurrence, seconds, value),
+            unnest(durations), unnest(string_to_array(results, E'\x1e')), unnest(beginnings), unnest(positions),
+            unnest(string_to_array(digests, E'\x1e'))
+    ) AS new (job, claim, name, occurrence, seconds, value, began, place, inputs),
         LATERAL (SELECT FROM dramatiq.queue WHERE message_id = new.job AND claim = new.claim FOR KEY SHARE) AS owned;
     GET DIAGNOSTICS written = ROW_COUNT;
     IF written = cardinality(jobs) THEN
@@ -45,15 +48,19 @@ $$;
 -- One finished step. If it is there already, that is an error in a caller's transaction, whose writes would
 -- otherwise count twice. Elsewhere it is a repeat after a lost reply, and the stored value is returned.
 CREATE FUNCTION dramatiq.record_step(
-    of_job uuid, by_claim bigint, its_name text, nth integer, seconds float8, its_value json, in_transaction boolean
+    of_job uuid, by_claim bigint, its_name text, nth integer, seconds float8, its_value json, in_transaction boolean,
+    beginning integer DEFAULT NULL, place integer DEFAULT NULL, digests text DEFAULT NULL
 ) RETURNS text
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
     PERFORM dramatiq.fence(of_job, by_claim);
-    INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, ended_at, ending, value)
-    VALUES (of_job, 'run', its_name, nth, by_claim, moment - make_interval(secs => seconds), moment, 'done', its_value)
+    INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, ended_at, ending, value, began, position, inputs)
+    VALUES (
+        of_job, 'run', its_name, nth, by_claim, moment - make_interval(secs => seconds), moment, 'done', its_value,
+        beginning, place, digests
+    )
     ON CONFLICT DO NOTHING;
     IF FOUND THEN
         RETURN NULL;
@@ -64,12 +71,68 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION dramatiq.refuse_step(its_name text) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE TYPE dramatiq.step_ending AS (
+    sort text, name text, occurrence integer, began integer, position integer, inputs text,
+    ending text, seconds float8, value text, error text
+);
+
+-- Store the endings that a job has gone on from, and add to its steps' failures. With `told`, the job has had
+-- its Cancelled, so whatever it does from now on is compensation.
+CREATE FUNCTION dramatiq.record_endings(of_job uuid, by_claim bigint, endings json, failures json, told boolean)
+RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    ended dramatiq.step_ending[] := ARRAY(SELECT json_populate_recordset(NULL::dramatiq.step_ending, endings));
+    failed dramatiq.step_failure[] := ARRAY(SELECT json_populate_recordset(NULL::dramatiq.step_failure, failures));
 BEGIN
-    RAISE 'step % cannot be stored, so this transaction must not commit', quote_literal(its_name);
+    PERFORM dramatiq.fence(of_job, by_claim);
+    INSERT INTO dramatiq.step AS old (
+        job, sort, name, occurrence, claim, started_at, ended_at, ending, value, error, began, position, inputs
+    )
+    SELECT of_job, sort, name, occurrence, by_claim, moment - make_interval(secs => seconds), moment, ending,
+        value::json, error::json, began, position, inputs
+    FROM unnest(ended)
+    ON CONFLICT (job, sort, name, occurrence) DO UPDATE
+    SET claim = by_claim, ended_at = moment, ending = excluded.ending, began = excluded.began, position = excluded.position
+    WHERE old.position IS NULL AND (old.ending IS NULL OR old.sort = 'call');
+
+    -- The job no longer waits for the children of a call that it has left.
+    UPDATE dramatiq.dependency SET status = 'met' WHERE child = of_job AND status <> 'met' AND parent = ANY (ARRAY(
+        SELECT called.child FROM unnest(ended) AS e
+        JOIN dramatiq.called ON (called.job, called.name, called.occurrence) = (of_job, e.name, e.occurrence)
+        WHERE e.sort = 'call'
+    ));
+
+    INSERT INTO dramatiq.step_failure (job, name, occurrence, claim, number, error_type, error, traceback)
+    SELECT of_job, name, occurrence, by_claim, number, error_type, error, traceback FROM unnest(failed)
+    ON CONFLICT DO NOTHING;
+    -- A step keeps its latest 25.
+    DELETE FROM dramatiq.step_failure WHERE ctid = ANY (ARRAY(
+        SELECT place FROM unnest(failed) AS new, LATERAL (
+            SELECT ctid AS place FROM dramatiq.step_failure WHERE (job, name, occurrence) = (of_job, new.name, new.occurrence)
+            ORDER BY claim DESC, number DESC OFFSET 25
+        ) AS older
+    ));
+
+    IF cardinality(ended) > 0 OR told THEN
+        PERFORM dramatiq.note_endings(of_job, told);
+    END IF;
 END
 $$;
+
+-- A replay puts a row in must_roll_back for a step that was rolled back, so that its transaction ends as it did
+-- the first time. The code is that of a serialization failure, which is what a loop that retries expects.
+CREATE FUNCTION dramatiq.fail_commit() RETURNS trigger
+LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE 'step % was rolled back in an earlier run, so this transaction cannot commit', quote_literal(NEW.step)
+        USING ERRCODE = 'serialization_failure';
+END
+$$;
+
+CREATE CONSTRAINT TRIGGER fail_commit AFTER INSERT ON dramatiq.must_roll_back DEFERRABLE INITIALLY DEFERRED
+FOR EACH ROW EXECUTE FUNCTION dramatiq.fail_commit();
 
 CREATE FUNCTION dramatiq.claim_mark(job uuid, claim bigint) RETURNS integer
 LANGUAGE sql IMMUTABLE AS $$
@@ -133,158 +196,6 @@ BEGIN
 END
 $$;
 
--- Begin a sleep or a wait, or see whether it is over. `remaining` is in seconds, and NULL for no end.
-CREATE FUNCTION dramatiq.await_step(
-    of_job uuid, by_claim bigint, its_sort text, its_name text, nth integer, seconds float8, until timestamptz,
-    OUT ending text, OUT value text, OUT remaining float8
-)
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-#variable_conflict use_column
-DECLARE
-    moment timestamptz := clock_timestamp();
-    it dramatiq.step;
-BEGIN
-    PERFORM dramatiq.fence(of_job, by_claim);
-    INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, due_at)
-    VALUES (of_job, its_sort, its_name, nth, by_claim, moment, coalesce(until, moment + make_interval(secs => seconds)))
-    ON CONFLICT (job, sort, name, occurrence) DO UPDATE SET claim = by_claim
-    RETURNING * INTO it;
-    IF it.ending IS NULL THEN
-        IF its_sort = 'wait_for' THEN
-            -- One that came after the timeout is left for the next wait, however late the job runs.
-            UPDATE dramatiq.signal SET taken = true WHERE job = of_job AND id = (
-                SELECT id FROM dramatiq.signal
-                WHERE job = of_job AND name = its_name AND NOT taken AND sent_at <= coalesce(it.due_at, 'infinity')
-                ORDER BY number LIMIT 1 FOR UPDATE
-            )
-            RETURNING payload INTO it.value;
-        END IF;
-        it.ending := CASE
-            WHEN it.value IS NOT NULL THEN 'done'
-            WHEN it.due_at <= moment THEN CASE its_sort WHEN 'sleep' THEN 'done' ELSE 'timeout' END
-        END;
-        IF it.ending IS NOT NULL THEN
-            UPDATE dramatiq.step SET ending = it.ending, value = it.value, ended_at = moment
-            WHERE (job, sort, name, occurrence) = (of_job, its_sort, its_name, nth);
-        END IF;
-    END IF;
-    ending := it.ending;
-    value := it.value::text;
-    remaining := date_part('epoch', it.due_at) - date_part('epoch', moment);
-END
-$$;
-
--- Ask the jobs' queues to look at what they wait for. A note is only inserted, so it holds nobody up, and
--- whichever of a signal and a suspension commits last has its note read when both can be seen.
-CREATE FUNCTION dramatiq.note_waiters(ids uuid[], delay interval DEFAULT '0') RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    queues text[];
-BEGIN
-    WITH noted AS (
-        INSERT INTO dramatiq.changed_parent (queue_name, priority, change, parents, noted_at)
-        SELECT queue_name, min(priority), 'waiter', array_agg(message_id), clock_timestamp() + delay
-        FROM dramatiq.queue WHERE message_id = ANY (ids) GROUP BY queue_name
-        RETURNING queue_name
-    )
-    SELECT array_agg(queue_name) INTO queues FROM noted;
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name WHERE delay = '0';
-END
-$$;
-
--- Returns 'sent', or else the state of a job that has finished, or 'unknown'. A repeat with the same id is one signal.
-CREATE FUNCTION dramatiq.send_signal(its_id uuid, to_job uuid, its_name text, its_payload json) RETURNS text
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-DECLARE
-    target record;
-BEGIN
-    SELECT id, state INTO target FROM dramatiq.job WHERE id = coalesce(
-        (SELECT message_id FROM dramatiq.queue WHERE message_id = to_job),
-        (SELECT job FROM dramatiq.duplicate WHERE message_id = to_job)
-    );
-    IF NOT FOUND THEN
-        RETURN 'unknown';
-    ELSIF target.state IN ('done', 'dead', 'cancelled') THEN
-        RETURN coalesce((SELECT 'sent' FROM dramatiq.signal WHERE job = target.id AND id = its_id), target.state);
-    END IF;
-    INSERT INTO dramatiq.signal (job, id, name, payload) VALUES (target.id, its_id, its_name, its_payload)
-    ON CONFLICT DO NOTHING;
-    PERFORM dramatiq.note_waiters(ARRAY[target.id]);
-    RETURN 'sent';
-END
-$$;
-
--- These jobs have just been snoozed. Those that did so in a step wait for what their steps wait for.
-CREATE FUNCTION dramatiq.suspend(ids uuid[], claims bigint[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    waiters uuid[];
-BEGIN
-    -- A signal for a step that this run did not reach would wake the job again and again, and never be taken.
-    UPDATE dramatiq.step SET claim = 0
-    WHERE job = ANY (ids) AND ending IS NULL AND claim NOT IN (0, claims[array_position(ids, job)]);
-    WITH suspended AS (
-        UPDATE dramatiq.queue
-        -- Its age is no longer a sign that it is stale, so max_age must let it run.
-        SET forced = true,
-            hold = CASE WHEN calls THEN 'parents' ELSE dramatiq.hold_until(least(run_at, due)) END,
-            run_at = CASE WHEN calls THEN mtime ELSE least(run_at, due) END
-        FROM unnest(ids, claims) AS ended (id, claim), LATERAL (
-            SELECT min(due_at) AS due, bool_or(sort = 'call') AS calls, bool_or(sort <> 'sleep') AS listens
-            FROM dramatiq.step WHERE job = ended.id AND ending IS NULL AND step.claim = ended.claim
-        ) AS open
-        WHERE message_id = ended.id AND message_id = ANY (ids) AND listens IS NOT NULL
-        RETURNING message_id, listens
-    )
-    SELECT array_agg(message_id) INTO waiters FROM suspended WHERE listens;
-    IF waiters IS NOT NULL THEN
-        PERFORM dramatiq.note_waiters(waiters);
-    END IF;
-END
-$$;
-
--- Wake those of these jobs whose signal has come or whose children have ended.
-CREATE FUNCTION dramatiq.review_waiters(ids uuid[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    locked uuid[];
-    given_up uuid[];
-    queues text[];
-BEGIN
-    SELECT coalesce(array_agg(message_id), '{}'), array_agg(message_id) FILTER (WHERE cancelled) INTO locked, given_up
-    FROM (
-        SELECT message_id, cancelled FROM dramatiq.queue WHERE message_id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED
-    ) AS job;
-    PERFORM dramatiq.note_waiters(ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(locked)), '10 ms');
-    -- A signal may commit after its job has been removed.
-    DELETE FROM dramatiq.signal WHERE job = ANY (ARRAY(
-        SELECT unnest(ids) EXCEPT SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids)
-    ));
-    -- It was cancelled while it was sending its children.
-    IF given_up IS NOT NULL THEN
-        PERFORM dramatiq.cancel_called(given_up);
-    END IF;
-    PERFORM dramatiq.retry_called(locked);
-    WITH woken AS (
-        UPDATE dramatiq.queue AS waiter SET hold = NULL, run_at = clock_timestamp(), mtime = clock_timestamp()
-        WHERE message_id = ANY (locked) AND CASE hold::text
-            -- With an error it is in a retry's backoff, which a signal does not cut short.
-            WHEN 'time' THEN error_type IS NULL AND (
-                SELECT true FROM dramatiq.step, LATERAL (
-                    SELECT FROM dramatiq.signal WHERE job = step.job AND name = step.name AND NOT taken LIMIT 1
-                ) AS pending
-                WHERE step.job = waiter.message_id AND ending IS NULL AND sort = 'wait_for' AND step.claim <> 0 LIMIT 1
-            )
-            WHEN 'parents' THEN started_at IS NOT NULL
-                AND (SELECT true FROM dramatiq.dependency WHERE child = waiter.message_id AND status <> 'met' LIMIT 1) IS NULL
-        END
-        RETURNING queue_name
-    )
-    SELECT array_agg(DISTINCT queue_name) INTO queues FROM woken;
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
-END
-$$;
-
 CREATE FUNCTION dramatiq.record_progress(reports json) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '100ms' AS $$
 BEGIN
@@ -313,6 +224,7 @@ BEGIN
     IF FOUND THEN
         DELETE FROM dramatiq.called WHERE job = ANY (ids);
     END IF;
+    DELETE FROM dramatiq.step_failure WHERE job = ANY (ids);
     DELETE FROM dramatiq.signal WHERE job = ANY (ids);
     DELETE FROM dramatiq.progress WHERE job = ANY (ids);
 END

@@ -74,6 +74,7 @@ DECLARE
     disconnected boolean;
 BEGIN
     PERFORM dramatiq.end_stale_steps();
+    PERFORM dramatiq.announce_events();
     judging := judging AND NOT EXISTS (SELECT FROM dramatiq.worker WHERE id = me AND heartbeat_at < now() - silent / 2);
     FOR w IN
         SELECT * FROM dramatiq.worker
@@ -189,6 +190,7 @@ BEGIN
         SELECT ctid FROM dramatiq.rate_start WHERE expires_at < now() LIMIT batch FOR UPDATE SKIP LOCKED
     ));
     GET DIAGNOSTICS expired = ROW_COUNT;
-    RETURN dramatiq.prune_waits(keep, batch) OR greatest(cardinality(ids), cardinality(duplicates), expired) >= batch;
+    RETURN greatest(dramatiq.prune_waits(keep, batch), dramatiq.prune_events(keep, batch))
+        OR greatest(cardinality(ids), cardinality(duplicates), expired) >= batch;
 END
 $$;

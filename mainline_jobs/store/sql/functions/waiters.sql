@@ -1,0 +1,273 @@
+-- What steps do to their jobs' rows: suspending, waking, cancelling and going back to an earlier step.
+
+-- Ask the jobs' queues to look at what they wait for. A note is only inserted, so it holds nobody up, and
+-- whichever of a signal and a suspension commits last has its note read when both can be seen.
+CREATE FUNCTION dramatiq.note_waiters(ids uuid[], delay interval DEFAULT '0') RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queues text[];
+BEGIN
+    WITH noted AS (
+        INSERT INTO dramatiq.changed_parent (queue_name, priority, change, parents, noted_at)
+        SELECT queue_name, min(priority), 'waiter', array_agg(message_id), clock_timestamp() + delay
+        FROM dramatiq.queue WHERE message_id = ANY (ids) GROUP BY queue_name
+        RETURNING queue_name
+    )
+    SELECT array_agg(queue_name) INTO queues FROM noted;
+    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name WHERE delay = '0';
+END
+$$;
+
+-- These jobs have just been snoozed. Those that did so in a step wait for what their steps wait for.
+CREATE FUNCTION dramatiq.suspend(ids uuid[], claims bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    waiters uuid[];
+    never timestamptz := now() + interval '50 years';
+BEGIN
+    -- A signal for a step that this run did not reach would wake the job again and again, and never be taken.
+    UPDATE dramatiq.step SET claim = 0
+    WHERE job = ANY (ids) AND ending IS NULL AND claim NOT IN (0, claims[array_position(ids, job)]);
+    WITH suspended AS (
+        UPDATE dramatiq.queue
+        -- Its age is no longer a sign that it is stale, so max_age must let it run.
+        SET forced = true,
+            hold = CASE WHEN calls AND due IS NULL AND run_at > never THEN 'parents' ELSE dramatiq.hold_until(least(run_at, due)) END,
+            run_at = CASE WHEN calls AND due IS NULL AND run_at > never THEN mtime ELSE least(run_at, due) END
+        FROM unnest(ids, claims) AS ended (id, claim), LATERAL (
+            SELECT min(due_at) AS due, bool_or(sort = 'call') AS calls, bool_or(sort = 'call' OR sort LIKE 'wait%') AS listens
+            FROM dramatiq.step WHERE job = ended.id AND ending IS NULL AND step.claim = ended.claim
+        ) AS open
+        WHERE message_id = ended.id AND message_id = ANY (ids) AND listens IS NOT NULL
+        RETURNING message_id, listens
+    )
+    SELECT array_agg(message_id) INTO waiters FROM suspended WHERE listens;
+    IF waiters IS NOT NULL THEN
+        PERFORM dramatiq.note_waiters(waiters);
+    END IF;
+END
+$$;
+
+-- Whether any wait of a suspended job is over. A signal of any name wakes a job that waits for signals or events
+-- once, since a deploy may have renamed its wait.
+CREATE FUNCTION dramatiq.may_go_on(of_job uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    it dramatiq.step;
+    calls integer;
+BEGIN
+    SELECT count(*) INTO calls FROM dramatiq.step WHERE job = of_job AND ending IS NULL AND sort = 'call';
+    FOR it IN SELECT * FROM dramatiq.step WHERE job = of_job AND ending IS NULL AND claim <> 0 LOOP
+        IF (CASE
+            WHEN it.sort = 'call' AND calls = 1 THEN
+                (SELECT true FROM dramatiq.dependency WHERE child = of_job AND status <> 'met' LIMIT 1) IS NULL
+            WHEN it.sort = 'call' THEN dramatiq.call_is_over(of_job, it.name, it.occurrence)
+            WHEN it.sort LIKE 'wait%' THEN EXISTS (SELECT FROM dramatiq.next_signal(it))
+                OR EXISTS (SELECT FROM dramatiq.signal WHERE job = of_job AND NOT taken AND NOT seen)
+                OR (it.sort = 'wait_for_event' AND EXISTS (SELECT FROM dramatiq.event WHERE name = it.name))
+        END) THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END
+$$;
+
+-- Wake those of these jobs for which a wait is over.
+CREATE FUNCTION dramatiq.review_waiters(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    locked uuid[];
+    given_up uuid[];
+    queues text[];
+BEGIN
+    SELECT coalesce(array_agg(message_id), '{}'), array_agg(message_id) FILTER (WHERE cancelled) INTO locked, given_up
+    FROM (
+        SELECT message_id, cancelled FROM dramatiq.queue WHERE message_id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED
+    ) AS job;
+    PERFORM dramatiq.note_waiters(ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(locked)), '10 ms');
+    -- A signal may commit after its job has been removed.
+    DELETE FROM dramatiq.signal WHERE job = ANY (ARRAY(
+        SELECT unnest(ids) EXCEPT SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids)
+    ));
+    -- It was cancelled while it was sending its children.
+    IF given_up IS NOT NULL THEN
+        PERFORM dramatiq.cancel_called(given_up);
+    END IF;
+    PERFORM dramatiq.retry_called(locked);
+    WITH woken AS (
+        UPDATE dramatiq.queue AS waiter SET hold = NULL, run_at = clock_timestamp(), mtime = clock_timestamp()
+        -- With an error it is in a retry's backoff, which nothing that it waited for cuts short.
+        WHERE message_id = ANY (locked) AND hold::text IN ('time', 'parents') AND error_type IS NULL
+            AND dramatiq.may_go_on(message_id)
+        RETURNING queue_name
+    )
+    SELECT array_agg(DISTINCT queue_name) INTO queues FROM woken;
+    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+END
+$$;
+
+-- These jobs have ended without being done. Tell the queues of any that called them.
+CREATE FUNCTION dramatiq.tell_callers(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queues text[];
+BEGIN
+    WITH noted AS (
+        INSERT INTO dramatiq.changed_parent (queue_name, priority, change, parents)
+        SELECT queue_name, min(priority), 'failed', array_agg(parent) FROM (
+            SELECT queue_name, priority, parent, row_number() OVER () / 500 AS batch FROM dramatiq.dependency
+            WHERE parent = ANY (ids) AND called AND status <> 'met'
+        ) AS edge
+        GROUP BY queue_name, batch
+        RETURNING queue_name
+    )
+    SELECT array_agg(DISTINCT queue_name) INTO queues FROM noted;
+    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+    -- A caller may have been retried while these were stopping.
+    PERFORM dramatiq.note_waiters(array_agg(DISTINCT job)) FROM dramatiq.called WHERE child = ANY (ids) AND cancelled_along;
+END
+$$;
+
+CREATE FUNCTION dramatiq.has_steps(of_job uuid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT (SELECT true FROM dramatiq.step WHERE job = of_job LIMIT 1) IS NOT NULL
+$$;
+
+-- Whether the job has gone on from a Cancelled, which every later run then raises.
+CREATE FUNCTION dramatiq.was_told(of_job uuid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT (SELECT true FROM dramatiq.step WHERE job = of_job AND ending = 'cancelled' LIMIT 1) IS NOT NULL
+$$;
+
+-- Cancel waiting jobs that have steps. Each runs once more, and gets Cancelled at its first unfinished step.
+CREATE FUNCTION dramatiq.wake_to_cancel(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queues text[];
+BEGIN
+    WITH woken AS (
+        UPDATE dramatiq.queue
+        SET cancelling = true, cancelled = false, min_version = 3, forced = true, error_type = NULL,
+            hold = CASE WHEN hold = 'key' THEN hold END, scheduled_at = coalesce(scheduled_at, run_at),
+            run_at = CASE WHEN hold IN ('time', 'parents') THEN clock_timestamp() ELSE run_at END, mtime = clock_timestamp()
+        WHERE message_id = ANY (ids)
+        RETURNING queue_name
+    )
+    SELECT array_agg(DISTINCT queue_name) INTO queues FROM woken;
+    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+END
+$$;
+
+-- A running job has stored endings that version 2 would misread. If it was `told` of its cancellation, nothing
+-- must interrupt its compensation.
+CREATE FUNCTION dramatiq.note_endings(of_job uuid, told boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- It may have sent children since it was cancelled.
+    IF told AND (SELECT cancelled FROM dramatiq.queue WHERE message_id = of_job) THEN
+        PERFORM dramatiq.cancel_called(ARRAY[of_job]);
+    END IF;
+    UPDATE dramatiq.queue SET min_version = 3, cancelling = cancelling OR told, cancelled = cancelled AND NOT told
+    WHERE message_id = of_job AND (min_version IS NULL OR (told AND NOT cancelling));
+END
+$$;
+
+-- Cancel the unfinished jobs that these have called, and theirs in turn.
+CREATE FUNCTION dramatiq.cancel_called(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    children uuid[] := ARRAY(
+        SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND ending IS NULL
+            AND (SELECT cancelled OR cancelling FROM dramatiq.queue WHERE message_id = job)
+            AND (SELECT state::text IN ('queued', 'consumed') AND NOT (cancelled OR cancelling) FROM dramatiq.queue WHERE message_id = child)
+    );
+BEGIN
+    IF cardinality(children) > 0 THEN
+        PERFORM dramatiq.cancel(children);
+        UPDATE dramatiq.called SET cancelled_along = true WHERE child = ANY (children) AND job = ANY (ids);
+    END IF;
+END
+$$;
+
+-- Retry the jobs that were cancelled along with these, and theirs in turn. Returns whether there were any.
+CREATE FUNCTION dramatiq.retry_called(ids uuid[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    children uuid[] := ARRAY(
+        SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND cancelled_along
+            AND (SELECT NOT (cancelled OR cancelling) FROM dramatiq.queue WHERE message_id = job)
+            AND (
+                SELECT CASE state::text WHEN 'rejected' THEN cancelled WHEN 'queued' THEN cancelling AND NOT dramatiq.was_told(child) END
+                FROM dramatiq.queue WHERE message_id = child
+            )
+    );
+BEGIN
+    IF cardinality(children) > 0 THEN
+        PERFORM dramatiq.retry(children);
+    END IF;
+    RETURN cardinality(children) > 0;
+END
+$$;
+
+-- A step, and those that began after it. Version 2 stored no order, so its steps go by the clock.
+CREATE FUNCTION dramatiq.steps_from(of_job uuid, its_name text, nth integer) RETURNS SETOF dramatiq.step
+LANGUAGE sql STABLE AS $$
+    SELECT later.* FROM dramatiq.step AS later, (
+        SELECT coalesce(began, 0) AS began, started_at FROM dramatiq.step
+        WHERE job = of_job AND name = its_name AND occurrence = nth AND sort <> 'timer'
+        ORDER BY sort = 'backoff', 1, 2 LIMIT 1
+    ) AS first
+    WHERE later.job = of_job AND (
+        (coalesce(later.began, 0), later.started_at) >= (first.began, first.started_at)
+        -- A timeout that was set before the step, and had not run out by then.
+        OR (later.sort = 'timer' AND coalesce(later.position > first.began, true))
+    )
+$$;
+
+-- Forget a step and the later ones, and retry the job. Returns 'retried', or why not: 'unknown' for the job,
+-- 'no step', 'running', 'done', or 'compensated' if the job would go on as if it had not been cancelled.
+CREATE FUNCTION dramatiq.retry_from(of_job uuid, its_name text, nth integer) RETURNS text
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    its_state text;
+    forgotten dramatiq.step[];
+    children uuid[];
+BEGIN
+    PERFORM FROM dramatiq.dependency WHERE child = of_job ORDER BY child, parent FOR UPDATE;
+    -- The strongest lock, which also waits for the transaction of a step whose claim has just ended.
+    SELECT state INTO its_state FROM dramatiq.queue WHERE message_id = of_job FOR UPDATE;
+    IF its_state IS NULL OR its_state IN ('consumed', 'done') THEN
+        RETURN CASE its_state WHEN 'consumed' THEN 'running' ELSE coalesce(its_state, 'unknown') END;
+    END IF;
+    forgotten := ARRAY(SELECT one FROM dramatiq.steps_from(of_job, its_name, nth) AS one);
+    IF cardinality(forgotten) = 0
+        AND NOT EXISTS (SELECT FROM dramatiq.step_failure WHERE (job, name, occurrence) = (of_job, its_name, nth))
+    THEN
+        RETURN 'no step';
+    ELSIF EXISTS (SELECT FROM unnest(forgotten) WHERE ending = 'cancelled') THEN
+        RETURN 'compensated';
+    END IF;
+
+    -- Only the steps tell which secrets these errors may quote.
+    IF EXISTS (SELECT FROM unnest(forgotten) WHERE value IS NOT NULL) THEN
+        UPDATE dramatiq.attempt SET error = '', traceback = '' WHERE message_id = of_job AND error_type IS NOT NULL;
+        UPDATE dramatiq.step_failure SET error = '', traceback = '' WHERE job = of_job;
+    END IF;
+    DELETE FROM dramatiq.step USING unnest(forgotten) AS one
+    WHERE (step.job, step.sort, step.name, step.occurrence) = (of_job, one.sort, one.name, one.occurrence)
+        OR (step.job, step.sort, step.name, step.occurrence, one.sort) = (of_job, 'backoff', one.name, one.occurrence, 'run');
+    WITH removed AS (
+        DELETE FROM dramatiq.called USING unnest(forgotten) AS one
+        WHERE (called.job, called.name, called.occurrence, one.sort) = (of_job, one.name, one.occurrence, 'call')
+        RETURNING child
+    )
+    SELECT array_agg(child) INTO children FROM removed;
+    IF children IS NOT NULL THEN
+        DELETE FROM dramatiq.dependency WHERE child = of_job AND parent = ANY (children);
+        PERFORM dramatiq.cancel(children);
+    END IF;
+    PERFORM dramatiq.retry(ARRAY[of_job]);
+    RETURN 'retried';
+END
+$$;

@@ -1,0 +1,54 @@
+-- A step's `sort` may also be wait_for_any or wait_for_event; a timer, for asyncio's timeouts; the backoff before
+-- a step's next try; or a cancel that came between steps. Its `ending` may also be cancelled, rolled_back, or
+-- abandoned by the job's own code, and any step may have failed.
+ALTER TABLE dramatiq.step
+    -- One count for each job numbers its steps' beginnings and endings, in the order in which the job saw them.
+    ADD began integer,
+    ADD position integer,
+    -- Digests of its function and arguments, by which a replay notices that it has reached another call.
+    ADD inputs text,
+    -- What a failed step raises in every later run.
+    ADD error json,
+    -- The signals that a wait_for_any waits for.
+    ADD signals text[] COLLATE "C",
+    -- For a backoff, how many times its step has failed.
+    ADD tries integer;
+CREATE INDEX CONCURRENTLY step_awaited_event ON dramatiq.step (name) WHERE ending IS NULL AND sort = 'wait_for_event';
+
+-- A step's latest failures, whether or not the job went on from them.
+CREATE TABLE dramatiq.step_failure (
+    job uuid,
+    name text COLLATE "C",
+    occurrence integer,
+    claim bigint,
+    number integer,
+    failed_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    error_type text NOT NULL,
+    error text NOT NULL,
+    traceback text NOT NULL,
+    PRIMARY KEY (job, name, occurrence, claim, number)
+);
+
+-- `seen` is whether its job has looked for signals since it came. `trace` is its sender's trace context.
+ALTER TABLE dramatiq.signal ADD seen boolean NOT NULL DEFAULT false, ADD trace json;
+
+CREATE TABLE dramatiq.event (
+    name text COLLATE "C" PRIMARY KEY,
+    payload json NOT NULL,
+    trace json,
+    set_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- Whether its waiters have been looked for since it was committed.
+    announced boolean NOT NULL DEFAULT false
+);
+CREATE INDEX event_set ON dramatiq.event (set_at);
+CREATE INDEX event_unannounced ON dramatiq.event (set_at) WHERE NOT announced;
+
+-- Always empty: a transaction that inserts here cannot commit.
+CREATE TABLE dramatiq.must_roll_back (step text NOT NULL);
+ALTER TABLE dramatiq.must_roll_back REPLICA IDENTITY FULL;
+
+ALTER TABLE dramatiq.queue
+    -- It has steps and was cancelled, so it runs once more, to be told at a step and to compensate.
+    ADD cancelling boolean NOT NULL DEFAULT false,
+    -- Workers of an earlier schema version would misread it, so they do not claim it.
+    ADD min_version smallint;
