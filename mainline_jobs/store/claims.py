@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from mainline_jobs.model import Outcome
 from mainline_jobs.store.connection import Connection
+from mainline_jobs.store.schema import VERSION
 from mainline_jobs.store.sending import as_json
 
 BEGINNING = -1e11  # Before any time that Python can name.
@@ -83,6 +84,7 @@ class Request(NamedTuple):
     census: str | None = None  # Count the running jobs: "recent", or "full" to ignore the two above.
     shared: bool = False  # Otherwise they are counted only if the look finds more than one lane.
     look: Look | None = None
+    version: int = VERSION  # It is given no job that needs a later schema version.
 
 
 class Looked(TypedDict):

@@ -17,17 +17,25 @@ CREATE TYPE dramatiq.request AS (
     worker text, epoch integer, queue text, free integer, ahead integer, suspect_ok boolean,
     fair boolean, fleet_limit integer, tenant_limit integer, rates jsonb,
     kinds text[], priorities integer[], tenants text[], heads float8[], quotas integer[],
-    held_since float8, running_since float8, running_before uuid[], census text, shared boolean, look json
+    held_since float8, running_since float8, running_before uuid[], census text, shared boolean, look json,
+    version integer
 );
 
--- A suspect has been caught in two crashes, and a process runs only one at a time.
-CREATE FUNCTION dramatiq.jobs_of(of_queue text, lane dramatiq.lane, suspect_ok boolean)
+-- Whether a worker may run a job. A suspect has been caught in two crashes, and a process runs only one at a time.
+-- A worker of an older schema version would misread some jobs. Version 2 does not say its version.
+CREATE FUNCTION dramatiq.may_run(crashes smallint, min_version smallint, suspect_ok boolean, version integer)
+RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT (crashes <> 2 OR suspect_ok) AND (min_version IS NULL OR min_version <= coalesce(version, 2))
+$$;
+
+CREATE FUNCTION dramatiq.jobs_of(of_queue text, lane dramatiq.lane, suspect_ok boolean, version integer)
 RETURNS TABLE (run_at timestamptz)
 LANGUAGE sql STABLE AS $$
     SELECT run_at FROM dramatiq.queue
     WHERE state = 'queued' AND hold IS NULL AND queue_name = of_queue AND kind = lane.kind
         AND priority = lane.priority AND coalesce(tenant, '') = lane.tenant AND run_at >= lane.head
-        AND (crashes <> 2 OR suspect_ok)
+        AND dramatiq.may_run(crashes, min_version, suspect_ok, version)
 $$;
 
 -- For a queue that is not fair: give the quotas to the oldest jobs across the lanes. A last lane with no
@@ -39,7 +47,7 @@ DECLARE
     fence dramatiq.lane := lanes[cardinality(lanes)];
     oldest integer[] := ARRAY(
         SELECT n FROM generate_subscripts(lanes, 1) AS n, LATERAL (
-            SELECT run_at FROM dramatiq.jobs_of(asked.queue, lanes[n], asked.suspect_ok)
+            SELECT run_at FROM dramatiq.jobs_of(asked.queue, lanes[n], asked.suspect_ok, asked.version)
             WHERE run_at <= CASE
                 WHEN fence.quota = 0 AND fence.priority = lanes[n].priority THEN fence.head ELSE 'infinity'
             END
@@ -76,7 +84,7 @@ BEGIN
             FROM dramatiq.queue
             WHERE state = 'queued' AND hold IS NULL AND queue_name = asked.queue AND kind = lane.kind
                 AND priority = lane.priority AND coalesce(tenant, '') = lane.tenant AND run_at >= lane.head
-                AND (crashes <> 2 OR asked.suspect_ok)
+                AND dramatiq.may_run(crashes, min_version, asked.suspect_ok, asked.version)
             ORDER BY run_at LIMIT lane.quota
             FOR UPDATE SKIP LOCKED
         ) AS job
@@ -229,7 +237,8 @@ BEGIN
 
         SELECT json_build_array(
             array_agg((
-                SELECT date_part('epoch', job.run_at) FROM dramatiq.jobs_of(asked.queue, lane, asked.suspect_ok) AS job
+                SELECT date_part('epoch', job.run_at)
+                FROM dramatiq.jobs_of(asked.queue, lane, asked.suspect_ok, asked.version) AS job
                 ORDER BY job.run_at LIMIT 1
             )),
             array_agg(lane.quota), array_agg(lane.wait), array_agg(lane.whole_kind)

@@ -2,7 +2,7 @@
 
 -- The head of each lane after `after`, in the order of the index. It goes on to the next kind after `most` of
 -- one kind's lanes, or stops there if `one_kind`. Each lane costs one descent, however many jobs it has.
-CREATE FUNCTION dramatiq.walk(of_queue text, after dramatiq.lane, most integer, one_kind boolean, suspect_ok boolean)
+CREATE FUNCTION dramatiq.walk(asked dramatiq.request, after dramatiq.lane, most integer, one_kind boolean)
 RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -13,7 +13,8 @@ BEGIN
             SELECT next.*, CASE WHEN next.kind = step.kind THEN step.n + 1 ELSE 1 END
             FROM step, LATERAL (
                 SELECT kind, priority, coalesce(tenant, ''), run_at FROM dramatiq.queue
-                WHERE state = 'queued' AND hold IS NULL AND queue_name = of_queue AND (crashes <> 2 OR suspect_ok)
+                WHERE state = 'queued' AND hold IS NULL AND queue_name = asked.queue
+                    AND dramatiq.may_run(crashes, min_version, asked.suspect_ok, asked.version)
                     AND (kind, priority, coalesce(tenant, '')) > (
                         step.kind, CASE WHEN step.n < most THEN step.priority ELSE 2147483648 END, step.tenant
                     )
@@ -83,7 +84,7 @@ BEGIN
     lanes := '{}';
     IF look.survey IS NOT NULL THEN
         cursor := ('', -2147483648, '', NULL, NULL, NULL, NULL, NULL);
-        lanes := dramatiq.walk(asked.queue, cursor, look.survey, false, asked.suspect_ok);
+        lanes := dramatiq.walk(asked, cursor, look.survey, false);
     ELSIF since IS NOT NULL THEN
         lanes := ARRAY(
             SELECT (l.kind, l.priority, '', job.run_at, 1, false, NULL, NULL)::dramatiq.lane
@@ -91,7 +92,7 @@ BEGIN
                 SELECT run_at FROM dramatiq.queue
                 WHERE state = 'queued' AND hold IS NULL AND queue_name = asked.queue AND kind = l.kind
                     AND priority = l.priority AND coalesce(tenant, '') = '' AND run_at >= since
-                    AND (crashes <> 2 OR asked.suspect_ok)
+                    AND dramatiq.may_run(crashes, min_version, asked.suspect_ok, asked.version)
                 ORDER BY run_at LIMIT 1
             ) AS job
         );
@@ -108,7 +109,7 @@ BEGIN
             ) AS jobs FROM (
                 SELECT kind, priority, tenant, run_at, mtime FROM dramatiq.queue
                 WHERE state = 'queued' AND hold IS NULL AND tenant IS NOT NULL AND queue_name = asked.queue
-                    AND mtime >= since AND (crashes <> 2 OR asked.suspect_ok)
+                    AND mtime >= since AND dramatiq.may_run(crashes, min_version, asked.suspect_ok, asked.version)
                 ORDER BY mtime DESC LIMIT look.arrivals
             ) AS latest GROUP BY kind, priority, tenant
         ) AS lane;
@@ -119,7 +120,7 @@ BEGIN
     seconds := date_part('epoch', clock_timestamp() - began);
 
     FOREACH cursor IN ARRAY coalesce(look.sweeps, '{}') LOOP
-        page := dramatiq.walk(asked.queue, cursor, look.page, true, asked.suspect_ok);
+        page := dramatiq.walk(asked, cursor, look.page, true);
         pages := pages || dramatiq.as_sights(dramatiq.within_limits(asked, page, claiming => false));
     END LOOP;
 

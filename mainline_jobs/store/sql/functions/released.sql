@@ -55,7 +55,7 @@ BEGIN
     SELECT jsonb_object_agg(kind, jsonb_build_array(jsonb_build_array(false, rate, period))) INTO asked.rates
     FROM json_to_recordset(lanes) AS l (kind text, rate integer, period float8) WHERE rate IS NOT NULL;
     IF free + extra > 0 THEN
-        walked := dramatiq.walk(of_queue, ('', -2147483648, '', NULL, NULL, NULL, NULL, NULL), 64, false, suspect_ok);
+        walked := dramatiq.walk(asked, ('', -2147483648, '', NULL, NULL, NULL, NULL, NULL), 64, false);
         SELECT array_agg(kind), array_agg(priority), array_agg(tenant), array_agg(date_part('epoch', head)),
             array_agg(free + extra), json_object_agg(kind, json_build_array(priority, 0))
         INTO asked.kinds, asked.priorities, asked.tenants, asked.heads, asked.quotas, heads
