@@ -15,7 +15,7 @@ from benchmarks.harness import Servers, pss_mib
 from mainline_jobs.store import Database
 from tests import released
 
-# It runs on the last release too.
+# It runs on the first release too, which had no supervisor.
 APP = """
 import dramatiq
 from mainline_jobs import Broker, actor, registry
@@ -62,24 +62,26 @@ class Site:
 
 
 @contextmanager
-def site(servers: Servers, *, last_release: bool = False) -> Iterator[Site]:
+def site(servers: Servers, *, first_release: bool = False) -> Iterator[Site]:
     with servers.scratch() as target, tempfile.TemporaryDirectory() as folder:
-        made = Site(Path(folder), target.dsn, released.unpack(Path(folder)) if last_release else {})
+        made = Site(
+            Path(folder), target.dsn, released.unpack(Path(folder), released.FIRST) if first_release else {}
+        )
         compileall.compile_dir(folder, quiet=1)
         with made.database:
             yield made
 
 
 def supervised(servers: Servers) -> Figures:
-    """An idle worker's proportional memory, with all of its processes, beside the last release's."""
+    """An idle worker's proportional memory, with all of its processes, beside the first release's."""
     memory = []
-    for last_release in (True, False):
-        with site(servers, last_release=last_release) as one, one.worker() as pid:
+    for first_release in (True, False):
+        with site(servers, first_release=first_release) as one, one.worker() as pid:
             time.sleep(1.5)
             memory.append(pss_mib(pid))
     before, now = memory
     return {
-        "idle worker, last release: PSS MiB": before,
+        "idle worker, first release: PSS MiB": before,
         "idle worker and its supervisor: PSS MiB": now,
         "idle worker: PSS MiB added": now - before,
     }

@@ -7,7 +7,6 @@ import pytest
 
 from mainline_jobs.control import Control
 from mainline_jobs.store import workers
-from tests import released
 from tests.deploys import Deploy
 from tests.support import wait_until
 
@@ -166,33 +165,3 @@ def test_a_deploy_that_never_comes_is_forgotten(url, database):
     database.query("UPDATE dramatiq.declaration SET expected_until = expected_until - interval '8 days'")
     tidy(database)
     assert catalog(database)[0] == [("old", 1)]
-
-
-def test_the_last_releases_workers_keep_their_kinds_and_cannot_remove_ours(app, url, tmp_path_factory):
-    database = app.database
-    new = Deploy(url, {"shared": ("cron", {"rate_limit": (2, SECOND)}), "ours": ("cron", HOURLY)}, budget=5)
-    group = new.start("cron")
-    new.broker.schedules.set("stored", new.broker.actors["ours"].message(), **HOURLY)
-    app.write("""
-        registry.add_queue("cron", budget=1)
-        registry.add_kind("shared", queue="cron")
-        registry.add_kind("theirs", queue="cron")
-        actor(lambda: None, actor_name="shared", rate_limit=(20, timedelta(seconds=10)))
-        actor(lambda: note("ticked"), actor_name="theirs", every=timedelta(seconds=0.1))
-    """)
-    source = app.folder / "app.py"
-    source.write_text(source.read_text().replace("timings=Timings(", "timings=(lambda **_: Timings())("))
-    old = app.worker(**released.unpack(tmp_path_factory.mktemp("released")))
-    wait_until(lambda: group.beat() is not None and len(app.notes) > 3)
-    group.beat()
-    queues, routes, rules, schedules = catalog(database)
-    assert queues == [("cron", 5)]
-    assert routes == [("ours", "cron"), ("shared", "cron"), ("theirs", "cron")]
-    assert rules == [("shared", 2, False), ("shared", 20, False)]
-    assert schedules == [("ours", "cron"), ("theirs", "cron")]
-    assert [schedule.name for schedule in new.broker.schedules.list()] == ["stored"]
-
-    old.popen.terminate()
-    assert old.wait() == 0
-    group.beat()
-    assert catalog(database)[1:] == [routes[:2], rules[:1], schedules[:1]]

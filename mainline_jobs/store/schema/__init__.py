@@ -3,7 +3,7 @@
 from mainline_jobs.errors import SchemaError
 from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.schema import plan, runner, scripts, state
+from mainline_jobs.store.schema import holdouts, plan, runner, scripts, state
 from mainline_jobs.store.schema.state import SchemaState
 
 __all__ = ["VERSION", "check", "migrate", "pending_sql", "state"]
@@ -29,7 +29,7 @@ def migrate(database: Database, report: runner.Report = lambda line: None) -> in
             connection.query("SELECT pg_advisory_xact_lock(hashtext('dramatiq.migrate'), 0)", timeout=None)
             found = _served(connection)
             if found.version == 0:
-                _refuse_stock_workers(connection)
+                _refuse_holdouts(connection)
                 connection.query(f"{plan.build(found, release)}; COMMIT", timeout=None)
                 return 0
     if plan.upgrade(found, release):
@@ -37,18 +37,24 @@ def migrate(database: Database, report: runner.Report = lambda line: None) -> in
             found = database.retrying(_served)
             actions = plan.upgrade(found, release)
             for number, action in enumerate(actions, 1):
+                # Each time, since one may start at any moment until the schema shuts it out.
+                database.retrying(_refuse_holdouts)
                 report(f"[{number}/{len(actions)}] {action.title}")
                 mine.run(action)
     return found.version
 
 
 def pending_sql(database: Database) -> str:
-    """The SQL that `migrate` would run now."""
+    """The SQL that `migrate` would run now. A comment comes first if it would refuse to."""
     release = scripts.read(scripts.SQL, VERSION)
     found = database.retrying(_served)
     if found.version == 0:
-        return f"BEGIN;\n\n{plan.build(found, release)};\n\nCOMMIT;\n"
-    return "\n".join(map(str, plan.upgrade(found, release)))
+        sql = f"BEGIN;\n\n{plan.build(found, release)};\n\nCOMMIT;\n"
+    else:
+        sql = "\n".join(map(str, plan.upgrade(found, release)))
+    if sql and (reason := database.retrying(holdouts.objection)):
+        return f"-- `migrate` would refuse now: {reason}\n\n{sql}"
+    return sql
 
 
 def _served(connection: Connection) -> SchemaState:
@@ -61,15 +67,6 @@ def _served(connection: Connection) -> SchemaState:
     return found
 
 
-def _refuse_stock_workers(connection: Connection) -> None:
-    # A stock worker holds an advisory lock for each job that it is running or delaying.
-    if connection.query(
-        """
-        SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
-        WHERE locktype = 'advisory' AND datname = current_database() AND application_name = 'dramatiq-pg'
-        """
-    ):
-        raise SchemaError(
-            "dramatiq-pg workers are still holding jobs, which would run twice. "
-            "Stop them, then run `mainline-jobs migrate` again. Producers can keep running."
-        )
+def _refuse_holdouts(connection: Connection) -> None:
+    if reason := holdouts.objection(connection):
+        raise SchemaError(reason)

@@ -41,24 +41,25 @@ class Action:
 
 def build(state: SchemaState, release: Release) -> str:
     """Everything for a database at version 0, to be run in one transaction."""
-    steps = sorted(release.steps, key=lambda step: step.drops is not None)
-    plain = [
-        step.sql.replace("CONCURRENTLY", "", 1) if step.builds or step.drops else step.sql for step in steps
-    ]
-    applied = ",".join(step.digest for step in steps if step.version > 1)
+    applied = ",".join(step.digest for step in release.steps if step.version > 1)
     return ";\n\n".join(
         [
             *([] if state.has_stock_table else [generate_init_sql().strip().removesuffix(";")]),
-            *plain,
+            *(_blocking(step) for step in release.steps if not step.late),
             # A routine's text may then name what is defined after it.
             "SET LOCAL check_function_bodies = off",
             *(definition.sql for definition in release.definitions),
+            *(_blocking(step) for step in release.steps if step.late),
             scripts.text("adopt.sql"),
             scripts.text("state.sql"),
             f"UPDATE dramatiq.schema_state SET applied = '{{{applied}}}'",
             _record_definitions(release),
         ]
     )
+
+
+def _blocking(step: Step) -> str:
+    return step.sql.replace("CONCURRENTLY", "", 1) if step.builds or step.drops else step.sql
 
 
 def upgrade(state: SchemaState, release: Release) -> list[Action]:
@@ -68,20 +69,15 @@ def upgrade(state: SchemaState, release: Release) -> list[Action]:
     sweep = Action(
         "Drop the retired routines", _transaction(scripts.text("sweep.sql")), after_running_calls=True
     )
-    # The present version's steps too: its last ones come after the version is recorded.
-    steps = [
-        step
-        for step in release.steps
-        if step.version >= max(state.version, 2) and step.digest not in state.applied
-    ]
+    # Those of earlier versions too, since their late steps come after the new version is recorded.
+    steps = [step for step in release.steps if step.version > 1 and step.digest not in state.applied]
     actions = [sweep] if state.has_retired else []
     if not state.recorded:
         actions.append(Action("Start a record of the upgrade", _transaction(scripts.text("state.sql"))))
-    actions += [_step(step) for step in steps if not step.drops]
+    actions += [_step(step) for step in steps if not step.late]
     if state.version < release.version or state.definitions != release.digests:
         actions += [_replace(release), sweep]
-    # The old routines may need an index for as long as they are there.
-    return actions + [_step(step) for step in steps if step.drops]
+    return actions + [_step(step) for step in steps if step.late]
 
 
 def _step(step: Step) -> Action:

@@ -44,6 +44,11 @@ class Step:
         found = re.match(r"DROP\s+INDEX\s+CONCURRENTLY\s+(?:IF EXISTS\s+)?dramatiq\.(\w+)", self.sql)
         return found[1] if found else None
 
+    @property
+    def late(self) -> bool:
+        """Whether it must wait until the last release's routines are gone, and this one's are in."""
+        return self.drops is not None or self.script.startswith("after_")
+
 
 @dataclass(frozen=True)
 class Definition:

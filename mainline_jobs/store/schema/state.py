@@ -25,7 +25,7 @@ def read(connection: Connection) -> SchemaState:
         return SchemaState(has_stock_table="queue" in tables)
     [(serves_from,)] = connection.query("SELECT coalesce(max(version), 1) FROM dramatiq.migration")
     if "schema_state" not in tables:
-        return SchemaState(serves_from, serves_from)
+        return SchemaState(1, serves_from)
     [(version, applied, definitions, has_retired)] = connection.query(
         """
         SELECT version, applied, definitions,
@@ -34,7 +34,7 @@ def read(connection: Connection) -> SchemaState:
         """
     )
     return SchemaState(
-        max(version, serves_from),
+        version,
         serves_from,
         recorded=True,
         applied=frozenset(applied),

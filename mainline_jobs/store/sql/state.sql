@@ -10,16 +10,12 @@ CREATE TABLE dramatiq.schema_state (
 );
 GRANT SELECT ON dramatiq.schema_state TO PUBLIC;
 
--- What version 1 installed, since it kept no record.
+-- What version 1 installed, since it kept no record. With no digests, all of it is replaced.
 INSERT INTO dramatiq.schema_state
-SELECT 1, '{}', jsonb_object_agg('routine:' || name, ''::text) || jsonb_build_object(
-    'type:lane', '26784f27787c08f0',
-    'type:outcome', '6acc03a5b37e6d83',
-    'view:job', '4cc069c8f279d4b5',
-    'view:history', '6a24ce4f3b94d39f',
-    'trigger:note_changed_key', '5e035642e8ca0aaa',
-    'trigger:adopt', 'f3f3e18d904aa225'
-) FROM unnest(ARRAY[
+SELECT 1, '{}', jsonb_object_agg('routine:' || name, ''::text) || '{
+    "type:lane": "", "type:outcome": "", "view:job": "", "view:history": "",
+    "trigger:note_changed_key": "", "trigger:adopt": ""
+}' FROM unnest(ARRAY[
     'adopt', 'adopted', 'beat', 'cancel', 'depth', 'discard', 'enter', 'exchange', 'finish',
     'forget_finished', 'hold_for', 'move', 'note_changed_key', 'pick', 'prune', 'rate_room', 'rate_use',
     'recheck_children', 'release', 'release_children', 'release_due', 'release_keys', 'remove', 'rescue',

@@ -1,6 +1,6 @@
 from contextlib import contextmanager
 
-from mainline_jobs.store import Database, migrate
+from mainline_jobs.store import Database, migrate, schema
 from mainline_jobs.store.databases import scratch_database_on
 
 SEND = "CALL dramatiq.send_one(gen_random_uuid(), 'work', 'work', 0, '{}', 0, false)"
@@ -35,15 +35,15 @@ _PARTS = """
     ))
     FROM pg_type WHERE typnamespace = 'dramatiq'::regnamespace
     UNION ALL
-    SELECT concat(version, definitions, ARRAY(SELECT unnest(applied) ORDER BY 1)) FROM dramatiq.schema_state
-    UNION ALL
     SELECT version::text FROM dramatiq.migration
 """
 
 
 def parts(database):
     """Everything in the schema, as text."""
-    return {part for (part,) in database.query(_PARTS)}
+    state = database.retrying(schema.state.read)
+    record = [f"version {state.version}", *state.applied, *map(" ".join, state.definitions.items())]
+    return {part for (part,) in database.query(_PARTS)} | set(record)
 
 
 def parts_when_new(server_url):

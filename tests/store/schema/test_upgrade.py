@@ -1,4 +1,4 @@
-"""Upgrading the last release's schema: what comes out, and what may get in the way."""
+"""Upgrading an earlier release's schema: what comes out, and what may get in the way."""
 
 import re
 import sys
@@ -14,6 +14,7 @@ from tests.faults.support import pgbouncer
 from tests.store.schema.support import SEND, open_transaction, parts, parts_when_new
 from tests.support import App, wait_until
 
+LAST = 2  # The last release's schema version.
 # It locks no table, so only an index build waits for it.
 SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1"
 
@@ -32,31 +33,35 @@ def waited_for(session, lines):
     return wait_until(lambda: any(f"session {session} " in line for line in lines), what=lambda: lines)
 
 
-def test_an_upgraded_schema_is_the_same_as_a_new_one(old, new_parts):
-    with pytest.raises(SchemaError, match="at version 1, and this release needs"):
-        old.retrying(schema.check)
-    assert migrate(old) == 1
-    assert parts(old) == new_parts
-    assert schema.pending_sql(old) == ""
+@pytest.mark.parametrize(("schema_is", "version"), [("oldest", 1), ("old", LAST)])
+def test_an_upgraded_schema_is_the_same_as_a_new_one(request, schema_is, version, new_parts):
+    database = request.getfixturevalue(schema_is)
+    with pytest.raises(SchemaError, match=f"at version {version}, and this release needs"):
+        database.retrying(schema.check)
+    assert migrate(database) == version
+    assert parts(database) == new_parts
+    assert schema.pending_sql(database) == ""
 
 
-def test_every_routine_and_column_that_the_last_release_uses_is_still_there(old, released_folder):
-    source = "".join(file.read_text() for file in released_folder.glob("mainline_jobs/store/**/*.py"))
+def test_every_routine_and_column_that_the_last_release_uses_is_still_there(old, last_release):
+    source = "".join(file.read_text() for file in last_release.folder.glob("mainline_jobs/store/**/*.py"))
     routines = """
         SELECT proname, prokind, proargtypes::oid[]::regtype[]::text[], pronargs - pronargdefaults,
             rtrim(coalesce(pg_get_function_result(oid), ''), ')')
-        FROM pg_proc WHERE pronamespace = 'dramatiq'::regnamespace AND proname = ANY (%s)
+        FROM pg_proc WHERE pronamespace = 'dramatiq'::regnamespace AND proname = ANY (%(names)s)
     """
     columns = """
         SELECT table_name, column_name, udt_name FROM information_schema.columns
-        WHERE table_schema = 'dramatiq'
+        WHERE table_schema = 'dramatiq' AND table_name = ANY (%(names)s)
     """
-    called = [re.findall(r"dramatiq\.(\w+)\(", source)]
-    old_routines, old_columns = old.query(routines, called), old.query(columns)
-    assert {"send_one", "exchange"} < {name for name, *_ in old_routines}
+    # It puts the names of these together as it runs.
+    composed = ["cancel", "retry", "discard", "move", "send_shared", "send_plain_shared"]
+    called = {"names": re.findall(r"dramatiq\.(\w+)", source) + composed}
+    old_routines, old_columns = old.query(routines, called), old.query(columns, called)
+    assert {"send_one", "trip"} < {name for name, *_ in old_routines}
     migrate(old)
 
-    assert set(old_columns) <= set(old.query(columns))
+    assert not set(old_columns) - set(old.query(columns, called))
     present = old.query(routines, called)
     for name, sort, types, _, result in old_routines:
         assert any(
@@ -64,12 +69,13 @@ def test_every_routine_and_column_that_the_last_release_uses_is_still_there(old,
             and required <= len(types)
             and new_result.startswith(result)
             for new_name, new_sort, new_types, required, new_result in present
-        ), f"{name}({', '.join(types)}) needs a forwarding routine in functions/released.sql"
+        ), f"{name}({', '.join(types)}) needs a routine that forwards to its successor"
 
 
 def test_a_dry_run_changes_nothing_and_prints_sql_that_does_the_upgrade(old, empty_url, tmp_path, new_parts):
+    before = parts(old)
     printed = App(tmp_path, empty_url).run("migrate", "--dry-run", MAINLINE_APP="").stdout
-    assert not old.retrying(schema.state.read).recorded
+    assert parts(old) == before
     (tmp_path / "upgrade.sql").write_text(printed)
     with old.connect() as connection:
         for statement in scripts.statements(tmp_path / "upgrade.sql"):
@@ -77,7 +83,9 @@ def test_a_dry_run_changes_nothing_and_prints_sql_that_does_the_upgrade(old, emp
     assert parts(old) == new_parts
 
 
-def test_an_upgrade_that_stops_after_any_action_can_be_run_again(old, new_parts, monkeypatch):
+@pytest.mark.parametrize("schema_is", ["oldest", "old"])
+def test_an_upgrade_that_stops_after_any_action_can_be_run_again(request, schema_is, new_parts, monkeypatch):
+    old = request.getfixturevalue(schema_is)
     run = runner.Runner.run
 
     def run_and_stop(self, action):
@@ -89,7 +97,8 @@ def test_an_upgrade_that_stops_after_any_action_can_be_run_again(old, new_parts,
         if schema.pending_sql(old):
             with pytest.raises(InterruptedError):
                 migrate(old)
-            old.query(SEND)
+            if schema_is == "old":  # The last release works between any two.
+                old.query(SEND)
     assert parts(old) == new_parts
 
 
@@ -111,7 +120,7 @@ def test_a_migrate_killed_in_an_index_build_is_finished_by_several_at_once(
             others = [pool.submit(migrate, old, lines.append) for _ in range(3)]
             waited_for(session, lines)
             wait_until(lambda: sum("another" in line for line in lines) >= 2)
-        assert sorted(other.result() for other in others) == [1, schema.VERSION, schema.VERSION]
+        assert sorted(other.result() for other in others) == [LAST, schema.VERSION, schema.VERSION]
     assert parts(old) == new_parts
 
 
@@ -133,7 +142,7 @@ def test_a_statement_timeout_is_lifted_or_behind_a_pooler_explained(old, empty_u
                     AND state = 'active' AND query_start < now() - interval '0.6 s'
             """
             wait_until(lambda: old.query(outlasted))
-        assert direct.result() == 1
+        assert direct.result() == LAST
     assert parts(old) == new_parts
 
 
@@ -145,7 +154,7 @@ def test_through_a_pooler_it_names_its_blocker_and_lets_sends_pass(old, empty_ur
             waited_for(session, lines)
             old.query(SEND)
             assert not upgrade.done()
-        assert upgrade.result() == 1
+        assert upgrade.result() == LAST
     assert parts(old) == new_parts
 
 

@@ -1,12 +1,10 @@
-"""An app that the last release and this one both run. It uses only what the last release documents."""
+"""An app that every release runs. It uses only what the first release documents."""
 
-import itertools
 import os
 import time
 from datetime import timedelta
 
 import dramatiq
-import psycopg2
 
 from mainline_jobs import Broker, Snooze, Timings, actor, current_job, registry
 
@@ -15,7 +13,7 @@ dramatiq.set_broker(broker)
 HOUR = timedelta(hours=1)
 
 for queue, kinds in {
-    "main": ["work", "halted", "flaky", "doomed", "sleepy", "answer", "rated", "tick"],
+    "main": ["work", "halted", "flaky", "doomed", "sleepy", "answer", "rated", "tick", "yearly"],
     "slow": ["gated"],
     "paused": ["waiting"],
 }.items():
@@ -78,6 +76,9 @@ def tick():
     note(f"tick {current_job().scheduled_at.timestamp()}")
 
 
+yearly = actor(lambda: run("yearly"), actor_name="yearly", cron="0 0 1 1 *")
+
+
 def fill():
     """Leave jobs that a worker will take into every state, and print the message of one with a result."""
     broker.control.pause("paused")
@@ -94,7 +95,7 @@ def fill():
     broker.control.cancel(work.send_with_options(args=["cancelled"], delay=HOUR))
 
     work.send_with_options(args=["unique"], unique_key="once", delay=HOUR)
-    duplicate = work.message_with_options(args=["duplicate"], unique_key="once")
+    duplicate = work.message_with_options(args=["duplicate"], unique_key="once", delay=HOUR)
     broker.enqueue(duplicate)
     work.send_with_options(args=["child of a duplicate"], after=[duplicate])
 
@@ -110,27 +111,24 @@ def fill():
     print(answer.send(41).encode().decode())
 
 
-def keep_sending():
-    """Send in each of the ways that has a routine of its own, until told to stop. Any error ends it."""
-    connection = psycopg2.connect(os.environ["DATABASE_URL"])
-    for turn in itertools.count():
-        names = [f"{turn} {way}" for way in ("alone", "bulk", "bulk too", "parent", "child", "transaction")]
-        work.send(names[0])
-        broker.enqueue_many([work.message(names[1]), work.message(names[2])])
-        parent = work.send_with_options(args=[names[3]], concurrency_key="stream", unique_key=turn)
-        work.send_with_options(args=[names[4]], after=[parent])
-        with connection, broker.using(connection):
-            work.send(names[5])
-        for name in names:
-            note(f"sent {name}")
-        if os.path.exists("stop"):
-            return
-        time.sleep(0.03)
+def fill_without_workers():
+    """Leave what no worker has looked at yet."""
+    work.send("ready")
+    broker.enqueue_many(work.message_with_options(args=[f"keyed {n}"], concurrency_key="key") for n in (1, 2))
+    work.send_with_options(args=["child of the ready"], after=[work.send("parent")])
+    group = dramatiq.group([work.message("unstarted 1"), work.message("unstarted 2")])
+    group.add_completion_callback(work.message("callback of the unstarted"))
+    group.run()
+    # The first release took a missing parent for done if its message was older than any kept job.
+    pruned = work.message("pruned").copy(message_timestamp=1)
+    work.send_with_options(args=["child of the pruned"], after=[pruned])
+    work.send_with_options(args=["child of the pruned and the paused"], after=[pruned, waiting.send("late")])
+    work.send_with_options(args=["child of the unsent"], after=[work.message("unsent")])
 
 
-def send_and_stay_open():
-    connection = psycopg2.connect(os.environ["DATABASE_URL"])
-    with connection, broker.using(connection):
-        work.send("in an open transaction")
-        print(f"session {connection.info.backend_pid}.", flush=True)
-        wait_for("commit")
+def let_everything_run():
+    work.send_with_options(args=["a later duplicate"], unique_key="once")
+    broker.control.resume("paused")
+    broker.control.resume(kind="halted")
+    broker.control.retry(state="scheduled")
+    broker.control.retry(state="retrying")
