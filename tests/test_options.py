@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from mainline_jobs import Broker, OptionError, Registry, actor
-from tests.support import job_row, wait_for_state
+from tests.support import count_states, job_row, wait_for_state
 
 pytestmark = pytest.mark.dramatiq
 
@@ -20,6 +20,16 @@ HOUR = timedelta(hours=1)
         ({"tenent": "a"}, "Did you mean 'tenant'"),
         ({"store_result": True}, "Did you mean 'store_results'"),
         ({"queues": "work"}, "Did you mean 'queue'"),
+        (
+            {"countdown": 3600},
+            "no send option 'countdown', so it would have no effect. Use 'delay', with a timedelta.",
+        ),
+        ({"expires": 60}, "Use 'max_age'"),
+        ({"unique": True}, "Use 'unique_key'"),
+        ({"depends_on": []}, "Use 'after'"),
+        ({"scheduled_at": "2030-01-01"}, "Use 'run_at'"),
+        ({"_defer_by": 5}, "Use 'delay'"),
+        ({"interval": 5}, "Use 'every' in the actor's decorator"),
         ({"cron": "* * * * *"}, "Move it to the decorator"),
         ({"delay": "5s"}, "delay is a timedelta or a number of milliseconds"),
         ({"delay": float("nan")}, "delay is a timedelta"),
@@ -41,15 +51,25 @@ def test_a_bad_send_option_is_refused_before_the_database_is_asked(options, erro
         actor(lambda: None, actor_name="work", broker=broker).send_with_options(**options)
 
 
+def test_another_systems_option_is_refused_every_time_and_wherever_it_is_until_it_is_declared(
+    routed, broker, database
+):
+    work = routed(actor_name="work")(lambda *result: None)
+    foreign = work.message_with_options(countdown=5)
+    for send in (
+        lambda: broker.enqueue(foreign),
+        lambda: broker.enqueue_many([foreign]),
+        (work.message() | foreign).run,
+    ):
+        with pytest.raises(OptionError, match=r"broker.actor_options.add\('countdown'\)"):
+            send()
+    assert not count_states(database)
+    broker.actor_options.add("countdown")
+    assert broker.enqueue(foreign).options["countdown"] == 5
+
+
 @pytest.mark.parametrize(
-    ("name", "hint"),
-    [
-        ("rate_limit_key", "reads it."),
-        ("depends_on", "'after'?"),
-        ("run_after", "'run_at'?"),
-        ("countdown", "'delay'?"),
-        ("queue_name", "'queue'?"),
-    ],
+    ("name", "hint"), [("rate_limit_key", "reads it."), ("concurrency_id", "'concurrency_key'?")]
 )
 def test_an_option_that_nothing_declares_is_kept_and_logged_once(routed, caplog, name, hint):
     work = routed(actor_name="work")(lambda: None)

@@ -22,6 +22,7 @@ _OURS = SEND_ONLY | {
     *("args", "kwargs", "max_retries", "min_backoff", "max_backoff", "max_age", "time_limit"),
     *("notify_shutdown", "store_results", "result_ttl", "pipe_ignore"),
 }
+_NOT_FOR_SENDS = ACTOR_ONLY - {"timezone", "secret"}  # Those two are likely names for an app's own options.
 # Dramatiq's own middleware writes these into messages, and the broker the last two.
 _INTERNAL = frozenset(
     {
@@ -37,18 +38,38 @@ _INTERNAL = frozenset(
 )
 
 
-def refuse_misspelt(options: Iterable[str], known: Collection[str]) -> None:
-    """Middleware may read any option from a message, so only a plain typo of one of ours is an error."""
+def refuse_misspelt(options: Iterable[str], known: Collection[str], stored: bool = False) -> None:
+    """Middleware may read any option from a message, so only a typo or another name for ours is an error.
+
+    A message that is `stored`, in a schedule or a pipeline, was accepted by the process that sent it.
+    """
+    if stored:
+        return
     for name in options:
-        if name in ACTOR_ONLY and name not in ("timezone", "secret"):
+        if name in _NOT_FOR_SENDS:
             raise OptionError(f"{name} is an option of the actor, not of a send. Move it to the decorator.")
-        if not (name in _OURS or name in known or name in _INTERNAL):
+        if name in _OURS or name in known or name in _INTERNAL:
+            continue
+        # periodiq declares `periodic`, and sends `scheduled_at` without declaring it.
+        if name != "scheduled_at" or "periodic" not in known:
             _judge_undeclared(name)
 
 
 # The cache is what makes it warn once: a library's own option comes here with every send.
 @functools.lru_cache(maxsize=1000)
 def _judge_undeclared(name: str) -> None:
+    if (meant := ALIASES.get(name)) in _OURS or meant in _NOT_FOR_SENDS:
+        where = "" if meant in _OURS else " in the actor's decorator"
+        if meant in (
+            "delay",
+            "max_age",
+            "time_limit",
+        ):  # Ours is in milliseconds, where theirs is in seconds.
+            where = ", with a timedelta"
+        raise OptionError(
+            f"there is no send option {name!r}, so it would have no effect. Use {meant!r}{where}. "
+            f"If a middleware of yours reads it, declare it: broker.actor_options.add({name!r})."
+        )
     if name.startswith("_"):  # A middleware's private note, such as Sentry's trace headers.
         return
     for ours in sorted(_OURS):
@@ -57,7 +78,7 @@ def _judge_undeclared(name: str) -> None:
     logger.warning(
         "Nothing declares the send option %r, so it has no effect unless a middleware reads it.%s",
         name,
-        nearest(ALIASES.get(name, name), _OURS, cutoff=0.8),
+        nearest(name, _OURS, cutoff=0.8),
     )
 
 
