@@ -34,9 +34,13 @@ _DEFAULTS = {
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
-# Lost connections, shutdowns, deadlocks, lock timeouts, no free slot, disk or memory, and a primary that
-# became a standby.
-_PASSING = ("08", "57", "40", "55P03", "53", "25006")
+# Lost connections, shutdowns, deadlocks, lock timeouts, no free slot, disk or memory, a failing disk, and a
+# primary that became a standby.
+_PASSING = ("08", "57", "40", "55P03", "53", "58", "25006")
+# The server's files that read and write its disk. A quota or a read-only disk has no code of its own there.
+_STORAGE, _IO_ERROR = ("md.c", "fd.c", "buffile.c", "slru.c"), "58030"
+_CANCELLED = "57014"
+_NEEDS_AN_OPERATOR = ("42501", "XX001", "XX002")  # A missing privilege, and a damaged table or index.
 _MISSING = ("3F000", "42P01", "42883", "42703", "42704")
 _UUID_AS_TEXT = extensions.new_type((2950, 2951), "UUID_AS_TEXT", lambda text, cursor: text)  # And uuid[].
 # libpq gives no SQLSTATE for a failed connect.
@@ -56,7 +60,7 @@ def translate(error: psycopg2.Error) -> MainlineError:
     # Only the first line: the details quote the statement, and with it a job's arguments.
     text = error.diag.message_primary or " ".join(str(error).split())
     if error.pgcode is not None:
-        return error_for(error.pgcode, text)
+        return error_for(_IO_ERROR if error.diag.source_file in _STORAGE else error.pgcode, text)
     lost = isinstance(error, psycopg2.OperationalError | psycopg2.InterfaceError)
     lost = (lost or type(error) is psycopg2.DatabaseError) and not _REFUSED.search(text)
     return error_for("", text, lost=lost)
@@ -73,6 +77,15 @@ def error_for(code: str, text: str, *, lost: bool = False) -> MainlineError:
     )
     ours.code = code
     return ours
+
+
+def is_servers_own(error: Exception) -> bool:
+    """Whether the error tells of the server's state, and so says nothing against the statement's data."""
+    if not isinstance(error, DatabaseError | DatabaseUnavailable):
+        return False
+    # A statement can outlast a timeout, or end its session, by its size alone.
+    passing = error.code.startswith(_PASSING) and error.code != _CANCELLED
+    return passing or error.code in _NEEDS_AN_OPERATOR or isinstance(error, SchemaError)
 
 
 def keep_ids_as_text(cursor: extensions.cursor) -> None:
@@ -189,7 +202,8 @@ class Connection:
             _finish(self._raw, self.patience or timeout)
         except psycopg2.Error as error:
             ours = translate(error)
-            if error.pgcode is None or isinstance(ours, DatabaseUnavailable):
+            # Trouble with the disk leaves the session sound, and what needs no new page still works on it.
+            if error.pgcode is None or (isinstance(ours, DatabaseUnavailable) and ours.code != _IO_ERROR):
                 self.close()
             raise ours from None
         except BaseException:

@@ -1,8 +1,8 @@
 """Outcomes that a round trip failed to store. Each is tried alone, so that none can stop the others.
 
-An error's code does not say whether the outcome or the database is at fault. So an outcome is given up only
-when it fails again and again, while a plainer one for the same job would be stored in between. An outage
-fails both, and loses nothing.
+An outcome is kept for as long as the error is the server's own, such as a full disk or a lock. That a smaller
+outcome would fit meanwhile proves nothing against this one. Other errors may be the fault of either, so the
+outcome is given up only if it fails again and again, while a plainer one would be stored in between.
 """
 
 import dataclasses
@@ -13,11 +13,12 @@ from mainline_jobs.errors import DatabaseUnavailable, MainlineError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.store import Connection, claims
+from mainline_jobs.store.connection import is_servers_own
 from mainline_middleware import safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
 
-# How many such failures it takes: for a plain refusal, and for an error that often passes, such as a timeout.
+# How many such failures it takes: for a plain refusal, and for a timeout or a lost connection.
 _REFUSALS, _PASSING_ERRORS = 2, 6
 
 
@@ -80,6 +81,9 @@ class Refused:
         if not refusal.failures:
             logger.warning("The outcome of %s cannot be stored, and is set aside: %s", refusal.claim, reason)
         refusal.failures += 1
+        if is_servers_own(error):
+            refusal.strikes = 0
+            return
         refusal.plainer = plainer(refusal.outcome, reason)
         enough = _PASSING_ERRORS if isinstance(error, DatabaseUnavailable) else _REFUSALS
         if refusal.plainer and refusal.strikes + 1 >= enough:

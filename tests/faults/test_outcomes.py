@@ -3,7 +3,9 @@
 import logging
 
 from mainline_jobs import current_job
-from mainline_jobs.model import MAX_ERROR_BYTES
+from mainline_jobs.model import MAX_ERROR_BYTES, Outcome
+from mainline_jobs.worker.refused import Refused
+from tests.store.claiming import claim_now
 from tests.support import endings, job_row, wait_for_state, wait_until
 
 
@@ -96,3 +98,25 @@ def test_a_refusal_that_is_not_the_outcomes_fault_leaves_it_as_it_is(routed, sta
     database.query("DROP TRIGGER refuse ON dramatiq.attempt")
     wait_until(lambda: job_row(database, message)["state"] in ("done", "dead"))
     assert endings(database, message) == [("retry", "ValueError"), ("done", None)]
+
+
+def test_an_outcome_outlasts_the_servers_own_trouble_though_a_plainer_one_would_be_stored(
+    routed, broker, database
+):
+    message = routed(actor_name="work")(lambda: None).send()
+    claim_now(database, broker.registry.queues["work"], ["work"], free=1)
+    [(number,)] = database.query("SELECT claim FROM dramatiq.queue")
+    refused = Refused("work")
+    refused.add("its claim", Outcome(message.message_id, number, "done", result="13", result_ttl=60))
+    troubles = ("out_of_memory", "io_error", "lock_not_available", "deadlock_detected")
+    for code in (*troubles, "insufficient_privilege", "index_corrupted"):
+        database.query(f"""
+            CREATE OR REPLACE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE {code}; END';
+            CREATE OR REPLACE TRIGGER refuse BEFORE UPDATE ON dramatiq.queue
+            FOR EACH ROW WHEN (NEW.result IS NOT NULL) EXECUTE FUNCTION refuse()
+        """)
+        for _ in range(12):
+            assert database.borrow(refused.try_next) is None, code
+    database.query("DROP TRIGGER refuse ON dramatiq.queue")
+    assert database.borrow(refused.try_next) == "its claim"
+    assert database.query("SELECT state, result::text FROM dramatiq.job") == [("done", "13")]
