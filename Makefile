@@ -10,7 +10,7 @@ demo: .venv/.app postgres
 	@$(BIN)/mainline-demo
 
 test: .venv/.dev postgres
-	@scripts/install-programs pgbouncer prometheus promtool redis-server chromium
+	@scripts/install-programs pgbouncer prometheus promtool redis-server chromium gcc
 	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 # Without DATABASE_URL, on the private PostgreSQL; without APP_STORE_URL, against the stand-in.
