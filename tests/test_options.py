@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from mainline_jobs import Broker, OptionError, Registry, actor
-from tests.support import count_states, job_row, wait_for_state
+from tests.support import count_states, job_row, wait_for_state, wait_until
 
 pytestmark = pytest.mark.dramatiq
 
@@ -101,3 +101,16 @@ def test_a_delayed_job_runs_and_never_early(database, routed, start_either_worke
     wait_for_state(database, work.send_with_options(delay=200), "done")
     [(waited,)] = database.query("SELECT started_at - sent_at FROM dramatiq.job")
     assert waited >= timedelta(milliseconds=200)
+
+
+def test_what_is_stored_with_another_systems_option_goes_on(routed, broker, start_worker, ran):
+    work = routed(actor_name="work")(lambda name, *result: ran.append(name))
+    broker.actor_options.add("countdown")
+    for name in ("sent", "scheduled"):
+        steps = work.message_with_options(args=[name], countdown=5) | work.message_with_options(
+            args=[f"after {name}"], countdown=5
+        )
+        steps.run() if name == "sent" else broker.schedules.set("often", steps, every=timedelta(seconds=0.1))
+    broker.actor_options.remove("countdown")
+    start_worker()
+    wait_until(lambda: set(ran) == {"sent", "after sent", "scheduled", "after scheduled"}, what=lambda: ran)

@@ -190,7 +190,7 @@ class Broker(PostgresBroker):
     def tick_job(self, kind: str, tick: datetime, message: str | None = None) -> NewJob:
         """The job for one tick of an actor's schedule, or of the stored one that has this `message`."""
         made = self.actors[kind].message_with_options() if message is None else renewed(message)
-        return self.sender.prepare(made.copy(options={"run_at": tick}))[1]
+        return self.sender.prepare(made.copy(options={"run_at": tick}), stored=True)[1]
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> Consumer:
         """The queue's budget takes the place of `prefetch`."""

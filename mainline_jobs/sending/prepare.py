@@ -37,11 +37,17 @@ class Preparer:
         self._routes: dict[str, str] = {}  # A route never changes once it is made.
 
     def check(
-        self, message: Message, delay: float | None, tenant: str | None = None, piped: bool = False
+        self,
+        message: Message,
+        delay: float | None,
+        tenant: str | None = None,
+        piped: bool = False,
+        stored: bool = False,
     ) -> tuple[Message, int, Terms | None]:
         """The message as it will be stored, with its job's priority and terms. It inherits `tenant`.
 
         If it is `piped` from a pipeline's step, the steps after it were checked when the first was sent.
+        The names of its options were too, as were those of a message that is `stored` in a schedule.
         """
         if type(message) is not dramatiq.Message:
             message = _plain_message(message)
@@ -61,7 +67,7 @@ class Preparer:
                 message = dataclasses.replace(message, queue_name=queue)
             return message, priority, None
         queue = self._route(message.actor_name, message.options.get("queue"))
-        plain = self._plain_options(message.actor_name, message.options, piped=piped)
+        plain = self._plain_options(message.actor_name, message.options, piped=piped, stored=stored or piped)
         terms = self._terms(id, plain, delay)
         return (
             assemble(
@@ -95,14 +101,14 @@ class Preparer:
         return registry.declared(pinned).name
 
     def _plain_options(
-        self, kind: str, given: dict[str, Any], step: int = 1, piped: bool = False
+        self, kind: str, given: dict[str, Any], step: int = 1, piped: bool = False, stored: bool = False
     ) -> dict[str, Any]:
         """Check the options now, and the messages that will follow from this one."""
         if step >= MAX_DEPTH // 2:  # Each step of a pipeline is two levels inside the last.
             raise MessageError(
                 f"a pipeline holds at most {MAX_DEPTH // 2 - 1} steps. Split it, or use after=."
             )
-        options.refuse_misspelt(given, self._known_options)
+        options.refuse_misspelt(given, self._known_options, stored)
         plain = options.send_options(given)
         if (tenant := plain.get("tenant")) is not None and "tenant" not in self._known_options:
             text = options.check_key("tenant", tenant)
@@ -117,7 +123,8 @@ class Preparer:
             name = fields["actor_name"]
             check(name, fields["options"].get("queue"), [*fields["args"], *results], fields["kwargs"])
             secret = {RULES: known.secret} if (known := self._kinds.get(name)) and known.secret else {}
-            return fields | {"options": self._plain_options(name, fields["options"], step + 1) | secret}
+            checked = self._plain_options(name, fields["options"], step + 1, stored=stored)
+            return fields | {"options": checked | secret}
 
         if (target := plain.get("pipe_target")) and not piped:
             this = self._kinds.get(kind)

@@ -24,7 +24,12 @@ class Sender:
         self._async_writer = AsyncWriter(writer)
 
     def prepare(
-        self, message: Message, delay: float | None = None, tenant: str | None = None, piped: bool = False
+        self,
+        message: Message,
+        delay: float | None = None,
+        tenant: str | None = None,
+        piped: bool = False,
+        stored: bool = False,
     ) -> tuple[Message, NewJob]:
         """The message as it will be stored, and its job. `delay` is in milliseconds.
 
@@ -32,7 +37,7 @@ class Sender:
         """
         if tenant is None and (job := current_job()):
             tenant = job.tenant
-        message, priority, terms = self._preparer.check(message, delay, tenant, piped)
+        message, priority, terms = self._preparer.check(message, delay, tenant, piped, stored)
         if self._hooks.named("before_enqueue"):
             self._hooks.call("before_enqueue", message, delay)
         return self.encode(message, priority, terms)
