@@ -80,17 +80,15 @@ class Outcome(NamedTuple):
     result: str | None = None
     result_ttl: float | None = None
     followers: Sequence[NewJob] = ()
-    barrier: str | None = None
-    barrier_followers: Sequence[NewJob] = ()
 
     @property
     def plain(self) -> bool:
         """Whether the job is done, with nothing to store or send."""
-        return self.ending == "done" and not (self.result or self.followers or self.barrier)
+        return self.ending == "done" and not (self.result or self.followers)
 
     @property
     def size(self) -> int:
         """About how many bytes it takes to store."""
-        jobs = sum([len(job.message) for job in (*self.followers, *self.barrier_followers)])
+        jobs = sum([len(job.message) for job in self.followers])
         failure = len(self.failure.message) + len(self.failure.traceback) if self.failure else 0
         return len(self.message or "") + len(self.result or "") + jobs + failure

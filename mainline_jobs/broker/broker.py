@@ -35,7 +35,6 @@ from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.execution.executor import Executor
 from mainline_jobs.execution.expiry import Expiry
-from mainline_jobs.execution.groups import GroupCompletion
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import NewJob, Timings
@@ -97,7 +96,6 @@ class Broker(PostgresBroker):
         self.executor = Executor(self.hooks, self.sender, self.kinds, timings)
         self.backend: Any = ResultStore(self.database, self.kinds)
         self.add_middleware(Results(backend=self.backend))
-        self.add_middleware(GroupCompletion(self.sender))
         take_over_groups()
         if middleware is None:
             middleware = [Expiry(), Callbacks(), Pipelines(), Retries(max_retries=ATTEMPTS - 1)]

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import dramatiq
+from dramatiq.middleware import GroupCallbacks
 
 from mainline_jobs.errors import OptionError
-from mainline_jobs.execution.groups import GroupCompletion
 from mainline_jobs.model import MEMBERS
 from mainline_jobs.sending.messages import Message, clock, new_id
+from mainline_jobs.sending.sender import Sender
 
 _dramatiq_run = dramatiq.group.run
 
@@ -17,7 +18,10 @@ _dramatiq_run = dramatiq.group.run
 @functools.wraps(_dramatiq_run)
 def _run(group: dramatiq.group, *, delay: Any = None) -> dramatiq.group:
     broker: Any = group.broker
-    if group.completion_callbacks and any(isinstance(one, GroupCompletion) for one in broker.middleware):
+    ours = isinstance(getattr(broker, "sender", None), Sender)
+    # An app that adds Dramatiq's own middleware keeps its groups' counts in that one's backend.
+    counted = any(isinstance(one, GroupCallbacks) for one in broker.middleware)
+    if group.completion_callbacks and ours and not counted:
         broker.enqueue_many(list(_messages(group, delay)))
         return group
     _dramatiq_run(group, delay=delay)  # type: ignore[no-untyped-call, unused-ignore]

@@ -35,7 +35,6 @@ class Claim(Proxy):
     rerun: tuple[str, float] | None = None  # The message to run again, and the delay in seconds.
     result: tuple[str, float] | None = None  # Encoded, and the seconds to keep it for.
     followers: tuple[NewJob, ...] = ()
-    barrier: tuple[str, list[NewJob]] | None = None  # Its group's key and completion callbacks.
 
     def __init__(
         self, row: Claimed, queue: str, number: int, clock: float, owner: "Callable[[Claim, Outcome], None]"

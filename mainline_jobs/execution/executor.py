@@ -24,7 +24,6 @@ from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError
 from mainline_jobs.execution import failures
 from mainline_jobs.execution.claim import Claim, WorkerCrashed
-from mainline_jobs.execution.groups import GroupCompletion
 from mainline_jobs.hooks import Hook, Hooks
 from mainline_jobs.kinds import Kind, result_text
 from mainline_jobs.model import CALLER, MAX_ERROR_BYTES, Ending, Failure, Outcome, Timings
@@ -241,7 +240,7 @@ def ending_of(stopped: Ending | None, *, rejected: bool, raised: bool, runs_agai
 def outcome_of(claim: Claim) -> Outcome:
     ended = perf_counter()
     started = claim.started or ended
-    if not (claim.failed or claim.rerun or claim.result or claim.followers or claim.barrier):
+    if not (claim.failed or claim.rerun or claim.result or claim.followers):
         return Outcome(claim.row.id, claim.number, "done", started, ended)
 
     stopped = claim.job.ending if claim.job else None
@@ -249,7 +248,6 @@ def outcome_of(claim: Claim) -> Outcome:
     ending = ending_of(stopped, rejected=claim.failed, raised=raised, runs_again=claim.rerun is not None)
     message, delay = claim.rerun or (None, 0.0)
     result, result_ttl = claim.result if claim.result and ending == "done" else (None, None)
-    barrier, barrier_followers = claim.barrier or (None, [])
     return Outcome(
         claim.row.id,
         claim.number,
@@ -265,8 +263,6 @@ def outcome_of(claim: Claim) -> Outcome:
         result_ttl=result_ttl,
         # A job that returned and is dead all the same must not report its success.
         followers=() if ending == "dead" and claim.fault is not None and not raised else claim.followers,
-        barrier=barrier,
-        barrier_followers=barrier_followers,
     )
 
 
@@ -285,6 +281,4 @@ def _give_up(retries_hook: Any) -> Hook:
 def _idle_without_options(hook: Hook) -> bool:
     middleware = getattr(hook, "__self__", None)
     # Exact types: a subclass may do more.
-    return type(middleware) in (*_DECIDING, GroupCompletion) and not getattr(
-        middleware, "store_results", False
-    )
+    return type(middleware) in _DECIDING and not getattr(middleware, "store_results", False)

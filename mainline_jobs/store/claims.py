@@ -184,7 +184,5 @@ def outcomes_json(outcomes: Iterable[Outcome]) -> str:
             row["result"], row["result_ttl"] = outcome.result, outcome.result_ttl
         if outcome.followers:
             row["followers"] = as_json(outcome.followers)
-        if outcome.barrier:
-            row["barrier"], row["barrier_followers"] = outcome.barrier, as_json(outcome.barrier_followers)
         rows.append(row)
     return _dump(rows)

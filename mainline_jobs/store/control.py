@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.model import STATES
@@ -37,11 +37,11 @@ def change(database: Database, action: Action, jobs: Filter, to_queue: str | Non
     total = 0
     for page in pages:
         for n in range(0, len(page), BATCH):
-            total += _giving_way(database, call, vars(jobs) | {"batch": page[n : n + BATCH], "to": to_queue})
+            total += giving_way(database, call, vars(jobs) | {"batch": page[n : n + BATCH], "to": to_queue})
     return total
 
 
-def _giving_way(database: Database, call: str, parameters: Mapping[str, object]) -> int:
+def giving_way(database: Database, call: str, parameters: Mapping[str, object]) -> Any:
     """Make a change, which lets go of its locks and starts again whenever it must wait for another.
 
     A worker locks its outcomes' jobs in no fixed order, so a change that held on could deadlock with it. The
@@ -51,8 +51,8 @@ def _giving_way(database: Database, call: str, parameters: Mapping[str, object])
     deadline = time.monotonic() + _LOCK_PATIENCE
     while True:
         try:
-            [(changed, _)] = database.query(sql, parameters)
-            return int(changed)
+            [(answer, _)] = database.query(sql, parameters)
+            return answer
         except DatabaseUnavailable as error:
             if error.code != _LOCK_TIMEOUT or time.monotonic() > deadline:
                 raise

@@ -257,9 +257,7 @@ class Dispatcher:
         batch = self._sending[: self._lookahead.trip_size(len(self._sending))]
         size = 0
         for n, (_, outcome) in enumerate(batch):
-            large = (
-                outcome.result or outcome.followers or outcome.message or outcome.failure or outcome.barrier
-            )
+            large = outcome.result or outcome.followers or outcome.message or outcome.failure
             if large and (size := size + outcome.size) > _TRIP_BYTES:
                 return batch[: max(n, 1)]
         return batch

@@ -221,7 +221,6 @@ def test_a_groups_callbacks_run_once_after_all_of_its_jobs_with_no_redis(databas
     group.run()
     wait_until(lambda: count_states(database) == {"done": 64})
     assert ran[62:] == ["callback", "callback"]
-    assert database.query("SELECT * FROM dramatiq.barrier") == []
 
 
 @pytest.mark.dramatiq

@@ -133,7 +133,7 @@ def test_a_group_with_a_discarded_member_leaves_nothing_behind(broker, database,
     broker.control.discard(member)
     sandbox.drain()
     prune(database)
-    for table in ("queue", "dependency", "barrier", "duplicate"):
+    for table in ("queue", "dependency", "duplicate"):
         assert not database.query(f"SELECT 1 FROM dramatiq.{table}"), table
 
 

@@ -95,7 +95,7 @@ def test_every_sort_of_send_commits_and_rolls_back_with_the_callers_transaction(
         assert await broker.sender.writer.aquery("SELECT count(*) + %s::integer FROM dramatiq.job", [0]) == [
             (4,)
         ]
-        assert await broker.sender.writer.aquery("DELETE FROM dramatiq.barrier") == []
+        assert await broker.sender.writer.aquery("DELETE FROM dramatiq.paused") == []
         assert sandbox.sent() == []
 
     async def main():

@@ -136,7 +136,6 @@ def test_every_sort_of_send_commits_and_rolls_back_with_the_callers_transaction(
             send_each_sort(AWKWARD)
     wait_until(lambda: count_states(database) == {"done": 6})
     assert ran == [AWKWARD] * 6
-    assert database.query("SELECT * FROM dramatiq.barrier") == []
 
 
 def test_a_rolled_back_send_never_runs_on_a_real_worker(app):

@@ -16,8 +16,8 @@ _COLUMNS = """
 """
 # To users, the jobs that a step.call sends are its children, although it is they that are waited for.
 _FAMILY = """(
-    SELECT child, parent, status, maybe_pruned FROM dramatiq.dependency WHERE NOT called
-    UNION ALL SELECT child, job, 'wait', false FROM dramatiq.called
+    SELECT child, parent, status FROM dramatiq.dependency WHERE NOT called
+    UNION ALL SELECT child, job, 'wait' FROM dramatiq.called
 ) AS family"""
 
 
@@ -120,12 +120,11 @@ def _standing_for(id: str) -> str:
     """
 
 
-# What has become of a parent, given `known` and its row. Version 1 set maybe_pruned for one that it took to
-# be done if it was missing.
+# What has become of a parent, given `known` and its row.
 _PARENT_STATE = f"""
     CASE
         WHEN state IS NOT NULL THEN state
-        WHEN fate = 'done' OR maybe_pruned THEN 'done'
+        WHEN fate = 'done' THEN 'done'
         WHEN job_id IN (SELECT job.id FROM {_POSTPONED}) THEN 'postponed'
         ELSE 'unsent'
     END
@@ -204,11 +203,11 @@ def stalled_ancestors(database: Database, id: str, limit: int) -> list[Relative]
     """The jobs that a blocked job waits for, however far back, and that will not finish by themselves."""
     sql = f"""
         -- UNION, since paths meet, and jobs can be sent to wait for each other.
-        WITH RECURSIVE ancestor (job_id, fate, maybe_pruned) AS (
-            SELECT %(id)s::uuid, 'unfinished', false
+        WITH RECURSIVE ancestor (job_id, fate) AS (
+            SELECT %(id)s::uuid, 'unfinished'
             UNION
             SELECT edge.* FROM ancestor CROSS JOIN LATERAL (
-                SELECT known.job_id, known.fate, maybe_pruned
+                SELECT known.job_id, known.fate
                 FROM dramatiq.dependency CROSS JOIN {_standing_for("parent")}
                 WHERE child = ancestor.job_id AND status <> 'met' OFFSET 0
             ) AS edge

@@ -41,8 +41,8 @@ BEGIN
     INSERT INTO dramatiq.called (job, name, occurrence, position, child, kind)
     SELECT of_job, its_name, nth, ordinality, id, kind FROM unnest(jobs) WITH ORDINALITY;
     -- They cannot end before this commits, so the edges need no check.
-    INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, maybe_pruned, status, called)
-    SELECT of_job, id, queue_name, priority, false, 'wait', true FROM dramatiq.queue, unnest(ids) AS id
+    INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, status, called)
+    SELECT of_job, id, queue_name, priority, 'wait', true FROM dramatiq.queue, unnest(ids) AS id
     WHERE message_id = of_job
     ON CONFLICT (child, parent) DO UPDATE SET status = 'wait', called = true;
     PERFORM dramatiq.note_waiters(ARRAY[of_job]);

@@ -28,16 +28,15 @@ CREATE TYPE dramatiq.deploy AS (body jsonb, since timestamptz, serves jsonb);
 
 -- Each name in one part of the declarations, with the entry that counts. A deploy that serves the entry's
 -- queue comes first, so that work never moves to a queue before its workers are there; then one with any
--- worker; then the newest. Only the first sort overrules the `legacy` names, which version 1's workers know.
-CREATE FUNCTION dramatiq.decided(part text, deploys dramatiq.deploy[], legacy jsonb) RETURNS jsonb
+-- worker; then the newest.
+CREATE FUNCTION dramatiq.decided(part text, deploys dramatiq.deploy[]) RETURNS jsonb
 LANGUAGE sql AS $$
     SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM (
-        SELECT DISTINCT ON (key) key, value, served
+        SELECT DISTINCT ON (key) key, value
         FROM unnest(deploys) AS deploy, jsonb_each(body -> part),
             LATERAL (SELECT coalesce(serves ? (value ->> 'queue_name'), false) AS served) AS serving
         ORDER BY key, served DESC, serves IS NOT NULL DESC, since DESC
     ) AS entry
-    WHERE served OR NOT legacy ? key
 $$;
 
 -- Bring the catalog into step, unless it is already or another worker is at it. SQL cannot read a cron line,
@@ -46,8 +45,6 @@ CREATE FUNCTION dramatiq.reconcile(firsts jsonb) RETURNS SETOF jsonb
 LANGUAGE plpgsql SET jit = off SET enable_seqscan = on SET lock_timeout = '1s' AS $$
 DECLARE
     deploys dramatiq.deploy[];
-    legacy_kinds jsonb;
-    legacy_queues jsonb;
     -- Nothing is forgotten when the last worker leaves, or while one has yet to say what it declares.
     may_forget boolean;
     queues jsonb;
@@ -65,8 +62,6 @@ BEGIN
     WITH live AS (
         SELECT declaration AS digest, jsonb_object_agg(queue_name, true) AS serves
         FROM dramatiq.worker WHERE declaration IS NOT NULL GROUP BY declaration
-    ), legacy AS (
-        SELECT DISTINCT w.routes FROM dramatiq.worker AS w WHERE declaration IS NULL
     ), arrived AS (
         UPDATE dramatiq.declaration SET expected_until = NULL
         WHERE expected_until IS NOT NULL AND digest IN (SELECT digest FROM live)
@@ -78,30 +73,23 @@ BEGIN
             SELECT (body, since, serves)::dramatiq.deploy FROM dramatiq.declaration LEFT JOIN live USING (digest)
             WHERE serves IS NOT NULL OR expected_until IS NOT NULL
         ),
-        coalesce(jsonb_object_agg(key, true), '{}'),
-        coalesce(jsonb_object_agg(value, true), '{}'),
-        EXISTS (SELECT FROM dramatiq.worker)
-            AND NOT EXISTS (SELECT digest FROM live EXCEPT SELECT digest FROM dramatiq.declaration)
-    INTO deploys, legacy_kinds, legacy_queues, may_forget
-    FROM legacy, jsonb_each_text(legacy.routes);
+        EXISTS (SELECT FROM live) AND NOT EXISTS (SELECT digest FROM live EXCEPT SELECT digest FROM dramatiq.declaration)
+    INTO deploys, may_forget;
 
-    queues := dramatiq.decided('queues', deploys, legacy_queues);
+    queues := dramatiq.decided('queues', deploys);
     DELETE FROM dramatiq.declared_queue AS stored WHERE CASE
         WHEN queues ? name THEN stored <> jsonb_populate_record(NULL::dramatiq.declared_queue, queues -> name)
-        ELSE may_forget AND NOT legacy_queues ? name
+        ELSE may_forget
     END;
     INSERT INTO dramatiq.declared_queue
     SELECT wanted.* FROM jsonb_each(queues), jsonb_populate_record(NULL::dramatiq.declared_queue, value) AS wanted
     ON CONFLICT DO NOTHING;
 
-    -- Before the routes, which are the only record of the limits that version 1's workers go by.
     WITH limited AS (
         SELECT kind, rate_count, rate_period, tenant_rate_count, tenant_rate_period
         FROM unnest(deploys) AS deploy, jsonb_each(body -> 'routes'),
             jsonb_populate_record(NULL::dramatiq.route, value)
         WHERE serves IS NOT NULL AND value ?| '{rate_count, tenant_rate_count}'
-        UNION ALL
-        SELECT kind, rate_count, rate_period, NULL, NULL FROM dramatiq.route WHERE legacy_kinds ? kind
     ), wanted AS (
         SELECT kind, rule.* FROM limited, LATERAL (
             VALUES (false, rate_count, rate_period), (true, tenant_rate_count, tenant_rate_period)
@@ -109,14 +97,14 @@ BEGIN
         WHERE count IS NOT NULL
     ), withdrawn AS (
         DELETE FROM dramatiq.rate_rule
-        WHERE may_forget AND NOT legacy_kinds ? kind AND (kind, per_tenant, count, period) NOT IN (TABLE wanted)
+        WHERE may_forget AND (kind, per_tenant, count, period) NOT IN (TABLE wanted)
     )
     INSERT INTO dramatiq.rate_rule TABLE wanted ON CONFLICT DO NOTHING;
 
-    routes := dramatiq.decided('routes', deploys, legacy_kinds);
+    routes := dramatiq.decided('routes', deploys);
     DELETE FROM dramatiq.route AS stored WHERE CASE
         WHEN routes ? kind THEN stored <> jsonb_populate_record(NULL::dramatiq.route, routes -> kind)
-        ELSE may_forget AND NOT legacy_kinds ? kind
+        ELSE may_forget
     END;
     INSERT INTO dramatiq.route
     SELECT wanted.* FROM jsonb_each(routes), jsonb_populate_record(NULL::dramatiq.route, value) AS wanted
@@ -124,10 +112,10 @@ BEGIN
 
     -- A schedule begins with its deploy's first worker, and not when the deploy is announced.
     deploys := ARRAY(SELECT deploy FROM unnest(deploys) AS deploy WHERE serves IS NOT NULL);
-    routes := dramatiq.decided('routes', deploys, legacy_kinds);
+    routes := dramatiq.decided('routes', deploys);
     WITH removed AS (
         DELETE FROM dramatiq.schedule
-        WHERE may_forget AND coalesce(NOT routes -> kind ? 'spec', NOT legacy_kinds ? kind)
+        WHERE may_forget AND coalesce(NOT routes -> kind ? 'spec', true)
         RETURNING *
     )
     INSERT INTO dramatiq.lapsed_schedule
@@ -197,7 +185,6 @@ BEGIN
     UPDATE dramatiq.declaration SET expected_until = NULL WHERE expected_until < now();
     DELETE FROM dramatiq.lapsed_schedule WHERE good_until < now();
     DELETE FROM dramatiq.trouble WHERE good_until < now();
-    -- For a fleet of version 1's workers, whose heartbeats do not.
     PERFORM dramatiq.reconcile('[]');
 END
 $$;

@@ -62,7 +62,6 @@ DECLARE
     done uuid[];
     running uuid[];
     matched uuid[];
-    unknown uuid[];
     unsure uuid[] := '{}';
     edge record;
     children uuid[];
@@ -71,8 +70,8 @@ DECLARE
     moment timestamptz;
 BEGIN
     SELECT array_agg(parent) FILTER (WHERE fate = 'done'), array_agg(parent) FILTER (WHERE fate = 'running'),
-        array_agg(parent) FILTER (WHERE fate = 'matched'), array_agg(parent) FILTER (WHERE fate = 'unknown')
-    INTO done, running, matched, unknown
+        array_agg(parent) FILTER (WHERE fate = 'matched')
+    INTO done, running, matched
     -- Through an array, or a plan made for a small table would read an index whole for its order.
     FROM (SELECT DISTINCT unnest(ARRAY(SELECT parent FROM dramatiq.dependency WHERE ctid = ANY (places)))) AS one (parent),
         LATERAL (SELECT fate FROM dramatiq.fate(parent) OFFSET 0) AS known;
@@ -88,8 +87,7 @@ BEGIN
     WITH updated AS (
         UPDATE dramatiq.dependency
         SET noted_at = clock_timestamp() + interval '20 ms', status = CASE
-            -- Version 1 set maybe_pruned, for a parent that it took to be done if it was missing.
-            WHEN parent = ANY (done) OR (maybe_pruned AND parent = ANY (unknown)) THEN 'met'
+            WHEN parent = ANY (done) THEN 'met'
             WHEN called AND (SELECT ending IS NOT NULL FROM dramatiq.ending_of(parent)) THEN 'met'
             WHEN parent = ANY (unsure) THEN 'check'
             ELSE 'wait'
@@ -114,8 +112,8 @@ BEGIN
     LOOP
         DELETE FROM dramatiq.dependency WHERE child = edge.child AND parent = edge.parent;
         children := children || edge.child;
-        INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, maybe_pruned, noted_at)
-        SELECT edge.child, edge.same_as, of_queue, edge.priority, false, clock_timestamp()
+        INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, noted_at)
+        SELECT edge.child, edge.same_as, of_queue, edge.priority, clock_timestamp()
         WHERE NOT EXISTS (
             WITH RECURSIVE ancestor (id) AS (
                 SELECT edge.same_as UNION
@@ -146,7 +144,7 @@ BEGIN
         array_agg(message_id) FILTER (WHERE at_hand IS NULL)
     INTO children, stuck FROM free;
     IF stuck IS NOT NULL THEN
-        UPDATE dramatiq.dependency SET status = 'check', maybe_pruned = true, noted_at = clock_timestamp() + interval '100 ms'
+        UPDATE dramatiq.dependency SET status = 'check', noted_at = clock_timestamp() + interval '100 ms'
         WHERE (child, parent) IN (
             SELECT id, (SELECT parent FROM dramatiq.dependency WHERE child = id LIMIT 1) FROM unnest(stuck) AS id
         ) AND child = ANY (stuck);

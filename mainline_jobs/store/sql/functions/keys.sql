@@ -105,7 +105,7 @@ BEGIN
     END IF;
 
     -- These give way to a job that has not got the key, and may never: its queue or tenant may be paused, or
-    -- it may be parked itself, as version 1 left some. So they must not stay parked.
+    -- it may be parked itself. So they must not stay parked.
     INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
     SELECT queue_name, kind, key, clock_timestamp() + interval '250 ms' FROM (
         SELECT queue_name, kind, concurrency_key FROM dramatiq.queue WHERE ctid = ANY (places)

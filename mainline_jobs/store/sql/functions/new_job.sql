@@ -2,7 +2,7 @@
 CREATE TYPE dramatiq.new_job AS (
     id uuid, queue text, kind text, priority integer, message text,
     delay float8, run_at timestamptz, unique_key text, concurrency_key text, tenant text,
-    -- Its parents' ids. Version 1 gives each as [id, maybe_pruned].
+    -- Its parents' ids.
     after json,
     -- For a group's callback, the id of the message that this job was copied from.
     copy_of uuid

@@ -51,10 +51,7 @@ CREATE TYPE dramatiq.outcome AS (
     traceback text,
     result text,
     result_ttl float8,
-    followers dramatiq.new_job[],
-    -- For a member of a group that version 1 sent: its key in dramatiq.barrier, and the group's callbacks.
-    barrier text,
-    barrier_followers dramatiq.new_job[]
+    followers dramatiq.new_job[]
 );
 
 -- A job whose key another has taken meanwhile, or is taking in an open transaction, goes on without it.
@@ -89,8 +86,6 @@ DECLARE
     for_stock boolean;
     unstarted uuid[];
     to_tell uuid[];
-    member record;
-    unfinished integer;
 BEGIN
     -- A job that has crashed three times is claimed once more, only so that a worker can declare it dead.
     SELECT array_agg(place), array_agg(verdict.ending), array_agg(counted.crashes),
@@ -211,14 +206,6 @@ BEGIN
     END IF;
 
     to_send := ARRAY(SELECT unnest(followers) FROM unnest(outcomes) WITH ORDINALITY WHERE places[ordinality] IS NOT NULL);
-    -- In one order for every worker, so that two of them never wait for each other's barriers.
-    FOR member IN SELECT * FROM unnest(outcomes) WHERE barrier IS NOT NULL AND id = ANY (done) ORDER BY barrier LOOP
-        UPDATE dramatiq.barrier SET remaining = remaining - 1 WHERE key = member.barrier RETURNING remaining INTO unfinished;
-        IF unfinished = 0 THEN
-            DELETE FROM dramatiq.barrier WHERE key = member.barrier;
-            to_send := to_send || member.barrier_followers;
-        END IF;
-    END LOOP;
     IF cardinality(to_send) > 0 THEN
         PERFORM dramatiq.send_or_postpone(of_queue, to_send);
     END IF;

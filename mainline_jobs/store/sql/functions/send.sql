@@ -138,16 +138,14 @@ BEGIN
     IF related THEN
         -- A parent that this transaction has written cannot finish unseen, so its edge needs no check. Nor
         -- does a group's member that is done: that was an earlier run.
-        INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, maybe_pruned, noted_at, status)
-        SELECT new.id, parent.id, new.queue, new.priority, parent.maybe_pruned, clock_timestamp(), coalesce((
+        INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, noted_at, status)
+        SELECT new.id, parent.id, new.queue, new.priority, clock_timestamp(), coalesce((
             SELECT 'wait' FROM dramatiq.queue WHERE message_id = parent.id AND CASE state
                 WHEN 'queued' THEN xmin = pg_current_xact_id()::xid
                 WHEN 'done' THEN new.copy_of IS NOT NULL
             END
         ), 'check')
-        FROM unnest(jobs) AS new, json_array_elements(new.after) AS given, LATERAL (
-            SELECT coalesce(given ->> 0, given #>> '{}')::uuid, coalesce((given ->> 1)::boolean, false)
-        ) AS parent (id, maybe_pruned)
+        FROM unnest(jobs) AS new, json_array_elements_text(new.after) AS given, CAST(given AS uuid) AS parent (id)
         WHERE new.id IN (SELECT unnest(added))
         ON CONFLICT DO NOTHING;
 

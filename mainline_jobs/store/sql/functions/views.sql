@@ -10,7 +10,8 @@ SELECT
         WHEN state = 'rejected' THEN CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END
         WHEN hold IN ('parents', 'route') THEN 'blocked'
         -- Not now(), which stands still in a caller's transaction.
-        WHEN hold = 'time' AND run_at > statement_timestamp() THEN CASE WHEN attempt > 1 THEN 'retrying' ELSE 'scheduled' END
+        WHEN hold = 'time' AND run_at > statement_timestamp()
+            THEN CASE WHEN attempt > 1 AND error_type IS NOT NULL THEN 'retrying' ELSE 'scheduled' END
         ELSE 'ready'
     END AS state,
     state AS stored_state,
