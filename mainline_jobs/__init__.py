@@ -23,11 +23,12 @@ if TYPE_CHECKING:
     )
     from mainline_jobs.model import Timings
     from mainline_jobs.routing import Registry, registry
-    from mainline_middleware import Snooze, current_job
+    from mainline_middleware import Cancelled, Snooze, current_job
 
 __all__ = [
     "Actor",
     "Broker",
+    "Cancelled",
     "ConfigurationError",
     "DatabaseError",
     "DatabaseUnavailable",

@@ -27,7 +27,15 @@ class MessageError(MainlineError, ValueError, TypeError):
 
 
 class StepError(MainlineError):
-    """A step is used where it cannot work, or a job has too many."""
+    """A step is used where it cannot work, or cannot be replayed exactly. Its job is dead at once."""
+
+
+class StoredValueError(StepError, MessageError):
+    """A step's value cannot be stored, or no longer fits its annotation."""
+
+
+# Operators see it, and search for it, as any other refusal of a step.
+StoredValueError.__name__ = StepError.__name__
 
 
 class NoSuchJob(MainlineError, LookupError):

@@ -30,7 +30,7 @@ class Kind:
             self.priority = check_priority(actor.priority)
             self.rate_limit = rate_limit_of(actor.options, "rate_limit")
             self.tenant_rate_limit = rate_limit_of(actor.options, "tenant_rate_limit")
-            _check_retry_rules(actor.options)
+            check_retry_rules(actor.options)
             self.secret = _secret_rules(actor)
         except OptionError as error:
             raise OptionError(f"actor {self.name!r}: {error}") from None
@@ -103,7 +103,7 @@ class Kind:
             ) from None
 
 
-def _check_retry_rules(options: Mapping[str, Any]) -> None:
+def check_retry_rules(options: Mapping[str, Any]) -> None:
     """Dramatiq would first trip over these while it handles a job's error."""
     if (retry_when := options.get("retry_when")) is not None and not callable(retry_when):
         raise OptionError(

@@ -10,6 +10,7 @@ MAX_DEPTH = 200
 MAX_KEY_BYTES = 1000  # With the kind, it must fit an index entry.
 MAX_ERROR_BYTES = 16_000
 MAX_STEPS = 100_000
+ATTEMPTS = 25  # By default, for a job and for a step with retries of its own.
 # The option that has the id of the job whose step.call sent this one, and which wants its result.
 CALLER = "_caller"
 # The option that lists the positions and keywords of the arguments to restore by their annotations.

@@ -37,7 +37,7 @@ from mainline_jobs.execution.executor import Executor
 from mainline_jobs.execution.expiry import Expiry
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.kinds import Kind
-from mainline_jobs.model import NewJob, Timings
+from mainline_jobs.model import ATTEMPTS, NewJob, Timings
 from mainline_jobs.options import ACTOR_ONLY, milliseconds
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.prepare import Preparer
@@ -56,7 +56,6 @@ from mainline_middleware import Chain, serve_metrics
 
 logger = logging.getLogger("mainline_jobs.broker")
 
-ATTEMPTS = 25
 # A second of any of these would do its work twice, so one that the app adds takes the place of ours.
 _ONE_OF_EACH = (AgeLimit, Callbacks, GroupCallbacks, Pipelines, Results, Retries)
 
@@ -173,6 +172,16 @@ class Broker(PostgresBroker):
 
     async def asignal(self, job: Message | UUID | str, name: str, payload: object = None) -> None:
         await signals.asend(self.sender.writer.aquery, job, name, payload)
+
+    def set_event(self, name: str, payload: object = None) -> bool:
+        """Give `payload` to every `step.wait_for_event(name)`, now or later. It joins a transaction.
+
+        The first event of a name stays. Returns whether this is that one.
+        """
+        return signals.set_event(self.sender.writer.query, name, payload)
+
+    async def aset_event(self, name: str, payload: object = None) -> bool:
+        return await signals.aset_event(self.sender.writer.aquery, name, payload)
 
     def job(self, job: Message | UUID | str) -> JobStatus:
         """A job's state, progress, children and result. Raises NoSuchJob."""

@@ -9,7 +9,7 @@ from django.core.cache import caches
 from django.db import Error, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from mainline_jobs.django.runner import held_by_test
+from mainline_jobs.django.runner import around_a_job, held_by_test
 from mainline_middleware import AsyncProceed, Job, Proceed
 
 _UNBOUNDED = 100_000
@@ -79,7 +79,7 @@ def _in_savepoints(aliases: list[str], work: Callable[[], object]) -> object:
     """Keep a job's database error from aborting the test's transaction, which has to store that failure."""
     with ExitStack() as blocks:
         for alias in aliases:
-            blocks.enter_context(transaction.atomic(alias))
+            blocks.enter_context(around_a_job(transaction.atomic(alias)))
         try:
             return work()
         except Error:

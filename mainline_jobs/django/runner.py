@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
+from django.db.transaction import Atomic
 
 # Those of every thread, since a test's code may run on others than the one that holds its transaction.
 _connections: WeakValueDictionary[int, BaseDatabaseWrapper] = WeakValueDictionary()
@@ -37,3 +38,15 @@ def held_by_test() -> dict[str, BaseDatabaseWrapper]:
         if (connection := reference())
         and any(getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
     }
+
+
+def around_a_job(block: Atomic) -> Atomic:
+    """Mark an atomic block as one that a test's job runs in, and not the job's own."""
+    vars(block)["around_a_job"] = True
+    return block
+
+
+def only_the_tests(alias: str) -> bool:
+    """Whether a job is in a TestCase's transaction, and has opened no atomic block of its own."""
+    connection = held_by_test().get(alias)
+    return connection is not None and "around_a_job" in vars(connection.atomic_blocks[-1])

@@ -7,7 +7,7 @@ import dramatiq
 from mainline_jobs.broker import Broker
 from mainline_jobs.django.connections import WorkerConnections, around_async_job, around_job
 from mainline_jobs.django.database import DjangoDatabase
-from mainline_jobs.django.runner import follow_connections
+from mainline_jobs.django.runner import follow_connections, only_the_tests
 from mainline_jobs.django.settings import read_settings
 from mainline_jobs.django.transactions import aopen_transaction, open_transaction
 
@@ -27,6 +27,7 @@ def project_broker() -> Broker:
     transactions = broker.sender.writer.transactions
     transactions.ambient = partial(open_transaction, database)
     transactions.async_ambient = partial(aopen_transaction, database)
+    transactions.only_the_tests = lambda: only_the_tests(database.alias)
     follow_connections()
     dramatiq.set_broker(broker)
     return broker

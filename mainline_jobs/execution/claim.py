@@ -1,14 +1,18 @@
 """A claimed job, which is also the message that Dramatiq's middleware sees."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from mainline_jobs import encoding
 from mainline_jobs.dramatiq_internals import Proxy
 from mainline_jobs.model import NewJob, Outcome
 from mainline_jobs.sending.messages import assemble
+from mainline_jobs.steps import verdict
 from mainline_jobs.steps.journal import Journal, Journals
+from mainline_jobs.steps.progress import Progress
 from mainline_jobs.store.claims import Claimed
+from mainline_jobs.store.steps import Fence
 from mainline_middleware import Job
 
 
@@ -26,7 +30,9 @@ class Claim(Proxy):
     started: float | None = None
     settled = False
     journals: Journals
-    journal: Journal | None = None  # Once the job has used a step or reported progress.
+    journal: Journal | None = None  # Once the job has used a step.
+    progress: Progress | None = None
+    hopeless = False  # Whether every later attempt would fail as this one has.
     _interrupt: Callable[[Job], None] | None = None
 
     # What happened to the job, and what middleware asked for. The executor makes an outcome of these.
@@ -71,14 +77,29 @@ class Claim(Proxy):
     def open_journal(self) -> Journal:
         if self.journal is not None:
             return self.journal
+        assert self.job is not None
+        # Whatever ends a run sets scheduled_at, so a first run need not ask for stored steps.
+        new = Journal(self.journals, self.job, self.number, first_run=self.row.scheduled_at is None)
         # In one operation, since a job's threads may reach their first steps together.
-        opened: Journal = vars(self).setdefault(
-            "journal", Journal(self.journals, self.row, self.queue, self.number)
-        )
+        opened: Journal = vars(self).setdefault("journal", new)
+        self.job.review = partial(verdict.review, opened)
         return opened
 
     def report_progress(self, done: float, total: float | None, note: str | None) -> None:
-        self.open_journal().progress(done, total, note)
+        if self.progress is None:
+            database, writer = self.journals.sender.writer.database, self.journals.writer(self.queue)
+            vars(self).setdefault("progress", Progress(database, writer, Fence(self.row.id, self.number)))
+        assert self.progress is not None
+        self.progress.report(done, total, note)
+
+    def close(self, *, returned: bool = False, error: BaseException | None = None) -> None:
+        """The job's own code has ended."""
+        if self.journal is not None:
+            self.hopeless = error is not None and verdict.is_hopeless(self.journal, error)
+            self.journal.close(returned=returned, hopeless=self.hopeless)
+            self.journal.job.review = None
+        if self.progress is not None:
+            self.progress.close()
 
     def settle(self, outcome: Outcome) -> None:
         self.settled = True
@@ -96,7 +117,9 @@ class Claim(Proxy):
     def interrupt(self, how: Callable[[Job], None]) -> None:
         """Apply `Job.cancel` or `Job.shut_down`, now or as soon as the message is decoded."""
         self._interrupt = how
-        if (job := self.job) is not None:
+        if how is Job.cancel and self.journal is not None:
+            self.journal.cancellation.request()
+        elif (job := self.job) is not None:
             how(job)
 
     def asdict(self) -> dict[str, Any]:

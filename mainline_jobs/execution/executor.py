@@ -20,9 +20,8 @@ import dramatiq
 from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries, SkipMessage, TimeLimitExceeded
 from dramatiq.results import Results
 
-from mainline_jobs import encoding
+from mainline_jobs import encoding, failures
 from mainline_jobs.errors import MessageError
-from mainline_jobs.execution import failures
 from mainline_jobs.execution.claim import Claim, WorkerCrashed
 from mainline_jobs.hooks import Hook, Hooks
 from mainline_jobs.kinds import Kind, result_text
@@ -109,8 +108,8 @@ class Executor:
         self, claim: Claim, result: object = None, exception: BaseException | None = None
     ) -> None:
         """The job has returned or raised."""
-        if claim.journal:
-            claim.journal.close()
+        if claim.journal or claim.progress:
+            claim.close(returned=exception is None, error=exception)
         if isinstance(exception, dramatiq.Retry) and isinstance(exception.delay, timedelta):
             exception.delay = int(milliseconds("Retry's delay", max(exception.delay, timedelta(0))))
         hooks = self._hooks.named("after_process_message")
@@ -118,7 +117,7 @@ class Executor:
             hooks = self._with_work_to_do(claim.actor_name, hooks)
         elif result is not None and CALLER in claim.options:
             hooks = self._keep_for_caller(claim, result, hooks)
-        elif isinstance(exception, WorkerCrashed):
+        elif claim.hopeless or isinstance(exception, WorkerCrashed):
             hooks = [
                 _give_up(hook) if isinstance(getattr(hook, "__self__", None), Retries) else hook
                 for hook in hooks
@@ -129,8 +128,7 @@ class Executor:
 
     def after_skip(self, claim: Claim) -> None:
         """The job was snoozed, cancelled or interrupted, or middleware has skipped it."""
-        if claim.journal:
-            claim.journal.close()
+        claim.close()
         self._gather(claim, self._hooks.named("after_skip_message"), {})
         if (job := claim.job) and job.ending in ("snoozed", "interrupted") and claim.rerun is None:
             try:

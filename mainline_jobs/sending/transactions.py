@@ -20,6 +20,8 @@ class Transactions:
         # A framework sets these. Each is asked at every send, and answers None outside a transaction.
         self.ambient: Callable[[], object | None] | None = None
         self.async_ambient: Callable[[], Awaitable[AsyncQuery | None]] | None = None
+        # Whether the framework's transaction is only the one that a test is wrapped in.
+        self.only_the_tests: Callable[[], bool] = bool
 
     def current(self) -> CallerConnection | None:
         """The caller's connection, for a blocking call."""
@@ -61,6 +63,7 @@ class Using:
         self._block = transactions.block
         self._loop: asyncio.AbstractEventLoop | None = None
         self._turn = asyncio.Lock()  # A connection takes one statement at a time.
+        self.one_step = asyncio.Lock()
 
     def __enter__(self) -> None:
         self.owner = _owner()

@@ -1,1 +1,1 @@
-"""What is behind `mainline_jobs.step`: one run's journal of steps, and the thread that writes for a queue."""
+"""What is behind `mainline_jobs.step`. `journal.py` has the rule that keeps a replay exact."""

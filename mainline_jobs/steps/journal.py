@@ -1,13 +1,20 @@
-"""One run of a job: the steps that it has stored, and how far it has got. Its calls block."""
+"""One run of a job, and the rule that keeps its replays exact: what a job has gone on from is final.
+
+A value is stored before the job sees it. Any other ending (a failure, a cancellation, a timeout, a rollback) is
+kept in memory, and stored just before the job's next step starts. If the attempt ends first, nothing has come of
+it, so the next attempt tries that step again. The methods that use the database block.
+"""
 
 import itertools
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from datetime import timedelta
+from time import perf_counter
+from typing import Any, NoReturn, TypeVar
 
 from dramatiq.middleware import Shutdown
 
@@ -15,144 +22,301 @@ from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, MainlineErr
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import MAX_STEPS, Timings
 from mainline_jobs.sending.sender import Sender
-from mainline_jobs.steps.branches import Branches
-from mainline_jobs.steps.numbering import Tries
-from mainline_jobs.steps.scribe import Scribe
+from mainline_jobs.steps.cancellation import Cancellation
+from mainline_jobs.steps.history import History
+from mainline_jobs.steps.inputs import Digests
+from mainline_jobs.steps.spans import Spans
+from mainline_jobs.steps.step_writer import StepWriter
+from mainline_jobs.steps.transactions import CommitInDoubt, OpenTransactions, Transaction
 from mainline_jobs.store import steps
-from mainline_jobs.store.claims import Claimed
-from mainline_jobs.store.steps import Fence, ProgressReport, Sort, StepKey, StepRecord, StepState
+from mainline_jobs.store.steps import (
+    EndingRecord,
+    FailureRecord,
+    Fence,
+    Sort,
+    StepEnding,
+    StepKey,
+    StepRecord,
+    StoredStep,
+)
+from mainline_middleware import Cancelled, Job, Suspend
+from mainline_middleware.telemetry.tracing import configured_tracing
 
 T = TypeVar("T")
 
 # A larger value is written alone, so that no other step waits for it.
 _SHARED_BYTES = 64_000
+_NO_HISTORY = History({})
 
 
 @dataclass
 class Journals:
-    """What a broker's journals share."""
+    """What a broker's journals share. The sandbox sets `threaded`, `replaying` and `stubs`."""
 
     sender: Sender
     kinds: Mapping[str, Kind]
     timings: Timings
-    threaded: bool = True  # The sandbox does everything in the test's thread.
-    scribes: dict[str, Scribe] = field(default_factory=dict)
+    threaded: bool = True
+    replaying: bool = False  # Whether a job starts again from the top after each step.
+    stubs: dict[str, Callable[..., object]] = field(default_factory=dict)
+    writers: dict[str, StepWriter] = field(default_factory=dict)
 
-    def scribe(self, queue: str) -> Scribe | None:
+    def __post_init__(self) -> None:
+        self.tracing = configured_tracing()
+
+    def writer(self, queue: str) -> StepWriter | None:
         if not self.threaded:
             return None
-        return self.scribes.get(queue) or self.scribes.setdefault(
-            queue, Scribe(self.sender.writer.database, queue)
+        return self.writers.get(queue) or self.writers.setdefault(
+            queue, StepWriter(self.sender.writer.database, queue)
         )
 
 
+@dataclass(slots=True, eq=False)
+class Step:
+    """One call of the step API in this run."""
+
+    key: StepKey
+    digests: Digests | None
+    began: int
+    stored: StoredStep | None
+    clock: float = field(default_factory=perf_counter)
+    finished: bool = False  # For an awaited one, whether it has an ending that is stored or being stored.
+
+    @property
+    def ended(self) -> StoredStep | None:
+        """Its stored ending, if that is final."""
+        stored = self.stored
+        if stored is None or stored.ending is None:
+            return None
+        # A call's row says that its children have ended before the job has seen that. Version 2 stored no order.
+        unseen = stored.position is None and (stored.began is not None or stored.ending == "failed")
+        return None if unseen and self.key.sort == "call" else stored
+
+
 class Journal:
-    def __init__(self, shared: Journals, row: Claimed, queue: str, claim: int) -> None:
-        self.sender = shared.sender
-        self.kinds = shared.kinds
+    def __init__(self, shared: Journals, job: Job, claim: int, first_run: bool) -> None:
+        self.shared = shared
+        self.job = job
         self.database = shared.sender.writer.database
-        self.fence = Fence(row.id, claim)
-        self.tries: dict[tuple[str, object], Tries] = {}  # By name, and by the task or thread that called.
-        self.branches = Branches()
-        self.busy = 0  # Awaited steps that are under way.
-        # Whatever ends a run sets scheduled_at, so a first run need not ask.
-        self.loaded = row.scheduled_at is None
-        self._stored: dict[StepKey, StepState] = {}
-        self._scribe = shared.scribe(queue)
-        self._patience = shared.timings.silent.total_seconds()
-        self._counts: Counter[tuple[Sort, str]] = Counter()
+        self.fence = Fence(job.id, claim)
+        self.loaded = first_run
+        self.history = _NO_HISTORY
+        self.cancellation = Cancellation(self._is_replaying, job)
+        self.transactions = OpenTransactions(self.database, shared.sender.writer.transactions.only_the_tests)
+        self.spans = Spans(shared.tracing, job.id) if shared.tracing else None
+        self.stopped: BaseException | None = None  # What the run is unwinding with.
+        self.unsettled: deque[tuple[EndingRecord, BaseException | None]] = deque()
+        self.final_errors: deque[BaseException] = deque(maxlen=100)
+        self.spent: list[BaseException] = []  # The errors of steps that have used up their own retries.
+        self.own_loop = (
+            threading.Lock()
+        )  # Held by a step that is awaited on an event loop of the job's making.
+        self.has_new_steps = False  # Whether this run has stored an ending.
+        self.order = itertools.count(1)  # Numbers the steps' beginnings and endings.
+        self._failures: deque[FailureRecord] = deque()
+        self._writer = shared.writer(job.queue)
+        self._counts: dict[tuple[Sort, str], int] = {}
         self._new = 0
-        self._lock = threading.Lock()
+        self._numbering = threading.Lock()
+        self._storing = threading.Lock()
         self._closed = False
-        self._reports = itertools.count()
-        self._progress: tuple[float, float | None, str | None] | None = None
-        self._reporting = False
 
     def number(self, sort: Sort, name: str) -> StepKey:
+        """Each call takes the next number of its name, however it ends."""
         if self._closed:
             raise StepError(f"step {name!r} was reached after its job had ended. Await what the job starts.")
-        with self._lock:
-            self._counts[sort, name] = occurrence = self._counts[sort, name] + 1
+        with self._numbering:
+            self._counts[sort, name] = occurrence = self._counts.get((sort, name), 0) + 1
         return StepKey(sort, name, occurrence)
 
-    def give_back(self, key: StepKey) -> None:
-        """The step turned out to be a second try at an earlier one."""
-        with self._lock:
-            if self._counts[key.sort, key.name] == key.occurrence:
-                self._counts[key.sort, key.name] -= 1
-
     def load(self) -> None:
-        if not self.loaded:
-            self._stored = self.patiently(lambda: steps.load(self.database, self.fence.job))
+        with self._storing:
+            if self.loaded:
+                return
+            stored, cancelling = self.patiently(lambda: steps.load(self.database, self.fence.job))
+            if any(key.sort == "cancel" for key in stored):
+                self.refuse(
+                    "the job was cancelled while it ran code outside any step, and then ran steps. A replay "
+                    "cannot be cancelled at the same place. Finish its clean-up by hand, and put long work in steps."
+                )
+            last = max((max(step.began or 0, step.position or 0) for step in stored.values()), default=0)
+            self.order = itertools.count(last + 1)
+            self.history = History(stored)
+            if cancelling:
+                self.cancellation.resume(told=any(step.ending == "cancelled" for step in stored.values()))
             self.loaded = True
 
-    def stored(self, key: StepKey) -> str | None:
-        """The value that an earlier run stored."""
-        self.load()
-        return found.value if (found := self._stored.get(key)) else None
-
-    def find(self, key: StepKey) -> StepState | None:
-        """What is stored of a step. One that is new counts towards the limit."""
-        self.load()
-        if (found := self._stored.get(key)) is None:
-            if len(self._stored) + self._new >= MAX_STEPS:
-                raise StepError(
+    def reach(self, key: StepKey, digests: Digests | None = None) -> Step:
+        """Find what is stored of a call that has been numbered."""
+        if not self.loaded:
+            self.load()
+        if self.stopped is not None or self.job.interruption is not None:
+            self.check_running()
+        stored = None
+        if self.history.stored:
+            try:
+                with self._numbering:
+                    key = self.history.match(key, digests)
+            except StepError as error:
+                self.stop(error)
+            stored = self.history.stored.get(key)
+        if stored is None and key.sort != "timer":
+            self._new += 1
+            if len(self.history.stored) + self._new > MAX_STEPS:
+                self.refuse(
                     f"step {key.name!r} is one too many: a job has at most {MAX_STEPS:,}. "
                     "Do more in each step, or send a new job to carry on."
                 )
-            self._new += 1
-        return found
+        return Step(key, digests, (stored and stored.began) or next(self.order), stored)
 
-    def write(self, record: StepRecord) -> str:
-        """Store a step that has run, and return the value that counts."""
-        if self._scribe and len(record.value) <= _SHARED_BYTES and self._scribe.write(record):
-            return record.value
-        statement = steps.record_one(record, in_transaction=False)
-        [(earlier, _)] = self.patiently(lambda: self.database.query(*statement))
-        return earlier or record.value
+    def check_running(self) -> None:
+        """No step starts while the run unwinds, whatever the job's code has caught."""
+        if self.stopped is not None:
+            raise self.stopped
+        interrupt = self.job.interruption
+        if interrupt is Cancelled and (self.cancellation.interrupted or not self.history.stored):
+            if self.cancellation.landed():
+                self.hold(Step(StepKey("cancel", "", 1), None, next(self.order), None), "cancelled")
+        elif interrupt is not None:
+            raise interrupt
 
-    def may_fail_transaction(self) -> bool:
-        """In the sandbox, a framework's transaction may be the test's own, and hold the job's row too."""
-        return self._scribe is not None or self.sender.writer.transactions.block.get() is not None
+    def hold(
+        self,
+        step: Step,
+        ending: StepEnding,
+        error: BaseException | None = None,
+        stored_error: str | None = None,
+        position: int | None = None,
+    ) -> None:
+        """Keep an ending until the job goes on from it. `error` is what the job is about to get."""
+        inputs, seconds = step.digests and str(step.digests), perf_counter() - step.clock
+        record = EndingRecord(
+            *step.key, step.began, position or next(self.order), inputs, ending, seconds, error=stored_error
+        )
+        self.unsettled.append((record, error))
+
+    def cancelled(self, step: Step, position: int | None = None) -> Cancelled:
+        """The error with which this step tells the job of its cancellation."""
+        self.cancellation.tell()
+        self.hold(step, "cancelled", error := Cancelled(), position=position)
+        return error
+
+    def note_failure(self, step: Step, type: str, text: str, traceback: str) -> None:
+        self._failures.append(FailureRecord(*step.key[1:], next(self.order), type, text, traceback))
+
+    @property
+    def has_to_settle(self) -> bool:
+        return bool(self.unsettled or self._failures or self.transactions.by_id)
+
+    def go_on(
+        self, step: Step | None, current: Transaction | None = None, lost: Iterable[StepRecord] = ()
+    ) -> None:
+        """Make all that the job has seen final, before it starts `step` or is suspended.
+
+        `current` is the step's own transaction, and `lost` has the steps that a savepoint there has rolled back.
+        """
+        with self._storing:
+            name, digests = (step.key.name, step.digests) if step else ("", None)
+            try:
+                lost = [*lost, *self.patiently(lambda: self.transactions.settle(current, name, digests))]
+            except CommitInDoubt:
+                # From the top, the committed steps are replayed, and their commit does not fail.
+                self.stop(Suspend(timedelta(0)))
+            seen = list(self.unsettled)
+            self._store([*map(_rolled_back, lost), *(record for record, _ in seen)])
+            for _ in seen:
+                if (error := self.unsettled.popleft()[1]) is not None:
+                    self.final_errors.append(error)
+            self.spent.clear()
+
+    def suspend(self, delay: timedelta, waits: Iterable[Step]) -> NoReturn:
+        """End the run until one of these is over."""
+        if self.has_to_settle:
+            self.go_on(None)
+        # A transaction is rolled back for a step's backoff as it is for a job's, and tried again as a whole.
+        waiting = [step for step in waits if step.key.sort not in ("backoff", "timer")]
+        if waiting and (record := self.transactions.uncommitted()):
+            self.refuse(
+                f"step {waiting[0].key.name!r} waits inside the transaction of step {record.name!r}, which "
+                "waiting would roll back. Commit before the wait. Then retry the job."
+            )
+        self.stop(Suspend(delay))
+
+    def start_again_if_replaying(self) -> None:
+        """For the sandbox, which can run a job again from the top as soon as it has stored anything."""
+        if self.shared.replaying and self.has_new_steps and not self.transactions.uncommitted():
+            self.stop(Suspend(timedelta(0)))
+
+    def write(self, record: StepRecord) -> None:
+        if not (self._writer and len(record.value) <= _SHARED_BYTES and self._writer.write(record)):
+            self.patiently(lambda: self.database.query(*steps.record_one(record)))
+        self.has_new_steps = True
 
     def patiently(self, work: Callable[[], T]) -> T:
-        """Wait out an outage for as long as the claim may last: failing would run the step again."""
-        deadline = time.monotonic() + self._patience
+        """Wait out an outage for as long as the claim may last: failing would run the step again.
+
+        An error ends the attempt, since the job must not take it for the failure of its step.
+        """
+        deadline = time.monotonic() + self.shared.timings.silent.total_seconds()
         while True:
             try:
                 return work()
-            except DatabaseUnavailable:
+            except DatabaseUnavailable as error:
                 if self._closed or time.monotonic() > deadline:
-                    raise
+                    self.stop(error)
                 time.sleep(0.05)
             except DatabaseError as error:
                 self.stop_if_fenced_out(error)
-                raise
+                self.stop(error)
 
-    def progress(self, done: float, total: float | None, note: str | None) -> None:
-        self._progress = (done, total, note)
-        if not self._reporting and self._scribe:
-            self._reporting = True
-            self._scribe.report_soon(self._report)
+    def stop(self, error: BaseException) -> NoReturn:
+        """End the run with this, unless it is ending with something else already."""
+        if self.stopped is None:
+            self.stopped = error
+        raise self.stopped
 
-    def _report(self) -> ProgressReport:
-        self._reporting = False
-        number = next(self._reports)
-        assert self._progress is not None
-        done, total, note = self._progress
-        if note is not None:
-            note = note[:1000].replace("\0", "\\x00").encode(errors="backslashreplace").decode()
-        return ProgressReport(*self.fence, number, float(done), None if total is None else float(total), note)
+    def refuse(self, problem: str) -> NoReturn:
+        self.stop(StepError(problem))
 
-    def close(self) -> None:
-        """The job's own code has ended."""
-        self._closed = True
-        self.tries.clear()
-        if self._progress is not None:
-            with suppress(MainlineError):  # A progress bar is no reason to fail a job.
-                self.database.retrying(lambda connection: steps.record_progress(connection, [self._report()]))
-
-    def stop_if_fenced_out(self, error: Exception) -> None:
+    def stop_if_fenced_out(self, error: BaseException) -> None:
         """The job was rescued and may be running elsewhere, so this run ends as an interrupted one does."""
         if steps.is_fenced_out(error, self.fence):
-            raise Shutdown from error
+            self.stop(Shutdown())
+
+    def close(self, *, returned: bool, hopeless: bool) -> None:
+        """The job's own code has ended. One that returned has gone on from everything.
+
+        A step that has used up its own retries gets no more from the job's, but one from an operator's.
+        """
+        self._closed = True
+        self.cancellation.close()
+        spent = [] if hopeless else [id(error) for error in self.spent]
+        endings = [record for record, error in self.unsettled if returned or id(error) in spent]
+        if endings or self._failures or self.cancellation.unreported:
+            # The outcome matters more than these, which no later step depends on.
+            with suppress(MainlineError, Shutdown, Suspend):
+                self._store(endings)
+        # Their tracebacks lead back here, and would keep the job's frames alive in a cycle.
+        self.unsettled.clear()
+        self.final_errors.clear()
+        self.spent.clear()
+        self.stopped = None
+
+    def _store(self, endings: list[EndingRecord]) -> None:
+        failures, told = list(self._failures), self.cancellation.unreported
+        if endings or failures or told:
+            self.patiently(lambda: steps.record_endings(self.database, self.fence, endings, failures, told))
+            for _ in failures:
+                self._failures.popleft()
+            self.cancellation.unreported &= not told
+            self.has_new_steps |= bool(endings)
+
+    def _is_replaying(self) -> bool:
+        return not self.loaded or self.history.behind
+
+
+def _rolled_back(record: StepRecord) -> EndingRecord:
+    fields: dict[str, Any] = record._asdict()
+    del fields["job"], fields["claim"]
+    return EndingRecord(sort="run", ending="rolled_back", **fields)

@@ -1,175 +1,275 @@
 """step.run: call a function and store what it returns, alone or in the caller's transaction."""
 
 import inspect
-import json
-import threading
-from asyncio import current_task
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
+from datetime import timedelta
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn
 
-from mainline_jobs.errors import MessageError, StepError
-from mainline_jobs.steps.journal import Journal
-from mainline_jobs.steps.numbering import Tries, Try, parts_of
+from dramatiq.middleware import Interrupt, SkipMessage
+
+from mainline_jobs import failures
+from mainline_jobs.errors import MessageError, StoredValueError
+from mainline_jobs.steps import inputs, stored_errors, waiting
+from mainline_jobs.steps.inputs import Digests
+from mainline_jobs.steps.journal import Journal, Step
+from mainline_jobs.steps.policy import Policy
+from mainline_jobs.steps.transactions import Transaction
+from mainline_jobs.steps.waiting import Terms
 from mainline_jobs.store import steps
-from mainline_jobs.store.callers import AsyncCallerConnection, CallerConnection
-from mainline_jobs.store.connection import Row
-from mainline_jobs.store.sending import Statement
-from mainline_jobs.store.steps import StepKey, StepRecord
+from mainline_jobs.store.callers import CallerConnection, sqlstate
+from mainline_jobs.store.steps import StepRecord, StoredStep
 from mainline_jobs.typed.function import dump_returned, restore_returned
-from mainline_middleware import safe_logger
+from mainline_middleware import Cancelled, Suspend, safe_logger, tame
 
 logger = safe_logger("mainline_jobs.worker")
 
 # The name of the step whose function is running in this context.
 inside: ContextVar[str | None] = ContextVar("mainline_step", default=None)
 
+_NO_TRANSACTION = "25P01"
+
 
 class StepRun:
-    """One call of step.run. `run` and `arun` are twins, line for line."""
+    """One call of step.run. `async_running.py` has its awaited twin."""
 
     def __init__(
         self,
         journal: Journal,
-        key: StepKey,
+        policy: Policy,
         fn: Callable[..., Any],
         args: Sequence[object],
         kwargs: Mapping[str, object],
     ) -> None:
-        self._journal = journal
-        self._key = key
-        self._fn, self._args, self._kwargs = fn, args, kwargs
-        self._place: tuple[str, object]
-        self._transaction: str | None = None
-        self._numbered = False
-        self._began = 0.0
+        self.journal = journal
+        self.policy = policy
+        self.fn, self.args, self.kwargs = fn, args, kwargs
+        self.step: Step
+        self.tries = 0  # How many times it has failed and been given another try.
 
-    def run(self) -> Any:
-        journal, name = self._journal, self._key.name
-        self._place = (name, threading.get_ident())
-        if self._place not in journal.tries and (stored := journal.stored(self._key)):
-            return restore_returned(name, self._fn, stored)
+    def run(self, name: str) -> Any:
+        journal = self.journal
+        digests = inputs.of_run(self.fn, self.args, self.kwargs, "")
+        self.step = step = journal.reach(journal.number("run", name), digests)
+        if (ended := step.stored) is not None:
+            if ended.ending == "rolled_back" and (caller := self._caller()):
+                with suppress(Exception):  # If this fails, the transaction cannot commit either.
+                    caller.query(*steps.doom(name))
+            return self.replay(ended)
+        backoff = self.stored_backoff() if journal.history.stored else None
+        while True:
+            # Short of its last stored step, this is one that a deploy has added, outside the `try` that compensates.
+            if journal.cancellation.due and not journal.history.behind:
+                raise journal.cancelled(step)
+            if backoff is not None:
+                waiting.wait_out(journal, *backoff)
+            caller = self._caller()
+            try:
+                return self._run_in(caller) if caller else self._run_alone()
+            except Cancelled:
+                if journal.job.interruption is not Cancelled:
+                    raise
+                raise journal.cancelled(step) from None
+            except BaseException as error:
+                if (backoff := self.backoff_after(error)) is None:
+                    self.fail(error)
+                    raise
+
+    def _caller(self) -> CallerConnection | None:
+        transactions = self.journal.shared.sender.writer.transactions
+        caller = transactions.current()
+        return None if caller and not transactions.block.get() and transactions.only_the_tests() else caller
+
+    def _run_alone(self) -> Any:
+        journal = self.journal
+        if journal.has_to_settle:
+            journal.go_on(self.step)
+        journal.start_again_if_replaying()
+        record, value = self.record(self._call())
+        journal.write(record)
+        return value
+
+    def _run_in(self, caller: CallerConnection) -> Any:
+        """In a savepoint, so that a step which fails leaves no writes, as in its replays."""
+        journal, transaction, lost = self.journal, None, []
         try:
-            caller = journal.sender.writer.transactions.current()
-            if stored := self._begin(caller.query(*self._beginning()) if caller else None):
-                return restore_returned(name, self._fn, stored)
-            token = inside.set(name)
-            try:
-                value = self._fn(*self._args, **self._kwargs)
-            finally:
-                inside.reset(token)
-            try:
-                if inspect.iscoroutine(value):
-                    value.close()
-                    raise StepError(f"step {name!r} was given an async function. Use `await step.arun(...)`.")
-                record, value = self._record(value)
-            except (MessageError, StepError):
-                if caller and journal.may_fail_transaction():
-                    with suppress(Exception):
-                        caller.query(*steps.refuse(name))
-                raise
-            if caller:
-                self._written(caller.query(*steps.record_one(record, in_transaction=True)), caller)
-                return value
-            return self._counted(journal.write(record), record, value)
+            [(id, _)] = caller.query(*steps.begin(journal.fence))
+            transaction = journal.transactions.get(id, caller.driver())
+            if transaction.records and caller.query(*steps.missing(transaction.records[-1:])):
+                lost = transaction.remove(caller.query(*steps.missing(transaction.records)))
+        finally:
+            journal.go_on(self.step, transaction, lost)
+        journal.start_again_if_replaying()
+        try:
+            savepoint = caller.savepoint()
         except Exception as error:
-            self._failed(error)
+            self.refuse_autocommit(error)
             raise
-
-    async def arun(self) -> Any:
-        journal, name = self._journal, self._key.name
-        self._place = (name, current_task())
-        if not journal.loaded:
-            await journal.database.in_thread(journal.load)
-        if self._place not in journal.tries and (stored := journal.stored(self._key)):
-            return restore_returned(name, self._fn, stored)
         try:
-            query = await journal.sender.writer.transactions.acurrent()
-            if stored := self._begin(await query(*self._beginning()) if query else None):
-                return restore_returned(name, self._fn, stored)
-            token = inside.set(name)
-            try:
-                value = self._fn(*self._args, **self._kwargs)
-                if inspect.isawaitable(value):
-                    value = await value
-            finally:
-                inside.reset(token)
-            try:
-                record, value = self._record(value)
-            except MessageError:
-                if query and journal.may_fail_transaction():
-                    with suppress(Exception):
-                        await query(*steps.refuse(name))
-                raise
-            if query:
-                rows = await query(*steps.record_one(record, in_transaction=True))
-                block = journal.sender.writer.transactions.block.get()
-                self._written(rows, block.caller if block else None)
-                return value
-            return self._counted(
-                await journal.database.in_thread(lambda: journal.write(record)), record, value
+            record, value = self.record(self._call())
+            if not caller.query(*steps.record_one(record, id)):
+                self.refuse_ended_transaction()
+            savepoint.release()
+        except BaseException:
+            if self.is_open(transaction):
+                with suppress(Exception):
+                    savepoint.roll_back()
+            raise
+        self.written(transaction, record)
+        return value
+
+    def _call(self) -> Any:
+        journal, name = self.journal, self.step.key.name
+        fn = journal.shared.stubs.get(name, self.fn)
+        token = inside.set(name)
+        self.step.clock = perf_counter()
+        try:
+            if journal.spans is None and self.policy.time_limit is None:
+                value = fn(*self.args, **self.kwargs)
+            else:
+                with self._around():
+                    value = fn(*self.args, **self.kwargs)
+        finally:
+            inside.reset(token)
+        if inspect.iscoroutine(value):
+            value.close()
+            journal.refuse(f"step {name!r} was given an async function. Use `await step.arun(...)`.")
+        return value
+
+    def _around(self) -> ExitStack:
+        journal, limit = self.journal, self.policy.time_limit
+        if limit is not None and not journal.job.in_own_thread:
+            journal.refuse(
+                f"step {self.step.key.name!r} has a time limit, which cannot interrupt a thread that the job "
+                "has started. Run it in the job's own thread, or with `await step.arun(...)` in an async job."
             )
-        except Exception as error:
-            self._failed(error)
-            raise
+        stack = ExitStack()
+        if journal.spans is not None:
+            stack.enter_context(journal.spans.around(self.step.key))
+        if limit is not None:
+            stack.enter_context(journal.job.limited(limit / 1000, self.too_slow()))
+        return stack
 
-    def _beginning(self) -> Statement:
-        tries = self._journal.tries.get(self._place)
-        return steps.begin(self._journal.fence, self._key.name, tries.latest if tries else None)
+    # The rest is shared with the awaited twin.
 
-    def _begin(self, begun: list[Row] | None) -> str | None:
-        """Settle which occurrence this is. Returns its value if it is stored."""
-        self._numbered = True
-        tries = self._journal.tries.get(self._place)
-        if begun is not None:
-            [(transaction, left)] = begun
-            self._transaction = transaction
-            if tries:
-                tries.reconcile(
-                    self._try().parts, transaction, None if left is None else set(json.loads(left))
-                )
-        if tries and (earlier := tries.repeated(self._try().parts, in_transaction=begun is not None)):
-            self._journal.give_back(self._key)
-            self._key = self._key._replace(occurrence=earlier)
-        elif (found := self._journal.find(self._key)) is not None:
-            return found.value
-        self._began = perf_counter()
-        return None
-
-    def _record(self, value: object) -> tuple[StepRecord, Any]:
-        """With the value as a later run will see it."""
-        name, occurrence = self._key.name, self._key.occurrence
-        text = dump_returned(name, self._fn, value)
-        record = StepRecord(
-            *self._journal.fence, name, occurrence, round(perf_counter() - self._began, 6), text
+    def too_slow(self) -> TimeoutError:
+        return TimeoutError(
+            f"step {self.step.key.name!r} ran past its time limit of {self.policy.time_limit:,.0f} ms"
         )
-        return record, restore_returned(name, self._fn, text)
 
-    def _written(self, rows: list[Row], caller: CallerConnection | AsyncCallerConnection | None) -> None:
-        [(_, transaction)] = rows
-        if transaction != self._transaction:
-            logger.warning(
-                "Step %r was not stored in one transaction with its writes, so a crash could repeat them. "
-                "Open a transaction around step.run, and do not commit inside its function.",
-                self._key.name,
+    def record(self, value: object) -> tuple[StepRecord, Any]:
+        """With the value as a later run will see it."""
+        journal, step = self.journal, self.step
+        _, name, occurrence = step.key
+        if journal.job.interruption is not None and journal.job.interruption is not Cancelled:
+            raise journal.job.interruption  # The function caught it, so what it returned may be half done.
+        try:
+            text = dump_returned(name, self.fn, value)
+            value = restore_returned(name, self.fn, text)
+        except MessageError as error:
+            journal.stop(StoredValueError(f"step {error} A retry of the job runs the step again."))
+        seconds, digests = round(perf_counter() - step.clock, 6), str(self._digests())
+        return StepRecord(
+            *journal.fence, name, occurrence, seconds, text, step.began, next(journal.order), digests
+        ), value
+
+    def written(self, transaction: Transaction, record: StepRecord) -> None:
+        transaction.records.append(record)
+        self.journal.has_new_steps = True
+
+    def replay(self, ended: StoredStep) -> Any:
+        journal, name = self.journal, self.step.key.name
+        if ended.value is not None:
+            assert self.step.digests is not None
+            changed = (
+                ended.inputs is not None
+                and Digests.parse(ended.inputs).annotation != self.step.digests.annotation
             )
-        self._tries().written(self._try()._replace(driver=caller and caller.driver()))
+            try:
+                return restore_returned(name, self.fn, ended.value, reannotated=changed)
+            except MessageError as error:
+                journal.stop(StoredValueError(f"step {error}"))
+        if ended.ending == "abandoned":
+            self._refuse_to_read("the cancellation of its task")
+        raised = (
+            Cancelled() if ended.error is None else stored_errors.rebuild(ended.error, self._refuse_to_read)
+        )
+        journal.final_errors.append(raised)
+        raise raised
 
-    def _counted(self, stored: str, record: StepRecord, value: Any) -> Any:
-        return value if stored is record.value else restore_returned(record.name, self._fn, stored)
+    def _refuse_to_read(self, what: str) -> NoReturn:
+        self.journal.refuse(
+            f"step {self.step.key.name!r} failed in an earlier run, and {what} could not be stored. Catch the error "
+            "inside the step's function, and return what the job needs of it. Then retry the job from that step."
+        )
 
-    def _failed(self, error: Exception) -> None:
-        self._journal.stop_if_fenced_out(error)
-        if not self._numbered and self._tries().is_another_try(self._try().parts):
-            self._journal.give_back(self._key)
-        elif self._began or not self._journal.stored(self._key):
-            self._tries().failed(self._try())
+    def stored_backoff(self) -> tuple[Step, Terms] | None:
+        """The backoff that an earlier run left the step in, if any."""
+        stored = self.journal.history.stored.get(self.step.key._replace(sort="backoff"))
+        if stored is None:
+            return None
+        self.tries = stored.tries or 0
+        return self._backoff(0)
 
-    def _tries(self) -> Tries:
-        return self._journal.tries.setdefault(self._place, Tries(self._key.name))
+    def backoff_after(self, error: BaseException) -> tuple[Step, Terms] | None:
+        """The wait before the step's next try, or None if the job is to get this error."""
+        journal = self.journal
+        journal.stop_if_fenced_out(error)
+        if isinstance(error, Suspend | Interrupt):
+            journal.stop(error)
+        if journal.stopped is not None or journal.job.interruption is not None:
+            journal.check_running()  # The function has turned an interrupt into another error.
+        if isinstance(error, SkipMessage):  # Such as Snooze, which is for the job.
+            return None
+        failure = failures.describe(tame(error))
+        journal.note_failure(self.step, failure.type, failure.message, failure.traceback)
+        if (seconds := self.policy.backoff(self.tries, error)) is None:
+            return None
+        logger.warning(
+            "Step %r of job %s failed with %s, and is tried again in %g s.",
+            *(self.step.key.name, journal.job.id, failure.type, seconds),
+        )
+        self.tries += 1
+        return self._backoff(seconds)
 
-    def _try(self) -> Try:
-        parts = parts_of(self._fn, self._args, self._kwargs)
-        return Try(self._key.occurrence, parts, self._transaction)
+    def fail(self, error: BaseException, position: int | None = None) -> None:
+        """The job is about to get this error."""
+        self.step.digests = self._digests()
+        self.journal.hold(self.step, "failed", error, stored_errors.dump(tame(error)), position)
+        # Its own retries are used up, or ruled out, so the job's attempts must not try it again.
+        if self.policy.retries and not isinstance(error, SkipMessage):
+            self.journal.spent.append(error)
+
+    def is_open(self, transaction: Transaction) -> bool:
+        """After a failure in a transaction. The step's function may have ended that."""
+        journal = self.journal
+        status = journal.patiently(lambda: steps.transaction_status(journal.database, transaction.id))
+        if status == "committed":
+            self.refuse_ended_transaction()
+        return status != "aborted"
+
+    def refuse_ended_transaction(self) -> NoReturn:
+        self.journal.refuse(
+            f"step {self.step.key.name!r} ended its transaction, so its writes are not stored with its record. "
+            "Commit after step.run, not in its function. A retry of the job runs the step again."
+        )
+
+    def refuse_autocommit(self, error: Exception) -> None:
+        if sqlstate(error) == _NO_TRANSACTION:
+            self.journal.refuse(
+                f"step {self.step.key.name!r} is in broker.using, whose connection has no transaction open. "
+                "Begin one around the step, or turn autocommit off. Then retry the job."
+            )
+
+    def _backoff(self, seconds: float) -> tuple[Step, Terms]:
+        backoff = Step(self.step.key._replace(sort="backoff"), None, self.step.began, None)
+        return backoff, Terms(timedelta(seconds=seconds), tries=self.tries)
+
+    def _digests(self) -> Digests:
+        before = self.step.digests
+        assert before is not None
+        if not before.arguments:
+            return before
+        return inputs.unchanged(before, inputs.of_run(self.fn, self.args, self.kwargs, before.branch))

@@ -1,4 +1,4 @@
-"""Sending a signal, alone or in the caller's transaction."""
+"""Sending a signal and setting an event, alone or in the caller's transaction."""
 
 import json
 import uuid
@@ -7,6 +7,7 @@ from mainline_jobs import encoding
 from mainline_jobs.errors import JobFinished, MessageError, NoSuchJob
 from mainline_jobs.options import job_id
 from mainline_jobs.sending.options import check_step_name
+from mainline_jobs.steps.spans import sender_context
 from mainline_jobs.store import steps
 from mainline_jobs.store.callers import AsyncQuery, Query
 from mainline_jobs.store.connection import Row
@@ -15,11 +16,22 @@ from mainline_jobs.store.sending import Statement
 
 def send(query: Query, job: object, name: str, payload: object, id: str | None = None) -> None:
     """Sends with the same `id` make one signal."""
-    _check(job, name, query(*_statement(job, name, payload, id)))
+    _check(job, name, query(*_signal(job, name, payload, id)))
 
 
 async def asend(query: AsyncQuery, job: object, name: str, payload: object) -> None:
-    _check(job, name, await query(*_statement(job, name, payload, None)))
+    _check(job, name, await query(*_signal(job, name, payload, None)))
+
+
+def set_event(query: Query, name: str, payload: object) -> bool:
+    """Returns whether it is the first of its name."""
+    [(first,)] = query(*_event(name, payload))
+    return bool(first)
+
+
+async def aset_event(query: AsyncQuery, name: str, payload: object) -> bool:
+    [(first,)] = await query(*_event(name, payload))
+    return bool(first)
 
 
 def parse(typed: str) -> object:
@@ -32,16 +44,24 @@ def parse(typed: str) -> object:
         ) from None
 
 
-def _statement(job: object, name: str, payload: object, id: str | None) -> Statement:
+def _signal(job: object, name: str, payload: object, id: str | None) -> Statement:
     check_step_name(name)
-    what = f"signal {name!r} cannot be sent"
+    text = _payload(f"signal {name!r} cannot be sent", payload)
+    return steps.signal(id or str(uuid.uuid4()), job_id(job), name, text, sender_context())
+
+
+def _event(name: str, payload: object) -> Statement:
+    check_step_name(name)
+    return steps.set_event(name, _payload(f"event {name!r} cannot be set", payload), sender_context())
+
+
+def _payload(what: str, payload: object) -> str:
     encoding.encode_value(what, "its payload", payload)  # Refuses one that is past a limit.
     try:
         # JSON whatever the app's encoder, since the command and the dashboard send without the app.
-        text = json.dumps(payload, allow_nan=False)
+        return json.dumps(payload, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise MessageError(f"{what}: its payload is not JSON ({error}). Pass plain data.") from None
-    return steps.signal(id or str(uuid.uuid4()), job_id(job), name, text)
 
 
 def _check(job: object, name: str, rows: list[Row]) -> None:

@@ -1,25 +1,37 @@
-"""The steps that wait. Each returns if its wait is over, and otherwise suspends the job."""
+"""The steps that wait: for a time, a signal, an event or called jobs. These functions block."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import dramatiq
 from dramatiq.results import ResultFailure
 
-from mainline_jobs.errors import OptionError
+from mainline_jobs.errors import MessageError, OptionError, StoredValueError
 from mainline_jobs.kinds import result_from
-from mainline_jobs.model import CALLER, NewJob
+from mainline_jobs.model import CALLER
 from mainline_jobs.schedules import LONGEST
 from mainline_jobs.sending.messages import Message
-from mainline_jobs.steps.journal import Journal
+from mainline_jobs.steps import inputs
+from mainline_jobs.steps.journal import Journal, Step
 from mainline_jobs.store import steps
-from mainline_jobs.store.steps import ChildEnding, StepKey
-from mainline_middleware import Suspend
+from mainline_jobs.store.steps import ChildEnding, Sort, StoredStep, Wait
+from mainline_middleware import Cancelled
 
 # The longest snooze. The database wakes the job sooner, when what it waits for comes.
-_NO_END = timedelta(days=36_500)
+NO_END = timedelta(days=36_500)
+
+
+class Terms(NamedTuple):
+    """What a step waits for."""
+
+    due: timedelta | datetime | None = None
+    signals: Sequence[str] | None = None
+    messages: Sequence[Message] = ()
+    return_exceptions: bool = False
+    tries: int | None = None  # For a backoff.
 
 
 def check_due(what: str, due: object) -> None:
@@ -31,28 +43,10 @@ def check_due(what: str, due: object) -> None:
         )
 
 
-def wait(journal: Journal, key: StepKey, due: timedelta | datetime | None) -> Any:
-    """Sleep, or wait for a signal and return its payload."""
-    state = journal.find(key)
-    if state is None or state.ending is None:
-        seconds = due.total_seconds() if isinstance(due, timedelta) else None
-        until = due.isoformat() if isinstance(due, datetime) else None
-        state = journal.patiently(lambda: steps.wait(journal.database, journal.fence, key, seconds, until))
-    if state.ending is None:
-        raise Suspend(
-            _NO_END if state.remaining is None else min(timedelta(seconds=state.remaining), _NO_END)
-        )
-    if state.ending == "timeout":
-        raise TimeoutError(f"no signal {key.name!r} came in time")
-    return None if state.value is None else json.loads(state.value)
-
-
-def prepare_children(
-    journal: Journal, name: str, messages: Iterable[Message]
-) -> list[tuple[Message, NewJob]]:
+def check_children(name: str, messages: Iterable[Message]) -> list[Message]:
     if not isinstance(messages, Iterable):
         raise OptionError(f"step {name!r} takes a list of messages. For one, write [actor.message(...)].")
-    children, ids = [], set()
+    children = {}
     for message in messages:
         if not isinstance(message, dramatiq.Message):
             raise OptionError(
@@ -63,39 +57,126 @@ def prepare_children(
                 f"step {name!r} cannot call a job with a unique_key, which might be somebody else's job. "
                 "A call sends its children once without one."
             )
-        if message.message_id in ids:
+        if message.message_id in children:
             raise OptionError(
                 f"step {name!r} was given the same message of {message.actor_name!r} twice. "
                 "Each is one job, so call actor.message(...) for each."
             )
-        ids.add(message.message_id)
-        children.append(journal.sender.prepare(message.copy(options={CALLER: journal.fence.job})))
-    return children
+        children[message.message_id] = message
+    return list(children.values())
 
 
-def call(journal: Journal, key: StepKey, messages: Iterable[Message], return_exceptions: bool) -> list[Any]:
+def wait(journal: Journal, sort: Sort, name: str, terms: Terms) -> Any:
+    """Return what the step gives if its wait is over, and otherwise suspend the job."""
+    digests = inputs.of_call(terms.messages, "") if sort == "call" else None
+    step = journal.reach(journal.number(sort, name), digests)
+    if (ended := step.ended) is None:
+        if journal.cancellation.due:
+            raise journal.cancelled(step)
+        begin(journal, step, terms)
+        journal.start_again_if_replaying()
+        if terms.messages and step.stored is None:
+            journal.suspend(NO_END, [step])
+        ended = wait_out(journal, step, terms)
+    return result(journal, step, terms, ended)
+
+
+def begin(journal: Journal, step: Step, terms: Terms) -> None:
+    """Before a new wait: make what came before it final, and send a call's children."""
+    if journal.has_to_settle:
+        journal.go_on(step)
+    if step.key.sort == "call" and step.stored is None:
+        sender, fence = journal.shared.sender, journal.fence
+        children = [sender.prepare(message.copy(options={CALLER: fence.job})) for message in terms.messages]
+        jobs, inputs = [job for _, job in children], str(step.digests)
+        journal.patiently(
+            lambda: steps.begin_call(journal.database, fence, step.key, jobs, step.began, inputs)
+        )
+        sender.announce(message for message, _ in children)
+
+
+def wait_out(journal: Journal, step: Step, terms: Terms) -> StoredStep:
+    ended, delay = look(journal, [(step, terms)], reserve_positions(journal, 1))
+    return ended[step] if ended else journal.suspend(delay, [step])
+
+
+def reserve_positions(journal: Journal, count: int) -> int:
+    """The first of so many positions, for the waits that a look may end."""
+    return next(iter(list(islice(journal.order, count))))
+
+
+def look(
+    journal: Journal, waits: Sequence[tuple[Step, Terms]], position: int
+) -> tuple[dict[Step, StoredStep], timedelta]:
+    """Which of all that the run waits for have ended, in order, and how soon the first of the rest is due."""
     database, fence = journal.database, journal.fence
-    state = journal.find(key)
-    if state is None:
-        children = prepare_children(journal, key.name, messages)
-        journal.patiently(lambda: steps.begin_call(database, fence, key, [job for _, job in children]))
-        journal.sender.announce(message for message, _ in children)
-        if children:
-            raise Suspend(_NO_END)
-    if (state is None or state.ending != "done") and not journal.patiently(
-        lambda: steps.end_call(database, fence, key, afresh=not return_exceptions)
-    ):
-        raise Suspend(_NO_END)
+    asked = [_as_wait(step, terms) for step, terms in waits]
+    ended, delay = {}, NO_END
+    for state in journal.patiently(lambda: steps.wait(database, fence, asked, position)):
+        step = waits[state.place][0]
+        if state.ending is None:
+            delay = min(delay, NO_END if state.remaining is None else timedelta(seconds=state.remaining))
+            continue
+        children = _children(journal, step) if step.key.sort == "call" else ()
+        ended[step] = StoredStep(state.ending, state.value, state.position, children=children)
+        journal.has_new_steps |= state.position is not None
+        if journal.spans and step.key.sort not in ("backoff", "timer"):
+            journal.spans.wait_ended(step.key, state.trace)
+    return ended, delay
 
-    results: list[Any] = []
-    for child in journal.patiently(lambda: steps.child_endings(database, fence.job, key)):
-        if child.ending == "done":
-            results.append(child.result and result_from(journal.kinds, child.kind, child.result))
-        elif return_exceptions:
-            results.append(_failure(child))
-        else:
-            raise _failure(child)
-    return results
+
+def result(journal: Journal, step: Step, terms: Terms, ended: StoredStep, position: int | None = None) -> Any:
+    """What a wait that has ended returns or raises. `position` is for a failed call that has none yet."""
+    error: BaseException
+    if ended.ending == "cancelled":
+        error = Cancelled()
+    elif ended.ending == "timeout":
+        error = TimeoutError(f"no {_awaited(step, terms)} came in time")
+    elif ended.ending == "failed" and not terms.return_exceptions:
+        error = next(_failure(child) for child in ended.children if child.ending != "done")
+        if ended.position is None:  # An operator may yet retry the child.
+            journal.hold(step, "failed", error, position=position)
+            raise error
+    elif step.key.sort == "call":
+        return [_result_of(journal, step, child) for child in ended.children]
+    else:
+        value = None if ended.value is None else json.loads(ended.value)
+        return tuple(value or ()) if step.key.sort == "wait_for_any" else value
+    journal.final_errors.append(error)
+    raise error
+
+
+def _as_wait(step: Step, terms: Terms) -> Wait:
+    due = terms.due
+    return Wait(
+        *step.key,
+        began=None if step.key.sort == "backoff" else step.began,
+        seconds=due.total_seconds() if isinstance(due, timedelta) else None,
+        until=due.isoformat() if isinstance(due, datetime) else None,
+        signals=terms.signals,
+        tries=terms.tries,
+        afresh=not terms.return_exceptions,
+    )
+
+
+def _awaited(step: Step, terms: Terms) -> str:
+    if step.key.sort == "wait_for_event":
+        return f"event {step.key.name!r}"
+    return "signal " + " or ".join(map(repr, terms.signals or [step.key.name]))
+
+
+def _children(journal: Journal, step: Step) -> list[ChildEnding]:
+    found = journal.patiently(lambda: steps.child_endings(journal.database, journal.fence.job, step.key))
+    return found.get(step.key, [])
+
+
+def _result_of(journal: Journal, step: Step, child: ChildEnding) -> object:
+    if child.ending != "done":
+        return _failure(child)
+    try:
+        return child.result and result_from(journal.shared.kinds, child.kind, child.result)
+    except MessageError as error:
+        journal.stop(StoredValueError(f"in step {step.key.name!r}, {error}"))
 
 
 def _failure(child: ChildEnding) -> ResultFailure:

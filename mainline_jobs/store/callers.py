@@ -6,8 +6,10 @@ parameter is a string, a number, a boolean or None, and other types go through t
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from inspect import iscoroutinefunction
-from typing import Any
+from typing import Any, Literal
 
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store.connection import Row
@@ -40,13 +42,45 @@ def _unknown(connection: object) -> ConfigurationError:
     )
 
 
-def is_intact(driver: Any) -> bool:
-    """Whether a driver's connection is known never to have broken, and so to have answered each commit."""
+def condition(driver: Any) -> Literal["open", "closed", "broken", "closed or broken"]:
+    """What has become of a driver's connection. Only a broken one can have left a commit unanswered."""
     if _is(driver, "psycopg", "Connection", "AsyncConnection"):
-        return not driver.broken
-    if _is_asyncpg(driver):
-        return not driver.is_closed()
-    return not getattr(driver, "closed", True)
+        return "broken" if driver.broken else "closed" if driver.closed else "open"
+    closed = driver.is_closed() if _is_asyncpg(driver) else getattr(driver, "closed", 1)
+    # psycopg2 has 2 for a broken connection, until it is closed.
+    return "broken" if closed == 2 else "closed or broken" if closed else "open"
+
+
+def sqlstate(error: BaseException) -> str | None:
+    """PostgreSQL's code for an error of any driver, also where Django or SQLAlchemy has wrapped it."""
+    code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+    return code or (sqlstate(error.__cause__) if error.__cause__ else None)
+
+
+@dataclass
+class Savepoint:
+    """On an asynchronous connection, each returns something to await."""
+
+    release: Callable[[], Any]
+    roll_back: Callable[[], Any]
+
+
+_SAVEPOINT = "SAVEPOINT mainline_step"
+
+
+def _plain_savepoint(query: Callable[[str, Sequence[object]], Any]) -> Savepoint:
+    return Savepoint(
+        partial(query, f"RELEASE {_SAVEPOINT}", ()), partial(query, f"ROLLBACK TO {_SAVEPOINT}", ())
+    )
+
+
+async def async_savepoint(query: AsyncQuery, caller: "AsyncCallerConnection | None") -> Savepoint:
+    """As `CallerConnection.savepoint`. `query` runs on `caller`, or on a framework's connection."""
+    if caller and hasattr(caller.connection, "begin_nested"):
+        nested = await caller.connection.begin_nested()
+        return Savepoint(nested.commit, nested.rollback)
+    await query(_SAVEPOINT, ())
+    return _plain_savepoint(query)
 
 
 class CallerConnection:
@@ -73,6 +107,22 @@ class CallerConnection:
         if hasattr(connection, "exec_driver_sql"):
             return connection.connection.driver_connection
         return connection.connection if hasattr(connection, "ensure_connection") else connection
+
+    def savepoint(self) -> Savepoint:
+        """Through Django or SQLAlchemy, which have state of their own to roll back. It fails in autocommit."""
+        connection = self._connection
+        if hasattr(connection, "begin_nested"):
+            nested = connection.begin_nested()
+            return Savepoint(nested.commit, nested.rollback)
+        if getattr(connection, "in_atomic_block", False):
+            from django.db.transaction import atomic
+
+            block = atomic(connection.alias)
+            block.__enter__()
+            leave = block.__exit__
+            return Savepoint(partial(leave, None, None, None), partial(leave, Exception, Exception(), None))
+        self.query(_SAVEPOINT, ())
+        return _plain_savepoint(self.query)
 
     def _query_sqlalchemy(self, sql: str, parameters: Sequence[object]) -> list[Row]:
         from sqlalchemy import text
@@ -132,9 +182,9 @@ class AsyncCallerConnection:
         self.query: AsyncQuery
         # A scoped session is another one in each task, and the block's own is meant.
         scoped = _is(connection, "sqlalchemy", "async_scoped_session")
-        self._connection = connection() if scoped else connection
+        self.connection = connection() if scoped else connection
         self._database = database
-        if hasattr(self._connection, "run_sync"):
+        if hasattr(self.connection, "run_sync"):
             self.query = self._query_sqlalchemy
         elif _is(connection, "psycopg", "AsyncConnection"):
             self.query = self._query_psycopg
@@ -146,22 +196,22 @@ class AsyncCallerConnection:
     def driver(self) -> object:
         """The driver's own connection, under a transaction that has begun."""
         for name in ("sync_session", "sync_connection"):
-            if blocking := getattr(self._connection, name, None):
+            if blocking := getattr(self.connection, name, None):
                 return CallerConnection(blocking, self._database).driver()
         # asyncpg's pool lends a proxy, which answers nothing once it is given back.
-        return getattr(self._connection, "_con", self._connection)
+        return getattr(self.connection, "_con", self.connection)
 
     async def _query_sqlalchemy(self, sql: str, parameters: Sequence[object]) -> list[Row]:
         def query(blocking: object) -> list[Row]:
             return CallerConnection(blocking, self._database).query(sql, parameters)
 
-        return list(await self._connection.run_sync(query))
+        return list(await self.connection.run_sync(query))
 
     async def _query_psycopg(self, sql: str, parameters: Sequence[object]) -> list[Row]:
         from psycopg import ProgrammingError
         from psycopg.rows import tuple_row
 
-        async with self._connection.cursor(row_factory=tuple_row) as cursor:
+        async with self.connection.cursor(row_factory=tuple_row) as cursor:
             raw = _is(cursor, "psycopg", "AsyncRawCursor")
             await cursor.execute(_numbered(sql) if raw else sql, parameters)
             try:
@@ -172,7 +222,7 @@ class AsyncCallerConnection:
                 return []
 
     async def _query_asyncpg(self, sql: str, parameters: Sequence[object]) -> list[Row]:
-        return list(map(tuple, await self._connection.fetch(_numbered(sql), *parameters)))
+        return list(map(tuple, await self.connection.fetch(_numbered(sql), *parameters)))
 
 
 def _numbered(sql: str) -> str:

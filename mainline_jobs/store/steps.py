@@ -1,15 +1,19 @@
-"""A job's steps, signals and progress. Statements that take a `Query` also run on a caller's connection."""
+"""A job's steps, signals, events and progress. Statements that take a `Query` also run on a caller's connection."""
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from mainline_jobs.model import NewJob
 from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.sending import Statement, to_json
 
-Sort = Literal["run", "sleep", "wait_for", "call"]
+Sort = Literal[
+    "run", "sleep", "wait_for", "wait_for_any", "wait_for_event", "call", "timer", "backoff", "cancel"
+]
+StepEnding = Literal["done", "failed", "timeout", "cancelled", "abandoned", "rolled_back"]
+TransactionStatus = Literal["in progress", "committed", "aborted", "ours"]
 
 # Not as ASCII: a database in another encoding refuses an escape for what it would take as it is.
 _dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -22,10 +26,18 @@ class StepKey(NamedTuple):
     occurrence: int
 
 
-class StepState(NamedTuple):
-    ending: str | None  # None while the job waits in it.
+class StoredStep(NamedTuple):
+    """`began`, `position` and `inputs` are None in what version 2 stored."""
+
+    ending: StepEnding | None  # None while the job waits in it.
     value: str | None = None
-    remaining: float | None = None  # Seconds until it is due.
+    position: int | None = None
+    began: int | None = None
+    inputs: str | None = None
+    error: str | None = None
+    tries: int | None = None
+    seconds: float = 0.0  # How long it took.
+    children: Sequence["ChildEnding"] = ()
 
 
 class Fence(NamedTuple):
@@ -34,7 +46,7 @@ class Fence(NamedTuple):
 
 
 class StepRecord(NamedTuple):
-    """A step that has run."""
+    """A step whose function has returned."""
 
     job: str
     claim: int
@@ -42,6 +54,56 @@ class StepRecord(NamedTuple):
     occurrence: int
     seconds: float
     value: str
+    began: int
+    position: int
+    inputs: str
+
+
+class EndingRecord(NamedTuple):
+    """A step that has ended otherwise. It is stored only once the job goes on from it."""
+
+    sort: Sort
+    name: str
+    occurrence: int
+    began: int
+    position: int
+    inputs: str | None
+    ending: StepEnding
+    seconds: float
+    value: str | None = None
+    error: str | None = None
+
+
+class FailureRecord(NamedTuple):
+    """One failure of a step, for operators to read."""
+
+    name: str
+    occurrence: int
+    number: int
+    error_type: str
+    error: str
+    traceback: str
+
+
+class Wait(NamedTuple):
+    sort: Sort
+    name: str
+    occurrence: int
+    began: int | None
+    seconds: float | None = None
+    until: str | None = None
+    signals: Sequence[str] | None = None
+    tries: int | None = None
+    afresh: bool = False  # For a call, whether a child that failed may yet be retried.
+
+
+class WaitState(NamedTuple):
+    place: int  # Among the waits that were asked about.
+    ending: StepEnding | None
+    value: str | None
+    position: int | None
+    remaining: float | None  # Seconds until it is due.
+    trace: str | None  # The trace context of the signal or event that ended it.
 
 
 class ProgressReport(NamedTuple):
@@ -62,25 +124,37 @@ class ChildEnding(NamedTuple):
     error: str | None
 
 
-def is_fenced_out(error: Exception, fence: Fence) -> bool:
+def is_fenced_out(error: BaseException, fence: Fence) -> bool:
     """By its text, which is all that the drivers' errors have in common."""
     texts = [text for text in error.args if isinstance(text, str)]
     return any(f"this claim no longer owns job {fence.job}" in text for text in texts)
 
 
-def load(database: Database, job: str) -> dict[StepKey, StepState]:
-    sql = "SELECT sort, name, occurrence, ending, value::text FROM dramatiq.step WHERE job = %s"
-    return {
-        StepKey(sort, name, occurrence): StepState(ending, value)
-        for sort, name, occurrence, ending, value in database.query(sql, [job])
-    }
+def is_forced_rollback(error: BaseException) -> bool:
+    """Whether this is the error of a commit that `doom` has made fail."""
+    return "was rolled back in an earlier run" in str(error)
+
+
+def load(database: Database, job: str) -> tuple[dict[StepKey, StoredStep], bool]:
+    """A job's steps in the order in which they ended, and whether it is to be told of a cancellation."""
+    sql = """
+        SELECT cancelling, sort, name, occurrence, ending, value::text, position, began, inputs, error::text,
+            tries, coalesce(date_part('epoch', ended_at - step.started_at), 0)
+        FROM dramatiq.queue LEFT JOIN dramatiq.step ON job = message_id WHERE message_id = %s ORDER BY ended_at
+    """
+    rows = database.query(sql, [job])
+    stored = {StepKey(*row[1:4]): StoredStep(*row[4:]) for row in rows if row[1]}
+    if any(key.sort == "call" and step.ending for key, step in stored.items()):
+        for key, children in child_endings(database, job).items():
+            stored[key] = stored[key]._replace(children=children)
+    return stored, bool(rows and rows[0][0])
 
 
 def record_many(connection: Connection, records: Sequence[StepRecord]) -> list[int]:
     """Returns the places of those whose claim is late."""
-    jobs, claims, names, occurrences, seconds, values = zip(*records, strict=True)
+    jobs, claims, names, occurrences, seconds, values, began, positions, inputs = zip(*records, strict=True)
     [(late,)] = connection.query(
-        "SELECT dramatiq.record_steps(%s,%s,%s,%s,%s,%s)",
+        "SELECT dramatiq.record_steps(%s,%s,%s,%s,%s,%s,%s,%s,%s)",
         (
             _array(jobs),
             _array(claims),
@@ -88,6 +162,9 @@ def record_many(connection: Connection, records: Sequence[StepRecord]) -> list[i
             _array(occurrences),
             _array(seconds),
             "\x1e".join(values),
+            _array(began),
+            _array(positions),
+            "\x1e".join(inputs),
         ),
     )
     return list(late)
@@ -98,64 +175,108 @@ def _array(items: Iterable[object]) -> str:
     return "{" + ",".join(map(str, items)) + "}"
 
 
-def record_one(record: StepRecord, *, in_transaction: bool) -> Statement:
-    """Its row has the value that was stored already, if one was, and the transaction's id."""
+def _records(records: Iterable[EndingRecord | FailureRecord | Wait | ProgressReport]) -> str:
+    return _dump([record._asdict() for record in records])
+
+
+def record_one(record: StepRecord, transaction: str | None = None) -> Statement:
+    """With `transaction`, it has no row, and stores nothing, unless it runs in the transaction of that id."""
     return (
-        "SELECT dramatiq.record_step("
-        "%s::text::uuid, %s::bigint, %s::text, %s::integer, %s::float8, %s::text::json, %s::boolean), "
-        "pg_current_xact_id()::text",
-        (*record, in_transaction),
+        "SELECT dramatiq.record_step(%s::text::uuid, %s::bigint, %s::text, %s::integer, %s::float8, "
+        "%s::text::json, %s::boolean, %s::bigint, %s::bigint, %s::text) "
+        "WHERE coalesce(%s::text = pg_current_xact_id()::text, true)",
+        (*record[:6], transaction is not None, *record[6:], transaction),
     )
 
 
-def begin(fence: Fence, name: str, latest: int | None) -> Statement:
-    """Its row has the transaction's id and, if `latest` was rolled back, the stored occurrences as JSON."""
+def record_endings(
+    database: Database,
+    fence: Fence,
+    endings: Iterable[EndingRecord],
+    failures: Iterable[FailureRecord],
+    told: bool,
+) -> None:
+    arguments = (*fence, _records(endings), _records(failures), told)
+    database.query("SELECT dramatiq.record_endings(%s, %s, %s, %s, %s)", arguments, _CALL_TIMEOUT)
+
+
+def begin(fence: Fence) -> Statement:
+    """Before a step runs in a caller's transaction. Its row has the transaction's id."""
     return (
-        "SELECT pg_current_xact_id()::text, "
-        "dramatiq.begin_step(%s::text::uuid, %s::bigint, %s::text, %s::integer)",
-        (*fence, name, latest),
+        "SELECT pg_current_xact_id()::text, dramatiq.begin_step(%s::text::uuid, %s::bigint, '', NULL)",
+        fence,
     )
 
 
-def refuse(name: str) -> Statement:
-    """It fails, and so does its transaction."""
-    return "SELECT dramatiq.refuse_step(%s::text)", (name,)
+def missing(records: Sequence[StepRecord]) -> Statement:
+    """Its rows have the places of those of one job's records that are not there."""
+    return (
+        """
+        SELECT ordinality - 1 FROM json_array_elements(%s::text::json) WITH ORDINALITY AS wanted (key)
+        WHERE (
+            SELECT true FROM dramatiq.step WHERE job = %s::text::uuid AND sort = 'run'
+                AND name = key ->> 0 AND occurrence = (key ->> 1)::integer
+        ) IS NULL
+        """,
+        (_dump([(record.name, record.occurrence) for record in records]), records[0].job),
+    )
 
 
-def signal(id: str, job: str, name: str, payload: str) -> Statement:
+def transaction_status(database: Database, id: str) -> TransactionStatus:
+    """It is "ours" where a test has lent us the connection that its own transaction is on."""
+    sql = """
+        SELECT CASE WHEN id = pg_current_xact_id_if_assigned() THEN 'ours' ELSE pg_xact_status(id) END
+        FROM CAST(%s AS xid8) AS id
+    """
+    [(status,)] = database.query(sql, [id])
+    return cast(TransactionStatus, status)
+
+
+def doom(name: str) -> Statement:
+    """After it, its transaction can only be rolled back."""
+    return "INSERT INTO dramatiq.must_roll_back VALUES (%s::text)", (name,)
+
+
+def signal(id: str, job: str, name: str, payload: str, trace: str | None) -> Statement:
     """Its row has 'sent', 'unknown', or the state of a job that has finished."""
     return (
-        "SELECT dramatiq.send_signal(%s::text::uuid, %s::text::uuid, %s::text, %s::text::json)",
-        (id, job, name, payload),
+        "SELECT dramatiq.send_signal(%s::text::uuid, %s::text::uuid, %s::text, %s::text::json, %s::text::json)",
+        (id, job, name, payload, trace),
     )
 
 
-def wait(
-    database: Database, fence: Fence, key: StepKey, seconds: float | None, until: str | None
-) -> StepState:
-    sql = "SELECT * FROM dramatiq.await_step(%s, %s, %s, %s, %s, %s, %s)"
-    [row] = database.query(sql, (*fence, *key, seconds, until))
-    return StepState(*row)
+def set_event(name: str, payload: str, trace: str | None) -> Statement:
+    """Its row has whether the event is new."""
+    return "SELECT dramatiq.set_event(%s::text, %s::text::json, %s::text::json)", (name, payload, trace)
 
 
-def begin_call(database: Database, fence: Fence, key: StepKey, children: Iterable[NewJob]) -> None:
-    arguments = (*fence, key.name, key.occurrence, to_json(children))
-    database.query("SELECT dramatiq.begin_call(%s, %s, %s, %s, %s)", arguments, _CALL_TIMEOUT)
+def wait(database: Database, fence: Fence, waits: Sequence[Wait], next_position: int) -> list[WaitState]:
+    """Those that end take the positions from `next_position` on. If any ends, others may be left out."""
+    sql = "SELECT * FROM dramatiq.await_steps(%s, %s, %s, %s)"
+    rows = database.query(sql, (*fence, _records(waits), next_position), _CALL_TIMEOUT)
+    return list(map(WaitState._make, rows))
 
 
-def end_call(database: Database, fence: Fence, key: StepKey, *, afresh: bool) -> bool:
-    arguments = (*fence, key.name, key.occurrence, afresh)
-    [(ended,)] = database.query("SELECT dramatiq.end_call(%s, %s, %s, %s, %s)", arguments, _CALL_TIMEOUT)
-    return bool(ended)
+def begin_call(
+    database: Database, fence: Fence, key: StepKey, children: Iterable[NewJob], began: int, inputs: str
+) -> None:
+    arguments = (*fence, key.name, key.occurrence, to_json(children), began, inputs)
+    database.query("SELECT dramatiq.begin_call(%s, %s, %s, %s, %s, %s, %s)", arguments, _CALL_TIMEOUT)
 
 
-def child_endings(database: Database, job: str, key: StepKey) -> list[ChildEnding]:
-    sql = """
-        SELECT child::text, kind, ending, result::text, error_type, error FROM dramatiq.called
-        WHERE (job, name, occurrence) = (%s, %s, %s) ORDER BY position
+def child_endings(
+    database: Database, job: str, only: StepKey | None = None
+) -> dict[StepKey, list[ChildEnding]]:
+    """How the children of each of a job's calls ended, or of `only` one."""
+    sql = f"""
+        SELECT name, occurrence, child::text, kind, ending, result::text, error_type, error FROM dramatiq.called
+        WHERE job = %s {"AND (name, occurrence) = (%s, %s)" if only else ""} ORDER BY name, occurrence, position
     """
-    return list(map(ChildEnding._make, database.query(sql, (job, key.name, key.occurrence))))
+    found: dict[StepKey, list[ChildEnding]] = {}
+    for name, occurrence, *child in database.query(sql, (job, *(only or ())[1:])):
+        found.setdefault(StepKey("call", name, occurrence), []).append(ChildEnding(*child))
+    return found
 
 
 def record_progress(connection: Connection, reports: Iterable[ProgressReport]) -> None:
-    connection.query("SELECT dramatiq.record_progress(%s)", [_dump([one._asdict() for one in reports])])
+    connection.query("SELECT dramatiq.record_progress(%s)", [_records(reports)])

@@ -10,11 +10,12 @@ from mainline_jobs.testing.guards import (
     assert_total_budget,
 )
 from mainline_jobs.testing.inline import Run
-from mainline_jobs.testing.sandbox import Sandbox, SentJob, open_sandbox
+from mainline_jobs.testing.sandbox import Sandbox, SeenStep, SentJob, open_sandbox
 
 __all__ = [
     "Run",
     "Sandbox",
+    "SeenStep",
     "SentJob",
     "assert_budgets_are_positive",
     "assert_every_kind_resolves",

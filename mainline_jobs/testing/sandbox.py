@@ -1,7 +1,8 @@
 """An app's broker on a database of the test's own: what it was sent, and running that."""
 
+import json
 from asyncio import CancelledError
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -16,7 +17,9 @@ from mainline_jobs.broker import Broker
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
 from mainline_jobs.kinds import Kind
 from mainline_jobs.options import job_id
+from mainline_jobs.sending.options import check_step_name
 from mainline_jobs.store import sandbox as store
+from mainline_jobs.store import step_list
 from mainline_jobs.store.callers import AsyncQuery, CallerConnection
 from mainline_jobs.testing.inline import InlineWorker, Run
 from mainline_middleware import Panic
@@ -50,6 +53,18 @@ class SentJob:
     def message_id(self) -> str:
         """So that `broker.control` takes it as it takes a message."""
         return self.id
+
+
+@dataclass(frozen=True)
+class SeenStep:
+    """One of a job's steps as it stood when it was read."""
+
+    name: str
+    occurrence: int
+    sort: str  # The function of `step` that made it: run, sleep, wait_for and so on.
+    state: str  # done, failed, timeout, cancelled, abandoned or rolled_back; or waiting, or retrying.
+    value: Any  # As plain data.
+    failures: list[str]  # The types of its errors, oldest first.
 
 
 class Sandbox:
@@ -98,17 +113,34 @@ class Sandbox:
         """As `broker.signal`. The next drain wakes the job."""
         self.broker.signal(job_id(job), name, payload)
 
+    def steps(self, job: SentJob | dramatiq.Message[Any] | str) -> list[SeenStep]:
+        """A job's steps, in the order in which they began."""
+        id = self.broker.job(job_id(job)).id
+        return [
+            SeenStep(name, nth, sort, state, value and _plain_value(sort, value), failures)
+            for name, nth, sort, state, value, failures in step_list.of_job(self.broker.database, id)
+        ]
+
+    def stub(self, name: str, fn: Callable[..., object]) -> None:
+        """Have every `step.run` and `step.arun` of this name call `fn`, with its arguments, in place of its own."""
+        check_step_name(name)
+        if not callable(fn):
+            raise OptionError(f"a stub is a function, such as `lambda *args: {fn!r:.40}`.")
+        self.broker.executor.journals.stubs[name] = fn
+
     def drain(
         self,
         *only: ActorOrKind,
         ahead: timedelta = timedelta(0),
         raise_errors: bool = True,
         limit: int = 2000,
+        replay: bool = False,
     ) -> list[Run]:
         """Run due jobs in this thread, and those that follow from them, until none is left.
 
         `ahead` goes on through so much time, with each job and tick at its moment. With `only`, other
-        kinds neither run nor tick. A job's error is raised once its outcome is stored.
+        kinds neither run nor tick. A job's error is raised once its outcome is stored. With `replay`, a job
+        runs again from the top after every step, as it would after a crash.
         """
         __tracebackhide__ = True
         if not isinstance(ahead, timedelta) or ahead < timedelta(0):
@@ -119,7 +151,10 @@ class Sandbox:
         end = self.now + ahead
         runs: list[Run] = []
         # Not from the pool, which the jobs' own sends use.
-        with self.broker.database.connect() as connection:
+        with (
+            self.broker.database.connect() as connection,
+            mock.patch.object(self.broker.executor.journals, "replaying", replay),
+        ):
             worker = InlineWorker(self.broker, connection, self._kinds(only))
             with worker.entered():
                 while True:
@@ -191,7 +226,7 @@ def sandbox_in_place(broker: Broker, url: str, *, disposable: bool = False) -> I
 
     with (
         mock.patch.multiple(transactions, current=checked, acurrent=achecked),
-        mock.patch.object(broker.executor.journals, "threaded", False),
+        mock.patch.multiple(broker.executor.journals, threaded=False, stubs={}),
         # Pipelines and groups send on the global broker, which might be a real one.
         mock.patch.object(dramatiq.broker, "global_broker", broker),
         # Jitter would make what a drain runs differ from one test run to the next.
@@ -199,6 +234,10 @@ def sandbox_in_place(broker: Broker, url: str, *, disposable: bool = False) -> I
     ):
         mark = store.take(broker.database, disposable=disposable)
         yield Sandbox(broker, url)
+
+
+def _plain_value(sort: str, text: str) -> Any:
+    return encoding.decode(text) if sort == "run" else json.loads(text)
 
 
 def _error_to_raise(run: Run, raise_errors: bool) -> BaseException | None:

@@ -68,6 +68,13 @@ class Types:
                 return value if encoding.is_foreign(value) else plain
         raise MessageError(f"{self._name!r} cannot be sent: {self._label(place)} {problem}.")
 
+    def names_a_type(self, place: Place) -> bool:
+        try:
+            self._codec(place)
+        except Mismatch:
+            return False
+        return True
+
     def _dump(self, place: Place, value: object, doing: str) -> Any:
         try:
             return self._codec(place).dump(value)
@@ -124,9 +131,14 @@ def dump_returned(name: str, fn: Callable[..., object], value: object) -> str:
     return Types(name, fn).dump_result(value)
 
 
-def restore_returned(name: str, fn: Callable[..., object], text: str) -> Any:
-    """The value that `dump_returned` wrote. Raises MessageError if the annotation no longer fits it."""
-    return Types(name, fn).restore_result(text) if encoding.is_typed(text) else encoding.decode(text)
+def restore_returned(name: str, fn: Callable[..., object], text: str, *, reannotated: bool = False) -> Any:
+    """The value that `dump_returned` wrote. Raises MessageError if the annotation no longer fits it.
+
+    Plain data is taken as it is, unless the function has been `reannotated` since.
+    """
+    if encoding.is_typed(text) or (reannotated and Types(name, fn).names_a_type(None)):
+        return Types(name, fn).restore_result(text)
+    return encoding.decode(text)
 
 
 def _is_json(value: object) -> bool:

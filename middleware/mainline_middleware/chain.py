@@ -29,6 +29,7 @@ from .layers.recovery import recovery
 from .layers.trace import trace, trace_send
 from .logs import SafeLogger
 from .spawning import follow_programs
+from .tasks import app_packages
 from .telemetry.export import exporter
 from .telemetry.server import serve_metrics
 from .telemetry.tracing import configured_tracing, flush_traces
@@ -111,6 +112,8 @@ class Chain(dramatiq.Middleware):
         async_fn = coroutine_function(actor.fn)
         fn = async_fn or actor.fn
         is_async = async_fn is not None
+        if is_async:
+            app_packages.add(str(fn.__module__).partition(".")[0])
         plain = functools.partial(_call_directly, actor, async_fn) if async_fn else actor.fn
 
         @functools.wraps(fn)

@@ -9,6 +9,7 @@ from dramatiq.asyncio import async_to_sync
 
 from .loop import Owner, owner, shared_loop
 from .native import GreenletLatch, ThreadLatch, under_gevent
+from .tasks import JobTasks, watched
 
 AsyncFunction = Callable[..., Coroutine[Any, Any, object]]
 
@@ -50,6 +51,7 @@ class Task:
     def start(self) -> None:
         context = copy_context()
         context.run(owner.set, self._owner)
+        context.run(watched.set, None)
         self._loop.call_soon_threadsafe(self._start, context=context)
 
     def cancel(self) -> None:
@@ -88,8 +90,13 @@ class Task:
             self._done.open()
 
     async def _run(self) -> None:
+        watched.set(tasks := JobTasks(asyncio.current_task()))
         try:
-            self._result = await self._call()
+            try:
+                self._result = await self._call()
+            finally:
+                if tasks.observer is not None:
+                    await tasks.observer.finish()
             self._error = None
         except BaseException as error:  # asyncio would let SystemExit stop the loop.
             self._error = error

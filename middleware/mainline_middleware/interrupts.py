@@ -10,8 +10,8 @@ import _thread
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from math import inf
 from time import perf_counter
@@ -68,6 +68,46 @@ class Interruptible:
         for programs in doomed:
             programs.terminate()
             watchdog.kill_in_time(programs)
+
+    @property
+    def interruption(self) -> type[Interrupt] | None:
+        """The interrupt that the job has been sent, if any."""
+        return self._interrupt
+
+    def carry_on(self) -> bool:
+        """Forget the job's interrupt, which a broker has dealt with. Returns whether it had been raised."""
+        with watchdog.lock:
+            delivery, self._interrupt, self._delivery = self._delivery, None, None
+            if delivery is None or delivery.done:
+                return True
+            delivery.done = True
+            return False
+
+    @contextmanager
+    def limited(self, seconds: float, error: Exception) -> Iterator[None]:
+        """Give a block in the job's own thread a shorter time limit. Past it, the block raises `error`."""
+        own, deadline = self._deadline, perf_counter() + seconds
+        try:
+            try:
+                self._deadline = min(own, deadline)
+                watchdog.wake_by(self._deadline)
+                yield
+            finally:
+                self._deadline = own
+                watchdog.wake_by(own)
+        except TimeLimitExceeded as interrupt:
+            if perf_counter() >= own:
+                raise
+            raise error from interrupt
+        finally:
+            if self._interrupt is TimeLimitExceeded and perf_counter() < own:
+                self.carry_on()
+                watchdog.forgive(self)
+
+    @property
+    def in_own_thread(self) -> bool:
+        """Whether the caller is what an interrupt would be raised in."""
+        return bool(self._target == watchdog.current_target())
 
     def _open_programs(self) -> "Programs":
         """Where to note a program that the job starts now."""
@@ -137,6 +177,11 @@ class Watchdog:
                 self.wake_at = deadline
                 if self._alarm.locked():
                     self._alarm.release()
+
+    def forgive(self, job: Interruptible) -> None:
+        """Watch a job again whose deadline has been put back."""
+        self._expired.discard(job)
+        self.wake_by(0.0)
 
     def _watch(self) -> None:
         while True:

@@ -37,6 +37,7 @@ class Job(Interruptible):
         "queue",
         "ready",
         "refusal",
+        "review",
         "snooze",
         "tenant",
     )
@@ -55,6 +56,9 @@ class Job(Interruptible):
         self.cancelled = False
         # A broker sets this for a job that cannot be called, so that every layer sees it fail.
         self.refusal: Exception | None = None
+        # A broker sets this to have the last word on the job's ending. It is given what the job raised, if
+        # anything, and may raise something else.
+        self.review: Callable[[BaseException | None], None] | None = None
         self.ending: Literal["snoozed", "cancelled", "interrupted"] | None = None
         self.snooze: timedelta | None = None  # The delay that a snoozed job asked for.
         self._options: dict[str, Any] = message.options
@@ -117,6 +121,9 @@ AsyncLayer = Callable[[Job, AsyncProceed], Awaitable[object]]
 current: ContextVar[Job | None] = ContextVar("mainline_job", default=None)
 
 
-def current_job() -> Job | None:
-    """The job that this thread, greenlet or task is running, if any."""
+def current_job() -> Job | Any:
+    """The job that this thread, greenlet or task is running, or None outside one.
+
+    The annotation has Any in place of None, so that a job's own code need not check for it.
+    """
     return current.get()

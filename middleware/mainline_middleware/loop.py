@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from .landing import running_frame
 from .logs import safe_logger
 from .native import ThreadLatch, native, native_sleep, under_gevent
+from .tasks import ReportingLoop, watched
 
 logger = safe_logger(__name__)
 
@@ -50,7 +51,7 @@ def shared_loop() -> asyncio.AbstractEventLoop:
 def _run_loop(made: ThreadLatch) -> None:
     try:
         # It is made here because gevent ties a selector to the thread that makes it.
-        loop = _GreenletLoop() if under_gevent() else asyncio.new_event_loop()
+        loop = _GreenletLoop() if under_gevent() else ReportingLoop()
         loop.set_default_executor(_GreenletExecutor() if under_gevent() else _QueueExecutors())
         watch = _Watch(loop)
         first = _loops.setdefault(os.getpid(), loop) is loop
@@ -66,7 +67,7 @@ def _run_loop(made: ThreadLatch) -> None:
     loop.close()
 
 
-class _GreenletLoop(asyncio.SelectorEventLoop):
+class _GreenletLoop(ReportingLoop):
     """Under gevent, an executor's threads are greenlets in the loop's own thread.
 
     From Python 3.13, asyncio takes them for the loop itself, and would not wake it for their results.
@@ -100,6 +101,8 @@ class _Watch:
     def _create_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         task = asyncio.Task(coroutine, loop=loop, **options)
         self._owners[task] = owner.get()
+        if (tasks := watched.get()) is not None:
+            tasks.note_task(task)
         return task
 
     def run(self) -> None:

@@ -147,8 +147,8 @@ def test_cancelling_a_parent_cancels_its_unfinished_descendants(routed, broker, 
     message = parent.send(2)
     jobs.drain(parent)
     assert broker.control.cancel(message) == 1
+    assert [run.ending for run in jobs.drain()] == ["cancelled"] * 3
     assert count_states(database) == {"cancelled": 4}
-    assert jobs.drain() == []
 
 
 def test_retrying_a_cancelled_parent_brings_back_its_descendants(routed, broker, database, jobs, child, ran):

@@ -256,26 +256,3 @@ def test_all_that_a_job_stored_is_pruned_with_it(routed, database, jobs):
     assert counts() == [1] * 5
     database.query("SELECT dramatiq.prune('work', '0', 100)")
     assert counts() == [0] * 5
-
-
-def test_branches_that_race_for_a_name_are_refused(routed, jobs, ran):
-    async def handle(item, name):
-        await step.arun("fetch", asyncio.sleep, 0.05 * (2 - item))
-        return await step.arun(name.format(item), lambda: item)
-
-    @routed()
-    async def job(name):
-        ran.append(await asyncio.gather(handle(0, name), handle(1, name)))
-        await step.asleep("replay", timedelta(hours=1))
-        # Neither a later task nor the one that started them races with those that have ended.
-        await step.arun("fetch", lambda: None)
-        for item in (0, 1):
-            await asyncio.create_task(handle(item, "store"))
-        await step.arun("store", lambda: None)
-
-    job.send("store-{}")
-    assert [run.ending for run in jobs.drain(ahead=timedelta(hours=2))] == ["snoozed", "done"]
-    assert ran == [[0, 1], [0, 1]]
-    job.send("store")
-    with pytest.raises(StepError, match="step 'store' is reached by tasks or threads that run side by side"):
-        jobs.drain()

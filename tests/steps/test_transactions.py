@@ -79,13 +79,13 @@ def test_a_job_that_tries_again_after_a_lost_commit_writes_once(
             if committed or not fault:
                 connection.commit()
             if fault:
-                raise psycopg2.InterfaceError
+                raise psycopg2.OperationalError
 
     @routed()
     def job():
         for amount in (1, 2, 2, 3):
             while True:
-                with suppress(psycopg2.InterfaceError):
+                with suppress(psycopg2.InterfaceError, psycopg2.OperationalError):
                     transact(amount)
                     break
         step.sleep("again", DAY)
@@ -147,19 +147,6 @@ def test_equal_steps_on_connections_that_did_not_break_take_one_run(routed, brok
     assert ([run.ending for run in jobs.drain()], ran) == (["done"], [1, 1, 1])
 
 
-def test_a_second_try_that_cannot_be_told_from_the_next_item_is_refused(routed, broker, url, jobs):
-    @routed()
-    def job():
-        with closing(psycopg2.connect(url)) as connection, broker.using(connection):
-            for _ in range(2):
-                step.run("debit", bool, object())
-                connection.rollback()
-
-    job.send()
-    with pytest.raises(StepError, match="second try or the next item"):
-        jobs.drain()
-
-
 def test_writes_cannot_commit_without_their_record(routed, broker, url, jobs, debits):
     @routed()
     def job():
@@ -168,22 +155,8 @@ def test_writes_cannot_commit_without_their_record(routed, broker, url, jobs, de
             step.run("debit", lambda: debit(connection, 5) and object())
 
     job.send()
-    jobs.drain()
-    assert debits() == []
-
-
-@pytest.mark.parametrize("autocommit", [False, True])
-def test_a_connection_with_no_transaction_is_warned_of(routed, broker, url, jobs, debits, caplog, autocommit):
-    @routed()
-    def job():
-        with closing(psycopg2.connect(url)) as connection, broker.using(connection):
-            connection.autocommit = autocommit
-            step.run("debit", debit, connection, 5)
-            connection.commit()
-
-    job.send()
-    jobs.drain()
-    assert ("a crash could repeat them" in caplog.text) is autocommit
+    [run] = jobs.drain(raise_errors=False)
+    assert (run.ending, isinstance(run.error, StepError), debits()) == ("dead", True, [])
 
 
 def test_an_async_step_joins_its_transaction(routed, broker, url, jobs, debits, ran):

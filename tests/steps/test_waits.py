@@ -51,7 +51,7 @@ def test_signals_are_taken_in_order_each_once(routed, broker, jobs, ran):
     jobs.drain(ahead=1000 * DAY)
     assert broker.job(message).step == "n"
     jobs.signal(message, "other", 0)
-    assert jobs.drain() == []
+    assert [run.ending for run in jobs.drain()] == ["snoozed"]  # In case a deploy has renamed the wait.
     asyncio.run(broker.asignal(message.message_id, "n", {"a": 3}))
     jobs.signal(jobs.assert_sent(job), "n", 4)
     jobs.drain()

@@ -10,6 +10,7 @@ from typing import Any
 import dramatiq
 from django.utils import timezone
 
+from mainline_jobs import failures
 from mainline_jobs.broker import Broker
 from mainline_jobs.django.backend.api import (
     Task,
@@ -30,7 +31,6 @@ from mainline_jobs.django.backend.results import (
 )
 from mainline_jobs.django.connections import like_a_request
 from mainline_jobs.errors import OptionError
-from mainline_jobs.execution import failures
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.options import no_actor_option
 from mainline_jobs.store.reading.record import read_record

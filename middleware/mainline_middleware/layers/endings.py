@@ -14,7 +14,15 @@ from ..taming import tame
 def endings(proceed: Proceed) -> Proceed:
     def end(job: Job) -> object:
         try:
-            return proceed(job)
+            try:
+                result = proceed(job)
+            except BaseException as raised:
+                if job.review is not None:
+                    job.review(tame(raised))
+                raise
+            if job.review is not None:
+                job.review(None)
+            return result
         except BaseException as raised:
             error = _ungrouped(tame(raised))
             # Whatever its clean-up raised, a cancelled job must not be retried.

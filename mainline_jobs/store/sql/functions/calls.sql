@@ -18,7 +18,7 @@ $$;
 -- Send a call's children, unless that has been done.
 CREATE FUNCTION dramatiq.begin_call(
     of_job uuid, by_claim bigint, its_name text, nth integer, children json,
-    beginning integer DEFAULT NULL, digests text DEFAULT NULL
+    beginning bigint DEFAULT NULL, digests text DEFAULT NULL
 ) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE

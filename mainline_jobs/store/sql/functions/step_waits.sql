@@ -1,7 +1,7 @@
 -- What steps wait for: time, signals, events and called jobs. waiters.sql wakes their jobs.
 
 CREATE TYPE dramatiq.step_wait AS (
-    sort text, name text, occurrence integer, began integer, seconds float8, until timestamptz,
+    sort text, name text, occurrence integer, began bigint, seconds float8, until timestamptz,
     signals text[], tries integer, afresh boolean
 );
 
@@ -22,8 +22,8 @@ $$;
 -- in seconds, or NULL for no end.
 --
 -- A signal is taken only if nothing else has ended, since the job may answer an ending by giving up its other waits.
-CREATE FUNCTION dramatiq.await_steps(of_job uuid, by_claim bigint, waits json, next_position integer)
-RETURNS TABLE (place integer, ending text, value text, "position" integer, remaining float8, trace text)
+CREATE FUNCTION dramatiq.await_steps(of_job uuid, by_claim bigint, waits json, next_position bigint)
+RETURNS TABLE (place integer, ending text, value text, "position" bigint, remaining float8, trace text)
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_column
 DECLARE

@@ -17,7 +17,7 @@ $$;
 -- each joined by a character that they cannot hold.
 CREATE FUNCTION dramatiq.record_steps(
     jobs uuid[], claims bigint[], names text, occurrences integer[], durations float8[], results text,
-    beginnings integer[] DEFAULT NULL, positions integer[] DEFAULT NULL, digests text DEFAULT NULL
+    beginnings bigint[] DEFAULT NULL, positions bigint[] DEFAULT NULL, digests text DEFAULT NULL
 ) RETURNS integer[]
 LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '100ms' AS $$
@@ -49,7 +49,7 @@ $$;
 -- otherwise count twice. Elsewhere it is a repeat after a lost reply, and the stored value is returned.
 CREATE FUNCTION dramatiq.record_step(
     of_job uuid, by_claim bigint, its_name text, nth integer, seconds float8, its_value json, in_transaction boolean,
-    beginning integer DEFAULT NULL, place integer DEFAULT NULL, digests text DEFAULT NULL
+    beginning bigint DEFAULT NULL, place bigint DEFAULT NULL, digests text DEFAULT NULL
 ) RETURNS text
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -72,7 +72,7 @@ END
 $$;
 
 CREATE TYPE dramatiq.step_ending AS (
-    sort text, name text, occurrence integer, began integer, position integer, inputs text,
+    sort text, name text, occurrence integer, began bigint, position bigint, inputs text,
     ending text, seconds float8, value text, error text
 );
 

@@ -3,8 +3,8 @@
 -- abandoned by the job's own code, and any step may have failed.
 ALTER TABLE dramatiq.step
     -- One count for each job numbers its steps' beginnings and endings, in the order in which the job saw them.
-    ADD began integer,
-    ADD position integer,
+    ADD began bigint,
+    ADD position bigint,
     -- Digests of its function and arguments, by which a replay notices that it has reached another call.
     ADD inputs text,
     -- What a failed step raises in every later run.

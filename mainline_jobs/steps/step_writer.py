@@ -24,7 +24,7 @@ _LINGER = 0.001
 _Waiting = tuple[StepRecord, SimpleQueue[bool]]
 
 
-class Scribe:
+class StepWriter:
     def __init__(self, database: Database, queue: str) -> None:
         self._database = database
         self._queue = queue

@@ -1,0 +1,188 @@
+"""The awaited twins of `running.py` and `waiting.py`, which take their turns from the job's sequencer."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from mainline_jobs.steps import inputs, waiting
+from mainline_jobs.steps.inputs import Digests
+from mainline_jobs.steps.journal import Journal
+from mainline_jobs.steps.running import StepRun, inside
+from mainline_jobs.steps.sequencer import Sequencer
+from mainline_jobs.steps.transactions import Transaction
+from mainline_jobs.steps.turns import Turn
+from mainline_jobs.steps.waiting import Terms
+from mainline_jobs.store import steps
+from mainline_jobs.store.callers import AsyncCallerConnection, AsyncQuery, async_savepoint
+from mainline_jobs.store.steps import Sort
+from mainline_middleware.tasks import JobTasks, watched
+
+
+@asynccontextmanager
+async def _sequencer(journal: Journal, name: str) -> AsyncIterator[tuple[Sequencer, str]]:
+    """With the current task's branch. On an event loop of the job's own making, each call has its own."""
+    tasks = watched.get()
+    if tasks is not None and tasks.root.get_loop() is asyncio.get_running_loop():
+        observer = tasks.observer
+        yield observer if isinstance(observer, Sequencer) else Sequencer(journal, tasks), tasks.branch()
+        return
+    if not journal.own_loop.acquire(blocking=False):
+        journal.refuse(
+            f"step {name!r} runs beside another on an event loop that the job has made, where their order cannot "
+            "be replayed. Make the actor an `async def`. Then retry the job."
+        )
+    sequencer = Sequencer(journal, JobTasks(asyncio.current_task()))
+    try:
+        yield sequencer, ""
+    finally:
+        journal.own_loop.release()
+        await sequencer.finish()
+
+
+async def wait(journal: Journal, sort: Sort, name: str, terms: Terms) -> Any:
+    async with _sequencer(journal, name) as (sequencer, branch):
+        digests = inputs.of_call(terms.messages, branch) if sort == "call" else None
+        async with sequencer.step(sort, name, digests) as step:
+            if (ended := step.ended) is not None:
+                await sequencer.replay(step, ended)
+                return waiting.result(journal, step, terms, ended)
+            if step.stored is None:
+                async with sequencer.running():
+                    if journal.has_to_settle or sort == "call":
+                        await sequencer.to_its_end(partial(waiting.begin, journal, step, terms))
+            ended, turn = await sequencer.wait(step, terms)
+            await sequencer.turn(turn)
+            return waiting.result(journal, step, terms, ended, turn.position)
+
+
+class AsyncStepRun(StepRun):
+    _sequencer: Sequencer
+    _turn: Turn | None = None
+    _write: "asyncio.Future[None] | None" = None
+
+    async def arun(self, name: str) -> Any:
+        async with _sequencer(self.journal, name) as (self._sequencer, branch):
+            return await self._step(name, inputs.of_run(self.fn, self.args, self.kwargs, branch))
+
+    async def _step(self, name: str, digests: Digests) -> Any:
+        sequencer = self._sequencer
+        async with sequencer.step("run", name, digests) as self.step:
+            if (ended := self.step.stored) is not None:
+                if ended.ending == "rolled_back" and (query := await self._query()):
+                    with suppress(Exception):  # If this fails, the transaction cannot commit either.
+                        await query(*steps.doom(name))
+                await sequencer.replay(self.step, ended)
+                return self.replay(ended)
+            backoff = self.stored_backoff()
+            while True:
+                if backoff is not None:
+                    _, turn = await sequencer.wait(*backoff)
+                    turn.future.cancel()  # The job does not see a backoff end.
+                try:
+                    async with sequencer.running():
+                        value = await self._try()
+                    break
+                except _Failed as failed:
+                    error = failed.error
+                if (backoff := self.backoff_after(error)) is None:
+                    await sequencer.turn(turn := sequencer.reserve(self.step, next(self.journal.order)))
+                    self.fail(error, turn.position)
+                    raise error
+            assert self._turn is not None
+            self.step.finished = True
+            await sequencer.turn(self._turn, self._write)
+            return value
+
+    async def _try(self) -> Any:
+        query = await self._query()
+        try:
+            return await (self._run_with(query) if query else self._run_apart())
+        except BaseException as error:
+            if self._turn is not None:
+                self._turn.future.cancel()
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            raise _Failed(error) from None
+
+    async def _query(self) -> AsyncQuery | None:
+        transactions = self.journal.shared.sender.writer.transactions
+        if not transactions.block.get() and transactions.only_the_tests():
+            return None
+        return await transactions.acurrent()
+
+    async def _run_apart(self) -> Any:
+        journal, sequencer = self.journal, self._sequencer
+        if journal.has_to_settle:
+            await sequencer.to_its_end(partial(journal.go_on, self.step))
+        record, value = self.record(await self._acall())
+        self._turn = sequencer.reserve(self.step, record.position)
+        self._write = sequencer.in_thread(partial(journal.write, record))
+        return value
+
+    async def _run_with(self, query: AsyncQuery) -> Any:
+        block = self.journal.shared.sender.writer.transactions.block.get()
+        caller = block.caller if block and isinstance(block.caller, AsyncCallerConnection) else None
+        # Savepoints nest, so the steps of one transaction run one at a time.
+        async with block.one_step if block else nullcontext():
+            transaction = await self._begin(query, caller)
+            try:
+                savepoint = await async_savepoint(query, caller)
+            except Exception as error:
+                self.refuse_autocommit(error)
+                raise
+            try:
+                record, value = self.record(await self._acall())
+                self._turn = self._sequencer.reserve(self.step, record.position)
+                if not await query(*steps.record_one(record, transaction.id)):
+                    self.refuse_ended_transaction()
+                await savepoint.release()
+            except BaseException:
+                if await self._sequencer.in_thread(partial(self.is_open, transaction)):
+                    with suppress(Exception):
+                        await savepoint.roll_back()
+                raise
+            self.written(transaction, record)
+            return value
+
+    async def _begin(self, query: AsyncQuery, caller: AsyncCallerConnection | None) -> Transaction:
+        journal, lost = self.journal, []
+        try:
+            [(id, _)] = await query(*steps.begin(journal.fence))
+            transaction = journal.transactions.get(id, caller and caller.driver())
+            if transaction.records and await query(*steps.missing(transaction.records[-1:])):
+                lost = transaction.remove(await query(*steps.missing(transaction.records)))
+        except Exception:
+            await self._sequencer.to_its_end(partial(journal.go_on, self.step))
+            raise
+        await self._sequencer.to_its_end(partial(journal.go_on, self.step, transaction, lost))
+        return transaction
+
+    async def _acall(self) -> Any:
+        journal, name = self.journal, self.step.key.name
+        fn = journal.shared.stubs.get(name, self.fn)
+        limit = asyncio.timeout(self.policy.time_limit and self.policy.time_limit / 1000)
+        token = inside.set(name)
+        self.step.clock = perf_counter()
+        try:
+            with journal.spans.around(self.step.key) if journal.spans else nullcontext():
+                async with limit:
+                    value = fn(*self.args, **self.kwargs)
+                    return await value if inspect.isawaitable(value) else value
+        except TimeoutError as error:
+            if limit.expired():
+                raise self.too_slow() from error
+            raise
+        finally:
+            inside.reset(token)
+
+
+class _Failed(Exception):
+    """Sets a failure of the step apart from what the sequencer raises."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error

@@ -1,0 +1,120 @@
+"""What earlier runs of a job stored, and which stored step each of this run's calls is.
+
+A step is known by its name, and by how many steps of that name came before it. Its digests only check that: a
+call whose arguments differ from the stored step's gets the stored step that has them, or is refused.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from mainline_jobs.errors import StepError
+from mainline_jobs.steps.inputs import Digests
+from mainline_jobs.store.steps import Sort, StepKey, StoredStep
+
+
+class History:
+    def __init__(self, stored: Mapping[StepKey, StoredStep]) -> None:
+        self.stored = stored
+        # Those that this run has yet to reach, by sort and name, and then by occurrence.
+        self._unreached: defaultdict[tuple[Sort, str], dict[int, Digests | None]] = defaultdict(dict)
+        self._by_arguments: defaultdict[object, list[int]] = defaultdict(list)
+        self._given: set[StepKey] = set()
+        self._last_new: dict[tuple[Sort, str], int] = {}
+        # The functions of stored steps that this run has reached with another function.
+        self._replaced: set[tuple[str, str]] = set()
+        self._functions: set[tuple[str, str]] = set()
+        # Those that took part in the order, with the one that began first at the end.
+        self._awaited: list[tuple[int, StepKey]] = []
+        for key, step in sorted(stored.items(), reverse=True):
+            digests = Digests.parse(step.inputs) if step.inputs else None
+            self._unreached[key.sort, key.name][key.occurrence] = digests
+            if digests:
+                self._by_arguments[_call(key, digests)].append(key.occurrence)
+                self._functions.add((key.name, digests.function))
+            if step.began is not None and (step.ending or key.sort != "timer"):
+                self._awaited.append((step.began, key))
+        self._awaited.sort(reverse=True)
+        ordered = [key for key in reversed(list(stored)) if key.sort not in ("timer", "backoff")]
+        self._last = max(ordered, key=lambda key: stored[key].began or 0, default=None)
+
+    @property
+    def behind(self) -> bool:
+        """Whether this run has yet to reach the last step that is stored."""
+        return self._last is not None and self._last not in self._given
+
+    def match(self, key: StepKey, digests: Digests | None) -> StepKey:
+        """The key of the step that this call is, given the one that it has by its turn."""
+        if (unreached := self._unreached.get(key[:2])) is None:
+            return key
+        if digests is not None:
+            key = self._by_digests(key, digests, unreached)
+            self._check_function(key, digests, unreached.get(key.occurrence))
+        unreached.pop(key.occurrence, None)
+        self._given.add(key)
+        return key
+
+    def first_unreached(self) -> int | None:
+        """When the earliest of the stored steps that this run has yet to reach began."""
+        while self._awaited and self._awaited[-1][1] in self._given:
+            self._awaited.pop()
+        return self._awaited[-1][0] if self._awaited else None
+
+    def pass_over(self, position: int) -> None:
+        """Stop expecting the steps that began before this. A deploy has removed those that were not reached."""
+        while self._awaited and self._awaited[-1][0] < position:
+            self._awaited.pop()
+
+    def _by_digests(self, key: StepKey, digests: Digests, unreached: dict[int, Digests | None]) -> StepKey:
+        in_turn = unreached.get(key.occurrence)
+        if key.occurrence in unreached and (in_turn is None or not in_turn.difference(digests)):
+            return key
+        free = key not in self.stored and key not in self._given
+        # Tasks that await other things than steps reach theirs in no fixed order.
+        same = self._by_arguments.get(_call(key, digests), [])
+        while same and same[-1] not in unreached:
+            same.pop()
+        for occurrence in reversed(same):
+            if (other := unreached.get(occurrence)) and (not free or other.branch == digests.branch):
+                return key._replace(occurrence=occurrence)
+        if free and not digests.branch:
+            return key
+        others = [(n, other) for n, other in reversed(unreached.items()) if other]
+        for occurrence, other in others:
+            if not other.difference(digests) and (
+                other.branch == digests.branch or (other.arguments and not free)
+            ):
+                return key._replace(occurrence=occurrence)
+        for _, other in others:
+            if other.branch == digests.branch and not free:
+                raise StepError(
+                    f"step {key.name!r} was stored with other arguments (see {_label(other.difference(digests))}), "
+                    "so its value may be another call's. Get the items of a loop in a step, and make what differs "
+                    "from run to run, such as the time or a token, inside the step's function. Then retry the job."
+                )
+        occurrence = self._last_new.get(key[:2], 0) + 1
+        while (
+            not free and (key := key._replace(occurrence=occurrence)) in self.stored
+        ) or key in self._given:
+            self._last_new[key[:2]] = occurrence
+            occurrence += 1
+        return key
+
+    def _check_function(self, key: StepKey, digests: Digests, stored: Digests | None) -> None:
+        """A deploy may change a step's function. But if the old one turns up too, it has added or removed a step."""
+        mine = (key.name, digests.function)
+        changed = stored is not None and stored.function != digests.function
+        if mine in self._replaced or (changed and mine in self._functions):
+            raise StepError(
+                f"step {key.name!r} has moved among the steps of that name, so one would get another's value. "
+                "Give a step that a deploy adds a name of its own. Then retry the job."
+            )
+        if stored is not None and changed:
+            self._replaced.add((key.name, stored.function))
+
+
+def _call(key: StepKey, digests: Digests) -> object:
+    return key.sort, key.name, frozenset(digests.arguments.items())
+
+
+def _label(place: str | None) -> str:
+    return f"argument {place}" if str(place).isdigit() else repr(place)

@@ -1,0 +1,208 @@
+"""Digests of what a step was called with, by which a replay notices that it has reached another call.
+
+Only data counts. A connection or a client does not, and nor does anything that the call itself changes, since a
+replay does not make the call. A database row is known by its id, whatever else about it has changed.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple
+from uuid import UUID
+from zlib import crc32
+
+import dramatiq
+
+_SMALL = (int, bool, float, type(None))
+_VALUES = (int, float, Decimal, UUID, date, time, timedelta, PurePath)
+# A large argument may be passed to every step, so only this many of its items and characters are read.
+_MOST_ITEMS = 200
+_MOST_CHARACTERS = 2000
+
+# For each function's code, its digest, and the variables that it takes from the job's own functions.
+_known_code: dict[CodeType, tuple[str, list[tuple[int, str]]]] = {}
+
+
+class Digests(NamedTuple):
+    function: str
+    annotation: str
+    branch: str  # Which of the job's tasks made the call.
+    arguments: dict[str, str]  # By position or name.
+
+    @classmethod
+    def parse(cls, text: str) -> "Digests":
+        function, annotation, branch, *rest = text.split(" ")
+        return cls(function, annotation, branch, dict(zip(rest[::2], rest[1::2], strict=True)))
+
+    def __str__(self) -> str:
+        text = f"{self.function} {self.annotation} {self.branch}"
+        for place, digest in self.arguments.items():
+            text = f"{text} {place} {digest}"
+        return text
+
+    def difference(self, other: "Digests") -> str | None:
+        """The place of an argument that both have, with different values. A deploy may add or remove one."""
+        theirs = other.arguments
+        return next((at for at, digest in self.arguments.items() if theirs.get(at, digest) != digest), None)
+
+
+def of_run(
+    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], branch: str
+) -> Digests:
+    while isinstance(fn, partial):
+        fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
+    arguments = {}
+    for position, value in enumerate(args):
+        if digest := _digest(value):
+            arguments[str(position + 1)] = digest
+    for name, value in kwargs.items():
+        if name.isidentifier() and (digest := _digest(value)):
+            arguments[name] = digest
+    if type(fn) is MethodType:
+        if (id := _id_of(fn.__self__)) is not None and (digest := _digest(id)):
+            arguments["self"] = digest
+        fn = fn.__func__
+    if type(fn) is not FunctionType:
+        return Digests(
+            _text_digest(getattr(fn, "__qualname__", type(fn).__qualname__)), "", branch, arguments
+        )
+    function, variables = _known_code.get(fn.__code__) or _read_code(fn)
+    for place, name in variables:
+        try:
+            # A negative place is that of a default, as in `lambda item=item: ship(item)`.
+            value = (
+                (fn.__defaults__ or ())[place] if place < 0 else (fn.__closure__ or ())[place].cell_contents
+            )
+        except (ValueError, IndexError):  # The variable has no value yet.
+            continue
+        if digest := _digest(value):
+            arguments[name] = digest
+    return Digests(function, _annotation(fn), branch, arguments)
+
+
+def note_scope(fn: Callable[..., object]) -> None:
+    """Find a function's variables now, for an `of_run` that another task will call."""
+    if type(fn) is FunctionType and fn.__code__ not in _known_code:
+        _read_code(fn)
+
+
+def of_call(messages: Iterable[dramatiq.Message[Any]], branch: str) -> Digests:
+    digest = 0
+    for message in messages:
+        digest = crc32(_describe(message, [_MOST_ITEMS]).encode(errors="replace"), digest)
+    return Digests("", "", branch, {"messages": f"{digest:x}"})
+
+
+def unchanged(before: Digests, after: Digests) -> Digests:
+    """Without the arguments that the call has changed."""
+    if before.arguments == after.arguments:
+        return before
+    return before._replace(arguments=dict(before.arguments.items() & after.arguments.items()))
+
+
+def _read_code(fn: FunctionType) -> tuple[str, list[tuple[int, str]]]:
+    code = fn.__code__
+    variables: list[tuple[int, str]] = []
+    if "<locals>" in code.co_qualname and (scopes := _scopes_around(code)):
+        own = {name for scope in scopes for name in scope.co_cellvars}
+        variables = [(place, name) for place, name in enumerate(code.co_freevars) if name in own]
+        parameters = code.co_varnames[: code.co_argcount]
+        variables += [(place, parameters[place]) for place in range(-len(fn.__defaults__ or ()), 0)]
+    identity = fn.__qualname__.rpartition(".")[2]
+    if identity == "<lambda>":
+        constants = [constant for constant in code.co_consts if isinstance(constant, str | int | float)]
+        identity = repr((code.co_names, code.co_freevars, constants))
+    known = _text_digest(identity), variables
+    if not hasattr(fn, "__wrapped__"):  # A decorator's code serves many functions.
+        _known_code[code] = known
+    return known
+
+
+def _scopes_around(code: CodeType) -> list[CodeType]:
+    """The job's running functions in which this one was defined. Any other scope is as good as global."""
+    scopes = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("mainline_middleware."):
+        if code.co_qualname.startswith(f"{frame.f_code.co_qualname}.<locals>."):
+            scopes.append(frame.f_code)
+        frame = frame.f_back
+    return scopes
+
+
+def _annotation(fn: FunctionType) -> str:
+    try:
+        annotations = fn.__annotations__
+    except NameError:  # From Python 3.14 they are evaluated here.
+        return ""
+    return _text_digest(repr(annotations["return"])) if "return" in annotations else ""
+
+
+def _text_digest(text: object) -> str:
+    return f"{crc32(str(text).encode(errors='replace')):x}"
+
+
+def _digest(value: object) -> str:
+    """Empty for what is not data."""
+    try:
+        text = repr(value) if type(value) in _SMALL else _describe(value, [_MOST_ITEMS])
+    except Exception:  # Such as a dict that another thread is changing.
+        return ""
+    return text and f"{crc32(text.encode(errors='replace')):x}"
+
+
+def _describe(value: Any, room: list[int]) -> str:
+    """The same text for equal data in any process. `room` has how many more items may be read."""
+    room[0] -= 1
+    if isinstance(value, Enum):
+        return _describe(value.value, room)
+    if isinstance(value, str | bytes):
+        half = _MOST_CHARACTERS // 2
+        return repr(value if len(value) <= _MOST_CHARACTERS else (len(value), value[:half], value[-half:]))
+    if value is None or isinstance(value, _VALUES):
+        return str(value)
+    if isinstance(value, dramatiq.Message):  # Each run gives it a new id.
+        return _describe((value.actor_name, value.args, value.kwargs), room)
+    if isinstance(value, list | tuple):
+        return f"[{len(value)} {_describe_each(value, room)}]"
+    if isinstance(value, dict | set | frozenset):
+        if len(value) > room[0]:
+            return f"{{{len(value)}}}"
+        items = value.items() if isinstance(value, dict) else zip(value, value, strict=True)
+        # Sorted first, so that the same ones are left out whatever their order.
+        named = sorted(((_describe(key, [10]), item) for key, item in items), key=lambda pair: pair[0])
+        return f"{{{_describe_each(named, room)}}}"
+    if (id := _id_of(value)) is not None:
+        return _describe(id, room)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        compared = [field.name for field in dataclasses.fields(value) if field.compare]
+        return _describe_each([getattr(value, name, None) for name in compared], room)
+    if hasattr(type(value), "__pydantic_fields__"):
+        return _describe_each(vars(value).values(), room)
+    return ""
+
+
+def _describe_each(values: Iterable[object], room: list[int]) -> str:
+    texts = []
+    for value in values:
+        if room[0] <= 0:
+            break
+        texts.append(_describe(value, room))
+    return ",".join(texts)
+
+
+def _id_of(value: Any) -> object:
+    """The key of a Django or SQLAlchemy row, or any object's `id`. It never causes a query."""
+    attributes = getattr(value, "__dict__", {})
+    if isinstance(value, type) or not isinstance(attributes, dict):
+        return None
+    if state := attributes.get("_sa_instance_state"):
+        return state.identity
+    if "_state" in attributes and hasattr(type(value), "pk"):
+        return value.pk
+    return attributes.get("id")

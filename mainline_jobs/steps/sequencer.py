@@ -1,0 +1,428 @@
+"""Running an async job's steps so that every run sees them end in the same order.
+
+The job is given one ending at a time, and reacts to it fully before it gets the next. That is so in the first
+run too, so `gather`, `wait` and `TaskGroup` behave in a replay as they did then. The job's timeouts fire in the
+same line. A step that must wait stays pending, and the job is suspended once it has nothing else to do.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from contextvars import copy_context
+from datetime import timedelta
+from functools import partial
+from math import inf
+from time import perf_counter
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from mainline_jobs.steps import waiting
+from mainline_jobs.steps.inputs import Digests
+from mainline_jobs.steps.journal import Journal, Step
+from mainline_jobs.steps.turns import Turn, Turns
+from mainline_jobs.steps.waiting import Terms
+from mainline_jobs.store.steps import Sort, StoredStep
+from mainline_middleware import Cancelled
+from mainline_middleware.tasks import JobTasks, Timer, watched
+
+T = TypeVar("T")
+Task = asyncio.Task[Any]
+
+# A job that has other things to do looks this often, in seconds, at what it waits for.
+_LOOK_EVERY = 0.5
+# A failure may be on its way to end the attempt. No step starts for at most so long, since that makes it final.
+_FAILURE_TRAVELS = 1.0
+# A task that waits for a lock may be waiting for another job, so its job is not suspended for longer than this.
+_LOCK_RECHECK = timedelta(minutes=1)
+# The most turns of the event loop that a job gets to react. It may have a task that never rests.
+_MOST_ROUNDS = 100
+
+
+class _JobCancelled(Exception):
+    """Tells a step's task that the job's cancellation is to be raised at that step."""
+
+
+class Sequencer:
+    def __init__(self, journal: Journal, tasks: JobTasks) -> None:
+        self._journal = journal
+        self._tasks = tasks
+        self._loop = asyncio.get_running_loop()
+        self._turns: Turns
+        self._loaded = asyncio.Event()
+        self._in_step: dict[Task, asyncio.Future[Any] | None] = {}  # Each with what it awaits from us.
+        self._running: set[Task] = set()  # Those that are in a step's function, or in the database for it.
+        self._stepped: WeakSet[Task] = WeakSet()
+        self._cut_short: set[Task] = set()
+        self._starting: list[asyncio.Future[None]] = []
+        self._waits: dict[Step, tuple[Terms, asyncio.Future[Any]]] = {}
+        self._writes: set[asyncio.Future[None]] = set()
+        self._timers: dict[Timer, Step] = {}
+        self._rung: list[Timer] = []
+        self._look_at = inf
+        self._last_turn = perf_counter()
+        self._unwinding = self._finished = False
+        self._changed = asyncio.Event()
+        tasks.observer = self
+        journal.cancellation.delegate = self._will_tell
+        context = copy_context()
+        context.run(watched.set, None)
+        self._driver = context.run(self._loop.create_task, self._drive())
+
+    # What the job's tasks call.
+
+    @asynccontextmanager
+    async def step(self, sort: Sort, name: str, digests: Digests | None = None) -> AsyncIterator[Step]:
+        """Around one call. It turns a cancellation of the task, or of the job, into the step's ending."""
+        journal, task = self._journal, _current_task()
+        key = journal.number(sort, name)
+        self._in_step[task] = None
+        self._stepped.add(task)
+        self.notice()
+        try:
+            await self._loaded.wait()
+            self._check_running()
+            step = journal.reach(key, digests)
+            try:
+                yield step
+            except (asyncio.CancelledError, _JobCancelled) as error:
+                told = isinstance(error, _JobCancelled) or (task in self._cut_short and not task.uncancel())
+                if self._is_ending() or (step.finished and not told):
+                    raise
+                await self.turn(self._turns.add(step, position := next(journal.order)))
+                if told:
+                    raise journal.cancelled(step, position) from None
+                journal.hold(step, "abandoned", position=position)
+                raise
+        finally:
+            self._cut_short.discard(task)
+            del self._in_step[task]
+            self.notice()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Around a new step's work, which is not the job's own code, since a replay leaves it out."""
+        self._starting.append(allowed := self._loop.create_future())
+        await self._await(allowed)
+        self._running.add(task := _current_task())
+        token = watched.set(None)
+        try:
+            self._check_running()
+            yield
+        finally:
+            watched.reset(token)
+            self._running.discard(task)
+            self.notice()
+
+    def reserve(self, step: Step, position: int | None) -> Turn:
+        """Keep an ending's place in line while it is being stored."""
+        return self._turns.add(step, position, ready=False)
+
+    async def turn(self, turn: Turn, write: "asyncio.Future[None] | None" = None) -> None:
+        """Wait until the job is to be given this ending, and until `write` has stored it."""
+        if write is None:
+            turn.ready = True
+        else:
+            self._writes.add(write)
+            write.add_done_callback(partial(self._written, turn))
+        await self._await(turn.future)
+
+    async def replay(self, step: Step, ended: StoredStep) -> None:
+        """Wait for a stored ending's turn. A step that the job had abandoned waits to be abandoned again."""
+        step.finished = True
+        turn = self.reserve(step, ended.position)
+        if ended.ending != "abandoned":
+            return await self.turn(turn)
+        try:
+            await self._await(self._loop.create_future())
+        except asyncio.CancelledError:
+            if not self._is_ending():
+                await self.turn(turn)
+            raise
+
+    async def wait(self, step: Step, terms: Terms) -> tuple[StoredStep, Turn]:
+        """Until a wait is over. Returns its ending, which has yet to have its turn."""
+        self._waits[step] = terms, (over := self._loop.create_future())
+        self._look_at = 0.0
+        try:
+            ended: tuple[StoredStep, Turn] = await self._await(over)
+        except BaseException:
+            if over.done() and not over.cancelled() and not over.exception():
+                over.result()[1].future.cancel()
+            raise
+        finally:
+            self._waits.pop(step, None)
+        return ended
+
+    def in_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":
+        return self._journal.database.in_thread(work, since=inf)  # The journal has its own patience.
+
+    async def to_its_end(self, work: Callable[[], None]) -> None:
+        """Blocking work that the attempt waits for, even if this task is cancelled."""
+        self._writes.add(write := self.in_thread(work))
+        write.add_done_callback(self._writes.discard)
+        await asyncio.shield(write)
+
+    # What the event loop reports.
+
+    def notice(self) -> None:
+        self._changed.set()
+
+    def ring(self, timer: Timer) -> None:
+        if self._finished or not (self._in_step or timer in self._timers):
+            return timer.fire()
+        self._rung.append(timer)
+        self.notice()
+
+    async def finish(self) -> None:
+        """Steps that are running get stored, unless the job is interrupted. The rest are cancelled."""
+        self._finished = True
+        self._driver.cancel()
+        others = set(self._tasks.unfinished() if self._unwinding else self._stepped) - {_current_task()}
+        try:
+            await self._end(others, spare=self._running if self._journal.job.interruption is None else set())
+        except asyncio.CancelledError:
+            await self._end(others, spare=set())
+            raise
+        finally:
+            self._tasks.observer, self._journal.cancellation.delegate = None, bool
+        if self._journal.stopped is not None:
+            raise self._journal.stopped
+
+    async def _end(self, tasks: set[Task], spare: set[Task]) -> None:
+        for task in tasks - spare:
+            task.cancel()
+        while unfinished := [one for one in (*tasks, *self._writes, self._driver) if not one.done()]:
+            await asyncio.wait(unfinished)
+
+    # The driver, which decides what happens next whenever the job's own code has come to rest.
+
+    async def _drive(self) -> None:
+        journal = self._journal
+        if not journal.loaded:
+            await self._safely(journal.load)
+        self._turns = Turns(journal.history)
+        self._loaded.set()
+        while True:
+            for _ in range(_MOST_ROUNDS):
+                activity = self._tasks.activity
+                await asyncio.sleep(0)
+                if self._tasks.activity == activity:
+                    break
+            self._changed.clear()
+            try:
+                wake_at = await self._advance()
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
+                journal.stopped, wake_at = journal.stopped or error, 0.0
+            if wake_at > perf_counter():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None if wake_at == inf else wake_at - perf_counter()):
+                        await self._changed.wait()
+
+    async def _advance(self) -> float:
+        """Do the next thing. Returns when to come back if nothing changes meanwhile."""
+        journal = self._journal
+        if journal.stopped is not None or journal.job.interruption not in (None, Cancelled):
+            return self._unwind()
+        self._follow_timers()
+        first = self._turns.first()
+        if first and first.ready and not self._turns.is_early(first):
+            return self._give(first)
+        self._starting = [one for one in self._starting if not one.done()]
+        if journal.cancellation.due and self._in_step and not (self._starting and journal.history.behind):
+            if first is None:
+                return self._cancel()
+        elif self._starting:
+            return await self._start()
+        if first is not None:
+            return self._when_blocked(first)
+        return await self._look() if self._waits else inf
+
+    def _give(self, turn: Turn) -> float:
+        turn.future.set_result(None)
+        self._last_turn = perf_counter()
+        return 0.0
+
+    async def _start(self) -> float:
+        journal = self._journal
+        held_until = self._last_turn + _FAILURE_TRAVELS
+        if journal.unsettled and not self._at_rest() and perf_counter() < held_until:
+            return held_until
+        if journal.shared.replaying and not (self._running or self._turns.first()):
+            await self.in_thread(partial(journal.go_on, None))
+            journal.start_again_if_replaying()
+        for allowed in self._starting:
+            if not allowed.done():
+                allowed.set_result(None)
+        return 0.0
+
+    def _when_blocked(self, first: Turn) -> float:
+        if self._turns.is_early(first):
+            if self._running or not self._at_rest():
+                return inf
+            first = self._turns.instead_of(first)
+            if first.ready:
+                return self._give(first)
+        stored = first.step.stored
+        if stored is None or stored.ending != "abandoned":
+            return inf
+        # A timeout of some library's has to run out again, in real time.
+        if perf_counter() > (deadline := self._last_turn + min(stored.seconds, 60) + 2) and self._at_rest():
+            self._journal.refuse(
+                f"step {first.step.key.name!r} was cancelled by the job's own code in an earlier run, and is not "
+                "in this one. Put back what cancelled it, or retry the job from that step."
+            )
+        return max(deadline, perf_counter() + _LOOK_EVERY)
+
+    def _cancel(self) -> float:
+        """Tell every unfinished step at once, when the job is at rest or its grace has run out."""
+        cancellation = self._journal.cancellation
+        if self._running or not self._at_rest():
+            if perf_counter() < cancellation.overdue_at:
+                return cancellation.overdue_at
+            if self._journal.history.behind and not self._running:
+                return inf
+        cancellation.due = False
+        for task, awaited in self._in_step.items():
+            if task in self._running:
+                self._cut_short.add(task)
+                task.cancel()
+            elif awaited is not None and not awaited.done():
+                awaited.set_exception(_JobCancelled())
+        return 0.0
+
+    async def _look(self) -> float:
+        """Ask the database about the waits, and suspend the job if they are all that is left."""
+        journal = self._journal
+        at_rest = None if self._running else self._at_rest()
+        if at_rest:
+            for timer, step in list(self._timers.items()):
+                if timer.pending and step not in self._waits and step.ended is None:
+                    self._await_timer(timer, step)
+        elif journal.history.first_unreached() is not None:
+            return inf
+        elif perf_counter() < self._look_at:
+            return self._look_at
+        waits = [(step, terms) for step, (terms, over) in self._waits.items() if not over.done()]
+        if not waits:
+            return inf
+        position = waiting.reserve_positions(journal, len(waits))
+        self._changed.clear()
+        ended, delay = await self.in_thread(partial(waiting.look, journal, waits, position))
+        self._look_at = perf_counter() + (0 if ended else min(delay.total_seconds(), _LOOK_EVERY))
+        for place, (step, ending) in enumerate(ended.items()):
+            step.finished = ending.position is not None
+            if step in self._waits and not (over := self._waits[step][1]).done():
+                over.set_result((ending, self.reserve(step, ending.position or position + place)))
+        if at_rest and not ended and not self._changed.is_set():
+            delay = min(delay, _LOCK_RECHECK) if at_rest == "locks" else delay
+            await self.in_thread(partial(journal.suspend, delay, [step for step, _ in waits]))
+        return 0.0
+
+    def _unwind(self) -> float:
+        """The job's first task goes first, so that it does not carry on from its other tasks' cancellation."""
+        root, stopped = self._tasks.root, self._journal.stopped
+        if self._unwinding or stopped is None:
+            for awaited in self._in_step.values():
+                if awaited is not None:
+                    awaited.cancel()
+        elif (awaited := self._in_step.get(root)) is not None and not awaited.done():
+            self._unwinding = True
+            awaited.set_exception(stopped)
+            return 0.0
+        elif root not in self._in_step and self._at_rest():
+            self._unwinding = True
+            root.cancel()
+            return 0.0
+        for timer in self._rung:
+            timer.fire()
+        return inf
+
+    # Timers.
+
+    def _follow_timers(self) -> None:
+        """A timeout becomes a step once it is pending at the same time as one."""
+        for timer in [timer for timer in self._timers if not timer.pending]:
+            self._waits.pop(self._timers.pop(timer), None)
+        while self._in_step and (new := list(self._tasks.new_timers.values())):
+            self._tasks.new_timers.clear()
+            for timer in filter(lambda timer: timer.pending, new):
+                self._timers[timer] = step = self._journal.reach(self._journal.number("timer", timer.name))
+                if step.ended:
+                    self._fire_in_turn(timer, self._turns.add(step, step.ended.position))
+                elif step.stored:
+                    self._await_timer(timer, step)
+        while self._rung:
+            timer = self._rung.pop(0)
+            if (known := self._timers.get(timer)) is None:
+                timer.fire()
+            elif known.stored is None and known not in self._waits:
+                self._fire_in_turn(timer, self._turns.add(known, next(self._journal.order)), hold=True)
+
+    def _await_timer(self, timer: Timer, step: Step) -> None:
+        """From now on the database says when it fires."""
+        terms = Terms(timedelta(seconds=min(max(timer.handle.when() - self._loop.time(), 0), 3e9)))
+        self._waits[step] = terms, (over := self._loop.create_future())
+        self._look_at = 0.0
+        over.add_done_callback(lambda _: self._fire_in_turn(timer, over.result()[1]))
+
+    def _fire_in_turn(self, timer: Timer, turn: Turn, hold: bool = False) -> None:
+        def fire(_: object) -> None:
+            if hold and timer.pending:
+                self._journal.hold(turn.step, "done", position=turn.position)
+            timer.fire()
+
+        turn.ready = True
+        turn.future.add_done_callback(fire)
+
+    # Helpers.
+
+    async def _await(self, future: "asyncio.Future[T]") -> T:
+        self._in_step[task := _current_task()] = future
+        self.notice()
+        if self._finished:
+            future.cancel()
+        try:
+            return await future
+        finally:
+            self._in_step[task] = None
+
+    def _written(self, turn: Turn, write: "asyncio.Future[None]") -> None:
+        self._writes.discard(write)
+        turn.ready = write.exception() is None  # Otherwise the journal has stopped the run.
+        self.notice()
+
+    async def _safely(self, work: Callable[[], object]) -> None:
+        await asyncio.wait([done := self.in_thread(work)])
+        self._journal.stopped = self._journal.stopped or done.exception()
+
+    def _at_rest(self) -> str | None:
+        return self._tasks.waiting(self._in_step)
+
+    def _is_ending(self) -> bool:
+        return (
+            self._finished or self._journal.stopped is not None or self._journal.job.interruption is not None
+        )
+
+    def _check_running(self) -> None:
+        """Any task but the job's first is just cancelled, so that asyncio does not log an error for it."""
+        try:
+            self._journal.check_running()
+        except BaseException:
+            if _current_task() is self._tasks.root:
+                raise
+            raise asyncio.CancelledError from None
+        if self._finished:
+            raise asyncio.CancelledError
+
+    def _will_tell(self) -> bool:
+        """Called from another thread when the job is cancelled."""
+        self._loop.call_soon_threadsafe(self.notice)
+        return bool(self._in_step)
+
+
+def _current_task() -> Task:
+    task = asyncio.current_task()
+    assert task is not None
+    return task

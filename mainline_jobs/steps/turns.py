@@ -1,0 +1,61 @@
+"""The endings that an async job has yet to be given, and which of them comes next."""
+
+import asyncio
+import heapq
+import itertools
+from dataclasses import dataclass
+
+from mainline_jobs.steps.history import History
+from mainline_jobs.steps.journal import Step
+
+
+@dataclass(eq=False)
+class Turn:
+    """One ending's place in line. Its task waits for `future`."""
+
+    step: Step
+    position: int
+    future: "asyncio.Future[None]"
+    ready: bool = True  # Not while the ending is still being stored.
+
+
+class Turns:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._line: list[tuple[int, int, Turn]] = []
+        self._count = itertools.count()
+        # Version 2 stored no positions. Its endings come first, in the order of their times.
+        self._older = {
+            key: n for n, (key, step) in enumerate(history.stored.items()) if step.position is None
+        }
+
+    def add(self, step: Step, position: int | None, *, ready: bool = True) -> Turn:
+        turn = Turn(step, position or 0, asyncio.get_running_loop().create_future(), ready)
+        rank = self._older.get(step.key, 0) if position is None else 0
+        heapq.heappush(self._line, (turn.position, rank * 2**32 + next(self._count), turn))
+        return turn
+
+    def first(self) -> Turn | None:
+        while self._line and self._line[0][2].future.done():
+            heapq.heappop(self._line)
+        return self._line[0][2] if self._line else None
+
+    def is_early(self, turn: Turn) -> bool:
+        """Whether the job had reached another step by the time that it was first given this ending."""
+        unreached = self._history.first_unreached()
+        return unreached is not None and unreached < turn.position
+
+    def instead_of(self, early: Turn) -> Turn:
+        """What to give a job that is at a standstill short of a stored step, because a deploy has changed it.
+
+        It may need the ending of a step that was added. If there is none, the steps that it lacks were removed.
+        """
+        added = [
+            entry
+            for entry in self._line
+            if entry[2].step.began > early.position and not entry[2].future.done()
+        ]
+        if added:
+            return min(added)[2]
+        self._history.pass_over(early.position)
+        return early

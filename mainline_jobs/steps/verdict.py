@@ -1,0 +1,50 @@
+"""How a run with steps ends, whatever its code has caught or returned."""
+
+from collections.abc import Iterable, Iterator
+
+from mainline_jobs.errors import StepError
+from mainline_jobs.steps.journal import Journal
+from mainline_jobs.store import steps
+from mainline_middleware import Cancelled
+
+
+def review(journal: Journal, error: BaseException | None) -> None:
+    """Raise what the job ends with, unless that is the `error` that it raised, or nothing."""
+    interrupt = journal.job.interruption
+    if journal.stopped is not None:
+        if error is not journal.stopped:
+            raise journal.stopped
+    elif interrupt is not None and interrupt is not Cancelled:
+        if not isinstance(error, interrupt):
+            raise interrupt
+    elif error is None:
+        if journal.cancellation.due and journal.cancellation.before_run:
+            raise Cancelled  # It had no step left to be told at.
+        if journal.shared.replaying:
+            journal.go_on(None)
+            journal.start_again_if_replaying()
+    elif isinstance(error, BaseExceptionGroup) and error.subgroup(Cancelled):
+        raise error.split(Cancelled)[1] or Cancelled
+    elif any(map(steps.is_forced_rollback, _reasons(error))):
+        raise StepError(
+            f"{str(error).splitlines()[0][:400]}. The job went on from that rollback, so a replay fails the commit "
+            "with a serialization failure. Catch that too, where the job catches the first error. Then retry the job."
+        ) from error
+
+
+def is_hopeless(journal: Journal, error: BaseException) -> bool:
+    """Whether every later attempt would fail in the same way."""
+    final = {id(one) for one in (*journal.final_errors, *journal.spent)}
+    fresh = {id(held) for _, held in journal.unsettled} - {id(one) for one in journal.spent}
+    return any(isinstance(one, StepError) or id(one) in final for one in _reasons(error, fresh))
+
+
+def _reasons(error: BaseException, fresh: Iterable[int] = ()) -> Iterator[BaseException]:
+    """An error, those that it groups, and those that it was raised `from`, short of any whose id is `fresh`."""
+    found, seen = [error], set(fresh)
+    for reason in found:
+        if id(reason) not in seen:
+            seen.add(id(reason))
+            yield reason
+            found += [reason.__cause__] if reason.__cause__ else []
+            found += reason.exceptions if isinstance(reason, BaseExceptionGroup) else []
