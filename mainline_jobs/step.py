@@ -1,7 +1,7 @@
 """Durable steps. A job runs again from the top after each wait or failure, and its steps are not done again.
 
-A step is known by its name, and by how many steps of that name the run has reached before it. Each function has
-an awaited twin, whose name starts with `a`.
+A step is known by its name, and by how many steps of that name the run has reached before it. Each function
+has an awaited twin, whose name starts with `a`.
 """
 
 import asyncio
@@ -64,7 +64,8 @@ class Runner:
     def run(self, name: str, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call `fn` and store its result, or give the result or the error that an earlier run stored.
 
-        Inside `broker.using`, the result is stored in that transaction, so what `fn` writes there happens once.
+        Inside `broker.using`, the result is stored in that transaction, so what `fn` writes there happens
+        once.
         """
         _check_callable(name, fn)
         return cast(R, StepRun(_journal("run", name), self._policy, fn, args, kwargs).run(name))
@@ -95,7 +96,8 @@ arun = _plain.arun
 def with_options(**options: Unpack[Options]) -> Runner:
     """Give one step retries or a time limit of its own: `step.with_options(max_retries=5).run(...)`.
 
-    Its backoff holds no thread, and uses none of the job's attempts. Past its time limit it raises TimeoutError.
+    Its backoff holds no thread, and uses none of the job's attempts. Past its time limit it raises
+    TimeoutError.
     """
     return Runner(Policy.of(options))
 
@@ -106,7 +108,10 @@ def sleep(name: str, duration: Due) -> None:
 
 
 def wait_for(name: str, *, timeout: Due | None = None) -> Any:
-    """Give up the thread until `broker.signal` sends this name. Returns its payload, or raises TimeoutError."""
+    """Give up the thread until `broker.signal` sends this name.
+
+    Returns its payload, or raises TimeoutError.
+    """
     return _wait("wait_for", name, _until(timeout))
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from time import perf_counter
@@ -32,8 +32,8 @@ async def _sequencer(journal: Journal, name: str) -> AsyncIterator[tuple[Sequenc
         return
     if not journal.own_loop.acquire(blocking=False):
         journal.refuse(
-            f"step {name!r} runs beside another on an event loop that the job has made, where their order cannot "
-            "be replayed. Make the actor an `async def`. Then retry the job."
+            f"step {name!r} runs beside another on an event loop that the job has made, where their order "
+            "cannot be replayed. Make the actor an `async def`. Then retry the job."
         )
     sequencer = Sequencer(journal, JobTasks(asyncio.current_task()))
     try:
@@ -164,7 +164,7 @@ class AsyncStepRun(StepRun):
 
     async def _acall(self) -> Any:
         journal, name = self.journal, self.step.key.name
-        fn = journal.shared.stubs.get(name, self.fn)
+        fn: Callable[..., Any] = journal.shared.stubs.get(name, self.fn)
         limit = asyncio.timeout(self.policy.time_limit and self.policy.time_limit / 1000)
         token = inside.set(name)
         self.step.clock = perf_counter()

@@ -1,7 +1,7 @@
 """Telling a job with steps that it has been cancelled.
 
-It is told at its next unfinished step, where a replay can tell it again. Only if it reaches none for a while is
-it interrupted, as any other job is at once.
+It is told at its next unfinished step, where a replay can tell it again. Only if it reaches none for a while
+is it interrupted, as any other job is at once.
 """
 
 import threading
@@ -49,7 +49,10 @@ class Cancellation:
             self._job.carry_on()
 
     def landed(self) -> bool:
-        """The job has been sent the interrupt, and reaches a step. Returns whether it was raised before that."""
+        """The job has been sent the interrupt, and reaches a step.
+
+        Returns whether it was raised before that.
+        """
         if raised := self._job.carry_on():
             self.tell()
         else:

@@ -60,7 +60,10 @@ class History:
         return self._awaited[-1][0] if self._awaited else None
 
     def pass_over(self, position: int) -> None:
-        """Stop expecting the steps that began before this. A deploy has removed those that were not reached."""
+        """Stop expecting the steps that began before this.
+
+        A deploy has removed those that were not reached.
+        """
         while self._awaited and self._awaited[-1][0] < position:
             self._awaited.pop()
 
@@ -87,9 +90,10 @@ class History:
         for _, other in others:
             if other.branch == digests.branch and not free:
                 raise StepError(
-                    f"step {key.name!r} was stored with other arguments (see {_label(other.difference(digests))}), "
-                    "so its value may be another call's. Get the items of a loop in a step, and make what differs "
-                    "from run to run, such as the time or a token, inside the step's function. Then retry the job."
+                    f"step {key.name!r} was stored with other arguments (see "
+                    f"{_label(other.difference(digests))}), so its value may be another call's. Get the "
+                    "items of a loop in a step, and make what differs from run to run, such as the time or "
+                    "a token, inside the step's function. Then retry the job."
                 )
         occurrence = self._last_new.get(key[:2], 0) + 1
         while (
@@ -100,13 +104,16 @@ class History:
         return key
 
     def _check_function(self, key: StepKey, digests: Digests, stored: Digests | None) -> None:
-        """A deploy may change a step's function. But if the old one turns up too, it has added or removed a step."""
+        """A deploy may change a step's function.
+
+        But if the old one turns up too, it has added or removed a step.
+        """
         mine = (key.name, digests.function)
         changed = stored is not None and stored.function != digests.function
         if mine in self._replaced or (changed and mine in self._functions):
             raise StepError(
-                f"step {key.name!r} has moved among the steps of that name, so one would get another's value. "
-                "Give a step that a deploy adds a name of its own. Then retry the job."
+                f"step {key.name!r} has moved among the steps of that name, so one would get another's "
+                "value. Give a step that a deploy adds a name of its own. Then retry the job."
             )
         if stored is not None and changed:
             self._replaced.add((key.name, stored.function))

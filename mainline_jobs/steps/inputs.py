@@ -1,7 +1,7 @@
 """Digests of what a step was called with, by which a replay notices that it has reached another call.
 
-Only data counts. A connection or a client does not, and nor does anything that the call itself changes, since a
-replay does not make the call. A database row is known by its id, whatever else about it has changed.
+Only data counts. A connection or a client does not, and nor does anything that the call itself changes, since
+a replay does not make the call. A database row is known by its id, whatever else about it has changed.
 """
 
 import dataclasses
@@ -56,7 +56,8 @@ def of_run(
     fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], branch: str
 ) -> Digests:
     while isinstance(fn, partial):
-        fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
+        args, kwargs = (*fn.args, *args), {**fn.keywords, **kwargs}
+        fn = fn.func
     arguments = {}
     for position, value in enumerate(args):
         if digest := _digest(value):

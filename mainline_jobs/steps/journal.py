@@ -1,8 +1,8 @@
 """One run of a job, and the rule that keeps its replays exact: what a job has gone on from is final.
 
-A value is stored before the job sees it. Any other ending (a failure, a cancellation, a timeout, a rollback) is
-kept in memory, and stored just before the job's next step starts. If the attempt ends first, nothing has come of
-it, so the next attempt tries that step again. The methods that use the database block.
+A value is stored before the job sees it. Any other ending (a failure, a cancellation, a timeout, a rollback)
+is kept in memory, and stored just before the job's next step starts. If the attempt ends first, nothing has
+come of it, so the next attempt tries that step again. The methods that use the database block.
 """
 
 import itertools
@@ -89,7 +89,8 @@ class Step:
         stored = self.stored
         if stored is None or stored.ending is None:
             return None
-        # A call's row says that its children have ended before the job has seen that. Version 2 stored no order.
+        # A call's row says that its children have ended before the job has seen that. Version 2 stored no
+        # order.
         unseen = stored.position is None and (stored.began is not None or stored.ending == "failed")
         return None if unseen and self.key.sort == "call" else stored
 
@@ -138,7 +139,8 @@ class Journal:
             if any(key.sort == "cancel" for key in stored):
                 self.refuse(
                     "the job was cancelled while it ran code outside any step, and then ran steps. A replay "
-                    "cannot be cancelled at the same place. Finish its clean-up by hand, and put long work in steps."
+                    "cannot be cancelled at the same place. Finish its clean-up by hand, and put long work "
+                    "in steps."
                 )
             last = max((max(step.began or 0, step.position or 0) for step in stored.values()), default=0)
             self.order = itertools.count(last + 1)
@@ -214,7 +216,8 @@ class Journal:
     ) -> None:
         """Make all that the job has seen final, before it starts `step` or is suspended.
 
-        `current` is the step's own transaction, and `lost` has the steps that a savepoint there has rolled back.
+        `current` is the step's own transaction, and `lost` has the steps that a savepoint there has rolled
+        back.
         """
         with self._storing:
             name, digests = (step.key.name, step.digests) if step else ("", None)

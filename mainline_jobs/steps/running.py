@@ -60,7 +60,8 @@ class StepRun:
             return self.replay(ended)
         backoff = self.stored_backoff() if journal.history.stored else None
         while True:
-            # Short of its last stored step, this is one that a deploy has added, outside the `try` that compensates.
+            # Short of its last stored step, this is one that a deploy has added, outside the `try` that
+            # compensates.
             if journal.cancellation.due and not journal.history.behind:
                 raise journal.cancelled(step)
             if backoff is not None:
@@ -122,7 +123,7 @@ class StepRun:
 
     def _call(self) -> Any:
         journal, name = self.journal, self.step.key.name
-        fn = journal.shared.stubs.get(name, self.fn)
+        fn: Callable[..., Any] = journal.shared.stubs.get(name, self.fn)
         token = inside.set(name)
         self.step.clock = perf_counter()
         try:
@@ -201,8 +202,9 @@ class StepRun:
 
     def _refuse_to_read(self, what: str) -> NoReturn:
         self.journal.refuse(
-            f"step {self.step.key.name!r} failed in an earlier run, and {what} could not be stored. Catch the error "
-            "inside the step's function, and return what the job needs of it. Then retry the job from that step."
+            f"step {self.step.key.name!r} failed in an earlier run, and {what} could not be stored. Catch "
+            "the error inside the step's function, and return what the job needs of it. Then retry the job "
+            "from that step."
         )
 
     def stored_backoff(self) -> tuple[Step, Terms] | None:
@@ -252,8 +254,8 @@ class StepRun:
 
     def refuse_ended_transaction(self) -> NoReturn:
         self.journal.refuse(
-            f"step {self.step.key.name!r} ended its transaction, so its writes are not stored with its record. "
-            "Commit after step.run, not in its function. A retry of the job runs the step again."
+            f"step {self.step.key.name!r} ended its transaction, so its writes are not stored with its "
+            "record. Commit after step.run, not in its function. A retry of the job runs the step again."
         )
 
     def refuse_autocommit(self, error: Exception) -> None:

@@ -1,8 +1,8 @@
 """Running an async job's steps so that every run sees them end in the same order.
 
 The job is given one ending at a time, and reacts to it fully before it gets the next. That is so in the first
-run too, so `gather`, `wait` and `TaskGroup` behave in a replay as they did then. The job's timeouts fire in the
-same line. A step that must wait stays pending, and the job is suspended once it has nothing else to do.
+run too, so `gather`, `wait` and `TaskGroup` behave in a replay as they did then. The job's timeouts fire in
+the same line. A step that must wait stays pending, and the job is suspended once it has nothing else to do.
 """
 
 import asyncio
@@ -30,9 +30,11 @@ Task = asyncio.Task[Any]
 
 # A job that has other things to do looks this often, in seconds, at what it waits for.
 _LOOK_EVERY = 0.5
-# A failure may be on its way to end the attempt. No step starts for at most so long, since that makes it final.
+# A failure may be on its way to end the attempt. No step starts for at most so long, since that makes it
+# final.
 _FAILURE_TRAVELS = 1.0
-# A task that waits for a lock may be waiting for another job, so its job is not suspended for longer than this.
+# A task that waits for a lock may be waiting for another job, so its job is not suspended for longer than
+# this.
 _LOCK_RECHECK = timedelta(minutes=1)
 # The most turns of the event loop that a job gets to react. It may have a task that never rests.
 _MOST_ROUNDS = 100
@@ -270,8 +272,8 @@ class Sequencer:
         # A timeout of some library's has to run out again, in real time.
         if perf_counter() > (deadline := self._last_turn + min(stored.seconds, 60) + 2) and self._at_rest():
             self._journal.refuse(
-                f"step {first.step.key.name!r} was cancelled by the job's own code in an earlier run, and is not "
-                "in this one. Put back what cancelled it, or retry the job from that step."
+                f"step {first.step.key.name!r} was cancelled by the job's own code in an earlier run, and is "
+                "not in this one. Put back what cancelled it, or retry the job from that step."
             )
         return max(deadline, perf_counter() + _LOOK_EVERY)
 
@@ -321,7 +323,7 @@ class Sequencer:
         return 0.0
 
     def _unwind(self) -> float:
-        """The job's first task goes first, so that it does not carry on from its other tasks' cancellation."""
+        """The job's first task goes first, or it could carry on from its other tasks' cancellation."""
         root, stopped = self._tasks.root, self._journal.stopped
         if self._unwinding or stopped is None:
             for awaited in self._in_step.values():

@@ -129,7 +129,8 @@ def _rebuild_error(plain: dict[str, Any], refuse: Refuse) -> BaseException:
             attributes[name] = _restore(value, refuse)
         except (_Unstorable, ValueError):
             lost.append(name)
-    # A class that only the step's function imports is not loaded now. Then the job can only catch a base of it.
+    # A class that only the step's function imports is not loaded now. Then the job can only catch a base of
+    # it.
     cls = next(filter(None, (_loaded_class(name, BaseException) for name in plain["classes"])))
     if not lost and _name_of(cls) == plain["classes"][0]:
         with suppress(Exception):

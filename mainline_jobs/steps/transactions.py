@@ -44,9 +44,9 @@ class OpenTransactions:
     def settle(self, current: Transaction | None, name: str, digests: Digests | None) -> list[StepRecord]:
         """Forget the transactions that have ended, before the step `name`. Returns what they rolled back.
 
-        If one committed on a connection that has broken, the job may believe that it failed, and be trying again.
-        Some drivers do not tell a broken connection from a closed one. Then only a repeated call is in doubt,
-        or a job with a connection for each step would start again after each.
+        If one committed on a connection that has broken, the job may believe that it failed, and be trying
+        again. Some drivers do not tell a broken connection from a closed one. Then only a repeated call is in
+        doubt, or a job with a connection for each step would start again after each.
         """
         lost: list[StepRecord] = []
         ended = []

@@ -48,7 +48,8 @@ class Turns:
     def instead_of(self, early: Turn) -> Turn:
         """What to give a job that is at a standstill short of a stored step, because a deploy has changed it.
 
-        It may need the ending of a step that was added. If there is none, the steps that it lacks were removed.
+        It may need the ending of a step that was added. If there is none, the steps that it lacks were
+        removed.
         """
         added = [
             entry

@@ -27,8 +27,9 @@ def review(journal: Journal, error: BaseException | None) -> None:
         raise error.split(Cancelled)[1] or Cancelled
     elif any(map(steps.is_forced_rollback, _reasons(error))):
         raise StepError(
-            f"{str(error).splitlines()[0][:400]}. The job went on from that rollback, so a replay fails the commit "
-            "with a serialization failure. Catch that too, where the job catches the first error. Then retry the job."
+            f"{str(error).splitlines()[0][:400]}. The job went on from that rollback, so a replay fails the "
+            "commit with a serialization failure. Catch that too, where the job catches the first error. "
+            "Then retry the job."
         ) from error
 
 
@@ -40,7 +41,7 @@ def is_hopeless(journal: Journal, error: BaseException) -> bool:
 
 
 def _reasons(error: BaseException, fresh: Iterable[int] = ()) -> Iterator[BaseException]:
-    """An error, those that it groups, and those that it was raised `from`, short of any whose id is `fresh`."""
+    """An error, those that it groups and those that it was raised `from`, but for the `fresh` ids."""
     found, seen = [error], set(fresh)
     for reason in found:
         if id(reason) not in seen:

@@ -109,7 +109,10 @@ class CallerConnection:
         return connection.connection if hasattr(connection, "ensure_connection") else connection
 
     def savepoint(self) -> Savepoint:
-        """Through Django or SQLAlchemy, which have state of their own to roll back. It fails in autocommit."""
+        """Through Django or SQLAlchemy, which have state of their own to roll back.
+
+        It fails in autocommit.
+        """
         connection = self._connection
         if hasattr(connection, "begin_nested"):
             nested = connection.begin_nested()

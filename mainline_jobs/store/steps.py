@@ -1,4 +1,7 @@
-"""A job's steps, signals, events and progress. Statements that take a `Query` also run on a caller's connection."""
+"""A job's steps, signals, events and progress.
+
+Statements that take a `Query` also run on a caller's connection.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -140,7 +143,8 @@ def load(database: Database, job: str) -> tuple[dict[StepKey, StoredStep], bool]
     sql = """
         SELECT cancelling, sort, name, occurrence, ending, value::text, position, began, inputs, error::text,
             tries, coalesce(date_part('epoch', ended_at - step.started_at), 0)
-        FROM dramatiq.queue LEFT JOIN dramatiq.step ON job = message_id WHERE message_id = %s ORDER BY ended_at
+        FROM dramatiq.queue LEFT JOIN dramatiq.step ON job = message_id
+        WHERE message_id = %s ORDER BY ended_at
     """
     rows = database.query(sql, [job])
     stored = {StepKey(*row[1:4]): StoredStep(*row[4:]) for row in rows if row[1]}
@@ -240,7 +244,8 @@ def doom(name: str) -> Statement:
 def signal(id: str, job: str, name: str, payload: str, trace: str | None) -> Statement:
     """Its row has 'sent', 'unknown', or the state of a job that has finished."""
     return (
-        "SELECT dramatiq.send_signal(%s::text::uuid, %s::text::uuid, %s::text, %s::text::json, %s::text::json)",
+        "SELECT dramatiq.send_signal(%s::text::uuid, %s::text::uuid, %s::text, %s::text::json, "
+        "%s::text::json)",
         (id, job, name, payload, trace),
     )
 
@@ -269,8 +274,9 @@ def child_endings(
 ) -> dict[StepKey, list[ChildEnding]]:
     """How the children of each of a job's calls ended, or of `only` one."""
     sql = f"""
-        SELECT name, occurrence, child::text, kind, ending, result::text, error_type, error FROM dramatiq.called
-        WHERE job = %s {"AND (name, occurrence) = (%s, %s)" if only else ""} ORDER BY name, occurrence, position
+        SELECT name, occurrence, child::text, kind, ending, result::text, error_type, error
+        FROM dramatiq.called WHERE job = %s {"AND (name, occurrence) = (%s, %s)" if only else ""}
+        ORDER BY name, occurrence, position
     """
     found: dict[StepKey, list[ChildEnding]] = {}
     for name, occurrence, *child in database.query(sql, (job, *(only or ())[1:])):

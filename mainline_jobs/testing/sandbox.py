@@ -122,7 +122,7 @@ class Sandbox:
         ]
 
     def stub(self, name: str, fn: Callable[..., object]) -> None:
-        """Have every `step.run` and `step.arun` of this name call `fn`, with its arguments, in place of its own."""
+        """Have every step of this name call `fn`, with the same arguments, in place of its own function."""
         check_step_name(name)
         if not callable(fn):
             raise OptionError(f"a stub is a function, such as `lambda *args: {fn!r:.40}`.")

@@ -151,7 +151,7 @@ class JobTasks:
         return "locks" if not callers or _is_the_apps(callers[-1]) else None
 
     def _are_ours(self, futures: Iterable[Any]) -> bool:
-        """Whether nothing but the job's own tasks will end these, directly or through a gather or a shield."""
+        """Whether only the job's own tasks will end these, directly or through a gather or a shield."""
         for future in futures:
             if not (future.done() or future in self._branches):
                 inner = getattr(future, "_children", None) or _shielded_by(future)
