@@ -281,3 +281,26 @@ def test_discarding_a_parent_cancels_its_unfinished_children(routed, database, j
     jobs.drain(parent)
     database.query("SELECT dramatiq.discard(%s::uuid[])", [[message.message_id]])
     assert count_states(database) == {"cancelled": 2}
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_replay_takes_a_fixed_number_of_round_trips(routed, broker, jobs, child, monkeypatch, awaited):
+    def blocking():
+        for n in range(12):
+            trips.append(0)
+            step.call("one", [child.message(n)])
+
+    async def job():
+        for n in range(12):
+            trips.append(0)
+            await step.acall("one", [child.message(n)])
+
+    def counted(*args, query=broker.database.query, **kwargs):
+        trips[-1] += 1
+        return query(*args, **kwargs)
+
+    trips = []
+    routed(actor_name="job")(job if awaited else blocking).send()
+    monkeypatch.setattr(broker.database, "query", counted)
+    assert jobs.drain()[-1].ending == "done"
+    assert trips[-11:-1] == [0] * 10  # In the last run: all but the load, and the call that has just ended.

@@ -1,12 +1,13 @@
+import sys
 import threading
-from contextlib import closing, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from datetime import timedelta
 
 import asyncpg
 import psycopg
 import psycopg2
 import pytest
-from sqlalchemy import create_engine
+from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import sessionmaker
 
@@ -231,4 +232,172 @@ def test_an_operator_does_not_wait_for_a_steps_transaction(
     assert recorded.wait(30)
     assert broker.control.cancel(message) == 1
     wait_for_state(database, message, "cancelled")
+    assert debits() == []
+
+
+@pytest.fixture(params=["psycopg2", "psycopg", "session", "asyncpg", "async session"])
+def program(request, routed, broker, url):
+    """Sends `async def job(db)` as a job that has a connection of one driver.
+
+    With a blocking driver nothing that it awaits ever suspends, so it runs as plain blocking code.
+    """
+    driver, awaited = request.param, "async" in request.param
+
+    class Db:
+        async def call(self, fn, *args):
+            return await fn(*args) if awaited else fn(*args)
+
+        async def execute(self, sql):
+            if driver == "psycopg2":
+                return self.connection.cursor().execute(sql)
+            await self.call(self.connection.execute, text(sql) if "session" in driver else sql)
+
+        async def end(self, how):
+            await (self.execute(how) if driver == "asyncpg" else self.call(getattr(self.connection, how)))
+
+        @asynccontextmanager
+        async def transaction(self):
+            if driver == "asyncpg":
+                await self.execute("BEGIN")
+            try:
+                with broker.using(self.connection):
+                    yield
+            except BaseException:
+                await self.end("rollback")
+                raise
+            await self.end("commit")
+
+        async def run(self, name, fn, *args):
+            if awaited:
+                return await step.arun(name, fn, *args)
+            return step.run(name, lambda *args: _without_a_loop(fn(*args)), *args)
+
+        async def sleep(self):
+            await self.call(step.asleep if awaited else step.sleep, "replay", DAY)
+
+        async def debit(self, amount, then=None):
+            await self.execute(f"INSERT INTO debit VALUES ({amount})")
+            if then == "raise":
+                raise ValueError
+            if then:
+                await (self.end(then) if then == "commit" else self.execute(then))
+
+    async def run(job):
+        db, engine = Db(), None
+        if driver == "session":
+            engine = create_engine("postgresql+psycopg2://", creator=lambda: psycopg2.connect(url))
+            db.connection = sessionmaker(engine)()
+        elif driver == "async session":
+            engine = create_async_engine("postgresql+asyncpg://", async_creator=lambda: asyncpg.connect(url))
+            db.connection = async_sessionmaker(engine)()
+        else:
+            db.connection = await db.call(sys.modules[driver].connect, url)
+        try:
+            await job(db)
+        finally:
+            await db.call(db.connection.close)
+            if engine:
+                await db.call(engine.dispose)
+
+    def send(job):
+        async def awaiting():
+            await run(job)
+
+        return routed(actor_name="job")(awaiting if awaited else lambda: _without_a_loop(run(job))).send()
+
+    return send
+
+
+def _without_a_loop(coroutine):
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value
+    raise AssertionError("it suspended")
+
+
+def test_a_retry_loop_debits_once(program, finish, debits):
+    @program
+    async def job(db):
+        for attempt in range(3):
+            with suppress(ValueError):
+                async with db.transaction():
+                    await db.run("charge", db.debit, attempt, "raise" if attempt == 0 else None)
+                break
+        await db.sleep()
+
+    assert (finish(replay=True).ending, debits()) == ("done", [1])
+
+
+@pytest.mark.parametrize("then", ["raise", "SELECT 1/0"])
+def test_a_step_that_fails_leaves_no_writes_and_its_transaction_usable(program, finish, debits, then):
+    @program
+    async def job(db):
+        async with db.transaction():
+            await db.run("before", db.debit, 1)
+            with suppress(Exception):
+                await db.run("failing", db.debit, 2, then)
+            await db.run("after", db.debit, 3)
+        await db.sleep()
+        await db.sleep()
+
+    assert (finish().ending, debits()) == ("done", [1, 3])
+
+
+def test_a_step_that_commits_is_refused(program, refused, debits):
+    @program
+    async def job(db):
+        async with db.transaction():
+            await db.run("debit", db.debit, 1, "commit")
+        await db.sleep()
+
+    refused("step 'debit' ended its transaction")
+    assert debits() == [1]
+
+
+def test_a_wait_inside_a_steps_transaction_is_refused(program, refused, debits):
+    @program
+    async def job(db):
+        async with db.transaction():
+            await db.run("debit", db.debit, 1)
+            await db.sleep()
+
+    refused("step 'replay' waits inside the transaction of step 'debit'")
+    assert debits() == []
+
+
+@pytest.mark.parametrize("catches", [Exception, KeyError])
+def test_a_rollback_that_the_job_went_on_from_happens_again(program, jobs, finish, refused, debits, catches):
+    flaky, ends = [KeyError], []
+
+    async def job(db):
+        try:
+            async with db.transaction():
+                await db.run("debit", db.debit, 1)
+                await db.execute("INSERT INTO debit VALUES (2)")
+                if flaky:
+                    raise flaky.pop()
+            ends.append("committed")
+        except catches:
+            ends.append("rolled back")
+        await db.sleep()
+
+    message = program(job)
+    if catches is KeyError:
+        refused("step 'debit' was rolled back in an earlier run")
+    else:
+        assert finish().ending == "done"
+    assert (set(ends), debits(), jobs.steps(message)[0].state) == ({"rolled back"}, [], "rolled_back")
+
+
+def test_a_connection_with_no_transaction_is_refused_before_the_step_runs(
+    routed, broker, url, refused, debits
+):
+    @routed()
+    def job():
+        with psycopg.connect(url, autocommit=True) as connection, broker.using(connection):
+            step.run("debit", debit, connection, 5)
+
+    job.send()
+    refused("has no transaction open")
     assert debits() == []

@@ -1,0 +1,204 @@
+"""Compensation: a cancelled job with steps gets Cancelled at a step, and its clean-up is durable."""
+
+import asyncio
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+
+from mainline_jobs import Cancelled, current_job, step
+from mainline_jobs.steps import cancellation
+from tests.support import state_of, wait_for_state, wait_until
+
+DAY = timedelta(days=1)
+COMPENSATED = ["charge", "refund", "refund", "release"]
+
+
+@pytest.fixture(params=["blocking", "awaited", "TaskGroup"])
+def saga(request, routed, effect):
+    child = routed(actor_name="child")(lambda: None)
+
+    def blocking(wait="signal"):
+        step.run("charge", effect, "charge")
+        try:
+            step.wait_for("paid") if wait == "signal" else step.call("pack", [child.message()])
+            step.run("ship", effect, "ship")
+        except Cancelled:
+            step.sleep("cool-off", DAY)
+            step.with_options(max_retries=1).run("refund", effect, "refund", fails=1)
+            raise
+        finally:
+            step.run("release", effect, "release")
+
+    async def awaited(wait="signal"):
+        await step.arun("charge", effect, "charge")
+        try:
+            waiting = step.await_for("paid") if wait == "signal" else step.acall("pack", [child.message()])
+            if request.param == "TaskGroup":
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(waiting), group.create_task(step.asleep("beside", DAY))
+            else:
+                await waiting
+            await step.arun("ship", effect, "ship")
+        except* Cancelled:
+            await step.asleep("cool-off", DAY)
+            await step.with_options(max_retries=1).arun("refund", effect, "refund", fails=1)
+            raise
+        finally:
+            await step.arun("release", effect, "release")
+
+    return routed(actor_name="saga")(blocking if request.param == "blocking" else awaited)
+
+
+@pytest.mark.parametrize("wait", ["signal", "call"])
+def test_a_cancelled_job_compensates_and_never_resumes(saga, broker, jobs, finish, ran, wait):
+    message = saga.send(wait)
+    jobs.drain(saga)
+    assert broker.control.cancel(message) == 1
+    jobs.drain(saga)
+    assert broker.control.cancel(message) == 0  # It is left to finish.
+    assert (finish(replay=True).ending, ran) == ("cancelled", COMPENSATED)
+    broker.control.retry(message)
+    jobs.signal(message, "paid")
+    assert (finish().ending, ran) == ("cancelled", COMPENSATED)
+    assert broker.job(message).children == ({"cancelled": 1} if wait == "call" else {})
+
+
+def test_a_discarded_job_runs_nothing(saga, broker, jobs, ran):
+    message = saga.send()
+    jobs.drain()
+    broker.control.cancel(message)
+    broker.control.discard(message)
+    assert (jobs.drain(ahead=DAY), ran) == ([], ["charge"])
+
+
+def test_a_job_that_did_not_compensate_resumes_when_it_is_retried(routed, broker, jobs, ran):
+    message = routed(actor_name="job")(lambda: ran.append(step.wait_for("go"))).send()
+    jobs.drain()
+    broker.control.cancel(message)
+    assert [run.ending for run in jobs.drain()] == ["cancelled"]
+    broker.control.retry(message)
+    jobs.signal(message, "go", 1)
+    assert ([run.ending for run in jobs.drain()], ran) == (["done"], [1])
+
+
+@pytest.mark.parametrize("failing", ["a step", "its own code"])
+def test_a_retrying_job_is_cancelled_and_does_not_succeed(routed, broker, jobs, finish, effect, ran, failing):
+    @routed()
+    def job():
+        step.run("charge", effect, "charge")
+        try:
+            step.run("ship", effect, "ship", fails=1) if failing == "a step" else effect("plain", fails=1)
+        except Cancelled:
+            step.run("refund", effect, "refund")
+            raise
+
+    message = job.send()
+    jobs.drain(raise_errors=False)
+    broker.control.cancel(message)
+    assert finish().ending == "cancelled"
+    assert ran[1:] == (["ship", "refund"] if failing == "a step" else ["plain", "plain"])
+
+
+def test_a_step_that_a_deploy_added_does_not_take_the_cancellation(routed, broker, jobs, finish, effect, ran):
+    added = []
+
+    @routed()
+    def job():
+        for name in added:
+            step.run(name, effect, name)
+        try:
+            step.wait_for("paid")
+        finally:
+            step.run("release", effect, "release")
+
+    message = job.send()
+    jobs.drain()
+    added.append("log")
+    broker.control.cancel(message)
+    assert (finish().ending, ran) == ("cancelled", ["log", "release"])
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+@pytest.mark.parametrize("step_ends", [True, False])
+def test_a_running_job_compensates_for_what_it_has_done(
+    routed, broker, database, start_worker, monkeypatch, ran, awaited, step_ends
+):
+    monkeypatch.setattr(cancellation, "GRACE", 30 if step_ends else 0.1)
+
+    def charge():
+        ran.append("charge")
+        while not (step_ends and current_job().cancelled):
+            time.sleep(0.01)
+
+    async def acharge():
+        ran.append("charge")
+        while not (step_ends and current_job().cancelled):
+            await asyncio.sleep(0.01)
+
+    def blocking():
+        at = "charge"
+        try:
+            step.run("charge", charge)
+            step.run(at := "ship", ran.append, "ship")
+        except Cancelled:
+            step.sleep("cool-off", timedelta(seconds=0.01))
+            step.run("undo", ran.append, f"cancelled at {at}")
+            raise
+
+    async def job():
+        at = "charge"
+        try:
+            await step.arun("charge", acharge)
+            await step.arun(at := "ship", ran.append, "ship")
+        except Cancelled:
+            await step.asleep("cool-off", timedelta(seconds=0.01))
+            await step.arun("undo", ran.append, f"cancelled at {at}")
+            raise
+
+    message = routed(actor_name="job")(job if awaited else blocking).send()
+    start_worker()
+    wait_until(lambda: ran)
+    broker.control.cancel(message)
+    wait_for_state(database, message, "cancelled")
+    assert ran == ["charge", "cancelled at ship" if step_ends else "cancelled at charge"]
+
+
+def test_a_cancel_that_a_run_never_hears_of_is_not_lost(routed, broker, jobs, finish, effect, ran):
+    @routed()
+    def job():
+        step.run("cancel", broker.control.cancel, current_job().id)
+        try:
+            step.wait_for("paid")
+        finally:
+            step.run("release", effect, "release")
+
+    job.send()
+    assert (finish().ending, ran) == ("cancelled", ["release"])
+
+
+def test_a_job_that_is_interrupted_between_steps_cleans_up_and_cannot_resume(
+    routed, broker, database, start_worker, monkeypatch, ran
+):
+    monkeypatch.setattr(cancellation, "GRACE", 0.1)
+    working = threading.Event()
+
+    @routed()
+    def job():
+        step.run("reserve", ran.append, "reserve")
+        try:
+            while True:
+                working.set()
+                time.sleep(0.01)
+        finally:
+            step.run("release", ran.append, "release")
+
+    message = job.send()
+    start_worker()
+    assert working.wait(30)
+    broker.control.cancel(message)
+    wait_for_state(database, message, "cancelled")
+    broker.control.retry(message)
+    wait_until(lambda: state_of(database, message) == "dead")
+    assert (ran, broker.job(message).error_type) == (["reserve", "release"], "StepError")
