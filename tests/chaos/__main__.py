@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from tests.chaos import audit, ledger, settings
-from tests.chaos.audit import limits, ticks, workers
+from tests.chaos.audit import limits, sagas, ticks, workers
 from tests.chaos.history import History
 from tests.chaos.load import FULL_SIZE
 from tests.chaos.run import run
@@ -42,6 +42,7 @@ def figures(history):
         len(of_one) for name, of_one in ticks.ticks_of(history).items() if name in settings.STORED_SCHEDULES
     )
     parents = len({run.id for run in history.of_kind("fan_in_parent")})
+    orders = sagas.orders(history)
     return {
         "faults": tally(sorts),
         "commands": tally(
@@ -60,6 +61,8 @@ def figures(history):
         "beside them": f"waits up to {longest:.1f} s; {len(history.events['unhealthy'])} unhealthy reports",
         "steps": f"{len(stepped):,} jobs, {sum(job.get('signals', 0) for job in stepped):,} signals, "
         f"{sum(job.get('children', 0) for job in stepped):,} children; {cut_off:,} runs cut off",
+        "orders": f"{tally(entries[-1] if entries else 'nothing' for _, entries in orders)} by last entry; "
+        f"{sum(job['id'] in history.called_off for job, _ in orders):,} were sent a cancel",
     }
 
 

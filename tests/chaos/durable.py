@@ -1,15 +1,15 @@
 """Jobs with transactional steps, some of which wait for signals and call children, and their errands."""
 
 import time
-from contextlib import contextmanager
+from contextlib import suppress
 from datetime import timedelta
-
-import psycopg2
+from functools import partial
 
 from mainline_jobs import current_job, step
 from mainline_jobs.errors import JobFinished
 from tests.chaos import settings
-from tests.chaos.client import persist, session_errors
+from tests.chaos.client import persist
+from tests.chaos.connections import Connections
 
 # With no unique index, a step that commits twice leaves two rows.
 TABLE = "CREATE TABLE entry (job uuid NOT NULL, step integer NOT NULL)"
@@ -25,8 +25,7 @@ def insert(connection, number):
 
 class Workflow:
     def __init__(self, broker, url):
-        self._broker, self._url = broker, url
-        self._idle = []
+        self._broker, self._connections = broker, Connections(url)
 
     def __call__(self, run, *, persistent, linger=0.0, signals=0, children=0):
         """A `persistent` job tries a failed transaction again by itself. Any other fails, and is retried."""
@@ -42,26 +41,11 @@ class Workflow:
         run.write("stepped", id=current_job().id, values=values, signals=taken, results=results)
 
     def _write(self, number, linger):
-        with self._transaction() as connection, self._broker.using(connection):
+        with self._connections.transaction() as connection, self._broker.using(connection):
             value = step.run("write", insert, connection, number)
             if linger:
                 time.sleep(linger)  # So that faults find the step recorded, and not yet committed.
             return value
-
-    @contextmanager
-    def _transaction(self):
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = psycopg2.connect(self._url)
-        try:
-            with session_errors():
-                yield connection
-                connection.commit()
-        except BaseException:
-            connection.close()
-            raise
-        self._idle.append(connection)
 
     def _child(self, position):
         """Each run makes new ids, so children that were sent twice would be told apart."""
@@ -89,18 +73,9 @@ def send_and_signal(client, random):
     client.send(message, steps=settings.STEPS, signals=SIGNALS)
     for number in range(SIGNALS):
         time.sleep(random.choice([0, 0.005, 0.02, 0.3]))
-        while not _signal(client, message, number):
-            client.revive()
-
-
-def _signal(client, message, number):
-    """Returns False if three crashes have caught the job."""
-    try:
         if number < SIGNALS - 1:
-            client.commit(lambda: client.broker.signal(message, "next", number))
+            client.commit(partial(client.broker.signal, message, "next", number))
         else:
             # Outside a transaction a second try may be a second signal, which only the last can afford.
-            persist(client.broker.signal, message, "last", number)
-    except JobFinished:
-        return persist(client.broker.job, message).state == "done"
-    return True
+            with suppress(JobFinished):
+                persist(client.broker.signal, message, "last", number)

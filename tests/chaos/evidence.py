@@ -44,6 +44,9 @@ def collect(client, fleet, until):
     for _, id, endings in client.crashed_out("kind = 'poison'"):
         ledger.write("crashed_out", id=id, endings=endings)
     ledger.write("rows", rows=dict(query("SELECT job::text, array_agg(step) FROM entry GROUP BY job")))
+    bookings = query("SELECT job::text, array_agg(entry ORDER BY number) FROM booking GROUP BY job")
+    parcels = query("SELECT child::text, job::text FROM dramatiq.called WHERE kind = 'parcel'")
+    ledger.write("bookings", rows=dict(bookings), parcels=dict(parcels))
     for (claim,) in query("SELECT to_json(claimed) FROM claimed"):
         ledger.write("claim", **claim)
     # The database goes with the run, so keep what it knew about any job that is stuck.

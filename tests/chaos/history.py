@@ -35,6 +35,14 @@ class History:
         self.states = {id: state for entry in events["states"] for id, state in entry["states"].items()}
         self.errors = {id: error for entry in events["states"] for id, error in entry["errors"].items()}
         self.crashed_out = {entry["id"] for entry in events["crashed_out"]}
+        # When each order was first cancelled. Its parcels are cancelled along with it.
+        self.called_off = {entry["id"]: entry["at"] for entry in reversed(events["called_off"])}
+        for entry in events["bookings"]:
+            self.called_off |= {
+                parcel: self.called_off[order]
+                for parcel, order in entry["parcels"].items()
+                if order in self.called_off
+            }
         self.faults = sorted(events["fault"], key=lambda fault: fault["began"])
         self.deploys = {entry["command"]: entry["deploy"] for entry in events["launched"]}
         self.booted = {entry["worker"]: entry["at"] for entry in events["booted"]}
@@ -104,10 +112,13 @@ class History:
         return min(cuts, default=(inf, None))
 
     def excuse(self, run):
-        """What may have kept this run's outcome from counting: a kill, a shutdown, a freeze, or nothing."""
+        """What may have kept this run's outcome from counting: a kill, a shutdown, a cancel or a freeze."""
         moment, cause = self.cut_short(run.worker)
         if moment < self.in_touch_by(run.worker, run.end):
             return cause
+        # A job with steps that its cancellation ends runs once more, unless it had been told at a step.
+        if run.how == "interrupted" and self.called_off.get(run.id, inf) < run.end:
+            return "cancel"
         return "freeze" if self.frozen_out(run) else None
 
     def repeats(self):

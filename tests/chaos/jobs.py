@@ -1,14 +1,17 @@
 """The app under test. Each job writes down its start and end, and between them does as its arguments say."""
 
+import asyncio
+import inspect
 import itertools
 import time
+from contextlib import contextmanager
 from datetime import timedelta
 
 from dramatiq.middleware import Interrupt
 
-from mainline_jobs import Broker, Registry, Snooze, actor, current_job
+from mainline_jobs import Broker, Cancelled, Registry, Snooze, actor, current_job
 from mainline_middleware import Suspend
-from tests.chaos import durable, hostile, settings
+from tests.chaos import durable, hostile, sagas, settings
 
 
 class PlannedFailure(Exception):
@@ -29,7 +32,8 @@ def behave(run, *, seconds=0.0, fails=0, snooze_until=0.0, returns=None):
 def recorded(body, ledger, numbers):
     """`labels` go into the entry for the start. The body gets the ledger, with its run's number filled in."""
 
-    def work(piped=None, *, labels=(), **arguments):
+    @contextmanager
+    def recording(labels):
         job = current_job()
         run = ledger.with_fields(worker=ledger.writer, run=next(numbers))
         fields = {"id": job.id, "kind": job.kind, "attempt": job.attempt}
@@ -40,19 +44,26 @@ def recorded(body, ledger, numbers):
         how = "failed"
         try:
             run.write("start", **fields | dict(labels))
-            result = body(run, **arguments)
+            yield run
             how = "ok"
-            return result
         except (Snooze, Suspend):
             how = "snoozed"
             raise
-        except Interrupt:
+        except (Interrupt, Cancelled, asyncio.CancelledError):
             how = "interrupted"
             raise
         finally:
             run.write("end", how=how)
 
-    return work
+    def work(piped=None, *, labels=(), **arguments):
+        with recording(labels) as run:
+            return body(run, **arguments)
+
+    async def awaited(*, labels=(), **arguments):
+        with recording(labels) as run:
+            return await body(run, **arguments)
+
+    return awaited if inspect.iscoroutinefunction(body) else work
 
 
 def options_of(deploy):
@@ -81,7 +92,9 @@ def make_broker(url, ledger, deploy):
     }
     for queue, budget in settings.BUDGETS.items():
         broker.registry.add_queue(queue, budget=budget, **limits.get(queue, {}))
+    orders = sagas.Sagas(broker, url)
     bodies = hostile.BODIES | {"durable": durable.Workflow(broker, url)}
+    bodies |= {"saga": orders.blocking, "async_saga": orders.awaited}
     numbers, options = itertools.count(), options_of(deploy)
     for kind, queue in settings.routes(deploy).items():
         broker.registry.add_kind(kind, queue=queue)

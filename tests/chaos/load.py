@@ -11,7 +11,7 @@ from threading import Lock
 import dramatiq
 import psycopg2
 
-from tests.chaos import durable, hostile, settings
+from tests.chaos import durable, hostile, sagas, settings
 from tests.chaos.client import persist
 
 FAN_IN = 1000
@@ -69,6 +69,7 @@ class Load:
                 (durable.send_plain, 47, 200),
                 (durable.send_callers, 2 * (1 + durable.CHILDREN), 150),
                 (durable.send_and_signal, 1, 300),
+                (sagas.send_orders, 5 * (1 + sagas.PARCELS), 150),
             ]
         ]
         errands = []

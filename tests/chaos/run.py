@@ -8,7 +8,7 @@ from random import Random
 
 from mainline_jobs.local import temporary_postgres
 from mainline_jobs.store import Database, migrate
-from tests.chaos import durable, evidence, hostile, settings, storm
+from tests.chaos import durable, evidence, hostile, sagas, settings, storm
 from tests.chaos.client import CRASHED_OUT, MARKERS, Client
 from tests.chaos.evidence import AUDITED
 from tests.chaos.fleet import SLOTS, Fleet
@@ -28,7 +28,7 @@ def run(seed, jobs, faults, folder):
         stack.callback(lambda: (folder / "postgres.log").write_bytes(server.log.read_bytes()))
         database = enter(Database(server.url))
         migrate(database)
-        for sql in (MARKERS, durable.TABLE, hostile.REFUSALS, evidence.CLAIMS):
+        for sql in (MARKERS, durable.TABLE, sagas.TABLE, hostile.REFUSALS, evidence.CLAIMS):
             database.query(sql)
         clients = {
             deploy: Client(enter(closing(make_broker(server.url, ledger, deploy))), server.url, ledger)

@@ -30,7 +30,7 @@ STORED_SCHEDULES = [f"stored-{number}" for number in range(10)]
 
 BUDGETS = {
     **{"bulk": 8, "slow": 4, "flow": 4, "fleet": 3, "keys": 4, "gate": 2, "clock": 2, "calendar": 2},
-    **{"tenants": 6, "steps": 6, "hostile": 6},
+    **{"tenants": 6, "steps": 6, "sagas": 6, "hostile": 6},
 }
 KINDS = {
     "bulk": ["plain", "delayed", "committed", "rolled_back", "fan_in_child", "neighbour"],
@@ -43,6 +43,7 @@ KINDS = {
     "calendar": ["tick_stored"],
     "tenants": ["tenant_capped", "tenant_rated"],
     "steps": ["durable"],
+    "sagas": ["saga", "async_saga", "parcel"],
     "hostile": ["bystander", "chatter", "locker", "odd", "refused", "program", "poison"],
 }
 

@@ -74,6 +74,13 @@ class Ledger:
             self.run(f"child-{number}", 10, 10.5, kind="called", caller="j", position=position)
         return self.add("stepped", 11, id="j", values=values, signals=list(got), results=list(results))
 
+    def order(self, entries, fate="shipped", cancelled_at=None, parcels=(), **promises):
+        self.job("j", 10, 11, "saga", fate=fate, **promises)
+        if cancelled_at:
+            self.add("called_off", cancelled_at, id="j")
+        self.add("states", 61, states=dict.fromkeys(parcels, "cancelled"), errors={})
+        return self.add("bookings", 61, rows={"j": entries.split()}, parcels=dict.fromkeys(parcels, "j"))
+
     def program(self, ended, last_sign):
         self.sent().run("j", 10, ended, kind="program")
         return self.add("program", last_sign, worker=A, run=self.entries[-1]["run"])
@@ -197,6 +204,20 @@ VIOLATIONS = {
     "children_once: sent twice": Ledger().steps(children=2, ran=[0, 1, 1], results=[0, 1]),
     "children_once: one not sent": Ledger().steps(children=2, ran=[0], results=[0, 1]),
     "children_once: results out of order": Ledger().steps(children=2, ran=[0, 1], results=[1, 0]),
+    "balance: charged twice": Ledger().order("charge charge reserve ship"),
+    "balance: refunded and shipped": Ledger().order("charge reserve refund ship"),
+    "balance: released before it shipped": Ledger().order("charge reserve release ship"),
+    "balance: never refunded": Ledger().order("charge reserve release", "rejected"),
+    "balance: never released": Ledger().order("charge reserve refund", cancelled_at=9, state="cancelled"),
+    "balance: refunded twice": Ledger().order("charge refund refund", "out of stock"),
+    "order_fate: refunded for no reason": Ledger().order("charge reserve refund release"),
+    "order_fate: shipped though rejected": Ledger().order("charge reserve ship", "rejected"),
+    "order_fate: shipped and cancelled": Ledger().order(
+        "charge reserve ship", cancelled_at=9, state="cancelled"
+    ),
+    "stuck: an order that nobody cancelled": Ledger().order("", "declined", state="cancelled"),
+    "stuck: a parcel that nobody cancelled": Ledger().order("charge reserve ship", parcels=["p"]),
+    "repeat: a cancel that came later": Ledger().twice(how="interrupted").add("called_off", 12, id="j"),
 }
 
 ALLOWED = {
@@ -226,6 +247,13 @@ ALLOWED = {
     "steps, signals and children": Ledger().steps(
         signals=2, got=[0, 1], children=2, ran=[1, 0], results=[0, 1]
     ),
+    "a shipped order": Ledger().order("charge reserve ship"),
+    "a cancel that came too late": Ledger().order("charge reserve ship", cancelled_at=10.9),
+    "a cancelled order and its parcel": Ledger().order(
+        "charge reserve refund release", cancelled_at=9, parcels=["p"], state="cancelled"
+    ),
+    "an order that was out of stock": Ledger().order("charge refund", "out of stock"),
+    "a run to compensate": Ledger().twice(how="interrupted").add("called_off", 10.5, id="j"),
     "a tick lost to downtime": Ledger().without("tick_latest-20").crash(19, 23),
     "a tick lost to the skip rule": (
         Ledger()

@@ -1,8 +1,8 @@
 """The promises. Each check takes a History, and yields a line for each time that its promise was broken."""
 
-from tests.chaos.audit import jobs, limits, steps, ticks, workers
+from tests.chaos.audit import jobs, limits, sagas, steps, ticks, workers
 
-CHECKS = (*jobs.CHECKS, *limits.CHECKS, *ticks.CHECKS, *steps.CHECKS, *workers.CHECKS)
+CHECKS = (*jobs.CHECKS, *limits.CHECKS, *ticks.CHECKS, *steps.CHECKS, *sagas.CHECKS, *workers.CHECKS)
 
 
 def audit(history):

@@ -19,13 +19,13 @@ def lost(history):
 def stuck(history):
     for id, state in history.states.items():
         expected = history.sent.get(id, {}).get("expect", "done")
-        if state != expected:
+        if state != expected and not (state == "cancelled" and id in history.called_off):
             yield f"{history.sent.get(id, {}).get('kind', 'job')} {id} is {state}, not {expected or 'absent'}"
 
 
 def never_sent(history):
     for run in history.runs:
-        if run.id not in history.sent and not {"tick", "caller"} & run.labels.keys():
+        if run.id not in history.sent and not {"tick", "caller", "order"} & run.labels.keys():
             yield f"{run} ran, though no send made it"
         elif history.sent.get(run.id, {}).get("expect", "done") is None:
             yield f"{run} ran, though its send was rolled back"
@@ -50,7 +50,7 @@ def attempts(history):
         job = history.sent.get(id, {})
         made = sorted({run.attempt for run in runs})
         last = job.get("attempts", job.get("fails", 0) + 1)
-        if "steps" in job:  # The storm decides how often its own connection fails it.
+        if {"steps", "fate"} & job.keys():  # The storm, or a cancel, decides how often it fails.
             failed = {run.attempt for run in runs if run.how == "failed"}
             last = next((attempt for attempt in made if attempt not in failed), made[-1])
         if made != list(range(1, last + 1)) and id not in history.crashed_out:
