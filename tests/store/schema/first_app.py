@@ -116,8 +116,11 @@ def fill_without_workers():
     work.send("ready")
     broker.enqueue_many(work.message_with_options(args=[f"keyed {n}"], concurrency_key="key") for n in (1, 2))
     work.send_with_options(args=["child of the ready"], after=[work.send("parent")])
-    group = dramatiq.group([work.message("unstarted 1"), work.message("unstarted 2")])
+    # A pipeline's last step has no row yet, and SQL cannot read a field of a message that holds a NUL.
+    piped = waiting.message("unstarted 2") | work.message_with_options(args=["unstarted 3"], pipe_ignore=True)
+    group = dramatiq.group([work.message_with_options(args=["unstarted 1"], _note="\0"), piped])
     group.add_completion_callback(work.message("callback of the unstarted"))
+    group.add_completion_callback(work.message("second callback é"))
     group.run()
     # The first release took a missing parent for done if its message was older than any kept job.
     pruned = work.message("pruned").copy(message_timestamp=1)

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from mainline_jobs.errors import SchemaError
+from mainline_jobs.errors import DatabaseError, SchemaError
 from mainline_jobs.store import migrate, schema
 from tests.store.schema.earlier import (
     NEVER_DONE,
@@ -19,7 +19,7 @@ from tests.support import wait_until
 
 RAN_AFTERWARDS = [
     *("ready", "keyed 1", "keyed 2", "parent", "child of the ready"),
-    *("unstarted 1", "unstarted 2", "callback of the unstarted"),
+    *("unstarted 1", "unstarted 2", "unstarted 3", "callback of the unstarted", "second callback é"),
     *("child of the pruned", "late", "child of the pruned and the paused"),
     *("holds a key", "in a group"),  # Again, since their worker was killed.
 ]
@@ -78,10 +78,11 @@ def test_every_job_finishes_after_an_upgrade_that_waited_for_its_processes_to_st
     assert "Upgrade" in too_old.stderr
 
     app.worker()
-    wait_until(lambda: {"child of the pruned", "callback of the unstarted"} <= set(noted(app, "ran")))
+    wait_until(lambda: {"child of the pruned", "unstarted 1"} <= set(noted(app, "ran")))
     wait_until(lambda: noted(app, "ran").count("in a group") == 2)
     early = {
         "callback",
+        "callback of the unstarted",
         "waits for a key",
         "child of the pruned and the paused",
         "of a paused kind",
@@ -98,6 +99,23 @@ def test_every_job_finishes_after_an_upgrade_that_waited_for_its_processes_to_st
     assert Counter(noted(app, "ran")) == Counter(RAN + RAN_AFTERWARDS)
     assert {row for row in before if row[:2] == ("schedule", "yearly")} < stored(oldest)
     check_schedule(app, "tick", "tick")
+
+
+def test_a_group_whose_callback_cannot_be_read_stops_the_upgrade_and_can_still_finish(
+    app, oldest, first_release
+):
+    (app.folder / "app.py").write_text(
+        "from first_app import *\ndramatiq.set_encoder(dramatiq.PickleEncoder())"
+    )
+    first_release.python(
+        app,
+        "group = dramatiq.group([work.message('member')]); "
+        "group.add_completion_callback(work.message('callback')); group.run()",
+    )
+    with pytest.raises(DatabaseError, match="Let the group finish or discard the job"):
+        migrate(oldest)
+    first_release.worker(app)
+    wait_until(lambda: noted(app, "ran") == ["member", "callback"])
 
 
 @pytest.mark.parametrize("schema_is", ["oldest", "old"])
