@@ -3,10 +3,10 @@
 from time import perf_counter
 from typing import Any
 
-import dramatiq
 from dramatiq.middleware import AgeLimit, SkipMessage
 
 from mainline_jobs.execution.claim import Claim
+from mainline_jobs.store.claims import was_sent_within
 
 
 class Expired(SkipMessage):
@@ -14,15 +14,21 @@ class Expired(SkipMessage):
 
 
 class Expiry(AgeLimit):
-    def before_process_message(self, broker: dramatiq.Broker, message: Any) -> None:
+    def before_process_message(self, broker: Any, message: Any) -> None:
         options = broker.actors[message.actor_name].options
         max_age = message.options.get("max_age") or options.get("max_age", self.max_age)
         if not max_age or not isinstance(message, Claim) or message.row.forced:
             return
         age = perf_counter() - message.clock - message.message_timestamp / 1000
-        if age * 1000 >= max_age:
+        if age * 1000 >= max_age and not _renewed(broker, message, max_age):
             message.fail()
             raise Expired(
                 f"It expired without running: it was made {age:.1f} s before its turn came, and its "
                 f"max_age is {max_age / 1000:g} s. Retrying it runs it all the same."
             )
+
+
+def _renewed(broker: Any, claim: Claim, max_age: float) -> bool:
+    """A job that stands for several sends is as young as the last of them."""
+    merges = claim.options.get("unique_key") is not None
+    return merges and was_sent_within(broker.database, claim.row.id, max_age / 1000)

@@ -84,7 +84,7 @@ def explain_job(facts: JobFacts) -> Why:
 def explain_postponed(job: Postponed) -> Why:
     text = (
         f"a worker of {job.sent_from} has been trying to send it for {duration(job.age)}, "
-        "but its unique key or its id is in a transaction that is still open"
+        "but a transaction that is still open has sent the same message"
     )
     return Why("postponed", text, "It is sent once that transaction ends, if that queue has a worker.")
 

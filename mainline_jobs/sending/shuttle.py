@@ -119,7 +119,7 @@ def _may_be_one_jobs_fault(error: BaseException) -> bool:
 def _locked_out(job: NewJob) -> DatabaseUnavailable:
     return DatabaseUnavailable(
         f"a job of {job.kind!r} was not sent: it waited {LOCK_PATIENCE:.0f} s for a lock. Look for an open "
-        "transaction that has sent the same unique key or message, or has locked the jobs' table."
+        "transaction that has sent the same message, or has locked the jobs' table."
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from mainline_jobs.model import Outcome
 from mainline_jobs.store.connection import Connection
+from mainline_jobs.store.database import Database
 from mainline_jobs.store.schema import VERSION
 from mainline_jobs.store.sending import as_json
 
@@ -81,7 +82,8 @@ class Request(NamedTuple):
     # Every running job started since then, or is one of these.
     running_since: float = BEGINNING
     running_before: Sequence[str] = ()
-    census: str | None = None  # Count the running jobs: "recent", or "full" to ignore the two above.
+    running_age: float | None = None  # The most seconds that have passed since then, by the worker's clock.
+    census: str | None = None  # Count the running jobs: "recent", or "full" to ignore the three above.
     shared: bool = False  # Otherwise they are counted only if the look finds more than one lane.
     look: Look | None = None
     version: int = VERSION  # It is given no job that needs a later schema version.
@@ -99,6 +101,7 @@ class Looked(TypedDict):
 class Counted(TypedDict):
     others: list[tuple[str, str, int]]  # Other workers' running jobs, by kind and tenant.
     since: float
+    age: float  # How long before the count that was.
     before: list[str]
     seconds: float
 
@@ -166,6 +169,15 @@ def current(connection: Connection, ids: list[str]) -> set[tuple[str, int]]:
     """Each of these jobs with its current claim."""
     sql = "SELECT message_id::text, claim FROM dramatiq.queue WHERE message_id = ANY (%s::uuid[])"
     return set(connection.query(sql, [ids]))
+
+
+def was_sent_within(database: Database, id: str, seconds: float) -> bool:
+    """Whether a send that was merged into this job is that recent."""
+    sql = """
+        SELECT 1 FROM dramatiq.duplicate WHERE job = %s AND sent_at > now() - make_interval(secs => %s)
+        LIMIT 1
+    """
+    return bool(database.query(sql, (id, seconds)))
 
 
 def outcomes_json(outcomes: Iterable[Outcome]) -> str:

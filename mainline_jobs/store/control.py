@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.model import STATES
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.filter import Filter as Filter
+from mainline_jobs.store.sending import LOCK_TIMEOUT
 
 Action = Literal["cancel", "retry", "discard", "move"]
 Scope = Literal["queue", "kind", "tenant"]
@@ -18,15 +20,17 @@ BATCH = 1000
 PAGE = 50 * BATCH
 # For how many seconds a batch is tried again while one of its jobs stays locked.
 _LOCK_PATIENCE = 30.0
-_LOCK_TIMEOUT = "55P03"
+_JOBS_FOR = "dramatiq.jobs_for(%(batch)s::uuid[])"  # An id may be that of a send that was merged.
 _ANNOUNCE = "; SELECT pg_notify('dramatiq.control', '')"
 
 
 def change(database: Database, action: Action, jobs: Filter, to_queue: str | None = None) -> int:
     if jobs.ids is not None and jobs == Filter(jobs.ids):
-        # They are taken as they are, since a parent that is only waited for has no row.
-        ids, pages = "%(batch)s::uuid[]", iter([list(jobs.ids)])
+        # They are not looked up, since a parent that is only waited for has no row.
+        ids, pages = _JOBS_FOR, iter([list(jobs.ids)])
     else:
+        if jobs.ids is not None:
+            jobs = replace(jobs, ids=giving_way(database, f"{_JOBS_FOR}::text[]", {"batch": list(jobs.ids)}))
         where = jobs.where(_states_open_to(action, jobs))
         # The filter is applied again, since a job may have moved on since it was found. Under the lock, the
         # second of two changes at once sees the first. The other actions must lock a job's edges first.
@@ -54,7 +58,7 @@ def giving_way(database: Database, call: str, parameters: Mapping[str, object]) 
             [(answer, _)] = database.query(sql, parameters)
             return answer
         except DatabaseUnavailable as error:
-            if error.code != _LOCK_TIMEOUT or time.monotonic() > deadline:
+            if error.code != LOCK_TIMEOUT or time.monotonic() > deadline:
                 raise
 
 

@@ -37,10 +37,4 @@ def read(database: Database, id: str) -> Returned | Failure | None:
 
 
 def write(database: Database, id: str, result: str, ttl: float) -> None:
-    database.query(
-        """
-        UPDATE dramatiq.queue SET result = %s, result_ttl = now() + make_interval(secs => %s)
-        WHERE message_id = %s
-        """,
-        (result, ttl, id),
-    )
+    database.query("SELECT dramatiq.store_results(ARRAY[%s::uuid], %s, %s)", (id, result, ttl))

@@ -77,8 +77,10 @@ def _in_use(database: Database) -> bool:
 
 
 def jobs(database: Database) -> list[Row]:
+    """With the sends that share a unique key folded, as a worker would have done."""
     return database.query(
         """
+        SELECT dramatiq.fold_jobs(array_agg(id)) FROM dramatiq.job WHERE unique_key IS NOT NULL;
         SELECT message::text, id::text, kind, queue, tenant, state, attempt, priority, scheduled_at,
             greatest(run_at - clock_timestamp(), '0')
         FROM dramatiq.job ORDER BY sent_at, scheduled_at, id
@@ -136,9 +138,8 @@ def skip(connection: Connection, span: timedelta) -> None:
     """The database's clock cannot be moved on, so move back all that waits for it."""
     connection.query(
         """
-        UPDATE dramatiq.queue
-        SET scheduled_at = coalesce(scheduled_at, run_at), run_at = run_at - %(span)s::interval
-        WHERE state = 'queued';
+        SELECT dramatiq.reschedule_jobs(array_agg(message_id), array_agg(run_at - %(span)s::interval))
+        FROM dramatiq.queue WHERE state = 'queued';
         UPDATE dramatiq.step SET due_at = due_at - %(span)s::interval WHERE ending IS NULL;
         UPDATE dramatiq.signal SET sent_at = sent_at - %(span)s::interval WHERE NOT taken;
         UPDATE dramatiq.event SET set_at = set_at - %(span)s::interval;
@@ -184,8 +185,8 @@ def await_tick(connection: Connection, schedule: DueSchedule, tick: datetime) ->
 def make_due(connection: Connection, ids: Sequence[str]) -> None:
     connection.query(
         """
-        UPDATE dramatiq.queue SET scheduled_at = run_at, run_at = clock_timestamp()
-        WHERE message_id = ANY (%s::uuid[])
+        SELECT dramatiq.reschedule_jobs(array_agg(id), array_agg(clock_timestamp()))
+        FROM unnest(%s::uuid[]) AS id
         """,
         [list(ids)],
     )

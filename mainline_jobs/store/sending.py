@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.model import NewJob
 from mainline_jobs.store.callers import AsyncQuery, Query
 from mainline_jobs.store.connection import Connection, Row
@@ -12,6 +13,7 @@ Statement = tuple[str, tuple[object, ...]]
 
 # The longest silence in a send. With the pool's patience, a send to a dead database fails within 10 s.
 TIMEOUT = 4.0
+LOCK_TIMEOUT = "55P03"  # The SQLSTATE.
 # Through text, for the drivers that want a list where the parameter is an array.
 _LISTS = "%s::text::uuid[], %s::text, %s::text, %s::text::integer[], %s::text"
 
@@ -33,11 +35,14 @@ def to_json(jobs: Iterable[NewJob]) -> str:
     return json.dumps(as_json(jobs), ensure_ascii=False)
 
 
-def _statement(jobs: Sequence[NewJob], doubt: float, notify: bool | None = None) -> Statement:
+def _statement(jobs: Sequence[NewJob], doubt: float, *, alone: bool, notify: bool | None = None) -> Statement:
+    """`alone` says that the statement is a whole transaction. send.sql describes the rest."""
     if lists := _as_lists(jobs):
-        return f"SELECT dramatiq.send_plain({_LISTS}, %s::float8)", (*lists, doubt)
-    sql = "SELECT message FROM dramatiq.send_jobs(%s::text::json, %s::float8, %s::boolean)"
-    return sql, (to_json(jobs), doubt, notify)
+        return f"CALL dramatiq.enqueue_plain({_LISTS}, %s::float8, %s::boolean)", (*lists, doubt, notify)
+    sql = (
+        "SELECT id::text, message FROM dramatiq.enqueue(%s::text::json, %s::float8, %s::boolean, %s::boolean)"
+    )
+    return sql, (to_json(jobs), doubt, notify, alone)
 
 
 def _as_lists(jobs: Sequence[NewJob]) -> tuple[str, ...] | None:
@@ -59,29 +64,35 @@ def _once_if_shared(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _matches(rows: Iterable[Row]) -> list[str]:
-    return [message for (message,) in rows if message]
+    return [message for _, message in rows]
 
 
 def send_one(connection: Connection, job: NewJob, doubt: float, notify: bool) -> list[str]:
     if job.terms:
-        return _matches(connection.query(*_statement([job], doubt, notify), TIMEOUT))
-    arguments = (job.id, job.queue, job.kind, job.priority, job.message, doubt, notify)
-    connection.query("CALL dramatiq.send_one(%s,%s,%s,%s,%s,%s,%s)", arguments, TIMEOUT)
+        return _matches(connection.query(*_statement([job], doubt, alone=True, notify=notify), TIMEOUT))
+    # Without the casts, which our own driver does not need.
+    arguments = (f"{{{job.id}}}", job.queue, job.kind, f"{{{job.priority}}}", job.message, doubt, notify)
+    connection.query("CALL dramatiq.enqueue_plain(%s,%s,%s,%s,%s,%s,%s)", arguments, TIMEOUT)
     return []
 
 
 def send(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> list[str]:
-    """Write jobs atomically. Returns the waiting job's message for each one that matched a unique key."""
-    return _matches(connection.query(*_statement(jobs, doubt), TIMEOUT))
+    """Write jobs atomically. Returns the waiting job's message for each one that was merged at once."""
+    return _matches(connection.query(*_statement(jobs, doubt, alone=True), TIMEOUT))
 
 
 def send_shared(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> dict[str, str] | None:
     """Like `send`, with the matches by job id. If a job meets a lock, it stores none and returns None."""
-    lists = _as_lists(jobs)
-    call = f"send_plain_shared({_LISTS}, %s)" if lists else "send_shared(%s, %s)"
-    arguments = (*(lists or [to_json(jobs)]), doubt)
-    matches: dict[Any, str] = dict(connection.query(f"SELECT * FROM dramatiq.{call}", arguments, TIMEOUT))
-    return None if None in matches else matches
+    sql, arguments = _statement(jobs, doubt, alone=True, notify=True)
+    # The timeout is reset at the end, since it is not meant for the commit or for a test's transaction.
+    reset = "SELECT NULL, set_config('lock_timeout', NULL, true)"
+    sql = f"SET LOCAL lock_timeout = '10ms'; {sql}{';' if sql.startswith('CALL') else ' UNION ALL'} {reset}"
+    try:
+        return {id: message for id, message in connection.query(sql, arguments, TIMEOUT) if id}
+    except DatabaseUnavailable as error:
+        if error.code != LOCK_TIMEOUT:
+            raise
+        return None
 
 
 def begin(connection: Connection) -> None:
@@ -93,7 +104,7 @@ def send_batches(
 ) -> None:
     """After `begin`, write the batches and commit, building each while the database takes the last."""
     for n, jobs in enumerate(batches):
-        statement = _statement(jobs, doubt())
+        statement = _statement(jobs, doubt(), alone=False)
         if n:
             connection.end_query(timeout=30)
         connection.begin_query(*statement)
@@ -103,8 +114,8 @@ def send_batches(
 
 def send_on(query: Query, jobs: Sequence[NewJob]) -> list[str]:
     """Like `send`, in a caller's transaction."""
-    return _matches(query(*_statement(jobs, 0.0)))
+    return _matches(query(*_statement(jobs, 0.0, alone=False)))
 
 
 async def asend_on(query: AsyncQuery, jobs: Sequence[NewJob]) -> list[str]:
-    return _matches(await query(*_statement(jobs, 0.0)))
+    return _matches(await query(*_statement(jobs, 0.0, alone=False)))

@@ -19,6 +19,7 @@ class Census:
         # Every running job started since then, or is one of these.
         self.since = BEGINNING
         self.before: list[str] = []
+        self._since_by_own_clock = BEGINNING
         self._back = LookBack(1.0, share=SHARE / 2)
         self._counted_at = float("-inf")
 
@@ -30,13 +31,18 @@ class Census:
     def is_stale(self, now: float) -> bool:
         return now - self._counted_at > _FRESH
 
-    def learn(self, asked: str | None, counted: Counted, now: float) -> None:
+    def age(self, now: float) -> float:
+        """At most how long ago `since` was, which holds even if the database's clock is set back."""
+        return now - self._since_by_own_clock
+
+    def learn(self, asked: str | None, counted: Counted, asked_at: float, now: float) -> None:
         self.by_lane, self.by_kind = {}, Counter()
         for kind, tenant, jobs in counted["others"]:
             self.by_lane[kind, tenant] = jobs
             self.by_kind[kind] += jobs
         self.total = self.by_kind.total()
         self.since, self.before = counted["since"], counted["before"]
+        self._since_by_own_clock = asked_at - counted["age"]
         self._counted_at = now
         span = EVERYTHING if asked == "full" else self._back.shortest
         self._back.note(span, counted["seconds"], now, least=self.total * _ROW)

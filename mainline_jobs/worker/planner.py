@@ -37,6 +37,7 @@ class Planner:
         self._deal = self._new_deal(0.0)
         self._by_tenant: Counter[str] = Counter()
         self._changes = 0
+        self._asked_at = 0.0
         # The request claims nothing, and must carry no outcomes either. If threads were given up in one trip
         # and taken in the next, other workers would count them as free, and make up for it.
         self.only_counting = False
@@ -103,7 +104,7 @@ class Planner:
             plan[guess] = free + bare.ahead
             look.expected.append(name_of(guess))
 
-        self._changes = lanes.changes
+        self._changes, self._asked_at = lanes.changes, now
         return bare._replace(
             free=free,
             fair=queue.fair,
@@ -120,6 +121,7 @@ class Planner:
             held_since=held_since,
             running_since=self._others.since,
             running_before=self._others.before,
+            running_age=self._others.age(now),
             census=census,
             shared=self._limited or compete,
             look=look,
@@ -133,7 +135,7 @@ class Planner:
             request.held_since + self._held_back.shortest if report["behind"] else report["began"]
         )
         if report["census"]:
-            self._others.learn(request.census, report["census"], now)
+            self._others.learn(request.census, report["census"], self._asked_at, now)
         scout.see(report["unparked"] or (), self._by_tenant, now, first=False)
         if request.look and report["look"]:
             scout.learn(request.look, report["look"], report["began"], self._by_tenant, now)

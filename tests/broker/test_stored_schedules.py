@@ -110,8 +110,8 @@ def test_an_open_transaction_holds_up_only_the_schedules_that_it_touches(
             digest.send_with_options(unique_key="k")
             assert len(broker.schedules.list()) == 4
         start_worker()
-        wait_until(lambda: len(ran) >= 5)
-        assert set(ran) == {"free"}
+        wait_until(lambda: ran.count("free") >= 5 and "unique" in ran)
+        assert set(ran) == {"free", "unique"}
         connection.rollback()
     wait_until(lambda: set(ran) == {"free", "old", "unique"})
     assert [(one.name, one.error) for one in broker.schedules.list()] == [

@@ -182,7 +182,7 @@ def test_discarding_the_job_that_a_parent_matched_cancels_the_child(broker, data
     waiting = step.send_with_options(args=["waiting"], unique_key="k")
     double = step.message_with_options(args=["double"], unique_key="k")
     broker.enqueue_many([double, step.message_with_options(args=["child"], after=[double])])
-    assert (broker.control.discard(double), broker.control.discard(waiting)) == (0, 1)
+    assert (broker.control.discard(double), broker.control.discard(waiting)) == (1, 0)
     drain()
     assert count_states(database) == {"cancelled": 1}
 

@@ -345,16 +345,16 @@ def test_a_groups_callback_is_explained_by_its_own_id_also_as_a_parent(routed, b
     assert [one["id"] for one in why(child)["stalled_by"]] == [member.message_id]
 
 
-def test_a_step_whose_key_is_in_an_open_transaction_is_postponed(
+def test_a_step_whose_message_is_in_an_open_transaction_is_postponed(
     routed, broker, start_worker, database, why, url
 ):
     first = routed(actor_name="first")(lambda: None).message()
     then = routed("other", actor_name="then")(lambda _: None)
-    step = then.message_with_options(unique_key="k")
+    step = then.message()
     child = then.send_with_options(args=[1], after=[step], queue="work")
     with psycopg.connect(url) as connection:
         with broker.using(connection):
-            then.send_with_options(args=[1], unique_key="k")
+            broker.enqueue(step.copy(args=(1,)))
         start_worker()
         (first | step).run()
         wait_for_state(database, first, "done")

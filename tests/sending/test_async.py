@@ -95,7 +95,7 @@ def test_sends_that_wait_for_a_lock_hold_up_no_others(broker, database, url, wor
 
     async def main(connection, held):
         # More of them than there are connections.
-        blocked = asyncio.gather(*(work.asend_with_options(args=[0], unique_key="k") for _ in range(25)))
+        blocked = asyncio.gather(*(broker.aenqueue(held) for _ in range(25)))
         await asyncio.gather(broker.aenqueue(finished), work.asend(1))
         await work.asend(2)
         assert not blocked.done()
@@ -106,7 +106,7 @@ def test_sends_that_wait_for_a_lock_hold_up_no_others(broker, database, url, wor
 
     with closing(psycopg.connect(url)) as connection:
         with broker.using(connection):
-            held = work.send_with_options(args=[3], unique_key="k")
+            held = work.send_with_options(args=[3], tenant="acme")
         asyncio.run(main(connection, held))
     assert values(database) == [-1, 1, 2, 3]
 
@@ -130,9 +130,9 @@ def test_a_send_gives_up_on_a_lock_in_the_end(broker, url, work, monkeypatch):
     monkeypatch.setattr(shuttle, "LOCK_PATIENCE", 0.1)
     with closing(psycopg.connect(url)) as connection:
         with broker.using(connection):
-            work.send_with_options(args=[1], unique_key="k")
+            held = work.send(1)
         with pytest.raises(DatabaseUnavailable, match="open transaction"):
-            asyncio.run(work.asend_with_options(args=[2], unique_key="k"))
+            asyncio.run(broker.aenqueue(held))
 
 
 def test_the_loop_runs_during_a_trip_and_a_cancelled_sender_strands_nobody(database, work, monkeypatch):

@@ -17,7 +17,7 @@ def work(routed):
     return routed(actor_name="work")(lambda value=None: None)
 
 
-def test_forty_racing_sends_with_one_key_make_one_job(app):
+def test_forty_racing_sends_with_one_key_make_one_job(app, broker):
     app.write("""
         registry.add_queue("work", budget=3)
         registry.add_kind("work", queue="work")
@@ -40,7 +40,7 @@ def test_forty_racing_sends_with_one_key_make_one_job(app):
     """).split()
     app.worker()
     wait_until(lambda: count_states(app.database) == {"done": 1})
-    assert returned == app.notes * 40
+    assert [broker.job(id).id for id in returned] == app.notes * 40
 
 
 def test_another_send_returns_the_waiting_job_as_it_was_sent(database, work):
@@ -93,39 +93,9 @@ def test_a_cancelled_job_gives_up_its_key_and_can_still_be_retried(broker, datab
     assert count_states(database) == {"ready": 2}
 
 
-@pytest.mark.parametrize("end", ["commit", "rollback"])
-@pytest.mark.parametrize("terms", [{}, {"concurrency_key": "k"}], ids=["alone", "with-concurrency-key"])
-def test_a_matched_job_waits_for_the_callers_transaction_while_others_go_on(
-    broker, database, url, routed, start_worker, work, end, terms
+def test_every_change_is_seen_by_the_job_that_its_send_stands_for(
+    broker, database, url, routed, start_worker
 ):
-    other = routed(actor_name="other")(lambda: None)
-    waiting = work.send_with_options(unique_key="k", **terms)
-    with psycopg.connect(url) as connection:
-        with broker.using(connection):
-            assert work.send_with_options(unique_key="k").message_id == waiting.message_id
-        start_worker()
-        for message in (work.send(), other.send(), work.send_with_options(unique_key="another")):
-            wait_for_state(database, message, "done")
-        assert work.send_with_options(unique_key="k").message_id == waiting.message_id
-        assert broker.control.discard(waiting) == 0
-        assert state_of(database, waiting) == "ready"
-        getattr(connection, end)()
-    wait_for_state(database, waiting, "done")
-
-
-def test_a_send_makes_its_own_job_if_the_one_that_it_met_is_rolled_back(broker, database, url, work):
-    waits = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
-    with psycopg.connect(url) as connection, ThreadPoolExecutor(1) as pool:
-        with broker.using(connection):
-            work.send_with_options(args=["first"], unique_key="k")
-        second = pool.submit(work.send_with_options, args=["second"], unique_key="k")
-        wait_until(lambda: database.query(waits))
-        connection.rollback()
-        assert second.result().args == ("second",)
-    assert count_states(database) == {"ready": 1}
-
-
-def test_every_change_is_seen_by_the_job_that_its_send_returns(broker, database, url, routed, start_worker):
     database.query("CREATE TABLE change (id serial)")
     seen = {}
 
@@ -145,7 +115,7 @@ def test_every_change_is_seen_by_the_job_that_its_send_returns(broker, database,
     with ThreadPoolExecutor(3) as pool:
         changes = [pair for pairs in pool.map(list, map(change, range(3))) for pair in pairs]
     wait_until(lambda: count_states(database).keys() == {"done"})
-    assert [id for id, job in changes if id not in seen[job]] == []
+    assert [id for id, sent in changes if id not in seen[broker.job(sent).id]] == []
 
 
 @pytest.mark.dramatiq
@@ -204,10 +174,9 @@ def test_pipeline_steps_whose_key_is_in_an_open_transaction_neither_stall_nor_pi
             (step.message() | last.message_with_options(unique_key="k")).run()
         (step.message() | step.message()).run()
         start_worker()
-        wait_until(lambda: count_states(database) == {"done": 402})
+        wait_until(lambda: count_states(database) == {"done": 402, "ready": 1})
         getattr(connection, end)()
-    wait_until(lambda: not database.query("SELECT 1 FROM dramatiq.postponed"))
-    assert count_states(database) == {"done": 402, "ready": 1}
+    wait_until(lambda: count_states(database) == {"done": 402, "ready": 1})
 
 
 def test_a_pipeline_whose_finished_step_is_sent_again_in_an_open_transaction_goes_on(

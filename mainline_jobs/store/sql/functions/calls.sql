@@ -85,7 +85,10 @@ BEGIN
     )
     SELECT array_agg(child) INTO unfinished FROM copied WHERE ending IS NULL;
     IF unfinished IS NOT NULL THEN
-        UPDATE dramatiq.dependency SET status = 'check', noted_at = clock_timestamp()
+        -- Version 2 left such an edge behind when it moved the job.
+        UPDATE dramatiq.dependency
+        SET status = 'check', noted_at = clock_timestamp(),
+            queue_name = (SELECT queue_name FROM dramatiq.queue WHERE message_id = of_job)
         WHERE child = of_job AND parent = ANY (unfinished) AND status = 'met';
     END IF;
     failed := EXISTS (

@@ -51,7 +51,7 @@ BEGIN
         RETURNING queue_name
     )
     SELECT array_agg(queue_name) INTO queues FROM noted;
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+    PERFORM dramatiq.wake_all(queues);
 END
 $$;
 
@@ -66,8 +66,6 @@ DECLARE
     edge record;
     children uuid[];
     callers uuid[];
-    stuck uuid[];
-    moment timestamptz;
 BEGIN
     SELECT array_agg(parent) FILTER (WHERE fate = 'done'), array_agg(parent) FILTER (WHERE fate = 'running'),
         array_agg(parent) FILTER (WHERE fate = 'matched')
@@ -128,37 +126,7 @@ BEGIN
     IF matched IS NOT NULL THEN
         PERFORM dramatiq.tell_children(matched, 'done', of_queue);
     END IF;
-    IF children IS NULL THEN
-        RETURN;
-    END IF;
-
-    -- A sender's open transaction may have locked a child whose unique key it matched.
-    WITH free AS MATERIALIZED (
-        SELECT message_id, run_at, unique_key IS NULL OR (
-            SELECT true FROM dramatiq.queue WHERE message_id = job.message_id FOR NO KEY UPDATE SKIP LOCKED
-        ) AS at_hand
-        FROM dramatiq.queue AS job WHERE message_id = ANY (children) AND coalesce(hold = 'parents', false)
-            AND (SELECT true FROM dramatiq.dependency WHERE child = job.message_id AND status <> 'met' LIMIT 1) IS NULL
-    )
-    SELECT array_agg(message_id ORDER BY run_at DESC) FILTER (WHERE at_hand),
-        array_agg(message_id) FILTER (WHERE at_hand IS NULL)
-    INTO children, stuck FROM free;
-    IF stuck IS NOT NULL THEN
-        UPDATE dramatiq.dependency SET status = 'check', noted_at = clock_timestamp() + interval '100 ms'
-        WHERE (child, parent) IN (
-            SELECT id, (SELECT parent FROM dramatiq.dependency WHERE child = id LIMIT 1) FROM unnest(stuck) AS id
-        ) AND child = ANY (stuck);
-    END IF;
-
-    -- Siblings are freed a microsecond apart, so that they start in the order in which they were sent.
-    moment := clock_timestamp();
-    UPDATE dramatiq.queue
-    SET hold = dramatiq.hold_until(run_at),
-        scheduled_at = coalesce(scheduled_at, run_at),
-        run_at = greatest(run_at, moment - array_position(children, message_id) * interval '1 microsecond'),
-        mtime = moment
-    WHERE message_id = ANY (children) AND coalesce(hold = 'parents', false);
-    IF FOUND THEN
+    IF children IS NOT NULL AND dramatiq.unblock_jobs(children) THEN
         PERFORM dramatiq.wake(of_queue);
     END IF;
 END
@@ -185,58 +153,107 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION dramatiq.release_waiting_children(of_queue text, since timestamptz) RETURNS void
+-- A batch of a queue's notes that are due, and one of its edges to check, which are locked. Each is looked for by time
+-- first. Only a backlog is worth the index by priority, in which a scan cannot start after the dead entries.
+CREATE FUNCTION dramatiq.due_notes(of_queue text, since timestamptz, until timestamptz) RETURNS tid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    places tid[] := ARRAY(
+        SELECT ctid FROM dramatiq.changed_parent
+        WHERE queue_name COLLATE "C" = of_queue AND noted_at BETWEEN since AND until ORDER BY noted_at LIMIT 250
+    );
+BEGIN
+    IF cardinality(places) < 250 THEN
+        RETURN places;
+    END IF;
+    RETURN ARRAY(
+        SELECT ctid FROM dramatiq.changed_parent WHERE queue_name = of_queue AND noted_at BETWEEN since AND until
+        ORDER BY priority, noted_at LIMIT 250
+    );
+END
+$$;
+
+CREATE FUNCTION dramatiq.due_edges(of_queue text, since timestamptz, until timestamptz) RETURNS tid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    places tid[] := ARRAY(
+        SELECT ctid FROM dramatiq.dependency
+        WHERE status = 'check' AND queue_name COLLATE "C" = of_queue AND noted_at BETWEEN since AND until
+        ORDER BY noted_at LIMIT 500 FOR UPDATE SKIP LOCKED
+    );
+BEGIN
+    IF cardinality(places) < 500 THEN
+        RETURN places;
+    END IF;
+    RETURN ARRAY(
+        SELECT ctid FROM dramatiq.dependency
+        WHERE status = 'check' AND queue_name = of_queue AND noted_at BETWEEN since AND until
+        ORDER BY priority, noted_at LIMIT 500 FOR UPDATE SKIP LOCKED
+    );
+END
+$$;
+
+-- Act on a batch of the queue's notes and unchecked edges. Returns whether it got any.
+CREATE FUNCTION dramatiq.release_waiting_children(of_queue text, since timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
+    notes tid[];
     done uuid[];
     matched uuid[];
     discarded uuid[];
     failed uuid[];
     waiters uuid[];
-    places tid[];
+    keyed uuid[];
+    places tid[] := '{}';
     full_batch boolean;
 BEGIN
     -- One at a time, or two workers could each meet one of a child's last two edges and neither free it.
     IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.children'), hashtext(of_queue)) THEN
-        RETURN;
+        RETURN false;
     END IF;
+    notes := dramatiq.due_notes(of_queue, since, moment);
     WITH note AS (
         DELETE FROM dramatiq.changed_parent WHERE ctid = ANY (ARRAY(
             SELECT place FROM (
                 SELECT ctid AS place,
                     sum(cardinality(parents)) OVER (ORDER BY priority, noted_at ROWS UNBOUNDED PRECEDING)
                         - cardinality(parents) AS before
-                FROM dramatiq.changed_parent WHERE queue_name = of_queue AND noted_at >= since
-                ORDER BY priority, noted_at LIMIT 250
+                FROM dramatiq.changed_parent WHERE ctid = ANY (notes)
             ) AS next WHERE before < 500
         ))
         RETURNING *
     )
     SELECT array_agg(parent ORDER BY priority, noted_at) FILTER (WHERE change = 'done'),
         array_agg(parent) FILTER (WHERE change = 'matched'), array_agg(parent) FILTER (WHERE change = 'discarded'),
-        array_agg(parent) FILTER (WHERE change = 'failed'), array_agg(parent) FILTER (WHERE change = 'waiter')
-    INTO done, matched, discarded, failed, waiters FROM note, unnest(parents) AS parent;
+        array_agg(parent) FILTER (WHERE change = 'failed'), array_agg(parent) FILTER (WHERE change = 'waiter'),
+        array_agg(parent) FILTER (WHERE change = 'keyed')
+    INTO done, matched, discarded, failed, waiters, keyed FROM note, unnest(parents) AS parent;
 
+    -- Rows may be left under another's lock, so a key that had several is looked at again.
+    IF keyed IS NOT NULL AND dramatiq.fold_jobs(keyed) THEN
+        PERFORM dramatiq.note_keyed(of_queue, array_agg(message_id), '20 ms') FROM dramatiq.queue
+        WHERE message_id = ANY (keyed) AND (SELECT true FROM dramatiq.unstarted_with_key(kind, unique_key) OFFSET 1 LIMIT 1)
+        HAVING count(*) > 0;
+    END IF;
     IF matched IS NOT NULL THEN
         PERFORM dramatiq.tell_children(matched, 'done');
     END IF;
     IF discarded IS NOT NULL THEN
         PERFORM dramatiq.abandon_children(discarded);
     END IF;
-    places := ARRAY(
-        SELECT place FROM unnest(done) AS id, LATERAL (
-            SELECT ctid AS place FROM dramatiq.dependency WHERE parent = id AND queue_name = of_queue AND (status = 'met')::integer = 0
-            ORDER BY priority LIMIT 500 FOR UPDATE SKIP LOCKED
-        ) AS edge
-        LIMIT 500
-    );
+    IF done IS NOT NULL THEN
+        places := ARRAY(
+            SELECT place FROM unnest(done) AS id, LATERAL (
+                SELECT ctid AS place FROM dramatiq.dependency
+                WHERE parent = id AND queue_name = of_queue AND (status = 'met')::integer = 0
+                ORDER BY priority LIMIT 500 FOR UPDATE SKIP LOCKED
+            ) AS edge
+            LIMIT 500
+        );
+    END IF;
     full_batch := cardinality(places) = 500;
-    places := places || ARRAY(
-        SELECT ctid FROM dramatiq.dependency
-        WHERE status = 'check' AND queue_name = of_queue AND noted_at BETWEEN since AND moment
-        ORDER BY priority, noted_at LIMIT 500 FOR UPDATE SKIP LOCKED
-    );
+    places := places || dramatiq.due_edges(of_queue, since, moment);
     IF failed IS NOT NULL THEN
         places := places || ARRAY(
             SELECT ctid FROM dramatiq.dependency
@@ -251,18 +268,20 @@ BEGIN
     END IF;
     -- Edges may be left, beyond a full batch or under another's lock. A parent that has been sent again will
     -- tell them itself.
-    done := ARRAY(
-        SELECT DISTINCT id FROM unnest(done) AS id WHERE (
-            SELECT (SELECT fate IN ('done', 'matched') FROM dramatiq.fate(id)) FROM dramatiq.dependency
-            WHERE parent = id AND queue_name = of_queue AND (status = 'met')::integer = 0 ORDER BY priority LIMIT 1
-        )
-    );
+    IF done IS NOT NULL THEN
+        done := ARRAY(
+            SELECT DISTINCT id FROM unnest(done) AS id WHERE (
+                SELECT (SELECT fate IN ('done', 'matched') FROM dramatiq.fate(id)) FROM dramatiq.dependency
+                WHERE parent = id AND queue_name = of_queue AND (status = 'met')::integer = 0 ORDER BY priority LIMIT 1
+            )
+        );
+    END IF;
     IF cardinality(done) > 0 AND full_batch THEN
         PERFORM dramatiq.tell_children(done, 'done', of_queue);
     ELSIF cardinality(done) > 0 THEN
-        -- At the last priority, so that it hides no note that is due.
         INSERT INTO dramatiq.changed_parent
         VALUES (of_queue, 2147483647, 'done', done, clock_timestamp() + interval '100 ms');
     END IF;
+    RETURN cardinality(notes) + cardinality(places) > 0;
 END
 $$;

@@ -17,8 +17,8 @@ CREATE TYPE dramatiq.request AS (
     worker text, epoch integer, queue text, free integer, ahead integer, suspect_ok boolean,
     fair boolean, fleet_limit integer, tenant_limit integer, rates jsonb,
     kinds text[], priorities integer[], tenants text[], heads float8[], quotas integer[],
-    held_since float8, running_since float8, running_before uuid[], census text, shared boolean, look json,
-    version integer
+    held_since float8, running_since float8, running_age float8, running_before uuid[],
+    census text, shared boolean, look json, version integer
 );
 
 -- Whether a worker may run a job. A suspect has been caught in two crashes, and a process runs only one at a time.
@@ -73,6 +73,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     plain boolean[];
     keyed boolean;
+    unique_kinds text[];
+    unique_keys text[];
     weighty boolean;
     locked integer;
 BEGIN
@@ -80,7 +82,7 @@ BEGIN
     WITH job AS MATERIALIZED (
         SELECT job.*, lane.rated FROM unnest(lanes) AS lane, LATERAL (
             SELECT ctid AS place, concurrency_key IS NOT NULL AS has_key,
-                crashes = 2 OR pg_column_size(message) >= 1500 AS suspect_or_large, never_ahead
+                crashes = 2 OR pg_column_size(message) >= 1500 AS suspect_or_large, never_ahead, kind, unique_key
             FROM dramatiq.queue
             WHERE state = 'queued' AND hold IS NULL AND queue_name = asked.queue AND kind = lane.kind
                 AND priority = lane.priority AND coalesce(tenant, '') = lane.tenant AND run_at >= lane.head
@@ -91,8 +93,9 @@ BEGIN
         LIMIT free + asked.ahead
     )
     SELECT array_agg(place), array_agg(NOT (suspect_or_large OR never_ahead OR rated)),
-        bool_or(has_key), bool_or(suspect_or_large), bool_or(rated)
-    INTO places, plain, keyed, weighty, any_rated FROM job;
+        bool_or(has_key), bool_or(suspect_or_large), bool_or(rated),
+        array_agg(kind) FILTER (WHERE unique_key IS NOT NULL), array_agg(unique_key) FILTER (WHERE unique_key IS NOT NULL)
+    INTO places, plain, keyed, weighty, any_rated, unique_kinds, unique_keys FROM job;
     locked := cardinality(places);
 
     IF locked > free THEN
@@ -115,6 +118,10 @@ BEGIN
         END;
     END IF;
     cut := coalesce(cardinality(places) < locked, false);
+    -- A row that this removes or changes is no longer at its place, and so is not claimed.
+    IF unique_keys IS NOT NULL THEN
+        PERFORM dramatiq.fold_keys(unique_kinds, unique_keys);
+    END IF;
     IF keyed THEN
         places := dramatiq.grant_keys(places);
     END IF;
@@ -155,7 +162,6 @@ DECLARE
     lanes dramatiq.lane[];
     picked record;
     cut boolean := false;
-    for_free_threads tid[];
     token bigint;
     moment timestamptz;
     afterwards json;
@@ -183,6 +189,9 @@ BEGIN
         IF coalesce(asked.fleet_limit, asked.tenant_limit) IS NOT NULL THEN
             PERFORM pg_advisory_xact_lock(hashtext('dramatiq.fleet'), hashtext(asked.queue));
         END IF;
+        -- If the clock has been set back, claims have been stamped before the bound. Its age does not depend on
+        -- this clock, and so moves it back by as much.
+        asked.running_since := least(asked.running_since, date_part('epoch', clock_timestamp()) - asked.running_age);
         IF asked.fleet_limit IS NOT NULL THEN
             SELECT greatest(least(free, asked.fleet_limit - count(*)), 0) INTO free
             FROM dramatiq.running(asked.queue, to_timestamp(asked.running_since), asked.running_before);
@@ -218,21 +227,13 @@ BEGIN
         cut := picked.cut;
 
         IF cardinality(picked.places) > 0 THEN
-            for_free_threads := picked.places[:free];
             moment := clock_timestamp();
             -- The time is never the same twice for one job, not even in a database restored from a dump.
             token := extract(epoch FROM moment) * 1000000;
             IF picked.any_rated THEN
                 PERFORM dramatiq.count_starts(asked, picked.places);
             END IF;
-            RETURN QUERY
-            UPDATE dramatiq.queue
-            SET state = 'consumed', claim = token, worker = asked.worker, started_at = moment, mtime = moment,
-                unique_key = NULL, freed_key = unique_key, ahead = asked.ahead > 0 AND ctid <> ALL (for_free_threads)
-            WHERE ctid = ANY (picked.places)
-            RETURNING message_id::text, kind, priority, coalesce(tenant, ''), date_part('epoch', run_at),
-                date_part('epoch', scheduled_at), date_part('epoch', greatest(sent_at, ready_again_at)), attempt, crashes, forced,
-                message::text;
+            RETURN QUERY SELECT * FROM dramatiq.start_jobs(picked.places, free, asked.worker, token, moment);
         END IF;
 
         SELECT json_build_array(

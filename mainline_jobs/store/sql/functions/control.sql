@@ -2,14 +2,13 @@
 -- not apply to, and returns how many it changed. With JIT on, the price put on a sequential scan would have
 -- each query of a small table compiled, which takes far longer than running it.
 
-CREATE FUNCTION dramatiq.cancel(ids uuid[]) RETURNS integer
+-- Cancel these jobs, and not yet those that they have called. Returns the ones that it changed.
+CREATE FUNCTION dramatiq.cancel_only(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     changed uuid[];
     to_tell uuid[];
 BEGIN
-    -- These first: a sender's open transaction may have one locked, and no worker must wait behind that.
-    PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND coalesce(unique_key, '') <> '' FOR NO KEY UPDATE;
     PERFORM dramatiq.end_waits(ids);
     -- One that is compensating is left to finish.
     SELECT coalesce(array_agg(message_id), '{}'),
@@ -19,83 +18,118 @@ BEGIN
         WHERE message_id = ANY (ids) AND state::text IN ('queued', 'consumed') AND NOT cancelling FOR NO KEY UPDATE
     ) AS job;
     PERFORM dramatiq.wake_to_cancel(to_tell);
-    -- A running job is only flagged. It keeps its thread and its limits until it has really stopped.
-    UPDATE dramatiq.queue
-    SET cancelled = true,
-        state = CASE state WHEN 'queued' THEN 'rejected' ELSE state END,
-        hold = NULL,
-        unique_key = NULL,
-        mtime = clock_timestamp()
-    WHERE message_id = ANY (changed) AND NOT cancelling;
+    PERFORM dramatiq.cancel_jobs(changed);
     PERFORM dramatiq.tell_callers(changed);
-    PERFORM dramatiq.cancel_called(changed);
     PERFORM pg_notify('dramatiq.control', '');
+    RETURN changed;
+END
+$$;
+
+CREATE FUNCTION dramatiq.cancel(ids uuid[]) RETURNS integer
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    changed uuid[] := dramatiq.cancel_only(ids);
+BEGIN
+    PERFORM dramatiq.cancel_called(changed);
     RETURN cardinality(changed);
 END
 $$;
 
--- A dead or cancelled job gets another attempt; a scheduled or retrying one stops waiting. One that was
--- cancelled before its time goes back to that time, and the jobs that were cancelled along with it come back too.
--- A cancellation that the job has not gone on from is withdrawn.
-CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
+-- Have these jobs' own queue look again at the parents that they wait for. Returns those that have one through
+-- `after`. A caller is left out, since it finds out for itself what it waits for when it runs.
+CREATE FUNCTION dramatiq.recheck_parents(ids uuid[]) RETURNS uuid[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH unmet AS (
+        UPDATE dramatiq.dependency
+        SET status = 'check', noted_at = clock_timestamp(),
+            queue_name = (SELECT queue_name FROM dramatiq.queue WHERE message_id = child)
+        WHERE child = ANY (ids) AND status <> 'met' RETURNING child, called
+    )
+    SELECT array_agg(DISTINCT child) INTO ids FROM unmet WHERE NOT called;
+    RETURN ids;
+END
+$$;
+
+-- Retry these jobs, and not yet those that were cancelled along with them. Returns the ones that it changed.
+CREATE FUNCTION dramatiq.retry_only(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    chosen uuid[];
-    blocked uuid[];
-    served text[] := ARRAY(SELECT name FROM dramatiq.declared_queue);
-    queues text[];
-    moment timestamptz;
-BEGIN
-    chosen := ARRAY(
-        SELECT message_id FROM dramatiq.queue
+    chosen uuid[] := ARRAY(
+        SELECT message_id FROM dramatiq.queue AS job
         WHERE message_id = ANY (ids) AND (
-            state::text = 'rejected' OR coalesce(hold = 'time' OR (hold = 'parents' AND started_at IS NOT NULL), false)
+            state::text = 'rejected' OR coalesce(hold = 'time' OR (hold = 'parents' AND dramatiq.has_started(job)), false)
             OR (state::text = 'queued' AND cancelling AND NOT dramatiq.was_told(message_id))
         )
         ORDER BY run_at FOR NO KEY UPDATE
     );
-    moment := clock_timestamp();
-    WITH unmet AS (
-        UPDATE dramatiq.dependency SET status = 'check', noted_at = clock_timestamp()
-        WHERE child = ANY (chosen) AND status <> 'met' RETURNING child, called
-    )
-    -- A caller runs, and finds out for itself what it waits for.
-    SELECT array_agg(DISTINCT child) INTO blocked FROM unmet WHERE NOT called;
-    WITH updated AS (
-        UPDATE dramatiq.queue
-        SET attempt = attempt + (state = 'rejected' AND NOT cancelled)::integer,
-            state = 'queued',
-            hold = CASE
-                WHEN message_id = ANY (blocked) THEN 'parents'
-                -- A stock job that died in a queue which nobody serves.
-                WHEN concurrency_key IS NULL AND served <> '{}' AND queue_name <> ALL (served) THEN 'route'
-                WHEN cancelled AND started_at IS NULL THEN dramatiq.hold_until(run_at)
-            END,
-            cancelled = false,
-            -- One that died before it could compensate has that still to do.
-            cancelling = cancelling AND (error_type IS NOT NULL OR dramatiq.was_told(message_id)),
-            crashes = 0,
-            forced = true,
-            error_type = NULL,
-            scheduled_at = coalesce(scheduled_at, run_at),
-            -- A microsecond apart, so that they keep their order.
-            run_at = greatest(
-                moment + place * interval '1 microsecond', CASE WHEN cancelled AND started_at IS NULL THEN run_at END
-            ),
-            mtime = clock_timestamp(),
-            result = NULL
-        FROM unnest(chosen) WITH ORDINALITY AS line (id, place)
-        WHERE message_id = line.id
-        RETURNING queue_name, hold
-    )
-    SELECT array_agg(DISTINCT queue_name) INTO queues FROM updated WHERE hold IS DISTINCT FROM 'route';
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+BEGIN
+    PERFORM dramatiq.requeue_jobs(chosen, blocked => dramatiq.recheck_parents(chosen));
     PERFORM dramatiq.route_strays(cardinality(chosen));
     UPDATE dramatiq.called SET cancelled_along = false WHERE child = ANY (chosen) AND cancelled_along;
+    RETURN chosen;
+END
+$$;
+
+-- Set going those of these jobs that wait for something which has already happened, and return them. Only a fault or
+-- a change by hand leaves a job so.
+CREATE FUNCTION dramatiq.free_stranded(ids uuid[]) RETURNS uuid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    job dramatiq.queue;
+    outcome dramatiq.outcome;
+    freed uuid[] := '{}';
+BEGIN
+    FOR job IN
+        SELECT * FROM dramatiq.queue AS one WHERE message_id = ANY (ids) AND CASE
+            -- It waits for no parent, or its queue has missed the news of one.
+            WHEN hold = 'parents' THEN NOT dramatiq.has_started(one) AND (
+                SELECT coalesce(bool_or(
+                    edge.queue_name <> one.queue_name
+                    OR status = 'wait' AND (SELECT fate IN ('done', 'matched') FROM dramatiq.fate(parent))
+                ), true) FROM dramatiq.dependency AS edge WHERE child = one.message_id AND status <> 'met'
+            )
+            -- Nobody has its key, and no job of its lane is ready to take it and pass it on.
+            WHEN hold = 'key' THEN NOT EXISTS (SELECT FROM dramatiq.key_turns(kind, concurrency_key, parked => false)) AND (
+                SELECT parked FROM dramatiq.key_waiters(kind, concurrency_key) AS waiter
+                WHERE waiter.queue_name = one.queue_name AND waiter.priority = one.priority
+                    AND waiter.tenant = coalesce(one.tenant, '')
+                ORDER BY waiter.run_at LIMIT 1
+            )
+            -- A rescue finds running jobs only through their worker's row.
+            ELSE claim IS NOT NULL AND NOT EXISTS (SELECT FROM dramatiq.worker WHERE id = one.worker)
+        END
+        ORDER BY run_at
+    LOOP
+        IF job.hold = 'parents' THEN
+            PERFORM dramatiq.recheck_parents(ARRAY[job.message_id]), dramatiq.unblock_jobs(ARRAY[job.message_id]);
+        ELSIF job.hold = 'key' THEN
+            INSERT INTO dramatiq.changed_key VALUES (job.queue_name, job.kind, job.concurrency_key, clock_timestamp());
+        ELSE
+            outcome.id := job.message_id;
+            outcome.claim := job.claim;
+            outcome.ending := 'interrupted';
+            PERFORM dramatiq.end_claims(job.queue_name, ARRAY[outcome]);
+        END IF;
+        PERFORM dramatiq.wake(job.queue_name);
+        freed := freed || job.message_id;
+    END LOOP;
+    RETURN freed;
+END
+$$;
+
+-- A dead or cancelled job gets another attempt; a scheduled, retrying, suspended or stranded one stops waiting. One
+-- that was cancelled before its time goes back to that time, and the jobs that were cancelled along with it come back
+-- too. A cancellation that the job has not gone on from is withdrawn.
+CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    chosen uuid[] := dramatiq.retry_only(ids);
+    freed uuid[] := dramatiq.free_stranded(ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(chosen)));
+BEGIN
     PERFORM dramatiq.retry_called(chosen);
-    -- Any that are left were still stopping.
-    PERFORM dramatiq.note_waiters(array_agg(DISTINCT job)) FROM dramatiq.called WHERE job = ANY (chosen) AND cancelled_along;
-    RETURN cardinality(chosen);
+    PERFORM dramatiq.note_still_stopping(chosen);
+    RETURN cardinality(chosen) + cardinality(freed);
 END
 $$;
 
@@ -111,7 +145,7 @@ DECLARE
 BEGIN
     -- Edges before jobs, the order in which a worker locks them to release a child.
     PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
-    -- Wait for workers, but pass over a job whose unique key an open transaction has just matched: that
+    -- Wait for workers, but pass over a job that a step's open transaction has locked: that
     -- wait has no end, and workers would queue up behind these locks.
     PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL FOR NO KEY UPDATE;
     SELECT array_agg(message_id), array_agg(message_id) FILTER (WHERE state <> 'done') INTO doomed, undone
@@ -147,20 +181,13 @@ BEGIN
     PERFORM dramatiq.end_waits(ARRAY(
         SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids) AND queue_name <> to_queue
     ));
-    WITH updated AS (
-        UPDATE dramatiq.queue
-        SET queue_name = to_queue,
-            ready_again_at = CASE state WHEN 'queued' THEN clock_timestamp() ELSE ready_again_at END,
-            mtime = CASE state WHEN 'queued' THEN clock_timestamp() ELSE mtime END,
-            hold = CASE hold WHEN 'route' THEN dramatiq.hold_until(run_at) ELSE hold END
-        WHERE message_id = ANY (ids) AND state::text IN ('queued', 'rejected') AND queue_name <> to_queue
-        RETURNING message_id
-    )
-    SELECT array_agg(message_id) INTO moved FROM updated;
+    moved := dramatiq.move_jobs(ids, to_queue);
+    -- Every edge follows its job, since a call may reopen one that is met. Only one queue's workers take turns over
+    -- a job's edges and notes, and two queues' could each leave the wake-up to the other.
+    UPDATE dramatiq.dependency SET queue_name = to_queue WHERE child = ANY (moved) AND status = 'met';
     -- News of their parents may be on its way to the old queue.
-    UPDATE dramatiq.dependency SET queue_name = to_queue, status = 'check', noted_at = clock_timestamp()
-    WHERE child = ANY (moved) AND status <> 'met';
+    PERFORM dramatiq.recheck_parents(moved);
     PERFORM pg_notify('dramatiq.control', '');
-    RETURN coalesce(cardinality(moved), 0);
+    RETURN cardinality(moved);
 END
 $$;

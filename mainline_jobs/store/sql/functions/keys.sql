@@ -42,7 +42,23 @@ LANGUAGE sql STABLE AS $$
     ORDER BY queue_name DESC, priority DESC, tenant DESC, run_at DESC LIMIT 1
 $$;
 
--- Whether a key has an earlier job, of the same priority and tenant, in another queue that is being served.
+-- Whether a queue could start one of a tenant's jobs once it has a thread: it has a worker, and no pause or limit.
+CREATE FUNCTION dramatiq.is_open_to(of_queue text, for_tenant text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM dramatiq.worker WHERE queue_name = of_queue AND NOT stopping)
+        AND NOT EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'queue' AND name = of_queue)
+        AND NOT EXISTS (
+            SELECT FROM dramatiq.declared_queue
+            WHERE name = of_queue AND coalesce(fleet_limit, tenant_limit) IS NOT NULL AND (
+                SELECT count(*) >= fleet_limit OR count(*) FILTER (WHERE tenant = for_tenant) >= tenant_limit
+                FROM dramatiq.running(of_queue, '-infinity', '{}')
+            )
+        );
+END
+$$;
+
+-- Whether a key has an earlier job, of the same priority and tenant, in another queue that is open to it.
 CREATE FUNCTION dramatiq.waits_elsewhere(job dramatiq.queue) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -53,13 +69,12 @@ BEGIN
         WHERE queue_name > other ORDER BY queue_name LIMIT 1;
         EXIT WHEN other IS NULL;
         IF other <> job.queue_name
-            AND EXISTS (SELECT FROM dramatiq.worker WHERE queue_name = other AND NOT stopping)
-            AND NOT EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'queue' AND name = other)
             AND EXISTS (
                 SELECT FROM dramatiq.key_waiters(job.kind, job.concurrency_key)
                 WHERE queue_name = other AND priority = job.priority AND tenant = coalesce(job.tenant, '')
                     AND run_at < job.run_at
             )
+            AND dramatiq.is_open_to(other, job.tenant)
         THEN
             RETURN true;
         END IF;
@@ -132,7 +147,7 @@ BEGIN
             FOR NO KEY UPDATE SKIP LOCKED
         );
     END IF;
-    UPDATE dramatiq.queue SET hold = 'key' WHERE ctid = ANY (refused);
+    PERFORM dramatiq.park_jobs(refused);
     RETURN ARRAY(SELECT place FROM unnest(places) AS place WHERE place <> ALL (refused || contested));
 END
 $$;
@@ -145,18 +160,15 @@ DECLARE
     freed record;
 BEGIN
     FOR freed IN
-        WITH job AS (
-            UPDATE dramatiq.queue SET hold = NULL, mtime = clock_timestamp() WHERE ctid = ANY (places)
-            RETURNING queue_name, kind, priority, tenant, run_at
-        )
         SELECT queue_name, (kind, priority, coalesce(tenant, ''), min(run_at), 1, false, NULL, NULL)::dramatiq.lane AS lane
-        FROM job GROUP BY queue_name, kind, priority, tenant
+        FROM dramatiq.queue WHERE ctid = ANY (places) GROUP BY queue_name, kind, priority, tenant
     LOOP
         PERFORM dramatiq.wake(freed.queue_name);
         IF freed.queue_name = of_queue THEN
             lanes := lanes || freed.lane;
         END IF;
     END LOOP;
+    PERFORM dramatiq.release_jobs(places);
     RETURN lanes;
 END
 $$;

@@ -40,6 +40,7 @@ BEGIN
     INTO oldest, times, others FROM (SELECT id, mtime FROM job WHERE mtime < next_since ORDER BY mtime LIMIT 33) AS old;
     RETURN json_build_object(
         'others', others, 'before', coalesce(oldest[:32], '{}'), 'since', date_part('epoch', least(times[33], next_since)),
+        'age', date_part('epoch', began - least(times[33], next_since)),
         'seconds', date_part('epoch', clock_timestamp() - began)
     );
 END

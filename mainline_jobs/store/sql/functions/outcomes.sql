@@ -2,37 +2,20 @@
 -- so that every stored time is the database's. Both routines return the ids whose outcome did not count, and
 -- the lanes of the queue that got a ready job from a freed key.
 
--- Jobs that are done with nothing to store or send. `ids` is sorted: width_bucket finds a job's position by
--- binary search, which spares a join whose plan would depend on the table's statistics. Times are in microseconds.
+-- Jobs that are done with nothing to store or send. `ids` is sorted, and times are in microseconds.
 CREATE FUNCTION dramatiq.finish_plain(
     of_queue text, ids uuid[], claims bigint[], started_ago bigint[], ended_ago bigint[],
     OUT dropped uuid[], OUT unparked dramatiq.lane[]
 )
 LANGUAGE plpgsql AS $$
 DECLARE
-    moment timestamptz := clock_timestamp();
-    finished uuid[];
-    kinds text[];
-    keys text[];
+    done record := dramatiq.finish_jobs(ids, claims, started_ago, ended_ago);
 BEGIN
-    WITH updated AS (
-        UPDATE dramatiq.queue
-        SET state = 'done',
-            claim = NULL,
-            cancelled = false,
-            started_at = moment - started_ago[width_bucket(message_id, ids)] * interval '1 microsecond',
-            mtime = moment - ended_ago[width_bucket(message_id, ids)] * interval '1 microsecond'
-        WHERE message_id = ANY (ids) AND claim = claims[width_bucket(message_id, ids)]
-        RETURNING message_id, kind, concurrency_key AS key
-    )
-    SELECT coalesce(array_agg(message_id), '{}'),
-        array_agg(kind) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL)
-    INTO finished, kinds, keys FROM updated;
-    PERFORM dramatiq.tell_children(finished, 'done');
-    unparked := CASE WHEN keys IS NULL THEN '{}' ELSE dramatiq.pass_keys(of_queue, kinds, keys) END;
+    PERFORM dramatiq.tell_children(done.finished, 'done');
+    unparked := CASE WHEN done.keys IS NULL THEN '{}' ELSE dramatiq.pass_keys(of_queue, done.kinds, done.keys) END;
     dropped := '{}';
-    IF cardinality(finished) < cardinality(ids) THEN
-        dropped := ARRAY(SELECT unnest(ids) EXCEPT ALL SELECT unnest(finished));
+    IF cardinality(done.finished) < cardinality(ids) THEN
+        dropped := ARRAY(SELECT unnest(ids) EXCEPT ALL SELECT unnest(done.finished));
     END IF;
 END
 $$;
@@ -53,20 +36,6 @@ CREATE TYPE dramatiq.outcome AS (
     result_ttl float8,
     followers dramatiq.new_job[]
 );
-
--- A job whose key another has taken meanwhile, or is taking in an open transaction, goes on without it.
-CREATE FUNCTION dramatiq.restore_unique_keys(ids uuid[]) RETURNS void
-LANGUAGE plpgsql SET lock_timeout = '1ms' AS $$
-DECLARE
-    half integer := cardinality(ids) / 2;
-BEGIN
-    UPDATE dramatiq.queue SET unique_key = freed_key WHERE message_id = ANY (ids);
-EXCEPTION WHEN unique_violation OR lock_not_available THEN
-    IF half > 0 THEN
-        PERFORM dramatiq.restore_unique_keys(ids[:half]), dramatiq.restore_unique_keys(ids[half + 1:]);
-    END IF;
-END
-$$;
 
 -- Any outcomes, each with its record, its result and the jobs that follow from it.
 CREATE FUNCTION dramatiq.end_claims(
@@ -94,11 +63,11 @@ BEGIN
         array_agg(kind) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL),
         bool_or(verdict.ending NOT IN ('done', 'dead', 'cancelled')),
         bool_or(result IS NOT NULL AND substr(o.id::text, 15, 1) <> '7'),
-        array_agg(o.id) FILTER (WHERE verdict.ending = 'returned' AND freed_key IS NOT NULL),
+        array_agg(o.id) FILTER (WHERE verdict.ending = 'returned' AND unique_key IS NOT NULL),
         array_agg(o.id) FILTER (WHERE untold)
     INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock, unstarted, to_tell
     FROM unnest(outcomes) AS o LEFT JOIN LATERAL (
-        SELECT ctid AS place, kind, concurrency_key AS key, freed_key, crashes, cancelled, ahead,
+        SELECT ctid AS place, kind, concurrency_key AS key, unique_key, crashes, cancelled, ahead,
             -- It was cancelled while it ran, and has steps, but has not had its Cancelled at one.
             cancelled AND o.ending NOT IN ('done', 'dead') AND dramatiq.has_steps(message_id) AS untold
         FROM dramatiq.queue
@@ -152,31 +121,7 @@ BEGIN
         ));
     END IF;
 
-    -- A job that is interrupted, returned or crashed keeps its place, since that was not its own doing.
-    UPDATE dramatiq.queue AS job
-    SET claim = NULL,
-        crashes = o.crashes,
-        state = CASE WHEN verdict = 'done' THEN 'done' WHEN verdict IN ('dead', 'cancelled') THEN 'rejected' ELSE 'queued' END::dramatiq.state,
-        cancelled = verdict = 'cancelled',
-        error_type = CASE verdict WHEN 'returned' THEN job.error_type ELSE o.error_type END,
-        started_at = CASE WHEN verdict <> 'returned' THEN coalesce(moment - make_interval(secs => started_ago), started_at) END,
-        mtime = ended,
-        ready_again_at = CASE WHEN verdict IN ('interrupted', 'crashed') THEN ended ELSE ready_again_at END,
-        result = CASE WHEN verdict = 'done' THEN o.result::json END,
-        result_ttl = CASE WHEN verdict = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
-        attempt = attempt + (verdict = 'retry')::integer,
-        never_ahead = never_ahead OR verdict = 'crashed',
-        -- A job that has none has never run, and so has no steps to read.
-        scheduled_at = CASE WHEN verdict IN ('done', 'returned') THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
-        run_at = coalesce(due, run_at),
-        hold = dramatiq.hold_until(due),
-        message = CASE WHEN due IS NULL OR o.message IS NULL THEN job.message ELSE o.message::json END
-    FROM unnest(places, endings, crash_counts, outcomes) AS o (place, verdict, crashes),
-        LATERAL (SELECT moment - make_interval(secs => coalesce(ended_ago, 0))) AS at (ended),
-        LATERAL (
-            SELECT CASE WHEN verdict IN ('retry', 'snoozed') THEN ended + make_interval(secs => coalesce(delay, 0)) END
-        ) AS next (due)
-    WHERE job.ctid = o.place;
+    PERFORM dramatiq.end_runs(places, endings, crash_counts, outcomes, moment);
 
     IF 'snoozed' = ANY (endings) THEN
         PERFORM dramatiq.suspend(array_agg(id), array_agg(claim)) FROM unnest(outcomes) WITH ORDINALITY
@@ -189,8 +134,9 @@ BEGIN
         PERFORM dramatiq.tell_callers(array_agg(id)) FROM unnest(outcomes) WITH ORDINALITY
         WHERE endings[ordinality] IN ('dead', 'cancelled');
     END IF;
+    -- Their keys may have been sent again while they were claimed.
     IF unstarted IS NOT NULL THEN
-        PERFORM dramatiq.restore_unique_keys(unstarted);
+        PERFORM dramatiq.note_keyed(of_queue, unstarted);
     END IF;
     IF requeued THEN
         PERFORM dramatiq.wake(of_queue);

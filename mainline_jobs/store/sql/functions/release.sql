@@ -10,14 +10,22 @@ LANGUAGE sql AS $$
     SELECT pg_notify('dramatiq.' || queue_name || '.enqueue', '')
 $$;
 
+CREATE FUNCTION dramatiq.wake_all(queues text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF queues IS NOT NULL THEN
+        PERFORM dramatiq.wake(name) FROM (SELECT DISTINCT unnest(queues)) AS queue (name);
+    END IF;
+END
+$$;
+
 CREATE FUNCTION dramatiq.release_due_jobs(of_queue text, since timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
-    UPDATE dramatiq.queue SET hold = NULL, mtime = moment
-    WHERE message_id = ANY (ARRAY(
-        SELECT message_id FROM dramatiq.queue
+    PERFORM dramatiq.release_jobs(ARRAY(
+        SELECT ctid FROM dramatiq.queue
         WHERE hold = 'time' AND queue_name = of_queue AND run_at BETWEEN since AND moment
         ORDER BY run_at LIMIT 1000
         FOR NO KEY UPDATE SKIP LOCKED
@@ -38,6 +46,7 @@ DECLARE
     soonest timestamptz;
     before record;
     jobs_since timestamptz := since;
+    read_notes boolean := false;
 BEGIN
     FOR pass IN 1..2 LOOP
         SELECT (
@@ -49,14 +58,12 @@ BEGIN
             SELECT due FROM dramatiq.postponed WHERE queue_name = of_queue AND due >= since
             ORDER BY due LIMIT 1
         ) AS send, least((
-            SELECT noted_at FROM dramatiq.changed_parent WHERE queue_name = of_queue AND noted_at >= since
-            ORDER BY priority, noted_at LIMIT 1
+            SELECT noted_at FROM dramatiq.changed_parent WHERE queue_name COLLATE "C" = of_queue AND noted_at >= since
+            ORDER BY noted_at LIMIT 1
         ), (
-            SELECT min(noted_at) FROM (
-                SELECT noted_at FROM dramatiq.dependency
-                WHERE status = 'check' AND queue_name = of_queue AND noted_at >= since
-                ORDER BY priority, noted_at LIMIT 50
-            ) AS first
+            SELECT noted_at FROM dramatiq.dependency
+            WHERE status = 'check' AND queue_name COLLATE "C" = of_queue AND noted_at >= since
+            ORDER BY noted_at LIMIT 1
         )) AS child
         INTO next;
         seconds := coalesce(seconds, date_part('epoch', clock_timestamp() - moment));
@@ -75,14 +82,14 @@ BEGIN
             PERFORM dramatiq.send_postponed(of_queue);
         END IF;
         IF next.child <= moment THEN
-            PERFORM dramatiq.release_waiting_children(of_queue, since);
+            read_notes := dramatiq.release_waiting_children(of_queue, next.child);
         END IF;
     END LOOP;
     again := date_part('epoch', soonest) - date_part('epoch', clock_timestamp());
     behind := coalesce(soonest <= moment, false);
     IF behind THEN
         -- If nothing has moved, another transaction has them locked.
-        again := CASE WHEN before IS NOT DISTINCT FROM next THEN 0.01 ELSE 0 END;
+        again := CASE WHEN before IS NOT DISTINCT FROM next AND NOT read_notes THEN 0.01 ELSE 0 END;
     END IF;
 END
 $$;

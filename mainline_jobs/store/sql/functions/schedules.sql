@@ -131,6 +131,25 @@ LANGUAGE sql AS $$
     SELECT least(greatest((clock_timestamp() - since) / 4, interval '0.1 s'), interval '30 s')
 $$;
 
+-- Remove a tick's job if it is nothing more than that: it has not started, no operator has retried it, and nobody's
+-- send, child or signal depends on it.
+CREATE FUNCTION dramatiq.withdraw_tick(of_job uuid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM dramatiq.queue AS job
+    WHERE message_id = of_job AND state::text = 'queued' AND NOT dramatiq.has_started(job) AND NOT forced
+    FOR UPDATE SKIP LOCKED;
+    -- A statement of its own, so that it sees a send that was merged just before the lock.
+    IF FOUND AND NOT (
+        EXISTS (SELECT FROM dramatiq.duplicate WHERE job = of_job)
+        OR EXISTS (SELECT FROM dramatiq.dependency WHERE parent = of_job)
+        OR EXISTS (SELECT FROM dramatiq.signal WHERE job = of_job)
+    ) THEN
+        PERFORM dramatiq.remove(ARRAY[of_job]);
+    END IF;
+END
+$$;
+
 -- Send one schedule's due ticks, and say what became of them:
 --   sent        also when there were none to send
 --   taken       another worker was first, or the schedule has changed
@@ -167,18 +186,14 @@ BEGIN
                 SELECT FROM dramatiq.paused
                 WHERE (scope, name) IN (('queue', of_queue), ('kind', it.kind), ('tenant', it.tenant))
             ) THEN
-                PERFORM dramatiq.remove(ARRAY(
-                    SELECT message_id FROM dramatiq.queue
-                    WHERE message_id = it.last_job AND state::text = 'queued' AND started_at IS NULL
-                    FOR UPDATE SKIP LOCKED
-                ));
+                PERFORM dramatiq.withdraw_tick(it.last_job);
                 answer := CASE catch_up WHEN 'none' THEN 'paused' ELSE answer END;
             END IF;
 
             -- A tick that a deploy left behind in a queue with no worker must not stop the schedule.
-            SELECT state::text = 'queued' AND started_at IS NULL AS unstarted, sent_at INTO last
+            SELECT NOT dramatiq.has_started(previous) AS unstarted, sent_at INTO last
             FROM dramatiq.queue AS previous
-            WHERE message_id = coalesce((SELECT job FROM dramatiq.duplicate WHERE message_id = it.last_job), it.last_job)
+            WHERE message_id = (SELECT dramatiq.stands_for(it.last_job))
                 AND state::text IN ('queued', 'consumed')
                 AND (queue_name = of_queue OR EXISTS (SELECT FROM dramatiq.worker WHERE queue_name = previous.queue_name));
             IF FOUND AND answer = 'sent' THEN
@@ -192,10 +207,10 @@ BEGIN
                 END IF;
             END IF;
             IF answer = 'sent' THEN
-                PERFORM dramatiq.send_jobs(t.jobs, 0, NULL);
+                PERFORM dramatiq.enqueue(t.jobs, 0, NULL, alone => true);
             END IF;
         EXCEPTION
-            WHEN lock_not_available THEN  -- Such as a unique key that a caller's open transaction holds.
+            WHEN lock_not_available THEN  -- Such as a migration's.
                 PERFORM dramatiq.move_schedule(t, t.seen, dramatiq.tick_pause(t.seen), NULL, NULL);
                 RETURN 'held';
             WHEN OTHERS THEN

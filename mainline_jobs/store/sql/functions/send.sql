@@ -1,4 +1,6 @@
--- Sending. An id that is already waiting or running is left alone, so a repeated send makes one job.
+-- Sending. There are two ways in: `enqueue_plain` for jobs with no terms, and `enqueue` for any.
+--
+-- An id that is already waiting or running is left alone, so a repeated send makes one job.
 -- One that has finished runs again, as in Dramatiq, unless it finished within the last `doubt` seconds:
 -- a sender that lost a reply gives the time since its first try.
 
@@ -30,13 +32,55 @@ BEGIN
     WHERE message_id = ANY (forgotten) AND error_type IS NOT NULL
         AND (SELECT true FROM dramatiq.step WHERE job = message_id LIMIT 1);
     PERFORM dramatiq.forget_steps(forgotten);
-    DELETE FROM dramatiq.queue WHERE message_id = ANY (forgotten);
+    PERFORM dramatiq.delete_jobs(forgotten);
     DELETE FROM dramatiq.dependency WHERE child = ANY (forgotten);
     RETURN true;
 END
 $$;
 
-CREATE FUNCTION dramatiq.insert_jobs(jobs dramatiq.new_job[]) RETURNS uuid[]
+-- Jobs with no terms, as lists, which are quicker to write and to read than JSON. The lists are joined by a character
+-- that JSON and kinds cannot hold. A queue, kind or priority that all of the jobs share is given once.
+-- A procedure, because a call needs no plan and returns no row.
+CREATE PROCEDURE dramatiq.enqueue_plain(
+    ids uuid[], queues text, kinds text, priorities integer[], messages text, doubt float8, notify boolean
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    added integer;
+BEGIN
+    LOOP
+        -- The commonest send has nothing to split.
+        IF cardinality(ids) = 1 THEN
+            INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
+            VALUES (ids[1], queues, 'queued', kinds, priorities[1], messages::json, clock_timestamp())
+            ON CONFLICT (message_id) DO NOTHING;
+            EXIT WHEN FOUND;
+        ELSE
+            INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
+            SELECT id, coalesce(queue, queues), 'queued', coalesce(kind, kinds), coalesce(priority, priorities[1]),
+                message::json, clock_timestamp()
+            FROM (
+                SELECT unnest(ids), unnest(string_to_array(queues, E'\x1e')), unnest(string_to_array(kinds, E'\x1e')),
+                    unnest(priorities), unnest(string_to_array(messages, E'\x1e'))
+            ) AS job (id, queue, kind, priority, message)
+            ON CONFLICT (message_id) DO NOTHING;
+            GET DIAGNOSTICS added = ROW_COUNT;
+            EXIT WHEN added = cardinality(ids);
+        END IF;
+        EXIT WHEN NOT dramatiq.forget_finished(ids, doubt);
+    END LOOP;
+    IF strpos(queues, E'\x1e') > 0 THEN
+        PERFORM dramatiq.wake(queue) FROM (SELECT DISTINCT string_to_table(queues, E'\x1e')) AS sent (queue)
+        WHERE dramatiq.should_wake(queue, notify);
+    ELSIF dramatiq.should_wake(queues, notify) THEN
+        PERFORM dramatiq.wake(queues);
+    END IF;
+END
+$$;
+
+-- Returns the ids that it stored. It passes over the positions in `left_out`, and a job whose unique key has an
+-- unstarted row that was sent `since` then.
+CREATE FUNCTION dramatiq.insert_jobs(jobs dramatiq.new_job[], left_out bigint[], since timestamptz) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 DECLARE
     added uuid[];
@@ -44,16 +88,22 @@ BEGIN
     WITH inserted AS (
         INSERT INTO dramatiq.queue (
             message_id, queue_name, state, kind, priority, message, run_at, mtime, hold,
-            unique_key, concurrency_key, tenant
+            unique_key, concurrency_key, tenant, sent_at
         )
         SELECT id, queue, 'queued', kind, priority, message::json, due, clock_timestamp(),
             CASE WHEN json_array_length(after) > 0 THEN 'parents' ELSE dramatiq.hold_until(due) END,
-            unique_key, concurrency_key, tenant
+            unique_key, concurrency_key, tenant,
+            -- The rows of a key are in the order of their sends, and not of their transactions.
+            CASE WHEN unique_key IS NULL THEN now() ELSE clock_timestamp() END
         FROM (
             SELECT *, coalesce(run_at, clock_timestamp() + make_interval(secs => coalesce(delay, 0))) AS due
-            FROM unnest(jobs)
+            FROM unnest(jobs) WITH ORDINALITY
+            WHERE unique_key IS NULL OR ordinality <> ALL (left_out) AND (
+                SELECT true FROM dramatiq.unstarted_with_key(kind, unique_key) WHERE sent_at >= since
+                ORDER BY sent_at DESC LIMIT 1
+            ) IS NULL
         ) AS job
-        ON CONFLICT DO NOTHING
+        ON CONFLICT (message_id) DO NOTHING
         RETURNING message_id
     )
     SELECT coalesce(array_agg(message_id), '{}') INTO added FROM inserted;
@@ -63,77 +113,83 @@ $$;
 
 -- A job that met another row, by its id or its unique key. Returns whether it was stored after all, or else the
 -- message of the waiting job that stands for it.
-CREATE FUNCTION dramatiq.send_again(job dramatiq.new_job, doubt float8, OUT stored boolean, OUT matched text)
+CREATE FUNCTION dramatiq.send_again(
+    job dramatiq.new_job, doubt float8, alone boolean, OUT stored boolean, OUT matched text
+)
 LANGUAGE plpgsql AS $$
-DECLARE
-    due timestamptz := coalesce(job.run_at, clock_timestamp() + make_interval(secs => coalesce(job.delay, 0)));
-    match record;
 BEGIN
     stored := false;
     LOOP
         IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = job.id) THEN
             EXIT WHEN NOT dramatiq.forget_finished(ARRAY[job.id], doubt);
         END IF;
-        -- The weakest lock that a claim skips: the job cannot start until the sender's transaction ends,
-        -- and other senders do not wait. If it has started meanwhile, the key is free for the next turn.
-        SELECT message_id, queue_name, message, priority, greatest(run_at, clock_timestamp()) AS run_at, hold
-        INTO match FROM dramatiq.queue WHERE kind = job.kind AND unique_key = job.unique_key FOR KEY SHARE;
-        IF FOUND THEN
-            due := greatest(due, clock_timestamp());
-            IF job.priority < match.priority OR due < match.run_at THEN
-                UPDATE dramatiq.queue
-                SET priority = least(priority, job.priority), run_at = least(run_at, due), mtime = clock_timestamp(),
-                    hold = CASE hold WHEN 'time' THEN dramatiq.hold_until(least(run_at, due)) ELSE hold END
-                WHERE message_id = match.message_id;
-            END IF;
-            INSERT INTO dramatiq.duplicate (message_id, job) VALUES (job.id, match.message_id)
-            ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at;
-            -- Whether it has children can be told only once this has committed.
-            INSERT INTO dramatiq.changed_parent VALUES (match.queue_name, job.priority, 'matched', ARRAY[job.id]);
-            IF match.queue_name <> job.queue THEN
-                PERFORM dramatiq.wake(match.queue_name);
-            END IF;
-            matched := match.message::text;
-            EXIT;
+        IF job.unique_key IS NOT NULL THEN
+            matched := dramatiq.merge_at_once(job, alone);
+            EXIT WHEN matched IS NOT NULL;
         END IF;
-        stored := cardinality(dramatiq.insert_jobs(ARRAY[job])) = 1;
+        stored := cardinality(dramatiq.insert_jobs(ARRAY[job], '{}', 'infinity')) = 1;
         EXIT WHEN stored;
     END LOOP;
 END
 $$;
 
--- Any jobs. Returns the waiting job's message for each one that matched a unique key.
-CREATE FUNCTION dramatiq.put(jobs dramatiq.new_job[], doubt float8, notify boolean)
+-- Any jobs. Returns the waiting job's message for each one that was merged at once. `alone` says that this is a
+-- brief transaction of our own, and not a caller's.
+CREATE FUNCTION dramatiq.put(jobs dramatiq.new_job[], doubt float8, notify boolean, alone boolean DEFAULT false)
 RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
 DECLARE
-    added uuid[] := dramatiq.insert_jobs(jobs);
-    inserted integer := cardinality(added);
+    repeats bigint[] := '{}';
+    added uuid[];
+    inserted integer;
     job dramatiq.new_job;
     again record;
     queue text;
     queues text[] := '{}';
+    keyed uuid[] := '{}';
+    keyed_queue text;
     related boolean := false;
     next integer := 1;
 BEGIN
+    -- The insert cannot see its own rows, so it is given only the first job of each key.
+    IF cardinality(jobs) > 1 THEN
+        repeats := ARRAY(
+            SELECT ordinality FROM (
+                SELECT ordinality,
+                    row_number() OVER (PARTITION BY unique_key COLLATE "C", kind COLLATE "C" ORDER BY ordinality) AS rank
+                FROM unnest(jobs) WITH ORDINALITY WHERE unique_key IS NOT NULL
+            ) AS ranked WHERE rank > 1
+        );
+    END IF;
+    added := dramatiq.insert_jobs(jobs, repeats, CASE WHEN alone THEN '-infinity' ELSE now() END);
+    inserted := cardinality(added);
+
     FOREACH job IN ARRAY jobs LOOP
-        -- The rows were inserted in order.
-        IF next <= inserted AND added[next] = job.id THEN
-            next := next + 1;
-        ELSE
-            again := dramatiq.send_again(job, doubt);
-            IF again.stored THEN
-                added := added || job.id;
-            ELSIF again.matched IS NOT NULL THEN
-                RETURN QUERY SELECT job.id, again.matched;
-            END IF;
-        END IF;
         related := related OR job.copy_of IS NOT NULL OR json_array_length(job.after) > 0;
         IF job.queue <> ALL (queues) THEN
             queues := queues || job.queue;
         END IF;
+        -- The rows were inserted in order.
+        IF next <= inserted AND added[next] = job.id THEN
+            next := next + 1;
+        ELSE
+            again := dramatiq.send_again(job, doubt, alone);
+            IF again.matched IS NOT NULL THEN
+                RETURN QUERY SELECT job.id, again.matched;
+            END IF;
+            CONTINUE WHEN NOT again.stored;
+            added := added || job.id;
+        END IF;
+        IF job.unique_key IS NOT NULL THEN
+            keyed := keyed || job.id;
+            keyed_queue := job.queue;
+        END IF;
     END LOOP;
+    -- Another transaction may have sent the same keys.
+    IF keyed_queue IS NOT NULL THEN
+        PERFORM dramatiq.note_keyed(keyed_queue, keyed);
+    END IF;
 
     IF related THEN
         -- A parent that this transaction has written cannot finish unseen, so its edge needs no check. Nor
@@ -151,7 +207,7 @@ BEGIN
 
         WITH copied AS (
             INSERT INTO dramatiq.duplicate (message_id, job)
-            SELECT DISTINCT ON (copy_of) copy_of, id FROM unnest(jobs) WHERE copy_of IS NOT NULL
+            SELECT DISTINCT ON (copy_of) copy_of, dramatiq.stands_for(id) FROM unnest(jobs) WHERE copy_of IS NOT NULL
             ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at
             RETURNING message_id
         )
@@ -166,23 +222,23 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION dramatiq.send_jobs(jobs json, doubt float8, notify boolean) RETURNS TABLE (id uuid, message text)
+CREATE FUNCTION dramatiq.enqueue(jobs json, doubt float8, notify boolean, alone boolean)
+RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY
-    SELECT * FROM dramatiq.put(ARRAY(SELECT json_populate_recordset(NULL::dramatiq.new_job, jobs)), doubt, notify);
+    SELECT * FROM dramatiq.put(ARRAY(SELECT json_populate_recordset(NULL::dramatiq.new_job, jobs)), doubt, notify, alone);
 END
 $$;
 
--- How a worker sends. A job's id or unique key may be in a caller's open transaction, and waiting for that
--- would stop the whole group. Then the jobs are kept, apart by key, and the queue's workers send them later.
+-- How a worker sends. A caller's open transaction may have sent the very same message, and waiting for that
+-- would stop the whole group. Then the jobs are kept, each by itself, and the queue's workers send them later.
 CREATE FUNCTION dramatiq.send_or_postpone(of_queue text, jobs dramatiq.new_job[]) RETURNS void
 LANGUAGE plpgsql SET lock_timeout = '5ms' AS $$
 BEGIN
-    PERFORM dramatiq.put(jobs, 0, NULL);
+    PERFORM dramatiq.put(jobs, 0, NULL, alone => true);
 EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-    INSERT INTO dramatiq.postponed (queue_name, jobs)
-    SELECT of_queue, json_agg(job) FROM unnest(jobs) AS job GROUP BY kind, coalesce(unique_key, id::text);
+    INSERT INTO dramatiq.postponed (queue_name, jobs) SELECT of_queue, json_build_array(job) FROM unnest(jobs) AS job;
 END
 $$;
 
@@ -197,7 +253,7 @@ BEGIN
         ORDER BY due LIMIT 50 FOR UPDATE SKIP LOCKED
     LOOP
         BEGIN
-            PERFORM dramatiq.send_jobs(kept.jobs, 0, NULL);
+            PERFORM dramatiq.enqueue(kept.jobs, 0, NULL, alone => true);
             DELETE FROM dramatiq.postponed WHERE id = kept.id;
         EXCEPTION WHEN OTHERS THEN
             UPDATE dramatiq.postponed

@@ -60,7 +60,7 @@ BEGIN
         RETURN dramatiq.adopted(NEW);
     END IF;
     -- The stock insert is an upsert, which would requeue a running job and leave our columns stale.
-    DELETE FROM dramatiq.queue WHERE message_id = NEW.message_id AND claim IS NULL;
+    PERFORM dramatiq.delete_jobs(ARRAY[NEW.message_id]);
     IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = NEW.message_id) THEN
         RETURN NULL;
     END IF;
@@ -76,26 +76,23 @@ REVOKE EXECUTE ON FUNCTION dramatiq.adopt() FROM PUBLIC;
 CREATE FUNCTION dramatiq.route_strays(batch integer) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
-    routed integer;
+    places tid[];
+    queues text[];
+    priorities integer[];
 BEGIN
-    WITH stray AS MATERIALIZED (
-        SELECT job.message_id, coalesce(declared.name, route.queue_name) AS queue_name, route.priority
+    SELECT array_agg(place), array_agg(queue_name), array_agg(priority) INTO places, queues, priorities FROM (
+        SELECT job.ctid, coalesce(declared.name, route.queue_name), coalesce(route.priority, 0)
         FROM dramatiq.queue AS job
         LEFT JOIN dramatiq.declared_queue AS declared ON declared.name = job.queue_name
         LEFT JOIN dramatiq.route ON route.kind = job.kind
         WHERE job.hold = 'route' AND coalesce(declared.name, route.queue_name) IS NOT NULL
         LIMIT batch
         FOR UPDATE OF job SKIP LOCKED
-    ), moved AS (
-        UPDATE dramatiq.queue AS job
-        SET queue_name = stray.queue_name,
-            priority = coalesce(stray.priority, 0),
-            hold = dramatiq.hold_until(job.run_at)
-        FROM stray
-        WHERE job.message_id = stray.message_id
-        RETURNING dramatiq.wake(job.queue_name)
-    )
-    SELECT count(*) INTO routed FROM moved;
-    RETURN routed;
+    ) AS stray (place, queue_name, priority);
+    IF places IS NULL THEN
+        RETURN 0;
+    END IF;
+    PERFORM dramatiq.route_jobs(places, queues, priorities);
+    RETURN cardinality(places);
 END
 $$;

@@ -127,14 +127,16 @@ BEGIN
 END
 $$;
 
+-- Delete locked jobs, with all that is theirs.
 CREATE FUNCTION dramatiq.remove(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    done uuid[];
 BEGIN
     PERFORM dramatiq.forget_steps(ids);
-    WITH removed AS (DELETE FROM dramatiq.queue WHERE message_id = ANY (ids) RETURNING message_id, state)
+    done := dramatiq.delete_jobs(ids);
     INSERT INTO dramatiq.was_done (id_prefix, marks)
-    SELECT left(message_id::text, 10), string_agg(dramatiq.mark_of(message_id), '') FROM removed
-    WHERE state = 'done' GROUP BY 1;
+    SELECT left(id::text, 10), string_agg(dramatiq.mark_of(id), '') FROM unnest(done) AS id GROUP BY 1;
     DELETE FROM dramatiq.attempt WHERE message_id = ANY (ids);
     DELETE FROM dramatiq.dependency WHERE child = ANY (ids);
 END

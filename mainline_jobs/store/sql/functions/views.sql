@@ -22,7 +22,8 @@ SELECT
     cancelled,
     worker,
     CASE WHEN state IN ('queued', 'rejected') AND NOT cancelled THEN error_type END AS error_type,
-    unique_key,
+    -- Not through has_started, which a role that may only read could not call.
+    CASE WHEN started_at IS NULL THEN unique_key END AS unique_key,
     concurrency_key,
     sent_at,
     coalesce(scheduled_at, run_at) AS scheduled_at,

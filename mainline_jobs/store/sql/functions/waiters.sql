@@ -1,4 +1,4 @@
--- What steps do to their jobs' rows: suspending, waking, cancelling and going back to an earlier step.
+-- Which jobs with steps are suspended, woken, cancelled or taken back to an earlier step. life_cycle.sql moves them.
 
 -- Ask the jobs' queues to look at what they wait for. A note is only inserted, so it holds nobody up, and
 -- whichever of a signal and a suspension commits last has its note read when both can be seen.
@@ -9,12 +9,21 @@ DECLARE
 BEGIN
     WITH noted AS (
         INSERT INTO dramatiq.changed_parent (queue_name, priority, change, parents, noted_at)
-        SELECT queue_name, min(priority), 'waiter', array_agg(message_id), clock_timestamp() + delay
-        FROM dramatiq.queue WHERE message_id = ANY (ids) GROUP BY queue_name
+        SELECT queue_name, min(priority), 'waiter', array_agg(id), clock_timestamp() + delay
+        FROM unnest(ids) AS id, LATERAL (
+            SELECT queue_name, priority FROM dramatiq.queue WHERE message_id = id
+            -- It may have been merged into another job since a signal found it.
+            UNION ALL SELECT queue_name, priority FROM dramatiq.queue
+            WHERE message_id = (SELECT job FROM dramatiq.duplicate WHERE message_id = id)
+            LIMIT 1
+        ) AS job
+        GROUP BY queue_name
         RETURNING queue_name
     )
     SELECT array_agg(queue_name) INTO queues FROM noted;
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name WHERE delay = '0';
+    IF delay = '0' THEN
+        PERFORM dramatiq.wake_all(queues);
+    END IF;
 END
 $$;
 
@@ -22,28 +31,22 @@ $$;
 CREATE FUNCTION dramatiq.suspend(ids uuid[], claims bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    waiters uuid[];
-    never timestamptz := now() + interval '50 years';
+    suspended record;
 BEGIN
     -- A signal for a step that this run did not reach would wake the job again and again, and never be taken.
     UPDATE dramatiq.step SET claim = 0
     WHERE job = ANY (ids) AND ending IS NULL AND claim NOT IN (0, claims[array_position(ids, job)]);
-    WITH suspended AS (
-        UPDATE dramatiq.queue
-        -- Its age is no longer a sign that it is stale, so max_age must let it run.
-        SET forced = true,
-            hold = CASE WHEN calls AND due IS NULL AND run_at > never THEN 'parents' ELSE dramatiq.hold_until(least(run_at, due)) END,
-            run_at = CASE WHEN calls AND due IS NULL AND run_at > never THEN mtime ELSE least(run_at, due) END
-        FROM unnest(ids, claims) AS ended (id, claim), LATERAL (
-            SELECT min(due_at) AS due, bool_or(sort = 'call') AS calls, bool_or(sort = 'call' OR sort LIKE 'wait%') AS listens
-            FROM dramatiq.step WHERE job = ended.id AND ending IS NULL AND step.claim = ended.claim
-        ) AS open
-        WHERE message_id = ended.id AND message_id = ANY (ids) AND listens IS NOT NULL
-        RETURNING message_id, listens
-    )
-    SELECT array_agg(message_id) INTO waiters FROM suspended WHERE listens;
-    IF waiters IS NOT NULL THEN
-        PERFORM dramatiq.note_waiters(waiters);
+    SELECT array_agg(id) AS ids, array_agg(due) AS times, array_agg(calls) AS calls, array_agg(id) FILTER (WHERE listens) AS waiters
+    INTO suspended FROM unnest(ids, claims) AS ended (id, claim), LATERAL (
+        SELECT min(due_at) AS due, bool_or(sort = 'call') AS calls, bool_or(sort = 'call' OR sort LIKE 'wait%') AS listens
+        FROM dramatiq.step WHERE job = ended.id AND ending IS NULL AND step.claim = ended.claim
+    ) AS open
+    WHERE listens IS NOT NULL;
+    IF suspended.ids IS NOT NULL THEN
+        PERFORM dramatiq.suspend_jobs(suspended.ids, suspended.times, suspended.calls);
+    END IF;
+    IF suspended.waiters IS NOT NULL THEN
+        PERFORM dramatiq.note_waiters(suspended.waiters);
     END IF;
 END
 $$;
@@ -79,31 +82,30 @@ LANGUAGE plpgsql AS $$
 DECLARE
     locked uuid[];
     given_up uuid[];
-    queues text[];
+    gone uuid[] := ARRAY(SELECT unnest(ids) EXCEPT SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids));
 BEGIN
+    -- A signal may commit after its job has been merged into another, or removed.
+    IF cardinality(gone) > 0 THEN
+        PERFORM dramatiq.pass_signals(gone);
+        DELETE FROM dramatiq.signal WHERE job = ANY (gone);
+        ids := ARRAY(SELECT dramatiq.stands_for(id) FROM unnest(ids) AS id);
+    END IF;
     SELECT coalesce(array_agg(message_id), '{}'), array_agg(message_id) FILTER (WHERE cancelled) INTO locked, given_up
     FROM (
         SELECT message_id, cancelled FROM dramatiq.queue WHERE message_id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED
     ) AS job;
     PERFORM dramatiq.note_waiters(ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(locked)), '10 ms');
-    -- A signal may commit after its job has been removed.
-    DELETE FROM dramatiq.signal WHERE job = ANY (ARRAY(
-        SELECT unnest(ids) EXCEPT SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids)
-    ));
     -- It was cancelled while it was sending its children.
     IF given_up IS NOT NULL THEN
         PERFORM dramatiq.cancel_called(given_up);
     END IF;
     PERFORM dramatiq.retry_called(locked);
-    WITH woken AS (
-        UPDATE dramatiq.queue AS waiter SET hold = NULL, run_at = clock_timestamp(), mtime = clock_timestamp()
+    PERFORM dramatiq.wake_jobs(ARRAY(
+        SELECT message_id FROM dramatiq.queue
         -- With an error it is in a retry's backoff, which nothing that it waited for cuts short.
         WHERE message_id = ANY (locked) AND hold::text IN ('time', 'parents') AND error_type IS NULL
             AND dramatiq.may_go_on(message_id)
-        RETURNING queue_name
-    )
-    SELECT array_agg(DISTINCT queue_name) INTO queues FROM woken;
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+    ));
 END
 $$;
 
@@ -117,13 +119,13 @@ BEGIN
         INSERT INTO dramatiq.changed_parent (queue_name, priority, change, parents)
         SELECT queue_name, min(priority), 'failed', array_agg(parent) FROM (
             SELECT queue_name, priority, parent, row_number() OVER () / 500 AS batch FROM dramatiq.dependency
-            WHERE parent = ANY (ids) AND called AND status <> 'met'
+            WHERE parent = ANY (ids) AND called AND (status = 'met')::integer = 0
         ) AS edge
         GROUP BY queue_name, batch
         RETURNING queue_name
     )
-    SELECT array_agg(DISTINCT queue_name) INTO queues FROM noted;
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
+    SELECT array_agg(queue_name) INTO queues FROM noted;
+    PERFORM dramatiq.wake_all(queues);
     -- A caller may have been retried while these were stopping.
     PERFORM dramatiq.note_waiters(array_agg(DISTINCT job)) FROM dramatiq.called WHERE child = ANY (ids) AND cancelled_along;
 END
@@ -140,27 +142,7 @@ LANGUAGE sql STABLE AS $$
     SELECT (SELECT true FROM dramatiq.step WHERE job = of_job AND ending = 'cancelled' LIMIT 1) IS NOT NULL
 $$;
 
--- Cancel waiting jobs that have steps. Each runs once more, and gets Cancelled at its first unfinished step.
-CREATE FUNCTION dramatiq.wake_to_cancel(ids uuid[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    queues text[];
-BEGIN
-    WITH woken AS (
-        UPDATE dramatiq.queue
-        SET cancelling = true, cancelled = false, min_version = 3, forced = true, error_type = NULL,
-            hold = CASE WHEN hold = 'key' THEN hold END, scheduled_at = coalesce(scheduled_at, run_at),
-            run_at = CASE WHEN hold IN ('time', 'parents') THEN clock_timestamp() ELSE run_at END, mtime = clock_timestamp()
-        WHERE message_id = ANY (ids)
-        RETURNING queue_name
-    )
-    SELECT array_agg(DISTINCT queue_name) INTO queues FROM woken;
-    PERFORM dramatiq.wake(name) FROM unnest(queues) AS name;
-END
-$$;
-
--- A running job has stored endings that version 2 would misread. If it was `told` of its cancellation, nothing
--- must interrupt its compensation.
+-- A running job has stored the endings of steps, and may have been `told` of its cancellation.
 CREATE FUNCTION dramatiq.note_endings(of_job uuid, told boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -168,25 +150,29 @@ BEGIN
     IF told AND (SELECT cancelled FROM dramatiq.queue WHERE message_id = of_job) THEN
         PERFORM dramatiq.cancel_called(ARRAY[of_job]);
     END IF;
-    UPDATE dramatiq.queue SET min_version = 3, cancelling = cancelling OR told, cancelled = cancelled AND NOT told
-    WHERE message_id = of_job AND (min_version IS NULL OR (told AND NOT cancelling));
+    PERFORM dramatiq.mark_jobs(ARRAY[of_job], told);
 END
 $$;
 
--- Cancel the unfinished jobs that these have called, and theirs in turn.
+-- Cancel the unfinished jobs that these have called, and theirs in turn. This and the next go a level at a time,
+-- since a chain of calls can be deeper than the server's stack.
 CREATE FUNCTION dramatiq.cancel_called(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    children uuid[] := ARRAY(
-        SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND ending IS NULL
-            AND (SELECT cancelled OR cancelling FROM dramatiq.queue WHERE message_id = job)
-            AND (SELECT state::text IN ('queued', 'consumed') AND NOT (cancelled OR cancelling) FROM dramatiq.queue WHERE message_id = child)
-    );
+    children uuid[];
+    changed uuid[];
 BEGIN
-    IF cardinality(children) > 0 THEN
-        PERFORM dramatiq.cancel(children);
+    LOOP
+        children := ARRAY(
+            SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND ending IS NULL
+                AND (SELECT cancelled OR cancelling FROM dramatiq.queue WHERE message_id = job)
+                AND (SELECT state::text IN ('queued', 'consumed') AND NOT (cancelled OR cancelling) FROM dramatiq.queue WHERE message_id = child)
+        );
+        EXIT WHEN cardinality(children) = 0;
+        changed := dramatiq.cancel_only(children);
         UPDATE dramatiq.called SET cancelled_along = true WHERE child = ANY (children) AND job = ANY (ids);
-    END IF;
+        ids := changed;
+    END LOOP;
 END
 $$;
 
@@ -194,19 +180,34 @@ $$;
 CREATE FUNCTION dramatiq.retry_called(ids uuid[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    children uuid[] := ARRAY(
-        SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND cancelled_along
-            AND (SELECT NOT (cancelled OR cancelling) FROM dramatiq.queue WHERE message_id = job)
-            AND (
-                SELECT CASE state::text WHEN 'rejected' THEN cancelled WHEN 'queued' THEN cancelling AND NOT dramatiq.was_told(child) END
-                FROM dramatiq.queue WHERE message_id = child
-            )
-    );
+    children uuid[];
+    retried uuid[] := '{}';
 BEGIN
-    IF cardinality(children) > 0 THEN
-        PERFORM dramatiq.retry(children);
+    LOOP
+        children := ARRAY(
+            SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND cancelled_along
+                AND (SELECT NOT (cancelled OR cancelling) FROM dramatiq.queue WHERE message_id = job)
+                AND (
+                    SELECT CASE state::text WHEN 'rejected' THEN cancelled WHEN 'queued' THEN cancelling AND NOT dramatiq.was_told(child) END
+                    FROM dramatiq.queue WHERE message_id = child
+                )
+        );
+        EXIT WHEN cardinality(children) = 0;
+        ids := dramatiq.retry_only(children);
+        retried := retried || ids;
+    END LOOP;
+    IF cardinality(retried) > 0 THEN
+        PERFORM dramatiq.note_still_stopping(retried);
     END IF;
-    RETURN cardinality(children) > 0;
+    RETURN cardinality(retried) > 0;
+END
+$$;
+
+-- These jobs have been retried. Any that they called and that could not come back yet were still stopping.
+CREATE FUNCTION dramatiq.note_still_stopping(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM dramatiq.note_waiters(array_agg(DISTINCT job)) FROM dramatiq.called WHERE job = ANY (ids) AND cancelled_along;
 END
 $$;
 

@@ -1,0 +1,347 @@
+-- A job's life cycle. Each routine here is one move of the diagram in docs/internals.md, and no other statement
+-- changes or deletes a job's row. Features decide which jobs move, lock them, and call these with a batch: of ids,
+-- or of `places`, which are the locked rows' ctids. send.sql inserts the rows.
+
+-- A job has started once a worker has claimed it, unless that worker gave it back without running it.
+CREATE FUNCTION dramatiq.has_started(job dramatiq.queue) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT job.started_at IS NOT NULL
+$$;
+
+-- WAITING
+
+-- Scheduled, retrying or parked -> ready. They keep their places in line.
+CREATE FUNCTION dramatiq.release_jobs(places tid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+BEGIN
+    UPDATE dramatiq.queue SET hold = NULL, mtime = moment WHERE ctid = ANY (places);
+END
+$$;
+
+-- Ready -> parked behind a concurrency key.
+CREATE FUNCTION dramatiq.park_jobs(places tid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE dramatiq.queue SET hold = 'key' WHERE ctid = ANY (places);
+END
+$$;
+
+-- Blocked -> ready or scheduled, for those that have no parent left to wait for. Returns whether there were any.
+CREATE FUNCTION dramatiq.unblock_jobs(ids uuid[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz;
+BEGIN
+    ids := ARRAY(
+        SELECT message_id FROM dramatiq.queue AS job WHERE message_id = ANY (ids) AND coalesce(hold = 'parents', false)
+            AND (SELECT true FROM dramatiq.dependency WHERE child = job.message_id AND status <> 'met' LIMIT 1) IS NULL
+        ORDER BY run_at DESC
+    );
+    -- Siblings are freed a microsecond apart, so that they start in the order in which they were sent.
+    moment := clock_timestamp();
+    UPDATE dramatiq.queue
+    SET hold = dramatiq.hold_until(run_at),
+        scheduled_at = coalesce(scheduled_at, run_at),
+        run_at = greatest(run_at, moment - array_position(ids, message_id) * interval '1 microsecond'),
+        mtime = moment
+    WHERE message_id = ANY (ids) AND coalesce(hold = 'parents', false);
+    RETURN FOUND;
+END
+$$;
+
+-- Blocked for lack of a route -> ready or scheduled, in the queue that it now has.
+CREATE FUNCTION dramatiq.route_jobs(places tid[], queues text[], priorities integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE dramatiq.queue AS job
+    SET queue_name = route.queue_name, priority = route.priority, hold = dramatiq.hold_until(run_at)
+    FROM unnest(places, queues, priorities) AS route (place, queue_name, priority)
+    WHERE job.ctid = route.place;
+    PERFORM dramatiq.wake_all(queues);
+END
+$$;
+
+-- A waiting job takes a merged send's time if that is earlier, and its priority if that is more urgent.
+CREATE FUNCTION dramatiq.hasten_jobs(ids uuid[], priorities integer[], times timestamptz[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queues text[];
+BEGIN
+    WITH hastened AS (
+        UPDATE dramatiq.queue AS job
+        SET priority = least(job.priority, send.priority), run_at = least(run_at, due), mtime = clock_timestamp(),
+            hold = CASE hold WHEN 'time' THEN dramatiq.hold_until(least(run_at, due)) ELSE hold END
+        FROM unnest(ids, priorities, times) AS send (id, priority, due)
+        WHERE message_id = send.id AND message_id = ANY (ids) AND (send.priority < job.priority OR due < run_at)
+        RETURNING queue_name
+    )
+    SELECT array_agg(queue_name) INTO queues FROM hastened;
+    PERFORM dramatiq.wake_all(queues);
+END
+$$;
+
+-- RUNNING
+
+-- Ready -> running. Those after the first `free` are claimed ahead of a thread.
+CREATE FUNCTION dramatiq.start_jobs(places tid[], free integer, by_worker text, token bigint, moment timestamptz)
+RETURNS TABLE (
+    id text, kind text, priority integer, tenant text, run_at float8, scheduled_at float8, sent_at float8,
+    attempt integer, crashes smallint, forced boolean, message text
+)
+LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    any_ahead boolean := cardinality(places) > free;
+    for_free_threads tid[] := places[:free];
+BEGIN
+    RETURN QUERY
+    UPDATE dramatiq.queue
+    SET state = 'consumed', claim = token, worker = by_worker, started_at = moment, mtime = moment,
+        ahead = any_ahead AND ctid <> ALL (for_free_threads)
+    WHERE ctid = ANY (places)
+    RETURNING message_id::text, kind, priority, coalesce(tenant, ''), date_part('epoch', run_at),
+        date_part('epoch', scheduled_at), date_part('epoch', greatest(sent_at, ready_again_at)), attempt, crashes, forced,
+        message::text;
+END
+$$;
+
+-- Running -> done, with no result, for the claims that still own their jobs. Also returns the concurrency keys that
+-- they had. `ids` is sorted: width_bucket finds a job's position by binary search, which spares a join whose plan
+-- would depend on the table's statistics. Times are in microseconds.
+CREATE FUNCTION dramatiq.finish_jobs(
+    ids uuid[], claims bigint[], started_ago bigint[], ended_ago bigint[],
+    OUT finished uuid[], OUT kinds text[], OUT keys text[]
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+BEGIN
+    WITH updated AS (
+        UPDATE dramatiq.queue
+        SET state = 'done',
+            claim = NULL,
+            cancelled = false,
+            started_at = moment - started_ago[width_bucket(message_id, ids)] * interval '1 microsecond',
+            mtime = moment - ended_ago[width_bucket(message_id, ids)] * interval '1 microsecond'
+        WHERE message_id = ANY (ids) AND claim = claims[width_bucket(message_id, ids)]
+        RETURNING message_id, kind, concurrency_key AS key
+    )
+    SELECT coalesce(array_agg(message_id), '{}'),
+        array_agg(kind) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL)
+    INTO finished, kinds, keys FROM updated;
+END
+$$;
+
+-- Running -> done, dead, cancelled, retrying, scheduled or ready, by each job's verdict. One that is interrupted,
+-- returned or crashed keeps its place in line, since that was not its own doing.
+CREATE FUNCTION dramatiq.end_runs(
+    places tid[], verdicts text[], crash_counts integer[], outcomes dramatiq.outcome[], moment timestamptz
+) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE dramatiq.queue AS job
+    SET claim = NULL,
+        crashes = o.crashes,
+        state = CASE WHEN verdict = 'done' THEN 'done' WHEN verdict IN ('dead', 'cancelled') THEN 'rejected' ELSE 'queued' END::dramatiq.state,
+        cancelled = verdict = 'cancelled',
+        error_type = CASE verdict WHEN 'returned' THEN job.error_type ELSE o.error_type END,
+        started_at = CASE
+            -- This claim did not start it, but an earlier one may have. Attempts from before it was sent are
+            -- those of an earlier send of its message.
+            WHEN verdict = 'returned' THEN (
+                SELECT max(earlier.started_at) FROM dramatiq.attempt AS earlier
+                WHERE earlier.message_id = job.message_id AND ended_at >= job.sent_at
+            )
+            ELSE coalesce(moment - make_interval(secs => started_ago), started_at)
+        END,
+        mtime = ended,
+        ready_again_at = CASE WHEN verdict IN ('interrupted', 'crashed') THEN ended ELSE ready_again_at END,
+        result = CASE WHEN verdict = 'done' THEN o.result::json END,
+        result_ttl = CASE WHEN verdict = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
+        attempt = attempt + (verdict = 'retry')::integer,
+        never_ahead = never_ahead OR verdict = 'crashed',
+        -- A job that has none has never run, and so has no steps to read.
+        scheduled_at = CASE WHEN verdict IN ('done', 'returned') THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
+        run_at = coalesce(due, run_at),
+        hold = dramatiq.hold_until(due),
+        message = CASE WHEN due IS NULL OR o.message IS NULL THEN job.message ELSE o.message::json END
+    FROM unnest(places, verdicts, crash_counts, outcomes) AS o (place, verdict, crashes),
+        LATERAL (SELECT moment - make_interval(secs => coalesce(ended_ago, 0))) AS at (ended),
+        LATERAL (
+            SELECT CASE WHEN verdict IN ('retry', 'snoozed') THEN ended + make_interval(secs => coalesce(delay, 0)) END
+        ) AS next (due)
+    WHERE job.ctid = o.place;
+END
+$$;
+
+-- STEPS
+
+-- Snoozed -> suspended in a step: scheduled for the first of its `times`, or blocked if it waits only for `calls`.
+CREATE FUNCTION dramatiq.suspend_jobs(ids uuid[], times timestamptz[], calls boolean[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    never timestamptz := now() + interval '50 years';
+BEGIN
+    UPDATE dramatiq.queue
+    -- Its age is no longer a sign that it is stale, so max_age must let it run.
+    SET forced = true,
+        hold = CASE WHEN calling AND due IS NULL AND run_at > never THEN 'parents' ELSE dramatiq.hold_until(least(run_at, due)) END,
+        run_at = CASE WHEN calling AND due IS NULL AND run_at > never THEN mtime ELSE least(run_at, due) END
+    FROM unnest(ids, times, calls) AS waiter (id, due, calling)
+    WHERE message_id = waiter.id AND message_id = ANY (ids);
+END
+$$;
+
+-- Suspended -> ready.
+CREATE FUNCTION dramatiq.wake_jobs(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queues text[];
+BEGIN
+    WITH woken AS (
+        UPDATE dramatiq.queue SET hold = NULL, run_at = clock_timestamp(), mtime = clock_timestamp()
+        WHERE message_id = ANY (ids)
+        RETURNING queue_name
+    )
+    SELECT array_agg(queue_name) INTO queues FROM woken;
+    PERFORM dramatiq.wake_all(queues);
+END
+$$;
+
+-- Waiting -> ready, for cancelled jobs that have steps. Each runs once more, and gets Cancelled at its first
+-- unfinished step.
+CREATE FUNCTION dramatiq.wake_to_cancel(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queues text[];
+BEGIN
+    WITH woken AS (
+        UPDATE dramatiq.queue
+        SET cancelling = true, cancelled = false, min_version = 3, forced = true, error_type = NULL,
+            hold = CASE WHEN hold = 'key' THEN hold END, scheduled_at = coalesce(scheduled_at, run_at),
+            run_at = CASE WHEN hold IN ('time', 'parents') THEN clock_timestamp() ELSE run_at END, mtime = clock_timestamp()
+        WHERE message_id = ANY (ids)
+        RETURNING queue_name
+    )
+    SELECT array_agg(queue_name) INTO queues FROM woken;
+    PERFORM dramatiq.wake_all(queues);
+END
+$$;
+
+-- Running jobs have stored endings that version 2 would misread. If they were `told` of their cancellation, nothing
+-- must interrupt their compensation.
+CREATE FUNCTION dramatiq.mark_jobs(ids uuid[], told boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE dramatiq.queue SET min_version = 3, cancelling = cancelling OR told, cancelled = cancelled AND NOT told
+    WHERE message_id = ANY (ids) AND (min_version IS NULL OR (told AND NOT cancelling));
+END
+$$;
+
+-- OPERATORS
+
+-- Waiting -> cancelled. A running job is only flagged: it keeps its thread and its limits until it has really
+-- stopped. Either gives up its unique key, so that a retry is not merged with a later send.
+CREATE FUNCTION dramatiq.cancel_jobs(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE dramatiq.queue
+    SET cancelled = true,
+        state = CASE state WHEN 'queued' THEN 'rejected' ELSE state END,
+        hold = NULL,
+        unique_key = NULL,
+        mtime = clock_timestamp()
+    WHERE message_id = ANY (ids) AND NOT cancelling;
+END
+$$;
+
+-- Dead, cancelled, scheduled, retrying or suspended -> ready, in this order. Those that are `blocked` wait for their
+-- parents again, and one that was cancelled before its time goes back to that time.
+CREATE FUNCTION dramatiq.requeue_jobs(ids uuid[], blocked uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    served text[] := ARRAY(SELECT name FROM dramatiq.declared_queue);
+    moment timestamptz := clock_timestamp();
+    queues text[];
+BEGIN
+    WITH updated AS (
+        UPDATE dramatiq.queue AS job
+        SET attempt = attempt + (state = 'rejected' AND NOT cancelled)::integer,
+            state = 'queued',
+            hold = CASE
+                WHEN message_id = ANY (blocked) THEN 'parents'
+                -- A stock job that died in a queue which nobody serves.
+                WHEN concurrency_key IS NULL AND served <> '{}' AND queue_name <> ALL (served) THEN 'route'
+                WHEN cancelled AND NOT dramatiq.has_started(job) THEN dramatiq.hold_until(run_at)
+            END,
+            cancelled = false,
+            -- One that died before it could compensate has that still to do.
+            cancelling = cancelling AND (error_type IS NOT NULL OR dramatiq.was_told(message_id)),
+            crashes = 0,
+            forced = true,
+            error_type = NULL,
+            scheduled_at = coalesce(scheduled_at, run_at),
+            -- A microsecond apart, so that they keep their order.
+            run_at = greatest(
+                moment + place * interval '1 microsecond', CASE WHEN cancelled AND NOT dramatiq.has_started(job) THEN run_at END
+            ),
+            mtime = clock_timestamp(),
+            result = NULL
+        FROM unnest(ids) WITH ORDINALITY AS line (id, place)
+        WHERE message_id = line.id
+        RETURNING queue_name, hold
+    )
+    SELECT array_agg(queue_name) INTO queues FROM updated WHERE hold IS DISTINCT FROM 'route';
+    PERFORM dramatiq.wake_all(queues);
+END
+$$;
+
+-- Waiting, dead or cancelled -> the same, in another queue. Returns those that it moved.
+CREATE FUNCTION dramatiq.move_jobs(ids uuid[], to_queue text) RETURNS uuid[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH updated AS (
+        UPDATE dramatiq.queue
+        SET queue_name = to_queue,
+            ready_again_at = CASE state WHEN 'queued' THEN clock_timestamp() ELSE ready_again_at END,
+            mtime = CASE state WHEN 'queued' THEN clock_timestamp() ELSE mtime END,
+            hold = CASE hold WHEN 'route' THEN dramatiq.hold_until(run_at) ELSE hold END
+        WHERE message_id = ANY (ids) AND state::text IN ('queued', 'rejected') AND queue_name <> to_queue
+        RETURNING message_id
+    )
+    SELECT coalesce(array_agg(message_id), '{}') INTO ids FROM updated;
+    RETURN ids;
+END
+$$;
+
+-- Any state but running -> gone. Returns those that were done.
+CREATE FUNCTION dramatiq.delete_jobs(ids uuid[]) RETURNS uuid[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH deleted AS (DELETE FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL RETURNING message_id, state)
+    SELECT array_agg(message_id) INTO ids FROM deleted WHERE state = 'done';
+    RETURN ids;
+END
+$$;
+
+-- CHANGES THAT LEAVE THE STATE AS IT IS
+
+-- A result that an app stores itself, through the results backend. `ttl` is in seconds.
+CREATE FUNCTION dramatiq.store_results(ids uuid[], its_result json, ttl float8) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE dramatiq.queue SET result = its_result, result_ttl = now() + make_interval(secs => ttl)
+    WHERE message_id = ANY (ids);
+END
+$$;
+
+-- How the test sandbox makes time pass.
+CREATE FUNCTION dramatiq.reschedule_jobs(ids uuid[], times timestamptz[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE dramatiq.queue SET scheduled_at = coalesce(scheduled_at, run_at), run_at = due
+    FROM unnest(ids, times) AS job (id, due) WHERE message_id = job.id;
+END
+$$;
