@@ -9,7 +9,7 @@ import psycopg2
 import pytest
 
 from mainline_jobs import Broker, OptionError, Registry, actor, current_job
-from tests.support import count_states, job_row, state_of, wait_for_state, wait_until
+from tests.support import count_states, job_row, wait_for_state, wait_until
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ SELECT
         WHEN hold IN ('parents', 'route') THEN 'blocked'
         -- Not now(), which stands still in a caller's transaction.
         WHEN hold = 'time' AND run_at > statement_timestamp()
-            THEN CASE WHEN attempt > 1 AND error_type IS NOT NULL THEN 'retrying' ELSE 'scheduled' END
+            -- One that failed under dramatiq-pg has no error, and has not started here.
+            THEN CASE WHEN attempt > 1 AND (error_type IS NOT NULL OR started_at IS NULL) THEN 'retrying' ELSE 'scheduled' END
         ELSE 'ready'
     END AS state,
     state AS stored_state,
