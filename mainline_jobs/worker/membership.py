@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable, Sized
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Protocol
 
-from mainline_jobs.errors import DatabaseError
+from mainline_jobs.errors import MainlineError
 from mainline_jobs.store import Connection, catalog, workers
 from mainline_jobs.store.workers import Trouble
 from mainline_jobs.worker.app import App
@@ -111,8 +110,12 @@ class Membership:
         return None
 
     def _report(self, connection: Connection) -> None:
-        with suppress(DatabaseError):  # A refused report must not become the trouble.
+        try:
             self._app.peers.report(connection, self._app.timings.heartbeat)
+        except MainlineError:
+            # A report that is refused, or finds no room on the disk, must not become the trouble.
+            if not connection.reusable:
+                raise
 
     def disconnect(self) -> None:
         if self.connection is not None:

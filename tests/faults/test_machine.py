@@ -4,6 +4,7 @@ import errno
 import os
 import sys
 import threading
+import time
 
 import pytest
 
@@ -80,3 +81,27 @@ def test_a_full_disk_is_an_outage_that_loses_nothing(machine, routed, start_work
     assert (returned.get_result(), stepped.get_result()) == (large, True)
     assert sorted(ran) == ["follows True", "pipes", "returns", "step"]
     assert database.query("SELECT kind FROM dramatiq.history WHERE ending <> 'done'") == [("earlier",)]
+
+
+@pytest.mark.parametrize("limit", ["fleet_limit", "tenant_limit"])
+def test_a_limit_holds_when_the_clock_is_set_back(machine, broker, routed, start_worker, database, limit):
+    broker.registry.add_queue("work", budget=2, **{limit: 2})
+    running, at_once = set(), []
+
+    @routed()
+    def work(number):
+        running.add(number)
+        at_once.append(len(running))
+        time.sleep(0.03 + number % 3 * 0.02)
+        # Again and again, since it matters which worker is the next to claim.
+        if number % 5 == 4 and number < 45:
+            machine.offset_clock(-2 * (number + 1) // 5)
+        running.remove(number)
+
+    for _ in range(3):
+        start_worker()
+    broker.enqueue_many(work.message_with_options(args=[number], tenant="one") for number in range(50))
+    wait_until(lambda: count_states(database) == {"done": 50}, what=lambda: count_states(database))
+    assert (len(at_once), max(at_once)) == (50, 2)
+    [(now,)] = database.query("SELECT date_part('epoch', now())")
+    assert now < time.time() - 17

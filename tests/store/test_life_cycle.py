@@ -237,3 +237,12 @@ def test_retry_leaves_a_job_that_has_reason_to_wait(broker, database, work):
     claim_now(database, Queue("work", 2), ["work"], 2)
     assert broker.control.retry(queue="work") == 0
     assert count_states(database) == {"running": 1, "ready": 1, "blocked": 2}
+
+
+def test_a_finished_message_runs_again_after_the_clock_went_back(broker, database, work, jobs, ran):
+    message = work.send("once")
+    jobs.drain()
+    database.query("UPDATE dramatiq.queue SET mtime = mtime + interval '1 minute'")
+    broker.enqueue(message)
+    jobs.drain()
+    assert ran == ["once", "once"]

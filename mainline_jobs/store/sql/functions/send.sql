@@ -21,7 +21,8 @@ BEGIN
     SELECT array_agg(message_id) INTO forgotten FROM (
         SELECT message_id FROM dramatiq.queue
         WHERE message_id = ANY (ids) AND state::text IN ('done', 'rejected')
-            AND mtime <= clock_timestamp() - make_interval(secs => doubt)
+            -- With no doubt the time is not compared, since the clock may have been set back.
+            AND (doubt = 0 OR mtime <= clock_timestamp() - make_interval(secs => doubt))
         FOR UPDATE
     ) AS finished;
     IF forgotten IS NULL THEN
