@@ -1,14 +1,16 @@
 """What an operator can do to a running system. It needs the database, not the app."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from uuid import UUID
 
-from mainline_jobs.errors import OptionError, RoutingError, nearest
+from mainline_jobs.errors import MainlineError, NoSuchJob, OptionError, RoutingError, StepError, nearest
 from mainline_jobs.options import check_state, job_id
 from mainline_jobs.routing import Registry
 from mainline_jobs.sending.options import check_key
-from mainline_jobs.store import Database, control
+from mainline_jobs.store import Database, control, rewinding
 from mainline_jobs.store.control import Action, Filter, Scope
+from mainline_jobs.store.reading.jobs import by_id
+from mainline_jobs.store.reading.steps import StepName
 
 # An override starts this many threads in every worker of the queue, so a slip of the keyboard must not.
 MAX_BUDGET = 10_000
@@ -53,7 +55,7 @@ class Control:
         state: str | None = None,
         tenant: Tenant = None,
     ) -> int:
-        """Cancel waiting jobs, and interrupt running ones."""
+        """Cancel waiting jobs, and interrupt running ones. A job with steps runs on, to compensate."""
         return self._change("cancel", jobs, queue, kind, state, tenant)
 
     def retry(
@@ -63,12 +65,24 @@ class Control:
         kind: str | None = None,
         state: str | None = None,
         tenant: Tenant = None,
+        from_step: str | None = None,
     ) -> int:
         """Give dead and cancelled jobs another attempt, and run retrying ones now.
 
-        A scheduled job runs now only if it is chosen by its id or by `state`.
+        A scheduled job runs now only if it is chosen by its id or by `state`. With `from_step`, such as
+        "charge" or "charge #2", one job first forgets that step and the later ones.
         """
-        return self._change("retry", jobs, queue, kind, state, tenant)
+        if from_step is None:
+            return self._change("retry", jobs, queue, kind, state, tenant)
+        if len(jobs) != 1 or (queue, kind, state, tenant) != (None,) * 4:
+            raise OptionError("a retry from a step is for one job. Give its id, and no filter.")
+        id = job_id(jobs[0])
+        if not (found := by_id(self._database, [id])):
+            raise NoSuchJob.of(id)
+        step = find_step(self._database, found[0].id, from_step)
+        if why_not := rewinding.retry_from(self._database, found[0].id, step, None):
+            raise refusal(why_not, id, step.label)
+        return 1
 
     def discard(
         self,
@@ -139,3 +153,39 @@ class Control:
             "" if names else " No worker has run yet: start one, or run `mainline-jobs migrate --app MODULE`."
         )
         raise RoutingError(f"{scope} {name!r} is not declared.{nearest(name, names) or fix}")
+
+
+def find_step(
+    database: Database, id: str, typed: str, label: Callable[[StepName], str] = lambda step: step.label
+) -> StepName:
+    """The job's step with this label. `label` gives each as it is shown, which may hide part of its name."""
+    if not isinstance(typed, str):
+        raise OptionError(f"a step is chosen by its name, such as 'charge' or 'charge #2', not by {typed!r}.")
+    steps = rewinding.starting_points(database, id)
+    found = [step for step in steps if typed in (step.label, f"{step.name} #{step.occurrence}")]
+    found = found or [step for step in steps if typed == label(step)]
+    if len(found) > 1:
+        raise StepError(
+            f"job {id} has several steps that are shown as {typed!r}. "
+            f"Give the whole name, which `mainline-jobs show {id} --reveal` prints."
+        )
+    if not steps:
+        raise StepError(f"job {id} has no steps, so a plain retry runs all of it.")
+    if not found:
+        hint = nearest(typed, map(label, steps)) or f" `mainline-jobs show {id}` lists its steps."
+        raise StepError(f"job {id} has no step {typed!r}.{hint}")
+    return found[0]
+
+
+def refusal(why_not: rewinding.Refusal, id: str, step: str) -> MainlineError:
+    if why_not == "unknown":
+        return NoSuchJob.of(id)
+    reason = {
+        "no step": "it no longer has that step.",
+        "running": "it is running. Try again once it waits or has ended.",
+        "done": "it is done. To do the work again, send a new job.",
+        "compensated": "it was cancelled there or later and has begun to compensate, so it must not go on "
+        "as if it had not. To do the work after all, send a new job.",
+        "changed": "it has changed since its steps were listed. Look at it again.",
+    }[why_not]
+    return StepError(f"job {id} cannot be retried from step {step!r}: {reason}")

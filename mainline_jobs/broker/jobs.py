@@ -8,7 +8,7 @@ from mainline_jobs.errors import NoSuchJob
 from mainline_jobs.kinds import Kind, result_from
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import steps
+from mainline_jobs.store.reading import step_waits, steps
 from mainline_jobs.store.reading.steps import JobProgress
 
 
@@ -19,7 +19,7 @@ class JobStatus:
     state: str
     attempt: int
     tenant: str | None
-    step: str | None  # The step that it waits in.
+    step: str | None  # The step that it waits in, or the first of several.
     progress: JobProgress | None
     # The jobs that its step.call has sent, by state. Not a Counter, which dataclasses.asdict garbles.
     children: dict[str, int]
@@ -31,7 +31,9 @@ def status_of(database: Database, kinds: Mapping[str, Kind], job: object) -> Job
     if (found := steps.summary(database, job_id(job))) is None:
         raise NoSuchJob.of(job_id(job))
     waiting = (
-        steps.waiting_in(database, found.id) if found.state in ("scheduled", "retrying", "blocked") else []
+        step_waits.waiting_in(database, found.id)
+        if found.state in ("scheduled", "retrying", "blocked")
+        else []
     )
     return JobStatus(
         found.id,
@@ -39,7 +41,7 @@ def status_of(database: Database, kinds: Mapping[str, Kind], job: object) -> Job
         found.state,
         found.attempt,
         found.tenant,
-        step=waiting[0].name if waiting else None,
+        step=next((wait.name for wait in waiting if wait.sort != "timer"), None),
         progress=steps.progress(database, found.id),
         children=steps.children(database, found.id),
         result=result_from(kinds, found.kind, found.result)

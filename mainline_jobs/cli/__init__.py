@@ -26,6 +26,7 @@ COMMANDS = {
     "discard": "control",
     "move": "control",
     "signal": "signal",
+    "event": "signal",
     "pause": "control",
     "resume": "control",
     "budget": "control",

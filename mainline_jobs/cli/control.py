@@ -2,18 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import click
 
 from mainline_jobs.cli.app import F, app_name, app_option, load_broker, open_database
+from mainline_jobs.cli.naming import as_launched
 from mainline_jobs.control import Control
 from mainline_jobs.errors import ConfigurationError, RoutingError
+from mainline_jobs.insight.changes import cancel_text, plan_retry, retry_caveat
+from mainline_jobs.insight.lists import filter_from
 from mainline_jobs.insight.pauses import pause_ended, pause_set
-from mainline_jobs.insight.text import counted
+from mainline_jobs.insight.text import counted, printable
 from mainline_jobs.insight.threads import budget_set
 from mainline_jobs.options import job_id
 from mainline_jobs.store.reading.jobs import by_id
+from mainline_jobs.store.reading.step_waits import cancel_reach
 
 T = TypeVar("T")
 
@@ -51,6 +56,10 @@ def _change(
 ) -> None:
     count = _control(lambda control: change(control, *jobs, **chosen))
     click.echo(f"{verb} {counted(count, 'job')}.")
+    _check_all_changed(jobs, count, applies_to)
+
+
+def _check_all_changed(jobs: tuple[str, ...], count: int, applies_to: str) -> None:
     named = list({job_id(job) for job in jobs})
     if count < len(named):
         states = Counter(job.state for job in by_id(open_database(), named))
@@ -63,19 +72,49 @@ def _change(
 
 @click.command()
 @_choosing_jobs
-def retry(jobs: tuple[str, ...], **chosen: str | None) -> None:
+@click.option(
+    "--from",
+    "from_step",
+    metavar="STEP",
+    help="Have one job forget this step and the later ones. Write it as `show` does: charge, or 'charge #2'.",
+)
+def retry(jobs: tuple[str, ...], from_step: str | None, **chosen: str | None) -> None:
     """Give dead or cancelled jobs another attempt, or run retrying ones now.
 
     A scheduled job runs now only if it is named, or with --state scheduled.
     """
+    if from_step is not None:
+        if len(jobs) != 1 or any(value is not None for value in chosen.values()):
+            raise click.UsageError("--from is for one job. Give its id, and no filter.")
+        _retry_from(jobs[0], from_step)
+        return
+    caveat = retry_caveat(open_database(), jobs[0]) if len(jobs) == 1 else None
     _change("Retried", "dead, cancelled, scheduled or retrying", Control.retry, jobs, **chosen)
+    if caveat:
+        click.echo(printable(as_launched(caveat)))
+
+
+def _retry_from(job: str, step: str) -> None:
+    database = open_database()
+    plan = plan_retry(database, job, step)
+    click.echo(f"The job forgets {counted(len(plan.again), 'step')}, and nothing is undone. When reached:")
+    for line in [*(f"  {label}: {what}" for label, what in plan.again), *plan.notes]:
+        click.echo(printable(line))
+    plan.carry_out(database)
+    click.echo(printable(f"Retried 1 job from step {plan.label!r}."))
 
 
 @click.command()
 @_choosing_jobs
 def cancel(jobs: tuple[str, ...], **chosen: str | None) -> None:
-    """Cancel waiting jobs, and interrupt running ones."""
-    _change("Cancelled", "waiting or running", Control.cancel, jobs, **chosen)
+    """Cancel waiting jobs, and interrupt running ones. A job with steps runs on, to compensate."""
+    database = open_database()
+    named = [job.id for job in by_id(database, list(map(job_id, jobs)))] if jobs else None
+    reach = cancel_reach(database, replace(filter_from(chosen), ids=named))
+    change: Callable[..., int] = Control.cancel
+    count = _control(lambda control: change(control, *jobs, **chosen))
+    click.echo(as_launched(cancel_text(count, reach)))
+    _check_all_changed(jobs, count + reach.cancelling, "waiting or running")
 
 
 @click.command()

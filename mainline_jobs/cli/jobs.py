@@ -12,7 +12,7 @@ from mainline_jobs.insight.contents import as_text
 from mainline_jobs.insight.jobs import JobDetail, find_job, show_job
 from mainline_jobs.insight.lists import ListedJob, filter_from, last_changed, read_page
 from mainline_jobs.insight.steps import Course, progress_text, states_text
-from mainline_jobs.insight.text import ending_text, listed, moment, never_comes
+from mainline_jobs.insight.text import counted, either, ending_text, listed, moment, never_comes
 from mainline_jobs.store.reading import failures, fleet
 from mainline_jobs.store.reading.lists import Place, Stretch
 
@@ -25,7 +25,9 @@ _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yello
 @click.option("--kind", help="Only jobs of this kind.")
 @click.option("--tenant", help="Only this tenant's jobs.")
 @click.option(
-    "--search", metavar="TEXT", help="Only jobs with this in their arguments or their latest error."
+    "--search",
+    metavar="TEXT",
+    help="Only jobs with this in their arguments, their latest error, or what they wait for.",
 )
 @click.option("--before", metavar="JOB", help="Only jobs sent before this one, to go on with a search.")
 @click.option("--error", metavar="TYPE", help="Only jobs that died of, or will retry after, this error.")
@@ -81,8 +83,10 @@ def _print(jobs: Sequence[ListedJob], now: datetime) -> None:
     for job in jobs:
         timed = job.state in ("scheduled", "retrying") and not never_comes(job.run_at - now)
         due = f", due in {duration(job.run_at - now)}" if timed else ""
-        if job.signal:
-            due = f", waits for signal {job.signal!r}"
+        if awaited := job.awaited():
+            due = f", waits for {awaited}"
+        if job.cancelling:
+            due = f", cancelling{due}"
         cells = {
             "Job": job.id,
             "Kind": job.kind,
@@ -131,12 +135,25 @@ def _print_steps(course: Course) -> None:
         return
     table = TextTable("Step", "Sort", "State", "Started", ">Took", "Value")
     for step in course.steps:
-        took = step.ended_at and duration(step.ended_at - step.started_at)
+        took = duration(step.ended_at - step.started_at) if step.started_at and step.ended_at else None
         value = step.value and (step.value.problem or as_text(step.value.value))
-        table.add(step.label, step.sort, step.state, moment(step.started_at), took, value)
-    console().print("", table)
+        if step.signals and not value:
+            value = f"for {either(step.signals)}"
+        table.add(step.label, step.sort, ending_text(step.state), moment(step.started_at), took, value)
+    out = console()
+    out.print("", table)
     if course.earlier_steps:
         click.echo(f"These are the latest. With --json it prints {course.earlier_steps:,} more.")
+    for step in course.steps:
+        if step.failures:
+            out.print(text(f"\nStep {step.label}: {counted(len(step.failures), 'failure')}", "bold"))
+            for failure in step.failures:
+                error = f"{failure.error_type}: {failure.error}".removesuffix(": ")
+                out.print(text(f"{moment(failure.failed_at)}  {error}", "red"), soft_wrap=True)
+            if traceback := step.failures[-1].traceback.rstrip():
+                out.print(text(traceback), soft_wrap=True)
+    if course.earlier_failures:
+        click.echo(f"With --json it prints {counted(course.earlier_failures, 'earlier failure')}.")
 
 
 def _fields(job: JobDetail) -> Iterator[tuple[str, object]]:
@@ -147,14 +164,14 @@ def _fields(job: JobDetail) -> Iterator[tuple[str, object]]:
         "Kind": job.kind,
         "Queue": job.queue,
         "Tenant": job.tenant,
-        "State": text(job.state, _STYLES.get(job.state, "")),
+        "State": text(job.state + ", cancelling" * job.cancelling, _STYLES.get(job.state, "")),
         "Why": job.why.text,
         "Attempt": job.attempt,
         "Priority": job.priority or None,
         "Unique key": job.unique_key,
         "Concurrency key": job.concurrency_key,
         "Sent": job.sent_at,
-        "Due": None if job.why.signal else job.run_at,
+        "Due": None if job.why.signals or job.why.events else job.run_at,
         "Started": job.started_at,
         "Progress": job.course.progress and progress_text(job.course.progress),
         "Called": states_text(job.course.called) if job.course.called else None,

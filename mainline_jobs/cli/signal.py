@@ -1,4 +1,4 @@
-"""`signal`."""
+"""`signal` and `event`."""
 
 import click
 
@@ -14,10 +14,26 @@ from mainline_jobs.steps import signals
 @click.argument("payload", default="")
 @app_option
 def signal(job: str, name: str, payload: str) -> None:
-    """Send a signal to a job's step.wait_for(NAME). PAYLOAD is JSON, such as '{"ok": true}'."""
+    """Send a signal to a job's step.wait_for or wait_for_any. PAYLOAD is JSON, such as '{"ok": true}'."""
     database = open_database()
     signals.send(database.query, job, name, signals.parse(payload))
     click.echo(f"Sent {name!r}.")
+    found = find_job(database, job)
+    answer = why_job(database, found)
+    if found.state == "dead":
+        click.echo("The job is dead, and keeps it for its retry.")
     # A signal of any name is kept for a later wait, so a misspelt one would look as if it had worked.
-    if (answer := why_job(database, find_job(database, job))).signal not in (None, name):
-        console().print(text(f"The job is now {answer.text}."), soft_wrap=True)
+    elif (answer.signals or answer.events) and name not in answer.signals:
+        console().print(text(f"The job waits for something else: {answer.text}."), soft_wrap=True)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("name")
+@click.argument("payload", default="")
+@app_option
+def event(name: str, payload: str) -> None:
+    """Set the event for every step.wait_for_event(NAME). PAYLOAD is JSON, such as '{"ok": true}'."""
+    if signals.set_event(open_database().query, name, signals.parse(payload)):
+        click.echo(f"Set the event {name!r}.")
+    else:
+        click.echo(f"The event {name!r} was set already, and keeps its first payload.")

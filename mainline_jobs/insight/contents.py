@@ -1,6 +1,7 @@
 """A message or a result, for showing. It is only ever parsed as JSON: an app's decoder could run code."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,9 +58,14 @@ class Opened:
         value = parse(stored)
         return self._contents(stored, value if value is _NOT_JSON else self.mask.result(value), whole)
 
-    def step_value(self, name: str, stored: str) -> Contents:
+    def step_value(self, sort: str, name: str, stored: str) -> Contents:
         value = parse(stored)
-        return self._contents(stored, value if value is _NOT_JSON else self.mask.step(name, value), True)
+        if value is not _NOT_JSON:
+            value = self.mask.step(name, value)
+        match value:
+            case [str(signal), payload] if sort == "wait_for_any":
+                value = [signal, self.mask.step(signal, payload)]
+        return self._contents(stored, value, True)
 
     def _contents(self, stored: str, value: object, whole: bool) -> Contents:
         if value is _NOT_JSON and self._revealed:
@@ -72,6 +78,16 @@ class Opened:
             problem = f"Only the beginning of {len(stored):,} characters. `show --json` prints them all."
             return Contents(problem=problem, beginning=as_text(value)[:_BEGINNING])
         return Contents(value)
+
+
+def named_values(sort: str, name: str, stored: str) -> Iterator[tuple[str, object]]:
+    """A step's value under each name that may say that it is secret: the step's, and its signal's."""
+    value = parse(stored)
+    match value:
+        case [str(signal), payload] if sort == "wait_for_any":
+            yield from ((name, payload), (signal, payload))
+        case _:
+            yield name, value
 
 
 def parse(stored: str) -> object:

@@ -6,16 +6,18 @@ from typing import Any
 
 from mainline_jobs.errors import NoSuchJob
 from mainline_jobs.insight.contents import Contents, Opened
+from mainline_jobs.insight.job_facts import JobFacts, Why
 from mainline_jobs.insight.limits import TenantTurn
 from mainline_jobs.insight.line import jobs_ahead, place_in_lane
 from mainline_jobs.insight.masking import Mask
 from mainline_jobs.insight.opening import open_job
 from mainline_jobs.insight.queues import QueueFacts, gather, gather_with_history
-from mainline_jobs.insight.steps import Course, read_course
-from mainline_jobs.insight.why import JobFacts, Why, explain_job, explain_postponed
+from mainline_jobs.insight.step_reasons import fatal_step
+from mainline_jobs.insight.steps import Course, label, read_course
+from mainline_jobs.insight.why import explain_job, explain_postponed
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import fleet, jobs, steps, tenants
+from mainline_jobs.store.reading import fleet, jobs, step_waits, steps, tenants
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
@@ -34,6 +36,8 @@ class JobDetail(JobRow):
     parents: Sequence[Relative]
     children: Sequence[Relative]
     course: Course
+    cancelling: bool  # It was cancelled, and has yet to end, since it may compensate.
+    compensated: bool  # It has ended cancelled, and a retry would not resume it.
 
 
 def find_job(database: Database, id: str) -> JobRow:
@@ -72,12 +76,18 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
             job.tenant, place_in_lane(job, rivals), fleet.tenant_rates(database, job.kind, job.tenant)
         )
     parents = jobs.parents(database, [job.id], _RELATIVES) if blocked else []
-    waiting = steps.waiting_in(database, job.id) if job.hold in ("time", "parents") else []
+    waits = step_waits.waiting_in(database, job.id) if job.hold in ("time", "parents") else []
     last_attempt = next(reversed(jobs.attempts(database, job.id)), None)
-    stalled = jobs.stalled_ancestors(database, job.id, 10) if blocked else []
+    stalled = (
+        jobs.stalled_ancestors(database, job.id, 10) if blocked or any(one.children for one in waits) else []
+    )
     if job.state in ("retrying", "dead") and last_attempt and last_attempt.error_type == "ResultFailure":
         stalled = jobs.failed_calls(database, job.id, 10)
-    untaken = steps.pending_signals(database, job.id, 3) if waiting else []
+    fatal = None
+    if job.state == "dead" and last_attempt and not stalled:
+        failures = steps.failures(database, job.id, _RELATIVES)
+        fatal = fatal_step(last_attempt, failures, steps.failed_waits(database, job.id))
+    untaken = steps.pending_signals(database, job.id, 3) if waits or job.state == "dead" else []
     facts = JobFacts(
         masked(job, mask),
         queue=queue,
@@ -89,10 +99,12 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         stalled=stalled,
         key_holder=jobs.key_holder(database, job) if ready and job.concurrency_key is not None else None,
         tenant_paused=fleet.is_paused(database, job.tenant),
-        steps=[replace(one, name=mask.text(one.name)) for one in waiting],
-        called=steps.children(database, job.id) if waiting and blocked else {},
+        waits=[
+            replace(one, name=mask.text(one.name), signals=list(map(mask.text, one.signals))) for one in waits
+        ],
         now=fleet.now(database),
-        signalled=steps.signalled(database, job.id) if waiting else False,
+        standing=step_waits.standing(database, job.id),
+        fatal_step=label(fatal, mask) if fatal else None,
         untaken=[mask.text(one.name) for one in untaken],
     )
     return explain_job(facts)
@@ -106,6 +118,7 @@ def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool =
     message, mask = opened.message(whole), opened.mask
     call = None if message.problem else opened.call
     course = read_course(database, job.id, opened, whole)
+    standing = step_waits.standing(database, job.id)
     return JobDetail(
         **vars(masked(job, mask)),
         why=why_job(database, job, mask),
@@ -125,4 +138,6 @@ def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool =
         parents=jobs.parents(database, [job.id], _RELATIVES),
         children=jobs.children(database, [job.id], _RELATIVES),
         course=course,
+        cancelling=standing.cancelling and job.state not in ("done", "dead", "cancelled"),
+        compensated=standing.told and job.state == "cancelled",
     )

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -10,6 +10,7 @@ from mainline_jobs.errors import OptionError, RoutingError, nearest
 from mainline_jobs.insight.contents import Opened
 from mainline_jobs.insight.jobs import masked
 from mainline_jobs.insight.opening import open_listed
+from mainline_jobs.insight.text import either
 from mainline_jobs.options import check_state
 from mainline_jobs.store import Database, control
 from mainline_jobs.store.control import Scope
@@ -31,7 +32,17 @@ class ListedJob(JobRow):
     arguments: str
     error_type: str | None
     error: str | None
-    signal: str | None  # One that it waits for.
+    signal: str | None  # The first of `signals`.
+    signals: Sequence[str]  # Those that it waits for.
+    events: Sequence[str]
+    cancelling: bool
+
+    def awaited(self, spell: Callable[[str], str] = repr) -> str:
+        """Such as "signal 'a' or 'b', and event 'c'", or nothing."""
+        names = {"signal": self.signals, "event": self.events}
+        return ", and ".join(
+            f"{what} {either(list(map(spell, some)), 3)}" for what, some in names.items() if some
+        )
 
 
 @dataclass(frozen=True)
@@ -93,16 +104,19 @@ def _listed(job: JobRow, seen: Glimpse, opened: Opened) -> ListedJob:
     if seen.message is None:
         # It is too large to read for a list, so there is no telling what its error and keys give away.
         job = replace(job, unique_key=job.unique_key and "…", concurrency_key=job.concurrency_key and "…")
-    signal = seen.signal and opened.mask.text(seen.signal)
+    signals, events = (list(map(opened.mask.text, names or ())) for names in (seen.signals, seen.events))
     if seen.message is None or not opened.steps_read:
-        error, signal = error and "…", signal and "…"
+        error, signals, events = error and "…", signals and ["…"], events and ["…"]
     arguments = line if len(line) <= _WIDTH else f"{line[: _WIDTH - 1]}…"
     return ListedJob(
         **vars(masked(job, opened.mask)),
         arguments=arguments,
         error_type=seen.error_type,
         error=error,
-        signal=signal,
+        signal=next(iter(signals), None),
+        signals=signals,
+        events=events,
+        cancelling=seen.cancelling,
     )
 
 
@@ -139,8 +153,8 @@ def _texts(database: Database, seen: Glimpse, opened: Opened) -> Iterator[str]:
         line = str(opened.call)
         yield line
         yield re.sub(r'\\(["\\])', r"\1", line)  # As the arguments were before JSON quoted them.
-    if seen.signal and opened.steps_read:
-        yield opened.mask.text(seen.signal)
+    if opened.steps_read:
+        yield from map(opened.mask.text, [*(seen.signals or ()), *(seen.events or ())])
     if seen.error_type:
         error = opened.mask.text(seen.error or "") if opened.steps_read else ""
         yield f"{seen.error_type}: {error}"

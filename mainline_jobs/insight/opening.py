@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from mainline_jobs.insight.contents import Opened, parse
+from mainline_jobs.insight.contents import Opened, named_values, parse
 from mainline_jobs.insight.masking import Mask, subject_ids
 from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.store import Database
@@ -26,9 +26,9 @@ def open_job(database: Database, id: str, message: str | None) -> Opened:
 
 
 def open_listed(database: Database, glimpses: Collection[Glimpse]) -> dict[str, Opened]:
-    """Of all that a list shows, only the error can quote the job's own steps."""
-    failed = [seen.id for seen in glimpses if seen.error]
-    return _open(database, {seen.id: seen.message for seen in glimpses}, failed, _IN_A_LIST)
+    """Of all that a list shows, only the error and the names that it waits for can quote the job's steps."""
+    quoting = [seen.id for seen in glimpses if seen.error or seen.signals or seen.events]
+    return _open(database, {seen.id: seen.message for seen in glimpses}, quoting, _IN_A_LIST)
 
 
 def _open(
@@ -50,9 +50,10 @@ def _open(
         return present and subject not in cut
 
     def opened(id: str) -> Opened:
-        found = [pair for job in (id, *subjects[id]) if job in values for pair in values[job].values]
+        found = [step for job in (id, *subjects[id]) if job in values for step in values[job].values]
         subjects_read = all(is_read(subject, id) for subject in subjects[id])
-        mask = Mask(messages[id], published, [(name, parse(value)) for name, value in found], subjects_read)
+        named = [pair for step in found for pair in named_values(*step)]
+        mask = Mask(messages[id], published, named, subjects_read)
         return Opened(stored[id], mask, steps_read=id not in cut)
 
     return {id: opened(id) for id in stored}

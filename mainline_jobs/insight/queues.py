@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from mainline_jobs.model import STATES
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import backlog, fleet, history, tenants
+from mainline_jobs.store.reading import backlog, fleet, history, step_waits, tenants
 from mainline_jobs.store.reading.backlog import Pile, Running
 from mainline_jobs.store.reading.fleet import GroupRow, RateUse, RouteRow, Settings, TroubleRow
 from mainline_jobs.store.reading.history import Period, Record
@@ -32,9 +32,11 @@ class QueueFacts:
     records: Sequence[Record] = ()
     routes: Mapping[str, RouteRow] = field(default_factory=dict)  # Of every queue: a job can be moved.
     troubles: Sequence[TroubleRow] = ()
-    # These two come from `with_tenants`.
+    # These three come from `with_waiters`.
     awaiting: Awaiting = field(default_factory=Awaiting)
     first_rates: Sequence[RateUse] = ()  # The tenant rate limits on the first job of `awaiting`.
+    # While none is ready, how many of its scheduled jobs wait for a signal, an event or children.
+    listening: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -177,19 +179,23 @@ def _gather(
     }
 
 
-def with_tenants(database: Database, queues: Sequence[QueueFacts]) -> list[QueueFacts]:
-    """The same queues, with what is known of the tenants that wait in them."""
+def with_waiters(database: Database, queues: Sequence[QueueFacts]) -> list[QueueFacts]:
+    """The same queues, with what is known of the tenants and the suspended jobs that wait in them."""
     names = [queue.name for queue in queues if queue.jobs["ready"]]
     awaiting = {one.queue: one for one in tenants.awaiting(database, names)} if names else {}
+    idle = [queue.name for queue in queues if queue.jobs["scheduled"] and not queue.jobs["ready"]]
+    listening = step_waits.listening(database, idle)
 
     def completed(queue: QueueFacts) -> QueueFacts:
+        if queue.name not in awaiting:
+            return replace(queue, listening=listening.get(queue.name, {}))
         first = awaiting[queue.name].first
         rates = []
         if first and queue.route(first.kind).rated_by_tenant:
             rates = fleet.tenant_rates(database, first.kind, first.tenant)
         return replace(queue, awaiting=awaiting[queue.name], first_rates=rates)
 
-    return [completed(queue) if queue.name in awaiting else queue for queue in queues]
+    return list(map(completed, queues))
 
 
 def _by_queue(rows: Iterable[T]) -> defaultdict[str, list[T]]:

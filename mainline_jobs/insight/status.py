@@ -9,10 +9,11 @@ from shlex import quote
 
 from mainline_jobs.errors import RoutingError, nearest
 from mainline_jobs.insight.blame import Blame, Cause, explain_waits
-from mainline_jobs.insight.queues import LATELY, RECENT, QueueFacts, gather, gather_with_history, with_tenants
+from mainline_jobs.insight.job_facts import Why
+from mainline_jobs.insight.queues import LATELY, RECENT, QueueFacts, gather, gather_with_history, with_waiters
 from mainline_jobs.insight.text import counted, duration
 from mainline_jobs.insight.threads import thread_notes
-from mainline_jobs.insight.why import Why, explain_queue
+from mainline_jobs.insight.why import explain_queue
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet, waits
 from mainline_jobs.store.reading.history import Period
@@ -77,7 +78,7 @@ class Status:
 
 def read_status(database: Database) -> Status:
     period, gathered = gather_with_history(database)
-    queues = with_tenants(database, list(gathered.values()))
+    queues = with_waiters(database, list(gathered.values()))
     misses = _misses(database, period, queues)
     return Status(
         period.until,
@@ -95,7 +96,7 @@ def why_queue(database: Database, name: str) -> Why:
     if name.isprintable():
         _, queues = gather_with_history(database, name)
         if name in queues:
-            return explain_queue(*with_tenants(database, [queues[name]]))
+            return explain_queue(*with_waiters(database, [queues[name]]))
     if queue_name := next((route.queue for route in fleet.routes(database) if route.kind == name), None):
         raise RoutingError(
             f"{name!r} is a kind. Ask about its queue with `mainline-jobs why {queue_name}`, "

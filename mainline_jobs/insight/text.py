@@ -42,8 +42,9 @@ def never_comes(span: timedelta) -> bool:
 
 
 def ending_text(ending: str) -> str:
-    """How an attempt ended."""
-    return {"retry": "failed", "suspended": "suspended in a step"}.get(ending, ending)
+    """How an attempt or a step ended."""
+    words = {"retry": "failed", "suspended": "suspended in a step", "rolled_back": "rolled back"}
+    return words.get(ending, ending)
 
 
 def split_commands(sentence: str) -> list[str]:
@@ -69,10 +70,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(words: Sequence[str], most: int = 3) -> str:
+def listed(words: Sequence[str], most: int = 3, last: str = "and") -> str:
     """'a, b and c', or 'a, b, c and 4 more'."""
     shown = [*words[:most], f"{len(words) - most:,} more"] if len(words) > most else words
-    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
+    return f" {last} ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
+
+
+def either(words: Sequence[str], most: int = 5) -> str:
+    """'a, b or c'."""
+    return listed(words, most, "or")
 
 
 def moment(time: datetime | None) -> str:

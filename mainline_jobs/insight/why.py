@@ -2,63 +2,41 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from dataclasses import replace
+from datetime import timedelta
 from shlex import quote
 
+from mainline_jobs.insight.job_facts import JobFacts, Why
 from mainline_jobs.insight.limits import TenantTurn, binding_limit, tenants_named
+from mainline_jobs.insight.not_waiting import not_waiting, with_error
 from mainline_jobs.insight.queues import QueueFacts
-from mainline_jobs.insight.steps import wait_text
+from mainline_jobs.insight.step_reasons import REASONS, answer_command, cancelling_text, waits_text
 from mainline_jobs.insight.text import counted, duration, listed, moment, never_comes
 from mainline_jobs.store.reading.backlog import Pile
-from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Postponed, Relative
-from mainline_jobs.store.reading.steps import StepRow
+from mainline_jobs.store.reading.jobs import JobRow, Postponed, Relative
 
 _NEEDS_AN_OPERATOR = {"dead": "is dead", "cancelled": "is cancelled", "unsent": "has not been sent yet"}
 _LAST_CRASH = 3
-_ENDED = ("done", "dead", "cancelled", "discarded")
-_STEP_REASONS = {"sleep": "sleeping", "wait_for": "signal", "call": "children"}
-
-
-@dataclass(frozen=True)
-class Why:
-    reason: str
-    text: str
-    fix: str | None = None  # What an operator could do about it.
-    ahead: int | None = None
-    starts_in: float | None = None
-    waits_for: Sequence[str] = ()  # The ids of its parents, or of the job that has its key.
-    stalled_by: Sequence[Relative] = ()  # The ancestors that are dead, cancelled or not sent yet.
-    step: str | None = None  # The step that it waits in.
-    signal: str | None = None  # The signal that it waits for.
-
-
-@dataclass(frozen=True)
-class JobFacts:
-    job: JobRow
-    now: datetime
-    queue: QueueFacts
-    ahead: Mapping[str, int] = field(default_factory=dict)  # The jobs that would start first, by kind.
-    last_attempt: AttemptRow | None = None
-    parents: Sequence[Relative] = ()  # The first few that are not done.
-    unmet_parents: int = 0
-    stalled: Sequence[Relative] = ()  # Its ancestors, or its last call's jobs, that need an operator.
-    key_holder: JobRow | None = None  # The job that has its key, or else one that will get it first.
-    turn: TenantTurn | None = None
-    tenant_paused: bool = False
-    steps: Sequence[StepRow] = ()  # Those that it waits in.
-    called: Mapping[str, int] = field(default_factory=dict)  # The jobs that it has called, by state.
-    signalled: bool = False  # A signal that it waits for has come.
-    untaken: Sequence[str] = ()  # The names of the first signals that no step has taken.
+_PASSED_OVER = timedelta(seconds=3)  # A free thread that could run a job has taken it by then.
+_ENDED = ("done", "dead", "cancelled")
+_AWAITED = {"signal": "a signal", "event": "an event", "children": "called jobs"}
 
 
 def explain_job(facts: JobFacts) -> Why:
+    why = _explain_state(facts)
+    if not facts.standing.cancelling or facts.job.state in _ENDED:
+        return why
+    text, fix = cancelling_text(facts.job.id, facts.standing)
+    return replace(why, text=f"{text}; {why.text}", fix=" ".join(filter(None, (why.fix, fix))))
+
+
+def _explain_state(facts: JobFacts) -> Why:
     job, queue = facts.job, facts.queue
-    if job.state in ("running", "done", "dead", "cancelled"):
-        return _with_failed_calls(_not_waiting(facts), facts)
+    if job.state == "running" or job.state in _ENDED:
+        return _with_failed_calls(not_waiting(facts), facts)
     if job.hold == "route":
         return _unrouted(job.kind, job.queue)
-    if facts.steps and job.state != "ready":
+    if facts.waits and job.state != "ready":
         return _in_steps(facts)
     if job.state == "blocked":
         return _blocked(facts)
@@ -73,6 +51,8 @@ def explain_job(facts: JobFacts) -> Why:
         place = f"{counted(count, 'job')} {'is' if count == 1 else 'are'} ahead" if count else "it is next"
         estimate = "" if why.starts_in is None else f"; expected to start in about {duration(why.starts_in)}"
         why = replace(why, text=f"{why.text}; {place}{estimate}", ahead=count)
+        if why.reason == "ready" and facts.standing.min_version and facts.now - job.ready_at > _PASSED_OVER:
+            why = _needs_newer_worker(facts.standing.min_version)
     waiting = f"ready for {duration(facts.now - job.ready_at)}"
     if job.crashes >= _LAST_CRASH:
         waiting = "it has been in three crashes, and waits only for a worker to declare it dead"
@@ -194,6 +174,15 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
     return None
 
 
+def _needs_newer_worker(version: int) -> Why:
+    """Workers do not record their version, so this is only the likely cause."""
+    text = (
+        f"threads are free, but only a worker of schema version {version} or later can run it, "
+        "and these may be of an older release"
+    )
+    return Why("ready", text, "Finish the deploy, so that its queue has a worker of this release.")
+
+
 def _startable(queue: QueueFacts, jobs: Mapping[str, int]) -> dict[str, int]:
     return {kind: n for kind, n in jobs.items() if queue.may_start(kind)}
 
@@ -227,21 +216,30 @@ def _blocked(facts: JobFacts) -> Why:
 
 
 def _in_steps(facts: JobFacts) -> Why:
-    job, first = facts.job, facts.steps[0]
-    unfinished = {state: jobs for state, jobs in facts.called.items() if state not in _ENDED}
-    text = "; also, ".join(wait_text(step, facts.now, unfinished) for step in facts.steps[:3])
-    why = Why(_STEP_REASONS[first.sort], text, step=first.name)
-    if signal := next((step.name for step in facts.steps if step.sort == "wait_for"), None):
-        fix = f"Run `mainline-jobs signal {job.id} {quote(signal)} PAYLOAD`."
-        if facts.signalled:  # A second one would be kept, and would answer the job's next wait.
-            text += "; a signal that it waits for has come, and a worker has yet to wake it"
-        elif facts.untaken:
-            text += f"; no step has taken its signal {listed(list(map(repr, facts.untaken)))}"
-        why = replace(why, text=text, fix=None if facts.signalled else fix, signal=signal)
-    elif job.state != "blocked":
-        why = replace(why, starts_in=(job.run_at - facts.now).total_seconds())
+    job, waits = facts.job, facts.waits
+    signals = list(dict.fromkeys(signal for wait in waits for signal in wait.signals))
+    events = [wait.name for wait in waits if wait.sort == "wait_for_event"]
+    text, fix = waits_text(waits, facts.now), answer_command(job.id, waits)
+    if answered := next((wait for wait in waits if wait.answered), None):
+        what = "a signal" if answered.signals else "an event"
+        text += f"; {what} that it waits for has come, and a worker has yet to wake it"
+        fix = None  # A second signal would be kept, and would answer the job's next wait.
+    elif facts.untaken and (signals or events):
+        text += f"; no step has taken its signal {listed(list(map(repr, facts.untaken)))}"
     if facts.stalled:
-        why = replace(why, text=f"{text}; further back, {_stalled(facts.stalled)}", stalled_by=facts.stalled)
+        text += f"; further back, {_stalled(facts.stalled)}"
+    timed = all(wait.sort in ("sleep", "backoff", "timer") for wait in waits)
+    why = Why(
+        REASONS[waits[0].sort],
+        text,
+        fix,
+        starts_in=(job.run_at - facts.now).total_seconds() if timed else None,
+        stalled_by=facts.stalled,
+        step=next((wait.name for wait in waits if wait.sort != "timer"), None),
+        signal=next(iter(signals), None),
+        signals=signals,
+        events=events,
+    )
     if stopped := _job_stopped(facts):
         why = replace(
             why, text=f"{why.text}; also, {stopped.text}", fix=why.fix or stopped.fix, starts_in=None
@@ -269,47 +267,12 @@ def _not_due(facts: JobFacts) -> Why:
     if last and last.ending == "snoozed":
         text = f"it snoozed itself, and runs again {when}"
     elif job.state == "retrying":
-        text = f"attempt {job.attempt - 1} failed{_error(last)}; attempt {job.attempt} is due {when}"
+        text = f"attempt {job.attempt - 1} failed{with_error(last)}; attempt {job.attempt} is due {when}"
     else:
         text = f"scheduled to run {when}"
     if stopped := _job_stopped(facts):
         return Why(job.state, f"{text}; also, {stopped.text}", stopped.fix)
     return Why(job.state, text, f"To run it now: `mainline-jobs retry {job.id}`.", starts_in=left)
-
-
-def _not_waiting(facts: JobFacts) -> Why:
-    job = facts.job
-    ago = f"{duration(facts.now - job.changed_at)} ago"
-    retry = f"Run `mainline-jobs retry {job.id}` to give it another attempt."
-    if job.state == "dead" and facts.last_attempt and facts.last_attempt.error_type == "Expired":
-        fix = f"Run `mainline-jobs retry {job.id}` to run it all the same."
-        return Why("dead", f"expired {ago}: it was past its max_age when its turn came", fix)
-    if job.state == "dead":
-        return Why(
-            "dead", f"died {ago}, when attempt {job.attempt} failed{_error(facts.last_attempt)}", retry
-        )
-    if job.state == "cancelled":
-        return Why("cancelled", f"cancelled {ago}", retry)
-    if job.started_at is None:
-        return Why(job.state, f"{job.state} {ago}")
-    if job.state == "done":
-        waited, ran = duration(job.started_at - job.ready_at), duration(job.changed_at - job.started_at)
-        return Why("done", f"done {ago}; it waited {waited} and ran for {ran}")
-    text = f"running for {duration(facts.now - job.started_at)}"
-    group = next((group for group in facts.queue.groups if group.id == job.worker), None)
-    if group is None or group.health == "gone":
-        text += ", but its worker is gone"
-        then = "finish cancelling it" if job.cancelled else "take it back"
-        if facts.queue.serving:
-            return Why("running", f"{text}; another worker will {then}")
-        fix = f"Run `mainline-jobs worker {quote(job.queue)} --app MODULE`, which will {then}."
-        return Why("running", f"{text}, and no other is serving {job.queue}", fix)
-    cancelling = "; it has been told to stop" if job.cancelled else ""
-    return Why("running", f"{text} on {group.host}, pid {group.pid}{cancelling}")
-
-
-def _error(attempt: AttemptRow | None) -> str:
-    return f" with {attempt.error_type}" if attempt and attempt.error_type else ""
 
 
 def _nothing_ready(queue: QueueFacts) -> Why:
@@ -318,11 +281,17 @@ def _nothing_ready(queue: QueueFacts) -> Why:
     if stopped := _stopped(queue, None):
         left = f"a worker that has gone left {counted(queue.left_running, 'job')} running"
         return replace(stopped, text=f"{left if queue.left_running else 'no job is ready'}; {stopped.text}")
-    states = [state for state in ("running", "blocked", "retrying", "scheduled") if queue.jobs[state]]
-    if not states:
+    jobs = {state: queue.jobs[state] for state in ("running", "blocked", "retrying", "scheduled")}
+    jobs["scheduled"] -= sum(queue.listening.values())
+    jobs = {what: count for what, count in (jobs | dict(queue.listening)).items() if count > 0}
+    if not jobs:
         return Why("idle", "no job is waiting or running")
-    text = "no job is ready; " + listed([f"{queue.jobs[state]:,} {state}" for state in states], 4)
+    counts = [
+        f"{count:,} waiting for {_AWAITED[what]}" if what in _AWAITED else f"{count:,} {what}"
+        for what, count in jobs.items()
+    ]
+    text = f"no job is ready; {listed(counts, len(counts))}"
     due = [timedelta(seconds=-pile.age) for pile in queue.piles if pile.state in ("retrying", "scheduled")]
     if due and not never_comes(min(due)):
         text += f"; the next is due in {duration(min(due))}"
-    return Why(next((state for state in states if state != "running"), "running"), text)
+    return Why(next((what for what in jobs if what != "running"), "running"), text)

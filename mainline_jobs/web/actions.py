@@ -7,7 +7,8 @@ from uuid import UUID, uuid5
 from flask import Blueprint, Response, abort, g, request, url_for
 
 from mainline_jobs.control import Control
-from mainline_jobs.errors import JobFinished, MessageError
+from mainline_jobs.errors import JobFinished, MessageError, StepError
+from mainline_jobs.insight.changes import cancel_text, plan_retry
 from mainline_jobs.insight.jobs import find_job
 from mainline_jobs.insight.lists import filter_from
 from mainline_jobs.insight.pauses import pause_ended, pause_set
@@ -16,6 +17,7 @@ from mainline_jobs.insight.threads import budget_set
 from mainline_jobs.options import job_id
 from mainline_jobs.steps import signals
 from mainline_jobs.store.control import Action, change
+from mainline_jobs.store.reading.step_waits import CancelReach, cancel_reach
 from mainline_jobs.web import fields
 from mainline_jobs.web.access import set_cookie
 from mainline_jobs.web.pages import database
@@ -39,16 +41,37 @@ def change_jobs(action: Action) -> Response:
     )
     if wanted.state is None or wanted.unchanged_since is None:
         abort(400, "That form does not say which jobs it showed. Reload the page and try again.")
+    reach = cancel_reach(database(), wanted) if action == "cancel" else CancelReach(0, 0)
     count = change(database(), action, wanted)
-    done = f"{'Retried' if action == 'retry' else 'Cancelled'} {counted(count, 'job')}."
-    if count == 0 and len(ids) == 1:
+    done = cancel_text(count, reach) if action == "cancel" else f"Retried {counted(count, 'job')}."
+    if count == reach.cancelling == 0 and len(ids) == 1:
         state = find_job(database(), *ids).state
         return _back(f"{_UNDONE}: the job has changed since that page was shown, and is now {state}.")
-    if count == 0:
+    if count == reach.cancelling == 0:
         return _back(f"{_UNDONE}: the jobs have changed since that page was shown.")
-    if (missed := form.get("count", 0, type=int) - count) > 0:
+    if (missed := form.get("count", 0, type=int) - count - reach.cancelling) > 0:
         done += f" {counted(missed, 'other')} had changed since the page was shown."
     return _back(done)
+
+
+@blueprint.post("/retry-from")
+def retry_from() -> Response:
+    """It reaches the job only as it was when the page said what would run again."""
+    form = request.form
+    if (changed_at := fields.moment(form, "changed_at")) is None:
+        abort(400, "That form does not say how it showed the job. Reload the page and try again.")
+    job = find_job(database(), form["job"])
+    page = url_for("pages.job", id=job.id)
+    if job.changed_at != changed_at:
+        return _back(
+            f"{_UNDONE}: the job has changed since that page was shown, and is now {job.state}.", page
+        )
+    try:
+        plan = replace(plan_retry(database(), job.id, form["step"]), job=job)
+        plan.carry_out(database())
+    except StepError as error:
+        return _back(f"{_UNDONE}: {error}", page)
+    return _back(f"Retried 1 job from step {plan.label}.", page)
 
 
 @blueprint.post("/<any(pause, resume):action>")
@@ -84,12 +107,14 @@ def signal() -> Response:
         signals.send(database().query, form["job"], form["name"], payload, str(id))
     except (JobFinished, MessageError) as error:
         return _back(f"{_UNDONE}: {error}")
-    return _back(f"Sent the signal {form['name']}.")
+    dead = find_job(database(), form["job"]).state == "dead"
+    kept = ", but the job is dead, and keeps it for its retry" if dead else ""
+    return _back(f"Sent the signal {form['name']}{kept}.")
 
 
-def _back(notice: str) -> Response:
+def _back(notice: str, to: str | None = None) -> Response:
     # Only the path, with one slash, so that it can never lead to another site.
-    page = urlsplit(request.referrer or url_for("pages.overview"))
+    page = urlsplit(to or request.referrer or url_for("pages.overview"))
     location = "/" + page.path.lstrip("/\\") + (f"?{page.query}" if page.query else "")
     response = Response(status=303, headers={"Location": location})
     set_cookie(response, _NOTICE, notice, max_age=30)

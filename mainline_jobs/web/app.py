@@ -57,6 +57,7 @@ def build(
     for function in (text.duration, text.figure, text.counted, text.listed, text.moment, contents.as_text):
         app.add_template_filter(function)
     app.add_template_filter(text.exact_duration)
+    app.add_template_filter(text.either)
     app.add_template_filter(text.clock_time)
     app.add_template_filter(text.ending_text)
     app.add_template_filter(text.split_commands)

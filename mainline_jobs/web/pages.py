@@ -8,6 +8,7 @@ from uuid import uuid4
 from flask import Blueprint, abort, current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
+from mainline_jobs.insight.changes import plan_retry
 from mainline_jobs.insight.failures import read_failures
 from mainline_jobs.insight.jobs import show_job
 from mainline_jobs.insight.lists import filter_from, read_page
@@ -102,6 +103,11 @@ def job(id: str) -> str:
     workflow = read_workflow(database(), detail)
     drawing = graph.draw(workflow) if workflow.edges else None
     return render_template("job.html", job=detail, graph=drawing, now=now, signal_id=uuid4())
+
+
+@blueprint.get("/jobs/<id>/retry")
+def retry_from(id: str) -> str:
+    return render_template("retry_from.html", plan=plan_retry(database(), id, request.args["from"]))
 
 
 @blueprint.get("/failures")

@@ -5,9 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from mainline_jobs.insight.job_facts import JobFacts
 from mainline_jobs.insight.line import jobs_ahead
 from mainline_jobs.insight.queues import QueueFacts
-from mainline_jobs.insight.why import JobFacts, explain_job
+from mainline_jobs.insight.why import explain_job
 from mainline_jobs.store.reading.backlog import Running
 from mainline_jobs.store.reading.fleet import GroupRow, RateUse, RouteRow, Settings
 from mainline_jobs.store.reading.history import Record

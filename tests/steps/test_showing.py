@@ -45,7 +45,7 @@ def test_why_names_the_step_and_what_it_waits_for(command, jobs, order, ran):
     assert "waiting in step 'approval' for that signal, and times out in" in answer
     assert f"mainline-jobs signal {order} approval" in answer
     assert "not JSON" in command("signal", order, "approval", "yes").output
-    assert "The job is now waiting in step 'approval'" in command("signal", order, "aproval").output
+    assert "something else: waiting in step 'approval'" in command("signal", order, "aproval").output
     answer = command("why", order).output
     assert "has come" not in answer
     assert "no step has taken its signal 'aproval'" in answer
@@ -182,7 +182,7 @@ def test_a_wait_with_no_timeout_is_not_said_to_be_due(routed, command, database,
     client = build(database, None, None, "river").test_client()
     pages = [client.get(path).text for path in ("/", "/jobs")]
     for shown in (*pages, command("list").output, command("why", "work").output):
-        assert "scheduled" in shown
+        assert re.search("(waits|waiting) for (a )?signal", shown)
         assert not re.search(r"36,\d{3} days", shown)
 
 

@@ -459,3 +459,40 @@ def test_a_payload_that_is_not_json_stays_in_its_field_to_be_corrected(routed, s
     payload.press("Enter")
     expect(page.get_by_role("status")).to_have_text("Sent the signal approval.")
     assert wait_until(lambda: answers) == [{"ok": True}]
+
+
+def test_a_job_is_retried_from_a_step_once_the_page_has_said_what_runs_again(
+    routed, start_worker, database, page
+):
+    ran = []
+
+    def ship():
+        ran.append("ship")
+        if ran.count("ship") == 1:
+            raise LookupError(HOSTILE)
+
+    @routed()
+    def fulfil():
+        step.run("charge", lambda: ran.append("charge"))
+        step.run(HOSTILE, lambda: ran.append("pack"))
+        try:
+            step.run("ship", ship)
+        finally:
+            step.run("log", lambda: None)
+
+    start_worker()
+    id = fulfil.send().message_id
+    wait_for_state(database, id, "dead")
+    page.goto(f"/jobs/{id}")
+    expect(page.locator(".steps .failed")).to_contain_text(f"LookupError {HOSTILE}")
+    expect(page.get_by_role("link", name="Retry from ship…")).to_be_visible()
+    page.get_by_label(f"Retry from here: {HOSTILE}").click()
+    expect(page.get_by_role("listitem")).to_have_text(
+        [f"{HOSTILE} runs again, though it was done", "ship runs again", "log runs again, though it was done"]
+    )
+    assert state_of(database, id) == "dead"
+    page.get_by_role("button", name="Yes, retry it").click()
+    expect(page.get_by_role("status")).to_have_text(f"Retried 1 job from step {HOSTILE}.")
+    expect(page).to_have_url(re.compile(f"/jobs/{id}$"))
+    wait_for_state(database, id, "done")
+    assert ran == ["charge", "pack", "ship", "pack", "ship"]

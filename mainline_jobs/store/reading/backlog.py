@@ -79,8 +79,9 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
             sum(jobs)::bigint, CASE WHEN due THEN kind ELSE '' END, 'time', min(ready_at), 0, '{{}}'
         FROM (
             -- Grouped by a CASE, they would be counted by one process, since the planner expects many groups.
-            SELECT queue_name, kind, run_at <= now() AS due, attempt > 1 AS retrying, count(*) AS jobs,
-                min(greatest(run_at, sent_at, ready_again_at)) AS ready_at
+            SELECT queue_name, kind, run_at <= now() AS due,
+                attempt > 1 AND (error_type IS NOT NULL OR started_at IS NULL) AS retrying,
+                count(*) AS jobs, min(greatest(run_at, sent_at, ready_again_at)) AS ready_at
             FROM dramatiq.queue WHERE hold = 'time' AND {_IN_QUEUE} GROUP BY 1, 2, 3, 4
         ) AS timed
         GROUP BY 1, 2, 4

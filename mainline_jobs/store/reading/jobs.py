@@ -6,7 +6,7 @@ from datetime import datetime
 
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read, read_one
-from mainline_jobs.store.reading.steps import AWAITED_SIGNAL
+from mainline_jobs.store.reading.step_waits import AWAITED_EVENTS, AWAITED_SIGNALS
 
 _MOST_ANCESTORS = 50_000
 _POSTPONED = "dramatiq.postponed, json_to_recordset(jobs) AS job (id uuid, kind text, queue text)"
@@ -14,6 +14,13 @@ _COLUMNS = """
     id::text, kind, queue, state, hold::text, priority, attempt, crashes, cancelled, worker, unique_key,
     concurrency_key, sent_at, run_at, ready_at, started_at, changed_at, tenant
 """
+# For a row of dramatiq.queue, its job's latest error, unless the job has since got as far as a wait.
+LATEST_ERROR = """(
+    SELECT error_type, error FROM dramatiq.attempt
+    WHERE message_id = queue.message_id AND queue.state <> 'done'
+        AND (error_type IS NOT NULL OR ending = 'snoozed')
+    ORDER BY claim DESC LIMIT 1
+)"""
 # To users, the jobs that a step.call sends are its children, although it is they that are waited for.
 _FAMILY = """(
     SELECT child, parent, status FROM dramatiq.dependency WHERE NOT called
@@ -51,7 +58,9 @@ class Glimpse:
     message: str | None  # None if it is large.
     error_type: str | None
     error: str | None
-    signal: str | None  # One that it waits for.
+    signals: Sequence[str] | None  # Those that it waits for.
+    events: Sequence[str] | None
+    cancelling: bool
 
 
 @dataclass(frozen=True)
@@ -149,12 +158,10 @@ def by_id(database: Database, ids: Sequence[str]) -> list[JobRow]:
 def glimpses(database: Database, ids: Sequence[str]) -> list[Glimpse]:
     sql = f"""
         SELECT message_id::text, CASE WHEN pg_column_size(message) < 20000 THEN message::text END,
-            failed.error_type, error, {AWAITED_SIGNAL}
-        FROM dramatiq.queue AS job LEFT JOIN LATERAL (
-            SELECT error_type, error FROM dramatiq.attempt
-            WHERE message_id = job.message_id AND error_type IS NOT NULL AND job.state <> 'done'
-            ORDER BY claim DESC LIMIT 1
-        ) AS failed ON true
+            failed.error_type, error, signals, events, cancelling AND state::text IN ('queued', 'consumed')
+        FROM (
+            SELECT *, {AWAITED_SIGNALS} AS signals, {AWAITED_EVENTS} AS events FROM dramatiq.queue
+        ) AS queue LEFT JOIN LATERAL {LATEST_ERROR} AS failed ON true
         WHERE message_id = ANY (%(ids)s::uuid[])
     """
     return read(database, Glimpse, sql, ids=list(ids))
@@ -172,7 +179,7 @@ def attempts(database: Database, id: str) -> list[AttemptRow]:
             CASE WHEN ending = 'snoozed' AND EXISTS (
                 SELECT FROM dramatiq.step
                 WHERE job = %(id)s AND sort <> 'run' AND step.started_at <= history.ended_at
-                    AND history.ended_at < coalesce(step.ended_at, 'infinity')
+                    AND (step.ending IS NULL OR history.ended_at < step.ended_at)
             ) THEN 'suspended' ELSE ending END,
             error_type, error, traceback
         FROM dramatiq.history WHERE id = %(id)s ORDER BY ended_at
@@ -223,15 +230,18 @@ def stalled_ancestors(database: Database, id: str, limit: int) -> list[Relative]
 
 
 def failed_calls(database: Database, id: str, limit: int) -> list[Relative]:
-    """The dead and cancelled jobs of a job's last step, if that was a call that failed."""
+    """The dead and cancelled jobs of the calls that failed, and that the job has not gone on from."""
     sql = """
-        SELECT job::text, child::text, called.kind, state FROM (
-            SELECT * FROM dramatiq.step WHERE job = %(id)s ORDER BY started_at DESC LIMIT 1
-        ) AS last JOIN dramatiq.called USING (job, name, occurrence),
+        SELECT job::text, child::text, called.kind, state
+        FROM dramatiq.step JOIN dramatiq.called USING (job, name, occurrence),
             LATERAL (SELECT state FROM dramatiq.job WHERE id = child OFFSET 0) AS now
-        WHERE sort = 'call' AND last.ending = 'failed' AND called.ending <> 'done'
-            AND state IN ('dead', 'cancelled')
-        ORDER BY position LIMIT %(limit)s
+        WHERE job = %(id)s AND sort = 'call' AND step.ending = 'failed' AND step.position IS NULL
+            -- Schema version 2 stored no order, so a later step is the sign that the job has gone on.
+            AND (began IS NOT NULL OR started_at = (
+                SELECT max(started_at) FROM dramatiq.step WHERE job = %(id)s
+            ))
+            AND called.ending <> 'done' AND state IN ('dead', 'cancelled')
+        ORDER BY began, called.position LIMIT %(limit)s
     """
     return read(database, Relative, sql, id=id, limit=limit)
 

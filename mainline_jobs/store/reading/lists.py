@@ -8,8 +8,9 @@ from datetime import datetime, timedelta
 from mainline_jobs.model import STATES
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.filter import Filter
+from mainline_jobs.store.reading.jobs import LATEST_ERROR
 from mainline_jobs.store.reading.rows import read, read_one
-from mainline_jobs.store.reading.steps import AWAITED_SIGNAL
+from mainline_jobs.store.reading.step_waits import AWAITED_EVENTS, AWAITED_SIGNALS
 
 MOST_COUNTED = 100_000  # Of done jobs, which have no bound. The others are always counted in full.
 MOST_SEARCHED = 50_000
@@ -84,9 +85,8 @@ def candidates(
     # Each message is looked up afterwards, since sorting a large backlog with them would spill to disk.
     ordered = _in_order(wanted, stretch, MOST_SEARCHED)
     body = f"""(
-        SELECT lower(concat(message, {AWAITED_SIGNAL}, CASE WHEN state <> 'done' THEN (
-            SELECT concat(failed.error_type, ' ', error) FROM dramatiq.attempt AS failed
-            WHERE message_id = job.id AND failed.error_type IS NOT NULL ORDER BY claim DESC LIMIT 1
+        SELECT lower(concat(message, {AWAITED_SIGNALS}, {AWAITED_EVENTS}, CASE WHEN state <> 'done' THEN (
+            SELECT concat(failed.error_type, ' ', error) FROM {LATEST_ERROR} AS failed
         ) END) COLLATE "C")
         FROM dramatiq.queue WHERE message_id = job.id
     )"""

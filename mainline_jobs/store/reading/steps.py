@@ -1,19 +1,32 @@
 """A job's steps, signals, progress and called children, for showing."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read, read_one
 
-_STEP = "sort, name, occurrence, started_at, due_at, ended_at, ending"
-# For a row of dramatiq.queue, the name of a signal that its job waits for.
-AWAITED_SIGNAL = """CASE WHEN hold = 'time' AND forced THEN (
-    SELECT min(name) FROM dramatiq.step
-    WHERE step.job = message_id AND step.ending IS NULL AND sort = 'wait_for' AND step.claim <> 0
-) END"""
+STEP_COLUMNS = "sort, name, occurrence, started_at, due_at, ended_at, ending, signals"
+
+
+def in_order(direction: str = "ASC") -> str:
+    """The order in which a job's steps began. Schema version 2 stored none, so its steps go by the clock."""
+    return ", ".join(f"{key} {direction}" for key in ("coalesce(began, 0)", "started_at", "occurrence"))
+
+
+class StepName(NamedTuple):
+    name: str
+    occurrence: int
+
+    @property
+    def label(self) -> str:
+        """As operators read and type it. A name that looks numbered always gets its number."""
+        plain = self.occurrence == 1 and not re.search(r" #\d+$", self.name)
+        return self.name if plain else f"{self.name} #{self.occurrence}"
 
 
 @dataclass(frozen=True)
@@ -25,15 +38,36 @@ class StepRow:
     due_at: datetime | None
     ended_at: datetime | None
     ending: str | None
+    signals: Sequence[str] | None
     stored: str | None  # Its value as it is stored, unless that is too large.
     size: int | None
+
+    @property
+    def step(self) -> StepName:
+        return StepName(self.name, self.occurrence)
+
+
+@dataclass(frozen=True)
+class FailureRow:
+    name: str
+    occurrence: int
+    failed_at: datetime
+    error_type: str
+    error: str
+    traceback: str
+    has_row: bool  # Whether its step has one.
+    is_final: bool  # Whether its step is stored as failed, and so raises in every later run.
+
+    @property
+    def step(self) -> StepName:
+        return StepName(self.name, self.occurrence)
 
 
 @dataclass(frozen=True)
 class StepValues:
     """What a job's steps have stored, which its errors may quote."""
 
-    values: list[tuple[str, str]]  # Each step's name, and its value as it is stored.
+    values: list[tuple[str, str, str]]  # Each step's sort and name, and its value as it is stored.
     complete: bool
 
 
@@ -81,14 +115,14 @@ def summary(database: Database, id: str) -> Summary | None:
 def latest(database: Database, id: str, limit: int | None, largest: int | None) -> list[StepRow]:
     """The last so many steps, oldest first, without the values of more than `largest` bytes."""
     sql = f"""
-        SELECT {_STEP},
+        SELECT {STEP_COLUMNS},
             CASE WHEN coalesce(octet_length(value::text) <= %(largest)s, true) THEN value::text END,
             octet_length(value::text)
         FROM (
             SELECT * FROM dramatiq.step WHERE job = %(id)s
-            ORDER BY started_at DESC, occurrence DESC LIMIT %(limit)s
+            ORDER BY {in_order("DESC")} LIMIT %(limit)s
         ) AS step
-        ORDER BY started_at, occurrence
+        ORDER BY {in_order()}
     """
     return read(database, StepRow, sql, id=id, limit=limit, largest=largest)
 
@@ -96,43 +130,83 @@ def latest(database: Database, id: str, limit: int | None, largest: int | None) 
 def values(database: Database, ids: Sequence[str], most: int, size: int) -> dict[str, StepValues]:
     """For those of these jobs that have steps: the values of at most so many, up to `size` bytes in all."""
     sql = """
-        SELECT id::text, pairs::text, steps <= %(most)s AND bytes <= %(size)s
+        SELECT id::text, stored::text, steps <= %(most)s AND bytes <= %(size)s
         FROM unnest(%(ids)s::uuid[]) AS id, LATERAL (
             SELECT count(*) AS steps, coalesce(max(so_far), 0) AS bytes,
-                json_agg(ARRAY[name, value::text]) FILTER (WHERE value IS NOT NULL AND so_far <= %(size)s)
-                    AS pairs
+                json_agg(ARRAY[sort, name, value::text])
+                    FILTER (WHERE value IS NOT NULL AND so_far <= %(size)s) AS stored
             FROM (
                 -- The smallest first, since a secret is seldom large.
-                SELECT name, value,
+                SELECT sort, name, value,
                     sum(pg_column_size(value)) OVER (ORDER BY pg_column_size(value) ROWS UNBOUNDED PRECEDING)
                         AS so_far
-                FROM (SELECT name, value FROM dramatiq.step WHERE job = id LIMIT %(most)s + 1) AS step
+                FROM (SELECT sort, name, value FROM dramatiq.step WHERE job = id LIMIT %(most)s + 1) AS step
             ) AS weighed
         ) AS found
         WHERE steps > 0
     """
 
-    def of_job(id: str, pairs: str | None, complete: bool) -> tuple[str, StepValues]:
-        return id, StepValues(list(dict.fromkeys(map(tuple, json.loads(pairs or "[]")))), complete)
+    def of_job(id: str, stored: str | None, complete: bool) -> tuple[str, StepValues]:
+        return id, StepValues(list(dict.fromkeys(map(tuple, json.loads(stored or "[]")))), complete)
 
     return dict(read(database, of_job, sql, ids=list(ids), most=most, size=size)) if ids else {}
 
 
-def count(database: Database, id: str) -> int:
-    return read_one(database, int, "SELECT count(*) FROM dramatiq.step WHERE job = %(id)s", id=id)
-
-
-def waiting_in(database: Database, id: str) -> list[StepRow]:
-    """The steps in which the job's last run was suspended, if that is how it ended."""
-    sql = f"""
-        SELECT {_STEP}, NULL, NULL FROM dramatiq.step
-        WHERE job = %(id)s AND ending IS NULL AND claim = (
-            SELECT CASE ending WHEN 'snoozed' THEN claim END FROM dramatiq.attempt WHERE message_id = %(id)s
-            ORDER BY claim DESC LIMIT 1
-        ) AND (SELECT state = 'queued' FROM dramatiq.queue WHERE message_id = %(id)s)
-        ORDER BY started_at LIMIT 100
+def failures(database: Database, id: str, limit: int | None) -> list[FailureRow]:
+    """The last so many failures of a job's steps, oldest first."""
+    sql = """
+        SELECT name, occurrence, failed_at, error_type, error, traceback, stored > 0, coalesce(final, false)
+        FROM (
+            SELECT * FROM dramatiq.step_failure WHERE job = %(id)s
+            ORDER BY claim DESC, number DESC LIMIT %(limit)s
+        ) AS failure, LATERAL (
+            SELECT count(*) AS stored, bool_or(ending = 'failed') AS final FROM dramatiq.step
+            WHERE (job, name, occurrence) = (failure.job, failure.name, failure.occurrence)
+                AND sort IN ('run', 'backoff')
+        ) AS step
+        ORDER BY claim, number
     """
-    return read(database, StepRow, sql, id=id)
+    return read(database, FailureRow, sql, id=id, limit=limit)
+
+
+def failed_waits(database: Database, id: str) -> dict[str, StepName]:
+    """The last wait that raises TimeoutError in every run, and the last call that raises ResultFailure.
+
+    For an asyncio timeout, it is the first step that was cut off.
+    """
+    sql = f"""
+        WITH its AS MATERIALIZED (
+            SELECT sort, name, occurrence, began, position, started_at, ending FROM dramatiq.step
+            WHERE job = %(id)s AND (ending IS DISTINCT FROM 'done' OR sort = 'timer')
+        ), last AS (
+            SELECT * FROM its WHERE ending = 'timeout' OR sort = 'timer' AND ending = 'done'
+            ORDER BY coalesce(position, 0) DESC, started_at DESC LIMIT 1
+        )
+        SELECT 'TimeoutError', name, occurrence FROM last WHERE sort <> 'timer'
+        UNION ALL (
+            SELECT 'TimeoutError', name, occurrence FROM its
+            WHERE sort <> 'timer' AND coalesce(ending, 'abandoned') = 'abandoned' AND EXISTS (
+                SELECT FROM last WHERE sort = 'timer' AND coalesce(its.position > position, true)
+            )
+            ORDER BY {in_order()} LIMIT 1
+        )
+        -- A call's failure has no position until the job has gone on from it.
+        UNION ALL (
+            SELECT 'ResultFailure', name, occurrence FROM its
+            WHERE sort = 'call' AND ending = 'failed' AND position IS NOT NULL ORDER BY position DESC LIMIT 1
+        )
+    """
+    return dict(read(database, lambda error, *step: (error, StepName(*step)), sql, id=id))
+
+
+def count(database: Database, id: str) -> tuple[int, int]:
+    """A job's steps, and their failures. A step and its backoff are one, and idle timeouts are none."""
+    sql = """
+        SELECT count(DISTINCT (replace(sort, 'backoff', 'run'), name, occurrence)),
+            (SELECT count(*) FROM dramatiq.step_failure WHERE job = %(id)s)
+        FROM dramatiq.step WHERE job = %(id)s AND (sort <> 'timer' OR coalesce(ending = 'done', claim <> 0))
+    """
+    return read_one(database, lambda steps, failures: (steps, failures), sql, id=id)
 
 
 def pending_signals(database: Database, id: str, limit: int) -> list[SignalRow]:
@@ -141,18 +215,6 @@ def pending_signals(database: Database, id: str, limit: int) -> list[SignalRow]:
         ORDER BY number LIMIT %(limit)s
     """
     return read(database, SignalRow, sql, id=id, limit=limit)
-
-
-def signalled(database: Database, id: str) -> bool:
-    """Whether a signal has come in time for a step that still waits. It takes a worker to wake the job."""
-    sql = """
-        SELECT true FROM dramatiq.step JOIN dramatiq.signal USING (job, name)
-        WHERE job = %(id)s AND sort = 'wait_for' AND ending IS NULL AND NOT taken
-        AND sent_at <= coalesce(due_at, 'infinity')
-        AND claim = (SELECT max(claim) FROM dramatiq.attempt WHERE message_id = %(id)s)
-        LIMIT 1
-    """
-    return any(read(database, bool, sql, id=id))
 
 
 def progress(database: Database, id: str) -> JobProgress | None:

@@ -1,0 +1,101 @@
+"""What an operator is told about a cancel, or a retry of a job with steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import dropwhile
+
+from mainline_jobs.control import find_step, refusal
+from mainline_jobs.insight.jobs import find_job, why_job
+from mainline_jobs.insight.opening import open_job
+from mainline_jobs.insight.steps import ShownStep, label, show_steps
+from mainline_jobs.insight.text import counted
+from mainline_jobs.options import job_id
+from mainline_jobs.store import Database, rewinding
+from mainline_jobs.store.reading import jobs, step_waits
+from mainline_jobs.store.reading.jobs import JobRow
+from mainline_jobs.store.reading.step_waits import CancelReach
+from mainline_jobs.store.reading.steps import StepName
+
+_AGAIN = {
+    "run": "runs again",
+    "sleep": "sleeps again",
+    "wait_for": "waits for a new signal",
+    "wait_for_any": "waits for a new signal",
+    "wait_for_event": "takes its event again, or waits for it",
+    "call": "sends its jobs again",
+}
+
+
+@dataclass(frozen=True)
+class RetryPlan:
+    """What a retry from a step would do to a job as it is now."""
+
+    job: JobRow
+    step: StepName
+    label: str  # The step's, with any secret masked.
+    again: Sequence[tuple[str, str]]  # Each step's label, and what it will do if the job reaches it.
+    notes: Sequence[str]
+
+    def carry_out(self, database: Database) -> None:
+        """Only if the job is still as it was planned for."""
+        if why_not := rewinding.retry_from(database, self.job.id, self.step, self.job.changed_at):
+            raise refusal(why_not, self.job.id, self.label)
+
+
+def plan_retry(database: Database, id: str, typed: str) -> RetryPlan:
+    """Raises the error that the retry itself would."""
+    job = find_job(database, id)
+    opened = open_job(database, job.id, jobs.contents(database, job.id).message)
+    step = find_step(database, job.id, typed, lambda step: label(step, opened.mask))
+    shown = label(step, opened.mask)
+    if job.state in ("running", "done"):
+        raise refusal("done" if job.state == "done" else "running", job.id, shown)
+    rewind = rewinding.preview(database, job.id, step)
+    if any(row.ending == "cancelled" for row in rewind.steps):
+        raise refusal("compensated", job.id, shown)
+    forgotten = [one for one in show_steps(rewind.steps, [], (), opened) if not one.is_mark]
+    notes = []
+    went_on = dropwhile(lambda step: step.state not in ("failed", "timeout"), forgotten)
+    if any(step.state == "done" for step in went_on):
+        notes.append(
+            "The job went on after a failure. If it then undid a step that is kept, that stays undone."
+        )
+    if rewind.unfinished_children:
+        notes.append(f"It cancels {counted(rewind.unfinished_children, 'unfinished job')} that they called.")
+    standing = step_waits.standing(database, job.id)
+    if standing.cancelling and not standing.told and job.state != "dead":
+        notes.append("It withdraws the job's cancellation.")
+    return RetryPlan(job, step, shown, list(map(_again, forgotten)) or [(shown, _AGAIN["run"])], notes)
+
+
+def _again(step: ShownStep) -> tuple[str, str]:
+    was_done = ", though it was done" if step.sort in ("run", "call") and step.state == "done" else ""
+    return step.label, _AGAIN[step.sort] + was_done
+
+
+def retry_caveat(database: Database, id: str) -> str | None:
+    """Why a plain retry of this job would end as it did before, if it would."""
+    for job in jobs.by_id(database, [job_id(id)]):
+        if job.state == "cancelled" and step_waits.standing(database, job.id).told:
+            return "It has compensated, so it will only get Cancelled again. To do the work, send a new job."
+        if job.state == "dead" and (why := why_job(database, job)).retry_from:
+            return f"It will get the stored failure of step {why.retry_from!r} again. {why.fix}"
+    return None
+
+
+def cancel_text(cancelled: int, reach: CancelReach) -> str:
+    """`reach` is from just before the cancel."""
+    parts = [f"Cancelled {counted(cancelled, 'job')}."]
+    if with_steps := min(reach.with_steps, cancelled):
+        which = "It" if cancelled == 1 else f"{with_steps:,} of them"
+        has = "has" if with_steps == 1 else "have"
+        parts = [
+            f"Cancelling {counted(cancelled, 'job')}.",
+            f"{which} {has} steps, and will run on to get Cancelled at the next one and compensate.",
+        ]
+    if reach.cancelling:
+        parts.append(
+            f"{counted(reach.cancelling, 'job')} had been cancelled already, and may still compensate. "
+            "Only `mainline-jobs discard` stops that."
+        )
+    return " ".join(parts)

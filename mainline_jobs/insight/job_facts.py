@@ -1,0 +1,45 @@
+"""What `why` goes by for one job, and its answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from mainline_jobs.insight.limits import TenantTurn
+from mainline_jobs.insight.queues import QueueFacts
+from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
+from mainline_jobs.store.reading.step_waits import OpenWait, StepStanding
+
+
+@dataclass(frozen=True)
+class Why:
+    reason: str
+    text: str
+    fix: str | None = None  # What an operator could do about it.
+    ahead: int | None = None
+    starts_in: float | None = None
+    waits_for: Sequence[str] = ()  # The ids of its parents, or of the job that has its key.
+    stalled_by: Sequence[Relative] = ()  # The ancestors that are dead, cancelled or not sent yet.
+    step: str | None = None  # The step that it waits in, or the first of several.
+    signal: str | None = None  # The first of `signals`.
+    signals: Sequence[str] = ()  # Those that it waits for.
+    events: Sequence[str] = ()
+    retry_from: str | None = None  # The step whose final failure it died of.
+
+
+@dataclass(frozen=True)
+class JobFacts:
+    job: JobRow
+    now: datetime
+    queue: QueueFacts
+    ahead: Mapping[str, int] = field(default_factory=dict)  # The jobs that would start first, by kind.
+    last_attempt: AttemptRow | None = None
+    parents: Sequence[Relative] = ()  # The first few that are not done.
+    unmet_parents: int = 0
+    stalled: Sequence[Relative] = ()  # Its ancestors, or its last call's jobs, that need an operator.
+    key_holder: JobRow | None = None  # The job that has its key, or else one that will get it first.
+    turn: TenantTurn | None = None
+    tenant_paused: bool = False
+    waits: Sequence[OpenWait] = ()
+    untaken: Sequence[str] = ()  # The names of the first signals that no step has taken.
+    standing: StepStanding = field(default_factory=StepStanding)
+    fatal_step: str | None = None  # The label of the step whose final failure it died of.

@@ -1,0 +1,56 @@
+"""Retrying a job from one of its steps, which forgets that step and the later ones."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, cast
+
+from mainline_jobs.store.control import giving_way
+from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading.rows import read
+from mainline_jobs.store.reading.steps import STEP_COLUMNS, StepName, StepRow, in_order
+
+Refusal = Literal["unknown", "no step", "running", "done", "compensated", "changed"]
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """What a retry from a step would undo."""
+
+    steps: list[StepRow]
+    unfinished_children: int  # Of the calls among them.
+
+
+def starting_points(database: Database, id: str) -> list[StepName]:
+    """The steps that a job can be retried from, in order. One that has only failed has no row of its own."""
+    sql = """
+        SELECT name, occurrence FROM (
+            SELECT name, occurrence, coalesce(began, 0) AS began, started_at FROM dramatiq.step
+            WHERE job = %(id)s AND sort NOT IN ('timer', 'cancel')
+            UNION ALL SELECT name, occurrence, NULL, failed_at FROM dramatiq.step_failure WHERE job = %(id)s
+        ) AS known
+        GROUP BY name, occurrence ORDER BY min(began), min(started_at)
+    """
+    return read(database, StepName, sql, id=id)
+
+
+def preview(database: Database, id: str, step: StepName) -> Rewind:
+    forgotten = "dramatiq.steps_from(%(id)s, %(name)s, %(occurrence)s)"
+    steps = f"SELECT {STEP_COLUMNS}, NULL, NULL FROM {forgotten} ORDER BY {in_order()}"
+    children = f"""
+        SELECT count(*) FROM {forgotten} AS step JOIN dramatiq.called USING (job, name, occurrence)
+        WHERE sort = 'call'
+            AND (SELECT state::text IN ('queued', 'consumed') FROM dramatiq.queue WHERE message_id = child)
+    """
+    given = {"id": id, **step._asdict()}
+    return Rewind(read(database, StepRow, steps, **given), *read(database, int, children, **given))
+
+
+def retry_from(database: Database, id: str, step: StepName, changed_at: datetime | None) -> Refusal | None:
+    """With `changed_at`, only if that is still the time of the job's last change."""
+    call = """
+        CASE WHEN (
+            SELECT mtime <> %(changed_at)s FROM dramatiq.queue WHERE message_id = %(id)s FOR NO KEY UPDATE
+        ) THEN 'changed' ELSE dramatiq.retry_from(%(id)s, %(name)s, %(occurrence)s) END
+    """
+    answer = giving_way(database, call, {"id": id, "changed_at": changed_at, **step._asdict()})
+    return None if answer == "retried" else cast(Refusal, answer)

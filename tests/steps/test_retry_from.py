@@ -1,0 +1,213 @@
+import asyncio
+import threading
+from datetime import timedelta
+
+import pytest
+
+from mainline_jobs import Cancelled, step
+from mainline_jobs.errors import NoSuchJob, OptionError, StepError
+from tests.steps.operating import Operator
+from tests.support import wait_for_state
+
+
+class Declined(Exception):
+    pass
+
+
+@pytest.fixture
+def operator(url, database):
+    return Operator(url, database)
+
+
+@pytest.fixture
+def declined(routed, jobs, ran):
+    """A job that is dead of its second charge, and has refunded the first. That charge works next time."""
+
+    def charge(number):
+        ran.append(f"charge {number}")
+        if number == 2 and ran.count("charge 2") == 1:
+            raise Declined("no funds")
+
+    @routed()
+    def pay():
+        step.run("reserve", lambda: ran.append("reserve"))
+        step.run("charge", charge, 1)
+        try:
+            step.run("charge", charge, 2)
+        except Declined:
+            step.run("apologise", lambda: ran.append("apologise"))
+            raise
+
+    id = pay.send().message_id
+    jobs.drain(raise_errors=False)
+    assert ran == ["reserve", "charge 1", "charge 2", "apologise"]
+    return id
+
+
+def test_the_fix_for_a_final_failure_says_what_runs_again_and_runs_only_that(operator, jobs, declined, ran):
+    why = operator.json("why", declined)
+    assert (why["state"], why["retry_from"]) == ("dead", "charge #2")
+    assert operator.follow(why["fix"]).output.splitlines()[1:] == [
+        "  charge #2: runs again",
+        "  apologise: runs again, though it was done",
+        "The job went on after a failure. If it then undid a step that is kept, that stays undone.",
+        "Retried 1 job from step 'charge #2'.",
+    ]
+    jobs.drain()
+    assert ran[4:] == ["charge 2"]
+    assert operator.json("why", declined)["state"] == "done"
+
+
+def test_a_plain_retry_says_that_it_will_meet_the_same_failure(operator, jobs, declined, ran):
+    assert "stored failure of step 'charge #2' again" in operator("retry", declined).output
+    jobs.drain(raise_errors=False)
+    assert ran[4:] == []
+    assert operator.json("why", declined)["retry_from"] == "charge #2"
+
+
+def test_an_app_can_retry_from_a_step(broker, jobs, declined, ran):
+    with pytest.raises(StepError, match=r"no step 'chrage #2'\. Did you mean 'charge #2'"):
+        broker.control.retry(declined, from_step="chrage #2")
+    with pytest.raises(OptionError, match="one job"):
+        broker.control.retry(kind="pay", from_step="charge")
+    assert broker.control.retry(declined, from_step="charge") == 1
+    jobs.drain()
+    assert ran[4:] == ["charge 1", "charge 2"]
+    with pytest.raises(StepError, match="it is done"):
+        broker.control.retry(declined, from_step="charge")
+    broker.control.discard(declined)
+    with pytest.raises(NoSuchJob):
+        broker.control.retry(declined, from_step="charge")
+
+
+def test_the_page_retries_only_the_job_that_it_described(operator, broker, jobs, declined, ran):
+    path = f"/jobs/{declined}/retry?from=charge"
+    stale = operator.form(path, "/retry-from")
+    broker.control.retry(declined)
+    jobs.drain(raise_errors=False)
+    assert operator.submit("/retry-from", stale).startswith("Nothing was done: the job has changed")
+    fresh = operator.form(path, "/retry-from")
+    assert operator.submit("/retry-from", fresh) == "Retried 1 job from step charge."
+    assert operator.submit("/retry-from", fresh).startswith("Nothing was done")
+    jobs.drain()
+    assert ran[4:] == ["charge 1", "charge 2"]
+
+
+@pytest.mark.parametrize("ending", ["raised from", "timeout", "not final"])
+def test_only_a_death_of_a_final_failure_is_sent_back_to_its_step(operator, routed, jobs, ending):
+    def decline():
+        raise Declined("no funds")
+
+    @routed(max_retries=0)
+    def pay():
+        if ending == "timeout":
+            step.wait_for("first", timeout=timedelta(seconds=1))
+        try:
+            step.run("first", decline)
+        except Declined as error:
+            step.run("note", lambda: None)
+            if ending == "raised from":
+                raise ValueError("gave up") from error
+        step.run("second", decline)
+
+    id = pay.send().message_id
+    jobs.drain(ahead=timedelta(minutes=1), raise_errors=False)
+    why = operator.json("why", id)
+    assert (why["state"], why["retry_from"]) == ("dead", None if ending == "not final" else "first")
+    assert ("--from first" in why["fix"]) == (ending != "not final")
+
+
+def test_a_final_failure_is_found_in_a_task_groups_error(operator, routed, jobs):
+    def decline():
+        raise Declined("no funds")
+
+    @routed()
+    async def pay():
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(step.arun("charge", decline))
+        finally:
+            await step.arun("note", lambda: None)
+
+    id = pay.send().message_id
+    jobs.drain(raise_errors=False)
+    assert operator.json("why", id)["retry_from"] == "charge"
+
+
+def test_a_failed_call_that_the_job_went_on_from_is_sent_again(operator, routed, jobs, ran):
+    label = routed("labels", actor_name="label", max_retries=0)(lambda: ran.append(1) or 1 / (len(ran) - 1))
+
+    @routed()
+    def ship():
+        try:
+            step.call("labels", [label.message()])
+        finally:
+            step.run("note", lambda: None)
+
+    id = ship.send().message_id
+    jobs.drain(raise_errors=False)
+    assert "labels: sends its jobs again" in operator.follow(operator.json("why", id)["fix"]).output
+    jobs.drain()
+    assert operator.json("why", id)["state"] == "done"
+
+
+def test_a_job_that_compensated_cannot_go_back_to_before_its_cancel(operator, broker, routed, jobs):
+    @routed()
+    def pay():
+        step.run("charge", lambda: None)
+        try:
+            step.wait_for("approval")
+        except Cancelled:
+            step.run("refund", lambda: None)
+            raise
+
+    id = pay.send().message_id
+    jobs.drain()
+    broker.control.cancel(id)
+    jobs.drain(raise_errors=False)
+    result = operator("retry", id, "--from", "charge")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "begun to compensate" in result.stderr
+    with pytest.raises(StepError, match="begun to compensate"):
+        broker.control.retry(id, from_step="approval")
+
+
+def test_a_running_job_and_one_with_no_steps_are_refused(operator, broker, routed, database, start_worker):
+    stored, finish = threading.Event(), threading.Event()
+
+    @routed()
+    def pay():
+        step.run("charge", lambda: None)
+        stored.set()
+        finish.wait(30)
+
+    id = pay.send().message_id
+    assert "has no steps" in operator("retry", id, "--from", "charge").stderr
+    assert operator("retry", "--kind", "pay", "--from", "charge").exit_code == 2
+    start_worker()
+    assert stored.wait(30)
+    try:
+        assert "it is running" in operator("retry", id, "--from", "charge").stderr
+        with pytest.raises(StepError, match="it is running"):
+            broker.control.retry(id, from_step="charge")
+    finally:
+        finish.set()
+    wait_for_state(database, id, "done")
+
+
+def test_every_label_that_is_shown_names_one_step_and_gives_away_no_secret(operator, routed, jobs):
+    @routed(secret=["card"])
+    def pay(card):
+        for name in ("a", "a", "a #2", f"charge {card}"):
+            step.run(name, lambda: None)
+        step.wait_for("go")
+
+    id = pay.send("4242-4242").message_id
+    jobs.drain()
+    labels = [one["label"] for one in operator.steps(id)]
+    assert labels == ["a", "a #2", "a #2 #1", "charge ********", "go"]
+    assert "Did you mean 'charge ********'?" in operator("retry", id, "--from", "charge *****").stderr
+    for place, label in enumerate(labels):
+        lines = operator("retry", id, "--from", label).output.splitlines()
+        assert [line.partition(":")[0].strip() for line in lines[1:-1]] == labels[place:]
+        jobs.drain()
