@@ -37,7 +37,7 @@ def not_waiting(facts: JobFacts) -> Why:
         return Why("running", f"{text}, and no other is serving {job.queue}", fix)
     cancelling = "; it has been told to stop" if job.cancelled else ""
     if job.cancelled and facts.standing.has_steps:
-        cancelling = "; it was cancelled, and is to get Cancelled at its next step"
+        cancelling = "; it was cancelled, and is to get Cancelled at its next step outside any clean-up"
     return Why("running", f"{text} on {group.host}, pid {group.pid}{cancelling}")
 
 

@@ -73,7 +73,7 @@ def cancelling_text(id: str, standing: StepStanding) -> tuple[str, str]:
     discard = f"`mainline-jobs discard {id}` ends it with nothing more run, once it is not running."
     if standing.told:
         return "it was cancelled, and is compensating", f"Another cancel does nothing. {discard}"
-    return "it was cancelled, and is to get Cancelled at its first unfinished step", discard
+    return "it was cancelled, and is to get Cancelled at its next step outside any clean-up", discard
 
 
 def fatal_step(

@@ -17,7 +17,6 @@ from mainline_jobs.store.reading.jobs import JobRow, Postponed, Relative
 
 _NEEDS_AN_OPERATOR = {"dead": "is dead", "cancelled": "is cancelled", "unsent": "has not been sent yet"}
 _LAST_CRASH = 3
-_PASSED_OVER = timedelta(seconds=3)  # A free thread that could run a job has taken it by then.
 _ENDED = ("done", "dead", "cancelled")
 _AWAITED = {"signal": "a signal", "event": "an event", "children": "called jobs"}
 
@@ -51,8 +50,6 @@ def _explain_state(facts: JobFacts) -> Why:
         place = f"{counted(count, 'job')} {'is' if count == 1 else 'are'} ahead" if count else "it is next"
         estimate = "" if why.starts_in is None else f"; expected to start in about {duration(why.starts_in)}"
         why = replace(why, text=f"{why.text}; {place}{estimate}", ahead=count)
-        if why.reason == "ready" and facts.standing.min_version and facts.now - job.ready_at > _PASSED_OVER:
-            why = _needs_newer_worker(facts.standing.min_version)
     waiting = f"ready for {duration(facts.now - job.ready_at)}"
     if job.crashes >= _LAST_CRASH:
         waiting = "it has been in three crashes, and waits only for a worker to declare it dead"
@@ -172,15 +169,6 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
         fix = f"Deploy the actor to them, or run `mainline-jobs cancel --queue {typed} --kind {quote(kind)}`."
         return Why("unknown_kind", f"no worker of {name} knows the kind {kind}", fix)
     return None
-
-
-def _needs_newer_worker(version: int) -> Why:
-    """Workers do not record their version, so this is only the likely cause."""
-    text = (
-        f"threads are free, but only a worker of schema version {version} or later can run it, "
-        "and these may be of an older release"
-    )
-    return Why("ready", text, "Finish the deploy, so that its queue has a worker of this release.")
 
 
 def _startable(queue: QueueFacts, jobs: Mapping[str, int]) -> dict[str, int]:

@@ -8,7 +8,7 @@ import pytest
 
 from mainline_jobs import Cancelled, current_job, step
 from tests.steps.operating import Operator
-from tests.support import wait_for_state, wait_until
+from tests.support import wait_for_state
 
 HOUR = timedelta(hours=1)
 
@@ -167,17 +167,6 @@ def test_a_queue_counts_what_its_suspended_jobs_wait_for(operator, routed, datab
     assert counts in operator.page("/")
 
 
-def test_a_job_that_free_threads_pass_over_may_need_a_newer_worker(operator, routed, database, start_worker):
-    id = routed(actor_name="job")(lambda: None).send().message_id
-    database.query(
-        "UPDATE dramatiq.queue SET min_version = 99, sent_at = sent_at - %s, run_at = run_at - %s",
-        [HOUR, HOUR],
-    )
-    start_worker()
-    wait_until(lambda: database.query("SELECT true FROM dramatiq.worker"))
-    assert "only a worker of schema version 99 or later can run it" in operator("why", id).output
-
-
 def test_a_dead_job_is_said_to_keep_its_signals(operator, routed, jobs):
     id = routed(actor_name="ask", max_retries=0)(lambda: step.run("charge", fail, "no")).send().message_id
     jobs.drain(raise_errors=False)
@@ -203,7 +192,7 @@ def test_a_cancel_is_explained_at_each_stage_of_its_compensation(operator, route
     assert operator("cancel", plain).output == "Cancelled 1 job.\n"
     assert operator("cancel", other).output.startswith("Cancelling 1 job. It has steps")
     assert operator.submit("/cancel", operator.form(path, "/cancel")).startswith("Cancelling 1 job. It has")
-    assert "is to get Cancelled at its first unfinished step" in operator("why", id).output
+    assert "is to get Cancelled at its next step" in operator("why", id).output
 
     jobs.drain()
     assert "is compensating; waiting in step 'refunded'" in operator("why", id).output

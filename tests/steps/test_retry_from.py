@@ -65,6 +65,23 @@ def test_a_plain_retry_says_that_it_will_meet_the_same_failure(operator, jobs, d
     assert operator.json("why", declined)["retry_from"] == "charge #2"
 
 
+def test_a_retry_from_a_step_in_its_backoff_tries_it_now_and_keeps_the_earlier_steps(
+    operator, routed, jobs, ran
+):
+    @routed()
+    def pay():
+        step.run("charge", lambda: ran.append("charge"))
+        patiently = step.with_options(max_retries=5, min_backoff=timedelta(hours=1))
+        patiently.run("ship", lambda: ran.append("ship") or 1 / 0)
+
+    id = pay.send().message_id
+    jobs.drain()
+    assert [one["label"] for one in operator.steps(id)] == ["charge", "ship"]
+    assert operator("retry", id, "--from", "ship").output.splitlines()[1:-1] == ["  ship: runs again"]
+    jobs.drain()
+    assert ran == ["charge", "ship", "ship"]
+
+
 def test_an_app_can_retry_from_a_step(broker, jobs, declined, ran):
     with pytest.raises(StepError, match=r"no step 'chrage #2'\. Did you mean 'charge #2'"):
         broker.control.retry(declined, from_step="chrage #2")

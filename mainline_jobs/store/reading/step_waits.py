@@ -38,12 +38,11 @@ class OpenWait:
 
 @dataclass(frozen=True)
 class StepStanding:
-    """What a job's steps mean for cancelling, retrying and claiming it."""
+    """What a job's steps mean for cancelling and retrying it."""
 
     has_steps: bool = False
     cancelling: bool = False  # It was cancelled, and runs on so that it can compensate.
     told: bool = False  # It has gone on from a Cancelled, which every later run raises again.
-    min_version: int | None = None  # Of the schema, for a worker that is to claim it.
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ def listening(database: Database, queues: Sequence[str]) -> dict[str, dict[str, 
 
 def standing(database: Database, id: str) -> StepStanding:
     sql = """
-        SELECT dramatiq.has_steps(message_id), cancelling, dramatiq.was_told(message_id), min_version
+        SELECT dramatiq.has_steps(message_id), cancelling, dramatiq.was_told(message_id)
         FROM dramatiq.queue WHERE message_id = %(id)s
     """
     return next(iter(read(database, StepStanding, sql, id=id)), StepStanding())
