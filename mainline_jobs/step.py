@@ -14,7 +14,7 @@ import dramatiq
 from mainline_jobs.errors import OptionError, StepError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.sending.options import check_step_name
-from mainline_jobs.steps import async_running, inputs, waiting
+from mainline_jobs.steps import async_running, cleanup, inputs, waiting
 from mainline_jobs.steps.async_running import AsyncStepRun
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.policy import Policy
@@ -83,9 +83,11 @@ class Runner:
     ) -> Coroutine[Any, Any, Any]:
         """As `run`. `fn` is called on the event loop, and what it returns is awaited if it can be."""
         _check_callable(name, fn)
-        # Not a coroutine itself, so that the function that has defined `fn` is still on the stack.
+        # Not a coroutine itself, so that the caller is still on the stack if another task is to await it.
         inputs.note_scope(fn)
-        return AsyncStepRun(_journal("run", name, awaited=True), self._policy, fn, args, kwargs).arun(name)
+        return AsyncStepRun(_journal("run", name, awaited=True), self._policy, fn, args, kwargs).arun(
+            name, cleanup.is_cleaning_up()
+        )
 
 
 _plain = Runner(Policy())

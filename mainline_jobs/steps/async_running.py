@@ -64,13 +64,13 @@ class AsyncStepRun(StepRun):
     _turn: Turn | None = None
     _write: "asyncio.Future[None] | None" = None
 
-    async def arun(self, name: str) -> Any:
+    async def arun(self, name: str, cleaning_up: bool) -> Any:
         async with _sequencer(self.journal, name) as (self._sequencer, branch):
-            return await self._step(name, inputs.of_run(self.fn, self.args, self.kwargs, branch))
+            return await self._step(name, inputs.of_run(self.fn, self.args, self.kwargs, branch), cleaning_up)
 
-    async def _step(self, name: str, digests: Digests) -> Any:
+    async def _step(self, name: str, digests: Digests, cleaning_up: bool) -> Any:
         sequencer = self._sequencer
-        async with sequencer.step("run", name, digests) as self.step:
+        async with sequencer.step("run", name, digests, cleaning_up) as self.step:
             if (ended := self.step.stored) is not None:
                 if ended.ending == "rolled_back" and (query := await self._query()):
                     with suppress(Exception):  # If this fails, the transaction cannot commit either.
@@ -142,7 +142,7 @@ class AsyncStepRun(StepRun):
                     self.refuse_ended_transaction()
                 await savepoint.release()
             except BaseException:
-                if await self._sequencer.in_thread(partial(self.is_open, transaction)):
+                if savepoint.guarded or await self._sequencer.in_thread(partial(self.is_open, transaction)):
                     with suppress(Exception):
                         await savepoint.roll_back()
                 raise

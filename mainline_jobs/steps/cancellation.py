@@ -7,7 +7,9 @@ is it interrupted, as any other job is at once.
 import threading
 from collections.abc import Callable
 from time import perf_counter
+from types import FrameType
 
+from mainline_jobs.steps.cleanup import is_in_finally
 from mainline_middleware import Cancelled, Job
 
 # For so many seconds a step that is running may finish, so that the job knows what there is to undo.
@@ -25,6 +27,8 @@ class Cancellation:
         self.before_run = False  # It was cancelled before this run began.
         self.interrupted = False
         self.unreported = False  # It has been told, and the database does not know that yet.
+        # For each blocking step that is running, its frame, and whether the job is handling an exception.
+        self.running: list[tuple[FrameType, bool]] = []
         # An async job's sequencer sets this. It returns whether it will tell the job itself.
         self.delegate: Callable[[], bool] = bool
 
@@ -78,8 +82,9 @@ class Cancellation:
     def _interrupt(self) -> None:
         if not self.due:
             return
+        cleaning_up = any(handling or is_in_finally(frame) for frame, handling in list(self.running))
         # Short of its stored steps, the job would be outside the `try` that undoes them.
-        if self._is_replaying() or self.delegate():
+        if self._is_replaying() or self.delegate() or cleaning_up:
             self._wait()
         else:
             self.interrupted = self.unreported = self._job.cancelled = True

@@ -116,6 +116,9 @@ class Journal:
         self.has_new_steps = False  # Whether this run has stored an ending.
         self.order = itertools.count(1)  # Numbers the steps' beginnings and endings.
         self._failures: deque[FailureRecord] = deque()
+        # A test may have lent us the job's own connection, whose rollback takes these. They are written
+        # again.
+        self._lent_writes: list[tuple[list[EndingRecord], list[FailureRecord]]] = []
         self._writer = shared.writer(job.queue)
         self._counts: dict[tuple[Sort, str], int] = {}
         self._new = 0
@@ -296,6 +299,9 @@ class Journal:
         self.cancellation.close()
         spent = [] if hopeless else [id(error) for error in self.spent]
         endings = [record for record, error in self.unsettled if returned or id(error) in spent]
+        for stored, failures in self._lent_writes:
+            endings += stored
+            self._failures += failures
         if endings or self._failures or self.cancellation.unreported:
             # The outcome matters more than these, which no later step depends on.
             with suppress(MainlineError, Shutdown, Suspend):
@@ -310,6 +316,8 @@ class Journal:
         failures, told = list(self._failures), self.cancellation.unreported
         if endings or failures or told:
             self.patiently(lambda: steps.record_endings(self.database, self.fence, endings, failures, told))
+            if not self.shared.threaded:
+                self._lent_writes.append((endings, failures))
             for _ in failures:
                 self._failures.popleft()
             self.cancellation.unreported &= not told

@@ -1,6 +1,7 @@
 """step.run: call a function and store what it returns, alone or in the caller's transaction."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from dramatiq.middleware import Interrupt, SkipMessage
 
 from mainline_jobs import failures
 from mainline_jobs.errors import MessageError, StoredValueError
-from mainline_jobs.steps import inputs, stored_errors, waiting
+from mainline_jobs.steps import cleanup, inputs, stored_errors, waiting
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal, Step
 from mainline_jobs.steps.policy import Policy
@@ -59,14 +60,16 @@ class StepRun:
                     caller.query(*steps.doom(name))
             return self.replay(ended)
         backoff = self.stored_backoff() if journal.history.stored else None
+        cancellation = journal.cancellation
         while True:
             # Short of its last stored step, this is one that a deploy has added, outside the `try` that
             # compensates.
-            if journal.cancellation.due and not journal.history.behind:
+            if cancellation.due and not journal.history.behind and not cleanup.is_cleaning_up():
                 raise journal.cancelled(step)
             if backoff is not None:
                 waiting.wait_out(journal, *backoff)
             caller = self._caller()
+            cancellation.running.append(place := (sys._getframe(), sys.exception() is not None))
             try:
                 return self._run_in(caller) if caller else self._run_alone()
             except Cancelled:
@@ -77,6 +80,9 @@ class StepRun:
                 if (backoff := self.backoff_after(error)) is None:
                     self.fail(error)
                     raise
+            finally:
+                cancellation.running.remove(place)
+                del place  # It refers to this frame.
 
     def _caller(self) -> CallerConnection | None:
         transactions = self.journal.shared.sender.writer.transactions
@@ -114,7 +120,7 @@ class StepRun:
                 self.refuse_ended_transaction()
             savepoint.release()
         except BaseException:
-            if self.is_open(transaction):
+            if savepoint.guarded or self.is_open(transaction):
                 with suppress(Exception):
                     savepoint.roll_back()
             raise

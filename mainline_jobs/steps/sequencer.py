@@ -54,7 +54,8 @@ class Sequencer:
         self._in_step: dict[Task, asyncio.Future[Any] | None] = {}  # Each with what it awaits from us.
         self._running: set[Task] = set()  # Those that are in a step's function, or in the database for it.
         self._stepped: WeakSet[Task] = WeakSet()
-        self._cut_short: set[Task] = set()
+        self._to_tell: set[Task] = set()  # Those whose step would raise the job's cancellation.
+        self._cut_short: set[Task] = set()  # Those whose running step it has interrupted.
         self._starting: list[asyncio.Future[None]] = []
         self._waits: dict[Step, tuple[Terms, asyncio.Future[Any]]] = {}
         self._writes: set[asyncio.Future[None]] = set()
@@ -73,12 +74,16 @@ class Sequencer:
     # What the job's tasks call.
 
     @asynccontextmanager
-    async def step(self, sort: Sort, name: str, digests: Digests | None = None) -> AsyncIterator[Step]:
+    async def step(
+        self, sort: Sort, name: str, digests: Digests | None, cleaning_up: bool = False
+    ) -> AsyncIterator[Step]:
         """Around one call. It turns a cancellation of the task, or of the job, into the step's ending."""
         journal, task = self._journal, _current_task()
         key = journal.number(sort, name)
         self._in_step[task] = None
         self._stepped.add(task)
+        if not (cleaning_up or (sort == "run" and self._tasks.made_in_handler())):
+            self._to_tell.add(task)
         self.notice()
         try:
             await self._loaded.wait()
@@ -97,6 +102,7 @@ class Sequencer:
                 raise
         finally:
             self._cut_short.discard(task)
+            self._to_tell.discard(task)
             del self._in_step[task]
             self.notice()
 
@@ -232,7 +238,7 @@ class Sequencer:
         if first and first.ready and not self._turns.is_early(first):
             return self._give(first)
         self._starting = [one for one in self._starting if not one.done()]
-        if journal.cancellation.due and self._in_step and not (self._starting and journal.history.behind):
+        if journal.cancellation.due and self._to_tell and not (self._starting and journal.history.behind):
             if first is None:
                 return self._cancel()
         elif self._starting:
@@ -287,6 +293,8 @@ class Sequencer:
                 return inf
         cancellation.due = False
         for task, awaited in self._in_step.items():
+            if task not in self._to_tell:
+                continue
             if task in self._running:
                 self._cut_short.add(task)
                 task.cancel()

@@ -6,7 +6,7 @@ parameter is a string, a number, a boolean or None, and other types go through t
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any, Literal
@@ -63,6 +63,7 @@ class Savepoint:
 
     release: Callable[[], Any]
     roll_back: Callable[[], Any]
+    guarded: bool = False  # Whether a framework keeps the app from ending the transaction meanwhile.
 
 
 _SAVEPOINT = "SAVEPOINT mainline_step"
@@ -80,7 +81,7 @@ async def async_savepoint(query: AsyncQuery, caller: "AsyncCallerConnection | No
         nested = await caller.connection.begin_nested()
         return Savepoint(nested.commit, nested.rollback)
     await query(_SAVEPOINT, ())
-    return _plain_savepoint(query)
+    return replace(_plain_savepoint(query), guarded=caller is None)
 
 
 class CallerConnection:
@@ -123,7 +124,9 @@ class CallerConnection:
             block = atomic(connection.alias)
             block.__enter__()
             leave = block.__exit__
-            return Savepoint(partial(leave, None, None, None), partial(leave, Exception, Exception(), None))
+            return Savepoint(
+                partial(leave, None, None, None), partial(leave, Exception, Exception(), None), True
+            )
         self.query(_SAVEPOINT, ())
         return _plain_savepoint(self.query)
 

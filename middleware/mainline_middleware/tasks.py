@@ -60,6 +60,7 @@ class Timer:
 @dataclass
 class _Branch:
     path: str  # Made from its place among its parent's tasks, so it is the same in each run.
+    in_handler: bool = False
     children: int = 0
 
 
@@ -76,6 +77,10 @@ class JobTasks:
     def branch(self) -> str:
         """The current task's path. One that a library made becomes the job's by asking."""
         return self._current().path
+
+    def made_in_handler(self) -> bool:
+        """Whether the current task was made while the job was handling an exception."""
+        return self._current().in_handler
 
     def unfinished(self) -> list[asyncio.Task[Any]]:
         return [task for task in self._branches if not task.done()]
@@ -98,7 +103,8 @@ class JobTasks:
         if self._caller() is not None:
             parent = self._current()
             parent.children += 1
-            self._branches[task] = _Branch(f"{zlib.crc32(f'{parent.path}.{parent.children}'.encode()):x}")
+            path = zlib.crc32(f"{parent.path}.{parent.children}".encode())
+            self._branches[task] = _Branch(f"{path:x}", parent.in_handler or sys.exception() is not None)
 
     def timer_name(self, callback: Callable[..., object]) -> str | None:
         """None unless the job's own code is setting a timeout. A plain sleep is none."""

@@ -27,6 +27,7 @@ def examples():
     pages = [
         DOCS / "from-celery.md",
         DOCS / "deploying.md",
+        DOCS / "how-to" / "steps.md",
         *DOCS.rglob("async*.md"),
         *DOCS.rglob("django*.md"),
     ]

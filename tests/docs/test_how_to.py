@@ -160,18 +160,24 @@ def test_snooze_waits_for_the_review_and_gives_up_in_the_end(example, printed, s
         sandbox.drain()
 
 
-def test_steps_fulfil_an_order_once_it_is_approved(example, printed, database, url, monkeypatch):
+def test_steps_ship_an_order_or_refund_it(example, broker, sandbox, database, url, monkeypatch, capsys):
     monkeypatch.setenv("DATABASE_URL", url)
-    database.query("CREATE TABLE debits (id integer)")
+    monkeypatch.setattr(mainline_jobs, "Broker", lambda: broker)
+    database.query("CREATE TABLE ledger (id integer, amount integer)")
     page = example("steps")
-    approved, ignored = page.fulfil.send(1, ["a", "b"]), page.fulfil.send(2, ["c"])
-    assert printed(ahead=DAY) == ["confirming 1", "confirming 2"]
-    page.approve(approved)
-    assert printed(ahead=3 * DAY) == ["label for a", "label for b"]
-    assert database.query("SELECT id FROM debits") == [(1,)]
-    status = page.broker.job(approved)
-    assert (status.state, status.progress.done, status.children) == ("done", 2, {"done": 2})
-    assert page.broker.job(ignored).state == "done"
+    packed, cancelled, forgotten = (page.fulfil.send(order, ["a", "b"]) for order in range(3))
+    sandbox.drain(ahead=DAY)
+    page.on_webhook(0)
+    broker.control.cancel(cancelled)
+    sandbox.drain(ahead=3 * DAY, replay=True, raise_errors=False)
+    assert capsys.readouterr().out.splitlines() == ["shipping a", "shipping b"]
+    assert database.query("SELECT id, sum(amount) FROM ledger GROUP BY 1 ORDER BY 1") == [
+        (0, 100),
+        (1, 0),
+        (2, 0),
+    ]
+    assert [broker.job(one).state for one in (packed, cancelled, forgotten)] == ["done", "cancelled", "dead"]
+    assert broker.job(packed).progress.done == 2
 
 
 def test_control_works_from_python_and_the_command_line(example, printed, sandbox, database, url):

@@ -202,3 +202,35 @@ def test_a_job_that_is_interrupted_between_steps_cleans_up_and_cannot_resume(
     broker.control.retry(message)
     wait_until(lambda: state_of(database, message) == "dead")
     assert (ran, broker.job(message).error_type) == (["reserve", "release"], "StepError")
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+@pytest.mark.parametrize("block", ["except", "finally"])
+def test_a_cancellation_passes_over_clean_up_that_has_begun(
+    routed, broker, jobs, finish, effect, ran, awaited, block
+):
+    patient = step.with_options(max_retries=1)
+
+    def blocking():
+        try:
+            step.run("ship", effect, "ship", fails=block == "except")
+        except OSError:
+            patient.run("refund", effect, "refund", fails=1)
+        finally:
+            patient.run("release", effect, "release", fails=1)
+        step.run("review", effect, "review")
+
+    async def job():
+        try:
+            await step.arun("ship", effect, "ship", fails=block == "except")
+        except OSError:
+            await patient.arun("refund", effect, "refund", fails=1)
+        finally:
+            await patient.arun("release", effect, "release", fails=1)
+        await step.arun("review", effect, "review")
+
+    message = routed(actor_name="job")(job if awaited else blocking).send()
+    jobs.drain()
+    broker.control.cancel(message)
+    assert finish().ending == "cancelled"
+    assert ran == ["ship", *["refund"] * 2 * (block == "except"), "release", "release"]

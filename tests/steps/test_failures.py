@@ -230,7 +230,7 @@ def test_an_attribute_that_could_not_be_stored_is_refused(routed, refused):
             step.run("fetch", fetch)
         except Declined as error:
             with suppress(Exception):
-                assert error.reason
+                print(error.reason)
             step.sleep("replay", DAY)
 
     job.send()

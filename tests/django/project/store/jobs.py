@@ -1,9 +1,10 @@
 import os
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 from asgiref.sync import sync_to_async
-from django.db import connection, transaction
+from django.db import IntegrityError, connection, transaction
 
 from mainline_jobs import actor, current_job, registry, step
 from store.models import Line
@@ -12,7 +13,8 @@ registry.add_queue("quick", budget=1)
 registry.add_queue("slow", budget=3)
 for kind in "write", "awrite", "flaky", "relay", "nightly", "leave_open", "overrun", "plain_coroutine":
     registry.add_kind(kind, queue="quick")
-registry.add_kind("stepwise", queue="quick")
+for kind in "stepwise", "compensating":
+    registry.add_kind(kind, queue="quick")
 for kind in "hold", "ahold":
     registry.add_kind(kind, queue="slow")
 registry.add_kind("store.elsewhere.hidden", queue="quick")
@@ -79,6 +81,22 @@ def hold():
 @actor(max_retries=0)
 async def ahold():
     await sync_to_async(wait_for_lock)()
+
+
+@actor
+def compensating():
+    def twice():
+        Line.objects.create(text="undone")
+        Line.objects.create(text=None)
+
+    with transaction.atomic():
+        with suppress(IntegrityError):
+            step.run("twice", twice)
+        step.run("after", lambda: Line.objects.create(text="after").pk)
+    with suppress(KeyError), transaction.atomic():
+        step.run("line", lambda: Line.objects.create(text="rolled back").pk)
+        step.run("failing", {}.pop, "missing")
+    step.sleep("nap", timedelta(hours=1))
 
 
 @actor
