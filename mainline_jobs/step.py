@@ -167,7 +167,7 @@ def _await(sort: Sort, name: str, terms: Terms) -> Awaitable[Any]:
 
 def _sleep(duration: Due) -> Terms:
     waiting.check_due("a sleep", duration)
-    return Terms(duration)
+    return Terms(duration, cleaning_up=cleanup.is_cleaning_up())
 
 
 def _until(timeout: Due | None) -> Terms:
@@ -188,7 +188,8 @@ def _any_of(signals: Iterable[str], timeout: Due | None) -> Terms:
 
 
 def _children(name: str, messages: Iterable[dramatiq.Message[Any]], return_exceptions: bool) -> Terms:
-    return Terms(messages=waiting.check_children(name, messages), return_exceptions=return_exceptions)
+    children = waiting.check_children(name, messages)
+    return Terms(messages=children, return_exceptions=return_exceptions, cleaning_up=cleanup.is_cleaning_up())
 
 
 def _check_callable(name: str, fn: object) -> None:

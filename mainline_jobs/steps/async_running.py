@@ -46,7 +46,9 @@ async def _sequencer(journal: Journal, name: str) -> AsyncIterator[tuple[Sequenc
 async def wait(journal: Journal, sort: Sort, name: str, terms: Terms) -> Any:
     async with _sequencer(journal, name) as (sequencer, branch):
         digests = inputs.of_call(terms.messages, branch) if sort == "call" else None
-        async with sequencer.step(sort, name, digests) as step:
+        if sort in ("sleep", "call") and sequencer.made_in_handler():
+            terms = terms._replace(cleaning_up=True)
+        async with sequencer.step(sort, name, digests, terms.cleaning_up) as step:
             if (ended := step.ended) is not None:
                 await sequencer.replay(step, ended)
                 return waiting.result(journal, step, terms, ended)
@@ -70,7 +72,9 @@ class AsyncStepRun(StepRun):
 
     async def _step(self, name: str, digests: Digests, cleaning_up: bool) -> Any:
         sequencer = self._sequencer
-        async with sequencer.step("run", name, digests, cleaning_up) as self.step:
+        async with sequencer.step(
+            "run", name, digests, cleaning_up or sequencer.made_in_handler()
+        ) as self.step:
             if (ended := self.step.stored) is not None:
                 if ended.ending == "rolled_back" and (query := await self._query()):
                     with suppress(Exception):  # If this fails, the transaction cannot commit either.

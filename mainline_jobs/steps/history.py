@@ -31,7 +31,7 @@ class History:
             if digests:
                 self._by_arguments[_call(key, digests)].append(key.occurrence)
                 self._functions.add((key.name, digests.function))
-            if step.began is not None and (step.ending or key.sort != "timer"):
+            if step.began is not None and key.sort != "backoff" and (step.ending or key.sort != "timer"):
                 self._awaited.append((step.began, key))
         self._awaited.sort(reverse=True)
         ordered = [key for key in reversed(list(stored)) if key.sort not in ("timer", "backoff")]

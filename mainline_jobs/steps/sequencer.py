@@ -65,6 +65,8 @@ class Sequencer:
         self._last_turn = perf_counter()
         self._unwinding = self._finished = False
         self._changed = asyncio.Event()
+        self._timed_out = False  # Whether the job is reacting to a timeout that is stored, and so final.
+        self.made_in_handler = tasks.made_in_handler
         tasks.observer = self
         journal.cancellation.delegate = self._will_tell
         context = copy_context()
@@ -75,14 +77,15 @@ class Sequencer:
 
     @asynccontextmanager
     async def step(
-        self, sort: Sort, name: str, digests: Digests | None, cleaning_up: bool = False
+        self, sort: Sort, name: str, digests: Digests | None, cleaning_up: bool
     ) -> AsyncIterator[Step]:
         """Around one call. It turns a cancellation of the task, or of the job, into the step's ending."""
         journal, task = self._journal, _current_task()
         key = journal.number(sort, name)
         self._in_step[task] = None
         self._stepped.add(task)
-        if not (cleaning_up or (sort == "run" and self._tasks.made_in_handler())):
+        self._timed_out = False
+        if not cleaning_up:
             self._to_tell.add(task)
         self.notice()
         try:
@@ -93,6 +96,8 @@ class Sequencer:
                 yield step
             except (asyncio.CancelledError, _JobCancelled) as error:
                 told = isinstance(error, _JobCancelled) or (task in self._cut_short and not task.uncancel())
+                if self._timed_out:
+                    journal.final_errors.append(error)  # asyncio raises its TimeoutError from this.
                 if self._is_ending() or (step.finished and not told):
                     raise
                 await self.turn(self._turns.add(step, position := next(journal.order)))
@@ -381,6 +386,7 @@ class Sequencer:
         def fire(_: object) -> None:
             if hold and timer.pending:
                 self._journal.hold(turn.step, "done", position=turn.position)
+            self._timed_out = timer.pending and not hold
             timer.fire()
 
         turn.ready = True

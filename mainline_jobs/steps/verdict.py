@@ -18,8 +18,6 @@ def review(journal: Journal, error: BaseException | None) -> None:
         if not isinstance(error, interrupt):
             raise interrupt
     elif error is None:
-        if journal.cancellation.due and journal.cancellation.before_run:
-            raise Cancelled  # It had no step left to be told at.
         if journal.shared.replaying:
             journal.go_on(None)
             journal.start_again_if_replaying()
@@ -35,6 +33,10 @@ def review(journal: Journal, error: BaseException | None) -> None:
 
 def is_hopeless(journal: Journal, error: BaseException) -> bool:
     """Whether every later attempt would fail in the same way."""
+    cancellation = journal.cancellation
+    # A cancelled job that fails after its last step has no step to be told at, and must not go on retrying.
+    if cancellation.due and cancellation.before_run and not (journal.history.behind or journal.unsettled):
+        return True
     final = {id(one) for one in (*journal.final_errors, *journal.spent)}
     fresh = {id(held) for _, held in journal.unsettled} - {id(one) for one in journal.spent}
     return any(isinstance(one, StepError) or id(one) in final for one in _reasons(error, fresh))

@@ -32,6 +32,8 @@ class Terms(NamedTuple):
     messages: Sequence[Message] = ()
     return_exceptions: bool = False
     tries: int | None = None  # For a backoff.
+    # Whether a cancellation passes over it. It is never so for a signal or an event, which may never come.
+    cleaning_up: bool = False
 
 
 def check_due(what: str, due: object) -> None:
@@ -71,7 +73,7 @@ def wait(journal: Journal, sort: Sort, name: str, terms: Terms) -> Any:
     digests = inputs.of_call(terms.messages, "") if sort == "call" else None
     step = journal.reach(journal.number(sort, name), digests)
     if (ended := step.ended) is None:
-        if journal.cancellation.due:
+        if journal.cancellation.due and not terms.cleaning_up:
             raise journal.cancelled(step)
         begin(journal, step, terms)
         journal.start_again_if_replaying()
@@ -90,7 +92,9 @@ def begin(journal: Journal, step: Step, terms: Terms) -> None:
         children = [sender.prepare(message.copy(options={CALLER: fence.job})) for message in terms.messages]
         jobs, inputs = [job for _, job in children], str(step.digests)
         journal.patiently(
-            lambda: steps.begin_call(journal.database, fence, step.key, jobs, step.began, inputs)
+            lambda: steps.begin_call(
+                journal.database, fence, step.key, jobs, step.began, inputs, terms.cleaning_up
+            )
         )
         sender.announce(message for message, _ in children)
 
@@ -150,7 +154,7 @@ def _as_wait(step: Step, terms: Terms) -> Wait:
     due = terms.due
     return Wait(
         *step.key,
-        began=None if step.key.sort == "backoff" else step.began,
+        began=step.began,
         seconds=due.total_seconds() if isinstance(due, timedelta) else None,
         until=due.isoformat() if isinstance(due, datetime) else None,
         signals=terms.signals,

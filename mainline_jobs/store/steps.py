@@ -92,7 +92,7 @@ class Wait(NamedTuple):
     sort: Sort
     name: str
     occurrence: int
-    began: int | None
+    began: int
     seconds: float | None = None
     until: str | None = None
     signals: Sequence[str] | None = None
@@ -263,10 +263,16 @@ def wait(database: Database, fence: Fence, waits: Sequence[Wait], next_position:
 
 
 def begin_call(
-    database: Database, fence: Fence, key: StepKey, children: Iterable[NewJob], began: int, inputs: str
+    database: Database,
+    fence: Fence,
+    key: StepKey,
+    children: Iterable[NewJob],
+    began: int,
+    inputs: str,
+    cleanup: bool,
 ) -> None:
-    arguments = (*fence, key.name, key.occurrence, to_json(children), began, inputs)
-    database.query("SELECT dramatiq.begin_call(%s, %s, %s, %s, %s, %s, %s)", arguments, _CALL_TIMEOUT)
+    arguments = (*fence, key.name, key.occurrence, to_json(children), began, inputs, cleanup)
+    database.query("SELECT dramatiq.begin_call(%s, %s, %s, %s, %s, %s, %s, %s)", arguments, _CALL_TIMEOUT)
 
 
 def child_endings(

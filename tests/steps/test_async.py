@@ -284,3 +284,13 @@ def test_blocking_steps_work_in_an_async_jobs_threads(routed, finish, effect, ra
 
     job.send()
     assert (finish(replay=True).ending, ran) == ("done", ["a", "b", "c"])
+
+
+def test_a_job_that_fails_of_a_stored_timeout_is_dead_at_once(routed, finish):
+    @routed()
+    async def job():
+        async with asyncio.timeout(60):
+            await step.await_for("go")
+
+    job.send()
+    assert finish()[2:4] == (1, "dead")

@@ -208,6 +208,7 @@ def test_a_child_that_is_still_stopping_when_its_parent_is_retried_comes_back_to
     wait_until(lambda: ran)
     broker.control.cancel(message)
     wait_until(lambda: "stopping" in ran)
+    wait_for_state(database, message, "cancelled")
     broker.control.retry(message)
     may_stop.set()
     wait_until(lambda: count_states(database) == {"done": 3}, what=lambda: count_states(database))

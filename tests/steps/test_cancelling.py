@@ -84,12 +84,12 @@ def test_a_job_that_did_not_compensate_resumes_when_it_is_retried(routed, broker
 
 
 @pytest.mark.parametrize("failing", ["a step", "its own code"])
-def test_a_retrying_job_is_cancelled_and_does_not_succeed(routed, broker, jobs, finish, effect, ran, failing):
+def test_a_retrying_job_is_cancelled_and_is_not_retried(routed, broker, jobs, finish, effect, ran, failing):
     @routed()
     def job():
         step.run("charge", effect, "charge")
         try:
-            step.run("ship", effect, "ship", fails=1) if failing == "a step" else effect("plain", fails=1)
+            step.run("ship", effect, "ship", fails=1) if failing == "a step" else effect("plain", fails=9)
         except Cancelled:
             step.run("refund", effect, "refund")
             raise
@@ -97,7 +97,7 @@ def test_a_retrying_job_is_cancelled_and_does_not_succeed(routed, broker, jobs, 
     message = job.send()
     jobs.drain(raise_errors=False)
     broker.control.cancel(message)
-    assert finish().ending == "cancelled"
+    assert finish().ending == ("cancelled" if failing == "a step" else "dead")
     assert ran[1:] == (["ship", "refund"] if failing == "a step" else ["plain", "plain"])
 
 
@@ -234,3 +234,28 @@ def test_a_cancellation_passes_over_clean_up_that_has_begun(
     broker.control.cancel(message)
     assert finish().ending == "cancelled"
     assert ran == ["ship", *["refund"] * 2 * (block == "except"), "release", "release"]
+
+
+@pytest.mark.parametrize("wait", ["sleep", "call", "signal"])
+def test_a_cancellation_passes_over_a_wait_in_clean_up_that_ends_by_itself(
+    routed, broker, jobs, finish, effect, ran, wait
+):
+    child = routed(actor_name="child")(lambda: effect("child"))
+
+    @routed()
+    def job():
+        try:
+            step.run("ship", effect, "ship", fails=1)
+        except OSError:
+            if wait == "call":
+                step.call("wait", [child.message()])
+            else:
+                step.sleep("wait", DAY) if wait == "sleep" else step.wait_for("wait")
+            step.run("refund", effect, "refund")
+        step.run("review", effect, "review")
+
+    message = job.send()
+    jobs.drain(job)
+    broker.control.cancel(message)
+    assert finish().ending == "cancelled"
+    assert ran[1:] == {"sleep": ["refund"], "call": ["child", "refund"], "signal": []}[wait]

@@ -18,7 +18,7 @@ $$;
 -- Send a call's children, unless that has been done.
 CREATE FUNCTION dramatiq.begin_call(
     of_job uuid, by_claim bigint, its_name text, nth integer, children json,
-    beginning bigint DEFAULT NULL, digests text DEFAULT NULL
+    beginning bigint DEFAULT NULL, digests text DEFAULT NULL, cleaning_up boolean DEFAULT false
 ) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -38,8 +38,8 @@ BEGIN
         RAISE 'job % has been sent already. Give step.call messages from actor.message(...), not from send', sent;
     END IF;
     PERFORM dramatiq.put(jobs, 0, NULL);
-    INSERT INTO dramatiq.called (job, name, occurrence, position, child, kind)
-    SELECT of_job, its_name, nth, ordinality, id, kind FROM unnest(jobs) WITH ORDINALITY;
+    INSERT INTO dramatiq.called (job, name, occurrence, position, child, kind, cleanup)
+    SELECT of_job, its_name, nth, ordinality, id, kind, cleaning_up FROM unnest(jobs) WITH ORDINALITY;
     -- They cannot end before this commits, so the edges need no check.
     INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, status, called)
     SELECT of_job, id, queue_name, priority, 'wait', true FROM dramatiq.queue, unnest(ids) AS id

@@ -164,7 +164,7 @@ DECLARE
 BEGIN
     LOOP
         children := ARRAY(
-            SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND ending IS NULL
+            SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND ending IS NULL AND NOT cleanup
                 AND (SELECT cancelled OR cancelling FROM dramatiq.queue WHERE message_id = job)
                 AND (SELECT state::text IN ('queued', 'consumed') AND NOT (cancelled OR cancelling) FROM dramatiq.queue WHERE message_id = child)
         );

@@ -15,6 +15,9 @@ ALTER TABLE dramatiq.step
     ADD tries integer;
 CREATE INDEX CONCURRENTLY step_awaited_event ON dramatiq.step (name) WHERE ending IS NULL AND sort = 'wait_for_event';
 
+-- The child is part of its caller's clean-up, so it is not cancelled with it.
+ALTER TABLE dramatiq.called ADD cleanup boolean NOT NULL DEFAULT false;
+
 -- A step's latest failures, whether or not the job went on from them.
 CREATE TABLE dramatiq.step_failure (
     job uuid,
