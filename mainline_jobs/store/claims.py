@@ -79,6 +79,7 @@ class Request(NamedTuple):
     heads: Sequence[float] = ()
     quotas: Sequence[int] = ()
     held_since: float = BEGINNING  # Release the held jobs that came due since then.
+    horizon: float = 2.0  # Report no job that is due later than this many seconds from now.
     # Every running job started since then, or is one of these.
     running_since: float = BEGINNING
     running_before: Sequence[str] = ()

@@ -284,9 +284,10 @@ class Dispatcher:
         spare = 0 if self.stopping else self.budget - self.reserved - len(self.held) + gone
         free = max(spare, 0)
         ahead = 0 if self.stopping or not self._may_claim_ahead else self._lookahead.room(free - spare)
-        bare = Request(
-            self.membership.id, self.membership.epoch, self.queue, free, ahead, not _suspect.locked()
-        )
+        me = (self.membership.id, self.membership.epoch, self.queue)
+        # The next trip comes within one poll, whose pace may change a little meanwhile.
+        horizon = 2 * self._poll * self._app.peers.pace
+        bare = Request(*me, free, ahead, not _suspect.locked(), horizon=horizon)
         self._planner.note_ends((claim.row, outcome) for claim, outcome in batch)
         ending = {id(claim) for claim, _ in batch}
         staying = [claim.row for key, claim in self.held.items() if key not in ending]

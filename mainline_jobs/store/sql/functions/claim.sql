@@ -17,7 +17,7 @@ CREATE TYPE dramatiq.request AS (
     worker text, epoch integer, queue text, free integer, ahead integer, suspect_ok boolean,
     fair boolean, fleet_limit integer, tenant_limit integer, rates jsonb,
     kinds text[], priorities integer[], tenants text[], heads float8[], quotas integer[],
-    held_since float8, running_since float8, running_age float8, running_before uuid[],
+    held_since float8, horizon float8, running_since float8, running_age float8, running_before uuid[],
     census text, shared boolean, look json, version integer
 );
 
@@ -182,7 +182,7 @@ BEGIN
         dropped := dropped || ended.dropped;
         unparked := unparked || ended.unparked;
     END IF;
-    released := dramatiq.release_held(asked.queue, to_timestamp(asked.held_since));
+    released := dramatiq.release_held(asked.queue, to_timestamp(asked.held_since), asked.horizon);
 
     IF NOT closed THEN
         counting := asked.census IS NOT NULL;

@@ -22,6 +22,11 @@ LANGUAGE sql STABLE AS $$
     WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job)
 $$;
 
+CREATE FUNCTION dramatiq.newest_with_key(of_kind text, key text, since timestamptz) RETURNS TABLE (id uuid)
+LANGUAGE sql STABLE AS $$
+    SELECT id FROM dramatiq.unstarted_with_key(of_kind, key) WHERE sent_at >= since ORDER BY sent_at DESC LIMIT 1
+$$;
+
 -- A send, and the locked job that will answer for it.
 CREATE TYPE dramatiq.merger AS (job uuid, send uuid, sent_at timestamptz, priority integer, run_at timestamptz);
 
@@ -29,17 +34,27 @@ CREATE TYPE dramatiq.merger AS (job uuid, send uuid, sent_at timestamptz, priori
 -- time and the most urgent priority. The sends' ids stand for it from now on.
 CREATE FUNCTION dramatiq.merge_sends(mergers dramatiq.merger[]) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    ids uuid[];
+    priorities integer[];
+    times timestamptz[];
 BEGIN
-    PERFORM dramatiq.hasten_jobs(array_agg(job), array_agg(priority), array_agg(run_at))
-    FROM (SELECT job, min(priority) AS priority, min(run_at) AS run_at FROM unnest(mergers) GROUP BY job) AS most;
     WITH merged AS (
         INSERT INTO dramatiq.duplicate (message_id, job, sent_at) SELECT send, job, sent_at FROM unnest(mergers)
         ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at
+    ), wanted AS (
+        SELECT most.*, queue_name, most.priority < kept.priority OR most.run_at < kept.run_at AS sooner FROM (
+            SELECT job, min(priority) AS priority, min(run_at) AS run_at, array_agg(send) AS sends
+            FROM unnest(mergers) GROUP BY job
+        ) AS most, LATERAL (SELECT queue_name, priority, run_at FROM dramatiq.queue WHERE message_id = job OFFSET 0) AS kept
+    ), noted AS (
+        -- Whether the sends have children can be told only once this has committed.
+        INSERT INTO dramatiq.changed_parent SELECT queue_name, priority, 'matched', sends FROM wanted
     )
-    -- Whether the sends have children can be told only once this has committed.
-    INSERT INTO dramatiq.changed_parent (queue_name, priority, change, parents)
-    SELECT (SELECT queue_name FROM dramatiq.queue WHERE message_id = job), min(priority), 'matched', array_agg(send)
-    FROM unnest(mergers) GROUP BY 1;
+    SELECT array_agg(job), array_agg(priority), array_agg(run_at) INTO ids, priorities, times FROM wanted WHERE sooner;
+    IF ids IS NOT NULL THEN
+        PERFORM dramatiq.hasten_jobs(ids, priorities, times);
+    END IF;
 END
 $$;
 
@@ -68,8 +83,7 @@ BEGIN
     -- inserts another, and a stream of them cannot keep the oldest from starting.
     SELECT message_id, message INTO found_id, found_message FROM dramatiq.queue AS job
     WHERE message_id = (
-        SELECT id FROM dramatiq.unstarted_with_key(send.kind, send.unique_key)
-        WHERE sent_at >= CASE WHEN alone THEN '-infinity' ELSE now() END ORDER BY sent_at DESC LIMIT 1
+        SELECT id FROM dramatiq.newest_with_key(send.kind, send.unique_key, CASE WHEN alone THEN '-infinity' ELSE now() END)
     ) AND coalesce(unique_key, '') = send.unique_key AND NOT dramatiq.has_started(job) AND (alone OR dramatiq.is_own(xmin))
     FOR NO KEY UPDATE SKIP LOCKED;
     IF FOUND THEN

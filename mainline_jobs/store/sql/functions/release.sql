@@ -36,8 +36,11 @@ $$;
 -- Each release leaves a dead index entry, so a worker says `since` when to look. `again` is the seconds until
 -- there is more to do, or NULL if only an event can bring any. It is `behind` if it has left some that are due.
 -- `seconds` is how long the looking took.
+--
+-- A job that is woken early leaves a dead entry in the future. So a worker gives a `horizon`, in seconds, by which it
+-- will look again in any case.
 CREATE FUNCTION dramatiq.release_held(
-    of_queue text, since timestamptz, OUT again float8, OUT behind boolean, OUT seconds float8
+    of_queue text, since timestamptz, horizon float8 DEFAULT NULL, OUT again float8, OUT behind boolean, OUT seconds float8
 )
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -46,11 +49,13 @@ DECLARE
     soonest timestamptz;
     before record;
     jobs_since timestamptz := since;
+    jobs_until timestamptz := coalesce(moment + make_interval(secs => horizon), 'infinity');
     read_notes boolean := false;
 BEGIN
     FOR pass IN 1..2 LOOP
         SELECT (
-            SELECT run_at FROM dramatiq.queue WHERE hold = 'time' AND queue_name = of_queue AND run_at >= jobs_since
+            SELECT run_at FROM dramatiq.queue
+            WHERE hold = 'time' AND queue_name = of_queue AND run_at BETWEEN jobs_since AND jobs_until
             ORDER BY run_at LIMIT 1
         ) AS job, (
             SELECT due FROM dramatiq.changed_key WHERE queue_name = of_queue AND due >= since ORDER BY due LIMIT 1

@@ -79,9 +79,8 @@ BEGIN
 END
 $$;
 
--- Returns the ids that it stored. It passes over the positions in `left_out`, and a job whose unique key has an
--- unstarted row that was sent `since` then.
-CREATE FUNCTION dramatiq.insert_jobs(jobs dramatiq.new_job[], left_out bigint[], since timestamptz) RETURNS uuid[]
+-- Returns the ids that it stored. It passes over the positions in `left_out`.
+CREATE FUNCTION dramatiq.insert_jobs(jobs dramatiq.new_job[], left_out bigint[]) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 DECLARE
     added uuid[];
@@ -98,11 +97,7 @@ BEGIN
             CASE WHEN unique_key IS NULL THEN now() ELSE clock_timestamp() END
         FROM (
             SELECT *, coalesce(run_at, clock_timestamp() + make_interval(secs => coalesce(delay, 0))) AS due
-            FROM unnest(jobs) WITH ORDINALITY
-            WHERE unique_key IS NULL OR ordinality <> ALL (left_out) AND (
-                SELECT true FROM dramatiq.unstarted_with_key(kind, unique_key) WHERE sent_at >= since
-                ORDER BY sent_at DESC LIMIT 1
-            ) IS NULL
+            FROM unnest(jobs) WITH ORDINALITY WHERE ordinality <> ALL (left_out)
         ) AS job
         ON CONFLICT (message_id) DO NOTHING
         RETURNING message_id
@@ -128,7 +123,7 @@ BEGIN
             matched := dramatiq.merge_at_once(job, alone);
             EXIT WHEN matched IS NOT NULL;
         END IF;
-        stored := cardinality(dramatiq.insert_jobs(ARRAY[job], '{}', 'infinity')) = 1;
+        stored := cardinality(dramatiq.insert_jobs(ARRAY[job], '{}')) = 1;
         EXIT WHEN stored;
     END LOOP;
 END
@@ -141,8 +136,9 @@ RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
 DECLARE
-    repeats bigint[] := '{}';
-    added uuid[];
+    since timestamptz := CASE WHEN alone THEN '-infinity' ELSE now() END;
+    mergeable bigint[] := '{}';
+    added uuid[] := '{}';
     inserted integer;
     job dramatiq.new_job;
     again record;
@@ -153,17 +149,23 @@ DECLARE
     related boolean := false;
     next integer := 1;
 BEGIN
-    -- The insert cannot see its own rows, so it is given only the first job of each key.
+    -- The jobs whose key has a row that they may merge into, or comes earlier in the batch, are left for the loop.
     IF cardinality(jobs) > 1 THEN
-        repeats := ARRAY(
+        mergeable := ARRAY(
             SELECT ordinality FROM (
-                SELECT ordinality,
+                SELECT ordinality, kind, unique_key,
                     row_number() OVER (PARTITION BY unique_key COLLATE "C", kind COLLATE "C" ORDER BY ordinality) AS rank
                 FROM unnest(jobs) WITH ORDINALITY WHERE unique_key IS NOT NULL
-            ) AS ranked WHERE rank > 1
+            ) AS ranked
+            WHERE rank > 1 OR (SELECT true FROM dramatiq.newest_with_key(kind, unique_key, since))
         );
+    ELSIF jobs[1].unique_key IS NOT NULL THEN
+        PERFORM FROM dramatiq.newest_with_key(jobs[1].kind, jobs[1].unique_key, since);
+        mergeable := CASE WHEN FOUND THEN '{1}' ELSE mergeable END;
     END IF;
-    added := dramatiq.insert_jobs(jobs, repeats, CASE WHEN alone THEN '-infinity' ELSE now() END);
+    IF cardinality(mergeable) < cardinality(jobs) THEN
+        added := dramatiq.insert_jobs(jobs, mergeable);
+    END IF;
     inserted := cardinality(added);
 
     FOREACH job IN ARRAY jobs LOOP
@@ -174,6 +176,8 @@ BEGIN
         -- The rows were inserted in order.
         IF next <= inserted AND added[next] = job.id THEN
             next := next + 1;
+            -- It needs no note: a rival in a caller's transaction has one, and the claim will fold any other.
+            CONTINUE WHEN alone AND num_nonnulls(job.delay, job.run_at, job.after) = 0;
         ELSE
             again := dramatiq.send_again(job, doubt, alone);
             IF again.matched IS NOT NULL THEN
@@ -187,7 +191,7 @@ BEGIN
             keyed_queue := job.queue;
         END IF;
     END LOOP;
-    -- Another transaction may have sent the same keys.
+    -- Other transactions may have sent the same keys.
     IF keyed_queue IS NOT NULL THEN
         PERFORM dramatiq.note_keyed(keyed_queue, keyed);
     END IF;
