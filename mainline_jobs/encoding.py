@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import dramatiq
 from dramatiq import JSONEncoder, get_encoder
@@ -77,6 +77,18 @@ def encode_value(what: str, label: str, value: object) -> str:
     except Exception:
         pass
     _explain(what, [(label, value)], large)
+
+
+def encode_scalar(value: object) -> str | None:
+    """None unless it is a small value that is sure to be decoded as it is, which most steps return."""
+    cls = type(value)
+    if cls not in (int, str, bool, type(None)) or type(get_encoder()) is not JSONEncoder:
+        return None
+    if isinstance(value, str):
+        return _dump(value) if len(value) < 1000 else None
+    if value is None or cls is bool:
+        return "null" if value is None else "true" if value else "false"
+    return repr(value) if -(2**63) < cast(int, value) < 2**63 else None
 
 
 def encode(value: Any) -> str:

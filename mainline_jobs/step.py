@@ -19,7 +19,7 @@ from mainline_jobs.steps.async_running import AsyncStepRun
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.policy import Policy
 from mainline_jobs.steps.running import StepRun, inside
-from mainline_jobs.steps.waiting import Terms
+from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store.steps import Sort
 from mainline_middleware import current_job
 
@@ -55,7 +55,7 @@ class Options(TypedDict, total=False):
     time_limit: timedelta | float
 
 
-class Runner:
+class StepRunner:
     """`run` and `arun`, with the options that `with_options` was given."""
 
     def __init__(self, policy: Policy) -> None:
@@ -90,18 +90,18 @@ class Runner:
         )
 
 
-_plain = Runner(Policy())
+_plain = StepRunner(Policy())
 run = _plain.run
 arun = _plain.arun
 
 
-def with_options(**options: Unpack[Options]) -> Runner:
+def with_options(**options: Unpack[Options]) -> StepRunner:
     """Give one step retries or a time limit of its own: `step.with_options(max_retries=5).run(...)`.
 
     Its backoff holds no thread, and uses none of the job's attempts. Past its time limit it raises
     TimeoutError.
     """
-    return Runner(Policy.of(options))
+    return StepRunner(Policy.of(options))
 
 
 def sleep(name: str, duration: Due) -> None:
@@ -157,26 +157,26 @@ async def acall(
     return cast("list[R]", await _await("call", name, _children(name, messages, return_exceptions)))
 
 
-def _wait(sort: Sort, name: str, terms: Terms) -> Any:
+def _wait(sort: Sort, name: str, terms: WaitTerms) -> Any:
     return waiting.wait(_journal(sort, name), sort, name, terms)
 
 
-def _await(sort: Sort, name: str, terms: Terms) -> Awaitable[Any]:
+def _await(sort: Sort, name: str, terms: WaitTerms) -> Awaitable[Any]:
     return async_running.wait(_journal(sort, name, awaited=True), sort, name, terms)
 
 
-def _sleep(duration: Due) -> Terms:
+def _sleep(duration: Due) -> WaitTerms:
     waiting.check_due("a sleep", duration)
-    return Terms(duration, cleaning_up=cleanup.is_cleaning_up())
+    return WaitTerms(duration, cleaning_up=cleanup.is_cleaning_up())
 
 
-def _until(timeout: Due | None) -> Terms:
+def _until(timeout: Due | None) -> WaitTerms:
     if timeout is not None:
         waiting.check_due("timeout", timeout)
-    return Terms(timeout)
+    return WaitTerms(timeout)
 
 
-def _any_of(signals: Iterable[str], timeout: Due | None) -> Terms:
+def _any_of(signals: Iterable[str], timeout: Due | None) -> WaitTerms:
     names = [] if isinstance(signals, str) or not isinstance(signals, Iterable) else list(signals)
     if not names:
         raise OptionError(
@@ -187,9 +187,11 @@ def _any_of(signals: Iterable[str], timeout: Due | None) -> Terms:
     return _until(timeout)._replace(signals=names)
 
 
-def _children(name: str, messages: Iterable[dramatiq.Message[Any]], return_exceptions: bool) -> Terms:
+def _children(name: str, messages: Iterable[dramatiq.Message[Any]], return_exceptions: bool) -> WaitTerms:
     children = waiting.check_children(name, messages)
-    return Terms(messages=children, return_exceptions=return_exceptions, cleaning_up=cleanup.is_cleaning_up())
+    return WaitTerms(
+        messages=children, return_exceptions=return_exceptions, cleaning_up=cleanup.is_cleaning_up()
+    )
 
 
 def _check_callable(name: str, fn: object) -> None:

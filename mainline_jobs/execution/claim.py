@@ -10,7 +10,7 @@ from mainline_jobs.model import NewJob, Outcome
 from mainline_jobs.sending.messages import assemble
 from mainline_jobs.steps import verdict
 from mainline_jobs.steps.journal import Journal, Journals
-from mainline_jobs.steps.progress import Progress
+from mainline_jobs.steps.progress import ProgressReporter
 from mainline_jobs.store.claims import Claimed
 from mainline_jobs.store.steps import Fence
 from mainline_middleware import Job
@@ -31,7 +31,7 @@ class Claim(Proxy):
     settled = False
     journals: Journals
     journal: Journal | None = None  # Once the job has used a step.
-    progress: Progress | None = None
+    progress: ProgressReporter | None = None
     hopeless = False  # Whether every later attempt would fail as this one has.
     _interrupt: Callable[[Job], None] | None = None
 
@@ -88,7 +88,9 @@ class Claim(Proxy):
     def report_progress(self, done: float, total: float | None, note: str | None) -> None:
         if self.progress is None:
             database, writer = self.journals.sender.writer.database, self.journals.writer(self.queue)
-            vars(self).setdefault("progress", Progress(database, writer, Fence(self.row.id, self.number)))
+            vars(self).setdefault(
+                "progress", ProgressReporter(database, writer, Fence(self.row.id, self.number))
+            )
         assert self.progress is not None
         self.progress.report(done, total, note)
 

@@ -15,7 +15,7 @@ from mainline_jobs.steps.running import StepRun, inside
 from mainline_jobs.steps.sequencer import Sequencer
 from mainline_jobs.steps.transactions import Transaction
 from mainline_jobs.steps.turns import Turn
-from mainline_jobs.steps.waiting import Terms
+from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store import steps
 from mainline_jobs.store.callers import AsyncCallerConnection, AsyncQuery, async_savepoint
 from mainline_jobs.store.steps import Sort
@@ -43,9 +43,9 @@ async def _sequencer(journal: Journal, name: str) -> AsyncIterator[tuple[Sequenc
         await sequencer.finish()
 
 
-async def wait(journal: Journal, sort: Sort, name: str, terms: Terms) -> Any:
+async def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
     async with _sequencer(journal, name) as (sequencer, branch):
-        digests = inputs.of_call(terms.messages, branch) if sort == "call" else None
+        digests = inputs.of_call(terms.messages, branch) if sort == "call" else Digests("", "", branch, {})
         if sort in ("sleep", "call") and sequencer.made_in_handler():
             terms = terms._replace(cleaning_up=True)
         async with sequencer.step(sort, name, digests, terms.cleaning_up) as step:
@@ -53,7 +53,7 @@ async def wait(journal: Journal, sort: Sort, name: str, terms: Terms) -> Any:
                 await sequencer.replay(step, ended)
                 return waiting.result(journal, step, terms, ended)
             if step.stored is None:
-                async with sequencer.running():
+                async with sequencer.running(step):
                     if journal.has_to_settle or sort == "call":
                         await sequencer.to_its_end(partial(waiting.begin, journal, step, terms))
             ended, turn = await sequencer.wait(step, terms)
@@ -87,7 +87,7 @@ class AsyncStepRun(StepRun):
                     _, turn = await sequencer.wait(*backoff)
                     turn.future.cancel()  # The job does not see a backoff end.
                 try:
-                    async with sequencer.running():
+                    async with sequencer.running(self.step):
                         value = await self._try()
                     break
                 except _Failed as failed:

@@ -6,17 +6,27 @@ call whose arguments differ from the stored step's gets the stored step that has
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 
 from mainline_jobs.errors import StepError
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.store.steps import Sort, StepKey, StoredStep
 
+_Unreached = dict[int, Digests | None]
 
-class History:
+
+class OtherArguments(Exception):
+    """A call's arguments are not those of the stored step that it should be. The text is for a StepError."""
+
+
+class StoredSteps:
     def __init__(self, stored: Mapping[StepKey, StoredStep]) -> None:
         self.stored = stored
         # Those that this run has yet to reach, by sort and name, and then by occurrence.
-        self._unreached: defaultdict[tuple[Sort, str], dict[int, Digests | None]] = defaultdict(dict)
+        self._unreached: defaultdict[tuple[Sort, str], _Unreached] = defaultdict(dict)
+        # The occurrences of a name that each task stored, and those with the same arguments. The first is
+        # last.
+        self._by_branch: defaultdict[object, list[int]] = defaultdict(list)
         self._by_arguments: defaultdict[object, list[int]] = defaultdict(list)
         self._given: set[StepKey] = set()
         self._last_new: dict[tuple[Sort, str], int] = {}
@@ -29,6 +39,7 @@ class History:
             digests = Digests.parse(step.inputs) if step.inputs else None
             self._unreached[key.sort, key.name][key.occurrence] = digests
             if digests:
+                self._by_branch[key.sort, key.name, digests.branch].append(key.occurrence)
                 self._by_arguments[_call(key, digests)].append(key.occurrence)
                 self._functions.add((key.name, digests.function))
             if step.began is not None and key.sort != "backoff" and (step.ending or key.sort != "timer"):
@@ -67,40 +78,37 @@ class History:
         while self._awaited and self._awaited[-1][0] < position:
             self._awaited.pop()
 
-    def _by_digests(self, key: StepKey, digests: Digests, unreached: dict[int, Digests | None]) -> StepKey:
+    def _by_digests(self, key: StepKey, digests: Digests, unreached: _Unreached) -> StepKey:
+        """Tasks that await other things than steps reach theirs in no fixed order, so a turn is not proof."""
         in_turn = unreached.get(key.occurrence)
-        if key.occurrence in unreached and (in_turn is None or not in_turn.difference(digests)):
+        nothing_in_turn = key not in self.stored and key not in self._given
+        if (nothing_in_turn and not digests.branch) or (key.occurrence in unreached and in_turn is None):
             return key
-        free = key not in self.stored and key not in self._given
-        # Tasks that await other things than steps reach theirs in no fixed order.
-        same = self._by_arguments.get(_call(key, digests), [])
-        while same and same[-1] not in unreached:
-            same.pop()
-        for occurrence in reversed(same):
-            if (other := unreached.get(occurrence)) and (not free or other.branch == digests.branch):
-                return key._replace(occurrence=occurrence)
-        if free and not digests.branch:
-            return key
-        others = [(n, other) for n, other in reversed(unreached.items()) if other]
-        for occurrence, other in others:
-            if not other.difference(digests) and (
-                other.branch == digests.branch or (other.arguments and not free)
+        own = _first(self._by_branch.get((*key[:2], digests.branch), []), unreached)
+        equal = _first(self._by_arguments.get(_call(key, digests), []), unreached)
+        # The likeliest first. The last is a search, for a step that a deploy has also given a new argument.
+        for occurrence in chain(
+            [own, key.occurrence, equal], reversed(unreached) if digests.arguments else ()
+        ):
+            other = unreached.get(occurrence or 0)
+            if (
+                other
+                and not other.difference(digests)
+                and (other.branch == digests.branch or not nothing_in_turn)
             ):
-                return key._replace(occurrence=occurrence)
-        for _, other in others:
-            if other.branch == digests.branch and not free:
-                raise StepError(
-                    f"step {key.name!r} was stored with other arguments (see "
-                    f"{_label(other.difference(digests))}), so its value may be another call's. Get the "
-                    "items of a loop in a step, and make what differs from run to run, such as the time or "
-                    "a token, inside the step's function. Then retry the job."
-                )
-        occurrence = self._last_new.get(key[:2], 0) + 1
-        while (
-            not free and (key := key._replace(occurrence=occurrence)) in self.stored
-        ) or key in self._given:
-            self._last_new[key[:2]] = occurrence
-            occurrence += 1
+                return key._replace(occurrence=occurrence or 0)
+        if nothing_in_turn:
+            return key
+        if own and (other := unreached[own]):
+            raise OtherArguments(
+                f"step {key.name!r} was stored with other arguments (see "
+                f"{_label(other.difference(digests))}), so its value may be another call's. Get the "
+                "items of a loop in a step, and make what differs from run to run, such as the time or "
+                "a token, inside the step's function. Then retry the job."
+            )
+        while key in self.stored or key in self._given:
+            self._last_new[key[:2]] = self._last_new.get(key[:2], 0) + 1
+            key = key._replace(occurrence=self._last_new[key[:2]])
         return key
 
     def _check_function(self, key: StepKey, digests: Digests, stored: Digests | None) -> None:
@@ -117,6 +125,12 @@ class History:
             )
         if stored is not None and changed:
             self._replaced.add((key.name, stored.function))
+
+
+def _first(occurrences: list[int], unreached: _Unreached) -> int | None:
+    while occurrences and occurrences[-1] not in unreached:
+        occurrences.pop()
+    return occurrences[-1] if occurrences else None
 
 
 def _call(key: StepKey, digests: Digests) -> object:

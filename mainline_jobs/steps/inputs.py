@@ -1,29 +1,21 @@
 """Digests of what a step was called with, by which a replay notices that it has reached another call.
 
 Only data counts. A connection or a client does not, and nor does anything that the call itself changes, since
-a replay does not make the call. A database row is known by its id, whatever else about it has changed.
+a replay does not make the call.
 """
 
-import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import date, time, timedelta
-from decimal import Decimal
-from enum import Enum
-from functools import partial
-from pathlib import PurePath
+from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
-from uuid import UUID
 from zlib import crc32
 
 import dramatiq
 
-_SMALL = (int, bool, float, type(None))
-_VALUES = (int, float, Decimal, UUID, date, time, timedelta, PurePath)
-# A large argument may be passed to every step, so only this many of its items and characters are read.
-_MOST_ITEMS = 200
-_MOST_CHARACTERS = 2000
+from mainline_middleware.digests import digest_of, id_of
+
+_IMMUTABLE = frozenset((str, int, bool, float, bytes, type(None)))
 
 # For each function's code, its digest, and the variables that it takes from the job's own functions.
 _known_code: dict[CodeType, tuple[str, list[tuple[int, str]]]] = {}
@@ -60,13 +52,13 @@ def of_run(
         fn = fn.func
     arguments = {}
     for position, value in enumerate(args):
-        if digest := _digest(value):
+        if digest := digest_of(value):
             arguments[str(position + 1)] = digest
     for name, value in kwargs.items():
-        if name.isidentifier() and (digest := _digest(value)):
+        if name.isidentifier() and (digest := digest_of(value)):
             arguments[name] = digest
     if type(fn) is MethodType:
-        if (id := _id_of(fn.__self__)) is not None and (digest := _digest(id)):
+        if (id := id_of(fn.__self__)) is not None and (digest := digest_of(id)):
             arguments["self"] = digest
         fn = fn.__func__
     if type(fn) is not FunctionType:
@@ -82,7 +74,7 @@ def of_run(
             )
         except (ValueError, IndexError):  # The variable has no value yet.
             continue
-        if digest := _digest(value):
+        if digest := digest_of(value):
             arguments[name] = digest
     return Digests(function, _annotation(fn), branch, arguments)
 
@@ -96,8 +88,14 @@ def note_scope(fn: Callable[..., object]) -> None:
 def of_call(messages: Iterable[dramatiq.Message[Any]], branch: str) -> Digests:
     digest = 0
     for message in messages:
-        digest = crc32(_describe(message, [_MOST_ITEMS]).encode(errors="replace"), digest)
+        digest = crc32(digest_of(message).encode(), digest)
     return Digests("", "", branch, {"messages": f"{digest:x}"})
+
+
+def may_change(fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether a call could change anything that `of_run` has digested."""
+    plain = type(fn) is FunctionType and not (fn.__closure__ or fn.__defaults__ or kwargs)
+    return not (plain and _IMMUTABLE.issuperset(map(type, args)))
 
 
 def unchanged(before: Digests, after: Digests) -> Digests:
@@ -141,69 +139,16 @@ def _annotation(fn: FunctionType) -> str:
         annotations = fn.__annotations__
     except NameError:  # From Python 3.14 they are evaluated here.
         return ""
-    return _text_digest(repr(annotations["return"])) if "return" in annotations else ""
+    if "return" not in annotations:
+        return ""
+    annotation = annotations["return"]
+    return _class_digest(annotation) if type(annotation) is type else _text_digest(repr(annotation))
+
+
+@lru_cache(maxsize=1024)
+def _class_digest(cls: type) -> str:
+    return _text_digest(repr(cls))
 
 
 def _text_digest(text: object) -> str:
     return f"{crc32(str(text).encode(errors='replace')):x}"
-
-
-def _digest(value: object) -> str:
-    """Empty for what is not data."""
-    try:
-        text = repr(value) if type(value) in _SMALL else _describe(value, [_MOST_ITEMS])
-    except Exception:  # Such as a dict that another thread is changing.
-        return ""
-    return text and f"{crc32(text.encode(errors='replace')):x}"
-
-
-def _describe(value: Any, room: list[int]) -> str:
-    """The same text for equal data in any process. `room` has how many more items may be read."""
-    room[0] -= 1
-    if isinstance(value, Enum):
-        return _describe(value.value, room)
-    if isinstance(value, str | bytes):
-        half = _MOST_CHARACTERS // 2
-        return repr(value if len(value) <= _MOST_CHARACTERS else (len(value), value[:half], value[-half:]))
-    if value is None or isinstance(value, _VALUES):
-        return str(value)
-    if isinstance(value, dramatiq.Message):  # Each run gives it a new id.
-        return _describe((value.actor_name, value.args, value.kwargs), room)
-    if isinstance(value, list | tuple):
-        return f"[{len(value)} {_describe_each(value, room)}]"
-    if isinstance(value, dict | set | frozenset):
-        if len(value) > room[0]:
-            return f"{{{len(value)}}}"
-        items = value.items() if isinstance(value, dict) else zip(value, value, strict=True)
-        # Sorted first, so that the same ones are left out whatever their order.
-        named = sorted(((_describe(key, [10]), item) for key, item in items), key=lambda pair: pair[0])
-        return f"{{{_describe_each(named, room)}}}"
-    if (id := _id_of(value)) is not None:
-        return _describe(id, room)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        compared = [field.name for field in dataclasses.fields(value) if field.compare]
-        return _describe_each([getattr(value, name, None) for name in compared], room)
-    if hasattr(type(value), "__pydantic_fields__"):
-        return _describe_each(vars(value).values(), room)
-    return ""
-
-
-def _describe_each(values: Iterable[object], room: list[int]) -> str:
-    texts = []
-    for value in values:
-        if room[0] <= 0:
-            break
-        texts.append(_describe(value, room))
-    return ",".join(texts)
-
-
-def _id_of(value: Any) -> object:
-    """The key of a Django or SQLAlchemy row, or any object's `id`. It never causes a query."""
-    attributes = getattr(value, "__dict__", {})
-    if isinstance(value, type) or not isinstance(attributes, dict):
-        return None
-    if state := attributes.get("_sa_instance_state"):
-        return state.identity
-    if "_state" in attributes and hasattr(type(value), "pk"):
-        return value.pk
-    return attributes.get("id")

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from time import perf_counter
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from dramatiq.middleware import Shutdown
 
@@ -23,7 +23,7 @@ from mainline_jobs.kinds import Kind
 from mainline_jobs.model import MAX_STEPS, Timings
 from mainline_jobs.sending.sender import Sender
 from mainline_jobs.steps.cancellation import Cancellation
-from mainline_jobs.steps.history import History
+from mainline_jobs.steps.history import OtherArguments, StoredSteps
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.spans import Spans
 from mainline_jobs.steps.step_writer import StepWriter
@@ -46,7 +46,7 @@ T = TypeVar("T")
 
 # A larger value is written alone, so that no other step waits for it.
 _SHARED_BYTES = 64_000
-_NO_HISTORY = History({})
+_NO_HISTORY = StoredSteps({})
 
 
 @dataclass
@@ -72,8 +72,15 @@ class Journals:
         )
 
 
+class Unsettled(NamedTuple):
+    """An ending that the job has seen and not gone on from, with the error that it got."""
+
+    record: EndingRecord
+    error: BaseException | None
+
+
 @dataclass(slots=True, eq=False)
-class Step:
+class LiveStep:
     """One call of the step API in this run."""
 
     key: StepKey
@@ -81,6 +88,9 @@ class Step:
     began: int
     stored: StoredStep | None
     clock: float = field(default_factory=perf_counter)
+    # For an awaited one, the unsettled endings from before it was let start. Later ones are not its to
+    # settle.
+    follows: list[Unsettled] | None = None
     finished: bool = False  # For an awaited one, whether it has an ending that is stored or being stored.
 
     @property
@@ -107,9 +117,11 @@ class Journal:
         self.transactions = OpenTransactions(self.database, shared.sender.writer.transactions.only_the_tests)
         self.spans = Spans(shared.tracing, job.id) if shared.tracing else None
         self.stopped: BaseException | None = None  # What the run is unwinding with.
-        self.unsettled: deque[tuple[EndingRecord, BaseException | None]] = deque()
+        self.unsettled: dict[int, Unsettled] = {}  # By position.
         self.final_errors: deque[BaseException] = deque(maxlen=100)
-        self.spent: list[BaseException] = []  # The errors of steps that have used up their own retries.
+        self.spent: deque[BaseException] = deque(
+            maxlen=100
+        )  # The errors of steps that have used up their own retries.
         self.own_loop = (
             threading.Lock()
         )  # Held by a step that is awaited on an event loop of the job's making.
@@ -147,13 +159,16 @@ class Journal:
                 )
             last = max((max(step.began or 0, step.position or 0) for step in stored.values()), default=0)
             self.order = itertools.count(last + 1)
-            self.history = History(stored)
+            self.history = StoredSteps(stored)
             if cancelling:
                 self.cancellation.resume(told=any(step.ending == "cancelled" for step in stored.values()))
             self.loaded = True
 
-    def reach(self, key: StepKey, digests: Digests | None = None) -> Step:
-        """Find what is stored of a call that has been numbered."""
+    def reach(self, key: StepKey, digests: Digests | None = None, *, sure: bool = True) -> LiveStep:
+        """Find what is stored of a call that has been numbered.
+
+        Unless it is `sure` that no other task will reach that step, it passes OtherArguments on.
+        """
         if not self.loaded:
             self.load()
         if self.stopped is not None or self.job.interruption is not None:
@@ -163,6 +178,10 @@ class Journal:
             try:
                 with self._numbering:
                     key = self.history.match(key, digests)
+            except OtherArguments as error:
+                if not sure:
+                    raise
+                self.refuse(str(error))
             except StepError as error:
                 self.stop(error)
             stored = self.history.stored.get(key)
@@ -173,7 +192,7 @@ class Journal:
                     f"step {key.name!r} is one too many: a job has at most {MAX_STEPS:,}. "
                     "Do more in each step, or send a new job to carry on."
                 )
-        return Step(key, digests, (stored and stored.began) or next(self.order), stored)
+        return LiveStep(key, digests, (stored and stored.began) or next(self.order), stored)
 
     def check_running(self) -> None:
         """No step starts while the run unwinds, whatever the job's code has caught."""
@@ -182,13 +201,13 @@ class Journal:
         interrupt = self.job.interruption
         if interrupt is Cancelled and (self.cancellation.interrupted or not self.history.stored):
             if self.cancellation.landed():
-                self.hold(Step(StepKey("cancel", "", 1), None, next(self.order), None), "cancelled")
+                self.hold(LiveStep(StepKey("cancel", "", 1), None, next(self.order), None), "cancelled")
         elif interrupt is not None:
             raise interrupt
 
     def hold(
         self,
-        step: Step,
+        step: LiveStep,
         ending: StepEnding,
         error: BaseException | None = None,
         stored_error: str | None = None,
@@ -199,15 +218,15 @@ class Journal:
         record = EndingRecord(
             *step.key, step.began, position or next(self.order), inputs, ending, seconds, error=stored_error
         )
-        self.unsettled.append((record, error))
+        self.unsettled[record.position] = Unsettled(record, error)
 
-    def cancelled(self, step: Step, position: int | None = None) -> Cancelled:
+    def cancelled(self, step: LiveStep, position: int | None = None) -> Cancelled:
         """The error with which this step tells the job of its cancellation."""
         self.cancellation.tell()
         self.hold(step, "cancelled", error := Cancelled(), position=position)
         return error
 
-    def note_failure(self, step: Step, type: str, text: str, traceback: str) -> None:
+    def note_failure(self, step: LiveStep, type: str, text: str, traceback: str) -> None:
         self._failures.append(FailureRecord(*step.key[1:], next(self.order), type, text, traceback))
 
     @property
@@ -215,7 +234,7 @@ class Journal:
         return bool(self.unsettled or self._failures or self.transactions.by_id)
 
     def go_on(
-        self, step: Step | None, current: Transaction | None = None, lost: Iterable[StepRecord] = ()
+        self, step: LiveStep | None, current: Transaction | None = None, lost: Iterable[StepRecord] = ()
     ) -> None:
         """Make all that the job has seen final, before it starts `step` or is suspended.
 
@@ -229,14 +248,14 @@ class Journal:
             except CommitInDoubt:
                 # From the top, the committed steps are replayed, and their commit does not fail.
                 self.stop(Suspend(timedelta(0)))
-            seen = list(self.unsettled)
-            self._store([*map(_rolled_back, lost), *(record for record, _ in seen)])
-            for _ in seen:
-                if (error := self.unsettled.popleft()[1]) is not None:
-                    self.final_errors.append(error)
-            self.spent.clear()
+            seen = list(self.unsettled.values()) if step is None or step.follows is None else step.follows
+            seen = [one for one in seen if one.record.position in self.unsettled]
+            self._store([*map(_rolled_back, lost), *(one.record for one in seen)])
+            self.final_errors += [one.error for one in seen if one.error is not None]
+            for one in seen:
+                self.unsettled.pop(one.record.position, None)
 
-    def suspend(self, delay: timedelta, waits: Iterable[Step]) -> NoReturn:
+    def suspend(self, delay: timedelta, waits: Iterable[LiveStep]) -> NoReturn:
         """End the run until one of these is over."""
         if self.has_to_settle:
             self.go_on(None)
@@ -298,7 +317,7 @@ class Journal:
         self._closed = True
         self.cancellation.close()
         spent = [] if hopeless else [id(error) for error in self.spent]
-        endings = [record for record, error in self.unsettled if returned or id(error) in spent]
+        endings = [record for record, error in self.unsettled.values() if returned or id(error) in spent]
         for stored, failures in self._lent_writes:
             endings += stored
             self._failures += failures

@@ -9,7 +9,7 @@ from mainline_jobs.store import Database, steps
 from mainline_jobs.store.steps import Fence, ProgressReport
 
 
-class Progress:
+class ProgressReporter:
     def __init__(self, database: Database, writer: StepWriter | None, fence: Fence) -> None:
         self._database = database
         self._writer = writer

@@ -11,14 +11,14 @@ from typing import Any, NoReturn
 
 from dramatiq.middleware import Interrupt, SkipMessage
 
-from mainline_jobs import failures
+from mainline_jobs import encoding, failures
 from mainline_jobs.errors import MessageError, StoredValueError
 from mainline_jobs.steps import cleanup, inputs, stored_errors, waiting
 from mainline_jobs.steps.inputs import Digests
-from mainline_jobs.steps.journal import Journal, Step
+from mainline_jobs.steps.journal import Journal, LiveStep
 from mainline_jobs.steps.policy import Policy
 from mainline_jobs.steps.transactions import Transaction
-from mainline_jobs.steps.waiting import Terms
+from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store import steps
 from mainline_jobs.store.callers import CallerConnection, sqlstate
 from mainline_jobs.store.steps import StepRecord, StoredStep
@@ -47,7 +47,7 @@ class StepRun:
         self.journal = journal
         self.policy = policy
         self.fn, self.args, self.kwargs = fn, args, kwargs
-        self.step: Step
+        self.step: LiveStep
         self.tries = 0  # How many times it has failed and been given another try.
 
     def run(self, name: str) -> Any:
@@ -173,8 +173,9 @@ class StepRun:
         if journal.job.interruption is not None and journal.job.interruption is not Cancelled:
             raise journal.job.interruption  # The function caught it, so what it returned may be half done.
         try:
-            text = dump_returned(name, self.fn, value)
-            value = restore_returned(name, self.fn, text)
+            if (text := encoding.encode_scalar(value)) is None:
+                text = dump_returned(name, self.fn, value)
+                value = restore_returned(name, self.fn, text)
         except MessageError as error:
             journal.stop(StoredValueError(f"step {error} A retry of the job runs the step again."))
         seconds, digests = round(perf_counter() - step.clock, 6), str(self._digests())
@@ -213,7 +214,7 @@ class StepRun:
             "from that step."
         )
 
-    def stored_backoff(self) -> tuple[Step, Terms] | None:
+    def stored_backoff(self) -> tuple[LiveStep, WaitTerms] | None:
         """The backoff that an earlier run left the step in, if any."""
         stored = self.journal.history.stored.get(self.step.key._replace(sort="backoff"))
         if stored is None:
@@ -221,7 +222,7 @@ class StepRun:
         self.tries = stored.tries or 0
         return self._backoff(0)
 
-    def backoff_after(self, error: BaseException) -> tuple[Step, Terms] | None:
+    def backoff_after(self, error: BaseException) -> tuple[LiveStep, WaitTerms] | None:
         """The wait before the step's next try, or None if the job is to get this error."""
         journal = self.journal
         journal.stop_if_fenced_out(error)
@@ -271,13 +272,13 @@ class StepRun:
                 "Begin one around the step, or turn autocommit off. Then retry the job."
             )
 
-    def _backoff(self, seconds: float) -> tuple[Step, Terms]:
-        backoff = Step(self.step.key._replace(sort="backoff"), None, self.step.began, None)
-        return backoff, Terms(timedelta(seconds=seconds), tries=self.tries)
+    def _backoff(self, seconds: float) -> tuple[LiveStep, WaitTerms]:
+        backoff = LiveStep(self.step.key._replace(sort="backoff"), None, self.step.began, None)
+        return backoff, WaitTerms(timedelta(seconds=seconds), tries=self.tries)
 
     def _digests(self) -> Digests:
         before = self.step.digests
         assert before is not None
-        if not before.arguments:
+        if not (before.arguments and inputs.may_change(self.fn, self.args, self.kwargs)):
             return before
         return inputs.unchanged(before, inputs.of_run(self.fn, self.args, self.kwargs, before.branch))

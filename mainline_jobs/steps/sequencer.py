@@ -17,10 +17,11 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from mainline_jobs.steps import waiting
+from mainline_jobs.steps.history import OtherArguments
 from mainline_jobs.steps.inputs import Digests
-from mainline_jobs.steps.journal import Journal, Step
+from mainline_jobs.steps.journal import Journal, LiveStep
 from mainline_jobs.steps.turns import Turn, Turns
-from mainline_jobs.steps.waiting import Terms
+from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store.steps import Sort, StoredStep
 from mainline_middleware import Cancelled
 from mainline_middleware.tasks import JobTasks, Timer, watched
@@ -56,10 +57,11 @@ class Sequencer:
         self._stepped: WeakSet[Task] = WeakSet()
         self._to_tell: set[Task] = set()  # Those whose step would raise the job's cancellation.
         self._cut_short: set[Task] = set()  # Those whose running step it has interrupted.
+        self._unsure: list[asyncio.Future[None]] = []
         self._starting: list[asyncio.Future[None]] = []
-        self._waits: dict[Step, tuple[Terms, asyncio.Future[Any]]] = {}
+        self._waits: dict[LiveStep, tuple[WaitTerms, asyncio.Future[Any]]] = {}
         self._writes: set[asyncio.Future[None]] = set()
-        self._timers: dict[Timer, Step] = {}
+        self._timers: dict[Timer, LiveStep] = {}
         self._rung: list[Timer] = []
         self._look_at = inf
         self._last_turn = perf_counter()
@@ -78,7 +80,7 @@ class Sequencer:
     @asynccontextmanager
     async def step(
         self, sort: Sort, name: str, digests: Digests | None, cleaning_up: bool
-    ) -> AsyncIterator[Step]:
+    ) -> AsyncIterator[LiveStep]:
         """Around one call. It turns a cancellation of the task, or of the job, into the step's ending."""
         journal, task = self._journal, _current_task()
         key = journal.number(sort, name)
@@ -91,7 +93,13 @@ class Sequencer:
         try:
             await self._loaded.wait()
             self._check_running()
-            step = journal.reach(key, digests)
+            try:
+                step = journal.reach(key, digests, sure=task is self._tasks.root)
+            except OtherArguments:
+                # Another task may yet reach the stored step, which would make this a new one.
+                self._unsure.append(rest := self._loop.create_future())
+                await self._await(rest)
+                step = journal.reach(key, digests)
             try:
                 yield step
             except (asyncio.CancelledError, _JobCancelled) as error:
@@ -112,10 +120,11 @@ class Sequencer:
             self.notice()
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, step: LiveStep) -> AsyncIterator[None]:
         """Around a new step's work, which is not the job's own code, since a replay leaves it out."""
         self._starting.append(allowed := self._loop.create_future())
         await self._await(allowed)
+        step.follows = list(self._journal.unsettled.values())
         self._running.add(task := _current_task())
         token = watched.set(None)
         try:
@@ -126,7 +135,7 @@ class Sequencer:
             self._running.discard(task)
             self.notice()
 
-    def reserve(self, step: Step, position: int | None) -> Turn:
+    def reserve(self, step: LiveStep, position: int | None) -> Turn:
         """Keep an ending's place in line while it is being stored."""
         return self._turns.add(step, position, ready=False)
 
@@ -139,7 +148,7 @@ class Sequencer:
             write.add_done_callback(partial(self._written, turn))
         await self._await(turn.future)
 
-    async def replay(self, step: Step, ended: StoredStep) -> None:
+    async def replay(self, step: LiveStep, ended: StoredStep) -> None:
         """Wait for a stored ending's turn. A step that the job had abandoned waits to be abandoned again."""
         step.finished = True
         turn = self.reserve(step, ended.position)
@@ -152,7 +161,7 @@ class Sequencer:
                 await self.turn(turn)
             raise
 
-    async def wait(self, step: Step, terms: Terms) -> tuple[StoredStep, Turn]:
+    async def wait(self, step: LiveStep, terms: WaitTerms) -> tuple[StoredStep, Turn]:
         """Until a wait is over. Returns its ending, which has yet to have its turn."""
         self._waits[step] = terms, (over := self._loop.create_future())
         self._look_at = 0.0
@@ -242,6 +251,9 @@ class Sequencer:
         first = self._turns.first()
         if first and first.ready and not self._turns.is_early(first):
             return self._give(first)
+        if self._unsure and not (self._starting or self._running) and self._at_rest():
+            _allow(self._unsure)
+            return 0.0
         self._starting = [one for one in self._starting if not one.done()]
         if journal.cancellation.due and self._to_tell and not (self._starting and journal.history.behind):
             if first is None:
@@ -265,9 +277,7 @@ class Sequencer:
         if journal.shared.replaying and not (self._running or self._turns.first()):
             await self.in_thread(partial(journal.go_on, None))
             journal.start_again_if_replaying()
-        for allowed in self._starting:
-            if not allowed.done():
-                allowed.set_result(None)
+        _allow(self._starting)
         return 0.0
 
     def _when_blocked(self, first: Turn) -> float:
@@ -375,9 +385,9 @@ class Sequencer:
             elif known.stored is None and known not in self._waits:
                 self._fire_in_turn(timer, self._turns.add(known, next(self._journal.order)), hold=True)
 
-    def _await_timer(self, timer: Timer, step: Step) -> None:
+    def _await_timer(self, timer: Timer, step: LiveStep) -> None:
         """From now on the database says when it fires."""
-        terms = Terms(timedelta(seconds=min(max(timer.handle.when() - self._loop.time(), 0), 3e9)))
+        terms = WaitTerms(timedelta(seconds=min(max(timer.handle.when() - self._loop.time(), 0), 3e9)))
         self._waits[step] = terms, (over := self._loop.create_future())
         self._look_at = 0.0
         over.add_done_callback(lambda _: self._fire_in_turn(timer, over.result()[1]))
@@ -436,6 +446,13 @@ class Sequencer:
         """Called from another thread when the job is cancelled."""
         self._loop.call_soon_threadsafe(self.notice)
         return bool(self._in_step)
+
+
+def _allow(waiting: list[asyncio.Future[None]]) -> None:
+    for future in waiting:
+        if not future.done():
+            future.set_result(None)
+    waiting.clear()
 
 
 def _current_task() -> Task:

@@ -5,22 +5,22 @@ import heapq
 import itertools
 from dataclasses import dataclass
 
-from mainline_jobs.steps.history import History
-from mainline_jobs.steps.journal import Step
+from mainline_jobs.steps.history import StoredSteps
+from mainline_jobs.steps.journal import LiveStep
 
 
 @dataclass(eq=False)
 class Turn:
     """One ending's place in line. Its task waits for `future`."""
 
-    step: Step
+    step: LiveStep
     position: int
     future: "asyncio.Future[None]"
     ready: bool = True  # Not while the ending is still being stored.
 
 
 class Turns:
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: StoredSteps) -> None:
         self._history = history
         self._line: list[tuple[int, int, Turn]] = []
         self._count = itertools.count()
@@ -29,7 +29,7 @@ class Turns:
             key: n for n, (key, step) in enumerate(history.stored.items()) if step.position is None
         }
 
-    def add(self, step: Step, position: int | None, *, ready: bool = True) -> Turn:
+    def add(self, step: LiveStep, position: int | None, *, ready: bool = True) -> Turn:
         turn = Turn(step, position or 0, asyncio.get_running_loop().create_future(), ready)
         rank = self._older.get(step.key, 0) if position is None else 0
         heapq.heappush(self._line, (turn.position, rank * 2**32 + next(self._count), turn))

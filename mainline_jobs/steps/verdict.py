@@ -38,7 +38,7 @@ def is_hopeless(journal: Journal, error: BaseException) -> bool:
     if cancellation.due and cancellation.before_run and not (journal.history.behind or journal.unsettled):
         return True
     final = {id(one) for one in (*journal.final_errors, *journal.spent)}
-    fresh = {id(held) for _, held in journal.unsettled} - {id(one) for one in journal.spent}
+    fresh = {id(held) for _, held in journal.unsettled.values()} - {id(one) for one in journal.spent}
     return any(isinstance(one, StepError) or id(one) in final for one in _reasons(error, fresh))
 
 

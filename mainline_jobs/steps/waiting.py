@@ -15,16 +15,16 @@ from mainline_jobs.model import CALLER
 from mainline_jobs.schedules import LONGEST
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.steps import inputs
-from mainline_jobs.steps.journal import Journal, Step
+from mainline_jobs.steps.journal import Journal, LiveStep
 from mainline_jobs.store import steps
-from mainline_jobs.store.steps import ChildEnding, Sort, StoredStep, Wait
+from mainline_jobs.store.steps import ChildEnding, Sort, StoredStep, WaitRequest
 from mainline_middleware import Cancelled
 
 # The longest snooze. The database wakes the job sooner, when what it waits for comes.
 NO_END = timedelta(days=36_500)
 
 
-class Terms(NamedTuple):
+class WaitTerms(NamedTuple):
     """What a step waits for."""
 
     due: timedelta | datetime | None = None
@@ -68,7 +68,7 @@ def check_children(name: str, messages: Iterable[Message]) -> list[Message]:
     return list(children.values())
 
 
-def wait(journal: Journal, sort: Sort, name: str, terms: Terms) -> Any:
+def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
     """Return what the step gives if its wait is over, and otherwise suspend the job."""
     digests = inputs.of_call(terms.messages, "") if sort == "call" else None
     step = journal.reach(journal.number(sort, name), digests)
@@ -83,7 +83,7 @@ def wait(journal: Journal, sort: Sort, name: str, terms: Terms) -> Any:
     return result(journal, step, terms, ended)
 
 
-def begin(journal: Journal, step: Step, terms: Terms) -> None:
+def begin(journal: Journal, step: LiveStep, terms: WaitTerms) -> None:
     """Before a new wait: make what came before it final, and send a call's children."""
     if journal.has_to_settle:
         journal.go_on(step)
@@ -99,7 +99,7 @@ def begin(journal: Journal, step: Step, terms: Terms) -> None:
         sender.announce(message for message, _ in children)
 
 
-def wait_out(journal: Journal, step: Step, terms: Terms) -> StoredStep:
+def wait_out(journal: Journal, step: LiveStep, terms: WaitTerms) -> StoredStep:
     ended, delay = look(journal, [(step, terms)], reserve_positions(journal, 1))
     return ended[step] if ended else journal.suspend(delay, [step])
 
@@ -110,8 +110,8 @@ def reserve_positions(journal: Journal, count: int) -> int:
 
 
 def look(
-    journal: Journal, waits: Sequence[tuple[Step, Terms]], position: int
-) -> tuple[dict[Step, StoredStep], timedelta]:
+    journal: Journal, waits: Sequence[tuple[LiveStep, WaitTerms]], position: int
+) -> tuple[dict[LiveStep, StoredStep], timedelta]:
     """Which of all that the run waits for have ended, in order, and how soon the first of the rest is due."""
     database, fence = journal.database, journal.fence
     asked = [_as_wait(step, terms) for step, terms in waits]
@@ -129,7 +129,9 @@ def look(
     return ended, delay
 
 
-def result(journal: Journal, step: Step, terms: Terms, ended: StoredStep, position: int | None = None) -> Any:
+def result(
+    journal: Journal, step: LiveStep, terms: WaitTerms, ended: StoredStep, position: int | None = None
+) -> Any:
     """What a wait that has ended returns or raises. `position` is for a failed call that has none yet."""
     error: BaseException
     if ended.ending == "cancelled":
@@ -150,31 +152,32 @@ def result(journal: Journal, step: Step, terms: Terms, ended: StoredStep, positi
     raise error
 
 
-def _as_wait(step: Step, terms: Terms) -> Wait:
+def _as_wait(step: LiveStep, terms: WaitTerms) -> WaitRequest:
     due = terms.due
-    return Wait(
+    return WaitRequest(
         *step.key,
         began=step.began,
         seconds=due.total_seconds() if isinstance(due, timedelta) else None,
         until=due.isoformat() if isinstance(due, datetime) else None,
+        inputs=step.digests and str(step.digests),
         signals=terms.signals,
         tries=terms.tries,
         afresh=not terms.return_exceptions,
     )
 
 
-def _awaited(step: Step, terms: Terms) -> str:
+def _awaited(step: LiveStep, terms: WaitTerms) -> str:
     if step.key.sort == "wait_for_event":
         return f"event {step.key.name!r}"
     return "signal " + " or ".join(map(repr, terms.signals or [step.key.name]))
 
 
-def _children(journal: Journal, step: Step) -> list[ChildEnding]:
+def _children(journal: Journal, step: LiveStep) -> list[ChildEnding]:
     found = journal.patiently(lambda: steps.child_endings(journal.database, journal.fence.job, step.key))
     return found.get(step.key, [])
 
 
-def _result_of(journal: Journal, step: Step, child: ChildEnding) -> object:
+def _result_of(journal: Journal, step: LiveStep, child: ChildEnding) -> object:
     if child.ending != "done":
         return _failure(child)
     try:

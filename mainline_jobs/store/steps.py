@@ -88,13 +88,14 @@ class FailureRecord(NamedTuple):
     traceback: str
 
 
-class Wait(NamedTuple):
+class WaitRequest(NamedTuple):
     sort: Sort
     name: str
     occurrence: int
     began: int
     seconds: float | None = None
     until: str | None = None
+    inputs: str | None = None
     signals: Sequence[str] | None = None
     tries: int | None = None
     afresh: bool = False  # For a call, whether a child that failed may yet be retried.
@@ -179,7 +180,7 @@ def _array(items: Iterable[object]) -> str:
     return "{" + ",".join(map(str, items)) + "}"
 
 
-def _records(records: Iterable[EndingRecord | FailureRecord | Wait | ProgressReport]) -> str:
+def _records(records: Iterable[EndingRecord | FailureRecord | WaitRequest | ProgressReport]) -> str:
     return _dump([record._asdict() for record in records])
 
 
@@ -255,7 +256,9 @@ def set_event(name: str, payload: str, trace: str | None) -> Statement:
     return "SELECT dramatiq.set_event(%s::text, %s::text::json, %s::text::json)", (name, payload, trace)
 
 
-def wait(database: Database, fence: Fence, waits: Sequence[Wait], next_position: int) -> list[WaitState]:
+def wait(
+    database: Database, fence: Fence, waits: Sequence[WaitRequest], next_position: int
+) -> list[WaitState]:
     """Those that end take the positions from `next_position` on. If any ends, others may be left out."""
     sql = "SELECT * FROM dramatiq.await_steps(%s, %s, %s, %s)"
     rows = database.query(sql, (*fence, _records(waits), next_position), _CALL_TIMEOUT)

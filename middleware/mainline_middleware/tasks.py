@@ -17,6 +17,8 @@ from types import FrameType
 from typing import Any, Literal, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from .digests import digest_of
+
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # These make tasks and timers on behalf of whoever calls them.
 _ASYNCIO = ("asyncio", "async_timeout")
@@ -100,17 +102,23 @@ class JobTasks:
         return answer
 
     def note_task(self, task: asyncio.Task[Any]) -> None:
-        if self._caller() is not None:
-            parent = self._current()
+        caller, in_set_order = self._caller()
+        if caller is None:
+            return
+        parent = self._current()
+        if in_set_order:
+            place = _arguments_of(task)
+        else:
             parent.children += 1
-            path = zlib.crc32(f"{parent.path}.{parent.children}".encode())
-            self._branches[task] = _Branch(f"{path:x}", parent.in_handler or sys.exception() is not None)
+            place = str(parent.children)
+        path = zlib.crc32(f"{parent.path}.{place}".encode())
+        self._branches[task] = _Branch(f"{path:x}", parent.in_handler or sys.exception() is not None)
 
     def timer_name(self, callback: Callable[..., object]) -> str | None:
         """None unless the job's own code is setting a timeout. A plain sleep is none."""
         if getattr(callback, "__name__", "") == "_set_result_unless_cancelled":
             return None
-        function = self._caller()
+        function, _ = self._caller()
         return function and f"{function[-180:]} {self.branch()}".rstrip()
 
     def ring(self, timer: Timer) -> None:
@@ -122,14 +130,19 @@ class JobTasks:
     def _current(self) -> _Branch:
         return self._branches.setdefault(asyncio.current_task() or self.root, _Branch("?"))
 
-    def _caller(self) -> str | None:
-        """The name of the app's function that is calling into asyncio, or None if it is a library's."""
+    def _caller(self) -> tuple[str | None, bool]:
+        """The name of the app's function that is calling into asyncio, or None if it is a library's.
+
+        With it comes whether the call is to `as_completed`, which makes its tasks in the order of a set.
+        """
         frame: FrameType | None = sys._getframe(1)
+        in_set_order = False
         while frame is not None and _package(frame) in (*_ASYNCIO, __package__):
             if frame.f_code is asyncio.Handle._run.__code__:  # The task is asyncio's own, such as a wait_for.
-                return "task" if asyncio.current_task() in self._branches else None
+                return "task" if asyncio.current_task() in self._branches else None, in_set_order
+            in_set_order |= frame.f_code.co_name == "as_completed"
             frame = frame.f_back
-        return frame.f_code.co_qualname if frame is not None and _is_the_apps(frame) else None
+        return frame.f_code.co_qualname if frame is not None and _is_the_apps(frame) else None, in_set_order
 
     def _awaited_by(self, task: asyncio.Task[Any]) -> Literal["each other", "locks"] | None:
         """asyncio has no public way to ask, so this reads the task's future and its suspended frames."""
@@ -193,6 +206,16 @@ class ReportingLoop(asyncio.SelectorEventLoop):
         timer: Timer = Timer(name, callback, args, handle)
         tasks.new_timers[id(timer)] = timer
         return handle
+
+
+def _arguments_of(task: asyncio.Task[Any]) -> str:
+    """A digest of what the coroutine of a task that has not started was called with."""
+    frame = getattr(task.get_coro(), "cr_frame", None)
+    if frame is None:
+        return ""
+    code = frame.f_code
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return f"{code.co_name} {digest_of([frame.f_locals.get(name) for name in names])}"
 
 
 def _package(frame: FrameType) -> str:

@@ -294,3 +294,23 @@ def test_a_job_that_fails_of_a_stored_timeout_is_dead_at_once(routed, finish):
 
     job.send()
     assert finish()[2:4] == (1, "dead")
+
+
+def test_the_tasks_of_as_completed_get_their_own_waits_in_any_order(routed, jobs, finish, ran):
+    async def ask(item):
+        return item, await step.await_for("answer")
+
+    @routed()
+    async def job():
+        padding.append([ask(0) for _ in range(len(padding) % 3)])  # So that the set's order changes.
+        ran.append([await one for one in asyncio.as_completed(list(map(ask, range(6))))])
+        for _ in range(4):
+            await step.asleep("replay", DAY)
+
+    padding = []
+    message = job.send()
+    for answer in range(6):
+        jobs.signal(message, "answer", answer)
+    assert finish().ending == "done"
+    [coroutine.close() for coroutines in padding for coroutine in coroutines]
+    assert ran == [ran[0]] * 5

@@ -2,7 +2,7 @@
 
 CREATE TYPE dramatiq.step_wait AS (
     sort text, name text, occurrence integer, began bigint, seconds float8, until timestamptz,
-    signals text[], tries integer, afresh boolean
+    inputs text, signals text[], tries integer, afresh boolean
 );
 
 -- The signal that a wait would take now. One that came after the timeout is left for the next wait, however late
@@ -39,9 +39,9 @@ BEGIN
     ) AS known
     WHERE w.sort = 'call' AND (known.claim <> by_claim OR dramatiq.call_is_over(of_job, w.name, w.occurrence));
 
-    INSERT INTO dramatiq.step AS old (job, sort, name, occurrence, claim, started_at, due_at, began, signals, tries)
+    INSERT INTO dramatiq.step AS old (job, sort, name, occurrence, claim, started_at, due_at, began, inputs, signals, tries)
     SELECT of_job, sort, name, occurrence, by_claim, moment, coalesce(until, moment + make_interval(secs => seconds)),
-        began, signals, tries
+        began, inputs, signals, tries
     FROM unnest(wanted) WHERE sort <> 'call'
     ON CONFLICT (job, sort, name, occurrence) DO UPDATE
     SET claim = by_claim, signals = excluded.signals, tries = excluded.tries,
