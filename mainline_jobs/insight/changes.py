@@ -63,8 +63,9 @@ def plan_retry(database: Database, id: str, typed: str) -> RetryPlan:
     if rewind.unfinished_children:
         notes.append(f"It cancels {counted(rewind.unfinished_children, 'unfinished job')} that they called.")
     standing = step_waits.standing(database, job.id)
-    if standing.cancelling and not standing.told and job.state != "dead":
-        notes.append("It withdraws the job's cancellation.")
+    if standing.cancelling and not standing.told:
+        stays = "The job stays cancelled, so it gets Cancelled at its next step outside any clean-up."
+        notes.append(stays if job.state in ("dead", "retrying") else "It withdraws the job's cancellation.")
     return RetryPlan(job, step, shown, list(map(_again, forgotten)) or [(shown, _AGAIN["run"])], notes)
 
 

@@ -47,8 +47,10 @@ def _dead(facts: JobFacts, ago: str) -> Why:
         fix = f"Run `mainline-jobs retry {job.id}` to run it all the same."
         return Why("dead", f"expired {ago}: it was past its max_age when its turn came", fix)
     text = f"died {ago}, when attempt {job.attempt} failed{with_error(last)}"
-    if facts.standing.cancelling:
+    if facts.standing.told:
         text += "; it had been cancelled, and has not finished compensating"
+    elif facts.standing.cancelling:
+        text += "; it had been cancelled, and a retry gets Cancelled at its next step outside any clean-up"
     if step := facts.fatal_step:
         text += f"; the failure of step {step!r} is final, so a plain retry would only raise it again"
         fix = (

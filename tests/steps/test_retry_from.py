@@ -189,6 +189,28 @@ def test_a_job_that_compensated_cannot_go_back_to_before_its_cancel(operator, br
         broker.control.retry(id, from_step="approval")
 
 
+@pytest.mark.parametrize("dies_first", [False, True])
+def test_a_retry_says_what_becomes_of_a_cancel_that_came_during_clean_up(
+    operator, broker, routed, jobs, ran, dies_first
+):
+    @routed()
+    def pay():
+        try:
+            step.run("ship", lambda: ran.append("ship") or 1 / (len(ran) - 1))
+        except ZeroDivisionError:
+            step.sleep("cool off", timedelta(hours=1))
+            raise
+
+    id = pay.send().message_id
+    jobs.drain()
+    broker.control.cancel(id)
+    jobs.drain(ahead=timedelta(hours=2 * dies_first), raise_errors=False)
+    said = operator("retry", id, "--from", "ship").output
+    assert ("stays cancelled" if dies_first else "withdraws the job's cancellation") in said
+    jobs.drain(raise_errors=False)
+    assert broker.job(id).state == ("cancelled" if dies_first else "done")
+
+
 def test_a_running_job_and_one_with_no_steps_are_refused(operator, broker, routed, database, start_worker):
     stored, finish = threading.Event(), threading.Event()
 
