@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass
 
 from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, SchemaError
-from mainline_jobs.insight.doctor import fleet, server
+from mainline_jobs.insight.doctor import fleet, jobs, server
 from mainline_jobs.insight.doctor.finding import Finding
 from mainline_jobs.insight.doctor.server import Limits
 from mainline_jobs.insight.queues import gather
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import doctor, schedules
+from mainline_jobs.store.reading import doctor, invariants, schedules
 from mainline_jobs.store.reading.fleet import GroupRow
 
 __all__ = ["CHECKS", "Diagnosis", "Finding", "Limits", "examine"]
@@ -22,6 +22,7 @@ CHECKS = {
     "claiming": "No worker reports an error of its own",
     "schedules": "Every schedule can tick",
     "stranded": "No job is stranded by a removed queue or kind",
+    "stuck": "Every waiting job has something that will wake it",
     "routing": "The workers agree on routing",
     "connections": "There are connections to spare",
     "listen": "Notifications arrive",
@@ -104,6 +105,7 @@ def _examine_fleet(
         fleet.workers(unserved - {trouble.queue for trouble in troubles}, declared, waiting)
     )
     found["stranded"] = list(fleet.stranded(waiting, declared, routes, known) if declared else ())
+    found["stuck"] = list(jobs.stuck(invariants.stuck(database)))
     found["routing"] = list(fleet.routing(routes_of))
     return groups, unserved
 
