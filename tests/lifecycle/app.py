@@ -1,0 +1,66 @@
+"""The queues and kinds, with every sort of limit and a declared schedule."""
+
+from datetime import timedelta
+from typing import NamedTuple
+
+from mainline_jobs import actor
+from tests.lifecycle import programs
+
+
+class Limits(NamedTuple):
+    budget: int
+    fleet: int | None = None
+    tenant: int | None = None
+
+
+QUEUES = {"capped": Limits(3, fleet=2), "shared": Limits(3, tenant=2), "free": Limits(2)}
+KINDS = {"a": "capped", "b": "capped", "c": "shared", "rated": "shared", "d": "free", "metered": "free"}
+RATE_PERIOD = 2.0
+RATES = {"rated": 2}
+TENANT_RATES = {"metered": 1}
+TICK_PERIOD = 3.0
+MAX_RETRIES = 2
+# jsonb would rewrite the number, reorder the keys and refuse the NUL.
+AWKWARD = {"z": 1e22, "a": "\0"}
+
+
+def declare(broker, stage, *, fair=True, schedule=None):
+    """`schedule` has the options of the declared schedule, if there is to be one."""
+    for name, limits in QUEUES.items():
+        broker.registry.add_queue(
+            name, limits.budget, fleet_limit=limits.fleet, tenant_limit=limits.tenant, fair=fair
+        )
+
+    def add(kind, queue, function, **options):
+        broker.registry.add_kind(kind, queue)
+        retries = {"max_retries": MAX_RETRIES, "min_backoff": 500, "max_backoff": 2000}
+        actor(function, actor_name=kind, broker=broker, throws=programs.Fatal, **retries, **options)
+
+    def scripted(label, script, *piped, caller=None, awkward=None):
+        return programs.perform(stage, label, script)
+
+    async def racer(label, script, *piped, caller=None, awkward=None):
+        return await programs.perform_async(stage, label, script)
+
+    def callback(message, result):
+        return programs.perform(stage, "callback", [])
+
+    def tick():
+        return programs.perform(stage, "tick", [["run"], ["sleep", 1.0]])
+
+    period = timedelta(seconds=RATE_PERIOD)
+    for kind, queue in KINDS.items():
+        rate = {"rate_limit": (RATES[kind], period)} if kind in RATES else {}
+        rate |= {"tenant_rate_limit": (TENANT_RATES[kind], period)} if kind in TENANT_RATES else {}
+        add(kind, queue, scripted, store_results=True, result_ttl=1000, **rate)
+    add("racer", "free", racer)
+    add("callback", "free", callback)
+    if schedule is not None:
+        add("tick", "free", tick, every=timedelta(seconds=TICK_PERIOD), **schedule)
+
+
+def message(broker, order, caller=None, **options):
+    kwargs = {"awkward": AWKWARD} | ({"caller": caller} if caller else {})
+    return broker.actors[order["kind"]].message_with_options(
+        args=(order["label"], order["script"]), kwargs=kwargs, **order["options"], **options
+    )

@@ -1,0 +1,1 @@
+"""The promises that the simulation checks. Any breach raises `Violation`."""
