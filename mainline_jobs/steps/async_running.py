@@ -23,12 +23,13 @@ from mainline_middleware.tasks import JobTasks, watched
 
 
 @asynccontextmanager
-async def _sequencer(journal: Journal, name: str) -> AsyncIterator[tuple[Sequencer, str]]:
-    """With the current task's branch. On an event loop of the job's own making, each call has its own."""
+async def _sequencer(journal: Journal, sort: Sort, name: str) -> AsyncIterator[tuple[Sequencer, str]]:
+    """With the call's branch. On an event loop of the job's own making, each call has its own sequencer."""
     tasks = watched.get()
     if tasks is not None and tasks.root.get_loop() is asyncio.get_running_loop():
         observer = tasks.observer
-        yield observer if isinstance(observer, Sequencer) else Sequencer(journal, tasks), tasks.branch()
+        sequencer = observer if isinstance(observer, Sequencer) else Sequencer(journal, tasks)
+        yield sequencer, sequencer.branch(sort, name)
         return
     if not journal.own_loop.acquire(blocking=False):
         journal.refuse(
@@ -44,7 +45,7 @@ async def _sequencer(journal: Journal, name: str) -> AsyncIterator[tuple[Sequenc
 
 
 async def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
-    async with _sequencer(journal, name) as (sequencer, branch):
+    async with _sequencer(journal, sort, name) as (sequencer, branch):
         digests = inputs.of_call(terms.messages, branch) if sort == "call" else Digests("", "", branch, {})
         if sort in ("sleep", "call") and sequencer.made_in_handler():
             terms = terms._replace(cleaning_up=True)
@@ -67,7 +68,7 @@ class AsyncStepRun(StepRun):
     _write: "asyncio.Future[None] | None" = None
 
     async def arun(self, name: str, cleaning_up: bool) -> Any:
-        async with _sequencer(self.journal, name) as (self._sequencer, branch):
+        async with _sequencer(self.journal, "run", name) as (self._sequencer, branch):
             return await self._step(name, inputs.of_run(self.fn, self.args, self.kwargs, branch), cleaning_up)
 
     async def _step(self, name: str, digests: Digests, cleaning_up: bool) -> Any:

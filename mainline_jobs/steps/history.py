@@ -15,8 +15,8 @@ from mainline_jobs.store.steps import Sort, StepKey, StoredStep
 _Unreached = dict[int, Digests | None]
 
 
-class OtherArguments(Exception):
-    """A call's arguments are not those of the stored step that it should be. The text is for a StepError."""
+class Unsure(Exception):
+    """Which stored step a call is depends on those that the job's other tasks will reach."""
 
 
 class StoredSteps:
@@ -53,12 +53,15 @@ class StoredSteps:
         """Whether this run has yet to reach the last step that is stored."""
         return self._last is not None and self._last not in self._given
 
-    def match(self, key: StepKey, digests: Digests | None) -> StepKey:
-        """The key of the step that this call is, given the one that it has by its turn."""
+    def match(self, key: StepKey, digests: Digests | None, *, sure: bool) -> StepKey:
+        """The key of the step that this call is, given the one that it has by its turn.
+
+        Unless the caller is `sure` that no other task is on its way to a stored step, it may raise Unsure.
+        """
         if (unreached := self._unreached.get(key[:2])) is None:
             return key
         if digests is not None:
-            key = self._by_digests(key, digests, unreached)
+            key = self._by_digests(key, digests, unreached, sure)
             self._check_function(key, digests, unreached.get(key.occurrence))
         unreached.pop(key.occurrence, None)
         self._given.add(key)
@@ -78,29 +81,33 @@ class StoredSteps:
         while self._awaited and self._awaited[-1][0] < position:
             self._awaited.pop()
 
-    def _by_digests(self, key: StepKey, digests: Digests, unreached: _Unreached) -> StepKey:
+    def _by_digests(self, key: StepKey, digests: Digests, unreached: _Unreached, sure: bool) -> StepKey:
         """Tasks that await other things than steps reach theirs in no fixed order, so a turn is not proof."""
-        in_turn = unreached.get(key.occurrence)
-        nothing_in_turn = key not in self.stored and key not in self._given
-        if (nothing_in_turn and not digests.branch) or (key.occurrence in unreached and in_turn is None):
+        if key.occurrence in unreached and unreached[key.occurrence] is None:
             return key
         own = _first(self._by_branch.get((*key[:2], digests.branch), []), unreached)
         equal = _first(self._by_arguments.get(_call(key, digests), []), unreached)
-        # The likeliest first. The last is a search, for a step that a deploy has also given a new argument.
-        for occurrence in chain(
-            [own, key.occurrence, equal], reversed(unreached) if digests.arguments else ()
-        ):
-            other = unreached.get(occurrence or 0)
-            if (
-                other
-                and not other.difference(digests)
-                and (other.branch == digests.branch or not nothing_in_turn)
-            ):
-                return key._replace(occurrence=occurrence or 0)
-        if nothing_in_turn:
+        if key not in self.stored and key not in self._given and not (own and digests.branch):
             return key
+        for occurrence in filter(None, (own, equal)):
+            if (
+                (other := unreached[occurrence])
+                and other.branch == digests.branch
+                and not other.difference(digests)
+            ):
+                return key._replace(occurrence=occurrence)
+        if not sure:
+            raise Unsure
+        # The last is a search, for a step that a deploy has also given a new argument.
+        for occurrence in chain(
+            [key.occurrence, equal or 0], reversed(unreached) if digests.arguments else ()
+        ):
+            other = unreached.get(occurrence)
+            # With no step in its own place, it was lost in a crash, and its task's later ones are not for it.
+            if other and not other.difference(digests) and (own or not other.same_task(digests)):
+                return key._replace(occurrence=occurrence)
         if own and (other := unreached[own]):
-            raise OtherArguments(
+            raise StepError(
                 f"step {key.name!r} was stored with other arguments (see "
                 f"{_label(other.difference(digests))}), so its value may be another call's. Get the "
                 "items of a loop in a step, and make what differs from run to run, such as the time or "

@@ -24,7 +24,8 @@ _known_code: dict[CodeType, tuple[str, list[tuple[int, str]]]] = {}
 class Digests(NamedTuple):
     function: str
     annotation: str
-    branch: str  # Which of the job's tasks made the call.
+    # For an awaited call, its task's path, a dot, and its turn among that task's calls of the name.
+    branch: str
     arguments: dict[str, str]  # By position or name.
 
     @classmethod
@@ -37,6 +38,9 @@ class Digests(NamedTuple):
         for place, digest in self.arguments.items():
             text = f"{text} {place} {digest}"
         return text
+
+    def same_task(self, other: "Digests") -> bool:
+        return self.branch.rpartition(".")[:2] == other.branch.rpartition(".")[:2]
 
     def difference(self, other: "Digests") -> str | None:
         """The place of an argument that both have, with different values. A deploy may add or remove one."""

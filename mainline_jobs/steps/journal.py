@@ -23,7 +23,7 @@ from mainline_jobs.kinds import Kind
 from mainline_jobs.model import MAX_STEPS, Timings
 from mainline_jobs.sending.sender import Sender
 from mainline_jobs.steps.cancellation import Cancellation
-from mainline_jobs.steps.history import OtherArguments, StoredSteps
+from mainline_jobs.steps.history import StoredSteps
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.spans import Spans
 from mainline_jobs.steps.step_writer import StepWriter
@@ -165,10 +165,7 @@ class Journal:
             self.loaded = True
 
     def reach(self, key: StepKey, digests: Digests | None = None, *, sure: bool = True) -> LiveStep:
-        """Find what is stored of a call that has been numbered.
-
-        Unless it is `sure` that no other task will reach that step, it passes OtherArguments on.
-        """
+        """Find what is stored of a call that has been numbered. `StoredSteps.match` explains `sure`."""
         if not self.loaded:
             self.load()
         if self.stopped is not None or self.job.interruption is not None:
@@ -177,11 +174,7 @@ class Journal:
         if self.history.stored:
             try:
                 with self._numbering:
-                    key = self.history.match(key, digests)
-            except OtherArguments as error:
-                if not sure:
-                    raise
-                self.refuse(str(error))
+                    key = self.history.match(key, digests, sure=sure)
             except StepError as error:
                 self.stop(error)
             stored = self.history.stored.get(key)

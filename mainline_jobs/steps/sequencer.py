@@ -6,6 +6,7 @@ the same line. A step that must wait stays pending, and the job is suspended onc
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
@@ -14,12 +15,13 @@ from functools import partial
 from math import inf
 from time import perf_counter
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
-from mainline_jobs.steps import waiting
-from mainline_jobs.steps.history import OtherArguments
+from mainline_jobs.steps.history import Unsure
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal, LiveStep
+from mainline_jobs.steps.open_waits import LOOK_EVERY, OpenWaits
+from mainline_jobs.steps.timeouts import Timeouts
 from mainline_jobs.steps.turns import Turn, Turns
 from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store.steps import Sort, StoredStep
@@ -29,8 +31,6 @@ from mainline_middleware.tasks import JobTasks, Timer, watched
 T = TypeVar("T")
 Task = asyncio.Task[Any]
 
-# A job that has other things to do looks this often, in seconds, at what it waits for.
-_LOOK_EVERY = 0.5
 # A failure may be on its way to end the attempt. No step starts for at most so long, since that makes it
 # final.
 _FAILURE_TRAVELS = 1.0
@@ -50,24 +50,21 @@ class Sequencer:
         self._journal = journal
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
-        self._turns: Turns
+        self._turns = Turns(journal)
+        self._waits = OpenWaits(journal, self._turns, self.to_its_end)
+        self._timeouts = Timeouts(journal, tasks, self._turns, self._waits)
         self._loaded = asyncio.Event()
         self._in_step: dict[Task, asyncio.Future[Any] | None] = {}  # Each with what it awaits from us.
         self._running: set[Task] = set()  # Those that are in a step's function, or in the database for it.
-        self._stepped: WeakSet[Task] = WeakSet()
+        self._stepped: WeakKeyDictionary[Task, Counter[tuple[Sort, str]]] = WeakKeyDictionary()
         self._to_tell: set[Task] = set()  # Those whose step would raise the job's cancellation.
         self._cut_short: set[Task] = set()  # Those whose running step it has interrupted.
         self._unsure: list[asyncio.Future[None]] = []
         self._starting: list[asyncio.Future[None]] = []
-        self._waits: dict[LiveStep, tuple[WaitTerms, asyncio.Future[Any]]] = {}
-        self._writes: set[asyncio.Future[None]] = set()
-        self._timers: dict[Timer, LiveStep] = {}
-        self._rung: list[Timer] = []
-        self._look_at = inf
+        self._writes: set[asyncio.Future[Any]] = set()
         self._last_turn = perf_counter()
         self._unwinding = self._finished = False
         self._changed = asyncio.Event()
-        self._timed_out = False  # Whether the job is reacting to a timeout that is stored, and so final.
         self.made_in_handler = tasks.made_in_handler
         tasks.observer = self
         journal.cancellation.delegate = self._will_tell
@@ -77,6 +74,12 @@ class Sequencer:
 
     # What the job's tasks call.
 
+    def branch(self, sort: Sort, name: str) -> str:
+        """The next call's place in its task, for its digests."""
+        calls = self._stepped.setdefault(_current_task(), Counter())
+        calls[sort, name] += 1
+        return f"{self._tasks.branch()}.{calls[sort, name]}"
+
     @asynccontextmanager
     async def step(
         self, sort: Sort, name: str, digests: Digests | None, cleaning_up: bool
@@ -85,26 +88,26 @@ class Sequencer:
         journal, task = self._journal, _current_task()
         key = journal.number(sort, name)
         self._in_step[task] = None
-        self._stepped.add(task)
-        self._timed_out = False
-        if not cleaning_up:
-            self._to_tell.add(task)
+        self._timeouts.final = False
         self.notice()
         try:
             await self._loaded.wait()
             self._check_running()
             try:
-                step = journal.reach(key, digests, sure=task is self._tasks.root)
-            except OtherArguments:
+                step = journal.reach(key, digests, sure=False)
+            except Unsure:
                 # Another task may yet reach the stored step, which would make this a new one.
                 self._unsure.append(rest := self._loop.create_future())
                 await self._await(rest)
                 step = journal.reach(key, digests)
+            if not cleaning_up:
+                self._to_tell.add(task)
             try:
                 yield step
             except (asyncio.CancelledError, _JobCancelled) as error:
                 told = isinstance(error, _JobCancelled) or (task in self._cut_short and not task.uncancel())
-                if self._timed_out:
+                self._cut_short.discard(task)
+                if self._timeouts.final:
                     journal.final_errors.append(error)  # asyncio raises its TimeoutError from this.
                 if self._is_ending() or (step.finished and not told):
                     raise
@@ -114,7 +117,9 @@ class Sequencer:
                 journal.hold(step, "abandoned", position=position)
                 raise
         finally:
-            self._cut_short.discard(task)
+            if task in self._cut_short:  # Its function has swallowed the interruption.
+                self._cut_short.remove(task)
+                task.uncancel()
             self._to_tell.discard(task)
             del self._in_step[task]
             self.notice()
@@ -163,26 +168,24 @@ class Sequencer:
 
     async def wait(self, step: LiveStep, terms: WaitTerms) -> tuple[StoredStep, Turn]:
         """Until a wait is over. Returns its ending, which has yet to have its turn."""
-        self._waits[step] = terms, (over := self._loop.create_future())
-        self._look_at = 0.0
+        over = self._waits.add(step, terms)
         try:
-            ended: tuple[StoredStep, Turn] = await self._await(over)
+            return await self._await(over)
         except BaseException:
             if over.done() and not over.cancelled() and not over.exception():
                 over.result()[1].future.cancel()
             raise
         finally:
-            self._waits.pop(step, None)
-        return ended
+            self._waits.remove(step)
 
     def in_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         return self._journal.database.in_thread(work, since=inf)  # The journal has its own patience.
 
-    async def to_its_end(self, work: Callable[[], None]) -> None:
+    async def to_its_end(self, work: Callable[[], T]) -> T:
         """Blocking work that the attempt waits for, even if this task is cancelled."""
         self._writes.add(write := self.in_thread(work))
         write.add_done_callback(self._writes.discard)
-        await asyncio.shield(write)
+        return await asyncio.shield(write)
 
     # What the event loop reports.
 
@@ -190,9 +193,9 @@ class Sequencer:
         self._changed.set()
 
     def ring(self, timer: Timer) -> None:
-        if self._finished or not (self._in_step or timer in self._timers):
+        if self._finished or not (self._in_step or timer in self._timeouts.steps):
             return timer.fire()
-        self._rung.append(timer)
+        self._timeouts.rung.append(timer)
         self.notice()
 
     async def finish(self) -> None:
@@ -222,7 +225,6 @@ class Sequencer:
         journal = self._journal
         if not journal.loaded:
             await self._safely(journal.load)
-        self._turns = Turns(journal.history)
         self._loaded.set()
         while True:
             for _ in range(_MOST_ROUNDS):
@@ -247,11 +249,13 @@ class Sequencer:
         journal = self._journal
         if journal.stopped is not None or journal.job.interruption not in (None, Cancelled):
             return self._unwind()
-        self._follow_timers()
+        if self._in_step:
+            self._timeouts.adopt()
+        self._timeouts.line_up()
         first = self._turns.first()
         if first and first.ready and not self._turns.is_early(first):
             return self._give(first)
-        if self._unsure and not (self._starting or self._running) and self._at_rest():
+        if self._unsure and self._at_rest():
             _allow(self._unsure)
             return 0.0
         self._starting = [one for one in self._starting if not one.done()]
@@ -262,7 +266,7 @@ class Sequencer:
             return await self._start()
         if first is not None:
             return self._when_blocked(first)
-        return await self._look() if self._waits else inf
+        return await self._look() if self._waits.by_step else inf
 
     def _give(self, turn: Turn) -> float:
         turn.future.set_result(None)
@@ -275,7 +279,7 @@ class Sequencer:
         if journal.unsettled and not self._at_rest() and perf_counter() < held_until:
             return held_until
         if journal.shared.replaying and not (self._running or self._turns.first()):
-            await self.in_thread(partial(journal.go_on, None))
+            await self.to_its_end(partial(journal.go_on, None))
             journal.start_again_if_replaying()
         _allow(self._starting)
         return 0.0
@@ -296,7 +300,7 @@ class Sequencer:
                 f"step {first.step.key.name!r} was cancelled by the job's own code in an earlier run, and is "
                 "not in this one. Put back what cancelled it, or retry the job from that step."
             )
-        return max(deadline, perf_counter() + _LOOK_EVERY)
+        return max(deadline, perf_counter() + LOOK_EVERY)
 
     def _cancel(self) -> float:
         """Tell every unfinished step at once, when the job is at rest or its grace has run out."""
@@ -306,43 +310,36 @@ class Sequencer:
                 return cancellation.overdue_at
             if self._journal.history.behind and not self._running:
                 return inf
-        cancellation.due = False
-        for task, awaited in self._in_step.items():
-            if task not in self._to_tell:
-                continue
-            if task in self._running:
-                self._cut_short.add(task)
-                task.cancel()
-            elif awaited is not None and not awaited.done():
-                awaited.set_exception(_JobCancelled())
-        return 0.0
+        # It stays due until one of them has raised it, since a step's function may swallow its interruption.
+        told = [task for task in self._in_step if task in self._to_tell and self._tell(task)]
+        self._to_tell.difference_update(told)
+        return 0.0 if told else inf
+
+    def _tell(self, task: Task) -> bool:
+        if task in self._running:
+            self._cut_short.add(task)
+            return task.cancel()
+        if (awaited := self._in_step[task]) is None or awaited.done():
+            return False
+        awaited.set_exception(_JobCancelled())
+        return True
 
     async def _look(self) -> float:
         """Ask the database about the waits, and suspend the job if they are all that is left."""
         journal = self._journal
         at_rest = None if self._running else self._at_rest()
-        if at_rest:
-            for timer, step in list(self._timers.items()):
-                if timer.pending and step not in self._waits and step.ended is None:
-                    self._await_timer(timer, step)
-        elif journal.history.first_unreached() is not None:
+        if not at_rest and journal.history.first_unreached() is not None:
             return inf
-        elif perf_counter() < self._look_at:
-            return self._look_at
-        waits = [(step, terms) for step, (terms, over) in self._waits.items() if not over.done()]
-        if not waits:
+        if not at_rest and perf_counter() < self._waits.look_at:
+            return self._waits.look_at
+        self._timeouts.update_waits(suspending=bool(at_rest))
+        if not (steps := self._waits.pending()):
             return inf
-        position = waiting.reserve_positions(journal, len(waits))
         self._changed.clear()
-        ended, delay = await self.in_thread(partial(waiting.look, journal, waits, position))
-        self._look_at = perf_counter() + (0 if ended else min(delay.total_seconds(), _LOOK_EVERY))
-        for place, (step, ending) in enumerate(ended.items()):
-            step.finished = ending.position is not None
-            if step in self._waits and not (over := self._waits[step][1]).done():
-                over.set_result((ending, self.reserve(step, ending.position or position + place)))
-        if at_rest and not ended and not self._changed.is_set():
+        delay = await self._waits.look(steps)
+        if at_rest and delay is not None and not self._changed.is_set():
             delay = min(delay, _LOCK_RECHECK) if at_rest == "locks" else delay
-            await self.in_thread(partial(journal.suspend, delay, [step for step, _ in waits]))
+            await self.to_its_end(partial(journal.suspend, delay, steps))
         return 0.0
 
     def _unwind(self) -> float:
@@ -360,47 +357,9 @@ class Sequencer:
             self._unwinding = True
             root.cancel()
             return 0.0
-        for timer in self._rung:
+        for timer in self._timeouts.rung:
             timer.fire()
         return inf
-
-    # Timers.
-
-    def _follow_timers(self) -> None:
-        """A timeout becomes a step once it is pending at the same time as one."""
-        for timer in [timer for timer in self._timers if not timer.pending]:
-            self._waits.pop(self._timers.pop(timer), None)
-        while self._in_step and (new := list(self._tasks.new_timers.values())):
-            self._tasks.new_timers.clear()
-            for timer in filter(lambda timer: timer.pending, new):
-                self._timers[timer] = step = self._journal.reach(self._journal.number("timer", timer.name))
-                if step.ended:
-                    self._fire_in_turn(timer, self._turns.add(step, step.ended.position))
-                elif step.stored:
-                    self._await_timer(timer, step)
-        while self._rung:
-            timer = self._rung.pop(0)
-            if (known := self._timers.get(timer)) is None:
-                timer.fire()
-            elif known.stored is None and known not in self._waits:
-                self._fire_in_turn(timer, self._turns.add(known, next(self._journal.order)), hold=True)
-
-    def _await_timer(self, timer: Timer, step: LiveStep) -> None:
-        """From now on the database says when it fires."""
-        terms = WaitTerms(timedelta(seconds=min(max(timer.handle.when() - self._loop.time(), 0), 3e9)))
-        self._waits[step] = terms, (over := self._loop.create_future())
-        self._look_at = 0.0
-        over.add_done_callback(lambda _: self._fire_in_turn(timer, over.result()[1]))
-
-    def _fire_in_turn(self, timer: Timer, turn: Turn, hold: bool = False) -> None:
-        def fire(_: object) -> None:
-            if hold and timer.pending:
-                self._journal.hold(turn.step, "done", position=turn.position)
-            self._timed_out = timer.pending and not hold
-            timer.fire()
-
-        turn.ready = True
-        turn.future.add_done_callback(fire)
 
     # Helpers.
 

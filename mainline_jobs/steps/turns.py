@@ -4,9 +4,10 @@ import asyncio
 import heapq
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 
-from mainline_jobs.steps.history import StoredSteps
-from mainline_jobs.steps.journal import LiveStep
+from mainline_jobs.steps.journal import Journal, LiveStep
+from mainline_jobs.store.steps import StepKey
 
 
 @dataclass(eq=False)
@@ -20,14 +21,15 @@ class Turn:
 
 
 class Turns:
-    def __init__(self, history: StoredSteps) -> None:
-        self._history = history
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._line: list[tuple[int, int, Turn]] = []
         self._count = itertools.count()
-        # Version 2 stored no positions. Its endings come first, in the order of their times.
-        self._older = {
-            key: n for n, (key, step) in enumerate(history.stored.items()) if step.position is None
-        }
+
+    @cached_property
+    def _older(self) -> dict[StepKey, int]:
+        """Version 2 stored no positions. Its endings come first, in the order of their times."""
+        return {key: n for n, key in enumerate(self._journal.history.stored)}
 
     def add(self, step: LiveStep, position: int | None, *, ready: bool = True) -> Turn:
         turn = Turn(step, position or 0, asyncio.get_running_loop().create_future(), ready)
@@ -42,7 +44,7 @@ class Turns:
 
     def is_early(self, turn: Turn) -> bool:
         """Whether the job had reached another step by the time that it was first given this ending."""
-        unreached = self._history.first_unreached()
+        unreached = self._journal.history.first_unreached()
         return unreached is not None and unreached < turn.position
 
     def instead_of(self, early: Turn) -> Turn:
@@ -58,5 +60,5 @@ class Turns:
         ]
         if added:
             return min(added)[2]
-        self._history.pass_over(early.position)
+        self._journal.history.pass_over(early.position)
         return early

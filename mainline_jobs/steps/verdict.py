@@ -33,11 +33,15 @@ def review(journal: Journal, error: BaseException | None) -> None:
 
 def is_hopeless(journal: Journal, error: BaseException) -> bool:
     """Whether every later attempt would fail in the same way."""
+    final = {id(one) for one in (*journal.final_errors, *journal.spent)}
     cancellation = journal.cancellation
     # A cancelled job that fails after its last step has no step to be told at, and must not go on retrying.
-    if cancellation.due and cancellation.before_run and not (journal.history.behind or journal.unsettled):
+    # But one that is handling an earlier failure may be on its way to a step that compensates.
+    untold = (
+        cancellation.due and cancellation.before_run and not (journal.history.behind or journal.unsettled)
+    )
+    if untold and not any(id(one) in final for one in _handled_during(error)):
         return True
-    final = {id(one) for one in (*journal.final_errors, *journal.spent)}
     fresh = {id(held) for _, held in journal.unsettled.values()} - {id(one) for one in journal.spent}
     return any(isinstance(one, StepError) or id(one) in final for one in _reasons(error, fresh))
 
@@ -51,3 +55,10 @@ def _reasons(error: BaseException, fresh: Iterable[int] = ()) -> Iterator[BaseEx
             yield reason
             found += [reason.__cause__] if reason.__cause__ else []
             found += reason.exceptions if isinstance(reason, BaseExceptionGroup) else []
+
+
+def _handled_during(error: BaseException) -> list[BaseException]:
+    found = [error]
+    while (earlier := found[-1].__context__) is not None and not any(earlier is one for one in found):
+        found.append(earlier)
+    return found[1:]

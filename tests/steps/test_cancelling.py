@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -259,3 +260,26 @@ def test_a_cancellation_passes_over_a_wait_in_clean_up_that_ends_by_itself(
     broker.control.cancel(message)
     assert finish().ending == "cancelled"
     assert ran[1:] == {"sleep": ["refund"], "call": ["child", "refund"], "signal": []}[wait]
+
+
+def test_a_step_that_swallows_its_interruption_does_not_swallow_the_cancel(
+    routed, broker, database, start_worker, monkeypatch, ran
+):
+    monkeypatch.setattr(cancellation, "GRACE", 0.1)
+
+    async def stubborn():
+        ran.append("stubborn")
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+
+    @routed()
+    async def job():
+        await step.arun("stubborn", stubborn)
+        await step.arun("ship", ran.append, "ship")
+
+    message = job.send()
+    start_worker()
+    wait_until(lambda: ran)
+    broker.control.cancel(message)
+    wait_for_state(database, message, "cancelled")
+    assert ran == ["stubborn"]

@@ -1,0 +1,70 @@
+"""The timeouts that an async job sets with asyncio, as steps.
+
+One becomes a step once it is pending at the same time as another step. It then fires in its turn among their
+endings, so a replay need not wait for it again, and its time is stored if the job is suspended.
+"""
+
+import asyncio
+from datetime import timedelta
+
+from mainline_jobs.schedules import LONGEST
+from mainline_jobs.steps.journal import Journal, LiveStep
+from mainline_jobs.steps.open_waits import OpenWaits
+from mainline_jobs.steps.turns import Turn, Turns
+from mainline_jobs.steps.waiting import WaitTerms
+from mainline_middleware.tasks import JobTasks, Timer
+
+
+class Timeouts:
+    def __init__(self, journal: Journal, tasks: JobTasks, turns: Turns, waits: OpenWaits) -> None:
+        self._journal = journal
+        self._tasks = tasks
+        self._turns = turns
+        self._waits = waits
+        self.steps: dict[Timer, LiveStep] = {}
+        self.rung: list[Timer] = []  # Those whose time has come in this process.
+        self.final = False  # Whether the job is reacting to one that is stored.
+
+    def adopt(self) -> None:
+        """Make steps of the new ones."""
+        new = [timer for timer in self._tasks.new_timers.values() if timer.pending]
+        self._tasks.new_timers.clear()
+        for timer in new:
+            self.steps[timer] = step = self._journal.reach(self._journal.number("timer", timer.name))
+            if step.ended:
+                self._fire_in(self._turns.add(step, step.ended.position), timer, stored=True)
+            elif step.stored:
+                self._wait_for(timer, step)
+
+    def line_up(self) -> None:
+        """Give those that have rung a turn, unless a stored time or ending decides when they fire."""
+        for timer in self.rung:
+            if (step := self.steps.get(timer)) is None:
+                timer.fire()
+            elif step.stored is None and step not in self._waits.by_step:
+                self._fire_in(self._turns.add(step, next(self._journal.order)), timer, stored=False)
+        self.rung.clear()
+
+    def update_waits(self, *, suspending: bool) -> None:
+        """Stop waiting for those that were cancelled. Before a suspension, wait for all the rest."""
+        for timer, step in list(self.steps.items()):
+            if not timer.pending:
+                self._waits.remove(self.steps.pop(timer))
+            elif suspending and step not in self._waits.by_step and step.ended is None:
+                self._wait_for(timer, step)
+
+    def _wait_for(self, timer: Timer, step: LiveStep) -> None:
+        left = timer.handle.when() - asyncio.get_running_loop().time()
+        over = self._waits.add(step, WaitTerms(timedelta(seconds=min(max(left, 0), LONGEST.total_seconds()))))
+        over.add_done_callback(lambda _: self._fire_in(over.result()[1], timer, stored=True))
+
+    def _fire_in(self, turn: Turn, timer: Timer, *, stored: bool) -> None:
+        def fire(_: object) -> None:
+            if timer.pending:
+                if not stored:
+                    self._journal.hold(turn.step, "done", position=turn.position)
+                self.final = stored
+                timer.fire()
+
+        turn.ready = True
+        turn.future.add_done_callback(fire)
