@@ -1,5 +1,6 @@
 """`make chaos`: storm a fleet, audit its ledger, and give a verdict for each seed."""
 
+import itertools
 import shutil
 import signal
 import sys
@@ -14,6 +15,8 @@ from tests.chaos import audit, ledger, settings
 from tests.chaos.audit import limits, sagas, ticks, workers
 from tests.chaos.history import History
 from tests.chaos.load import FULL_SIZE
+from tests.chaos.mixed import audit as mixed_audit
+from tests.chaos.mixed.run import run as run_mixed
 from tests.chaos.run import run
 
 
@@ -66,11 +69,27 @@ def figures(history):
     }
 
 
+def main_storm(seed, jobs, faults, folder):
+    run(seed, jobs, faults, folder)
+    history = History(ledger.read(folder))
+    return figures(history), audit.audit(history), audit.CHECKS
+
+
+def mixed_storm(seed, jobs, faults, folder):
+    run_mixed(seed, max(faults // 3, 1), folder)
+    record = mixed_audit.Record(ledger.read(folder))
+    return mixed_audit.figures(record), mixed_audit.audit(record), mixed_audit.CHECKS
+
+
+STORMS = {"main": main_storm, "mixed": mixed_storm}
+
+
 @click.command()
 @click.option("--seed", "seeds", type=int, multiple=True, default=(1, 2, 3), help="Repeat it for several.")
 @click.option("--jobs", type=click.IntRange(min=1), default=FULL_SIZE, show_default=True)
 @click.option("--faults", type=click.IntRange(min=1), default=60, show_default=True)
-def main(seeds, jobs, faults):
+@click.option("--only", type=click.Choice(list(STORMS)), help="Run one of each seed's two storms.")
+def main(seeds, jobs, faults, only):
     """Run three workers through a storm of faults on a private PostgreSQL, and audit what their jobs did."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the workers are stopped too.
     click.echo(
@@ -78,20 +97,18 @@ def main(seeds, jobs, faults):
         f"Workers have a grace of {settings.GRACE:g} s."
     )
     failed = False
-    for seed in seeds:
+    for seed, storm in itertools.product(seeds, [only] if only else STORMS):
         folder = Path(tempfile.mkdtemp(prefix=f"mainline-chaos-{seed}-"))
-        click.echo(f"\nSeed {seed}: running, with its ledger and logs in {folder}")
+        click.echo(f"\nSeed {seed}, {storm} storm: running, with its ledger and logs in {folder}")
         began = time.monotonic()
-        run(seed, jobs, faults, folder)
-        history = History(ledger.read(folder))
-        for name, figure in figures(history).items():
+        summary, violations, checks = STORMS[storm](seed, jobs, faults, folder)
+        for name, figure in summary.items():
             click.echo(f"  {name:<14} {figure}")
-        violations = audit.audit(history)
         for check, lines in violations.items():
             click.echo(f"  VIOLATED {check}, {len(lines):,} times:")
             click.echo("\n".join(f"    {line}" for line in lines[:5]))
-        verdict = "FAILED" if violations else f"passed all {len(audit.CHECKS)} checks"
-        click.echo(f"Seed {seed}: {verdict} in {time.monotonic() - began:.0f} s")
+        verdict = "FAILED" if violations else f"passed all {len(checks)} checks"
+        click.echo(f"Seed {seed}, {storm} storm: {verdict} in {time.monotonic() - began:.0f} s")
         if violations:
             failed = True
         else:

@@ -22,14 +22,14 @@ ROOT = Path(__file__).parents[2]
 class WorkerCommand(Process):
     address = cached_property(Process.address.fget)  # It never changes, and the log grows long.
 
-    def __init__(self, slot, name, deploy, url, folder):
+    def __init__(self, slot, name, deploy, url, folder, app):
         self.name, self.deploy = name, deploy
         self.ready = False
         self.ending = False
         env = {key: value for key, value in os.environ.items() if not key.startswith(("OTEL_", "MAINLINE_"))}
         # The application name lets the storm find this command's sessions.
         env |= {"DATABASE_URL": url, "CHAOS_FOLDER": str(folder), "CHAOS_DEPLOY": deploy, "PGAPPNAME": name}
-        options = ["--app", "tests.chaos.app", "--metrics-port", "0", "--grace", str(settings.GRACE)]
+        options = ["--app", app, "--metrics-port", "0", "--grace", str(settings.GRACE)]
         options += ["--gevent"] if slot == "gevent" else []
         super().__init__([*COMMAND, "worker", *options], ROOT, env, folder / f"{name}.log")
 
@@ -37,8 +37,8 @@ class WorkerCommand(Process):
 class Fleet:
     """Until `deploy` is set, each command is of either deploy, so they start and stop in every order."""
 
-    def __init__(self, url, folder, ledger, random):
-        self._url, self._folder, self._ledger = url, folder, ledger
+    def __init__(self, url, folder, ledger, random, app="tests.chaos.app"):
+        self._url, self._folder, self._ledger, self._app = url, folder, ledger, app
         self._numbers = itertools.count(1)
         self._random = random
         self._closing = threading.Event()
@@ -83,7 +83,9 @@ class Fleet:
                     name = f"{slot}-{next(self._numbers)}"
                     deploy = self.deploy or self._random.choice(list(settings.DEPLOYS))
                     self._ledger.write("launched", command=name, deploy=deploy)
-                    self._commands[slot] = WorkerCommand(slot, name, deploy, self._url, self._folder)
+                    self._commands[slot] = WorkerCommand(
+                        slot, name, deploy, self._url, self._folder, self._app
+                    )
 
     def _look_at(self, command):
         status = command.popen.poll()

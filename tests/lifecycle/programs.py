@@ -42,7 +42,7 @@ def perform(stage, label, script):
             step.run("undo", _effect, stage, "undo")
             _Actions(stage, "undo-sleep").sleep(0.5)
         raise
-    stage.note("returned")
+    stage.note("finished")
     return label
 
 
@@ -65,7 +65,7 @@ async def perform_async(stage, label, script):
             stage.note("took", "race", signal, task.result())
     stage.note("saw", "race", sorted(tasks[task] for task in done))
     await step.asleep("afterwards", timedelta(seconds=0.2))
-    stage.note("returned")
+    stage.note("finished")
     return label
 
 

@@ -57,8 +57,11 @@ STUCK = f"""
             WHERE ending IS NULL AND sort = 'wait_for_event' AND NOT announced
     ), in_step AS (
         SELECT id FROM maybe_over WHERE (
-            SELECT CASE WHEN error_type IS NULL AND (hold = 'parents' OR (hold = 'time' AND run_at > now()))
-                THEN dramatiq.may_go_on(id) END
+            -- One that is due soon may have been woken already, by a clock that has since stepped back.
+            SELECT CASE
+                WHEN error_type IS NULL AND (hold = 'parents' OR (hold = 'time' AND run_at > now() + '1 min'))
+                THEN dramatiq.may_go_on(id)
+            END
             FROM dramatiq.queue WHERE message_id = id
         )
         EXCEPT SELECT id FROM after_parents

@@ -10,7 +10,7 @@ class StepRules:
     def began(self, job, run):
         job.has_run, job.owed, job.wait = True, False, None
 
-    def returned(self, job, run):
+    def finished(self, job, run):
         run.returned = True
 
     def compensating(self, job, run):

@@ -1,0 +1,1 @@
+"""The operations of `tests/lifecycle`, at random, against real workers in a storm."""

@@ -1,0 +1,167 @@
+"""The promises that hold whatever the operators do. Each check yields a line for each breach."""
+
+from collections import Counter, defaultdict
+from math import inf
+
+from tests.lifecycle import app
+
+_MOVES = {
+    None: {"queued"},
+    "queued": {"consumed", "rejected", None},
+    "consumed": {"queued", "done", "rejected"},
+    "rejected": {"queued", None},
+    "done": {None},
+}
+
+
+class Record:
+    def __init__(self, entries):
+        self.events = events = defaultdict(list)
+        for entry in sorted(entries, key=lambda entry: entry["at"]):
+            events[entry["event"]].append(entry)
+        self.moves, self.began = defaultdict(list), defaultdict(list)
+        for move in events["move"]:
+            self.moves[move["id"]].append(move)
+        for entry in events["began"]:
+            self.began[entry["id"]].append(entry["at"])
+        self.folds = {id: job for entry in events["folds"] for id, job in entry["folds"]}
+        self.sendings = Counter(id for entry in events["sending"] for id in entry["ids"])
+        self.parents = {entry["id"]: entry["parents"] for entry in events["after"]}
+        # These may run their steps again, by request.
+        self.restarted = {entry["id"] for entry in events["rewinding"]}
+        self.restarted |= {id for id, times in self.sendings.items() if times > 1}
+
+    def job_of(self, id):
+        return self.job_of(self.folds[id]) if id in self.folds else id
+
+    def first(self, id, becomes):
+        return min((move["at"] for move in self.moves[id] if move["becomes"] == becomes), default=inf)
+
+    def was_discarded(self, id):
+        return any(move["becomes"] is None and not move["by_worker"] for move in self.moves[id])
+
+    def ancestors(self, id):
+        found, pending = set(), [id]
+        while pending:
+            if (job := self.job_of(pending.pop())) not in found:
+                found.add(job)
+                pending += self.parents.get(job, ())
+        return found
+
+
+def unanswered(record):
+    for entry in record.events["sent"]:
+        for id in entry["ids"]:
+            job = record.job_of(id)
+            ran = any(at > entry["began"] for at in record.began[job]) or record.sendings[id] > 1
+            if not (ran or record.first(job, "rejected") < inf or record.was_discarded(job)):
+                yield f"the send {id} led to no run after it, and to no dead or cancelled job"
+
+
+def rolled_back(record):
+    for entry in record.events["rolled_back"]:
+        for id in entry["ids"]:
+            if record.moves[id] or id in record.folds:
+                yield f"{id} was stored, though its send was rolled back"
+
+
+def illegal_move(record):
+    finished = {entry["id"] for entry in record.events["finished"]}
+    for id, moves in record.moves.items():
+        for move in moves:
+            if move["becomes"] not in _MOVES[move["was"]]:
+                yield f"{id} went from {move['was']} to {move['becomes']}"
+            elif move["becomes"] == "done" and id not in finished:
+                yield f"{id} is done, and never ran to its end"
+            elif (
+                (move["was"], move["becomes"]) == ("queued", None) and move["by_worker"] and record.began[id]
+            ):
+                yield f"a worker removed {id}, which had started and was not finished"
+
+
+def never_ends(record):
+    for entry in record.events["left"]:
+        for id, state in entry["jobs"]:
+            yield f"{id} is still {state}"
+
+
+def doctor(record):
+    for entry in record.events["examined"]:
+        for sort, _, ids in entry["stuck"]:
+            yield f"doctor said at {entry['at']:.1f} that nothing would wake {', '.join(ids)} ({sort})"
+
+
+def limits(record):
+    """A place is given up before the transaction that does so commits, and is taken only after that."""
+    running = Counter()
+    for move in record.events["move"]:
+        queue, places = app.QUEUES[move["queue"]], {}
+        if queue.fleet:
+            places["the fleet limit", move["queue"]] = queue.fleet
+        if queue.tenant and move["tenant"]:
+            places["a tenant's limit", move["queue"], move["tenant"]] = queue.tenant
+        if move["key"]:
+            places["its concurrency key", move["kind"], move["key"]] = 1
+        for place, most in places.items():
+            running[place] += (move["becomes"] == "consumed") - (move["was"] == "consumed")
+            if move["becomes"] == "consumed" and running[place] > most:
+                yield f"{move['id']} was claimed past {place[0]}"
+
+
+def before_parent(record):
+    given_up = {record.job_of(entry["id"]) for entry in record.events["discarding"]}
+    for id, parents in record.parents.items():
+        for parent in map(record.job_of, parents):
+            excused = parent in given_up or id in record.ancestors(parent) or id in record.folds
+            if record.first(id, "consumed") < record.first(parent, "done") and not excused:
+                yield f"{id} was claimed before {parent} was done"
+
+
+def step_twice(record):
+    values = {}
+    for entry in record.events["saw"]:
+        id, (name, value) = entry["id"], entry["details"]
+        if id not in record.restarted and values.setdefault((id, name), value) != value:
+            yield f"{id} got {value} from {name}, and in an earlier run {values[id, name]}"
+    rows = {(id, name): count for entry in record.events["rows"] for id, name, count in entry["rows"]}
+    for id, name in rows.keys() | {(entry["id"], entry["details"][0]) for entry in record.events["wrote"]}:
+        if id not in record.restarted and rows.get((id, name), 0) != 1:
+            yield f"{id} committed the writes of {name} {rows.get((id, name), 0)} times"
+
+
+def wrong_signal(record):
+    targets = {entry["payload"]: record.job_of(entry["id"]) for entry in record.events["signalling"]}
+    for entry in record.events["took"]:
+        if targets.get(payload := entry["details"][2]) != entry["id"]:
+            yield f"{entry['id']} took the signal {payload}, which was not for it"
+
+
+CHECKS = (
+    unanswered,
+    rolled_back,
+    illegal_move,
+    never_ends,
+    doctor,
+    limits,
+    before_parent,
+    step_twice,
+    wrong_signal,
+)
+
+
+def audit(record):
+    """The violations, by the name of the check that found them."""
+    found = {check.__name__: list(check(record)) for check in CHECKS}
+    return {name: lines for name, lines in found.items() if lines}
+
+
+def figures(record):
+    events = record.events
+    moves = Counter((move["was"], move["becomes"]) for move in events["move"])
+    return {
+        "faults": len(events["fault"]),
+        "sends": f"{sum(len(entry['ids']) for entry in events['sent']):,}; {len(record.folds):,} folded",
+        "jobs": f"{moves[None, 'queued']:,}; {moves['queued', 'consumed']:,} claims, "
+        f"{moves['rejected', 'queued']:,} retried, {moves['done', None]:,} removed once done",
+        "doctor": f"looked {len(events['examined']):,} times",
+    }
