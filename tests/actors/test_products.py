@@ -18,6 +18,7 @@ def test_an_import_adds_and_updates_products_and_provisions_each_once(mainline, 
         ("app-1", "Renamed", Decimal(2)),
         ("notes", "Notizen für Café", Decimal("4.10")),
     ]
+    database.query("SELECT dramatiq.release_held('signing', '-infinity')")  # As its worker would.
     assert database.query("SELECT kind, unique_key FROM dramatiq.job ORDER BY 2") == [
         ("signing_provision", "app-1"),
         ("signing_provision", "notes"),

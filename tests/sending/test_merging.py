@@ -194,3 +194,12 @@ def test_max_age_counts_from_the_last_send(broker, database, jobs, work, transac
         work.send_with_options(unique_key="renewed")
     jobs.drain()
     assert (ran, count_states(database)) == (["renewed"], {"done": 1, "dead": 1})
+
+
+def test_discarding_a_merged_id_whose_job_has_gone_cancels_its_children(broker, database, work):
+    waiting = work.send_with_options(unique_key="k")
+    broker.enqueue(merged := work.message_with_options(unique_key="k"))
+    broker.control.discard(waiting)
+    work.send_with_options(after=[merged])
+    assert broker.control.discard(merged) == 1
+    assert count_states(database) == {"cancelled": 1}

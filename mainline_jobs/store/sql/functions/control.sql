@@ -161,11 +161,16 @@ BEGIN
     END IF;
     unsent := ARRAY(
         SELECT DISTINCT id FROM unnest(ids) AS id, dramatiq.fate(id)
-        WHERE fate = 'unknown' AND (SELECT true FROM dramatiq.dependency WHERE parent = id AND (status = 'met')::integer = 0 LIMIT 1)
+        WHERE fate = 'unknown' AND (
+            SELECT true FROM dramatiq.dependency
+            WHERE parent = ANY (id || ARRAY(SELECT message_id FROM dramatiq.duplicate WHERE job = id))
+                AND (status = 'met')::integer = 0
+            LIMIT 1
+        )
     );
     doomed := doomed || unsent;
     undone := undone || unsent;
-    -- An edge that has not been checked yet may still name a send that matched the job's unique key.
+    -- An edge that has not been checked yet may still name a send that was merged into the job.
     PERFORM dramatiq.abandon_children(undone || ARRAY(SELECT message_id FROM dramatiq.duplicate WHERE job = ANY (undone)));
     PERFORM dramatiq.remove(doomed);
     RETURN coalesce(cardinality(doomed), 0);
