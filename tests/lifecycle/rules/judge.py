@@ -118,8 +118,8 @@ class Judge:
         if error == "Expired":
             require(job.expired(now) and not job.forced, job, "expired, and should have run")
             for send in job.absorbed:
-                lost = job.expired(send.sent_at - 2 * SLACK) and not send.expired(now)
-                require(not lost, send, f"never ran, since {job} stood for it and had expired already")
+                fresh = now - send.sent_at < job.options["max_age"] / 1000 - SLACK
+                require(not fresh, send, f"never ran, since {job} stood for it and was too old")
 
     def _settle(self, job, ending, at, delay=0.0):
         """The claim has ended. A job that was cancelled meanwhile may end otherwise than its run did."""
