@@ -41,6 +41,8 @@ def collect(client, fleet, until):
     states = query(f"SELECT {LEDGER_ID}, state FROM dramatiq.job WHERE {AUDITED}", [until])
     errors = query(f"SELECT {LEDGER_ID}, error_type FROM dramatiq.job WHERE state = 'dead'")
     ledger.write("states", states=dict(states), errors=dict(errors))
+    merged = "SELECT message_id::text, job::text FROM dramatiq.duplicate JOIN dramatiq.job ON id = job"
+    ledger.write("merged", jobs=dict(query(f"{merged} WHERE kind = 'unique'")))
     for _, id, endings in client.crashed_out("kind = 'poison'"):
         ledger.write("crashed_out", id=id, endings=endings)
     ledger.write("rows", rows=dict(query("SELECT job::text, array_agg(step) FROM entry GROUP BY job")))

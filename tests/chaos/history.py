@@ -31,7 +31,9 @@ class History:
         self.events = events = defaultdict(list)
         for entry in sorted(entries, key=lambda entry: entry["at"]):
             events[entry["event"]].append(entry)
-        self.sent = {entry["id"]: entry for entry in events["sent"]}
+        # A send that a worker has merged into another job has no runs of its own.
+        self.merged = {id: job for entry in events["merged"] for id, job in entry["jobs"].items()}
+        self.sent = {entry["id"]: entry for entry in events["sent"] if entry["id"] not in self.merged}
         self.states = {id: state for entry in events["states"] for id, state in entry["states"].items()}
         self.errors = {id: error for entry in events["states"] for id, error in entry["errors"].items()}
         self.crashed_out = {entry["id"] for entry in events["crashed_out"]}

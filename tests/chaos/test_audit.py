@@ -169,6 +169,12 @@ VIOLATIONS = {
     "disputed_limit: the new deploy's": Ledger().claims("disputed", 5, 0.4, command="b"),
     "unique_key: two waiting": Ledger().jobs(2, "unique", unique_key="k", not_before=5),
     "unique_key: change dropped": Ledger().job("j", 10, 12).add("asked", 11, id="j", key="k", began=11),
+    "unique_key: merged too late": (
+        Ledger()
+        .job("j", 10, 12)
+        .add("asked", 11, id="m", key="k", began=11)
+        .add("merged", 61, jobs={"m": "j"})
+    ),
     "cancel: ran on": Ledger().job("j", 10, 20).add("cancelled", 11, id="j"),
     "cancel: started": Ledger().job("j", 10, 10.1, not_before=10).add("cancelled", 9.9, id="j"),
     "double_tick: two jobs": Ledger().run("other", 20, 21, kind="tick_latest", tick=20),
@@ -221,6 +227,13 @@ VIOLATIONS = {
 }
 
 ALLOWED = {
+    "a send that a worker merged": (
+        Ledger()
+        .job("j", 10, 12)
+        .add("sent", 9, id="m", kind="unique")
+        .add("asked", 9, id="m", key="k", began=9)
+        .add("merged", 61, jobs={"m": "j"})
+    ),
     "a quiet minute": Ledger(),
     "a repeat after a kill": Ledger().twice(ended=None).kill(11),
     "a kill before the database is back": Ledger().twice().crash(10.5, 20).kill(19),

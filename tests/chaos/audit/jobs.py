@@ -108,8 +108,9 @@ def unique_key(history):
             if max(first["at"], second["at"]) < min(first["not_before"], second["not_before"]):
                 yield f"{first['id']} and {second['id']} both waited with key {key!r}"
     for send in history.events["asked"]:
-        if not any(run.start > send["began"] for run in history.runs_of.get(send["id"], ())):
-            yield f"a send with key {send['key']!r} was given {send['id']}, which did not start after it"
+        job = history.merged.get(send["id"], send["id"])
+        if not any(run.start > send["began"] for run in history.runs_of.get(job, ())):
+            yield f"a send with key {send['key']!r} was given {job}, which did not start after it"
 
 
 def cancel(history):
