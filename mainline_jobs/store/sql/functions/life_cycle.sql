@@ -148,11 +148,11 @@ BEGIN
         cancelled = verdict = 'cancelled',
         error_type = CASE verdict WHEN 'returned' THEN job.error_type ELSE o.error_type END,
         started_at = CASE
-            -- This claim did not start it, but an earlier one may have. Attempts from before it was sent are
-            -- those of an earlier send of its message.
+            -- This claim did not start it, but an earlier one may have. Without a scheduled_at it has never run,
+            -- and any attempts are those of an earlier send of its message.
             WHEN verdict = 'returned' THEN (
                 SELECT max(earlier.started_at) FROM dramatiq.attempt AS earlier
-                WHERE earlier.message_id = job.message_id AND ended_at >= job.sent_at
+                WHERE earlier.message_id = job.message_id AND job.scheduled_at IS NOT NULL
             )
             ELSE coalesce(moment - make_interval(secs => started_ago), started_at)
         END,
@@ -162,7 +162,7 @@ BEGIN
         result_ttl = CASE WHEN verdict = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
         attempt = attempt + (verdict = 'retry')::integer,
         never_ahead = never_ahead OR verdict = 'crashed',
-        -- A job that has none has never run, and so has no steps to read.
+        -- So a job that has none has never run, and has no steps to read.
         scheduled_at = CASE WHEN verdict IN ('done', 'returned') THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
         run_at = coalesce(due, run_at),
         hold = dramatiq.hold_until(due),
