@@ -19,6 +19,7 @@ class KnownLane(Lane):
     resting: bool = False  # It has jobs, but is held until a time.
     deep: bool = False  # The last claim left jobs in it.
     length: float = 0.0  # How long its jobs have run of late, in seconds, or 0 if that is not known.
+    ranked_at: float | None = None  # In a queue that is not fair, the head by which it is in line.
     misses: int = 0  # Claims in a row that found its jobs locked by others.
 
 
@@ -60,17 +61,17 @@ class Lanes:
     def open(self, lane: KnownLane, job: float, *, first: bool) -> None:
         """It has a job that came due at this time, which may or may not be its `first`."""
         head = job if first else min(job, lane.head)
-        moved = head != lane.head
         if not (lane.waiting or lane.resting):
             lane.head = job  # This ranks a lane that has never been served.
             if self.fair:
                 self.shares.add(lane)
-            lane.waiting = moved = True
+            lane.waiting, lane.ranked_at = True, None
             self.kinds[lane.kind].open.add(lane)
             self.open_count += 1
             self.changes += 1
         lane.head = head
-        if moved and lane.waiting and not self.fair:
+        if head != lane.ranked_at and lane.waiting and not self.fair:
+            lane.ranked_at = head
             heappush(self._by_age, (lane.priority, head, next(self._ties), lane))
 
     def close(self, lane: KnownLane) -> None:

@@ -196,10 +196,14 @@ def test_max_age_counts_from_the_last_send(broker, database, jobs, work, transac
     assert (ran, count_states(database)) == (["renewed"], {"done": 1, "dead": 1})
 
 
-def test_discarding_a_merged_id_whose_job_has_gone_cancels_its_children(broker, database, work):
+@pytest.mark.parametrize("later", [False, True])
+def test_discarding_a_merged_id_whose_job_has_gone_cancels_its_children(broker, database, jobs, work, later):
     waiting = work.send_with_options(unique_key="k")
     broker.enqueue(merged := work.message_with_options(unique_key="k"))
     broker.control.discard(waiting)
     work.send_with_options(after=[merged])
+    if later:
+        jobs.drain()
+        database.query("SELECT dramatiq.prune('work', '0', 100)")
     assert broker.control.discard(merged) == 1
     assert count_states(database) == {"cancelled": 1}

@@ -198,3 +198,10 @@ def test_a_worker_that_is_claiming_ahead_is_left_out_of_the_count_of_threads(dri
     """)
     request = claims.Request(driver.me.id, driver.epoch, "work", 1, census="full", shared=True)
     assert claims.trip(driver.connection, request)[1]["census"]["others"] == [["a", "settled", 2]]
+
+
+def test_a_queue_that_is_not_fair_goes_on_through_jobs_that_came_due_together(driver):
+    driver.planner = Claimer(Queue("work", 4, fair=False), "ab").planner
+    driver.send(None, run_at="2020-01-01T00:00Z")
+    driver.send(*[None] * 10, run_at="2020-01-02T00:00Z")
+    assert len(driver.settle()) == 11

@@ -166,23 +166,26 @@ BEGIN
         PERFORM dramatiq.remove(ids);
     END IF;
 
-    -- A send that matched a unique key stands for its job for as long as that is stored, and is then done if it was.
+    -- A merged send stands for its job for as long as that is unfinished or waited for, and is then done if that was.
     duplicates := ARRAY(
         SELECT message_id FROM dramatiq.duplicate WHERE sent_at < now() - keep LIMIT batch FOR UPDATE SKIP LOCKED
     );
     IF cardinality(duplicates) > 0 THEN
         WITH judged AS MATERIALIZED (
-            SELECT message_id, fate FROM dramatiq.duplicate, dramatiq.fate(job) WHERE message_id = ANY (duplicates)
+            SELECT message_id, fate, fate IN ('unfinished', 'running') OR (
+                SELECT true FROM dramatiq.dependency WHERE parent = job AND (status = 'met')::integer = 0 LIMIT 1
+            ) IS NOT NULL AS needed
+            FROM dramatiq.duplicate, dramatiq.fate(job) WHERE message_id = ANY (duplicates)
         ), kept AS (
             UPDATE dramatiq.duplicate SET sent_at = clock_timestamp()
-            WHERE message_id = ANY (ARRAY(SELECT message_id FROM judged WHERE fate IN ('unfinished', 'running')))
+            WHERE message_id = ANY (ARRAY(SELECT message_id FROM judged WHERE needed))
         ), removed AS (
             DELETE FROM dramatiq.duplicate
-            WHERE message_id = ANY (ARRAY(SELECT message_id FROM judged WHERE fate NOT IN ('unfinished', 'running')))
+            WHERE message_id = ANY (ARRAY(SELECT message_id FROM judged WHERE NOT needed))
         )
         INSERT INTO dramatiq.was_done (id_prefix, marks)
         SELECT left(message_id::text, 10), string_agg(dramatiq.mark_of(message_id), '') FROM judged
-        WHERE fate = 'done' GROUP BY 1;
+        WHERE fate = 'done' AND NOT needed GROUP BY 1;
     END IF;
 
     DELETE FROM dramatiq.was_done WHERE ctid = ANY (ARRAY(
