@@ -26,6 +26,7 @@ from mainline_jobs.steps.turns import Turn, Turns
 from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store.steps import Sort, StoredStep
 from mainline_middleware import Cancelled
+from mainline_middleware.awaited import Awaited
 from mainline_middleware.tasks import JobTasks, Timer, watched
 
 T = TypeVar("T")
@@ -37,6 +38,11 @@ _FAILURE_TRAVELS = 1.0
 # A task that waits for a lock may be waiting for another job, so its job is not suspended for longer than
 # this.
 _LOCK_RECHECK = timedelta(minutes=1)
+# For so long after an ending, a task that nothing awaits may be on its way to a step. Then it is a heartbeat.
+_LOOSE_TASKS = 2.0
+# A replay holds an ending back for so long while a task waits on a library. The task that the ending is for
+# may have the very connection that the other is waiting for.
+_ORDER_PATIENCE = 5.0
 # The most turns of the event loop that a job gets to react. It may have a task that never rests.
 _MOST_ROUNDS = 100
 
@@ -63,7 +69,7 @@ class Sequencer:
         self._starting: list[asyncio.Future[None]] = []
         self._writes: set[asyncio.Future[Any]] = set()
         self._last_turn = perf_counter()
-        self._unwinding = self._finished = False
+        self._unwinding = self._finished = self._out_of_order = False
         self._changed = asyncio.Event()
         self.made_in_handler = tasks.made_in_handler
         tasks.observer = self
@@ -91,7 +97,7 @@ class Sequencer:
         self._timeouts.final = False
         self.notice()
         try:
-            await self._loaded.wait()
+            await self._load(task)
             self._check_running()
             try:
                 step = journal.reach(key, digests, sure=False)
@@ -111,10 +117,14 @@ class Sequencer:
                     journal.final_errors.append(error)  # asyncio raises its TimeoutError from this.
                 if self._is_ending() or (step.finished and not told):
                     raise
-                await self.turn(self._turns.add(step, position := next(journal.order)))
+                turn = self._turns.add(step, next(journal.order))
                 if told:
-                    raise journal.cancelled(step, position) from None
-                journal.hold(step, "abandoned", position=position)
+                    await self.turn(turn)
+                    raise journal.cancelled(step, turn.position) from None
+                try:
+                    await self.turn(turn)
+                finally:  # The task may be cancelled again.
+                    journal.hold(step, "abandoned", position=turn.position)
                 raise
         finally:
             if task in self._cut_short:  # Its function has swallowed the interruption.
@@ -192,17 +202,20 @@ class Sequencer:
     def notice(self) -> None:
         self._changed.set()
 
-    def ring(self, timer: Timer) -> None:
+    def takes(self, timer: Timer) -> bool:
         if self._finished or not (self._in_step or timer in self._timeouts.steps):
-            return timer.fire()
+            return False
         self._timeouts.rung.append(timer)
         self.notice()
+        return True
 
     async def finish(self) -> None:
         """Steps that are running get stored, unless the job is interrupted. The rest are cancelled."""
         self._finished = True
         self._driver.cancel()
-        others = set(self._tasks.unfinished() if self._unwinding else self._stepped) - {_current_task()}
+        self._loaded.set()
+        # Not every task: one that has never reached a step may be serving the whole process.
+        others = set(self._stepped) - {_current_task()}
         try:
             await self._end(others, spare=self._running if self._journal.job.interruption is None else set())
         except asyncio.CancelledError:
@@ -239,6 +252,8 @@ class Sequencer:
                 raise
             except BaseException as error:
                 journal.stopped, wake_at = journal.stopped or error, 0.0
+            if self._in_step and not self._running:
+                wake_at = min(wake_at, perf_counter() + LOOK_EVERY)  # Time alone may bring the job to rest.
             if wake_at > perf_counter():
                 with suppress(TimeoutError):
                     async with asyncio.timeout(None if wake_at == inf else wake_at - perf_counter()):
@@ -286,7 +301,10 @@ class Sequencer:
 
     def _when_blocked(self, first: Turn) -> float:
         if self._turns.is_early(first):
-            if self._running or not self._at_rest():
+            awaited = Awaited.TIME if self._running else self._awaited()
+            if awaited is Awaited.OUTSIDE and perf_counter() > self._last_turn + _ORDER_PATIENCE:
+                self._out_of_order = True
+            if awaited > (Awaited.OUTSIDE if self._out_of_order else Awaited.LOCK):
                 return inf
             first = self._turns.instead_of(first)
             if first.ready:
@@ -327,18 +345,19 @@ class Sequencer:
     async def _look(self) -> float:
         """Ask the database about the waits, and suspend the job if they are all that is left."""
         journal = self._journal
-        at_rest = None if self._running else self._at_rest()
+        awaited = Awaited.TIME if self._running else self._awaited()
+        at_rest = awaited <= Awaited.LOCK
         if not at_rest and journal.history.first_unreached() is not None:
             return inf
         if not at_rest and perf_counter() < self._waits.look_at:
             return self._waits.look_at
-        self._timeouts.update_waits(suspending=bool(at_rest))
+        self._timeouts.update_waits(suspending=at_rest)
         if not (steps := self._waits.pending()):
             return inf
         self._changed.clear()
         delay = await self._waits.look(steps)
         if at_rest and delay is not None and not self._changed.is_set():
-            delay = min(delay, _LOCK_RECHECK) if at_rest == "locks" else delay
+            delay = min(delay, _LOCK_RECHECK) if awaited is Awaited.LOCK else delay
             await self.to_its_end(partial(journal.suspend, delay, steps))
         return 0.0
 
@@ -373,6 +392,21 @@ class Sequencer:
         finally:
             self._in_step[task] = None
 
+    async def _load(self, task: Task) -> None:
+        """A first run has nothing to load.
+
+        So a cancellation meanwhile is put off until the step has begun.
+        """
+        put_off = []
+        while not self._loaded.is_set():
+            try:
+                await self._loaded.wait()
+            except asyncio.CancelledError as error:
+                task.uncancel()
+                put_off = [error]
+        for cancellation in put_off:
+            task.cancel(*cancellation.args)
+
     def _written(self, turn: Turn, write: "asyncio.Future[None]") -> None:
         self._writes.discard(write)
         turn.ready = write.exception() is None  # Otherwise the journal has stopped the run.
@@ -382,8 +416,14 @@ class Sequencer:
         await asyncio.wait([done := self.in_thread(work)])
         self._journal.stopped = self._journal.stopped or done.exception()
 
-    def _at_rest(self) -> str | None:
-        return self._tasks.waiting(self._in_step)
+    def _awaited(self) -> Awaited:
+        """What the job's own code waits for, besides steps."""
+        ours = [self._tasks.root, *self._stepped]
+        recent = perf_counter() < self._last_turn + _LOOSE_TASKS
+        return self._tasks.awaited(self._tasks.all() if recent else ours, self._in_step)
+
+    def _at_rest(self) -> bool:
+        return self._awaited() <= Awaited.LOCK
 
     def _is_ending(self) -> bool:
         return (

@@ -53,7 +53,17 @@ def dump(error: BaseException) -> str:
 
 
 def rebuild(text: str, refuse: Refuse) -> BaseException:
-    return _rebuild_error(encoding.decode(text), refuse)
+    def guard(what: str) -> NoReturn:
+        if rebuilt is None:  # It is not the job that is reading.
+            raise _Unstorable(what)
+        refuse(what)
+
+    rebuilt = None
+    try:
+        rebuilt = _rebuild_error(encoding.decode(text), guard)
+    except _Unstorable as error:
+        refuse(str(error))
+    return rebuilt
 
 
 def _dump_error(error: BaseException, depth: int) -> dict[str, Any]:
@@ -63,12 +73,11 @@ def _dump_error(error: BaseException, depth: int) -> dict[str, Any]:
             stored[name] = _dump(value, depth + 1, [_LARGEST])
         except _Unstorable:
             lost.append(name)
-    try:
-        text = str(error)[:_LARGEST]
-    except Exception:
-        text = ""
+    text = shown = ""
+    with suppress(Exception):
+        text, shown = str(error)[:_LARGEST], repr(error)[:_LARGEST]
     classes = [_name_of(cls) for cls in type(error).__mro__ if issubclass(cls, BaseException)]
-    return {"classes": classes, "text": text, "attributes": stored, "lost": lost}
+    return {"classes": classes, "text": text, "repr": shown, "attributes": stored, "lost": lost}
 
 
 def _attributes(error: BaseException) -> dict[str, object]:
@@ -156,6 +165,11 @@ def _stand_in(
     def guard(attribute: str) -> property:
         return property(lambda _: refuse(f"the attribute {attribute!r} of a {name}"))
 
+    def missing(error: BaseException, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        return guard(attribute).__get__(error) if lost else getattr(cls, "__getattr__")(error, attribute)  # noqa: B009
+
     namespace = {
         **dict.fromkeys(attributes),  # These hide any read-only attribute of the same name.
         **{
@@ -164,8 +178,10 @@ def _stand_in(
         "__module__": module,
         "__qualname__": name,
         "__str__": lambda _: text,
-        "__repr__": lambda _: f"{name}({text!r})",
+        "__repr__": lambda _: plain["repr"],
     }
+    if hasattr(cls, "__getattr__"):  # It may pass the question on to something that was lost.
+        namespace["__getattr__"] = missing
     error = _instance(type(name.rpartition(".")[2], (cls,), namespace), attributes)
     vars(error).update(attributes)
     error.__cause__ = cause

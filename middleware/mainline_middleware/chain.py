@@ -17,6 +17,7 @@ import dramatiq
 from dramatiq import Actor, Broker, MessageProxy
 from dramatiq.middleware import ShutdownNotifications, TimeLimit
 
+from .awaited import app_packages
 from .contexts import DECIMAL, inherit, separate_decimal
 from .coroutines import AsyncFunction, Task, coroutine_function, in_event_loop
 from .interrupts import watchdog
@@ -29,7 +30,6 @@ from .layers.recovery import recovery
 from .layers.trace import trace, trace_send
 from .logs import SafeLogger
 from .spawning import follow_programs
-from .tasks import app_packages
 from .telemetry.export import exporter
 from .telemetry.server import serve_metrics
 from .telemetry.tracing import configured_tracing, flush_traces

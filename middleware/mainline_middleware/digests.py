@@ -4,7 +4,7 @@ A database row is known by its id, whatever else about it has changed.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -43,12 +43,12 @@ def _describe(value: Any, room: list[int]) -> str:
         return str(value)
     if isinstance(value, dramatiq.Message):  # Each run gives it a new id.
         return _describe((value.actor_name, value.args, value.kwargs), room)
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) or type(value).__name__ == "Record":  # asyncpg's row.
         return f"[{len(value)} {_describe_each(value, room)}]"
-    if isinstance(value, dict | set | frozenset):
+    if isinstance(value, Mapping | Set):
         if len(value) > room[0]:
             return f"{{{len(value)}}}"
-        items = value.items() if isinstance(value, dict) else zip(value, value, strict=True)
+        items = value.items() if isinstance(value, Mapping) else zip(value, value, strict=True)
         # Sorted first, so that the same ones are left out whatever their order.
         named = sorted(((_describe(key, [10]), item) for key, item in items), key=lambda pair: pair[0])
         return f"{{{_describe_each(named, room)}}}"
@@ -59,7 +59,13 @@ def _describe(value: Any, room: list[int]) -> str:
         return _describe_each([getattr(value, name, None) for name in compared], room)
     if hasattr(type(value), "__pydantic_fields__"):
         return _describe_each(vars(value).values(), room)
-    return ""
+    # Any other object is data if it has only public attributes that are data. A client has more than that.
+    names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+    names = [name for name in names if name not in ("__weakref__", "__dict__")]
+    if callable(value) or len(names) > room[0] or any(str(name).startswith("_") for name in names):
+        return ""
+    texts = [_describe(getattr(value, name, None), room) for name in sorted(names)]
+    return ",".join(texts) if all(texts) else ""
 
 
 def _describe_each(values: Iterable[object], room: list[int]) -> str:

@@ -6,33 +6,28 @@ Tasks and timers that libraries make for themselves, such as a pool's, are left 
 """
 
 import asyncio
-import gc
 import sys
-import sysconfig
 import zlib
 from collections.abc import Callable, Container, Iterable
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from .awaited import Awaited, awaited_by, is_the_apps, package_of, parts_of
 from .digests import digest_of
 
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # These make tasks and timers on behalf of whoever calls them.
 _ASYNCIO = ("asyncio", "async_timeout")
-
-# The top-level packages that declare async actors. They are the app's even if they are installed.
-app_packages: set[str] = set()
 
 
 class Observer(Protocol):
     def notice(self) -> None:
         """The job's own code is about to run."""
 
-    def ring(self, timer: "Timer") -> None:
-        """A timer's time has come. It fires only when the observer calls its `fire`."""
+    def takes(self, timer: "Timer") -> bool:
+        """A timer's time has come. Returns whether the observer will fire it."""
 
     async def finish(self) -> None:
         """The job's coroutine has ended. The job ends when this returns."""
@@ -56,7 +51,13 @@ class Timer:
         if self.pending:
             self.fired = True
             context = self.handle._context  # type: ignore[attr-defined]
-            asyncio.get_running_loop().call_soon(self.callback, *self.args, context=context)
+            asyncio.get_running_loop().call_soon(self.call, context=context)
+
+    def call(self) -> None:
+        """In its own context."""
+        self.fired = True
+        if not self.handle.cancelled():
+            self.callback(*self.args)
 
 
 @dataclass
@@ -84,22 +85,24 @@ class JobTasks:
         """Whether the current task was made while the job was handling an exception."""
         return self._current().in_handler
 
-    def unfinished(self) -> list[asyncio.Task[Any]]:
-        return [task for task in self._branches if not task.done()]
+    def awaited(self, firsts: Iterable[asyncio.Task[Any]], known: Container[asyncio.Task[Any]]) -> Awaited:
+        """The surest to end by itself of what these tasks wait for, through any others but those `known`."""
+        surest, seen, pending = Awaited.TASKS, set(), list[Any](firsts)
+        while pending and surest < Awaited.TIME:
+            if (one := pending.pop()) in seen or one in known or one.done():
+                continue
+            seen.add(one)
+            if one in self._branches:
+                what, inner = awaited_by(one)
+                pending += self.all() if inner is None else inner
+            else:
+                pending += (parts := [] if isinstance(one, asyncio.Task) else parts_of(one))
+                what = Awaited.TASKS if parts else Awaited.OUTSIDE
+            surest = max(surest, what)
+        return surest
 
-    def waiting(self, known: Container[asyncio.Task[Any]]) -> Literal["each other", "locks"] | None:
-        """What the tasks other than those `known` wait for, or None if any has something to do.
-
-        "locks" means that one waits for a lock, semaphore, queue or event, which another job may share.
-        """
-        answer: Literal["each other", "locks"] = "each other"
-        for task in self.unfinished():
-            if task not in known:
-                if (awaited := self._awaited_by(task)) is None:
-                    return None
-                if awaited == "locks":
-                    answer = awaited
-        return answer
+    def all(self) -> list[asyncio.Task[Any]]:
+        return list(self._branches)
 
     def note_task(self, task: asyncio.Task[Any]) -> None:
         caller, in_set_order = self._caller()
@@ -122,10 +125,8 @@ class JobTasks:
         return function and f"{function[-180:]} {self.branch()}".rstrip()
 
     def ring(self, timer: Timer) -> None:
-        if self.observer is None:
-            timer.fire()
-        else:
-            self.observer.ring(timer)
+        if not (timer.fired or (self.observer is not None and self.observer.takes(timer))):
+            timer.call()
 
     def _current(self) -> _Branch:
         return self._branches.setdefault(asyncio.current_task() or self.root, _Branch("?"))
@@ -137,46 +138,12 @@ class JobTasks:
         """
         frame: FrameType | None = sys._getframe(1)
         in_set_order = False
-        while frame is not None and _package(frame) in (*_ASYNCIO, __package__):
+        while frame is not None and package_of(frame) in (*_ASYNCIO, __package__):
             if frame.f_code is asyncio.Handle._run.__code__:  # The task is asyncio's own, such as a wait_for.
                 return "task" if asyncio.current_task() in self._branches else None, in_set_order
             in_set_order |= frame.f_code.co_name == "as_completed"
             frame = frame.f_back
-        return frame.f_code.co_qualname if frame is not None and _is_the_apps(frame) else None, in_set_order
-
-    def _awaited_by(self, task: asyncio.Task[Any]) -> Literal["each other", "locks"] | None:
-        """asyncio has no public way to ask, so this reads the task's future and its suspended frames."""
-        future = task._fut_waiter  # type: ignore[attr-defined]
-        if future is None or future.done():
-            return None
-        if self._are_ours([future]):
-            return "each other"
-        frames = _suspended_frames(task.get_coro())
-        if not frames:
-            return None
-        innermost, name = frames[-1], frames[-1].f_code.co_qualname
-        if name.startswith("TaskGroup."):
-            return "each other"
-        if _package(innermost) != "asyncio":
-            return None
-        if name in ("_wait", "wait_for"):
-            awaited = innermost.f_locals.get("fs") or [innermost.f_locals.get("fut")]
-            return "each other" if self._are_ours(awaited) else None
-        if innermost.f_globals["__name__"] not in ("asyncio.locks", "asyncio.queues"):
-            return None
-        if any(frame.f_code.co_name == "_wait_for_one" for frame in frames):  # as_completed.
-            return "each other"
-        callers = [frame for frame in frames if _package(frame) != "asyncio"]
-        return "locks" if not callers or _is_the_apps(callers[-1]) else None
-
-    def _are_ours(self, futures: Iterable[Any]) -> bool:
-        """Whether only the job's own tasks will end these, directly or through a gather or a shield."""
-        for future in futures:
-            if not (future.done() or future in self._branches):
-                inner = getattr(future, "_children", None) or _shielded_by(future)
-                if not (inner and self._are_ours(inner)):
-                    return False
-        return True
+        return frame.f_code.co_qualname if frame is not None and is_the_apps(frame) else None, in_set_order
 
 
 # The job whose own code runs in this context. A broker sets it to None around code that it does not replay.
@@ -216,36 +183,3 @@ def _arguments_of(task: asyncio.Task[Any]) -> str:
     code = frame.f_code
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     return f"{code.co_name} {digest_of([frame.f_locals.get(name) for name in names])}"
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _is_the_apps(frame: FrameType) -> bool:
-    package = _package(frame)
-    return package != "mainline_jobs" and (
-        package in app_packages or not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
-    )
-
-
-def _suspended_frames(awaitable: Any) -> list[FrameType]:
-    """Outermost first."""
-    frames = []
-    while awaitable is not None:
-        if type(awaitable).__name__.startswith("async_generator_a"):  # It does not name its generator.
-            awaitable = gc.get_referents(awaitable)[0]
-        if frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None):
-            frames.append(frame)
-        awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
-    return frames
-
-
-def _shielded_by(future: Any) -> list[Any]:
-    return [
-        cell.cell_contents
-        for callback, _ in future._callbacks or ()
-        if getattr(callback, "__qualname__", "").startswith("shield.")
-        for name, cell in zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True)
-        if name == "inner"
-    ]
