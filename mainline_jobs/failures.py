@@ -1,6 +1,7 @@
 """An exception as text that the database can store."""
 
 import traceback
+from collections.abc import Iterable, Iterator
 
 from mainline_jobs.model import MAX_ERROR_BYTES, Failure
 from mainline_middleware.errors import from_the_job
@@ -49,3 +50,14 @@ def cut(text: str, size: int) -> str:
         half = size // 2 - 4
         data = data[:half] + b" [...] " + data[-half:]
     return data.decode(errors="ignore")
+
+
+def reasons(error: BaseException, fresh: Iterable[int] = ()) -> Iterator[BaseException]:
+    """An error, those that it groups and those that it was raised `from`, but for the `fresh` ids."""
+    found, seen = [error], set(fresh)
+    for reason in found:
+        if id(reason) not in seen:
+            seen.add(id(reason))
+            yield reason
+            found += [reason.__cause__] if reason.__cause__ else []
+            found += reason.exceptions if isinstance(reason, BaseExceptionGroup) else []

@@ -7,9 +7,10 @@ has an awaited twin, whose name starts with `a`.
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from datetime import datetime, timedelta
-from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 import dramatiq
+from dramatiq.results import ResultFailure
 
 from mainline_jobs.errors import OptionError, StepError
 from mainline_jobs.execution.claim import Claim
@@ -42,6 +43,7 @@ __all__ = [
 P = ParamSpec("P")
 R = TypeVar("R")
 Due = timedelta | datetime
+Messages = Iterable[dramatiq.Message[R]]
 
 
 class Options(TypedDict, total=False):
@@ -127,12 +129,16 @@ def wait_for_event(name: str, *, timeout: Due | None = None) -> Any:
     return _wait("wait_for_event", name, _until(timeout))
 
 
-def call(name: str, messages: Iterable[dramatiq.Message[R]], *, return_exceptions: bool = False) -> list[R]:
+@overload
+def call(name: str, messages: Messages[R], *, return_exceptions: Literal[False] = False) -> list[R]: ...
+@overload
+def call(name: str, messages: Messages[R], *, return_exceptions: bool) -> list[R | ResultFailure]: ...
+def call(name: str, messages: Messages[Any], *, return_exceptions: bool = False) -> Any:
     """Send jobs once, give up the thread until all have ended, and return their results in order.
 
     For one that is not done, ResultFailure is raised, or with `return_exceptions` returned in its place.
     """
-    return cast("list[R]", _wait("call", name, _children(name, messages, return_exceptions)))
+    return _wait("call", name, _children(name, messages, return_exceptions))
 
 
 async def asleep(name: str, duration: Due) -> None:
@@ -151,10 +157,14 @@ async def await_for_event(name: str, *, timeout: Due | None = None) -> Any:
     return await _await("wait_for_event", name, _until(timeout))
 
 
+@overload
 async def acall(
-    name: str, messages: Iterable[dramatiq.Message[R]], *, return_exceptions: bool = False
-) -> list[R]:
-    return cast("list[R]", await _await("call", name, _children(name, messages, return_exceptions)))
+    name: str, messages: Messages[R], *, return_exceptions: Literal[False] = False
+) -> list[R]: ...
+@overload
+async def acall(name: str, messages: Messages[R], *, return_exceptions: bool) -> list[R | ResultFailure]: ...
+async def acall(name: str, messages: Messages[Any], *, return_exceptions: bool = False) -> Any:
+    return await _await("call", name, _children(name, messages, return_exceptions))
 
 
 def _wait(sort: Sort, name: str, terms: WaitTerms) -> Any:

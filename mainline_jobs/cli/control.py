@@ -78,7 +78,8 @@ def _check_all_changed(jobs: tuple[str, ...], count: int, applies_to: str) -> No
     metavar="STEP",
     help="Have one job forget this step and the later ones. Write it as `show` does: charge, or 'charge #2'.",
 )
-def retry(jobs: tuple[str, ...], from_step: str | None, **chosen: str | None) -> None:
+@click.option("--yes", is_flag=True, help="With --from, do not ask before steps that were done run again.")
+def retry(jobs: tuple[str, ...], from_step: str | None, yes: bool, **chosen: str | None) -> None:
     """Give dead or cancelled jobs another attempt, or run retrying ones now.
 
     A scheduled job runs now only if it is named, or with --state scheduled.
@@ -86,7 +87,7 @@ def retry(jobs: tuple[str, ...], from_step: str | None, **chosen: str | None) ->
     if from_step is not None:
         if len(jobs) != 1 or any(value is not None for value in chosen.values()):
             raise click.UsageError("--from is for one job. Give its id, and no filter.")
-        _retry_from(jobs[0], from_step)
+        _retry_from(jobs[0], from_step, yes)
         return
     caveat = retry_caveat(open_database(), jobs[0]) if len(jobs) == 1 else None
     _change("Retried", "dead, cancelled, scheduled or retrying", Control.retry, jobs, **chosen)
@@ -94,12 +95,14 @@ def retry(jobs: tuple[str, ...], from_step: str | None, **chosen: str | None) ->
         click.echo(printable(as_launched(caveat)))
 
 
-def _retry_from(job: str, step: str) -> None:
+def _retry_from(job: str, step: str, yes: bool) -> None:
     database = open_database()
     plan = plan_retry(database, job, step)
     click.echo(f"The job forgets {counted(len(plan.again), 'step')}, and nothing is undone. When reached:")
     for line in [*(f"  {label}: {what}" for label, what in plan.again), *plan.notes]:
         click.echo(printable(line))
+    if plan.forgets_work and not yes:
+        click.confirm("Go on? (--yes does not ask)", abort=True)
     plan.carry_out(database)
     click.echo(printable(f"Retried 1 job from step {plan.label!r}."))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import dropwhile
 
 from mainline_jobs.control import find_step, refusal
 from mainline_jobs.insight.jobs import find_job, why_job
@@ -35,6 +34,7 @@ class RetryPlan:
     label: str  # The step's, with any secret masked.
     again: Sequence[tuple[str, str]]  # Each step's label, and what it will do if the job reaches it.
     notes: Sequence[str]
+    forgets_work: bool  # Whether any of those steps has had its effect.
 
     def carry_out(self, database: Database) -> None:
         """Only if the job is still as it was planned for."""
@@ -55,18 +55,17 @@ def plan_retry(database: Database, id: str, typed: str) -> RetryPlan:
         raise refusal("compensated", job.id, shown)
     forgotten = [one for one in show_steps(rewind.steps, [], (), opened) if not one.is_mark]
     notes = []
-    went_on = dropwhile(lambda step: step.state not in ("failed", "timeout"), forgotten)
-    if any(step.state == "done" for step in went_on):
-        notes.append(
-            "The job went on after a failure. If it then undid a step that is kept, that stays undone."
-        )
+    forgets_work = any(step.state == "done" and step.sort in ("run", "call") for step in forgotten)
+    if forgets_work:
+        notes.append("If one of these undid an earlier step, as a refund undoes a charge, that stays undone.")
     if rewind.unfinished_children:
         notes.append(f"It cancels {counted(rewind.unfinished_children, 'unfinished job')} that they called.")
     standing = step_waits.standing(database, job.id)
     if standing.cancelling and not standing.told:
-        stays = "The job stays cancelled, so it gets Cancelled at its next step outside any clean-up."
-        notes.append(stays if job.state in ("dead", "retrying") else "It withdraws the job's cancellation.")
-    return RetryPlan(job, step, shown, list(map(_again, forgotten)) or [(shown, _AGAIN["run"])], notes)
+        notes.append("It withdraws the job's cancellation.")
+    return RetryPlan(
+        job, step, shown, list(map(_again, forgotten)) or [(shown, _AGAIN["run"])], notes, forgets_work
+    )
 
 
 def _again(step: ShownStep) -> tuple[str, str]:

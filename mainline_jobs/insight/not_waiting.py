@@ -54,8 +54,8 @@ def _dead(facts: JobFacts, ago: str) -> Why:
     if step := facts.fatal_step:
         text += f"; the failure of step {step!r} is final, so a plain retry would only raise it again"
         fix = (
-            f"Run `mainline-jobs retry {job.id} --from {quote(step)}`. "
-            "If the job has since undone an earlier step, as a refund undoes a charge, go back to that one."
+            "If the job has since undone an earlier step, as a refund undoes a charge, retry it from that "
+            f"one. Otherwise run `mainline-jobs retry {job.id} --from {quote(step)}`."
         )
         return Why("dead", text, fix, retry_from=step)
     if last and last.error_type == "StepError":

@@ -77,9 +77,10 @@ class AsyncStepRun(StepRun):
             "run", name, digests, cleaning_up or sequencer.made_in_handler()
         ) as self.step:
             if (ended := self.step.stored) is not None:
-                if ended.ending == "rolled_back" and (query := await self._query()):
+                if ended.ending == "rolled_back":
                     with suppress(Exception):  # If this fails, the transaction cannot commit either.
-                        await query(*steps.doom(name))
+                        if query := await self._query():
+                            await query(*steps.doom(name))
                 await sequencer.replay(self.step, ended)
                 return self.replay(ended)
             backoff = self.stored_backoff()
@@ -103,8 +104,8 @@ class AsyncStepRun(StepRun):
             return value
 
     async def _try(self) -> Any:
-        query = await self._query()
         try:
+            query = await self._query()
             return await (self._run_with(query) if query else self._run_apart())
         except BaseException as error:
             if self._turn is not None:

@@ -7,12 +7,14 @@ is it interrupted, as any other job is at once.
 import threading
 from collections.abc import Callable
 from time import perf_counter
-from types import FrameType
 
-from mainline_jobs.steps.cleanup import is_in_finally
+from mainline_jobs.steps.cleanup import in_cleanup, job_frames
 from mainline_middleware import Cancelled, Job
 
-# For so many seconds a step that is running may finish, so that the job knows what there is to undo.
+# For so many seconds a step that is running may finish. One that is interrupted may have had its effect, such
+# as a charge, without the job's knowing that there is something to undo.
+STEP_GRACE = 20.0
+# And for so many, other code may reach a step.
 GRACE = 2.0
 
 
@@ -23,12 +25,13 @@ class Cancellation:
         self._timer: threading.Timer | None = None
         self._known = False
         self.due = False  # The job has been cancelled, and has yet to be told.
-        self.overdue_at = 0.0
+        self._since = 0.0
+        self.in_step = False  # Whether a blocking step's function is running.
         self.before_run = False  # It was cancelled before this run began.
         self.interrupted = False
         self.unreported = False  # It has been told, and the database does not know that yet.
-        # For each blocking step that is running, its frame, and whether the job is handling an exception.
-        self.running: list[tuple[FrameType, bool]] = []
+        # Whether the latest blocking step was reached in a handler, for code whose source is not at hand.
+        self.handling = False
         # An async job's sequencer sets this. It returns whether it will tell the job itself.
         self.delegate: Callable[[], bool] = bool
 
@@ -44,6 +47,9 @@ class Cancellation:
             self.before_run = True
             self._begin()
         self._known = True
+
+    def overdue_at(self, *, in_step: bool) -> float:
+        return self._since + (STEP_GRACE if in_step else GRACE)
 
     def tell(self) -> None:
         """What the job does from here on is compensation, which may wait, fail and be retried."""
@@ -70,7 +76,7 @@ class Cancellation:
 
     def _begin(self) -> None:
         self._known = self.due = True
-        self.overdue_at = perf_counter() + GRACE
+        self._since = perf_counter()
         self.delegate()
         self._wait()
 
@@ -82,9 +88,14 @@ class Cancellation:
     def _interrupt(self) -> None:
         if not self.due:
             return
-        cleaning_up = any(handling or is_in_finally(frame) for frame, handling in list(self.running))
+        cleaning_up = self.handling or in_cleanup(job_frames(self._job.innermost_frame()))
         # Short of its stored steps, the job would be outside the `try` that undoes them.
-        if self._is_replaying() or self.delegate() or cleaning_up:
+        if (
+            self._is_replaying()
+            or self.delegate()
+            or cleaning_up
+            or perf_counter() < self.overdue_at(in_step=self.in_step)
+        ):
             self._wait()
         else:
             self.interrupted = self.unreported = self._job.cancelled = True

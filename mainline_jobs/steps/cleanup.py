@@ -7,38 +7,50 @@ for.
 import ast
 import linecache
 import sys
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import takewhile
+from traceback import walk_stack
 from types import FrameType
+
+from mainline_middleware.awaited import is_the_apps
+
+# The job's own frames end at these.
+_RUNNERS = ("mainline_middleware.", "asyncio.events")
 
 
 def is_cleaning_up() -> bool:
-    return sys.exception() is not None or is_in_finally(sys._getframe(1))
+    return sys.exception() is not None or in_cleanup(job_frames(sys._getframe(1)))
 
 
-def is_in_finally(frame: FrameType | None) -> bool:
-    """Whether this frame, or one of the job's that led to it, is in a `finally` or the exit of a `with`."""
-    while frame is not None:
-        module, code = str(frame.f_globals.get("__name__")), frame.f_code
-        if module.startswith(("mainline_middleware.", "asyncio.events")):  # The job's own frames end here.
-            return False
-        if not module.startswith("mainline_jobs.") and (
-            code.co_name in ("__exit__", "__aexit__") or frame.f_lineno in _finally_lines(code.co_filename)
-        ):
-            return True
-        frame = frame.f_back
-    return False
+def job_frames(innermost: FrameType | None) -> list[FrameType]:
+    frames = (frame for frame, _ in walk_stack(innermost)) if innermost else ()
+    return list(
+        takewhile(lambda frame: not str(frame.f_globals.get("__name__")).startswith(_RUNNERS), frames)
+    )
+
+
+def in_cleanup(frames: Iterable[FrameType]) -> bool:
+    return any(
+        frame.f_code.co_name in ("__exit__", "__aexit__")
+        or (is_the_apps(frame) and frame.f_lineno in _cleanup_lines(frame.f_code.co_filename))
+        for frame in frames
+    )
 
 
 @lru_cache(maxsize=256)
-def _finally_lines(filename: str) -> frozenset[int]:
+def _cleanup_lines(filename: str) -> frozenset[int]:
     """From the source, since a `finally` that no exception has led to leaves no mark at run time."""
     try:
         tree = ast.parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
         return frozenset()
-    return frozenset(
-        line
-        for node in ast.walk(tree)
-        for statement in getattr(node, "finalbody", ())
-        for line in range(statement.lineno, statement.end_lineno + 1)
-    )
+    lines: set[int] = set()
+    for node in ast.walk(tree):  # Outermost first.
+        if isinstance(node, ast.Try | ast.TryStar):
+            blocks: list[ast.ExceptHandler | ast.stmt] = [*node.handlers, *node.finalbody]
+            for block in blocks:
+                lines.update(range(block.lineno, (block.end_lineno or 0) + 1))
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):  # It may be called from anywhere.
+            lines.difference_update(range(node.lineno, (node.end_lineno or 0) + 1))
+    return frozenset(lines)

@@ -28,6 +28,8 @@ class StoredSteps:
         # last.
         self._by_branch: defaultdict[object, list[int]] = defaultdict(list)
         self._by_arguments: defaultdict[object, list[int]] = defaultdict(list)
+        # Those that handled an error from outside any step, and that this run has yet to reach.
+        self.after_own_errors: dict[StepKey, None] = {}
         self._given: set[StepKey] = set()
         self._last_new: dict[tuple[Sort, str], int] = {}
         # The functions of stored steps that this run has reached with another function.
@@ -38,6 +40,8 @@ class StoredSteps:
         for key, step in sorted(stored.items(), reverse=True):
             digests = Digests.parse(step.inputs) if step.inputs else None
             self._unreached[key.sort, key.name][key.occurrence] = digests
+            if digests and digests.after_own_error:
+                self.after_own_errors[key] = None
             if digests:
                 self._by_branch[key.sort, key.name, digests.branch].append(key.occurrence)
                 self._by_arguments[_call(key, digests)].append(key.occurrence)
@@ -65,6 +69,7 @@ class StoredSteps:
             self._check_function(key, digests, unreached.get(key.occurrence))
         unreached.pop(key.occurrence, None)
         self._given.add(key)
+        self.after_own_errors.pop(key, None)
         return key
 
     def first_unreached(self) -> int | None:

@@ -27,14 +27,16 @@ class Digests(NamedTuple):
     # For an awaited call, its task's path, a dot, and its turn among that task's calls of the name.
     branch: str
     arguments: dict[str, str]  # By position or name.
+    # Whether the job was handling an error that no step had raised, which a replay may not meet again.
+    after_own_error: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Digests":
-        function, annotation, branch, *rest = text.split(" ")
-        return cls(function, annotation, branch, dict(zip(rest[::2], rest[1::2], strict=True)))
+        function, annotation, branch, mark, *rest = text.split(" ")
+        return cls(function, annotation, branch, dict(zip(rest[::2], rest[1::2], strict=True)), mark == "!")
 
     def __str__(self) -> str:
-        text = f"{self.function} {self.annotation} {self.branch}"
+        text = f"{self.function} {self.annotation} {self.branch} {'!' if self.after_own_error else ''}"
         for place, digest in self.arguments.items():
             text = f"{text} {place} {digest}"
         return text

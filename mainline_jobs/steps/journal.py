@@ -8,6 +8,7 @@ come of it, so the next attempt tries that step again. The methods that use the 
 import itertools
 import threading
 import time
+from asyncio import CancelledError
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from dramatiq.middleware import Shutdown
 
 from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, MainlineError, StepError
+from mainline_jobs.failures import reasons
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import MAX_STEPS, Timings
 from mainline_jobs.sending.sender import Sender
@@ -125,6 +127,7 @@ class Journal:
         self.own_loop = (
             threading.Lock()
         )  # Held by a step that is awaited on an event loop of the job's making.
+        self.has_timed_out = False  # Whether the job has abandoned a step, or had a timeout as one.
         self.has_new_steps = False  # Whether this run has stored an ending.
         self.order = itertools.count(1)  # Numbers the steps' beginnings and endings.
         self._failures: deque[FailureRecord] = deque()
@@ -164,8 +167,18 @@ class Journal:
                 self.cancellation.resume(told=any(step.ending == "cancelled" for step in stored.values()))
             self.loaded = True
 
-    def reach(self, key: StepKey, digests: Digests | None = None, *, sure: bool = True) -> LiveStep:
-        """Find what is stored of a call that has been numbered. `StoredSteps.match` explains `sure`."""
+    def reach(
+        self,
+        key: StepKey,
+        digests: Digests | None = None,
+        handled: BaseException | None = None,
+        *,
+        sure: bool = True,
+    ) -> LiveStep:
+        """Find what is stored of a call that has been numbered.
+
+        `handled` is the error that the job is handling there. `StoredSteps.match` explains `sure`.
+        """
         if not self.loaded:
             self.load()
         if self.stopped is not None or self.job.interruption is not None:
@@ -178,6 +191,11 @@ class Journal:
             except StepError as error:
                 self.stop(error)
             stored = self.history.stored.get(key)
+        if stored is None and handled is not None and digests is not None and self._is_own(handled):
+            # An earlier run got further, so this error is new, and must not set off a compensation.
+            if self.history.behind and not self.history.after_own_errors and digests.branch[:1] in ("", "."):
+                self.stop(handled)
+            digests = digests._replace(after_own_error=True)
         if stored is None and key.sort != "timer":
             self._new += 1
             if len(self.history.stored) + self._new > MAX_STEPS:
@@ -186,6 +204,26 @@ class Journal:
                     "Do more in each step, or send a new job to carry on."
                 )
         return LiveStep(key, digests, (stored and stored.began) or next(self.order), stored)
+
+    def check_same_path(self) -> None:
+        """Before a new step or the job's end.
+
+        A job that has undone its work must not go on as if it had not.
+        """
+        for key in self.history.after_own_errors:
+            self.refuse(
+                f"step {key.name!r} ran because of an error from outside any step, which this run has not "
+                "met. Put the code that failed in a step. To go on all the same, retry the job from that "
+                "step."
+            )
+
+    def _is_own(self, error: BaseException) -> bool:
+        """Whether it comes from the job's own code, and not from a step."""
+        of_steps = {
+            id(one) for one in (*self.final_errors, *(held.error for held in self.unsettled.values()))
+        }
+        stored = (Cancelled, CancelledError) if self.has_timed_out else Cancelled
+        return not any(id(one) in of_steps or isinstance(one, stored) for one in reasons(error))
 
     def check_running(self) -> None:
         """No step starts while the run unwinds, whatever the job's code has caught."""

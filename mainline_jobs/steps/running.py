@@ -52,14 +52,20 @@ class StepRun:
 
     def run(self, name: str) -> Any:
         journal = self.journal
-        digests = inputs.of_run(self.fn, self.args, self.kwargs, "")
-        self.step = step = journal.reach(journal.number("run", name), digests)
+        digests = inputs.of_run(
+            self.fn, self.args, self.kwargs, "" if journal.job.in_own_thread else "thread"
+        )
+        self.step = step = journal.reach(journal.number("run", name), digests, handled := sys.exception())
         if (ended := step.stored) is not None:
-            if ended.ending == "rolled_back" and (caller := self._caller()):
+            if ended.ending == "rolled_back":
                 with suppress(Exception):  # If this fails, the transaction cannot commit either.
-                    caller.query(*steps.doom(name))
+                    if caller := self._caller():
+                        caller.query(*steps.doom(name))
             return self.replay(ended)
-        backoff = self.stored_backoff() if journal.history.stored else None
+        backoff = None
+        if journal.history.stored:
+            journal.check_same_path()
+            backoff = self.stored_backoff()
         cancellation = journal.cancellation
         while True:
             # Short of its last stored step, this is one that a deploy has added, outside the `try` that
@@ -68,9 +74,9 @@ class StepRun:
                 raise journal.cancelled(step)
             if backoff is not None:
                 waiting.wait_out(journal, *backoff)
-            caller = self._caller()
-            cancellation.running.append(place := (sys._getframe(), sys.exception() is not None))
+            cancellation.handling = handled is not None
             try:
+                caller = self._caller()
                 return self._run_in(caller) if caller else self._run_alone()
             except Cancelled:
                 if journal.job.interruption is not Cancelled:
@@ -80,9 +86,6 @@ class StepRun:
                 if (backoff := self.backoff_after(error)) is None:
                     self.fail(error)
                     raise
-            finally:
-                cancellation.running.remove(place)
-                del place  # It refers to this frame.
 
     def _caller(self) -> CallerConnection | None:
         transactions = self.journal.shared.sender.writer.transactions
@@ -131,6 +134,7 @@ class StepRun:
         journal, name = self.journal, self.step.key.name
         fn: Callable[..., Any] = journal.shared.stubs.get(name, self.fn)
         token = inside.set(name)
+        journal.cancellation.in_step = True
         self.step.clock = perf_counter()
         try:
             if journal.spans is None and self.policy.time_limit is None:
@@ -139,6 +143,7 @@ class StepRun:
                 with self._around():
                     value = fn(*self.args, **self.kwargs)
         finally:
+            journal.cancellation.in_step = False
             inside.reset(token)
         if inspect.iscoroutine(value):
             value.close()

@@ -6,6 +6,7 @@ the same line. A step that must wait stays pending, and the job is suspended onc
 """
 
 import asyncio
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -17,16 +18,18 @@ from time import perf_counter
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from mainline_jobs.steps.cleanup import in_cleanup
 from mainline_jobs.steps.history import Unsure
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal, LiveStep
 from mainline_jobs.steps.open_waits import LOOK_EVERY, OpenWaits
 from mainline_jobs.steps.timeouts import Timeouts
 from mainline_jobs.steps.turns import Turn, Turns
+from mainline_jobs.steps.untold import UntoldTasks
 from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store.steps import Sort, StoredStep
 from mainline_middleware import Cancelled
-from mainline_middleware.awaited import Awaited
+from mainline_middleware.awaited import Awaited, suspended_frames
 from mainline_middleware.tasks import JobTasks, Timer, watched
 
 T = TypeVar("T")
@@ -35,8 +38,8 @@ Task = asyncio.Task[Any]
 # A failure may be on its way to end the attempt. No step starts for at most so long, since that makes it
 # final.
 _FAILURE_TRAVELS = 1.0
-# A task that waits for a lock may be waiting for another job, so its job is not suspended for longer than
-# this.
+# A task that waits for a lock may be waiting for another job. So its job looks again after this long, and
+# then after twice as long each time.
 _LOCK_RECHECK = timedelta(minutes=1)
 # For so long after an ending, a task that nothing awaits may be on its way to a step. Then it is a heartbeat.
 _LOOSE_TASKS = 2.0
@@ -65,13 +68,13 @@ class Sequencer:
         self._stepped: WeakKeyDictionary[Task, Counter[tuple[Sort, str]]] = WeakKeyDictionary()
         self._to_tell: set[Task] = set()  # Those whose step would raise the job's cancellation.
         self._cut_short: set[Task] = set()  # Those whose running step it has interrupted.
+        self._untold: UntoldTasks | None = None
         self._unsure: list[asyncio.Future[None]] = []
         self._starting: list[asyncio.Future[None]] = []
         self._writes: set[asyncio.Future[Any]] = set()
         self._last_turn = perf_counter()
         self._unwinding = self._finished = self._out_of_order = False
         self._changed = asyncio.Event()
-        self.made_in_handler = tasks.made_in_handler
         tasks.observer = self
         journal.cancellation.delegate = self._will_tell
         context = copy_context()
@@ -79,6 +82,9 @@ class Sequencer:
         self._driver = context.run(self._loop.create_task, self._drive())
 
     # What the job's tasks call.
+
+    def made_in_handler(self) -> bool:
+        return self._tasks.handled() is not None
 
     def branch(self, sort: Sort, name: str) -> str:
         """The next call's place in its task, for its digests."""
@@ -92,7 +98,7 @@ class Sequencer:
     ) -> AsyncIterator[LiveStep]:
         """Around one call. It turns a cancellation of the task, or of the job, into the step's ending."""
         journal, task = self._journal, _current_task()
-        key = journal.number(sort, name)
+        key, handled = journal.number(sort, name), sys.exception() or self._tasks.handled()
         self._in_step[task] = None
         self._timeouts.final = False
         self.notice()
@@ -100,12 +106,15 @@ class Sequencer:
             await self._load(task)
             self._check_running()
             try:
-                step = journal.reach(key, digests, sure=False)
+                step = journal.reach(key, digests, handled, sure=False)
             except Unsure:
                 # Another task may yet reach the stored step, which would make this a new one.
                 self._unsure.append(rest := self._loop.create_future())
                 await self._await(rest)
-                step = journal.reach(key, digests)
+                step = journal.reach(key, digests, handled)
+            if not (cleaning_up or step.ended) and self._untold and self._untold.take(task):
+                await self.turn(turn := self._turns.add(step, next(journal.order)))
+                raise journal.cancelled(step, turn.position)
             if not cleaning_up:
                 self._to_tell.add(task)
             try:
@@ -113,6 +122,7 @@ class Sequencer:
             except (asyncio.CancelledError, _JobCancelled) as error:
                 told = isinstance(error, _JobCancelled) or (task in self._cut_short and not task.uncancel())
                 self._cut_short.discard(task)
+                journal.has_timed_out = True
                 if self._timeouts.final:
                     journal.final_errors.append(error)  # asyncio raises its TimeoutError from this.
                 if self._is_ending() or (step.finished and not told):
@@ -126,6 +136,11 @@ class Sequencer:
                 finally:  # The task may be cancelled again.
                     journal.hold(step, "abandoned", position=turn.position)
                 raise
+        except Cancelled:
+            if self._untold is None:
+                self._untold = UntoldTasks([one for one in self._tasks.all() if one is not task])
+            self._untold.take(task)
+            raise
         finally:
             if task in self._cut_short:  # Its function has swallowed the interruption.
                 self._cut_short.remove(task)
@@ -290,6 +305,10 @@ class Sequencer:
 
     async def _start(self) -> float:
         journal = self._journal
+        if journal.history.after_own_errors:
+            if not self._at_rest():
+                return inf
+            journal.check_same_path()
         held_until = self._last_turn + _FAILURE_TRAVELS
         if journal.unsettled and not self._at_rest() and perf_counter() < held_until:
             return held_until
@@ -324,8 +343,8 @@ class Sequencer:
         """Tell every unfinished step at once, when the job is at rest or its grace has run out."""
         cancellation = self._journal.cancellation
         if self._running or not self._at_rest():
-            if perf_counter() < cancellation.overdue_at:
-                return cancellation.overdue_at
+            if perf_counter() < (overdue_at := cancellation.overdue_at(in_step=bool(self._running))):
+                return overdue_at
             if self._journal.history.behind and not self._running:
                 return inf
         # It stays due until one of them has raised it, since a step's function may swallow its interruption.
@@ -357,7 +376,9 @@ class Sequencer:
         self._changed.clear()
         delay = await self._waits.look(steps)
         if at_rest and delay is not None and not self._changed.is_set():
-            delay = min(delay, _LOCK_RECHECK) if awaited is Awaited.LOCK else delay
+            if awaited is Awaited.LOCK:
+                waited = min(step.stored.seconds if step.stored else 0 for step in steps)
+                delay = min(delay, max(_LOCK_RECHECK, timedelta(seconds=waited)))
             await self.to_its_end(partial(journal.suspend, delay, steps))
         return 0.0
 
@@ -442,9 +463,11 @@ class Sequencer:
             raise asyncio.CancelledError
 
     def _will_tell(self) -> bool:
-        """Called from another thread when the job is cancelled."""
+        """Called from another thread. A cancelled job is not interrupted while it has steps or clean-up."""
         self._loop.call_soon_threadsafe(self.notice)
-        return bool(self._in_step)
+        return bool(self._in_step) or any(
+            in_cleanup(suspended_frames(task.get_coro())) for task in self._tasks.all()
+        )
 
 
 def _allow(waiting: list[asyncio.Future[None]]) -> None:

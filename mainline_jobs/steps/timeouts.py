@@ -63,7 +63,7 @@ class Timeouts:
             if timer.pending:
                 if not stored:
                     self._journal.hold(turn.step, "done", position=turn.position)
-                self.final = stored
+                self.final, self._journal.has_timed_out = stored, True
                 timer.fire()
 
         turn.ready = True

@@ -1,8 +1,7 @@
 """How a run with steps ends, whatever its code has caught or returned."""
 
-from collections.abc import Iterable, Iterator
-
 from mainline_jobs.errors import StepError
+from mainline_jobs.failures import reasons
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.store import steps
 from mainline_middleware import Cancelled
@@ -18,12 +17,13 @@ def review(journal: Journal, error: BaseException | None) -> None:
         if not isinstance(error, interrupt):
             raise interrupt
     elif error is None:
+        journal.check_same_path()
         if journal.shared.replaying:
             journal.go_on(None)
             journal.start_again_if_replaying()
     elif isinstance(error, BaseExceptionGroup) and error.subgroup(Cancelled):
         raise error.split(Cancelled)[1] or Cancelled
-    elif any(map(steps.is_forced_rollback, _reasons(error))):
+    elif any(map(steps.is_forced_rollback, reasons(error))):
         raise StepError(
             f"{str(error).splitlines()[0][:400]}. The job went on from that rollback, so a replay fails the "
             "commit with a serialization failure. Catch that too, where the job catches the first error. "
@@ -43,18 +43,7 @@ def is_hopeless(journal: Journal, error: BaseException) -> bool:
     if untold and not any(id(one) in final for one in _handled_during(error)):
         return True
     fresh = {id(held) for _, held in journal.unsettled.values()} - {id(one) for one in journal.spent}
-    return any(isinstance(one, StepError) or id(one) in final for one in _reasons(error, fresh))
-
-
-def _reasons(error: BaseException, fresh: Iterable[int] = ()) -> Iterator[BaseException]:
-    """An error, those that it groups and those that it was raised `from`, but for the `fresh` ids."""
-    found, seen = [error], set(fresh)
-    for reason in found:
-        if id(reason) not in seen:
-            seen.add(id(reason))
-            yield reason
-            found += [reason.__cause__] if reason.__cause__ else []
-            found += reason.exceptions if isinstance(reason, BaseExceptionGroup) else []
+    return any(isinstance(one, StepError) or id(one) in final for one in reasons(error, fresh))
 
 
 def _handled_during(error: BaseException) -> list[BaseException]:

@@ -1,6 +1,7 @@
 """The steps that wait: for a time, a signal, an event or called jobs. These functions block."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from itertools import islice
@@ -15,6 +16,7 @@ from mainline_jobs.model import CALLER
 from mainline_jobs.schedules import LONGEST
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.steps import inputs
+from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal, LiveStep
 from mainline_jobs.store import steps
 from mainline_jobs.store.steps import ChildEnding, Sort, StoredStep, WaitRequest
@@ -70,9 +72,10 @@ def check_children(name: str, messages: Iterable[Message]) -> list[Message]:
 
 def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
     """Return what the step gives if its wait is over, and otherwise suspend the job."""
-    digests = inputs.of_call(terms.messages, "") if sort == "call" else None
-    step = journal.reach(journal.number(sort, name), digests)
+    digests = inputs.of_call(terms.messages, "") if sort == "call" else Digests("", "", "", {})
+    step = journal.reach(journal.number(sort, name), digests, sys.exception())
     if (ended := step.ended) is None:
+        journal.check_same_path()
         if journal.cancellation.due and not terms.cleaning_up:
             raise journal.cancelled(step)
         begin(journal, step, terms)

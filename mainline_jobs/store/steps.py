@@ -39,7 +39,7 @@ class StoredStep(NamedTuple):
     inputs: str | None = None
     error: str | None = None
     tries: int | None = None
-    seconds: float = 0.0  # How long it took.
+    seconds: float = 0.0  # How long it took, or has taken so far.
     children: Sequence["ChildEnding"] = ()
 
 
@@ -143,7 +143,7 @@ def load(database: Database, job: str) -> tuple[dict[StepKey, StoredStep], bool]
     """A job's steps in the order in which they ended, and whether it is to be told of a cancellation."""
     sql = """
         SELECT cancelling, sort, name, occurrence, ending, value::text, position, began, inputs, error::text,
-            tries, coalesce(date_part('epoch', ended_at - step.started_at), 0)
+            tries, coalesce(date_part('epoch', coalesce(ended_at, now()) - step.started_at), 0)
         FROM dramatiq.queue LEFT JOIN dramatiq.step ON job = message_id
         WHERE message_id = %s ORDER BY ended_at
     """

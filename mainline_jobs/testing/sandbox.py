@@ -1,6 +1,7 @@
 """An app's broker on a database of the test's own: what it was sent, and running that."""
 
 import json
+import warnings
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -74,6 +75,7 @@ class Sandbox:
         self.broker = broker
         self.url = url
         self.now = datetime.now(UTC)
+        self.unused_stubs: set[str] = set()
 
     def sent(self, actor: ActorOrKind | None = None, /, *args: object, **kwargs: object) -> list[SentJob]:
         """The committed jobs in any state, oldest first: all, or an actor's with at least these arguments."""
@@ -126,7 +128,13 @@ class Sandbox:
         check_step_name(name)
         if not callable(fn):
             raise OptionError(f"a stub is a function, such as `lambda *args: {fn!r:.40}`.")
-        self.broker.executor.journals.stubs[name] = fn
+
+        def stub(*args: object, **kwargs: object) -> object:
+            self.unused_stubs.discard(name)
+            return fn(*args, **kwargs)
+
+        self.unused_stubs.add(name)
+        self.broker.executor.journals.stubs[name] = stub
 
     def drain(
         self,
@@ -233,7 +241,9 @@ def sandbox_in_place(broker: Broker, url: str, *, disposable: bool = False) -> I
         mock.patch("dramatiq.common.uniform", max),
     ):
         mark = store.take(broker.database, disposable=disposable)
-        yield Sandbox(broker, url)
+        yield (sandbox := Sandbox(broker, url))
+        for name in sorted(sandbox.unused_stubs):
+            warnings.warn(f"No step.run was named {name!r}, so its stub was never called.", stacklevel=1)
 
 
 def _plain_value(sort: str, text: str) -> Any:

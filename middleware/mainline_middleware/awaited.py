@@ -32,7 +32,7 @@ def awaited_by(task: asyncio.Task[Any]) -> tuple[Awaited, list[Any] | None]:
         return Awaited.TIME, []
     if isinstance(future, asyncio.Task) or parts_of(future):
         return Awaited.TASKS, [future]
-    if not (frames := _suspended_frames(task.get_coro())):
+    if not (frames := suspended_frames(task.get_coro())):
         return Awaited.OUTSIDE, []
     innermost, names = frames[-1], frames[-1].f_locals
     function = innermost.f_code.co_qualname
@@ -75,7 +75,7 @@ def is_the_apps(frame: FrameType) -> bool:
     )
 
 
-def _suspended_frames(awaitable: Any) -> list[FrameType]:
+def suspended_frames(awaitable: Any) -> list[FrameType]:
     """Outermost first."""
     frames = []
     while awaitable is not None:

@@ -43,6 +43,8 @@ def _describe(value: Any, room: list[int]) -> str:
         return str(value)
     if isinstance(value, dramatiq.Message):  # Each run gives it a new id.
         return _describe((value.actor_name, value.args, value.kwargs), room)
+    if (id := id_of(value)) is not None:
+        return _describe(id, room)
     if isinstance(value, Sequence) or type(value).__name__ == "Record":  # asyncpg's row.
         return f"[{len(value)} {_describe_each(value, room)}]"
     if isinstance(value, Mapping | Set):
@@ -52,13 +54,11 @@ def _describe(value: Any, room: list[int]) -> str:
         # Sorted first, so that the same ones are left out whatever their order.
         named = sorted(((_describe(key, [10]), item) for key, item in items), key=lambda pair: pair[0])
         return f"{{{_describe_each(named, room)}}}"
-    if (id := id_of(value)) is not None:
-        return _describe(id, room)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         compared = [field.name for field in dataclasses.fields(value) if field.compare]
         return _describe_each([getattr(value, name, None) for name in compared], room)
     if hasattr(type(value), "__pydantic_fields__"):
-        return _describe_each(vars(value).values(), room)
+        return _describe_each([vars(value).get(name) for name in type(value).__pydantic_fields__], room)
     # Any other object is data if it has only public attributes that are data. A client has more than that.
     names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
     names = [name for name in names if name not in ("__weakref__", "__dict__")]
@@ -78,7 +78,9 @@ def _describe_each(values: Iterable[object], room: list[int]) -> str:
 
 
 def id_of(value: Any) -> object:
-    """The key of a Django or SQLAlchemy row, or any object's `id`. It never causes a query."""
+    """The key of a Django or SQLAlchemy row, or any record's `id`. It never causes a query."""
+    if isinstance(value, Mapping) or type(value).__name__ == "Record":
+        return value.get("id") if isinstance(value, dict) or len(value) < _MOST_ITEMS else None
     attributes = getattr(value, "__dict__", {})
     if isinstance(value, type) or not isinstance(attributes, dict):
         return None
@@ -86,4 +88,8 @@ def id_of(value: Any) -> object:
         return state.identity
     if "_state" in attributes and hasattr(type(value), "pk"):
         return value.pk
-    return attributes.get("id")
+    fields = (
+        *getattr(type(value), "__slots__", ()),
+        *(getattr(value, "_fields", ()) if isinstance(value, Sequence) else ()),
+    )
+    return getattr(value, "id", None) if "id" in fields else attributes.get("id")

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from dramatiq.middleware import Interrupt, TimeLimitExceeded
 
 from .coroutines import Task
-from .landing import Delivery
+from .landing import Delivery, running_frame
 from .logs import safe_logger
 from .native import native, under_gevent
 
@@ -38,11 +38,12 @@ _LONGEST_SLEEP = 3600.0
 class Interruptible:
     """The part of a job that interrupts act on."""
 
-    __slots__ = ("_deadline", "_delivery", "_interrupt", "_programs", "_target")
+    __slots__ = ("_deadline", "_delivery", "_interrupt", "_last_deadline", "_programs", "_target")
 
     _deadline: float
     _delivery: Delivery | None  # The latest.
     _interrupt: type[Interrupt] | None
+    _last_deadline: float  # The job's own, while a block has a shorter one.
     _programs: "tuple[Programs, ...]"
     _target: Any
 
@@ -89,11 +90,13 @@ class Interruptible:
         own, deadline = self._deadline, perf_counter() + seconds
         try:
             try:
+                self._last_deadline = own
                 self._deadline = min(own, deadline)
                 watchdog.wake_by(self._deadline)
                 yield
             finally:
                 self._deadline = own
+                self._last_deadline = 0.0
                 watchdog.wake_by(own)
         except TimeLimitExceeded as interrupt:
             if perf_counter() >= own:
@@ -108,6 +111,11 @@ class Interruptible:
     def in_own_thread(self) -> bool:
         """Whether the caller is what an interrupt would be raised in."""
         return bool(self._target == watchdog.current_target())
+
+    def innermost_frame(self) -> FrameType | None:
+        """Where a blocking job is now, for another thread or greenlet to look at."""
+        target = self._target
+        return running_frame(target) if isinstance(target, int) else getattr(target, "gr_frame", None)
 
     def _open_programs(self) -> "Programs":
         """Where to note a program that the job starts now."""

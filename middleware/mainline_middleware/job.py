@@ -107,7 +107,7 @@ class Job(Interruptible):
 
     def overdue(self) -> float:
         """For how many seconds the job has been running past its time limit."""
-        return max(0.0, perf_counter() - self._deadline)
+        return max(0.0, perf_counter() - max(self._deadline, getattr(self, "_last_deadline", 0.0)))
 
     def __repr__(self) -> str:
         return f"<Job {self.id} kind={self.kind} queue={self.queue} attempt={self.attempt}>"

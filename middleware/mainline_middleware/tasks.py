@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Container, Iterable
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
+from math import inf
 from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -19,7 +20,7 @@ from .awaited import Awaited, awaited_by, is_the_apps, package_of, parts_of
 from .digests import digest_of
 
 # These make tasks and timers on behalf of whoever calls them.
-_ASYNCIO = ("asyncio", "async_timeout")
+_ASYNCIO = ("asyncio", "anyio", "async_timeout", "contextlib")
 
 
 class Observer(Protocol):
@@ -56,14 +57,17 @@ class Timer:
     def call(self) -> None:
         """In its own context."""
         self.fired = True
-        if not self.handle.cancelled():
-            self.callback(*self.args)
+        if self.handle.cancelled():
+            return
+        if hasattr(scope := getattr(self.callback, "__self__", None), "deadline"):
+            scope.deadline = -inf  # type: ignore[union-attr]  # anyio's callback would look at the clock again.
+        self.callback(*self.args)
 
 
 @dataclass
 class _Branch:
     path: str  # Made from its place among its parent's tasks, so it is the same in each run.
-    in_handler: bool = False
+    handled: BaseException | None = None
     children: int = 0
 
 
@@ -81,9 +85,9 @@ class JobTasks:
         """The current task's path. One that a library made becomes the job's by asking."""
         return self._current().path
 
-    def made_in_handler(self) -> bool:
-        """Whether the current task was made while the job was handling an exception."""
-        return self._current().in_handler
+    def handled(self) -> BaseException | None:
+        """The error that the job was handling when it made the current task."""
+        return self._current().handled
 
     def awaited(self, firsts: Iterable[asyncio.Task[Any]], known: Container[asyncio.Task[Any]]) -> Awaited:
         """The surest to end by itself of what these tasks wait for, through any others but those `known`."""
@@ -115,7 +119,7 @@ class JobTasks:
             parent.children += 1
             place = str(parent.children)
         path = zlib.crc32(f"{parent.path}.{place}".encode())
-        self._branches[task] = _Branch(f"{path:x}", parent.in_handler or sys.exception() is not None)
+        self._branches[task] = _Branch(f"{path:x}", sys.exception() or parent.handled)
 
     def timer_name(self, callback: Callable[..., object]) -> str | None:
         """None unless the job's own code is setting a timeout. A plain sleep is none."""

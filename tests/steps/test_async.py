@@ -4,9 +4,11 @@ import asyncio
 from contextlib import suppress
 from datetime import timedelta
 
+import anyio
 import pytest
 
 from mainline_jobs import step
+from mainline_jobs.steps import sequencer
 from tests.support import state_of, wait_for_state, wait_until
 
 DAY = timedelta(days=1)
@@ -314,3 +316,30 @@ def test_the_tasks_of_as_completed_get_their_own_waits_in_any_order(routed, jobs
     assert finish().ending == "done"
     [coroutine.close() for coroutines in padding for coroutine in coroutines]
     assert ran == [ran[0]] * 5
+
+
+def test_anyios_timeouts_are_replayed_and_last_through_waits(routed, finish, effect, ran):
+    @routed()
+    async def job():
+        with anyio.move_on_after(0.05):
+            await step.arun("slow", lambda: effect("slow") and _forever())
+        with anyio.move_on_after(3600):
+            await step.await_for("answer")
+        await step.asleep("replay", DAY)
+
+    job.send()
+    assert (finish().ending, ran) == ("done", ["slow"])
+
+
+def test_a_task_that_nothing_awaits_neither_holds_the_job_nor_is_cancelled(routed, jobs, monkeypatch):
+    monkeypatch.setattr(sequencer, "_LOOSE_TASKS", 0.05)
+    shared = []
+
+    @routed(time_limit=10_000)
+    async def job():
+        shared.append(asyncio.create_task(asyncio.sleep(60)))
+        await step.asleep("day", DAY)
+
+    job.send()
+    assert ([run.ending for run in jobs.drain()], shared[0].done()) == (["snoozed"], False)
+    shared[0].get_loop().call_soon_threadsafe(shared[0].cancel)

@@ -127,6 +127,7 @@ def test_a_running_job_compensates_for_what_it_has_done(
     routed, broker, database, start_worker, monkeypatch, ran, awaited, step_ends
 ):
     monkeypatch.setattr(cancellation, "GRACE", 30 if step_ends else 0.1)
+    monkeypatch.setattr(cancellation, "STEP_GRACE", 30 if step_ends else 0.1)
 
     def charge():
         ran.append("charge")
@@ -265,7 +266,7 @@ def test_a_cancellation_passes_over_a_wait_in_clean_up_that_ends_by_itself(
 def test_a_step_that_swallows_its_interruption_does_not_swallow_the_cancel(
     routed, broker, database, start_worker, monkeypatch, ran
 ):
-    monkeypatch.setattr(cancellation, "GRACE", 0.1)
+    monkeypatch.setattr(cancellation, "STEP_GRACE", 0.1)
 
     async def stubborn():
         ran.append("stubborn")
@@ -283,3 +284,71 @@ def test_a_step_that_swallows_its_interruption_does_not_swallow_the_cancel(
     broker.control.cancel(message)
     wait_for_state(database, message, "cancelled")
     assert ran == ["stubborn"]
+
+
+def test_no_task_goes_on_working_beside_the_compensation(routed, broker, jobs, finish, effect, ran):
+    async def ship(parcel, limit):
+        async with limit:
+            if parcel == 0:
+                await step.await_for("packed")
+            await step.arun("ship", effect, f"ship {parcel}")
+
+    @routed()
+    async def job():
+        limit = asyncio.Semaphore(1)
+        with suppress(Cancelled):
+            await asyncio.gather(*(ship(parcel, limit) for parcel in range(3)))
+        await step.arun("refund", effect, "refund")
+        await step.asleep("cool-off", timedelta(seconds=1))
+
+    message = job.send()
+    jobs.drain()
+    broker.control.cancel(message)
+    assert (finish(replay=True).ending, ran) == ("done", ["refund"])
+
+
+def test_a_cancellation_is_not_taken_for_an_answer(routed, broker, jobs, finish, effect, ran):
+    @routed()
+    async def job():
+        approval = asyncio.create_task(step.await_for("approve"))
+        await asyncio.wait([approval])
+        await step.arun("pay", effect, "pay")
+
+    message = job.send()
+    jobs.drain()
+    broker.control.cancel(message)
+    assert (finish().ending, ran) == ("cancelled", [])
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_clean_up_is_not_interrupted_between_its_steps(
+    routed, broker, database, start_worker, monkeypatch, ran, awaited
+):
+    looks, wait = [], cancellation.Cancellation._wait
+    monkeypatch.setattr(cancellation, "GRACE", 0.01)
+    monkeypatch.setattr(cancellation.Cancellation, "_wait", lambda self: (looks.append(1), wait(self)))
+
+    def blocking():
+        try:
+            step.run("ship", int)
+        finally:
+            step.run("release", ran.append, "release")
+            while len(looks) < 5:
+                time.sleep(0.01)
+            step.run("unbook", ran.append, "unbook")
+
+    async def job():
+        try:
+            await step.arun("ship", int)
+        finally:
+            await step.arun("release", ran.append, "release")
+            while len(looks) < 5:
+                await asyncio.sleep(0.01)
+            await step.arun("unbook", ran.append, "unbook")
+
+    message = routed(actor_name="job")(job if awaited else blocking).send()
+    start_worker()
+    wait_until(lambda: ran)
+    broker.control.cancel(message)
+    wait_for_state(database, message, "done")
+    assert ran == ["release", "unbook"]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import partial
+from types import MappingProxyType, SimpleNamespace
 
 import pytest
 
@@ -42,6 +43,11 @@ SHAPES = {
     "partial": lambda item: step.run("ship", partial(int, item)),
     "dict": lambda item: step.run("ship", lambda row: row["n"][0], {"n": [item]}),
     "dataclass": lambda item: step.run("ship", lambda parcel: parcel.number, Parcel(item)),
+    "object": lambda item: step.run("ship", lambda parcel: parcel.number, SimpleNamespace(number=item)),
+    "mapping": lambda item: step.run("ship", lambda row: row["n"], MappingProxyType({"n": item})),
+    "dict with an id": lambda item: step.run(
+        "ship", lambda row: row["id"], {"id": item, "at": datetime.now(UTC)}
+    ),
     "row": lambda item: step.run("ship", Row.ship, Row(item)),
     "method": lambda item: step.run("ship", Row(item).ship),
 }

@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import errno
+import itertools
 import json
 import subprocess
 import time
@@ -359,3 +360,49 @@ def test_a_stub_takes_the_place_of_a_steps_function(routed, jobs, effect, ran):
     jobs.stub("price", lambda item: Decimal(item))
     jobs.drain(replay=True)
     assert (ran, jobs.steps(message)[0].value) == ([Decimal(3)] * 2, "3")
+
+
+@pytest.fixture(params=["blocking", "awaited"])
+def fragile(request, routed, effect, ran):
+    """A saga with code outside its steps, which fails in the runs that are given."""
+
+    def send(*failing):
+        runs = itertools.count(1)
+
+        def blocking():
+            run = next(runs)
+            try:
+                step.run("charge", effect, "charge")
+                effect("connect", fails=99 * (run in failing))
+                step.sleep("wait", DAY)
+                step.run("ship", effect, "ship")
+            except OSError:
+                step.run("refund", effect, "refund")
+                raise
+
+        async def awaited():
+            run = next(runs)
+            try:
+                await step.arun("charge", effect, "charge")
+                effect("connect", fails=99 * (run in failing))
+                await step.asleep("wait", DAY)
+                await step.arun("ship", effect, "ship")
+            except OSError:
+                await step.arun("refund", effect, "refund")
+                raise
+
+        routed(actor_name="job")(locals()[request.param]).send()
+
+    return send
+
+
+def test_a_job_that_refunded_for_an_error_of_its_own_does_not_ship(fragile, finish, ran):
+    fragile(1)
+    last = finish()
+    assert (last.ending, [one for one in ran if one != "connect"]) == ("dead", ["charge", "refund"])
+    assert "step 'refund' ran because of an error from outside any step" in str(last.error)
+
+
+def test_an_error_that_only_a_replay_meets_sets_off_no_compensation(fragile, finish, ran):
+    fragile(2)
+    assert (finish().ending, [one for one in ran if one != "connect"]) == ("done", ["charge", "ship"])

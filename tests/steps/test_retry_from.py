@@ -47,10 +47,12 @@ def declined(routed, jobs, ran):
 def test_the_fix_for_a_final_failure_says_what_runs_again_and_runs_only_that(operator, jobs, declined, ran):
     why = operator.json("why", declined)
     assert (why["state"], why["retry_from"]) == ("dead", "charge #2")
-    assert operator.follow(why["fix"]).output.splitlines()[1:] == [
+    assert operator.follow(why["fix"]).exit_code == 1  # Nobody has answered its question.
+    assert operator.json("why", declined)["state"] == "dead"
+    assert operator("retry", declined, "--from", why["retry_from"], "--yes").output.splitlines()[1:] == [
         "  charge #2: runs again",
         "  apologise: runs again, though it was done",
-        "The job went on after a failure. If it then undid a step that is kept, that stays undone.",
+        "If one of these undid an earlier step, as a refund undoes a charge, that stays undone.",
         "Retried 1 job from step 'charge #2'.",
     ]
     jobs.drain()
@@ -77,7 +79,9 @@ def test_a_retry_from_a_step_in_its_backoff_tries_it_now_and_keeps_the_earlier_s
     id = pay.send().message_id
     jobs.drain()
     assert [one["label"] for one in operator.steps(id)] == ["charge", "ship"]
-    assert operator("retry", id, "--from", "ship").output.splitlines()[1:-1] == ["  ship: runs again"]
+    assert operator("retry", id, "--from", "ship", "--yes").output.splitlines()[1:-1] == [
+        "  ship: runs again"
+    ]
     jobs.drain()
     assert ran == ["charge", "ship", "ship"]
 
@@ -163,7 +167,7 @@ def test_a_failed_call_that_the_job_went_on_from_is_sent_again(operator, routed,
 
     id = ship.send().message_id
     jobs.drain(raise_errors=False)
-    assert "labels: sends its jobs again" in operator.follow(operator.json("why", id)["fix"]).output
+    assert "labels: sends its jobs again" in operator("retry", id, "--from", "labels", "--yes").output
     jobs.drain()
     assert operator.json("why", id)["state"] == "done"
 
@@ -182,7 +186,7 @@ def test_a_job_that_compensated_cannot_go_back_to_before_its_cancel(operator, br
     jobs.drain()
     broker.control.cancel(id)
     jobs.drain(raise_errors=False)
-    result = operator("retry", id, "--from", "charge")
+    result = operator("retry", id, "--from", "charge", "--yes")
     assert (result.exit_code, result.stdout) == (1, "")
     assert "begun to compensate" in result.stderr
     with pytest.raises(StepError, match="begun to compensate"):
@@ -205,10 +209,10 @@ def test_a_retry_says_what_becomes_of_a_cancel_that_came_during_clean_up(
     jobs.drain()
     broker.control.cancel(id)
     jobs.drain(ahead=timedelta(hours=2 * dies_first), raise_errors=False)
-    said = operator("retry", id, "--from", "ship").output
-    assert ("stays cancelled" if dies_first else "withdraws the job's cancellation") in said
+    said = operator("retry", id, "--from", "ship", "--yes").output
+    assert "withdraws the job's cancellation" in said
     jobs.drain(raise_errors=False)
-    assert broker.job(id).state == ("cancelled" if dies_first else "done")
+    assert broker.job(id).state == "done"
 
 
 def test_a_running_job_and_one_with_no_steps_are_refused(operator, broker, routed, database, start_worker):
@@ -247,6 +251,6 @@ def test_every_label_that_is_shown_names_one_step_and_gives_away_no_secret(opera
     assert labels == ["a", "a #2", "a #2 #1", "charge ********", "go"]
     assert "Did you mean 'charge ********'?" in operator("retry", id, "--from", "charge *****").stderr
     for place, label in enumerate(labels):
-        lines = operator("retry", id, "--from", label).output.splitlines()
-        assert [line.partition(":")[0].strip() for line in lines[1:-1]] == labels[place:]
+        lines = operator("retry", id, "--from", label, "--yes").output.splitlines()
+        assert [line.partition(":")[0].strip() for line in lines if line.startswith(" ")] == labels[place:]
         jobs.drain()

@@ -269,6 +269,8 @@ BEGIN
         PERFORM dramatiq.cancel(children);
     END IF;
     PERFORM dramatiq.retry(ARRAY[of_job]);
+    -- This withdraws a cancellation that it has still to get, or it would only repeat the clean-up that it forgot.
+    PERFORM dramatiq.retry(ARRAY[of_job]) FROM dramatiq.queue WHERE message_id = of_job AND cancelling AND hold IS NULL;
     RETURN 'retried';
 END
 $$;
