@@ -8,7 +8,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from mainline_jobs.steps import inputs, waiting
+from mainline_jobs.steps import inputs, joining, waiting
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.running import StepRun, inside
@@ -17,7 +17,7 @@ from mainline_jobs.steps.transactions import Transaction
 from mainline_jobs.steps.turns import Turn
 from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store import steps
-from mainline_jobs.store.callers import AsyncCallerConnection, AsyncQuery, async_savepoint
+from mainline_jobs.store.callers import AsyncQuery, async_savepoint
 from mainline_jobs.store.steps import Sort
 from mainline_middleware.tasks import JobTasks, watched
 
@@ -56,7 +56,8 @@ async def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any
             if step.stored is None:
                 async with sequencer.running(step):
                     if journal.has_to_settle or sort == "call":
-                        await sequencer.to_its_end(partial(waiting.begin, journal, step, terms))
+                        joined = await joining.abefore_wait(journal)
+                        await sequencer.to_its_end(partial(waiting.begin, journal, step, terms, joined))
             ended, turn = await sequencer.wait(step, terms)
             await sequencer.turn(turn)
             return waiting.result(journal, step, terms, ended, turn.position)
@@ -79,7 +80,7 @@ class AsyncStepRun(StepRun):
             if (ended := self.step.stored) is not None:
                 if ended.ending == "rolled_back":
                     with suppress(Exception):  # If this fails, the transaction cannot commit either.
-                        if query := await self._query():
+                        if query := await joining.acaller(self.journal):
                             await query(*steps.doom(name))
                 await sequencer.replay(self.step, ended)
                 return self.replay(ended)
@@ -105,7 +106,7 @@ class AsyncStepRun(StepRun):
 
     async def _try(self) -> Any:
         try:
-            query = await self._query()
+            query = await joining.acaller(self.journal)
             return await (self._run_with(query) if query else self._run_apart())
         except BaseException as error:
             if self._turn is not None:
@@ -114,12 +115,6 @@ class AsyncStepRun(StepRun):
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
             raise _Failed(error) from None
-
-    async def _query(self) -> AsyncQuery | None:
-        transactions = self.journal.shared.sender.writer.transactions
-        if not transactions.block.get() and transactions.only_the_tests():
-            return None
-        return await transactions.acurrent()
 
     async def _run_apart(self) -> Any:
         journal, sequencer = self.journal, self._sequencer
@@ -132,12 +127,11 @@ class AsyncStepRun(StepRun):
 
     async def _run_with(self, query: AsyncQuery) -> Any:
         block = self.journal.shared.sender.writer.transactions.block.get()
-        caller = block.caller if block and isinstance(block.caller, AsyncCallerConnection) else None
         # Savepoints nest, so the steps of one transaction run one at a time.
         async with block.one_step if block else nullcontext():
-            transaction = await self._begin(query, caller)
+            transaction = await self._begin(query)
             try:
-                savepoint = await async_savepoint(query, caller)
+                savepoint = await async_savepoint(query, joining.async_connection(self.journal))
             except Exception as error:
                 self.refuse_autocommit(error)
                 raise
@@ -155,13 +149,10 @@ class AsyncStepRun(StepRun):
             self.written(transaction, record)
             return value
 
-    async def _begin(self, query: AsyncQuery, caller: AsyncCallerConnection | None) -> Transaction:
-        journal, lost = self.journal, []
+    async def _begin(self, query: AsyncQuery) -> Transaction:
+        journal = self.journal
         try:
-            [(id, _)] = await query(*steps.begin(journal.fence))
-            transaction = journal.transactions.get(id, caller and caller.driver())
-            if transaction.records and await query(*steps.missing(transaction.records[-1:])):
-                lost = transaction.remove(await query(*steps.missing(transaction.records)))
+            transaction, lost = await joining.ajoin(journal, query)
         except Exception:
             await self._sequencer.to_its_end(partial(journal.go_on, self.step))
             raise

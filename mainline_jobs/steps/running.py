@@ -13,7 +13,7 @@ from dramatiq.middleware import Interrupt, SkipMessage
 
 from mainline_jobs import encoding, failures
 from mainline_jobs.errors import MessageError, StoredValueError
-from mainline_jobs.steps import cleanup, inputs, stored_errors, waiting
+from mainline_jobs.steps import cleanup, inputs, joining, stored_errors, waiting
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal, LiveStep
 from mainline_jobs.steps.policy import Policy
@@ -59,7 +59,7 @@ class StepRun:
         if (ended := step.stored) is not None:
             if ended.ending == "rolled_back":
                 with suppress(Exception):  # If this fails, the transaction cannot commit either.
-                    if caller := self._caller():
+                    if caller := joining.caller(journal):
                         caller.query(*steps.doom(name))
             return self.replay(ended)
         backoff = None
@@ -76,7 +76,7 @@ class StepRun:
                 waiting.wait_out(journal, *backoff)
             cancellation.handling = handled is not None
             try:
-                caller = self._caller()
+                caller = joining.caller(journal)
                 return self._run_in(caller) if caller else self._run_alone()
             except Cancelled:
                 if journal.job.interruption is not Cancelled:
@@ -86,11 +86,6 @@ class StepRun:
                 if (backoff := self.backoff_after(error)) is None:
                     self.fail(error)
                     raise
-
-    def _caller(self) -> CallerConnection | None:
-        transactions = self.journal.shared.sender.writer.transactions
-        caller = transactions.current()
-        return None if caller and not transactions.block.get() and transactions.only_the_tests() else caller
 
     def _run_alone(self) -> Any:
         journal = self.journal
@@ -103,14 +98,13 @@ class StepRun:
 
     def _run_in(self, caller: CallerConnection) -> Any:
         """In a savepoint, so that a step which fails leaves no writes, as in its replays."""
-        journal, transaction, lost = self.journal, None, []
+        journal = self.journal
         try:
-            [(id, _)] = caller.query(*steps.begin(journal.fence))
-            transaction = journal.transactions.get(id, caller.driver())
-            if transaction.records and caller.query(*steps.missing(transaction.records[-1:])):
-                lost = transaction.remove(caller.query(*steps.missing(transaction.records)))
-        finally:
-            journal.go_on(self.step, transaction, lost)
+            transaction, lost = joining.join(journal, caller)
+        except Exception:
+            journal.go_on(self.step)
+            raise
+        journal.go_on(self.step, transaction, lost)
         journal.start_again_if_replaying()
         try:
             savepoint = caller.savepoint()
@@ -119,7 +113,7 @@ class StepRun:
             raise
         try:
             record, value = self.record(self._call())
-            if not caller.query(*steps.record_one(record, id)):
+            if not caller.query(*steps.record_one(record, transaction.id)):
                 self.refuse_ended_transaction()
             savepoint.release()
         except BaseException:

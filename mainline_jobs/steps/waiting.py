@@ -15,7 +15,7 @@ from mainline_jobs.kinds import result_from
 from mainline_jobs.model import CALLER
 from mainline_jobs.schedules import LONGEST
 from mainline_jobs.sending.messages import Message
-from mainline_jobs.steps import inputs
+from mainline_jobs.steps import inputs, joining
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal, LiveStep
 from mainline_jobs.store import steps
@@ -78,7 +78,7 @@ def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
         journal.check_same_path()
         if journal.cancellation.due and not terms.cleaning_up:
             raise journal.cancelled(step)
-        begin(journal, step, terms)
+        begin(journal, step, terms, joining.before_wait(journal))
         journal.start_again_if_replaying()
         if terms.messages and step.stored is None:
             journal.suspend(NO_END, [step])
@@ -86,10 +86,10 @@ def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
     return result(journal, step, terms, ended)
 
 
-def begin(journal: Journal, step: LiveStep, terms: WaitTerms) -> None:
+def begin(journal: Journal, step: LiveStep, terms: WaitTerms, joined: joining.Joined | None) -> None:
     """Before a new wait: make what came before it final, and send a call's children."""
     if journal.has_to_settle:
-        journal.go_on(step)
+        journal.go_on(step, *joined or ())
     if step.key.sort == "call" and step.stored is None:
         sender, fence = journal.shared.sender, journal.fence
         children = [sender.prepare(message.copy(options={CALLER: fence.job})) for message in terms.messages]

@@ -401,3 +401,15 @@ def test_a_connection_with_no_transaction_is_refused_before_the_step_runs(
     job.send()
     refused("has no transaction open")
     assert debits() == []
+
+
+def test_a_job_may_wait_once_a_savepoint_has_rolled_its_step_back(program, finish, debits):
+    @program
+    async def job(db):
+        async with db.transaction():
+            await db.execute("SAVEPOINT mine")
+            await db.run("debit", db.debit, 1)
+            await db.execute("ROLLBACK TO mine")
+            await db.sleep()
+
+    assert (finish().ending, debits()) == ("done", [])
