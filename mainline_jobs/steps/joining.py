@@ -44,7 +44,7 @@ async def ajoin(journal: Journal, query: AsyncQuery) -> Joined:
 
 
 def before_wait(journal: Journal) -> Joined | None:
-    """A wait stores nothing in the transaction, but only that can say what its savepoints have rolled back."""
+    """A wait stores nothing in the transaction, but only that knows what its savepoints rolled back."""
     with suppress(Exception):  # Then the whole transaction is lost, which can be seen from outside.
         if journal.transactions.uncommitted() and (connection := caller(journal)):
             return join(journal, connection)
