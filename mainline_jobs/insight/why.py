@@ -141,7 +141,10 @@ def _keyed(job: JobRow, other: JobRow | None) -> Why | None:
 def _job_stopped(facts: JobFacts) -> Why | None:
     if facts.tenant_paused and (tenant := facts.job.tenant):
         return _paused_tenant(tenant)
-    return _stopped(facts.queue, facts.job.kind)
+    if (why := _stopped(facts.queue, facts.job.kind)) is None and facts.standing.too_new:
+        text = f"the workers of {facts.queue.name} are of an older release, which would misread its steps"
+        return Why("no_worker", text, "Deploy this release to them.")
+    return why
 
 
 def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:

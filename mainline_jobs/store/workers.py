@@ -13,6 +13,7 @@ from typing import NamedTuple, TypedDict
 from mainline_jobs.model import Outcome, Timings
 from mainline_jobs.store.claims import outcomes_json
 from mainline_jobs.store.connection import Connection
+from mainline_jobs.store.schema import VERSION
 
 # Short, so that a connection which has gone silent is replaced before its heartbeat is missed.
 HEARTBEAT_TIMEOUT = 2.0
@@ -77,6 +78,7 @@ def enter(
         "max_budget": me.max_budget,
         "routes": dict(routes),
         "declaration": declaration,
+        "version": VERSION,
         "stale_after": timings and f"{timings.stale.total_seconds():f} seconds",
         "silent_after": timings and f"{timings.silent.total_seconds():f} seconds",
         "started_at": started_at and started_at.isoformat(),

@@ -214,3 +214,15 @@ def test_a_wait_in_a_step_is_told_from_a_snooze(routed, command, database, start
     page = build(database, None, None, "river").test_client().get(f"/jobs/{id}").text
     for shown in page, command("show", id).output:
         assert shown.count("suspended in a step") == 1
+
+
+def test_why_says_when_only_an_older_release_serves_a_job_that_must_compensate(
+    command, broker, database, jobs, order
+):
+    database.query(
+        "INSERT INTO dramatiq.worker (id, queue_name, host, pid, budget, routes) "
+        "SELECT 'old', queue, 'host', 1, 1, jsonb_build_object(kind, queue) FROM dramatiq.job WHERE id = %s",
+        [order],
+    )
+    broker.control.cancel(order)
+    assert "are of an older release" in command("why", order).output

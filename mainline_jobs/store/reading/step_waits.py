@@ -43,6 +43,7 @@ class StepStanding:
     has_steps: bool = False
     cancelling: bool = False  # It was cancelled, and runs on so that it can compensate.
     told: bool = False  # It has gone on from a Cancelled, which every later run raises again.
+    too_new: bool = False  # Every worker of its queue is of an older release, which would misread it.
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,11 @@ def listening(database: Database, queues: Sequence[str]) -> dict[str, dict[str, 
 
 def standing(database: Database, id: str) -> StepStanding:
     sql = """
-        SELECT dramatiq.has_steps(message_id), cancelling, dramatiq.was_told(message_id)
-        FROM dramatiq.queue WHERE message_id = %(id)s
+        SELECT dramatiq.has_steps(message_id), cancelling, dramatiq.was_told(message_id),
+            coalesce(min_version > (
+                SELECT max(coalesce(version, 2)) FROM dramatiq.worker WHERE queue_name = job.queue_name
+            ), false)
+        FROM dramatiq.queue AS job WHERE message_id = %(id)s
     """
     return next(iter(read(database, StepStanding, sql, id=id)), StepStanding())
 

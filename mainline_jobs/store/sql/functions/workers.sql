@@ -9,10 +9,10 @@ BEGIN
     PERFORM FROM dramatiq.worker WHERE id = me.id FOR UPDATE;
     INSERT INTO dramatiq.worker AS w (
         id, queue_name, host, pid, budget, metrics_address, routes, sessions, epoch, started_at, max_budget,
-        declaration, stale_after, silent_after
+        declaration, stale_after, silent_after, version
     ) VALUES (
         me.id, me.queue_name, me.host, me.pid, me.budget, me.metrics_address, me.routes, me.sessions, me.epoch,
-        coalesce(me.started_at, now()), me.max_budget, me.declaration, me.stale_after, me.silent_after
+        coalesce(me.started_at, now()), me.max_budget, me.declaration, me.stale_after, me.silent_after, me.version
     )
     ON CONFLICT (id) DO UPDATE
     SET epoch = me.epoch, sessions = me.sessions, heartbeat_at = clock_timestamp(), routes = me.routes,

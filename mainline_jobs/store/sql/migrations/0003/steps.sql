@@ -55,3 +55,6 @@ ALTER TABLE dramatiq.queue
     ADD cancelling boolean NOT NULL DEFAULT false,
     -- Workers of an earlier schema version would misread it, so they do not claim it.
     ADD min_version smallint;
+
+-- NULL for a worker of version 2.
+ALTER TABLE dramatiq.worker ADD version smallint;
