@@ -37,7 +37,7 @@ def main():
                 print(violation, end="\n\n", flush=True)
                 if not isinstance(violation.__cause__, Violation) and arguments.runs == 1:
                     raise violation.__cause__ from None
-            if runs % 5 == 0:
+            if runs % 12 == 0:
                 site.vacuum()
     print(f"{runs:,} seeds from {arguments.seed}, {moves:,} moves judged, {failures} failed.")
     return int(failures > 0)

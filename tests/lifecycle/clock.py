@@ -31,6 +31,7 @@ _SQL = f"""
         EXECUTE format('ALTER DATABASE %I SET synchronous_commit = off', current_database());
     END $$
 """
+_SET = "SELECT setval('clock.move', setval('clock.reading', %s))"
 # The modules whose decisions depend on the time. The others only measure it, or wait for real things.
 _TIMED = ("worker.", "execution.", "store.claims", "sending.messages", "sending.writer", "sending.doubts")
 
@@ -43,32 +44,27 @@ def install(connection):
 class Clock:
     """`now` is the database's time in epoch seconds, and `elapsed` is the workers' monotonic clock."""
 
-    def __init__(self, connection, cost):
-        """Each reading takes `cost` microseconds. With a large one, workers take the tables for bloated."""
+    def __init__(self, connection):
         self._connection = connection
-        self._micros = 1_000_000_000
-        self.elapsed = 1000.0
+        self._milliseconds = 1_000_000
         self._timers = []
+        self.elapsed = 1000.0
         self.steps_back = 0  # In seconds, all together.
-        connection.query(f"ALTER SEQUENCE clock.reading INCREMENT {cost}; SELECT setval('clock.reading', 1)")
-        self.advance(0)
+        self.step_back(0)
 
     @property
     def now(self):
-        return START.timestamp() + self._micros / 1e6
+        return START.timestamp() + self._milliseconds / 1000
 
-    def advance(self, seconds=0.0):
-        """To `seconds` after the last call, or else to just after the database's last reading."""
-        [(micros,)] = self._connection.query(
-            "SELECT setval('clock.move', setval('clock.reading', greatest(last_value + 100, %s))) "
-            "FROM clock.reading",
-            [self._micros + round(seconds * 1e6)],
-        )
-        self.elapsed += (micros - self._micros) / 1e6
-        self._micros = micros
+    def advance(self, seconds, then):
+        """By a millisecond at least, within which each reading takes a microsecond. Also runs a query."""
+        milliseconds = max(round(seconds * 1000), 1)
+        self._milliseconds += milliseconds
+        self.elapsed += milliseconds / 1000
         for timer in [timer for timer in self._timers if timer.due <= self.elapsed]:
             timer.cancel()
             timer.function()
+        return self._connection.query(f"{_SET}; {then}", [self._milliseconds * 1000])
 
     def timer(self, seconds, function):
         """In place of `threading.Timer`."""
@@ -79,10 +75,9 @@ class Clock:
 
     def step_back(self, seconds):
         """Only the database's clock."""
-        self.advance()
         self.steps_back += seconds
-        self._micros -= round(seconds * 1e6)
-        self._connection.query("SELECT setval('clock.move', setval('clock.reading', %s))", [self._micros])
+        self._milliseconds -= seconds * 1000
+        self._connection.query(_SET, [self._milliseconds * 1000])
 
     def take_over(self, monkeypatch, random):
         """Give the workers' code this time, and `random` for its ids and its jitter."""
@@ -106,6 +101,7 @@ class Clock:
                 if hasattr(module, "random"):
                     monkeypatch.setattr(module, "random", random)
         monkeypatch.setattr("mainline_jobs.steps.cancellation.threading", SimpleNamespace(Timer=self.timer))
+        monkeypatch.setattr("dramatiq.common.uniform", random.uniform)
         messages = sys.modules["mainline_jobs.sending.messages"]
         monkeypatch.setattr(messages, "os", SimpleNamespace(urandom=random.randbytes))
         monkeypatch.setattr(messages.clock, "behind", 0)

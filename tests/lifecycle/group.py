@@ -93,7 +93,7 @@ class Group:
         self._keeper, self._keepers_line = Keeper(process, self.dispatcher), Line(world)
         del self._keeper._due[self._keeper.depth.run]
         self._suspect = threading.Lock()
-        self._next_trip = 0.0
+        self._next_trip, self._up_since = 0.0, world.clock.elapsed
         self.runs, self.ended_runs = [], {}
         self.down_since = self.epoch = None
         self.crashed = self.left = self.busy = self.said_stopping = self.looked_back = False
@@ -105,6 +105,14 @@ class Group:
     @property
     def is_working(self):
         return self.is_up and not self.dispatcher.stopping
+
+    @property
+    def age(self):
+        return self._world.clock.elapsed - self._keepers_line.opened_at if self.is_up else 0.0
+
+    @property
+    def in_touch_for(self):
+        return self._world.clock.elapsed - self._up_since if self.is_up else 0.0
 
     @property
     def has_free_thread(self):
@@ -148,7 +156,7 @@ class Group:
         return bool(duties)
 
     def thaw(self):
-        self.down_since = None
+        self.down_since, self._up_since = None, self._world.clock.elapsed
         self._keeper._due[self._keeper._beat] = 0.0
 
     def take_claim(self):

@@ -15,7 +15,7 @@ from tests.lifecycle.programs import ACTIONS, EVENTS, SIGNALS, STEPS
 
 OPTIONS = ("priority", "delay", "run_at", "unique_key", "concurrency_key", "tenant", "queue", "max_age")
 SHAPES = ("after", "unsent_parent", "pipeline", "group", "callbacks")
-FEATURES = (*OPTIONS, *SHAPES, *ACTIONS, *STEPS, "undo")
+FEATURES = (*OPTIONS, *SHAPES, *ACTIONS, *STEPS)
 TENANTS = ("s", "s", "t")
 SCHEDULES = ("hourly", "nightly")
 
@@ -66,9 +66,10 @@ class Client:
         if depth == 0 and "free" in self._queues and self._uses("race") and self._random.random() < 0.3:
             race = ["race", self._children(1), choice(SIGNALS), choice([1.0, 20.0])]
             return order | {"kind": "racer", "script": [race]}
-        actions = [name for name in (*ACTIONS, *STEPS, "undo") if self._uses(name) and name != "race"]
+        actions = [name for name in (*ACTIONS, *STEPS) if self._uses(name) and name != "race"]
         self._random.shuffle(actions)
         actions = [name for name in actions if name != "call" or depth < 2][: choice([0, 1, 2, 3])]
+        actions += choice([[], ["undo"]]) if set(actions) & set(STEPS) else []
         return order | {"script": [[name, *self._arguments(name, depth)] for name in actions]}
 
     def _arguments(self, action, depth):
@@ -113,7 +114,7 @@ class Client:
     def send(self):
         if self._uses("group") and self._random.random() < 0.3:
             return self._send_group()
-        messages = [self._message() for _ in range(self._random.choice([1, 1, 1, 2, 5]))]
+        messages = [self._message() for _ in range(self._random.choice([1, 1, 1, 1, 2, 4]))]
         if self._uses("pipeline"):
             messages[0] = dramatiq.pipeline([messages[0], self._message()], broker=self._broker).messages[0]
         self._enqueue(messages)

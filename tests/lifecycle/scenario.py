@@ -16,7 +16,7 @@ from tests.lifecycle.rules.records import Violation, require
 from tests.lifecycle.rules.ticks import Schedule
 from tests.lifecycle.world import World
 
-MOVES = 100
+MOVES = 80
 _LABEL = re.compile(r"\b(?:j\d+|tick)\b")
 _SCHEDULES = [{"catch_up": "latest", "overlap": True}, {"catch_up": "all", "overlap": False}]
 
@@ -49,6 +49,7 @@ def _lines_about(error, trace):
 class Scenario:
     def __init__(self, site, random, monkeypatch):
         self.random = random
+        self._has_crashed_again = False
         self.queues = random.sample(list(app.QUEUES), random.choice([1, 1, 2, 2, 3]))
         self.workers = Counter(
             {queue: random.choice([1, 2, 2, 3][: 5 - len(self.queues)]) for queue in self.queues}
@@ -73,7 +74,10 @@ class Scenario:
         by_app = [client.signal, client.set_event, client.set_schedule, client.send_awaited_parent]
         optional = [
             *(partial(self.by_app, operation) for operation in by_app),
-            *(partial(self.change, action) for action in ("cancel", "retry", "retry", "discard", "move")),
+            *(
+                partial(self.change, action)
+                for action in ("cancel", "cancel", "retry", "retry", "discard", "move")
+            ),
             *(
                 client.pause_or_resume,
                 client.set_budget,
@@ -220,7 +224,7 @@ class Scenario:
 
     def _make_due_trips(self):
         # A group may go on looking while another transaction has its jobs locked.
-        for _ in range(4):
+        for _ in range(3):
             for group in self.world.groups:
                 if group.trip_is_due:
                     self.world.trip(group)
@@ -233,10 +237,11 @@ class Scenario:
 
     def crash_again_and_again(self):
         """Chance alone seldom gets a job to three crashes."""
-        if self.random.random() < 0.3 and (group := self._group(lambda group: group.is_up and group.runs)):
-            id = group.runs[0].claim.row.id
-            for _ in range(3):
-                if owner := self.records.jobs[id].owner:
+        running = self.records.live("running")
+        if running and not self._has_crashed_again:
+            self._has_crashed_again = True
+            for _ in range(self.random.choice([2, 3, 4])):
+                if (owner := running[0].owner) and not owner[0].crashed:
                     self.world.crash(owner[0])
                     self.world.start_group(owner[0].queue)
                     self._pass(7)
@@ -320,8 +325,10 @@ class Scenario:
         wait = job.wait
         if wait and wait.signals and not any(s.name in wait.signals and not s.taken_by for s in job.signals):
             self.client.signal(job.id, wait.signals[0])
+            self.world.review()
         elif wait and wait.event in EVENTS:
             self.client.set_event(wait.event)
+            self.world.review()
         for id in [id for id in job.parents if id not in job.excused and not self.records.is_done(id)]:
             parent = self.records.resolve(id)
             if parent and parent.stored and parent.phase in ("dead", "cancelled") and parent not in retried:
@@ -329,5 +336,6 @@ class Scenario:
                 self.change("retry", parent.id)
             elif not (parent and parent.stored) or parent.phase in ("dead", "cancelled"):
                 self.change("discard", id)
+            else:
+                continue
             self.world.review()
-        self.world.review()

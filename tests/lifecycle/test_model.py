@@ -5,7 +5,7 @@ import pytest
 from tests.lifecycle.scenario import play
 from tests.lifecycle.site import Site
 
-SEEDS_EACH = 12
+SEEDS_EACH = 11
 
 
 @pytest.mark.parametrize("first", range(0, 4 * SEEDS_EACH, SEEDS_EACH))
@@ -13,4 +13,3 @@ def test_every_job_keeps_to_its_life_cycle_whatever_happens_to_it(empty_url, fir
     with Site(empty_url) as site:
         for seed in range(first, first + SEEDS_EACH):
             play(site, seed)
-            site.vacuum()

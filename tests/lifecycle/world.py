@@ -15,11 +15,9 @@ from mainline_middleware import Job
 from tests.lifecycle import app
 from tests.lifecycle.clock import Clock
 from tests.lifecycle.group import Group
-from tests.lifecycle.rules.judge import Judge, read_rows
+from tests.lifecycle.rules.judge import Judge, by_id
 from tests.lifecycle.rules.records import Violation, require
 from tests.lifecycle.witness import Witness
-
-_ROUND_TRIP = 0.001
 
 
 @dataclass
@@ -39,7 +37,7 @@ class World:
     def __init__(self, site, broker, random, monkeypatch):
         self.site, self.broker = site, broker
         self.session = site.own.session
-        self.clock = Clock(site.own, cost=random.choice([1, 1, 50]))
+        self.clock = Clock(site.own)
         self.clock.take_over(monkeypatch, random)
         self.judge = Judge(broker, site.own, self.clock)
         self.records = self.judge.records
@@ -48,6 +46,8 @@ class World:
         self.trace = []
         self.breaches = []  # Those that other threads found.
         self.notified = random.random() < 0.8  # Otherwise polling must do.
+        # A worker looks back less often when its scans are slow, as on a bloated table.
+        self._scan_seconds = random.choice([0.00002, 0.00002, 0.001])
         self.runs = {}
         # For the next trip: what happens before it commits, and whether its request or its reply is lost.
         self.meanwhile = self.loss = None
@@ -68,14 +68,14 @@ class World:
     def review(self, seconds=0.0):
         """End a move."""
         self.site.watch.moves += 1
-        self.clock.advance(seconds)
+        rows = self.clock.advance(seconds, then="EXECUTE rows")
         channels = self.site.own.notifications(0)
         for group in self.groups if self.notified else ():
             group.hear(channels)
         if self.breaches:
             raise self.breaches[0]
         self.records.contended = bool(self._open_trip) or any(run.connection for run in self.runs.values())
-        if self.judge.review():
+        if self.judge.review(by_id(rows)):
             self.site.check_invariants(self.records)
 
     # Workers.
@@ -150,6 +150,9 @@ class World:
         )
         group.looked_back = False
         trip.rows, trip.report = self._trip(line, request, outcomes)
+        trip.report["held_seconds"] = self._scan_seconds
+        for part in filter(None, (trip.report["look"], trip.report["census"])):
+            part["seconds"] = self._scan_seconds
         if outcomes or trip.rows:
             ended = [f"{self.label(one.id)}={one.ending}" for one in outcomes]
             self.say(group, "reports", *ended, "and claims", *[self.label(row.id) for row in trip.rows])
@@ -157,7 +160,7 @@ class World:
             self._commit_slowly(trip)
         else:
             self.judge.expect(self.judge.tripped, trip)
-        self.review(_ROUND_TRIP)
+        self.review()
         if loss == "reply":
             self.say(group, "loses the reply")
             raise DatabaseUnavailable("the reply was lost")
@@ -179,7 +182,7 @@ class World:
         committed = threading.Event()
 
         def commit():
-            self.judge.expect(self.judge.tripped, trip, rows=read_rows(connection))
+            self.judge.expect(self.judge.tripped, trip, rows=by_id(connection.query("EXECUTE rows")))
             self._open_trip = None
             self.say(trip.group, "commits")
             connection.query("COMMIT")

@@ -10,10 +10,11 @@ from tests.lifecycle.rules.ticks import TickRules
 
 # The errors that the scripts, their options and their workers' crashes can bring about.
 _ERRORS = ("Passing", "Fatal", "ResultFailure", "Expired", "WorkerCrashed")
+_PRUNING = 10  # Each worker prunes at least once in so many seconds.
 
 
-def read_rows(connection):
-    return {row[0]: Row(*row) for row in connection.query("EXECUTE rows")}
+def by_id(rows):
+    return {row[0]: Row(*row) for row in rows}
 
 
 class Judge:
@@ -33,12 +34,12 @@ class Judge:
         """Something has committed. `rows` are those that it left, if more may have happened since."""
         self._pending.append((cause, arguments, rows))
 
-    def review(self):
+    def review(self, rows):
         """Returns whether any job has changed."""
         first, pending, self._pending = self.records.rows, self._pending, []
-        for cause, arguments, rows in [one for one in pending if one[2] is not None]:
-            self._account_for(rows, [(cause, arguments)])
-        rows = read_rows(self._connection)
+        for cause, arguments, left in pending:
+            if left is not None:
+                self._account_for(left, [(cause, arguments)])
         if pending or rows != first:
             self._account_for(rows, [one[:2] for one in pending if one[2] is None])
         return rows != first
@@ -262,6 +263,8 @@ class Judge:
                 self.records.clock.elapsed - group.down_since + self._timings.heartbeat.total_seconds() + 1
             )
             require(quiet > limit.total_seconds(), job, f"was taken from {group} too soon")
+            judges = [one for one in self.records.groups if one.age > self._timings.stale.total_seconds()]
+            require(judges, job, f"was taken from {group} by a worker that had only just come")
             ending = "interrupted" if group.said_stopping else "crashed"
         self._settle(job, ending, self.records.clock.now)
 
@@ -291,6 +294,9 @@ class Judge:
             self.forgive_delays()  # Whatever was noted before the clock stepped back waits for it.
         starts.check_progress(self.records, self.keep)
         self.ticks.check_progress(locked)
+        if any(group.in_touch_for > _PRUNING for group in self.records.groups) and not self.records.contended:
+            for job in self.records.live("done"):
+                require(self.records.clock.now - job.ended_at < self.keep + _PRUNING, job, "is never pruned")
 
     def forgive_delays(self):
         for waiting in (*self.records.live(), *self.ticks.schedules.values()):

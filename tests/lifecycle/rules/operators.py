@@ -96,19 +96,19 @@ def _discard(records, job, was, to):
     if was.phase != "done":
         job.endings.add("discarded")
         _cancel_children(job)
-        for id in records.jobs:
-            if records.resolve(id) is job:
-                _give_up_on(records, id)
+        _give_up_on(records, job.id)
     return True
 
 
-def _give_up_on(records, parent):
-    """Its children are cancelled, and run without it if they are retried."""
-    if records.is_done(parent):
+def _give_up_on(records, id):
+    """The children of any of its job's ids are cancelled, and run without it if they are retried."""
+    if records.is_done(id):
         return False
-    records.discarded.add(parent)
-    for child in records.live():
-        if parent in child.parents and parent not in child.excused and child.phase != "unseen":
+    job = records.resolve(id)
+    ids = {id} | {other for other in records.jobs if job and records.resolve(other) is job}
+    records.discarded |= ids
+    for child in records.live("waiting", "running", *FINISHED):
+        for parent in ids.intersection(child.parents) - child.excused:
             sure = parent not in child.seen_done and not records.leads_back(parent, child)
             child.must_cancel |= sure and child.phase == "waiting"
             child.may_cancel = True
