@@ -16,6 +16,7 @@ from psycopg.errors import SerializationFailure
 
 from tests.steps.programs.generator import EVENTS, SIGNALS
 from tests.steps.programs.library import ATTEMPTS, Call, Mistake, current_call, describe, load
+from tests.steps.programs.plain_cancellation import PlainCancellation
 from tests.steps.programs.plain_steps import Cancelled, PlainSteps, Refused, ResultFailure
 from tests.steps.programs.plain_transactions import PlainTransactions
 from tests.steps.programs.story import Effect, Story, Undetermined
@@ -57,6 +58,7 @@ class _Wait(NamedTuple):
     future: asyncio.Future
     signals: tuple
     event: str | None
+    at_once: bool
     call: Call
 
 
@@ -72,9 +74,8 @@ class Oracle:
         self.loop = _Loop(self._idle)
         self.story = Story()
         self.stopped = None
-        self.cancelled = self.cancel_due = False
+        self.cancellation = PlainCancellation(program, self.loop)
         self.waits, self.gates = [], {}
-        self.untold = []  # The waits that have yet to be told of the cancellation.
         self.signals, self.events = [], {}
         sendable = [*(("signal", name) for name in SIGNALS), *(("event", name) for name in EVENTS)]
         self.expected = [(action, name) for action, name in sendable if repr(name) in program.source]
@@ -129,7 +130,7 @@ class Oracle:
             story.last = False
             passing = all(
                 leaf in self.unsettled_errors
-                or (isinstance(leaf, Mistake) and not (leaf.__cause__ or self.cancel_due))
+                or (isinstance(leaf, Mistake) and not (leaf.__cause__ or self.cancellation.due))
                 for leaf in leaves
             )
             if self.unsettled and (self.overtaken or not passing):
@@ -154,15 +155,17 @@ class Oracle:
         alone = len(asyncio.all_tasks(self.loop)) <= 1 and not self.transactions.open
         between_steps = alone and self.quiet and not self.unsettled and self.story.endings
         self._go_on()
-        if between_steps and not self.cancelled and self._cancels(0.06):
+        if between_steps and not self.cancellation.requested and self._cancels(0.06):
             self.story.cancelled_at = (call, len(self.story.endings))
-            self.cancelled = self.cancel_due = True
+            self.cancellation.request()
 
     def returned(self, call, value):
         self._ended(call, value, stored=True)
 
     def raised(self, call, error):
         self.quiet = False
+        if isinstance(error, Cancelled):
+            self.cancellation.raised()
         if isinstance(error, Exception | Cancelled):
             self._ended(
                 call, ["raised", *describe(error)], stored=isinstance(error, TimeoutError | ResultFailure)
@@ -225,9 +228,13 @@ class Oracle:
 
     # Waits.
 
-    async def wait(self, duration, signals=(), event=None):
+    async def wait(self, duration, signals=(), event=None, at_once=False):
         """Returns the name and payload of what came, or None once the time is up."""
-        self.waits.append(wait := _Wait(self.loop.create_future(), signals, event, current_call.get()))
+        if signals or event:
+            self.cancellation.reach(current_call.get(), listens=True)
+        self.waits.append(
+            wait := _Wait(self.loop.create_future(), signals, event, at_once, current_call.get())
+        )
         timer = duration and self.loop.call_later(duration.total_seconds(), wait.future.set_result, None)
         try:
             return await wait.future
@@ -241,11 +248,13 @@ class Oracle:
                 timer.cancel()
 
     async def heed_cancel(self):
-        """Before a step that is not a wait. A cancellation passes over clean-up."""
-        if self.cancel_due and not self.program.cleans_up_at(current_call.get().line):
+        """Before a step that waits for no signal or event."""
+        if self.cancellation.reach(current_call.get(), listens=False):
             await self.wait(None)
 
     def _arrival(self, wait):
+        if wait.at_once:
+            return "nothing", None
         if wait.event in self.events:
             return wait.event, self.events[wait.event]
         return next((signal for signal in self.signals if signal[0] in wait.signals), None)
@@ -254,18 +263,12 @@ class Oracle:
         """Exactly one thing happens, and the program does all that it can before the next."""
         ready = [wait for wait in self.waits if self._arrival(wait)]
         timers = self.loop.timers()
-        if self.cancel_due:
-            waits = [
-                w for w in self.waits if w.signals or w.event or not self.program.cleans_up_at(w.call.line)
-            ]
-            self.untold = sorted(waits, key=lambda wait: self.story.reached.index(wait.call))
-            self.cancel_due = not waits
-            if waits and self.gates:
+        in_order = sorted(self.waits, key=lambda wait: self.story.reached.index(wait.call))
+        was_due = self.cancellation.due
+        if told := self.cancellation.next_of(in_order):
+            told.future.set_exception(Cancelled())
+            if was_due and self.gates:
                 self.stop(Undetermined("a step runs as the job is told that it is cancelled"))
-                return
-        self.untold = [wait for wait in self.untold if not wait.future.done()]
-        if self.untold:
-            self.untold[0].future.set_exception(Cancelled())
         elif len(ready) > 1:
             self.stop(Undetermined("two waits end together"))
         elif ready:
@@ -291,10 +294,9 @@ class Oracle:
             self.stop(Undetermined("two timers are due together"))
         elif due:
             return
-        elif self._cancels(0.05 if self.cancelled else 0.3):
+        elif self._cancels(0.05 if self.cancellation.requested else 0.3):
             self.story.moves.append((self.hour, "cancel", None, None))
-            self.cancel_due |= not self.cancelled
-            self.cancelled = True
+            self.cancellation.request()
         elif wanted and self.random.random() < (0.4 if will_wake else 0.9):
             self._send(*self.random.choice(wanted))
         elif self.random.random() < 0.05:

@@ -59,6 +59,7 @@ class PlainSteps:
         return value
 
     async def asleep(self, name, duration):
+        await self.oracle.heed_cancel()
         await self.oracle.wait(duration)
 
     async def await_for(self, name, *, timeout=None):
@@ -80,8 +81,7 @@ class PlainSteps:
         await self.oracle.heed_cancel()
         began, sent = self.oracle.hour, self.oracle.story.children
         try:
-            if children:
-                await self.oracle.wait(children[-1].duration)
+            await self.oracle.wait(children[-1].duration if children else None, at_once=not children)
         finally:
             # A call that is given up at once need not have sent anything.
             sent |= {child.name: self.oracle.hour > began for child in children}
