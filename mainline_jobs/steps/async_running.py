@@ -47,7 +47,7 @@ async def _sequencer(journal: Journal, sort: Sort, name: str) -> AsyncIterator[t
 async def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
     async with _sequencer(journal, sort, name) as (sequencer, branch):
         digests = inputs.of_call(terms.messages, branch) if sort == "call" else Digests("", "", branch, {})
-        if sort in ("sleep", "call") and sequencer.made_in_handler():
+        if sort in ("sleep", "call") and sequencer.made_in_cleanup():
             terms = terms._replace(cleaning_up=True)
         async with sequencer.step(sort, name, digests, terms.cleaning_up) as step:
             if (ended := step.ended) is not None:
@@ -75,7 +75,7 @@ class AsyncStepRun(StepRun):
     async def _step(self, name: str, digests: Digests, cleaning_up: bool) -> Any:
         sequencer = self._sequencer
         async with sequencer.step(
-            "run", name, digests, cleaning_up or sequencer.made_in_handler()
+            "run", name, digests, cleaning_up or sequencer.made_in_cleanup()
         ) as self.step:
             if (ended := self.step.stored) is not None:
                 if ended.ending == "rolled_back":

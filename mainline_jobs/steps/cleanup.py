@@ -11,12 +11,13 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import takewhile
 from traceback import walk_stack
-from types import FrameType
+from types import CodeType, FrameType
 
 from mainline_middleware.awaited import is_the_apps
 
 # The job's own frames end at these.
 _RUNNERS = ("mainline_middleware.", "asyncio.events")
+_EXITS = ("__exit__", "__aexit__")
 
 
 def is_cleaning_up() -> bool:
@@ -32,10 +33,14 @@ def job_frames(innermost: FrameType | None) -> list[FrameType]:
 
 def in_cleanup(frames: Iterable[FrameType]) -> bool:
     return any(
-        frame.f_code.co_name in ("__exit__", "__aexit__")
-        or (is_the_apps(frame) and frame.f_lineno in _cleanup_lines(frame.f_code.co_filename))
+        frame.f_code.co_name in _EXITS or (is_the_apps(frame) and is_cleanup(frame.f_code, frame.f_lineno))
         for frame in frames
     )
+
+
+def is_cleanup(code: CodeType, line: int) -> bool:
+    """For a line of the app's."""
+    return code.co_name in _EXITS or line in _cleanup_lines(code.co_filename)
 
 
 @lru_cache(maxsize=256)

@@ -18,7 +18,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from mainline_jobs.steps.cleanup import in_cleanup
+from mainline_jobs.steps.cleanup import in_cleanup, is_cleanup
 from mainline_jobs.steps.history import Unsure
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal, LiveStep
@@ -83,8 +83,9 @@ class Sequencer:
 
     # What the job's tasks call.
 
-    def made_in_handler(self) -> bool:
-        return self._tasks.handled() is not None
+    def made_in_cleanup(self) -> bool:
+        tasks = self._tasks
+        return tasks.handled() is not None or any(is_cleanup(code, line) for code, line in tasks.made_at())
 
     def branch(self, sort: Sort, name: str) -> str:
         """The next call's place in its task, for its digests."""

@@ -12,7 +12,8 @@ from collections.abc import Callable, Container, Iterable
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from math import inf
-from types import FrameType
+from traceback import walk_stack
+from types import CodeType, FrameType
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -68,6 +69,7 @@ class Timer:
 class _Branch:
     path: str  # Made from its place among its parent's tasks, so it is the same in each run.
     handled: BaseException | None = None
+    made_at: tuple[tuple[CodeType, int], ...] = ()
     children: int = 0
 
 
@@ -88,6 +90,10 @@ class JobTasks:
     def handled(self) -> BaseException | None:
         """The error that the job was handling when it made the current task."""
         return self._current().handled
+
+    def made_at(self) -> tuple[tuple[CodeType, int], ...]:
+        """The app's code and lines that made the current task, and the tasks that led to it."""
+        return self._current().made_at
 
     def awaited(self, firsts: Iterable[asyncio.Task[Any]], known: Container[asyncio.Task[Any]]) -> Awaited:
         """The surest to end by itself of what these tasks wait for, through any others but those `known`."""
@@ -119,7 +125,10 @@ class JobTasks:
             parent.children += 1
             place = str(parent.children)
         path = zlib.crc32(f"{parent.path}.{place}".encode())
-        self._branches[task] = _Branch(f"{path:x}", sys.exception() or parent.handled)
+        stack = walk_stack(sys._getframe(1))
+        lines = [(one.f_code, n) for one, n in stack if package_of(one) != __package__ and is_the_apps(one)]
+        handled = sys.exception() or parent.handled
+        self._branches[task] = _Branch(f"{path:x}", handled, (*{*parent.made_at, *lines},))
 
     def timer_name(self, callback: Callable[..., object]) -> str | None:
         """None unless the job's own code is setting a timeout. A plain sleep is none."""

@@ -263,6 +263,26 @@ def test_a_cancellation_passes_over_a_wait_in_clean_up_that_ends_by_itself(
     assert ran[1:] == {"sleep": ["refund"], "call": ["child", "refund"], "signal": []}[wait]
 
 
+def test_a_cancellation_passes_over_the_tasks_of_a_finally(routed, broker, jobs, finish, effect, ran):
+    async def release(item):
+        await step.asleep("settle", DAY)
+        await step.arun("release", effect, item)
+
+    @routed()
+    async def job():
+        try:
+            await step.arun("ship", effect, "ship")
+        finally:
+            await asyncio.gather(release("stock"), release("van"))
+        await step.arun("review", effect, "review")
+
+    message = job.send()
+    jobs.drain()
+    broker.control.cancel(message)
+    assert finish().ending == "cancelled"
+    assert sorted(ran) == ["ship", "stock", "van"]
+
+
 def test_a_step_that_swallows_its_interruption_does_not_swallow_the_cancel(
     routed, broker, database, start_worker, monkeypatch, ran
 ):
