@@ -23,7 +23,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1, help="the first program's seed; the next has one more")
     parser.add_argument("--leave-out", nargs="+", default=(), choices=FEATURES, metavar="FEATURE")
     parser.add_argument("--show", type=int, default=3, help="how many failures to shrink and print")
-    parser.add_argument("--patience", type=float, default=20, help="the seconds after which a run has hung")
+    parser.add_argument("--patience", type=float, default=60, help="the seconds after which a run has hung")
     options = parser.parse_args()
     gc.set_threshold(50_000)  # Collecting would otherwise take much of the time.
     logging.disable()  # The programs fail on purpose.

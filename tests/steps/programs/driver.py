@@ -36,6 +36,8 @@ def open_driver(url, patience=60.0):
         with (
             open_sandbox(broker, url),
             mock.patch.object(Connection, "query", _with_crashes(Connection.query)),
+            # Most programs fail on purpose, and nobody reads their tracebacks.
+            mock.patch("traceback.format_exception", _no_traceback),
             broker.database.connect() as driver.own,
             psycopg.connect(url) as driver.connection,
         ):
@@ -46,6 +48,10 @@ def open_driver(url, patience=60.0):
         for connection in driver.async_connections:
             _on_the_loop(connection.close())
         broker.close()
+
+
+def _no_traceback(*args, **kwargs):
+    return []
 
 
 def _on_the_loop(coroutine):
