@@ -62,6 +62,7 @@ DECLARE
     done uuid[];
     running uuid[];
     matched uuid[];
+    redirected uuid[];
     unsure uuid[] := '{}';
     edge record;
     children uuid[];
@@ -102,10 +103,14 @@ BEGIN
         PERFORM dramatiq.review_waiters(callers);
     END IF;
 
-    -- The child waits for the job that its parent matched, unless that job is the child or waits for it.
+    -- The child waits for the job that its parent matched, unless that job is the child or waits for it. Queues take
+    -- turns, or two could each add half of a cycle. The note below brings back the edges that are left.
+    IF matched IS NOT NULL AND pg_try_advisory_xact_lock(hashtext('dramatiq.matched'), 0) THEN
+        redirected := matched;
+    END IF;
     FOR edge IN
         SELECT child, parent, priority, (SELECT job FROM dramatiq.duplicate WHERE message_id = parent) AS same_as
-        FROM dramatiq.dependency WHERE parent = ANY (matched) AND queue_name = of_queue AND (status = 'met')::integer = 0
+        FROM dramatiq.dependency WHERE parent = ANY (redirected) AND queue_name = of_queue AND (status = 'met')::integer = 0
         LIMIT 500 FOR UPDATE SKIP LOCKED
     LOOP
         DELETE FROM dramatiq.dependency WHERE child = edge.child AND parent = edge.parent;

@@ -138,7 +138,10 @@ BEGIN
             SELECT ctid FROM dramatiq.duplicate WHERE job = ANY (folded) FOR UPDATE SKIP LOCKED
         ));
         PERFORM dramatiq.pass_signals(folded);
-        PERFORM dramatiq.remove(folded);
+        -- Not `remove`, which would delete a signal that has committed since. Its own note will pass that on.
+        PERFORM dramatiq.delete_jobs(folded);
+        DELETE FROM dramatiq.attempt WHERE message_id = ANY (folded);
+        DELETE FROM dramatiq.dependency WHERE child = ANY (folded);
     END IF;
     RETURN true;
 END
@@ -155,14 +158,20 @@ BEGIN
 END
 $$;
 
--- Give the signals of merged sends to their jobs.
+-- Give the signals of merged sends to their jobs, and delete those that have none. It is one statement, so that it
+-- deletes no signal that it has not seen.
 CREATE FUNCTION dramatiq.pass_signals(sends uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE dramatiq.signal SET job = merged.job FROM dramatiq.duplicate AS merged
-    WHERE signal.job = ANY (sends) AND merged.message_id = signal.job AND merged.message_id = ANY (sends)
-        AND (SELECT true FROM dramatiq.queue WHERE message_id = merged.job)
-        AND (SELECT true FROM dramatiq.signal AS same WHERE (same.job, same.id) = (merged.job, signal.id)) IS NULL;
+    WITH removed AS (DELETE FROM dramatiq.signal WHERE job = ANY (sends) RETURNING *)
+    INSERT INTO dramatiq.signal (job, id, number, name, payload, sent_at, trace) OVERRIDING SYSTEM VALUE
+    SELECT heir, id, number, name, payload, sent_at, trace FROM removed, LATERAL (
+        SELECT message_id FROM dramatiq.queue
+        WHERE message_id = (SELECT merged.job FROM dramatiq.duplicate AS merged WHERE merged.message_id = removed.job)
+        OFFSET 0
+    ) AS kept (heir)
+    ORDER BY number
+    ON CONFLICT DO NOTHING;
 END
 $$;
 

@@ -150,7 +150,9 @@ DECLARE
     next integer := 1;
 BEGIN
     -- The jobs whose key has a row that they may merge into, or comes earlier in the batch, are left for the loop.
-    IF cardinality(jobs) > 1 THEN
+    IF NOT alone AND current_setting('transaction_isolation') = 'serializable' THEN
+        NULL;  -- Reading the keys would make it conflict with senders of other keys. A worker folds its rows.
+    ELSIF cardinality(jobs) > 1 THEN
         mergeable := ARRAY(
             SELECT ordinality FROM (
                 SELECT ordinality, kind, unique_key,

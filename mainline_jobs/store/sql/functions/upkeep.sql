@@ -166,19 +166,24 @@ BEGIN
         PERFORM dramatiq.remove(ids);
     END IF;
 
-    -- A merged send stands for its job for as long as that is unfinished or waited for, and is then done if that was.
+    -- A merged send stands for its job for as long as that is kept or waited for, and is then done if that was.
     duplicates := ARRAY(
         SELECT message_id FROM dramatiq.duplicate WHERE sent_at < now() - keep LIMIT batch FOR UPDATE SKIP LOCKED
     );
     IF cardinality(duplicates) > 0 THEN
         WITH judged AS MATERIALIZED (
-            SELECT message_id, fate, fate IN ('unfinished', 'running') OR (
+            SELECT message_id, fate, done_since, fate IN ('unfinished', 'running') OR done_since IS NOT NULL OR (
                 SELECT true FROM dramatiq.dependency WHERE parent = job AND (status = 'met')::integer = 0 LIMIT 1
             ) IS NOT NULL AS needed
-            FROM dramatiq.duplicate, dramatiq.fate(job) WHERE message_id = ANY (duplicates)
+            FROM dramatiq.duplicate, dramatiq.fate(job) LEFT JOIN LATERAL (
+                -- So that the two expire together.
+                SELECT greatest(mtime, result_ttl - keep) FROM dramatiq.queue
+                WHERE queue.message_id = job AND fate = 'done' AND greatest(mtime, result_ttl - keep) >= now() - keep OFFSET 0
+            ) AS done (done_since) ON true
+            WHERE message_id = ANY (duplicates)
         ), kept AS (
-            UPDATE dramatiq.duplicate SET sent_at = clock_timestamp()
-            WHERE message_id = ANY (ARRAY(SELECT message_id FROM judged WHERE needed))
+            UPDATE dramatiq.duplicate SET sent_at = least(clock_timestamp(), done_since) FROM judged
+            WHERE duplicate.message_id = judged.message_id AND needed AND duplicate.message_id = ANY (duplicates)
         ), removed AS (
             DELETE FROM dramatiq.duplicate
             WHERE message_id = ANY (ARRAY(SELECT message_id FROM judged WHERE NOT needed))

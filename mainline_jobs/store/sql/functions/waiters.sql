@@ -86,9 +86,9 @@ DECLARE
 BEGIN
     -- A signal may commit after its job has been merged into another, or removed.
     IF cardinality(gone) > 0 THEN
-        PERFORM dramatiq.pass_signals(gone);
-        DELETE FROM dramatiq.signal WHERE job = ANY (gone);
+        -- First, so that a job which is folded while it is given the signals is noted again below.
         ids := ARRAY(SELECT dramatiq.stands_for(id) FROM unnest(ids) AS id);
+        PERFORM dramatiq.pass_signals(gone);
     END IF;
     SELECT coalesce(array_agg(message_id), '{}'), array_agg(message_id) FILTER (WHERE cancelled) INTO locked, given_up
     FROM (
