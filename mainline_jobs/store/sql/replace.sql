@@ -111,6 +111,9 @@ BEGIN
         UNION
         SELECT substring(wanted[n][3] FROM '\mON\s+(dramatiq\.\w+)') FROM generate_subscripts(wanted, 1) AS n
         WHERE wanted[n][1] = 'trigger' AND 'trigger:' || wanted[n][2] = ANY (changed)
+        UNION
+        SELECT indrelid::regclass::text FROM generate_subscripts(wanted, 1) AS n
+        JOIN pg_index ON indexrelid = to_regclass(substring(wanted[n][3] FROM '^DROP INDEX IF EXISTS (\S+)'))
     LOOP
         EXECUTE format('LOCK %s IN SHARE UPDATE EXCLUSIVE MODE', one.name);
     END LOOP;

@@ -20,7 +20,7 @@ CREATE FUNCTION dramatiq.begin_call(
     of_job uuid, by_claim bigint, its_name text, nth integer, children json,
     beginning bigint DEFAULT NULL, digests text DEFAULT NULL, cleaning_up boolean DEFAULT false
 ) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     jobs dramatiq.new_job[] := ARRAY(SELECT json_populate_recordset(NULL::dramatiq.new_job, children));
     ids uuid[] := ARRAY(SELECT id FROM unnest(jobs));
@@ -33,7 +33,7 @@ BEGIN
         RETURN;
     END IF;
     SELECT message_id INTO sent FROM dramatiq.queue
-    WHERE message_id = ANY (ids) AND state::text IN ('queued', 'consumed') LIMIT 1;
+    WHERE message_id = ANY (ids) AND state IN ('queued', 'consumed') LIMIT 1;
     IF FOUND THEN
         RAISE 'job % has been sent already. Give step.call messages from actor.message(...), not from send', sent;
     END IF;
@@ -52,7 +52,7 @@ $$;
 -- Returns whether every child has ended, and then `called` says how. With `afresh`, a call that failed looks at
 -- its failed children again, since an operator may have retried them, unless the job has gone on from it.
 CREATE FUNCTION dramatiq.end_call(of_job uuid, by_claim bigint, its_name text, nth integer, afresh boolean) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     it dramatiq.step;
     unfinished uuid[];

@@ -42,7 +42,7 @@ $$;
 -- Bring the catalog into step, unless it is already or another worker is at it. SQL cannot read a cron line,
 -- so this returns the specs whose first tick it needs, and is called again with those as `firsts`.
 CREATE FUNCTION dramatiq.reconcile(firsts jsonb) RETURNS SETOF jsonb
-LANGUAGE plpgsql SET jit = off SET enable_seqscan = on SET lock_timeout = '1s' AS $$
+LANGUAGE plpgsql SET lock_timeout = '1s' AS $$
 DECLARE
     deploys dramatiq.deploy[];
     -- Nothing is forgotten when the last worker leaves, or while one has yet to say what it declares.
@@ -180,7 +180,7 @@ END
 $$;
 
 CREATE FUNCTION dramatiq.tidy_catalog() RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = on AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE dramatiq.declaration SET expected_until = NULL WHERE expected_until < now();
     DELETE FROM dramatiq.lapsed_schedule WHERE good_until < now();

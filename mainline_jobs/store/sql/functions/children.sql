@@ -121,7 +121,7 @@ BEGIN
             WITH RECURSIVE ancestor (id) AS (
                 SELECT edge.same_as UNION
                 SELECT above.parent FROM ancestor, LATERAL (
-                    SELECT parent FROM dramatiq.dependency WHERE child = ancestor.id AND status <> 'met' OFFSET 0
+                    SELECT parent FROM dramatiq.dependency WHERE child = ancestor.id AND coalesce(status <> 'met', false) OFFSET 0
                 ) AS above
             )
             SELECT FROM ancestor WHERE id = edge.child

@@ -1,10 +1,9 @@
 -- What operators do to jobs. Each function takes a batch of ids, passes over those in a state that it does
--- not apply to, and returns how many it changed. With JIT on, the price put on a sequential scan would have
--- each query of a small table compiled, which takes far longer than running it.
+-- not apply to, and returns how many it changed.
 
 -- Cancel these jobs, and not yet those that they have called. Returns the ones that it changed.
 CREATE FUNCTION dramatiq.cancel_only(ids uuid[]) RETURNS uuid[]
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
     changed uuid[];
     to_tell uuid[];
@@ -15,7 +14,7 @@ BEGIN
         coalesce(array_agg(message_id) FILTER (WHERE state = 'queued' AND dramatiq.has_steps(message_id)), '{}')
     INTO changed, to_tell FROM (
         SELECT message_id, state FROM dramatiq.queue
-        WHERE message_id = ANY (ids) AND state::text IN ('queued', 'consumed') AND NOT cancelling FOR NO KEY UPDATE
+        WHERE message_id = ANY (ids) AND state IN ('queued', 'consumed') AND NOT cancelling FOR NO KEY UPDATE
     ) AS job;
     PERFORM dramatiq.wake_to_cancel(to_tell);
     PERFORM dramatiq.cancel_jobs(changed);
@@ -26,7 +25,7 @@ END
 $$;
 
 CREATE FUNCTION dramatiq.cancel(ids uuid[]) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     changed uuid[] := dramatiq.cancel_only(ids);
 BEGIN
@@ -44,7 +43,7 @@ BEGIN
         UPDATE dramatiq.dependency
         SET status = 'check', noted_at = clock_timestamp(),
             queue_name = (SELECT queue_name FROM dramatiq.queue WHERE message_id = child)
-        WHERE child = ANY (ids) AND status <> 'met' RETURNING child, called
+        WHERE child = ANY (ids) AND coalesce(status <> 'met', false) RETURNING child, called
     )
     SELECT array_agg(DISTINCT child) INTO ids FROM unmet WHERE NOT called;
     RETURN ids;
@@ -53,13 +52,13 @@ $$;
 
 -- Retry these jobs, and not yet those that were cancelled along with them. Returns the ones that it changed.
 CREATE FUNCTION dramatiq.retry_only(ids uuid[]) RETURNS uuid[]
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     chosen uuid[] := ARRAY(
         SELECT message_id FROM dramatiq.queue AS job
         WHERE message_id = ANY (ids) AND (
-            state::text = 'rejected' OR coalesce(hold = 'time' OR (hold = 'parents' AND dramatiq.has_started(job)), false)
-            OR (state::text = 'queued' AND cancelling AND NOT dramatiq.was_told(message_id))
+            state = 'rejected' OR coalesce(hold = 'time' OR (hold = 'parents' AND dramatiq.has_started(job)), false)
+            OR (state = 'queued' AND cancelling AND NOT dramatiq.was_told(message_id))
         )
         ORDER BY run_at FOR NO KEY UPDATE
     );
@@ -87,7 +86,7 @@ BEGIN
                 SELECT coalesce(bool_or(
                     edge.queue_name <> one.queue_name
                     OR status = 'wait' AND (SELECT fate IN ('done', 'matched') FROM dramatiq.fate(parent))
-                ), true) FROM dramatiq.dependency AS edge WHERE child = one.message_id AND status <> 'met'
+                ), true) FROM dramatiq.dependency AS edge WHERE child = one.message_id AND coalesce(status <> 'met', false)
             )
             -- Nobody has its key, and no job of its lane is ready to take it and pass it on.
             WHEN hold = 'key' THEN NOT EXISTS (SELECT FROM dramatiq.key_turns(kind, concurrency_key, parked => false)) AND (
@@ -122,7 +121,7 @@ $$;
 -- that was cancelled before its time goes back to that time, and the jobs that were cancelled along with it come back
 -- too. A cancellation that the job has not gone on from is withdrawn.
 CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     chosen uuid[] := dramatiq.retry_only(ids);
     freed uuid[] := dramatiq.free_stranded(ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(chosen)));

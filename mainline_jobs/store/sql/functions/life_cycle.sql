@@ -36,7 +36,7 @@ DECLARE
 BEGIN
     ids := ARRAY(
         SELECT message_id FROM dramatiq.queue AS job WHERE message_id = ANY (ids) AND coalesce(hold = 'parents', false)
-            AND (SELECT true FROM dramatiq.dependency WHERE child = job.message_id AND status <> 'met' LIMIT 1) IS NULL
+            AND (SELECT true FROM dramatiq.dependency WHERE child = job.message_id AND coalesce(status <> 'met', false) LIMIT 1) IS NULL
         ORDER BY run_at DESC
     );
     -- Siblings are freed a microsecond apart, so that they start in the order in which they were sent.
@@ -290,7 +290,7 @@ BEGIN
             mtime = clock_timestamp(),
             result = NULL
         FROM unnest(ids) WITH ORDINALITY AS line (id, place)
-        WHERE message_id = line.id
+        WHERE message_id = line.id AND message_id = ANY (ids)
         RETURNING queue_name, hold
     )
     SELECT array_agg(queue_name) INTO queues FROM updated WHERE hold IS DISTINCT FROM 'route';
@@ -308,7 +308,7 @@ BEGIN
             ready_again_at = CASE state WHEN 'queued' THEN clock_timestamp() ELSE ready_again_at END,
             mtime = CASE state WHEN 'queued' THEN clock_timestamp() ELSE mtime END,
             hold = CASE hold WHEN 'route' THEN dramatiq.hold_until(run_at) ELSE hold END
-        WHERE message_id = ANY (ids) AND state::text IN ('queued', 'rejected') AND queue_name <> to_queue
+        WHERE message_id = ANY (ids) AND state IN ('queued', 'rejected') AND queue_name <> to_queue
         RETURNING message_id
     )
     SELECT coalesce(array_agg(message_id), '{}') INTO ids FROM updated;

@@ -1,5 +1,12 @@
 -- Pauses, and the limits on running jobs and on starts.
 
+-- A row if this is paused. OFFSET makes it one look-up by both columns for each name: a plan that was made while
+-- nothing was paused would otherwise read every pause of the scope.
+CREATE FUNCTION dramatiq.pause_of(its_scope text, its_name text) RETURNS TABLE (paused_at timestamptz)
+LANGUAGE sql STABLE AS $$
+    SELECT since FROM dramatiq.paused WHERE scope = its_scope AND name = its_name COLLATE "default" OFFSET 0
+$$;
+
 -- A queue's running jobs. Every claim leaves a dead index entry, so the scan starts at `since`, and the few
 -- jobs that have been running for longer are named. `census` gives both.
 CREATE FUNCTION dramatiq.running(of_queue text, since timestamptz, before uuid[])
@@ -92,7 +99,8 @@ DECLARE
     latest bigint;
 BEGIN
     FOR used IN
-        SELECT dramatiq.rate_subject(kind, tenant) AS subject, starts, rule.* FROM (
+        -- In the collation of rate_start's index, and not that of the jobs' columns.
+        SELECT dramatiq.rate_subject(kind, tenant) COLLATE "default" AS subject, starts, rule.* FROM (
             SELECT kind, subject.tenant, count(*) AS starts
             FROM dramatiq.queue AS job, unnest(ARRAY['', job.tenant]) AS subject (tenant)
             WHERE job.ctid = ANY (places) AND subject.tenant IS NOT NULL GROUP BY 1, 2
@@ -140,8 +148,8 @@ BEGIN
         RETURN lanes;
     END IF;
     SELECT l.kinds, l.tenants,
-        ARRAY(SELECT name FROM dramatiq.paused WHERE scope = 'kind' AND name = ANY (l.kinds)),
-        ARRAY(SELECT name FROM dramatiq.paused WHERE scope = 'tenant' AND name = ANY (l.tenants)),
+        ARRAY(SELECT kind FROM unnest(l.kinds) AS kind, dramatiq.pause_of('kind', kind)),
+        ARRAY(SELECT tenant FROM unnest(l.tenants) AS tenant, dramatiq.pause_of('tenant', tenant)),
         ARRAY(SELECT kind FROM dramatiq.rate_rule WHERE kind = ANY (l.kinds))
     INTO kinds, tenants, paused_kinds, paused_tenants, rated
     FROM (SELECT array_agg(kind), array_agg(tenant) FROM unnest(lanes)) AS l (kinds, tenants);

@@ -178,10 +178,10 @@ $$;
 -- The jobs that an operator means by these ids. They are folded first, so that the answer does not depend on whether
 -- a worker has got to them.
 CREATE FUNCTION dramatiq.jobs_for(ids uuid[]) RETURNS uuid[]
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
     ids := ARRAY(SELECT dramatiq.stands_for(id) FROM unnest(ids) AS id);
-    PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND coalesce(unique_key, '') <> '' FOR NO KEY UPDATE;
+    PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND unique_key IS NOT NULL FOR NO KEY UPDATE;
     PERFORM dramatiq.fold_jobs(ids);
     RETURN ARRAY(SELECT DISTINCT dramatiq.stands_for(id) FROM unnest(ids) AS id);
 END

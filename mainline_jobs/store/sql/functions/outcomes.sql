@@ -160,7 +160,7 @@ $$;
 
 -- Outcomes apart from any claim, for those that the database has refused. It waits only briefly for a lock.
 CREATE FUNCTION dramatiq.end_alone(of_queue text, outcomes json) RETURNS uuid[]
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '100ms' AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '100ms' AS $$
 BEGIN
     RETURN (dramatiq.end_claims(of_queue, ARRAY(SELECT json_populate_recordset(NULL::dramatiq.outcome, outcomes)))).dropped;
 END

@@ -15,8 +15,7 @@ FROM dramatiq.stored_schedule AS own;
 -- its queue, the stored ones that are pinned to it, and the stored ones of each of its kinds.
 CREATE FUNCTION dramatiq.schedule_lanes(me text, since timestamptz)
 RETURNS TABLE (lane text, of_name text, first_due timestamptz)
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     of_queue text := (SELECT queue_name FROM dramatiq.worker WHERE id = me);
 BEGIN
@@ -25,14 +24,17 @@ BEGIN
     -- Joined to nothing, the routes are unpacked once, and only if the queue has a schedule.
     WHERE queue_name = of_queue AND (SELECT routes || '{}' FROM dramatiq.worker WHERE id = me) ? kind
         AND greatest(next_tick, held_until) > since;
-    IF (SELECT min(name) FROM dramatiq.stored_schedule) IS NOT NULL THEN
+    -- Not with min(), for which a plan that was made on an empty table reads every row.
+    IF (SELECT name FROM dramatiq.stored_schedule ORDER BY name LIMIT 1) IS NOT NULL THEN
         RETURN QUERY
-        SELECT 'pinned', of_queue, min(due_at) FROM dramatiq.stored_schedule
-        WHERE queue_name = of_queue COLLATE "C" AND due_at > since
+        SELECT 'pinned', of_queue, (
+            SELECT due_at FROM dramatiq.stored_schedule
+            WHERE queue_name = of_queue COLLATE "C" AND due_at > since ORDER BY due_at LIMIT 1
+        )
         UNION ALL
         SELECT 'routed', known, (
-            SELECT min(due_at) FROM dramatiq.stored_schedule
-            WHERE queue_name IS NULL AND kind = known COLLATE "C" AND due_at > since
+            SELECT due_at FROM dramatiq.stored_schedule
+            WHERE queue_name IS NULL AND kind = known COLLATE "C" AND due_at > since ORDER BY due_at LIMIT 1
         )
         FROM dramatiq.worker, jsonb_object_keys(routes) AS known WHERE id = me;
     END IF;
@@ -42,7 +44,7 @@ $$;
 -- A batch of a group's due schedules, within about `bytes` of messages, and when the next is due after now.
 -- A locked row is passed over: another worker is ticking it, or a caller's open transaction has changed it.
 CREATE FUNCTION dramatiq.due_schedules(me text, batch integer, bytes integer) RETURNS json
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     head record;
@@ -137,7 +139,7 @@ CREATE FUNCTION dramatiq.withdraw_tick(of_job uuid) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM FROM dramatiq.queue AS job
-    WHERE message_id = of_job AND state::text = 'queued' AND NOT dramatiq.has_started(job) AND NOT forced
+    WHERE message_id = of_job AND state = 'queued' AND NOT dramatiq.has_started(job) AND NOT forced
     FOR UPDATE SKIP LOCKED;
     -- A statement of its own, so that it sees a send that was merged just before the lock.
     IF FOUND AND NOT (
@@ -183,8 +185,8 @@ BEGIN
             -- Ticks in a pause are missed ticks. Each is dealt with as it comes, so that what waits at the
             -- end of the pause is what catch_up asks for: all of them, the latest, or none.
             IF catch_up <> 'all' AND EXISTS (
-                SELECT FROM dramatiq.paused
-                WHERE (scope, name) IN (('queue', of_queue), ('kind', it.kind), ('tenant', it.tenant))
+                SELECT FROM (VALUES ('queue', of_queue), ('kind', it.kind), ('tenant', it.tenant)) AS own (scope, name),
+                    dramatiq.pause_of(scope, name)
             ) THEN
                 PERFORM dramatiq.withdraw_tick(it.last_job);
                 answer := CASE catch_up WHEN 'none' THEN 'paused' ELSE answer END;
@@ -194,7 +196,7 @@ BEGIN
             SELECT NOT dramatiq.has_started(previous) AS unstarted, sent_at INTO last
             FROM dramatiq.queue AS previous
             WHERE message_id = (SELECT dramatiq.stands_for(it.last_job))
-                AND state::text IN ('queued', 'consumed')
+                AND state IN ('queued', 'consumed')
                 AND (queue_name = of_queue OR EXISTS (SELECT FROM dramatiq.worker WHERE queue_name = previous.queue_name));
             IF FOUND AND answer = 'sent' THEN
                 IF catch_up = 'all' AND NOT it.overlap THEN

@@ -12,15 +12,13 @@ LANGUAGE sql AS $$
 $$;
 
 CREATE FUNCTION dramatiq.forget_finished(ids uuid[], doubt float8) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     forgotten uuid[];
 BEGIN
-    -- Here and below, a cast to text keeps the planner on the primary key: with stale statistics it would
-    -- as soon read a whole partial index.
     SELECT array_agg(message_id) INTO forgotten FROM (
         SELECT message_id FROM dramatiq.queue
-        WHERE message_id = ANY (ids) AND state::text IN ('done', 'rejected')
+        WHERE message_id = ANY (ids) AND state IN ('done', 'rejected')
             -- With no doubt the time is not compared, since the clock may have been set back.
             AND (doubt = 0 OR mtime <= clock_timestamp() - make_interval(secs => doubt))
         FOR UPDATE
@@ -133,7 +131,7 @@ $$;
 -- brief transaction of our own, and not a caller's.
 CREATE FUNCTION dramatiq.put(jobs dramatiq.new_job[], doubt float8, notify boolean, alone boolean DEFAULT false)
 RETURNS TABLE (id uuid, message text)
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
 DECLARE
     since timestamptz := CASE WHEN alone THEN '-infinity' ELSE now() END;

@@ -24,7 +24,7 @@ $$;
 -- A signal is taken only if nothing else has ended, since the job may answer an ending by giving up its other waits.
 CREATE FUNCTION dramatiq.await_steps(of_job uuid, by_claim bigint, waits json, next_position bigint)
 RETURNS TABLE (place integer, ending text, value text, "position" bigint, remaining float8, trace text)
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 #variable_conflict use_column
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -68,7 +68,7 @@ BEGIN
         LEFT JOIN LATERAL (SELECT * FROM dramatiq.next_signal(s.whole) WHERE s.ending IS NULL) AS signal ON true
         LEFT JOIN LATERAL (
             SELECT * FROM dramatiq.event
-            WHERE s.sort = 'wait_for_event' AND name = s.name AND set_at <= coalesce(s.due_at, 'infinity') OFFSET 0
+            WHERE s.sort = 'wait_for_event' AND name = s.name AND coalesce(set_at <= s.due_at, true) OFFSET 0
         ) AS event ON true
         ORDER BY s.position, CASE
             WHEN s.sort = 'call' AND s.ending IS NOT NULL AND cardinality(wanted) > 1 THEN coalesce((
@@ -115,7 +115,7 @@ $$;
 CREATE FUNCTION dramatiq.send_signal(
     its_id uuid, to_job uuid, its_name text, its_payload json, its_trace json DEFAULT NULL
 ) RETURNS text
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     target record;
 BEGIN
@@ -139,14 +139,14 @@ CREATE FUNCTION dramatiq.note_event_waiters(names text[]) RETURNS void
 LANGUAGE sql AS $$
     SELECT dramatiq.note_waiters(array_agg(job)) FROM (
         SELECT job, row_number() OVER () / 500 AS batch FROM dramatiq.step
-        WHERE name = ANY (names) AND ending IS NULL AND sort = 'wait_for_event'
+        WHERE name = ANY (names) AND coalesce(ending, sort) = 'wait_for_event'
     ) AS waiter
     GROUP BY batch
 $$;
 
 -- Returns whether the event is new. The first one of a name stays.
 CREATE FUNCTION dramatiq.set_event(its_name text, its_payload json, its_trace json) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
     INSERT INTO dramatiq.event (name, payload, trace) VALUES (its_name, its_payload, its_trace) ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
@@ -185,7 +185,7 @@ DECLARE
 BEGIN
     DELETE FROM dramatiq.event WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM dramatiq.event WHERE set_at < now() - keep AND (
-            SELECT true FROM dramatiq.step WHERE name = event.name AND ending IS NULL AND sort = 'wait_for_event' LIMIT 1
+            SELECT true FROM dramatiq.step WHERE name = event.name AND coalesce(ending, sort) = 'wait_for_event' LIMIT 1
         ) IS NULL
         ORDER BY set_at LIMIT batch FOR UPDATE SKIP LOCKED
     ));

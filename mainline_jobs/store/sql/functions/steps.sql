@@ -3,7 +3,7 @@
 -- until the record has committed or is gone.
 
 CREATE FUNCTION dramatiq.fence(of_job uuid, by_claim bigint) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
     PERFORM FROM dramatiq.queue WHERE message_id = of_job AND claim = by_claim FOR KEY SHARE;
     -- An error, so that a caller's transaction cannot commit whatever its owner catches.
@@ -19,8 +19,7 @@ CREATE FUNCTION dramatiq.record_steps(
     jobs uuid[], claims bigint[], names text, occurrences integer[], durations float8[], results text,
     beginnings bigint[] DEFAULT NULL, positions bigint[] DEFAULT NULL, digests text DEFAULT NULL
 ) RETURNS integer[]
-LANGUAGE plpgsql
-SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '100ms' AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '100ms' AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     written integer;
@@ -51,7 +50,7 @@ CREATE FUNCTION dramatiq.record_step(
     of_job uuid, by_claim bigint, its_name text, nth integer, seconds float8, its_value json, in_transaction boolean,
     beginning bigint DEFAULT NULL, place bigint DEFAULT NULL, digests text DEFAULT NULL
 ) RETURNS text
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
@@ -80,7 +79,7 @@ CREATE TYPE dramatiq.step_ending AS (
 -- its Cancelled, so whatever it does from now on is compensation.
 CREATE FUNCTION dramatiq.record_endings(of_job uuid, by_claim bigint, endings json, failures json, told boolean)
 RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     ended dramatiq.step_ending[] := ARRAY(SELECT json_populate_recordset(NULL::dramatiq.step_ending, endings));
@@ -155,7 +154,7 @@ END
 $$;
 
 CREATE FUNCTION dramatiq.left_by_rollback(of_job uuid, by_claim bigint, its_name text, latest integer) RETURNS text
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (SELECT FROM dramatiq.step WHERE (job, sort, name, occurrence) = (of_job, 'run', its_name, latest)) THEN
         RETURN NULL;
@@ -197,7 +196,7 @@ END
 $$;
 
 CREATE FUNCTION dramatiq.record_progress(reports json) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '100ms' AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '100ms' AS $$
 BEGIN
     INSERT INTO dramatiq.progress AS old
     SELECT new.* FROM json_populate_recordset(NULL::dramatiq.progress, reports) AS new,

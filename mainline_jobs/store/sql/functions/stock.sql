@@ -74,7 +74,7 @@ REVOKE EXECUTE ON FUNCTION dramatiq.adopt() FROM PUBLIC;
 
 -- Release stock jobs whose queue has since been declared, or whose kind has since been routed.
 CREATE FUNCTION dramatiq.route_strays(batch integer) RETURNS integer
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     places tid[];
     queues text[];

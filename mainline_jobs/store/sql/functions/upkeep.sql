@@ -144,7 +144,7 @@ $$;
 
 -- Remove one batch of old jobs. Returns whether there may be more.
 CREATE FUNCTION dramatiq.prune(of_queue text, keep interval, batch integer) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
     ids uuid[];
     duplicates uuid[];

@@ -63,7 +63,7 @@ BEGIN
     FOR it IN SELECT * FROM dramatiq.step WHERE job = of_job AND ending IS NULL AND claim <> 0 LOOP
         IF (CASE
             WHEN it.sort = 'call' AND calls = 1 THEN
-                (SELECT true FROM dramatiq.dependency WHERE child = of_job AND status <> 'met' LIMIT 1) IS NULL
+                (SELECT true FROM dramatiq.dependency WHERE child = of_job AND coalesce(status <> 'met', false) LIMIT 1) IS NULL
             WHEN it.sort = 'call' THEN dramatiq.call_is_over(of_job, it.name, it.occurrence)
             WHEN it.sort LIKE 'wait%' THEN EXISTS (SELECT FROM dramatiq.next_signal(it))
                 OR EXISTS (SELECT FROM dramatiq.signal WHERE job = of_job AND NOT taken AND NOT seen)
@@ -103,7 +103,7 @@ BEGIN
     PERFORM dramatiq.wake_jobs(ARRAY(
         SELECT message_id FROM dramatiq.queue
         -- With an error it is in a retry's backoff, which nothing that it waited for cuts short.
-        WHERE message_id = ANY (locked) AND hold::text IN ('time', 'parents') AND error_type IS NULL
+        WHERE message_id = ANY (locked) AND coalesce(hold IN ('time', 'parents'), false) AND error_type IS NULL
             AND dramatiq.may_go_on(message_id)
     ));
 END
@@ -166,7 +166,7 @@ BEGIN
         children := ARRAY(
             SELECT child FROM dramatiq.called WHERE job = ANY (ids) AND ending IS NULL AND NOT cleanup
                 AND (SELECT cancelled OR cancelling FROM dramatiq.queue WHERE message_id = job)
-                AND (SELECT state::text IN ('queued', 'consumed') AND NOT (cancelled OR cancelling) FROM dramatiq.queue WHERE message_id = child)
+                AND (SELECT state IN ('queued', 'consumed') AND NOT (cancelled OR cancelling) FROM dramatiq.queue WHERE message_id = child)
         );
         EXIT WHEN cardinality(children) = 0;
         changed := dramatiq.cancel_only(children);
@@ -229,7 +229,7 @@ $$;
 -- Forget a step and the later ones, and retry the job. Returns 'retried', or why not: 'unknown' for the job,
 -- 'no step', 'running', 'done', or 'compensated' if the job would go on as if it had not been cancelled.
 CREATE FUNCTION dramatiq.retry_from(of_job uuid, its_name text, nth integer) RETURNS text
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     its_state text;
     forgotten dramatiq.step[];

@@ -104,7 +104,7 @@ BEGIN
     WITH job AS MATERIALIZED (
         SELECT queue_name, kind, tenant, concurrency_key, greatest(run_at, sent_at, ready_again_at) AS ready_at
         FROM dramatiq.queue
-        WHERE message_id = ANY (ids) AND state::text = 'queued' AND coalesce(hold::text IN ('time', 'key'), true)
+        WHERE message_id = ANY (ids) AND state = 'queued' AND coalesce(hold IN ('time', 'key'), true)
         FOR NO KEY UPDATE
     )
     INSERT INTO dramatiq.ended_wait (queue_name, kind, tenant, concurrency_key, ready_at, ended_at, late)

@@ -3,7 +3,7 @@
 -- Enter a group at boot or after a reconnect, and give back the claims whose reply it never got.
 -- Returns its new epoch.
 CREATE FUNCTION dramatiq.enter(me dramatiq.worker, held text[]) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '5s' AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '5s' AS $$
 BEGIN
     -- Waits for a claim that is still under way on the old connection.
     PERFORM FROM dramatiq.worker WHERE id = me.id FOR UPDATE;
@@ -35,8 +35,7 @@ $$;
 CREATE FUNCTION dramatiq.heartbeat(
     me text, of_queue text, my_sessions integer[], my_budget integer, my_stuck integer, am_stopping boolean
 ) RETURNS json
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '1500ms'
-SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '1500ms' SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     declared text;
 BEGIN

@@ -13,7 +13,8 @@ ALTER TABLE dramatiq.step
     ADD signals text[] COLLATE "C",
     -- For a backoff, how many times its step has failed.
     ADD tries integer;
-CREATE INDEX CONCURRENTLY step_awaited_event ON dramatiq.step (name) WHERE ending IS NULL AND sort = 'wait_for_event';
+-- The open waits for events, spelt so that step_open cannot serve a query for them.
+CREATE INDEX CONCURRENTLY step_awaited_event ON dramatiq.step (name) WHERE coalesce(ending, sort) = 'wait_for_event';
 
 -- The child is part of its caller's clean-up, so it is not cancelled with it.
 ALTER TABLE dramatiq.called ADD cleanup boolean NOT NULL DEFAULT false;
