@@ -9,7 +9,8 @@ from mainline_jobs.dramatiq_internals import Proxy
 from mainline_jobs.model import NewJob, Outcome
 from mainline_jobs.sending.messages import assemble
 from mainline_jobs.steps import verdict
-from mainline_jobs.steps.journal import Journal, Journals
+from mainline_jobs.steps.journal import Journal
+from mainline_jobs.steps.journals import Journals
 from mainline_jobs.steps.progress import ProgressReporter
 from mainline_jobs.store.claims import Claimed
 from mainline_jobs.store.steps import Fence

@@ -29,7 +29,7 @@ from mainline_jobs.model import CALLER, MAX_ERROR_BYTES, Ending, Failure, Outcom
 from mainline_jobs.options import milliseconds
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.sender import Sender
-from mainline_jobs.steps.journal import Journals
+from mainline_jobs.steps.journals import Journals
 from mainline_middleware import current_job, safe_logger
 from mainline_middleware.errors import from_the_job
 

@@ -59,10 +59,7 @@ class Cancellation:
             self._job.carry_on()
 
     def landed(self) -> bool:
-        """The job has been sent the interrupt, and reaches a step.
-
-        Returns whether it was raised before that.
-        """
+        """An interrupted job has reached a step. Returns whether the interrupt was raised before that."""
         if raised := self._job.carry_on():
             self.tell()
         else:

@@ -124,10 +124,7 @@ class StoredSteps:
         return key
 
     def _check_function(self, key: StepKey, digests: Digests, stored: Digests | None) -> None:
-        """A deploy may change a step's function.
-
-        But if the old one turns up too, it has added or removed a step.
-        """
+        """A deploy may change a function. If the old one turns up too, it has added or removed a step."""
         mine = (key.name, digests.function)
         changed = stored is not None and stored.function != digests.function
         if mine in self._replaced or (changed and mine in self._functions):

@@ -10,25 +10,23 @@ import threading
 import time
 from asyncio import CancelledError
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import timedelta
 from time import perf_counter
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from dramatiq.middleware import Shutdown
 
 from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, MainlineError, StepError
 from mainline_jobs.failures import reasons
-from mainline_jobs.kinds import Kind
-from mainline_jobs.model import MAX_STEPS, Timings
-from mainline_jobs.sending.sender import Sender
+from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.steps.cancellation import Cancellation
 from mainline_jobs.steps.history import StoredSteps
 from mainline_jobs.steps.inputs import Digests
+from mainline_jobs.steps.journals import Journals
+from mainline_jobs.steps.live_step import LiveStep, Unsettled
 from mainline_jobs.steps.spans import Spans
-from mainline_jobs.steps.step_writer import StepWriter
 from mainline_jobs.steps.transactions import CommitInDoubt, OpenTransactions, Transaction
 from mainline_jobs.store import steps
 from mainline_jobs.store.steps import (
@@ -39,72 +37,14 @@ from mainline_jobs.store.steps import (
     StepEnding,
     StepKey,
     StepRecord,
-    StoredStep,
 )
 from mainline_middleware import Cancelled, Job, Suspend
-from mainline_middleware.telemetry.tracing import configured_tracing
 
 T = TypeVar("T")
 
 # A larger value is written alone, so that no other step waits for it.
 _SHARED_BYTES = 64_000
 _NO_HISTORY = StoredSteps({})
-
-
-@dataclass
-class Journals:
-    """What a broker's journals share. The sandbox sets `threaded`, `replaying` and `stubs`."""
-
-    sender: Sender
-    kinds: Mapping[str, Kind]
-    timings: Timings
-    threaded: bool = True
-    replaying: bool = False  # Whether a job starts again from the top after each step.
-    stubs: dict[str, Callable[..., object]] = field(default_factory=dict)
-    writers: dict[str, StepWriter] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.tracing = configured_tracing()
-
-    def writer(self, queue: str) -> StepWriter | None:
-        if not self.threaded:
-            return None
-        return self.writers.get(queue) or self.writers.setdefault(
-            queue, StepWriter(self.sender.writer.database, queue)
-        )
-
-
-class Unsettled(NamedTuple):
-    """An ending that the job has seen and not gone on from, with the error that it got."""
-
-    record: EndingRecord
-    error: BaseException | None
-
-
-@dataclass(slots=True, eq=False)
-class LiveStep:
-    """One call of the step API in this run."""
-
-    key: StepKey
-    digests: Digests | None
-    began: int
-    stored: StoredStep | None
-    clock: float = field(default_factory=perf_counter)
-    # For an awaited one, the unsettled endings from before it was let start. Later ones are not its to
-    # settle.
-    follows: list[Unsettled] | None = None
-    finished: bool = False  # For an awaited one, whether it has an ending that is stored or being stored.
-
-    @property
-    def ended(self) -> StoredStep | None:
-        """Its stored ending, if that is final."""
-        stored = self.stored
-        if stored is None or stored.ending is None:
-            return None
-        # A call's row says that its children have ended before the job has seen that. Version 2 stored no
-        # order.
-        unseen = stored.position is None and (stored.began is not None or stored.ending == "failed")
-        return None if unseen and self.key.sort == "call" else stored
 
 
 class Journal:
@@ -121,18 +61,13 @@ class Journal:
         self.stopped: BaseException | None = None  # What the run is unwinding with.
         self.unsettled: dict[int, Unsettled] = {}  # By position.
         self.final_errors: deque[BaseException] = deque(maxlen=100)
-        self.spent: deque[BaseException] = deque(
-            maxlen=100
-        )  # The errors of steps that have used up their own retries.
-        self.own_loop = (
-            threading.Lock()
-        )  # Held by a step that is awaited on an event loop of the job's making.
+        self.spent: deque[BaseException] = deque(maxlen=100)  # Of steps that have used up their own retries.
+        self.own_loop = threading.Lock()  # Held by a step on an event loop that the job has made.
         self.has_timed_out = False  # Whether the job has abandoned a step, or had a timeout as one.
         self.has_new_steps = False  # Whether this run has stored an ending.
         self.order = itertools.count(1)  # Numbers the steps' beginnings and endings.
         self._failures: deque[FailureRecord] = deque()
-        # A test may have lent us the job's own connection, whose rollback takes these. They are written
-        # again.
+        # A test may have lent us the job's own connection, whose rollback would take these with it.
         self._lent_writes: list[tuple[list[EndingRecord], list[FailureRecord]]] = []
         self._writer = shared.writer(job.queue)
         self._counts: dict[tuple[Sort, str], int] = {}

@@ -9,7 +9,8 @@ from time import perf_counter
 from typing import Any
 
 from mainline_jobs.steps import waiting
-from mainline_jobs.steps.journal import Journal, LiveStep
+from mainline_jobs.steps.journal import Journal
+from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.steps.turns import Turn, Turns
 from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store.steps import StoredStep

@@ -15,7 +15,8 @@ from mainline_jobs import encoding, failures
 from mainline_jobs.errors import MessageError, StoredValueError
 from mainline_jobs.steps import cleanup, inputs, joining, stored_errors, waiting
 from mainline_jobs.steps.inputs import Digests
-from mainline_jobs.steps.journal import Journal, LiveStep
+from mainline_jobs.steps.journal import Journal
+from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.steps.policy import Policy
 from mainline_jobs.steps.transactions import Transaction
 from mainline_jobs.steps.waiting import WaitTerms
@@ -68,8 +69,7 @@ class StepRun:
             backoff = self.stored_backoff()
         cancellation = journal.cancellation
         while True:
-            # Short of its last stored step, this is one that a deploy has added, outside the `try` that
-            # compensates.
+            # Before its last stored step, the job may be outside the `try` that compensates.
             if cancellation.due and not journal.history.behind and not cleanup.is_cleaning_up():
                 raise journal.cancelled(step)
             if backoff is not None:

@@ -21,7 +21,8 @@ from weakref import WeakKeyDictionary
 from mainline_jobs.steps.cleanup import in_cleanup, is_cleanup
 from mainline_jobs.steps.history import Unsure
 from mainline_jobs.steps.inputs import Digests
-from mainline_jobs.steps.journal import Journal, LiveStep
+from mainline_jobs.steps.journal import Journal
+from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.steps.open_waits import LOOK_EVERY, OpenWaits
 from mainline_jobs.steps.timeouts import Timeouts
 from mainline_jobs.steps.turns import Turn, Turns
@@ -35,8 +36,8 @@ from mainline_middleware.tasks import JobTasks, Timer, watched
 T = TypeVar("T")
 Task = asyncio.Task[Any]
 
-# A failure may be on its way to end the attempt. No step starts for at most so long, since that makes it
-# final.
+# A failure may be on its way to end the attempt. A new step would make it final, and so waits up to this
+# long.
 _FAILURE_TRAVELS = 1.0
 # A task that waits for a lock may be waiting for another job. So its job looks again after this long, and
 # then after twice as long each time.
@@ -415,10 +416,7 @@ class Sequencer:
             self._in_step[task] = None
 
     async def _load(self, task: Task) -> None:
-        """A first run has nothing to load.
-
-        So a cancellation meanwhile is put off until the step has begun.
-        """
+        """Put off a cancellation until the step has begun, as in the first run, which loaded nothing."""
         put_off = []
         while not self._loaded.is_set():
             try:
@@ -466,9 +464,11 @@ class Sequencer:
     def _will_tell(self) -> bool:
         """Called from another thread. A cancelled job is not interrupted while it has steps or clean-up."""
         self._loop.call_soon_threadsafe(self.notice)
-        return bool(self._in_step) or any(
-            in_cleanup(suspended_frames(task.get_coro())) for task in self._tasks.all()
-        )
+        try:
+            tasks = self._tasks.all()
+        except RuntimeError:  # The job is making tasks at this moment, so it is asked again later.
+            return True
+        return bool(self._in_step) or any(in_cleanup(suspended_frames(task.get_coro())) for task in tasks)
 
 
 def _allow(waiting: list[asyncio.Future[None]]) -> None:

@@ -8,7 +8,8 @@ import asyncio
 from datetime import timedelta
 
 from mainline_jobs.schedules import LONGEST
-from mainline_jobs.steps.journal import Journal, LiveStep
+from mainline_jobs.steps.journal import Journal
+from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.steps.open_waits import OpenWaits
 from mainline_jobs.steps.turns import Turn, Turns
 from mainline_jobs.steps.waiting import WaitTerms

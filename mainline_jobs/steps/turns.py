@@ -6,7 +6,8 @@ import itertools
 from dataclasses import dataclass
 from functools import cached_property
 
-from mainline_jobs.steps.journal import Journal, LiveStep
+from mainline_jobs.steps.journal import Journal
+from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.store.steps import StepKey
 
 

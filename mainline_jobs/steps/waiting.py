@@ -17,7 +17,8 @@ from mainline_jobs.schedules import LONGEST
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.steps import inputs, joining
 from mainline_jobs.steps.inputs import Digests
-from mainline_jobs.steps.journal import Journal, LiveStep
+from mainline_jobs.steps.journal import Journal
+from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.store import steps
 from mainline_jobs.store.steps import ChildEnding, Sort, StoredStep, WaitRequest
 from mainline_middleware import Cancelled
