@@ -101,3 +101,29 @@ def test_a_merged_id_gives_the_result_for_as_long_as_the_job_does(broker, databa
     jobs.drain()
     database.query("SELECT dramatiq.prune('work', '0', 100)")
     assert first.get_result() == merged.get_result() == "first"
+
+
+def test_a_change_reaches_a_job_that_was_folded_after_its_id_was_looked_up(broker, database, work, connect):
+    """The last release's processes look up no ids at all."""
+    work.send_with_options(unique_key="k", delay=HOUR)
+    with broker.using(connection := connect()):
+        merged = work.send_with_options(unique_key="k")
+    connection.commit()
+    database.query(RELEASE, ["work"])
+    for change in "cancel(%s)", "retry(%s)", "move(%s, 'other')", "discard(%s)":
+        assert database.query(f"SELECT dramatiq.{change}", [f"{{{merged.message_id}}}"]) == [(1,)], change
+    assert count_states(database) == {}
+
+
+def test_a_merged_id_that_pruning_has_locked_follows_its_job_through_a_fold(broker, database, work, connect):
+    with broker.using(slow := connect()):
+        first = work.send_with_options(unique_key="k", delay=HOUR)
+    work.send_with_options(unique_key="k", delay=HOUR)
+    broker.enqueue(merged := work.message_with_options(unique_key="k"), delay=HOUR)
+    slow.commit()
+    (pruner := connect()).execute("SELECT dramatiq.prune('work', '0', 100)")
+    database.query(RELEASE, ["work"])
+    pruner.commit()
+    database.query("UPDATE dramatiq.changed_parent SET noted_at = now()")
+    database.query(RELEASE, ["work"])
+    assert broker.job(merged).id == first.message_id

@@ -27,7 +27,7 @@ $$;
 CREATE FUNCTION dramatiq.cancel(ids uuid[]) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
-    changed uuid[] := dramatiq.cancel_only(ids);
+    changed uuid[] := dramatiq.cancel_only(dramatiq.jobs_behind(ids));
 BEGIN
     PERFORM dramatiq.cancel_called(changed);
     RETURN cardinality(changed);
@@ -123,8 +123,9 @@ $$;
 CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
-    chosen uuid[] := dramatiq.retry_only(ids);
-    freed uuid[] := dramatiq.free_stranded(ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(chosen)));
+    jobs uuid[] := dramatiq.jobs_behind(ids);
+    chosen uuid[] := dramatiq.retry_only(jobs);
+    freed uuid[] := dramatiq.free_stranded(ARRAY(SELECT unnest(jobs) EXCEPT SELECT unnest(chosen)));
 BEGIN
     PERFORM dramatiq.retry_called(chosen);
     PERFORM dramatiq.note_still_stopping(chosen);
@@ -142,6 +143,7 @@ DECLARE
     unsent uuid[];
     orphans uuid[];
 BEGIN
+    ids := dramatiq.jobs_behind(ids);
     -- Edges before jobs, the order in which a worker locks them to release a child.
     PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
     -- Wait for workers, but pass over a job that a step's open transaction has locked: that
@@ -181,6 +183,7 @@ LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     moved uuid[];
 BEGIN
+    ids := dramatiq.jobs_behind(ids);
     PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
     PERFORM dramatiq.end_waits(ARRAY(
         SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids) AND queue_name <> to_queue

@@ -16,6 +16,14 @@ BEGIN
 END
 $$;
 
+-- The same for several ids.
+CREATE FUNCTION dramatiq.jobs_behind(ids uuid[]) RETURNS uuid[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT DISTINCT dramatiq.stands_for(id) FROM unnest(ids) AS id);
+END
+$$;
+
 CREATE FUNCTION dramatiq.unstarted_with_key(of_kind text, key text) RETURNS TABLE (id uuid, sent_at timestamptz)
 LANGUAGE sql STABLE AS $$
     SELECT message_id, sent_at FROM dramatiq.queue AS job
@@ -129,14 +137,15 @@ BEGIN
     ) AS send
     -- Its edges go with it. A worker that has one locked may be about to wait for its row.
     WHERE id <> oldest AND (SELECT count(*) FROM dramatiq.dependency WHERE child = id)
-        = (SELECT count(*) FROM (SELECT FROM dramatiq.dependency WHERE child = id FOR UPDATE SKIP LOCKED) AS edge);
+        = (SELECT count(*) FROM (SELECT FROM dramatiq.dependency WHERE child = id FOR UPDATE SKIP LOCKED) AS edge)
+        -- So do the ids that stand for it, which pruning may have locked.
+        AND (SELECT count(*) FROM dramatiq.duplicate WHERE job = id)
+        = (SELECT count(*) FROM (SELECT FROM dramatiq.duplicate WHERE job = id FOR UPDATE SKIP LOCKED) AS merged);
 
     IF folded IS NOT NULL THEN
         PERFORM dramatiq.merge_sends(mergers);
         -- What stood for these, or was sent to them, passes on too.
-        UPDATE dramatiq.duplicate SET job = (mergers[array_position(folded, job)]).job WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM dramatiq.duplicate WHERE job = ANY (folded) FOR UPDATE SKIP LOCKED
-        ));
+        UPDATE dramatiq.duplicate SET job = (mergers[array_position(folded, job)]).job WHERE job = ANY (folded);
         PERFORM dramatiq.pass_signals(folded);
         -- Not `remove`, which would delete a signal that has committed since. Its own note will pass that on.
         PERFORM dramatiq.delete_jobs(folded);
@@ -180,9 +189,9 @@ $$;
 CREATE FUNCTION dramatiq.jobs_for(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
-    ids := ARRAY(SELECT dramatiq.stands_for(id) FROM unnest(ids) AS id);
+    ids := dramatiq.jobs_behind(ids);
     PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND unique_key IS NOT NULL FOR NO KEY UPDATE;
     PERFORM dramatiq.fold_jobs(ids);
-    RETURN ARRAY(SELECT DISTINCT dramatiq.stands_for(id) FROM unnest(ids) AS id);
+    RETURN dramatiq.jobs_behind(ids);
 END
 $$;
