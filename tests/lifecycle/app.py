@@ -52,7 +52,8 @@ def declare(broker, stage, *, fair=True, schedule=None):
     for kind, queue in KINDS.items():
         rate = {"rate_limit": (RATES[kind], period)} if kind in RATES else {}
         rate |= {"tenant_rate_limit": (TENANT_RATES[kind], period)} if kind in TENANT_RATES else {}
-        add(kind, queue, scripted, store_results=True, result_ttl=1000, **rate)
+        # An outcome with a result takes another way through the database than one without.
+        add(kind, queue, scripted, store_results=kind in ("b", "c"), result_ttl=1000, **rate)
     add("racer", "free", racer)
     add("callback", "free", callback)
     if schedule is not None:

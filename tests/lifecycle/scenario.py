@@ -9,6 +9,7 @@ from random import Random
 
 import pytest
 
+from mainline_middleware import Job
 from tests.lifecycle import app, operations
 from tests.lifecycle.operations import Client, some
 from tests.lifecycle.programs import EVENTS
@@ -49,7 +50,7 @@ def _lines_about(error, trace):
 class Scenario:
     def __init__(self, site, random, monkeypatch):
         self.random = random
-        self._has_crashed_again = False
+        self._long_moves = set()
         self.queues = random.sample(list(app.QUEUES), random.choice([1, 1, 2, 2, 3]))
         self.workers = Counter(
             {queue: random.choice([1, 2, 2, 3][: 5 - len(self.queues)]) for queue in self.queues}
@@ -90,6 +91,7 @@ class Scenario:
                 self.crash,
                 self.crash_again_and_again,
                 self.freeze,
+                self.outlast_rescue,
                 self.stop,
                 self.lose_trip,
                 self.step_clock_back,
@@ -238,8 +240,7 @@ class Scenario:
     def crash_again_and_again(self):
         """Chance alone seldom gets a job to three crashes."""
         running = self.records.live("running")
-        if running and not self._has_crashed_again:
-            self._has_crashed_again = True
+        if self._may("crash_again_and_again"):
             for _ in range(self.random.choice([2, 3, 4])):
                 if (owner := running[0].owner) and not owner[0].crashed:
                     self.world.crash(owner[0])
@@ -247,19 +248,45 @@ class Scenario:
                     self._pass(7)
 
     def freeze(self):
-        if group := self._group():
+        if group := self._busy_group():
             self.world.say(group, "freezes")
             group.down_since = self.world.clock.elapsed
-            if self.random.random() < 0.3:
-                self._pass(12)
+        return group
+
+    def outlast_rescue(self):
+        """Chance alone seldom brings a late outcome for a job that is running again."""
+        if self._may("outlast_rescue") and (group := self.freeze()):
+            self.world.start_group(group.queue)
+            self._pass(13)
+            self._thaw(group)
+            self._run_all(group)
+            self.world.trip(group)
 
     def stop(self):
-        if group := self._group():
+        if group := self._busy_group():
             self.world.say(group, "is told to stop")
+            if run := group.take_claim():
+                if self.random.random() < 0.7:  # The grace is over.
+                    run.claim.interrupt(Job.shut_down)
+                self.world.advance(run)
             group.dispatcher.stopping = True
             self.world.trip(group)
-            for run in group.runs if self.random.random() < 0.5 else ():
-                run.claim.interrupt(type(run.claim.job).shut_down)
+
+    def _busy_group(self):
+        """A fault that befalls an idle group shows little."""
+        self.trip()
+        return self._group(lambda group: group.is_up and group.dispatcher.held) or self._group()
+
+    def _may(self, long_move):
+        """Each only once in a run, and only while a job is running."""
+        if may := long_move not in self._long_moves and bool(self.records.live("running")):
+            self._long_moves.add(long_move)
+        return may
+
+    def _thaw(self, group):
+        self.world.say(group, "thaws")
+        group.thaw()
+        self.world.keep(group)
 
     def lose_trip(self):
         if self.world.late_trips:
@@ -275,9 +302,7 @@ class Scenario:
     def mend(self):
         world = self.world
         if group := self._group(lambda group: group.down_since and not group.crashed):
-            world.say(group, "thaws")
-            group.thaw()
-            world.keep(group)
+            self._thaw(group)
         elif short := self._lacking_workers():
             world.start_group(short[0])
 
