@@ -241,8 +241,8 @@ class Judge:
             self._come_back(job)
         if job.may_cancel and job.stepped:
             job.earliest = 0.0
-        if row.crashes == 0 and job.phase == "waiting" and job.row.held != row.held and job.may_return:
-            job.crashes = 0
+        if row.crashes == 0 and job.phase == "waiting" and job.may_return:
+            job.crashes = 0  # Its caller's retry has withdrawn its cancel.
         job.row = row
         seen = (row.phase, row.queue, row.attempt, row.crashes, row.worker if job.owner else None)
         expected = (job.phase, job.queue, job.attempt, job.crashes, job.owner and job.owner[0].id)

@@ -56,7 +56,9 @@ def _retry(records, job, was, to):
     if was.phase == "waiting":
         job.earliest = 0.0
         if was.state not in ("scheduled", "retrying") or job.absorbed:
-            return None  # It may have been held until just now, or a fold may have made it ready.
+            if job.id in records.rows and records.rows[job.id].crashes == 0:
+                job.crashes = 0
+            return None  # It counts if it was held until just now, or if this withdraws a cancel.
     if was.phase != "cancelled" or job.has_run:
         job.earliest = job.due = 0.0
     elif job.was_claimed:
