@@ -60,10 +60,10 @@ async def perform_async(stage, label, script):
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
         task.cancel()
-    for task in done:
-        if tasks[task] == "signal":
-            stage.note("took", "race", signal, task.result())
-    stage.note("saw", "race", sorted(tasks[task] for task in done))
+    results = {tasks[task]: task.result() for task in done}  # This raises a step's Cancelled.
+    if "signal" in results:
+        stage.note("took", "race", signal, results["signal"])
+    stage.note("saw", "race", sorted(results))
     await step.asleep("afterwards", timedelta(seconds=0.2))
     stage.note("finished")
     return label
