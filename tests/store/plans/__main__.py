@@ -10,6 +10,7 @@ import re
 import sys
 from contextlib import closing
 
+from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.store import Database, migrate
 from mainline_jobs.store.databases import scratch_database_on
 from tests.store.plans.aids import aids
@@ -25,8 +26,11 @@ def first_complaint(meter, checks, removal="SELECT"):
                 migrate(database)
                 database.query(removal)
             with closing(check(meter, url)) as complaints:
-                if complaint := next(complaints, None):
-                    return complaint
+                try:
+                    if complaint := next(complaints, None):
+                        return complaint
+                except DatabaseUnavailable as error:  # A plan may be so bad that its call times out.
+                    return str(error)
     return None
 
 
@@ -41,7 +45,7 @@ def main(pattern=""):
         needless = 0
         for aid in chosen:
             checks = (
-                (churn, survey) if re.search("since|head|cancelled|COLLATE|''", aid.text) else (survey, churn)
+                (churn, survey) if re.search("since|head|cancelled|COLLATE", aid.text) else (survey, churn)
             )  # The likelier to fail first.
             complaint = first_complaint(meter, checks, aid.removal)
             needless += complaint is None

@@ -7,7 +7,6 @@ _SETTING = re.compile(r"enable_\w+|jit|plan_cache_mode")
 # How a hint or a bound on a scan is spelt, and what would be there without it.
 _SPELLINGS = {
     r"\b(state|hold)::text(?= (=|IN|IS|<>))": r"\1",
-    r"\b(\w+) \|\| ''(?= =)": r"\1",
     r"coalesce\((hold (?:= '\w+'|IN \(.*?\))), false\)": r"\1",
     r"coalesce\(unique_key, ''\)": "unique_key",
     r"coalesce\((set_at <= s.due_at), true\)": "set_at <= coalesce(s.due_at, 'infinity')",
@@ -16,7 +15,7 @@ _SPELLINGS = {
     r"BETWEEN jobs_since AND jobs_until": ">= jobs_since",
     r"(?<!fate\(parent\)) OFFSET 0\b": "",  # That one only keeps a subquery from being run four times.
     r" ORDER BY parent(?= LIMIT 1)": "",
-    r" AND cancelled = ANY \('\{false,true\}'\)": "",
+    r"NOT cancelled(?= AND mtime >= since)": "cancelled::text = 'false'",
     r"\b(run_at|due|noted_at|mtime) >= (jobs_)?since\b": "true",
     r"\brun_at >= lane\.head\b": "true",
     r"\bBETWEEN (jobs_)?since AND\b": "<=",

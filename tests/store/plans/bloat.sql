@@ -4,7 +4,7 @@
 CREATE UNLOGGED TABLE gone AS
 SELECT n, gen_random_uuid() AS id, now() - interval '1 day' + n * interval '1 ms' AS at, repeat('padding', 20) AS padding,
     (ARRAY['work', 'limited'])[n / 5 % 2 + 1] AS queue
-FROM generate_series(1, 5000) AS n;
+FROM generate_series(1, 5000) AS n ORDER BY id;
 
 INSERT INTO dramatiq.queue (message_id, queue_name, kind, state, hold, cancelled, claim, tenant, run_at, mtime, message)
 SELECT id, queue, CASE queue WHEN 'work' THEN 'plain' ELSE 'rated' END,

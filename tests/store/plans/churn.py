@@ -14,6 +14,17 @@ from tests.store.plans.still_app import StillApp
 LOADS = {}
 FEW, MANY = 5, 150
 FACTOR, MARGIN = 1.5, 15  # An index may have grown a level deeper.
+# So many that it shows even if a scan steps over them in the index alone.
+MORE_BLOAT = """
+    INSERT INTO dramatiq.queue (message_id, queue_name, kind, state, claim, mtime, message)
+    SELECT gen_random_uuid(), 'limited', 'gone', 'consumed', n, now() - interval '1 day', '{}'
+    FROM generate_series(1, 10000) AS n;
+    DELETE FROM dramatiq.queue WHERE kind = 'gone';
+    INSERT INTO dramatiq.dependency (child, parent, queue_name, noted_at)
+    SELECT gen_random_uuid(), gen_random_uuid(), 'work', now() - interval '1 day'
+    FROM generate_series(1, 10000);
+    DELETE FROM dramatiq.dependency WHERE status = 'check' AND queue_name = 'work'
+"""
 
 
 def load(send):
@@ -83,6 +94,18 @@ def signals(app, count):
     return "work", count
 
 
+@load
+def bursts(app, count):
+    """A full batch of notes and of edges, which are then taken by priority. Nothing waits for any of them."""
+    app.connection.query("""
+        INSERT INTO dramatiq.changed_parent SELECT 'work', 0, 'done', '{}' FROM generate_series(1, 250);
+        INSERT INTO dramatiq.changed_key VALUES ('work', 'plain', 'free');
+        INSERT INTO dramatiq.dependency (child, parent, queue_name) /* not measured */
+        SELECT gen_random_uuid(), gen_random_uuid(), 'work' FROM generate_series(1, 500)
+    """)
+    return "work", 0
+
+
 def churn(meter, url):
     """A line for each statement that costs more for a few jobs after many others than it did before them."""
 
@@ -126,6 +149,7 @@ def churn(meter, url):
         idle.query("BEGIN; SELECT pg_current_xact_id()")
         before = {name: cost_of_a_few(send) for name, send in LOADS.items()}
         app.bloat()
+        database.query(MORE_BLOAT)
         for name, send in LOADS.items():
             queue, jobs = send(app, MANY)
             assert app.drain(queue, free=50)["done"] == jobs

@@ -160,7 +160,7 @@ def events(app):
     me, _ = app.groups["work"]
     app.waits_for_event.send(name := str(uuid.uuid4()))
     assert app.drain() == {"snoozed": 1}
-    app.broker.set_event(name)
+    app.alone("events").query(*steps.set_event(name, "null", None))
     app.call(workers.rescue, me.id, judging=False, stale=HOUR, silent=HOUR)
     assert app.drain() == {"done": 1}
 

@@ -25,7 +25,7 @@ MANY_KINDS = """
 # PostgreSQL chooses between the two by itself, for each statement, once it has run five times.
 GENERIC, CUSTOM = "force_generic_plan", "force_custom_plan"
 # What a worker does for every job, or every second.
-FREQUENT = ("sends", "deep_lanes", "stored_steps", "heartbeats")
+FREQUENT = ("unique_sends", "children", "sends", "deep_lanes", "stored_steps", "heartbeats")
 
 
 def survey(meter, url):
@@ -42,7 +42,9 @@ def survey(meter, url):
 
     def grown(name, id, cost):
         before = small[name][id].each if id in small[name] else 0
-        if cost.each > FACTOR * before + WIDER_MARGINS.get(name, MARGIN):
+        # A call from Python adds up many statements, each of which is held to the margin itself.
+        margin = WIDER_MARGINS.get(name, MARGIN) * (1 if cost.nested else 2)
+        if cost.each > FACTOR * before + margin:
             return f"{before:.0f} buffers grew to {cost.each:.0f}"
         return compiled(name, id, cost)
 

@@ -131,7 +131,7 @@ BEGIN
     -- Where busy keys fill the lane, park what follows too, or each claim would get little else.
     IF cardinality(refused) * 2 >= cardinality(places) THEN
         refused := refused || ARRAY(
-            SELECT ctid FROM dramatiq.queue WHERE hold::text IS NULL AND state::text = 'queued'
+            SELECT ctid FROM dramatiq.queue WHERE hold IS NULL AND state::text = 'queued'
                 AND ctid = ANY (ARRAY(
                     SELECT later.place FROM (
                         SELECT kind, concurrency_key, queue_name, priority, coalesce(tenant, ''), max(run_at), count(*) OVER ()
@@ -183,7 +183,7 @@ DECLARE
 BEGIN
     WITH freed AS MATERIALIZED (
         SELECT kind, key, CASE WHEN have_lock AND same_lane IS NOT TRUE THEN (
-            SELECT ctid FROM dramatiq.queue WHERE ctid = best.place AND coalesce(hold = 'key', false)
+            SELECT ctid FROM dramatiq.queue WHERE ctid = best.place AND hold = 'key'
             FOR NO KEY UPDATE SKIP LOCKED
         ) END AS passed_to, same_lane IS NOT NULL OR (
             SELECT true FROM dramatiq.key_waiters(kind, key)

@@ -74,7 +74,7 @@ BEGIN
         SET priority = least(job.priority, send.priority), run_at = least(run_at, due), mtime = clock_timestamp(),
             hold = CASE hold WHEN 'time' THEN dramatiq.hold_until(least(run_at, due)) ELSE hold END
         FROM unnest(ids, priorities, times) AS send (id, priority, due)
-        WHERE message_id = send.id AND message_id = ANY (ids)
+        WHERE message_id = send.id
         RETURNING queue_name
     )
     SELECT array_agg(queue_name) INTO queues FROM hastened;

@@ -12,11 +12,15 @@ $$;
 CREATE FUNCTION dramatiq.running(of_queue text, since timestamptz, before uuid[])
 RETURNS TABLE (id uuid, kind text, tenant text, worker text, ahead boolean, mtime timestamptz)
 LANGUAGE sql STABLE AS $$
+    -- `cancelled` comes before the time in the index, so each of its values needs a scan of its own.
     SELECT message_id, kind, tenant, worker, ahead, mtime FROM dramatiq.queue
-    WHERE state = 'consumed' AND queue_name = of_queue AND cancelled = ANY ('{false,true}') AND mtime >= since
+    WHERE state = 'consumed' AND queue_name = of_queue AND NOT cancelled AND mtime >= since
     UNION ALL
     SELECT message_id, kind, tenant, worker, ahead, mtime FROM dramatiq.queue
-    WHERE message_id = ANY (before) AND state::text = 'consumed' AND queue_name || '' = of_queue AND mtime < since
+    WHERE state = 'consumed' AND queue_name = of_queue AND cancelled AND mtime >= since
+    UNION ALL
+    SELECT message_id, kind, tenant, worker, ahead, mtime FROM dramatiq.queue
+    WHERE message_id = ANY (before) AND state::text = 'consumed' AND queue_name = of_queue AND mtime < since
 $$;
 
 -- The threads that other workers hold, and where later counts may start. In a queue with a limit, claims take
@@ -162,7 +166,7 @@ BEGIN
     IF asked.tenant_limit IS NOT NULL THEN
         IF cardinality(asked.running_before) > 0 THEN
             long_running := ARRAY(SELECT tenant FROM dramatiq.queue WHERE message_id = ANY (asked.running_before)
-                AND state::text = 'consumed' AND queue_name || '' = asked.queue AND mtime < since);
+                AND state::text = 'consumed' AND queue_name = asked.queue AND mtime < since);
         END IF;
         running := ARRAY(
             SELECT cardinality(array_positions(long_running, name)) + (

@@ -92,7 +92,7 @@ BEGIN
     SELECT message_id, message INTO found_id, found_message FROM dramatiq.queue AS job
     WHERE message_id = (
         SELECT id FROM dramatiq.newest_with_key(send.kind, send.unique_key, CASE WHEN alone THEN '-infinity' ELSE now() END)
-    ) AND coalesce(unique_key, '') = send.unique_key AND NOT dramatiq.has_started(job) AND (alone OR dramatiq.is_own(xmin))
+    ) AND unique_key = send.unique_key AND NOT dramatiq.has_started(job) AND (alone OR dramatiq.is_own(xmin))
     FOR NO KEY UPDATE SKIP LOCKED;
     IF FOUND THEN
         PERFORM dramatiq.merge_sends(ARRAY[
@@ -177,7 +177,7 @@ BEGIN
     SELECT heir, id, number, name, payload, sent_at, trace FROM removed, LATERAL (
         SELECT message_id FROM dramatiq.queue
         WHERE message_id = (SELECT merged.job FROM dramatiq.duplicate AS merged WHERE merged.message_id = removed.job)
-        OFFSET 0
+       
     ) AS kept (heir)
     ORDER BY number
     ON CONFLICT DO NOTHING;

@@ -100,7 +100,7 @@ BEGIN
                 LATERAL (
                     SELECT attempt, queue_name, kind, tenant, worker, started_at,
                         greatest(run_at, sent_at, ready_again_at) AS ready_at
-                    FROM dramatiq.queue WHERE ctid = place OFFSET 0
+                    FROM dramatiq.queue WHERE ctid = place
                 ) AS job,
                 LATERAL (
                     SELECT min(claim) AS first, max(claim) AS last, count(*) FROM dramatiq.attempt WHERE message_id = o.id

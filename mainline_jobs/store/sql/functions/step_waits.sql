@@ -63,7 +63,7 @@ BEGIN
         FROM unnest(wanted) WITH ORDINALITY AS w
         CROSS JOIN LATERAL (
             SELECT step AS whole, step.* FROM dramatiq.step
-            WHERE (job, sort, name, occurrence) = (of_job, w.sort, w.name, w.occurrence) OFFSET 0
+            WHERE (job, sort, name, occurrence) = (of_job, w.sort, w.name, w.occurrence)
         ) AS s
         LEFT JOIN LATERAL (SELECT * FROM dramatiq.next_signal(s.whole) WHERE s.ending IS NULL) AS signal ON true
         LEFT JOIN LATERAL (

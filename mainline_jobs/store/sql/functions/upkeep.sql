@@ -178,7 +178,7 @@ BEGIN
             FROM dramatiq.duplicate, dramatiq.fate(job) LEFT JOIN LATERAL (
                 -- So that the two expire together.
                 SELECT greatest(mtime, result_ttl - keep) FROM dramatiq.queue
-                WHERE queue.message_id = job AND fate = 'done' AND greatest(mtime, result_ttl - keep) >= now() - keep OFFSET 0
+                WHERE queue.message_id = job AND fate = 'done' AND greatest(mtime, result_ttl - keep) >= now() - keep
             ) AS done (done_since) ON true
             WHERE message_id = ANY (duplicates)
         ), kept AS (

@@ -68,7 +68,7 @@ $$;
 
 -- Stand in for queues that have no worker, whose jobs may hold up others', and forget what has expired.
 CREATE FUNCTION dramatiq.tidy() RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '2s' AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '2s' AS $$
 BEGIN
     IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.registry'), 0) OR NOT EXISTS (SELECT FROM dramatiq.worker) THEN
         RETURN;
