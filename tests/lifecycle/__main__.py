@@ -9,7 +9,7 @@ from math import inf
 
 from mainline_jobs.local.scratch import scratch_database
 from tests.lifecycle.rules.records import Violation
-from tests.lifecycle.scenario import play
+from tests.lifecycle.seeds import play
 from tests.lifecycle.site import Site
 
 

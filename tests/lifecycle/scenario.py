@@ -1,50 +1,19 @@
 """One seed's run: random moves, and then an end to every fault, after which each job must end too."""
 
-import logging
-import re
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
-from random import Random
-
-import pytest
 
 from mainline_middleware import Job
 from tests.lifecycle import app, operations
 from tests.lifecycle.operations import Client, some
 from tests.lifecycle.programs import EVENTS
-from tests.lifecycle.rules.records import Violation, require
+from tests.lifecycle.rules.records import require
 from tests.lifecycle.rules.ticks import Schedule
 from tests.lifecycle.world import World
 
 MOVES = 80
-_LABEL = re.compile(r"\b(?:j\d+|tick)\b")
 _SCHEDULES = [{"catch_up": "latest", "overlap": True}, {"catch_up": "all", "overlap": False}]
-
-
-def play(site, seed, whole_trace=False):
-    """Returns how many moves were judged. A failure gives the seed, and the trace of the jobs concerned."""
-    logging.disable(logging.CRITICAL)  # The scripts fail on purpose, and the workers log every rescue.
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        scenario = Scenario(site, Random(seed), monkeypatch)
-        began = site.watch.moves
-        try:
-            scenario.run()
-        except Exception as error:
-            lines = scenario.world.trace
-            trace = "\n".join(lines if whole_trace else _lines_about(str(error), lines))
-            again = f"python -m tests.lifecycle --seed {seed} --runs 1"
-            raise Violation(f"Seed {seed}: {error}\n{trace}\nFor the whole trace: {again}") from error
-        finally:
-            scenario.world.close()
-            logging.disable(logging.NOTSET)
-    return site.watch.moves - began
-
-
-def _lines_about(error, trace):
-    named = set(_LABEL.findall(error))
-    about = [line for line in trace[:-6] if named.intersection(_LABEL.findall(line))]
-    return [*about[:3], *about[3:][-17:], "     ...", *trace[-6:]]
 
 
 class Scenario:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lifecycle.scenario import play
+from tests.lifecycle.seeds import play
 from tests.lifecycle.site import Site
 
 SEEDS_EACH = 10
