@@ -79,6 +79,7 @@ def test_every_job_ends_as_it_would_have_without_the_upgrade(app, old, last_rele
         turns = len((app.folder / f"turn-{sender}").read_text())
         assert f"{sender} {turns}" in noted(app, "reindexed"), "no run began after the last unique send"
     failures = "SELECT kind, ending FROM dramatiq.history WHERE ending NOT IN ('done', 'snoozed') ORDER BY 1"
-    assert query(failures) == [("doomed", "dead"), ("flaky", "retry")]
+    errors = query("SELECT kind, worker, traceback FROM dramatiq.attempt WHERE error IS NOT NULL")
+    assert query(failures) == [("doomed", "dead"), ("flaky", "retry")], "\n".join(map(str, errors))
     check_schedule(app, "tick", "tick")
     check_schedule(app, "stored_tick", "stored")
