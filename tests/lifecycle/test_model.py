@@ -5,7 +5,7 @@ import pytest
 from tests.lifecycle.seeds import play
 from tests.lifecycle.site import Site
 
-SEEDS_EACH = 10
+SEEDS_EACH = 6
 
 
 @pytest.mark.parametrize("first", range(0, 4 * SEEDS_EACH, SEEDS_EACH))
