@@ -1,5 +1,6 @@
 """Upgrading an earlier release's schema: what comes out, and what may get in the way."""
 
+import json
 import re
 import sys
 import uuid
@@ -100,6 +101,30 @@ def test_an_upgrade_that_stops_after_any_action_can_be_run_again(request, schema
             if schema_is == "old":  # The last release works between any two.
                 old.query(SEND)
     assert parts(old) == new_parts
+
+
+def test_a_call_of_the_last_release_that_waits_out_the_change_of_routines_succeeds(old, monkeypatch):
+    old.query(SEND)
+    [(job,)] = old.query("UPDATE dramatiq.queue SET state = 'consumed', claim = 1 RETURNING message_id")
+    child = json.dumps(
+        [{"id": str(uuid.uuid4()), "queue": "work", "kind": "work", "priority": 0, "message": "{}"}]
+    )
+    run = runner.Runner.run
+
+    def run_with_a_call_behind(self, action):
+        if not action.title.startswith("Replace"):
+            return run(self, action)
+        with old.connect() as replacing, ThreadPoolExecutor() as threads:
+            replacing.query(action.transaction.rpartition("COMMIT")[0], timeout=None)
+            call = threads.submit(old.query, "SELECT dramatiq.begin_call(%s, 1, 'call', 1, %s)", [job, child])
+            waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'relation' AND query ~ 'begin_call'"
+            wait_until(lambda: old.query(waiting))
+            replacing.query("COMMIT")
+            call.result()
+
+    monkeypatch.setattr(runner.Runner, "run", run_with_a_call_behind)
+    migrate(old)
+    assert old.query("SELECT count(*) FROM dramatiq.called") == [(1,)]
 
 
 def test_a_migrate_killed_in_an_index_build_is_finished_by_several_at_once(

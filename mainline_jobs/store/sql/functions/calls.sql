@@ -37,7 +37,7 @@ BEGIN
     IF FOUND THEN
         RAISE 'job % has been sent already. Give step.call messages from actor.message(...), not from send', sent;
     END IF;
-    PERFORM dramatiq.put(jobs, 0, NULL);
+    PERFORM dramatiq.put(jobs, 0, NULL, alone => false);
     INSERT INTO dramatiq.called (job, name, occurrence, position, child, kind, cleanup)
     SELECT of_job, its_name, nth, ordinality, id, kind, cleaning_up FROM unnest(jobs) WITH ORDINALITY;
     -- They cannot end before this commits, so the edges need no check.

@@ -129,7 +129,7 @@ $$;
 
 -- Any jobs. Returns the waiting job's message for each one that was merged at once. `alone` says that this is a
 -- brief transaction of our own, and not a caller's.
-CREATE FUNCTION dramatiq.put(jobs dramatiq.new_job[], doubt float8, notify boolean, alone boolean DEFAULT false)
+CREATE FUNCTION dramatiq.put(jobs dramatiq.new_job[], doubt float8, notify boolean, alone boolean)
 RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
