@@ -28,8 +28,9 @@ class StoredSteps:
         # last.
         self._by_branch: defaultdict[object, list[int]] = defaultdict(list)
         self._by_arguments: defaultdict[object, list[int]] = defaultdict(list)
-        # Those that handled an error from outside any step, and that this run has yet to reach.
-        self.after_own_errors: dict[StepKey, None] = {}
+        # Those that handled an error from outside any step, and that this run has yet to reach, by place.
+        self.after_own_errors: dict[StepKey, int] = {}
+        self._by_place: dict[int, StepKey] = {}
         self._given: set[StepKey] = set()
         self._last_new: dict[tuple[Sort, str], int] = {}
         # The functions of stored steps that this run has reached with another function.
@@ -41,8 +42,9 @@ class StoredSteps:
             digests = Digests.parse(step.inputs) if step.inputs else None
             self._unreached[key.sort, key.name][key.occurrence] = digests
             if digests and digests.after_own_error:
-                self.after_own_errors[key] = None
+                self.after_own_errors[key] = digests.place
             if digests:
+                self._by_place[digests.place] = key
                 self._by_branch[key.sort, key.name, digests.branch].append(key.occurrence)
                 self._by_arguments[_call(key, digests)].append(key.occurrence)
                 self._functions.add((key.name, digests.function))
@@ -71,6 +73,10 @@ class StoredSteps:
         self._given.add(key)
         self.after_own_errors.pop(key, None)
         return key
+
+    def has_another_at(self, place: int) -> bool:
+        """Whether an earlier run had a step there that this run has not reached."""
+        return place in self._by_place and self._by_place[place] not in self._given
 
     def first_unreached(self) -> int | None:
         """When the earliest of the stored steps that this run has yet to reach began."""

@@ -6,9 +6,10 @@ a replay does not make the call.
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
 import dramatiq
@@ -21,22 +22,26 @@ _IMMUTABLE = frozenset((str, int, bool, float, bytes, type(None)))
 _known_code: dict[CodeType, tuple[str, list[tuple[int, str]]]] = {}
 
 
-class Digests(NamedTuple):
+@dataclass(slots=True)
+class Digests:
     function: str
     annotation: str
     # For an awaited call, its task's path, a dot, and its turn among that task's calls of the name.
     branch: str
     arguments: dict[str, str]  # By position or name.
+    place: int = 0  # Its turn among all of the run's steps, whatever their names.
     # Whether the job was handling an error that no step had raised, which a replay may not meet again.
     after_own_error: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Digests":
-        function, annotation, branch, mark, *rest = text.split(" ")
-        return cls(function, annotation, branch, dict(zip(rest[::2], rest[1::2], strict=True)), mark == "!")
+        function, annotation, branch, place, *rest = text.split(" ")
+        arguments = dict(zip(rest[::2], rest[1::2], strict=True))
+        return cls(function, annotation, branch, arguments, int(place.rstrip("!")), place.endswith("!"))
 
     def __str__(self) -> str:
-        text = f"{self.function} {self.annotation} {self.branch} {'!' if self.after_own_error else ''}"
+        mark = "!" if self.after_own_error else ""
+        text = f"{self.function} {self.annotation} {self.branch} {self.place}{mark}"
         for place, digest in self.arguments.items():
             text = f"{text} {place} {digest}"
         return text
@@ -108,7 +113,7 @@ def unchanged(before: Digests, after: Digests) -> Digests:
     """Without the arguments that the call has changed."""
     if before.arguments == after.arguments:
         return before
-    return before._replace(arguments=dict(before.arguments.items() & after.arguments.items()))
+    return replace(before, arguments=dict(before.arguments.items() & after.arguments.items()))
 
 
 def _read_code(fn: FunctionType) -> tuple[str, list[tuple[int, str]]]:

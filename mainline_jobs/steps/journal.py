@@ -71,7 +71,7 @@ class Journal:
         self._lent_writes: list[tuple[list[EndingRecord], list[FailureRecord]]] = []
         self._writer = shared.writer(job.queue)
         self._counts: dict[tuple[Sort, str], int] = {}
-        self._new = 0
+        self._reached = self._new = 0
         self._numbering = threading.Lock()
         self._storing = threading.Lock()
         self._closed = False
@@ -126,11 +126,13 @@ class Journal:
             except StepError as error:
                 self.stop(error)
             stored = self.history.stored.get(key)
+        if digests is not None:
+            digests.place = self._reached = self._reached + 1
         if stored is None and handled is not None and digests is not None and self._is_own(handled):
-            # An earlier run got further, so this error is new, and must not set off a compensation.
-            if self.history.behind and not self.history.after_own_errors and digests.branch[:1] in ("", "."):
+            # An earlier run went on from here, so this error is new, and must not set off a compensation.
+            if self.history.has_another_at(digests.place) and not self.history.after_own_errors:
                 self.stop(handled)
-            digests = digests._replace(after_own_error=True)
+            digests.after_own_error = True
         if stored is None and key.sort != "timer":
             self._new += 1
             if len(self.history.stored) + self._new > MAX_STEPS:
@@ -140,12 +142,16 @@ class Journal:
                 )
         return LiveStep(key, digests, (stored and stored.began) or next(self.order), stored)
 
-    def check_same_path(self) -> None:
-        """Before a new step or the job's end.
+    def check_same_path(self, *, ended: bool = False) -> None:
+        """Before a new step, or when the job has `ended`.
 
-        A job that has undone its work must not go on as if it had not.
+        One that has undone its work must not go on as before.
+
+        A step that comes before the one that is missing was lost in a rollback, or added by a deploy.
         """
-        for key in self.history.after_own_errors:
+        for key, place in self.history.after_own_errors.items():
+            if not ended and self._reached < place:
+                continue
             self.refuse(
                 f"step {key.name!r} ran because of an error from outside any step, which this run has not "
                 "met. Put the code that failed in a step. To go on all the same, retry the job from that "
@@ -180,7 +186,7 @@ class Journal:
         position: int | None = None,
     ) -> None:
         """Keep an ending until the job goes on from it. `error` is what the job is about to get."""
-        inputs, seconds = step.digests and str(step.digests), perf_counter() - step.clock
+        inputs, seconds = str(step.digests) if step.digests else None, perf_counter() - step.clock
         record = EndingRecord(
             *step.key, step.began, position or next(self.order), inputs, ending, seconds, error=stored_error
         )

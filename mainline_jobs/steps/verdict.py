@@ -17,7 +17,7 @@ def review(journal: Journal, error: BaseException | None) -> None:
         if not isinstance(error, interrupt):
             raise interrupt
     elif error is None:
-        journal.check_same_path()
+        journal.check_same_path(ended=True)
         if journal.shared.replaying:
             journal.go_on(None)
             journal.start_again_if_replaying()

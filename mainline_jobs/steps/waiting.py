@@ -163,7 +163,7 @@ def _as_wait(step: LiveStep, terms: WaitTerms) -> WaitRequest:
         began=step.began,
         seconds=due.total_seconds() if isinstance(due, timedelta) else None,
         until=due.isoformat() if isinstance(due, datetime) else None,
-        inputs=step.digests and str(step.digests),
+        inputs=str(step.digests) if step.digests else None,
         signals=terms.signals,
         tries=terms.tries,
         afresh=not terms.return_exceptions,

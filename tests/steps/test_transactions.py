@@ -413,3 +413,23 @@ def test_a_job_may_wait_once_a_savepoint_has_rolled_its_step_back(program, finis
             await db.sleep()
 
     assert (finish().ending, debits()) == ("done", [])
+
+
+def test_a_step_that_was_rolled_back_runs_again_before_the_jobs_own_error(program, jobs, finish, debits):
+    failures = [KeyError]
+
+    @program
+    async def job(db):
+        async with db.transaction():
+            await db.run("first", db.debit, 1)
+            try:
+                raise LookupError
+            except LookupError:
+                await db.run("handler", db.debit, 2)
+                with suppress(ValueError):
+                    await db.run("failing", db.debit, 3, "raise")
+            await db.run("last", db.debit, 4)
+            if failures:
+                raise failures.pop()
+
+    assert (finish().ending, debits()) == ("done", [1, 2, 4])
