@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from .landing import running_frame
 from .logs import safe_logger
@@ -95,12 +94,13 @@ class _Watch:
             from gevent import getcurrent
 
             self._greenlet = getcurrent()
-        self._owners: WeakKeyDictionary[asyncio.Task[Any], Owner | None] = WeakKeyDictionary()
         loop.set_task_factory(self._create_task)
 
     def _create_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         task = asyncio.Task(coroutine, loop=loop, **options)
-        self._owners[task] = owner.get()
+        # On the task itself. A weak dictionary would keep it for ever, since its job's error leads back to
+        # it.
+        task.owner = owner.get()  # type: ignore[attr-defined]
         if (tasks := watched.get()) is not None:
             tasks.note_task(task)
         return task
@@ -123,7 +123,7 @@ class _Watch:
             native_sleep(_LOOK_EVERY)
             if not holds_loop():
                 return
-        culprit = self._owners.get(task)
+        culprit = getattr(task, "owner", None)
         self._report(task if culprit is None else culprit.name)
         while holds_loop():
             native_sleep(_LOOK_EVERY)

@@ -1,6 +1,9 @@
 """asyncio's own combinators over steps."""
 
 import asyncio
+import gc
+import logging
+import weakref
 from contextlib import suppress
 from datetime import timedelta
 
@@ -343,3 +346,19 @@ def test_a_task_that_nothing_awaits_neither_holds_the_job_nor_is_cancelled(route
     job.send()
     assert ([run.ending for run in jobs.drain()], shared[0].done()) == (["snoozed"], False)
     shared[0].get_loop().call_soon_threadsafe(shared[0].cancel)
+
+
+def test_a_job_that_has_failed_leaves_no_task_behind(routed, jobs, effect, caplog):
+    caplog.set_level(logging.CRITICAL, "mainline_middleware.jobs")  # pytest would keep each traceback.
+    tasks = weakref.WeakSet()
+
+    @routed(max_retries=0)
+    async def job():
+        tasks.add(asyncio.current_task())
+        await step.arun("flaky", effect, "flaky", fails=9)
+
+    for _ in range(5):
+        job.send()
+    assert [run.ending for run in jobs.drain(raise_errors=False)] == ["dead"] * 5
+    gc.collect()
+    assert len(tasks) <= 1
