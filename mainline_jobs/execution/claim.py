@@ -6,6 +6,7 @@ from typing import Any
 
 from mainline_jobs import encoding
 from mainline_jobs.dramatiq_internals import Proxy
+from mainline_jobs.errors import StepError
 from mainline_jobs.model import NewJob, Outcome
 from mainline_jobs.sending.messages import assemble
 from mainline_jobs.steps import verdict
@@ -33,6 +34,7 @@ class Claim(Proxy):
     journals: Journals
     journal: Journal | None = None  # Once the job has used a step.
     progress: ProgressReporter | None = None
+    closed = False
     hopeless = False  # Whether every later attempt would fail as this one has.
     _interrupt: Callable[[Job], None] | None = None
 
@@ -78,7 +80,8 @@ class Claim(Proxy):
     def open_journal(self) -> Journal:
         if self.journal is not None:
             return self.journal
-        assert self.job is not None
+        if self.closed or self.job is None:
+            raise StepError("a step was reached after its job had ended. Await what the job starts.")
         # Whatever ends a run sets scheduled_at, so a first run need not ask for stored steps.
         new = Journal(self.journals, self.job, self.number, first_run=self.row.scheduled_at is None)
         # In one operation, since a job's threads may reach their first steps together.
@@ -97,10 +100,12 @@ class Claim(Proxy):
 
     def close(self, *, returned: bool = False, error: BaseException | None = None) -> None:
         """The job's own code has ended."""
+        self.closed = True
         if self.journal is not None:
             self.hopeless = error is not None and verdict.is_hopeless(self.journal, error)
             self.journal.close(returned=returned, hopeless=self.hopeless)
-            self.journal.job.review = None
+            # So that no cycle is left for the garbage collector, which would slow short jobs by a tenth.
+            self.journal.job.review = self.journal = None
         if self.progress is not None:
             self.progress.close()
 

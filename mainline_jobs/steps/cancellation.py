@@ -67,7 +67,7 @@ class Cancellation:
         return raised
 
     def close(self) -> None:
-        self._known, self.due = True, False
+        self._known, self.due, self._is_replaying = True, False, bool
         if self._timer is not None:
             self._timer.cancel()
 

@@ -169,8 +169,8 @@ class StepRun:
         """With the value as a later run will see it."""
         journal, step = self.journal, self.step
         _, name, occurrence = step.key
-        if journal.job.interruption is not None and journal.job.interruption is not Cancelled:
-            raise journal.job.interruption  # The function caught it, so what it returned may be half done.
+        if (interrupt := journal.job.interruption) is not None and interrupt is not Cancelled:
+            raise interrupt  # The function caught it, so what it returned may be half done.
         try:
             if (text := encoding.encode_scalar(value)) is None:
                 text = dump_returned(name, self.fn, value)

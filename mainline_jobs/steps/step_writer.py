@@ -39,11 +39,13 @@ class StepWriter:
         """Returns whether the record is known to be stored."""
         answer: SimpleQueue[bool] = SimpleQueue()
         self._records.put((record, answer))
-        while True:
+        if self._thread is None:
             self._keep_alive()
+        while True:
             try:
                 stored = answer.get(timeout=_BREATH)
             except Empty:
+                self._keep_alive()  # It may have been about to end.
                 continue
             self._asleep.discard(answer)
             if not self._asleep:
@@ -55,13 +57,11 @@ class StepWriter:
         self._keep_alive()
 
     def _keep_alive(self) -> None:
-        if self._thread is None or not self._thread.is_alive():
-            with self._starting:
-                if self._thread is None or not self._thread.is_alive():
-                    self._thread = threading.Thread(
-                        target=self._run, name=f"{self._queue}-steps", daemon=True
-                    )
-                    self._thread.start()
+        with self._starting:
+            if (thread := self._thread) is None or not thread.is_alive():
+                thread = threading.Thread(target=self._run, name=f"{self._queue}-steps", daemon=True)
+                self._thread = thread
+                thread.start()
 
     def _run(self) -> None:
         connection = None
@@ -85,6 +85,7 @@ class StepWriter:
                 # A later report takes its place, and each job writes its last one itself.
                 with suppress(Exception):
                     steps.record_progress(connection, reports.values())
+        self._thread = None
         if connection:
             connection.close()
 
