@@ -85,7 +85,7 @@ class Oracle:
         self.unsettled, self.unsettled_errors, self.final_errors = set(), [], []
         self.quiet = True  # Whether every step that was reached has returned or been gone on from.
         self.unstored = False  # A step has raised since the job last went on.
-        self.out_of_order = False
+        self.out_of_order = self.just_reordered = False
         self.overtaken = False  # Another step has ended since one of the unsettled tries.
 
     @property
@@ -178,7 +178,10 @@ class Oracle:
         self.out_of_order |= stored and (
             self.unstored or self.overtaken or self.transactions.uncommitted_elsewhere
         )
-        if self.out_of_order:
+        # A step that was reached at the last ending may not have started, and so stored anything, by this
+        # one.
+        self.just_reordered = self.out_of_order or (self.just_reordered and not stored)
+        if self.just_reordered:
             self.story.out_of_order |= {len(endings), len(endings) + 1}
         endings.append((call, outcome, self.hour))
 
