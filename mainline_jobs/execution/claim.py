@@ -105,7 +105,8 @@ class Claim(Proxy):
             self.hopeless = error is not None and verdict.is_hopeless(self.journal, error)
             self.journal.close(returned=returned, hopeless=self.hopeless)
             # So that no cycle is left for the garbage collector, which would slow short jobs by a tenth.
-            self.journal.job.review = self.journal = None
+            self.journal.job.review = None
+            self.journal = None
         if self.progress is not None:
             self.progress.close()
 
