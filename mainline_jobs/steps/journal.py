@@ -22,7 +22,7 @@ from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, MainlineErr
 from mainline_jobs.failures import reasons
 from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.steps.cancellation import Cancellation
-from mainline_jobs.steps.history import StoredSteps
+from mainline_jobs.steps.history import StoredSteps, Unsure
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journals import Journals
 from mainline_jobs.steps.live_step import LiveStep, Unsettled
@@ -118,8 +118,11 @@ class Journal:
             self.load()
         if self.stopped is not None or self.job.interruption is not None:
             self.check_running()
-        stored = None
+        stored, after_own_error = None, handled is not None and self._is_own(handled)
         if self.history.stored:
+            doubtful = after_own_error and not sure and key not in self.history.stored
+            if doubtful and self.history.has_another_at(self._reached + 1):
+                raise Unsure  # That step may be another task's, which is on its way to it.
             try:
                 with self._numbering:
                     key = self.history.match(key, digests, sure=sure)
@@ -128,7 +131,7 @@ class Journal:
             stored = self.history.stored.get(key)
         if digests is not None:
             digests.place = self._reached = self._reached + 1
-        if stored is None and handled is not None and digests is not None and self._is_own(handled):
+        if stored is None and handled is not None and digests is not None and after_own_error:
             # An earlier run went on from here, so this error is new, and must not set off a compensation.
             if self.history.has_another_at(digests.place) and not self.history.after_own_errors:
                 self.stop(handled)

@@ -362,3 +362,30 @@ def test_a_job_that_has_failed_leaves_no_task_behind(routed, jobs, effect, caplo
     assert [run.ending for run in jobs.drain(raise_errors=False)] == ["dead"] * 5
     gc.collect()
     assert len(tasks) <= 1
+
+
+def test_a_handlers_step_is_not_refused_for_overtaking_another_tasks(routed, finish, effect, ran):
+    runs = []
+
+    async def handle():
+        if len(runs) == 1:
+            await _forever()
+        try:
+            raise LookupError
+        except LookupError:
+            await step.arun("handler", effect, "handler")
+
+    @routed()
+    async def job():
+        runs.append(None)
+        handling = asyncio.create_task(handle())
+        await asyncio.sleep(0)
+        await step.arun("beside", effect, "beside")
+        if len(runs) == 1:
+            handling.cancel()
+            raise OSError
+        await handling
+
+    job.send()
+
+    assert (finish().ending, ran, len(runs)) == ("done", ["beside", "handler"], 2)
