@@ -84,6 +84,13 @@ class StoredSteps:
             self._awaited.pop()
         return self._awaited[-1][0] if self._awaited else None
 
+    def first_unreached_is_behind(self, digests: Digests | None) -> bool:
+        """Whether that step is of this call's task, which cannot reach it until the call has ended."""
+        if digests is None or self.first_unreached() is None:
+            return False
+        inputs = self.stored[self._awaited[-1][1]].inputs
+        return bool(inputs and Digests.parse(inputs).same_task(digests))
+
     def pass_over(self, position: int) -> None:
         """Stop expecting the steps that began before this.
 

@@ -52,14 +52,14 @@ class Turns:
         """What to give a job that is at a standstill short of a stored step, because a deploy has changed it.
 
         It may need the ending of a step that was added. If there is none, the steps that it lacks were
-        removed.
+        removed. A step that ran again after its transaction was lost is as good as added.
         """
         added = [
             entry
             for entry in self._line
             if entry[2].step.began > early.position and not entry[2].future.done()
         ]
-        if added:
+        if added and not self._journal.history.first_unreached_is_behind(early.step.digests):
             return min(added)[2]
         self._journal.history.pass_over(early.position)
         return early

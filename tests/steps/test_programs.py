@@ -35,6 +35,27 @@ def test_a_generated_job_does_the_same_with_replays_and_crashes_as_without(drive
     assert {trial.ending[0] for trial in trials} == {"done", "dead", "cancelled"}
 
 
+def test_steps_that_ran_again_after_a_lost_transaction_come_before_a_later_timeout(driver):
+    source = """try:
+    async with asyncio.timeout(3600):
+        async with transaction():
+            for i1 in range(2):
+                try:
+                    await step.arun('a', work, fails=KeyError, times=99)
+                except KeyError:
+                    seen.append(await step.arun('a', work))
+        await step.asleep('a', hours(5))
+except TimeoutError:
+    pass"""
+    body = [[line] for line in source.splitlines()]
+    program = Program(seed=0, is_async=True, may_be_cancelled=False, body=body)
+    trial = Trial(program, foresee(program), "after everything")
+
+    driver.run([trial])
+
+    assert (trial.fault, trial.ending[0]) == (None, "done")
+
+
 def test_a_job_that_can_tell_is_found_out(driver):
     """Its step has a new name in each run, so the product has to run it again."""
     body = [["step.run(str(__import__('uuid').uuid4()), work)"], ["step.sleep('a', hours(1))"]]
