@@ -322,7 +322,9 @@ class Sequencer:
 
     def _when_blocked(self, first: Turn) -> float:
         if self._turns.is_early(first):
-            awaited = Awaited.TIME if self._running else self._awaited()
+            # Other tasks' running steps cannot lead to a step that only this ending's own task can reach.
+            own = self._journal.history.first_unreached_is_behind(first.step.digests)
+            awaited = Awaited.TIME if self._running and not own else self._awaited()
             if awaited is Awaited.OUTSIDE and perf_counter() > self._last_turn + _ORDER_PATIENCE:
                 self._out_of_order = True
             if awaited > (Awaited.OUTSIDE if self._out_of_order else Awaited.LOCK):
