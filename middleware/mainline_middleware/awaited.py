@@ -43,7 +43,7 @@ def awaited_by(task: asyncio.Task[Any]) -> tuple[Awaited, list[Any] | None]:
         return Awaited.LOCK if is_the_apps(innermost) and not chained else Awaited.OUTSIDE, []
     if function == "sleep":
         return Awaited.TIME, []
-    if function in ("_wait", "wait_for"):
+    if function in ("_wait", "wait_for", "_cancel_and_wait"):
         return Awaited.TASKS, list(names.get("fs") or [names["fut"]])
     if innermost.f_globals["__name__"] not in ("asyncio.locks", "asyncio.queues"):
         return Awaited.OUTSIDE, []

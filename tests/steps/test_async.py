@@ -389,3 +389,21 @@ def test_a_handlers_step_is_not_refused_for_overtaking_another_tasks(routed, fin
     job.send()
 
     assert (finish().ending, ran, len(runs)) == ("done", ["beside", "handler"], 2)
+
+
+def test_a_job_is_suspended_while_the_clean_up_of_a_cancelled_wait_for_sleeps(routed, finish, effect, ran):
+    async def hold():
+        try:
+            await step.await_for("never")
+        finally:
+            await step.asleep("cool off", DAY)
+            await step.arun("release", effect, "release")
+
+    @routed(time_limit=20_000, max_retries=0)
+    async def job():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(hold(), 3600)
+
+    job.send()
+
+    assert (finish().ending, ran) == ("done", ["release"])
