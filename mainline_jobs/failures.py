@@ -1,6 +1,7 @@
 """An exception as text that the database can store."""
 
 import traceback
+from asyncio import CancelledError
 from collections.abc import Iterable, Iterator
 
 from mainline_jobs.model import MAX_ERROR_BYTES, Failure
@@ -60,4 +61,7 @@ def reasons(error: BaseException, fresh: Iterable[int] = ()) -> Iterator[BaseExc
             seen.add(id(reason))
             yield reason
             found += [reason.__cause__] if reason.__cause__ else []
+            # On some Pythons, such as 3.11.2, asyncio raises its timeouts with no `from`.
+            if isinstance(reason, TimeoutError) and isinstance(reason.__context__, CancelledError):
+                found.append(reason.__context__)
             found += reason.exceptions if isinstance(reason, BaseExceptionGroup) else []
