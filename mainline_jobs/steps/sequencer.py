@@ -106,6 +106,8 @@ class Sequencer:
         self.notice()
         try:
             await self._load(task)
+            if journal.job.interruption is Cancelled:
+                await asyncio.sleep(0)  # It may not have reached the task yet, and the check would forget it.
             self._check_running()
             try:
                 step = journal.reach(key, digests, handled, sure=False)

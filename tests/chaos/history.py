@@ -118,8 +118,8 @@ class History:
         moment, cause = self.cut_short(run.worker)
         if moment < self.in_touch_by(run.worker, run.end):
             return cause
-        # A job with steps that its cancellation ends runs once more, unless it had been told at a step.
-        if run.how == "interrupted" and self.called_off.get(run.id, inf) < run.end:
+        # A cancelled job with steps that ends before it has been told at one runs once more.
+        if run.how in ("interrupted", "failed") and self.called_off.get(run.id, inf) < run.end:
             return "cancel"
         return "freeze" if self.frozen_out(run) else None
 

@@ -372,3 +372,14 @@ def test_clean_up_is_not_interrupted_between_its_steps(
     broker.control.cancel(message)
     wait_for_state(database, message, "done")
     assert ran == ["release", "unbook"]
+
+
+def test_an_async_job_that_is_cancelled_as_it_starts_does_not_fail(routed, finish, effect, ran):
+    @routed(max_retries=0)
+    async def job():
+        current_job().cancel()
+        await step.arun("work", effect, "work")
+
+    job.send()
+
+    assert (finish().ending, ran) == ("cancelled", [])
