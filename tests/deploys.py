@@ -1,6 +1,6 @@
 """Deploys whose workers have no threads, so that a test decides the order of everything."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mainline_jobs import Broker, Registry, actor
 from mainline_jobs.store import workers
@@ -38,6 +38,7 @@ class _Idle:
     stopping: bool = False
     error: str | None = None
     due: float = 0.0
+    held: dict = field(default_factory=dict)
 
     def stuck(self):
         return []

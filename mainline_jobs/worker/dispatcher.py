@@ -89,7 +89,7 @@ class Dispatcher:
         limit = self._app.timings.stuck.total_seconds()
         return [claim for claim in self.running() if claim.overdue() > limit]
 
-    def obey(self, budget: int | None, cancelled: Iterable[str]) -> None:
+    def obey(self, budget: int | None, cancelled: Iterable[Claim]) -> None:
         """Apply an operator's budget override, or its absence, and cancel running jobs."""
         budget = budget or self._declared.budget
         with self._budget_lock:
@@ -100,10 +100,8 @@ class Dispatcher:
                 logger.info("The budget of %s is now %d.", self.queue, budget)
                 self.budget = budget
                 self.wake()
-        if ids := set(cancelled):
-            for claim in list(self.held.values()):
-                if claim.row.id in ids:
-                    claim.interrupt(Job.cancel)
+        for claim in cancelled:
+            claim.interrupt(Job.cancel)
 
     @property
     def _may_claim_ahead(self) -> bool:

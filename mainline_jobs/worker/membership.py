@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Protocol
 
 from mainline_jobs.errors import MainlineError
+from mainline_jobs.execution.claim import Claim
 from mainline_jobs.store import Connection, catalog, workers
 from mainline_jobs.store.workers import Trouble
 from mainline_jobs.worker.app import App
@@ -18,12 +19,13 @@ class Member(Watched, Protocol):
 
     queue: str
     budget: int
+    held: dict[int, Claim]
     stopping: bool
     error: str | None
 
     def stuck(self) -> Sized: ...
 
-    def obey(self, budget: int | None, cancelled: Iterable[str]) -> None: ...
+    def obey(self, budget: int | None, cancelled: Iterable[Claim]) -> None: ...
 
 
 class Membership:
@@ -81,6 +83,8 @@ class Membership:
     def beat(self, connection: Connection) -> workers.Orders:
         """Send a heartbeat on either of the group's connections, and obey the answer."""
         member = self._member
+        # The reply names jobs. By the time it comes, one may be held again, for the run that compensates.
+        held = list(member.held.values())
         orders = workers.beat(
             connection,
             self.identity,
@@ -90,7 +94,8 @@ class Membership:
             stopping=member.stopping,
         )
         self._beat_at = time.monotonic()
-        member.obey(orders["budget"], orders["cancelled"])
+        cancelled = set(orders["cancelled"])
+        member.obey(orders["budget"], [claim for claim in held if claim.row.id in cancelled])
         if orders["undeclared"] and self._declaration and self._started_at:
             catalog.declare(connection, self._declaration, self._started_at)
         self._report(connection)

@@ -10,6 +10,7 @@ import pytest
 
 from mainline_jobs import Cancelled, current_job, step
 from mainline_jobs.steps import cancellation
+from mainline_jobs.store import workers
 from tests.support import state_of, wait_for_state, wait_until
 
 DAY = timedelta(days=1)
@@ -383,3 +384,42 @@ def test_an_async_job_that_is_cancelled_as_it_starts_does_not_fail(routed, finis
     job.send()
 
     assert (finish().ending, ran) == ("cancelled", [])
+
+
+def test_late_news_of_a_cancellation_spares_the_run_that_compensates(
+    routed, broker, database, start_worker, monkeypatch, ran
+):
+    beat, runs = workers.beat, []
+    heard, running_again, obeyed = threading.Event(), threading.Event(), threading.Event()
+
+    def slow_beat(*args, **kwargs):
+        if heard.is_set() and running_again.is_set():
+            obeyed.set()
+        orders = beat(*args, **kwargs)
+        if orders["cancelled"] and not heard.is_set():
+            heard.set()
+            running_again.wait(10)
+        return orders
+
+    monkeypatch.setattr(workers, "beat", slow_beat)
+
+    @routed()
+    def job():
+        runs.append(None)
+        if len(runs) == 2:
+            running_again.set()
+            obeyed.wait(1)
+        try:
+            step.run("charge", ran.append, "charge")
+            heard.wait(10)
+            step.wait_for("paid")
+        except Cancelled:
+            step.run("refund", ran.append, "refund")
+            raise
+
+    message = job.send()
+    start_worker()
+    wait_until(lambda: ran)
+    broker.control.cancel(message)
+    wait_for_state(database, message, "cancelled")
+    assert ran == ["charge", "refund"]
