@@ -1,5 +1,6 @@
 """A job cannot tell that it was replayed. `programs/` has the generator, the oracle and the longer run."""
 
+import gc
 import logging
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ def driver(server_url):
     logging.disable()  # The programs fail on purpose.
     with scratch_database_on(server_url) as url, open_driver(url) as driver:
         yield driver
+    gc.collect()  # Crashed runs leave coroutines, whose finalizers would otherwise run inside later tests.
     logging.disable(logging.NOTSET)
 
 
