@@ -18,7 +18,7 @@ from benchmarks.upgrade import upgrade
 from mainline_jobs.model import Outcome
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, workers
-from mainline_jobs.worker.planner import Planner
+from mainline_jobs.worker.claiming.planner import Planner
 
 MILLION = 1_000_000
 # As much of a kind as a planner reads.

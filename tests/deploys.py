@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from mainline_jobs import Broker, Registry, actor
 from mainline_jobs.store import workers
-from mainline_jobs.worker.duties import Reconciler
 from mainline_jobs.worker.membership import Membership
 from mainline_jobs.worker.peers import Peers
-from mainline_jobs.worker.scheduler import Scheduler
+from mainline_jobs.worker.upkeep.duties import Reconciler
+from mainline_jobs.worker.upkeep.scheduler import Scheduler
 
 
 class Deploy:

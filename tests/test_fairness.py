@@ -11,7 +11,7 @@ from mainline_jobs.fairness import NEWCOMERS, Lane, Shares
 from mainline_jobs.model import NewJob, Outcome, Terms
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, sending, workers
-from mainline_jobs.worker import lanes, scout
+from mainline_jobs.worker.claiming import lane_discovery, lanes
 from tests.store.claiming import Claimer
 
 KINDS = "abc"
@@ -158,8 +158,8 @@ def test_threads_held_on_other_workers_count(database):
 
 @pytest.mark.parametrize("most", [16_384, 64])
 def test_in_a_crowd_the_tenants_take_turns_even_if_they_do_not_all_fit_in_memory(database, monkeypatch, most):
-    monkeypatch.setattr(scout, "PAGE", 32)
-    for module in (scout, lanes):
+    monkeypatch.setattr(lane_discovery, "PAGE", 32)
+    for module in (lane_discovery, lanes):
         monkeypatch.setattr(module, "MOST", most)
     with database.connect() as connection:
         send(connection, [(n + 1, "a", 0, f"t{n // 4}") for n in range(1200)])
@@ -175,7 +175,7 @@ def test_in_a_crowd_the_tenants_take_turns_even_if_they_do_not_all_fit_in_memory
 
 
 def test_a_queue_that_is_not_fair_keeps_a_crowd_in_the_order_of_arrival(database, monkeypatch):
-    monkeypatch.setattr(scout, "PAGE", 32)
+    monkeypatch.setattr(lane_discovery, "PAGE", 32)
     choose = random.Random(1)
     jobs = [(n + 1, choose.choice(KINDS), 0, f"t{choose.randrange(150)}") for n in range(600)]
     with database.connect() as connection:

@@ -48,10 +48,10 @@ from mainline_jobs.steps import signals
 from mainline_jobs.store import Connection, Database, catalog, control, schema
 from mainline_jobs.store.connection import cooperate_with_gevent
 from mainline_jobs.store.secret import publish_secrets
-from mainline_jobs.worker.address import advertised
 from mainline_jobs.worker.group import Group
 from mainline_jobs.worker.peers import Peers
-from mainline_jobs.worker.slots import check_connections
+from mainline_jobs.worker.process.address import advertised
+from mainline_jobs.worker.process.connection_check import check_connections
 from mainline_middleware import Chain, serve_metrics
 
 logger = logging.getLogger("mainline_jobs.broker")

@@ -80,9 +80,9 @@ def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
     from mainline_jobs.errors import ConfigurationError
     from mainline_jobs.supervisor.link import Bulletin
     from mainline_jobs.supervisor.patched import leave_behind
-    from mainline_jobs.worker.liaison import Liaison
-    from mainline_jobs.worker.main import run
-    from mainline_jobs.worker.process import Worker, log_to_stderr
+    from mainline_jobs.worker.process.main import run
+    from mainline_jobs.worker.process.supervisor_client import Liaison
+    from mainline_jobs.worker.process.worker import Worker, log_to_stderr
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or what jobs print would reach a log only at exit.

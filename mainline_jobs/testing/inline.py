@@ -18,8 +18,8 @@ from mainline_jobs.schedules import Schedule
 from mainline_jobs.store import Connection, claims, sandbox, workers
 from mainline_jobs.store.claims import Request
 from mainline_jobs.store.ticks import DueSchedule
-from mainline_jobs.worker.planner import Planner
-from mainline_jobs.worker.scheduler import send_ticks
+from mainline_jobs.worker.claiming.planner import Planner
+from mainline_jobs.worker.upkeep.scheduler import send_ticks
 
 
 class Run(NamedTuple):

@@ -9,10 +9,10 @@ from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Outcome
 from mainline_jobs.store import workers
 from mainline_jobs.worker.app import App
-from mainline_jobs.worker.dispatcher import Dispatcher
-from mainline_jobs.worker.keeper import Keeper
+from mainline_jobs.worker.claiming.dispatcher import Dispatcher
 from mainline_jobs.worker.progress import Progress, Standing
 from mainline_jobs.worker.threads import Threads
+from mainline_jobs.worker.upkeep.maintenance import Keeper
 from mainline_middleware import QueueReading, add_health_check, watch_queues
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Timings
-from mainline_jobs.worker.dispatcher import Dispatcher
-from mainline_jobs.worker.keeper import Keeper
+from mainline_jobs.worker.claiming.dispatcher import Dispatcher
 from mainline_jobs.worker.threads import Threads
+from mainline_jobs.worker.upkeep.maintenance import Keeper
 
 # The most that the time between two looks counts for. A longer gap held up the whole process, through no
 # fault of any one thread.

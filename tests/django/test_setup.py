@@ -100,7 +100,7 @@ def test_advice_gives_commands_that_go_through_manage_py(project):
 
 def test_an_app_without_django_imports_none_of_it(app):
     code = """
-        import mainline_jobs.cli.setup, mainline_jobs.testing.plugin, mainline_jobs.worker.main
+        import mainline_jobs.cli.setup, mainline_jobs.testing.plugin, mainline_jobs.worker.process.main
         ping.send()
         print([name for name in sys.modules if {"django", "asgiref"} & set(name.split("."))])
     """

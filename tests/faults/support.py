@@ -62,7 +62,7 @@ def gated(name):
 
 # With `poll=HOUR`, a worker then claims only for a notification, an outcome or a timer.
 NO_SECOND_LOOKS = """
-from mainline_jobs.worker import dispatcher
+from mainline_jobs.worker.claiming import dispatcher
 dispatcher.FIRST_LOOK += 3600
 """
 

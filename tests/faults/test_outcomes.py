@@ -4,7 +4,7 @@ import logging
 
 from mainline_jobs import current_job
 from mainline_jobs.model import MAX_ERROR_BYTES, Outcome
-from mainline_jobs.worker.refused import Refused
+from mainline_jobs.worker.claiming.refused_outcomes import Refused
 from tests.store.claiming import claim_now
 from tests.support import endings, job_row, wait_for_state, wait_until
 

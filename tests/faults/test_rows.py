@@ -10,7 +10,8 @@ import pytest
 
 from mainline_jobs import Broker, Registry, actor, current_job
 from mainline_jobs.store import Database, address, claims, migrate, workers
-from mainline_jobs.worker import Worker, dispatcher
+from mainline_jobs.worker import Worker
+from mainline_jobs.worker.claiming import dispatcher
 from tests.store.claiming import claim_now
 from tests.support import QUICK, count_states, endings, wait_for_state, wait_until
 

@@ -6,9 +6,9 @@ from queue import Empty, SimpleQueue
 from types import SimpleNamespace
 
 from mainline_jobs.errors import DatabaseUnavailable
-from mainline_jobs.worker import dispatcher as dispatching
-from mainline_jobs.worker.keeper import CONTROL, Keeper
+from mainline_jobs.worker.claiming import dispatcher as dispatching
 from mainline_jobs.worker.peers import Peers
+from mainline_jobs.worker.upkeep.maintenance import CONTROL, Keeper
 from tests.lifecycle.rules.records import require
 
 

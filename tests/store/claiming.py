@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, workers
-from mainline_jobs.worker.planner import Planner
+from mainline_jobs.worker.claiming.planner import Planner
 
 
 class Claimer:

@@ -12,7 +12,7 @@ from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, sandbox, workers
 from mainline_jobs.store.schema import scripts
 from mainline_jobs.testing import open_sandbox
-from mainline_jobs.worker.census import Census
+from mainline_jobs.worker.claiming.running_counts import Census
 from tests.store.claiming import Claimer, claim_now, claim_one
 from tests.support import count_states, job_row, state_of
 

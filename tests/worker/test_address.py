@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from mainline_jobs.worker.address import advertised
+from mainline_jobs.worker.process.address import advertised
 
 
 @pytest.mark.parametrize(

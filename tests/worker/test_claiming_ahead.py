@@ -7,15 +7,15 @@ from datetime import timedelta
 import pytest
 
 from mainline_jobs.model import Outcome
-from mainline_jobs.worker import lookahead
+from mainline_jobs.worker.claiming import prefetch
 from tests.faults.support import open_gate, start, wait_for_note, write
 from tests.support import count_states, wait_until
 
 # Empty jobs, and one among them that stops the only thread with others claimed behind it.
 STREAM = """
-from mainline_jobs.worker import lookahead
-lookahead.PATIENCE = float(os.environ.get("PATIENCE", lookahead.PATIENCE))
-lookahead.REST = 0  # Or a stall on a busy machine could switch it off for the whole stream.
+from mainline_jobs.worker.claiming import prefetch
+prefetch.PATIENCE = float(os.environ.get("PATIENCE", prefetch.PATIENCE))
+prefetch.REST = 0  # Or a stall on a busy machine could switch it off for the whole stream.
 
 @job()
 def step(n):
@@ -114,7 +114,7 @@ def test_slow_jobs_claimed_ahead_take_no_more_than_their_share_of_the_threads(
 
 
 def steady(length, round_trip=0.001):
-    ahead = lookahead.Lookahead()
+    ahead = prefetch.Lookahead()
     for now in range(1, 60):
         ahead.measure([Outcome("id", 1, "done", now, now + length)], round_trip, threads=4, now=now)
     return ahead
@@ -140,7 +140,7 @@ def test_the_second_half_of_the_stock_is_claimed_without_waiting_for_the_first_t
 
 
 def test_a_few_slow_stragglers_shrink_the_stock_only_if_no_quick_jobs_follow():
-    ahead, sizes = lookahead.Lookahead(), []
+    ahead, sizes = prefetch.Lookahead(), []
     for now, (count, length) in enumerate([(100, 2**-13)] * 20 + [(2, 0.005)] * 10, 1):
         ahead.measure([Outcome("id", 1, "done", now, now + length)] * count, 0.001, threads=4, now=now)
         sizes.append(ahead.size)

@@ -6,7 +6,7 @@ import pytest
 
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.store import sandbox, workers
-from mainline_jobs.worker import duties
+from mainline_jobs.worker.upkeep import duties
 from tests.faults.support import groups, send, timings
 from tests.store.claiming import claim_one
 from tests.support import count_states, endings, wait_until

@@ -73,7 +73,7 @@ def test_a_failure_of_the_workers_own_code_costs_no_thread_and_strands_no_job(ap
 def test_a_group_that_has_lost_its_dispatcher_is_replaced_and_gives_up_its_jobs(app, mode):
     source = """
     from mainline_jobs.store import claims
-    from mainline_jobs.worker import dispatcher
+    from mainline_jobs.worker.claiming import dispatcher
 
     def freeze_at_an_outcome(connection, request, outcomes, *rest):
         if outcomes:

@@ -7,7 +7,7 @@ import pytest
 from mainline_jobs.model import NewJob, Outcome, Terms
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, sending, workers
-from mainline_jobs.worker import scout
+from mainline_jobs.worker.claiming import lane_discovery
 from tests.store.claiming import Claimer
 
 
@@ -99,7 +99,7 @@ def test_a_group_claims_however_long_it_is_kept_waiting_between_trips(driver):
 
 
 def test_a_tenant_that_is_resumed_behind_a_sweep_is_found_without_a_pause(driver, database, monkeypatch):
-    monkeypatch.setattr(scout, "PAGE", 32)
+    monkeypatch.setattr(lane_discovery, "PAGE", 32)
     database.query("INSERT INTO dramatiq.paused (scope, name) SELECT 'tenant', generate_series(100, 299)")
     driver.send(*map(str, range(100, 300)))
     database.query("UPDATE dramatiq.queue SET mtime = mtime - interval '1 hour'")
@@ -113,8 +113,8 @@ def test_a_tenant_that_is_resumed_behind_a_sweep_is_found_without_a_pause(driver
 def test_a_crowd_is_swept_to_its_end_although_others_keep_emptying_its_first_lanes(
     driver, database, monkeypatch
 ):
-    monkeypatch.setattr(scout, "PAGE", 100)
-    monkeypatch.setattr(scout, "_URGENT_SHARE", 1e-9)  # Only a group with nothing to claim sweeps.
+    monkeypatch.setattr(lane_discovery, "PAGE", 100)
+    monkeypatch.setattr(lane_discovery, "_URGENT_SHARE", 1e-9)  # Only a group with nothing to claim sweeps.
     driver.send(*map(str, range(100, 500)), "last")
     database.query("UPDATE dramatiq.queue SET mtime = mtime - interval '1 hour'")
     database.query("UPDATE dramatiq.queue SET run_at = run_at - interval '1 hour' WHERE tenant = 'last'")
@@ -123,7 +123,7 @@ def test_a_crowd_is_swept_to_its_end_although_others_keep_emptying_its_first_lan
         started += driver.trip(free=80)
         # Other workers take every job, and each tenant then sends another.
         database.query("UPDATE dramatiq.queue SET state = 'done' WHERE tenant <> 'last' AND tenant > '120'")
-        known = driver.planner._lanes.open_count > scout.FEW + 1
+        known = driver.planner._lanes.open_count > lane_discovery.FEW + 1
         started += driver.trip(free=100) if known else []
         database.query(
             "UPDATE dramatiq.queue SET state = 'queued', mtime = '2020-01-01' WHERE tenant <> 'last'"
@@ -152,7 +152,7 @@ def test_a_child_starts_although_an_operator_had_its_edge_locked_as_its_parent_e
 
 
 def test_a_job_that_commits_late_is_not_left_to_the_sweep_of_a_held_crowd(driver, database, monkeypatch):
-    monkeypatch.setattr(scout, "PAGE", 32)
+    monkeypatch.setattr(lane_discovery, "PAGE", 32)
     database.query("INSERT INTO dramatiq.paused (scope, name) SELECT 'tenant', generate_series(100, 399)")
     driver.send(*map(str, range(100, 400)))
     database.query("UPDATE dramatiq.queue SET mtime = mtime - interval '2 min'")
@@ -163,7 +163,7 @@ def test_a_job_that_commits_late_is_not_left_to_the_sweep_of_a_held_crowd(driver
 
 
 def test_a_flood_of_held_jobs_does_not_keep_an_idle_group_sweeping(driver, database, monkeypatch):
-    monkeypatch.setattr(scout, "PAGE", 32)
+    monkeypatch.setattr(lane_discovery, "PAGE", 32)
     database.query("INSERT INTO dramatiq.paused (scope, name) SELECT 'tenant', generate_series(100, 399)")
     driver.send(*map(str, range(100, 400)))
     database.query("UPDATE dramatiq.queue SET mtime = mtime + interval '1 hour'")  # Always the latest.

@@ -7,7 +7,7 @@ import pytest
 
 from mainline_jobs import current_job
 from mainline_jobs.store import ticks
-from mainline_jobs.worker.scheduler import send_ticks
+from mainline_jobs.worker.upkeep.scheduler import send_ticks
 from tests.deploys import Deploy
 from tests.support import wait_until
 

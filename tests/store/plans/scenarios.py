@@ -7,7 +7,7 @@ import dramatiq
 
 from mainline_jobs.model import Outcome
 from mainline_jobs.store import catalog, claims, rewinding, steps, workers
-from mainline_jobs.worker.scheduler import Scheduler
+from mainline_jobs.worker.upkeep.scheduler import Scheduler
 from tests.store.plans.still_app import HOUR
 
 SCENARIOS = {}

@@ -17,8 +17,8 @@ from mainline_jobs.execution.claim import Claim
 from mainline_jobs.steps import step_writer
 from mainline_jobs.store import Database, claims, ticks, workers
 from mainline_jobs.store.claims import Request
-from mainline_jobs.worker.duties import Reconciler
-from mainline_jobs.worker.planner import Planner
+from mainline_jobs.worker.claiming.planner import Planner
+from mainline_jobs.worker.upkeep.duties import Reconciler
 
 HOUR = timedelta(hours=1)
 QUEUES = {

@@ -1,4 +1,4 @@
--- Finding the lanes that have ready jobs. worker/scout.py decides how far each look goes.
+-- Finding the lanes that have ready jobs. worker/claiming/lane_discovery.py decides how far each look goes.
 
 -- The head of each lane after `after`, in the order of the index. It goes on to the next kind after `most` of
 -- one kind's lanes, or stops there if `one_kind`. Each lane costs one descent, however many jobs it has.

@@ -11,11 +11,11 @@ from mainline_jobs.kinds import Kind
 from mainline_jobs.model import Outcome
 from mainline_jobs.routing import Queue
 from mainline_jobs.store.claims import BEGINNING, Claimed, Report, Request
-from mainline_jobs.worker.census import Census
-from mainline_jobs.worker.deal import Deal
-from mainline_jobs.worker.lanes import KnownLane, Lanes
-from mainline_jobs.worker.lookback import EVERYTHING, LATE_COMMITS, SHARE, LookBack
-from mainline_jobs.worker.scout import Scout, name_of
+from mainline_jobs.worker.claiming.allocation import Deal
+from mainline_jobs.worker.claiming.lane_discovery import Scout, name_of
+from mainline_jobs.worker.claiming.lanes import KnownLane, Lanes
+from mainline_jobs.worker.claiming.lookback import EVERYTHING, LATE_COMMITS, SHARE, LookBack
+from mainline_jobs.worker.claiming.running_counts import Census
 
 
 class Planner:

@@ -12,9 +12,9 @@ from dramatiq.threading import is_gevent_active
 
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.supervisor.link import TIME_TO_EXIT
-from mainline_jobs.worker import forks
-from mainline_jobs.worker.liaison import Liaison
-from mainline_jobs.worker.process import Worker
+from mainline_jobs.worker.process import forks
+from mainline_jobs.worker.process.supervisor_client import Liaison
+from mainline_jobs.worker.process.worker import Worker
 from mainline_middleware import flush_traces, safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
@@ -97,14 +97,14 @@ def _die_on_sigterm() -> None:
 
 
 def _watch_the_hub(worker: Worker, liaison: Liaison) -> None:
-    from mainline_jobs.worker import hub
+    from mainline_jobs.worker.process import gevent_hub
 
     def on_stuck(claim: Claim) -> NoReturn:
         liaison.announce_exit(TIME_TO_EXIT)
         worker.abandon_all(claim)
         _exit_at_once(0)
 
-    hub.watch(worker, on_stuck)
+    gevent_hub.watch(worker, on_stuck)
 
 
 def _exit_cleanly() -> NoReturn:

@@ -13,8 +13,8 @@ from math import inf
 
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.supervisor.link import TIME_TO_EXIT, Bulletin, Instructions, Link, Predecessor
-from mainline_jobs.worker.predecessors import Predecessors
-from mainline_jobs.worker.process import Worker
+from mainline_jobs.worker.process.predecessors import Predecessors
+from mainline_jobs.worker.process.worker import Worker
 from mainline_middleware import add_health_check
 from mainline_middleware.telemetry.server import accept_requests, metrics_socket
 

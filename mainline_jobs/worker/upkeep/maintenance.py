@@ -7,10 +7,10 @@ from collections.abc import Callable
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.store import Connection, workers
 from mainline_jobs.worker.app import App
-from mainline_jobs.worker.dispatcher import Dispatcher
-from mainline_jobs.worker.duties import DepthReader, Pruner, Reconciler, Rescuer, Tidier
+from mainline_jobs.worker.claiming.dispatcher import Dispatcher
 from mainline_jobs.worker.outage import Outage
-from mainline_jobs.worker.scheduler import Scheduler
+from mainline_jobs.worker.upkeep.duties import DepthReader, Pruner, Reconciler, Rescuer, Tidier
+from mainline_jobs.worker.upkeep.scheduler import Scheduler
 
 CONTROL = "dramatiq.control"
 # Connections that jobs' own sends opened are closed after this many idle seconds.

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from mainline_jobs.store.claims import BEGINNING, Counted
-from mainline_jobs.worker.lookback import EVERYTHING, SHARE, LookBack
+from mainline_jobs.worker.claiming.lookback import EVERYTHING, SHARE, LookBack
 
 # Threads are not dealt by a count that is more than this many seconds old.
 _FRESH = 0.1

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from mainline_jobs.kinds import Kind
 from mainline_jobs.store.claims import BEGINNING, Look, Looked, Sight
-from mainline_jobs.worker.lanes import MOST, KnownLane, Lanes
-from mainline_jobs.worker.lookback import EVERYTHING, LATE_COMMITS, SHARE, LookBack
+from mainline_jobs.worker.claiming.lanes import MOST, KnownLane, Lanes
+from mainline_jobs.worker.claiming.lookback import EVERYTHING, LATE_COMMITS, SHARE, LookBack
 
 FEW = 16
 PAGE = 256

@@ -15,11 +15,11 @@ from mainline_jobs.sending.messages import clock
 from mainline_jobs.store import Connection, claims, workers
 from mainline_jobs.store.claims import Claimed, Report, Request
 from mainline_jobs.worker.app import App
-from mainline_jobs.worker.lookahead import LINGER, Lookahead
+from mainline_jobs.worker.claiming.planner import Planner
+from mainline_jobs.worker.claiming.prefetch import LINGER, Lookahead
+from mainline_jobs.worker.claiming.refused_outcomes import Refused
 from mainline_jobs.worker.membership import Membership
 from mainline_jobs.worker.outage import Outage
-from mainline_jobs.worker.planner import Planner
-from mainline_jobs.worker.refused import Refused
 from mainline_jobs.worker.threads import Threads
 from mainline_middleware import Job, safe_logger
 

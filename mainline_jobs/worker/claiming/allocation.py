@@ -9,10 +9,10 @@ from typing import Any, cast
 from mainline_jobs.fairness import Lane
 from mainline_jobs.kinds import Kind
 from mainline_jobs.store.claims import Claimed
-from mainline_jobs.worker.census import Census
-from mainline_jobs.worker.lanes import KnownKind, KnownLane, Lanes
-from mainline_jobs.worker.lookahead import LINGER, QUICK, WORK
-from mainline_jobs.worker.scout import Scout
+from mainline_jobs.worker.claiming.lane_discovery import Scout
+from mainline_jobs.worker.claiming.lanes import KnownKind, KnownLane, Lanes
+from mainline_jobs.worker.claiming.prefetch import LINGER, QUICK, WORK
+from mainline_jobs.worker.claiming.running_counts import Census
 
 # The most lanes that a deal lists in case earlier ones run short.
 _SPARE_LANES = 32

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import dramatiq
 
-from mainline_jobs.worker.process import log_to_stderr, wait_until
+from mainline_jobs.worker.process.worker import log_to_stderr, wait_until
 from mainline_middleware import safe_logger
 
 logger = safe_logger("mainline_jobs.worker")

@@ -8,7 +8,7 @@ from gevent.monkey import get_original
 
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.execution.executor import Executor
-from mainline_jobs.worker.process import Worker
+from mainline_jobs.worker.process.worker import Worker
 
 
 def watch(worker: Worker, on_stuck: Callable[[Claim], object]) -> None:

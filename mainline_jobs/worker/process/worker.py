@@ -9,7 +9,7 @@ from mainline_jobs.errors import MainlineError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.group import Group
-from mainline_jobs.worker.slots import check_connections
+from mainline_jobs.worker.process.connection_check import check_connections
 from mainline_middleware import Job, safe_logger
 
 logger = safe_logger("mainline_jobs.worker")

@@ -1,0 +1,1 @@
+"""Choosing a queue's next jobs, claiming them and writing their outcomes."""

@@ -1,0 +1,1 @@
+"""What a worker does beside running jobs: heartbeats, schedules, rescue and pruning."""
