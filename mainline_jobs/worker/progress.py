@@ -13,8 +13,6 @@ from mainline_jobs.worker.upkeep.maintenance import Keeper
 # The most that the time between two looks counts for. A longer gap held up the whole process, through no
 # fault of any one thread.
 _LONGEST_GAP = 1.0
-# After such a gap, a job that is past its time limit has had no chance to be interrupted yet.
-_SECOND_LOOK = 0.2
 
 
 class Standing(NamedTuple):
@@ -43,6 +41,7 @@ class Standing(NamedTuple):
 class Progress:
     def __init__(self, timings: Timings, dispatcher: Dispatcher, keeper: Keeper, threads: Threads) -> None:
         self._patience = timings.unhealthy.total_seconds()
+        self._time_to_unwind = timings.stuck.total_seconds()
         self._give_up = max(timings.silent.total_seconds(), self._patience)
         self._dispatcher = dispatcher
         self._keeper = keeper
@@ -60,7 +59,6 @@ class Progress:
             lasted[condition] = seconds = before[condition] + gap if condition in before else 0.0
             return seconds
 
-        overdue = {id(claim) for claim in self._dispatcher.stuck()}
         lists: dict[str, list[Claim]] = {
             name: [] for name in ("active", "stuck", "frozen", "hopeless", "unstarted")
         }
@@ -68,8 +66,9 @@ class Progress:
             if claim.settled:
                 continue
             which, job, state = (claim.row.id, claim.number), claim.job, "active"
-            if id(claim) in overdue:
-                state = "stuck" if for_how_long("overdue", which) >= _SECOND_LOOK else state
+            if claim.overdue():
+                # Not by the clock: while the whole process is paused, the job has no chance to unwind.
+                state = "stuck" if for_how_long("overdue", which) > self._time_to_unwind else state
             elif not claim.started:
                 state = "unstarted" if for_how_long("unstarted", which) > self._patience else state
             elif (
