@@ -81,7 +81,7 @@ def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
     from mainline_jobs.supervisor.link import Bulletin
     from mainline_jobs.supervisor.patched import leave_behind
     from mainline_jobs.worker.process.main import run
-    from mainline_jobs.worker.process.supervisor_client import Liaison
+    from mainline_jobs.worker.process.supervisor_client import SupervisorClient
     from mainline_jobs.worker.process.worker import Worker, log_to_stderr
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -102,6 +102,8 @@ def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
 
     worker, grace = Worker(broker, queues), options.grace
     signals: list[int] = []
-    liaison = Liaison(worker, assignment.link, report, signals, grace=grace, max_memory=options.max_memory)
+    client = SupervisorClient(
+        worker, assignment.link, report, signals, grace=grace, max_memory=options.max_memory
+    )
     port = port and port + assignment.slot
-    run(worker, liaison, signals, grace=grace, metrics_port=port, metrics_host=options.metrics_host)
+    run(worker, client, signals, grace=grace, metrics_port=port, metrics_host=options.metrics_host)

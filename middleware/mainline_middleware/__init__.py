@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .errors import Cancelled, Panic, Snooze, Suspend, TelemetryError
     from .job import AsyncLayer, AsyncProceed, Job, Layer, Proceed, current_job
     from .logs import safe_logger
-    from .taming import tame
+    from .safe_exceptions import tame
     from .telemetry.export import watch_queues
     from .telemetry.queues import QueueReading
     from .telemetry.server import add_health_check, metrics_app, serve_metrics
@@ -45,7 +45,7 @@ __all__ = [
 # Where those names are, the lightest module first. Each is imported at first use, so that a program which
 # needs only `current_job` or an error does not wait for OpenTelemetry to load.
 _MODULES = (
-    *(".errors", ".job", ".logs", ".taming", ".telemetry.queues", ".telemetry.export"),
+    *(".errors", ".job", ".logs", ".safe_exceptions", ".telemetry.queues", ".telemetry.export"),
     *(".telemetry.server", ".telemetry.tracing", ".chain", ".wsgi", ".asgi"),
 )
 

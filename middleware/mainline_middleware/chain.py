@@ -29,7 +29,7 @@ from .layers.metrics import metrics
 from .layers.recovery import recovery
 from .layers.trace import trace, trace_send
 from .logs import SafeLogger
-from .spawning import follow_programs
+from .program_tracking import follow_programs
 from .telemetry.export import exporter
 from .telemetry.server import serve_metrics
 from .telemetry.tracing import configured_tracing, flush_traces

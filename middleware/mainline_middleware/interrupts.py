@@ -3,7 +3,7 @@
 A job is *armed* while its `_target` names what runs it: a thread's id, a greenlet, or a task on an
 event loop. A sender writes `_interrupt` and then reads `_target`; the job writes `_target` and then
 reads `_interrupt`. So one of them always sees the other, and a job that nobody interrupts takes no lock.
-`landing` chooses the exact moment, and `programs` ends what the job has started.
+`interrupt_delivery` chooses the exact moment, and `programs` ends what the job has started.
 """
 
 import _thread
@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from dramatiq.middleware import Interrupt, TimeLimitExceeded
 
 from .coroutines import Task
-from .landing import Delivery, running_frame
+from .interrupt_delivery import Delivery, running_frame
 from .logs import safe_logger
 from .native import native, under_gevent
 

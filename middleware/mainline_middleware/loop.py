@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from .landing import running_frame
+from .interrupt_delivery import running_frame
 from .logs import safe_logger
 from .native import ThreadLatch, native, native_sleep, under_gevent
 from .tasks import ReportingLoop, watched

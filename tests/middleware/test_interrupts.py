@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from dramatiq.middleware import Shutdown, SkipMessage, TimeLimitExceeded
 
-from mainline_middleware.landing import Delivery
+from mainline_middleware.interrupt_delivery import Delivery
 from mainline_middleware.programs import Programs
 from tests.middleware.support import PATIENCE, App, spin, until
 

@@ -13,7 +13,7 @@ from dramatiq.threading import is_gevent_active
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.supervisor.link import TIME_TO_EXIT
 from mainline_jobs.worker.process import forks
-from mainline_jobs.worker.process.supervisor_client import Liaison
+from mainline_jobs.worker.process.supervisor_client import SupervisorClient
 from mainline_jobs.worker.process.worker import Worker
 from mainline_middleware import flush_traces, safe_logger
 
@@ -28,67 +28,67 @@ _SWITCH_INTERVAL = 0.0001
 
 def run(
     worker: Worker,
-    liaison: Liaison,
+    client: SupervisorClient,
     signals: list[int],
     *,
     grace: float,
     metrics_port: int | None,
     metrics_host: str,
 ) -> NoReturn:
-    """Stop signals are added to `signals`, which the liaison reads too."""
+    """Stop signals are added to `signals`, which the supervisor's client reads too."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: signals.append(number))
     os.register_at_fork(after_in_child=_die_on_sigterm)
     if is_gevent_active():
-        _watch_the_hub(worker, liaison)
+        _watch_the_hub(worker, client)
 
     sys.setswitchinterval(max(sys.getswitchinterval(), _SWITCH_INTERVAL * len(worker.groups)))
     worker.boot(metrics_port, metrics_host)
-    liaison.start()
-    while not liaison.may_start.wait(0.05):
+    client.start()
+    while not client.may_start.wait(0.05):
         if signals:
             _exit_cleanly()
     worker.open()
     gc.freeze()  # What the app has imported is here to stay, and collections need not walk it.
-    liaison.working = True
-    forked = _work(worker, liaison, signals)
+    client.working = True
+    forked = _work(worker, client, signals)
 
     if signals:
         worker.drain()
         logger.info(
             "Stopping: running jobs have %g s to finish. Press Ctrl-C again to hand them back now.", grace
         )
-    liaison.stopping = True
-    clean = worker.stop(grace, hurry=lambda: liaison.instructions.hurry)
+    client.stopping = True
+    clean = worker.stop(grace, hurry=lambda: client.instructions.hurry)
     flush_traces()
     forks.stop(forked)
     logger.info("Stopped." if signals else "Stopped, and replaced.")
-    liaison.announce_exit(grace + TIME_TO_EXIT)
+    client.announce_exit(grace + TIME_TO_EXIT)
     if clean:
         _exit_cleanly()
     # Frozen jobs are charged a crash, so that one which freezes every time is dead in the end.
     _exit_at_once(int(not signals and any(group.standing.stall for group in worker.groups)))
 
 
-def _work(worker: Worker, liaison: Liaison, signals: list[int]) -> list[int]:
+def _work(worker: Worker, client: SupervisorClient, signals: list[int]) -> list[int]:
     """Until a signal, or until the worker has retired and its jobs have ended. Returns its forks."""
     forked: list[int] = []
     explained = False
     while True:
-        liaison.news.clear()
-        instructions, done = liaison.instructions, liaison.done
-        if instructions.forks and not instructions.retire and not liaison.forks:
-            liaison.forks = True
+        client.news.clear()
+        instructions, done = client.instructions, client.done
+        if instructions.forks and not instructions.retire and not client.forks:
+            client.forks = True
             forked = forks.start(worker.broker)
-        elif instructions.retire and liaison.forks:
+        elif instructions.retire and client.forks:
             forks.stop(forked)
-            forked, liaison.forks = [], False
-        if liaison.reason and not explained:
+            forked, client.forks = [], False
+        if client.reason and not explained:
             explained = True
-            logger.error("%s. A successor takes over, and the other jobs finish here.", liaison.reason)
+            logger.error("%s. A successor takes over, and the other jobs finish here.", client.reason)
         if signals or done:
             return forked
-        liaison.news.wait(2)  # Python runs a signal's handler only when this thread is awake.
+        client.news.wait(2)  # Python runs a signal's handler only when this thread is awake.
 
 
 def _die_on_sigterm() -> None:
@@ -96,11 +96,11 @@ def _die_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _watch_the_hub(worker: Worker, liaison: Liaison) -> None:
+def _watch_the_hub(worker: Worker, client: SupervisorClient) -> None:
     from mainline_jobs.worker.process import gevent_hub
 
     def on_stuck(claim: Claim) -> NoReturn:
-        liaison.announce_exit(TIME_TO_EXIT)
+        client.announce_exit(TIME_TO_EXIT)
         worker.abandon_all(claim)
         _exit_at_once(0)
 

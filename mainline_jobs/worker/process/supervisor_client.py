@@ -24,7 +24,7 @@ _IDLE_PACE, _BUSY_PACE, _QUICK_PACE = 0.7, 0.25, 0.05
 _WEDGED = 2.0
 
 
-class Liaison:
+class SupervisorClient:
     """`signals` is the list of stop signals that the process has had. `report` has what never changes."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Liaison:
         self._link.pass_over(metrics_socket())
         add_health_check(self._predecessors.problem)
         add_health_check(self._problem)
-        threading.Thread(target=self._run, name="liaison", daemon=True).start()
+        threading.Thread(target=self._run, name="supervisor-client", daemon=True).start()
 
     def announce_exit(self, within: float) -> None:
         """Have the supervisor kill this process, unless it has exited by then."""

@@ -8,7 +8,7 @@ from dramatiq.middleware import Shutdown, SkipMessage
 
 from ..errors import Cancelled, Snooze, Suspend
 from ..job import Job, Proceed
-from ..taming import tame
+from ..safe_exceptions import tame
 
 
 def endings(proceed: Proceed) -> Proceed:
