@@ -11,6 +11,13 @@ logger = safe_logger("mainline_jobs.broker")
 
 Hook = Callable[..., object]
 
+THREAD_BOOT = "after_worker_thread_boot"
+
+
+def owner_of(hook: Hook) -> object:
+    """The middleware that a hook is a method of."""
+    return getattr(hook, "__self__", hook)
+
 
 class Hooks:
     def __init__(self, broker: dramatiq.Broker) -> None:

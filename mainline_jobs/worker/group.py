@@ -60,6 +60,7 @@ class Group:
         self._reserve()
 
     def review(self) -> Standing:
+        self.threads.review()
         self.standing = standing = self._progress.look()
         self._dispatcher.membership.stall = None if standing.active else standing.stall
         self._reserve()
@@ -108,7 +109,7 @@ class Group:
             return f"{self.queue} has not been able to claim for {quiet:.0f} s"
         if standing.unbooted:
             return f"every thread of {self.queue} is still in after_worker_thread_boot"
-        if self._own_threads and self._dispatcher.membership.epoch and not self._dispatcher.budget:
+        if self.threads.cannot_start:
             return f"{self.queue} cannot start any thread"
         if len(self.stuck()) >= max(self._dispatcher.budget, 1):
             return f"every thread of {self.queue} is stuck"
@@ -123,9 +124,7 @@ class Group:
         """Nothing is claimed that no thread could start."""
         dispatcher = self._dispatcher
         with self._reserving:
-            reserved = (
-                dispatcher.budget if self.standing.unstarted else self._lent + len(self.threads.booting)
-            )
+            reserved = dispatcher.budget if self.standing.unstarted else self._lent + self.threads.unavailable
             freed, dispatcher.reserved = reserved < dispatcher.reserved, reserved
         if freed:
             dispatcher.wake()

@@ -1,90 +1,162 @@
-"""One queue's threads, which serve nothing else."""
+"""Running one queue's claims within its budget, on threads that serve nothing else.
+
+The budget is a number of places. A thread takes one, runs claims until none is ready, and gives it back. So
+no more jobs run at once than the budget, however many are prefetched. Threads are woken one at a time, each
+by the one before, so that a batch of short jobs wakes only as many as can help.
+"""
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from time import perf_counter
 
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.worker.app import App
+from mainline_jobs.worker.thread_hooks import HookedThreads
 from mainline_middleware import safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
 
-_BOOT = "after_worker_thread_boot"
+# A claim waits this many seconds for a thread's boot hooks. Then it goes back, for any worker to take.
+_SLOW_BOOT = 1.0
 
 
 class Threads:
-    """`on_change` is called when a thread enters or leaves the middleware's boot hooks."""
+    """`on_change` is called when `unavailable` may have changed."""
 
     def __init__(
         self, app: App, queue: str, ready: SimpleQueue[Claim | None], on_change: Callable[[], None]
     ) -> None:
         self._app = app
-        self._queue = queue
         self._ready = ready
         self._on_change = on_change
-        self._threads: list[threading.Thread] = []
-        self.booting: set[threading.Thread] = set()
+        self._pool = HookedThreads(app.hooks, queue, self._wake_next, self._booted)
+        self.booting = self._pool.booting
+        self._lock = threading.Lock()
+        self._budget = 0
+        self._taken = 0  # Places.
+        self._waking = False  # Whether a thread has been woken, and has yet to wake the next.
+        self._unproven = False  # The app has boot hooks, and no thread has got through them yet.
+        self._slow_boots = 0
+        self._refused = 0  # Places for which the system has refused a thread.
         self.have_worked = False
 
     def __len__(self) -> int:
-        return len(self._threads)
+        return len(self._pool)
 
-    def grow_to(self, count: int) -> None:
-        """Or as far as the system allows."""
-        while len(self) < count:
-            thread = threading.Thread(target=self._live, name=f"{self._queue}-{len(self) + 1}", daemon=True)
-            if self._app.hooks.named(_BOOT):
-                self.booting.add(thread)
-            try:
-                thread.start()
-            except RuntimeError as error:
-                self.booting.discard(thread)
-                logger.error("%s has only %d threads: %s", self._queue, len(self), error)
+    @property
+    def unavailable(self) -> int:
+        """For how many of the budget's places no job could start."""
+        return self._budget if self._unproven else self._slow_boots + self._refused
+
+    @property
+    def cannot_start(self) -> bool:
+        return self._refused >= self._budget > 0
+
+    def resize(self, budget: int) -> None:
+        """From now on, no job starts while so many are running. A thread that was refused is tried again."""
+        if budget == self._budget and not self._refused:
+            return
+        self._unproven |= not self._budget and bool(self._pool.preparers())
+        self._budget = self._pool.most = budget
+        self._refused = 0
+        # One thread boots ahead of any job, so that a worker whose hooks hang claims nothing.
+        if self._unproven and not self._pool and self._take_place():
+            self._send_thread()
+        self._on_change()
+        self.wake()
+
+    def wake(self) -> None:
+        """Start the claims that are ready, as far as the budget allows."""
+        with self._lock:
+            # A thread that is booting is about to take one of the claims.
+            coming = 0 if self._pool.has_free_thread else max(len(self.booting) - self._slow_boots, 0)
+            if self._waking or self._taken >= self._budget or self._ready.qsize() <= coming:
                 return
-            self._threads.append(thread)
-            self._on_change()
+            self._taken += 1
+            self._waking = True
+        self._send_thread()
+
+    def review(self) -> None:
+        """Call this about once a second."""
+        if self.booting or self._slow_boots:
+            before = self._slow_boots
+            self._count_slow_boots()
+            if self._slow_boots > before:
+                self._hand_back_ready()
+            self.wake()
 
     def end(self) -> None:
-        for _ in self._threads:
-            self._ready.put(None)
+        self._pool.close()
 
     @property
     def ended(self) -> bool:
-        return not any(thread.is_alive() for thread in self._threads)
+        return not self._pool
 
-    def _live(self) -> None:
-        self._announce(_BOOT)
-        self.booting.discard(threading.current_thread())
-        self._on_change()
-        while True:
-            # Only an exception that other code has thrown into this thread, between jobs, gets this far.
-            with suppress(BaseException):
-                self._work()
-                break
-        self._announce("before_worker_thread_shutdown")
+    def _take_place(self) -> bool:
+        with self._lock:
+            free = self._taken < self._budget
+            self._taken += free
+        return free
+
+    def _give_back_place(self) -> None:
+        with self._lock:
+            self._taken -= 1
+        self.wake()  # A claim may have come since the caller last looked.
+
+    def _send_thread(self) -> None:
+        """To a place that the caller has taken."""
+        try:
+            self._pool.run(self._work)
+        except RuntimeError as error:
+            logger.error("%s has only %d threads: %s", self._pool.name, len(self), error)
+            with self._lock:
+                self._taken -= 1
+                self._waking = False
+                self._refused = self._budget - len(self)
+            self._on_change()
+            self._hand_back_ready()
+
+    def _wake_next(self) -> None:
+        self._waking = False
+        self.wake()
 
     def _work(self) -> None:
-        executor = self._app.executor
-        while (claim := self._ready.get()) is not None:
-            self.have_worked = True
-            try:
-                claim.settle(executor.run(claim))
-                if claim.failed or claim.rerun:
-                    claim.clear_exception()  # Its traceback refers to the claim, and holds the job's frames.
-            except BaseException as error:
-                _count_as_crash(claim, error)
-            del claim  # It may be large, and the next may be long in coming.
-
-    def _announce(self, hook: str) -> None:
+        executor, take = self._app.executor, self._ready.get_nowait
+        first = True
         try:
-            self._app.hooks.call(hook, threading.current_thread())
-        except BaseException:
-            with suppress(BaseException):
-                logger.critical("Unexpected failure in %s.", hook, exc_info=True)
+            while self._taken <= self._budget and (claim := take()):
+                if first:
+                    first, self.have_worked = False, True
+                    self._wake_next()
+                try:
+                    claim.settle(executor.run(claim))
+                    if claim.failed or claim.rerun:
+                        claim.clear_exception()  # Its traceback refers to the claim, in a cycle.
+                except BaseException as error:
+                    _count_as_crash(claim, error)
+        except Empty:
+            pass
+        if first:
+            self._waking = False
+        self._give_back_place()
+
+    def _booted(self) -> None:
+        self._unproven = False
+        self._count_slow_boots()
+
+    def _count_slow_boots(self) -> None:
+        long_ago = perf_counter() - _SLOW_BOOT
+        self._slow_boots = sum(began < long_ago for began in list(self.booting.values()))
+        self._on_change()
+
+    def _hand_back_ready(self) -> None:
+        try:
+            while claim := self._ready.get_nowait():
+                claim.hand_back()
+        except Empty:
+            pass
 
 
 def _count_as_crash(claim: Claim, error: BaseException) -> None:

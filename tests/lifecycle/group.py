@@ -67,8 +67,11 @@ class Threads:
     def __len__(self):
         return self._count
 
-    def grow_to(self, count):
-        self._count = max(self._count, count)
+    def resize(self, budget):
+        self._count = budget
+
+    def wake(self):
+        pass
 
 
 class Group:

@@ -93,9 +93,10 @@ class Dispatcher:
         """Apply an operator's budget override, or its absence, and cancel running jobs."""
         budget = budget or self._declared.budget
         with self._budget_lock:
-            if self._threads is not None:
-                self._threads.grow_to(budget)
-            budget = min(budget, self._declared.budget if self._threads is None else len(self._threads))
+            if self._threads is None:
+                budget = min(budget, self._declared.budget)
+            else:
+                self._threads.resize(budget)
             if budget != self.budget:
                 logger.info("The budget of %s is now %d.", self.queue, budget)
                 self.budget = budget
@@ -105,8 +106,8 @@ class Dispatcher:
 
     @property
     def _may_claim_ahead(self) -> bool:
-        """Only the number of threads keeps jobs that were claimed ahead within the budget."""
-        return self._threads is not None and len(self._threads) == self.budget and not self.reserved
+        """Only a group's own threads keep jobs that were claimed ahead within the budget."""
+        return self._threads is not None and not self.reserved
 
     def _settle(self, claim: Claim, outcome: Outcome) -> None:
         self._outbox.append((claim, outcome))
@@ -312,6 +313,8 @@ class Dispatcher:
             if row.crashes == 2:
                 self._suspect = claim
             self._ready.put(last := claim)
+        if self._threads is not None:
+            self._threads.wake()
         if last is not None and len(self.held) > self.budget:
             self._lookahead.note(last, now)
 

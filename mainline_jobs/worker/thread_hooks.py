@@ -1,0 +1,59 @@
+"""A queue's pool of threads, each of which lives between the middleware's boot and shutdown hooks."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter
+
+from mainline_jobs.hooks import THREAD_BOOT, Hooks, owner_of
+from mainline_middleware import Chain, safe_logger
+from mainline_middleware.thread_pool import ThreadPool
+
+logger = safe_logger("mainline_jobs.worker")
+
+_IDLE = "after_worker_thread_idle"
+_SHUTDOWN = "before_worker_thread_shutdown"
+
+
+class HookedThreads(ThreadPool):
+    """`before_boot` and `after_boot` are called in each new thread, around the app's own boot hooks."""
+
+    def __init__(
+        self, hooks: Hooks, queue: str, before_boot: Callable[[], None], after_boot: Callable[[], None]
+    ) -> None:
+        super().__init__(queue, most=0)
+        self._hooks = hooks
+        self._before_boot = before_boot
+        self._after_boot = after_boot
+        self.booting: dict[threading.Thread, float] = {}  # Each with the time at which it began.
+
+    def preparers(self) -> list[object]:
+        """The app's middleware that has a boot hook."""
+        return [one for one in map(owner_of, self._hooks.named(THREAD_BOOT)) if not isinstance(one, Chain)]
+
+    def on_start(self) -> None:
+        if not self.preparers():
+            return self._announce(THREAD_BOOT)
+        self.booting[threading.current_thread()] = perf_counter()
+        self._before_boot()
+        self._announce(THREAD_BOOT)
+        del self.booting[threading.current_thread()]
+        self._after_boot()
+
+    def on_idle(self) -> None:
+        self._announce(_IDLE)
+
+    def on_end(self) -> None:
+        self._announce(_SHUTDOWN)
+
+    def may_end(self) -> bool:
+        """Not if a middleware sets threads up and never cleans up after them: each new one would leak."""
+        cleaners = [owner_of(hook) for hook in self._hooks.named(_SHUTDOWN)]
+        return all(one in cleaners for one in self.preparers())
+
+    def _announce(self, hook: str) -> None:
+        try:
+            self._hooks.call(hook, threading.current_thread())
+        except BaseException:
+            with suppress(BaseException):
+                logger.critical("Unexpected failure in %s.", hook, exc_info=True)
