@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from benchmarks.catalog import schedules, wide
 from benchmarks.compare import Figures
+from benchmarks.cost import cost
 from benchmarks.harness import Servers, percentile, rss_mib
 from benchmarks.loads import bloat, loads, urgent
 from benchmarks.reading import reading
@@ -179,5 +180,6 @@ SCENARIOS = {
         sleepers,
         wide,
         schedules,
+        cost,
     )
 }

@@ -1,6 +1,6 @@
 """What an operator can do to a running system. It needs the database, not the app."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from uuid import UUID
 
 from mainline_jobs.errors import MainlineError, NoSuchJob, OptionError, RoutingError, StepError, nearest
@@ -24,8 +24,14 @@ class Control:
     Each change passes over the jobs that it does not apply to, and returns how many it changed.
     """
 
-    def __init__(self, database: Database, registry: Registry | None = None) -> None:
+    def __init__(
+        self,
+        database: Database,
+        registry: Registry | None = None,
+        check_shard: Callable[[Sequence[str]], None] = lambda ids: None,
+    ) -> None:
         self._database = database
+        self._check_shard = check_shard  # It refuses the ids of another shard's jobs.
         self._registry = registry or Registry()
 
     def pause(self, queue: str | None = None, *, kind: str | None = None, tenant: Tenant = None) -> None:
@@ -125,6 +131,7 @@ class Control:
                 f"no jobs are chosen to {action}. Give their ids, or a queue, a kind, a tenant or a state."
             )
         check_state(state)
+        self._check_shard(ids)
         chosen = Filter(
             ids or None,
             None if queue is None else self._known("queue", queue),

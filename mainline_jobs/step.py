@@ -225,6 +225,11 @@ def _journal(sort: Sort, name: str, *, awaited: bool = False) -> Journal:
         journal.refuse(
             f"step {name!r} is inside step {outer!r}, where a later run would not reach it. Move it out."
         )
+    if (shards := journal.shared.sender.writer.shards).away:
+        journal.refuse(
+            f"step {name!r} is inside broker.shard({shards.name!r}), but steps belong to their job's own "
+            "shard. Move the block into the function of a step.run."
+        )
     if job.is_async and not awaited and _on_the_loop():
         journal.refuse(f"step.{sort} would block every async job. Use `await step.a{sort}({name!r}, ...)`.")
     return journal

@@ -19,22 +19,40 @@ for name in [name for name in os.environ if name.startswith(("OTEL_", "MAINLINE_
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def _turn_fsync_off(url):
+    """Creating and dropping a database for each test would mostly wait for the disk."""
+    with Database(url).connect() as connection:
+        connection.query_alone("ALTER SYSTEM SET fsync = off")
+        connection.query("SELECT pg_reload_conf()")
+
+
 @pytest.fixture(scope="session")
 def server_url():
     if GIVEN_URL:
         yield GIVEN_URL
     else:
         with temporary_postgres() as server:
-            # Creating and dropping a database for each test would mostly wait for the disk.
-            with Database(server.url).connect() as connection:
-                connection.query_alone("ALTER SYSTEM SET fsync = off")
-                connection.query("SELECT pg_reload_conf()")
+            _turn_fsync_off(server.url)
             yield server.url
 
 
 @pytest.fixture
 def empty_url(server_url):
     with scratch_database_on(server_url) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def other_server_url():
+    with temporary_postgres() as server:
+        _turn_fsync_off(server.url)
+        yield server.url
+
+
+@pytest.fixture
+def other_empty_url(other_server_url):
+    """A database on a second server, for a second shard."""
+    with scratch_database_on(other_server_url) as url:
         yield url
 
 

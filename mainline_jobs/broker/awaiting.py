@@ -12,7 +12,7 @@ from dramatiq.results.backend import DEFAULT_TIMEOUT
 
 from mainline_jobs.options import milliseconds
 from mainline_jobs.sending.messages import new_message
-from mainline_jobs.store import Database
+from mainline_jobs.store.shards import Shards
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -84,9 +84,9 @@ async def aget_result(
         time.monotonic() + milliseconds("timeout", DEFAULT_TIMEOUT if timeout is None else timeout) / 1000
     )
     backend = broker.get_results_backend()
-    database = getattr(broker, "database", None)
+    shards = getattr(broker, "shards", None)
     off_the_loop: Callable[..., Any] = (
-        database.in_thread if isinstance(database, Database) else asyncio.to_thread
+        shards.current.in_thread if isinstance(shards, Shards) else asyncio.to_thread
     )
     pause = 0.005
     while True:

@@ -2,8 +2,10 @@
 
 import logging
 import time
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
+from functools import partial
 from time import perf_counter
 from typing import Any
 from uuid import UUID
@@ -48,6 +50,7 @@ from mainline_jobs.steps import signals
 from mainline_jobs.store import Connection, Database, catalog, control, schema
 from mainline_jobs.store.connection import cooperate_with_gevent
 from mainline_jobs.store.secret import publish_secrets
+from mainline_jobs.store.shards import Shards
 from mainline_jobs.worker.group import Group
 from mainline_jobs.worker.peers import Peers
 from mainline_jobs.worker.process.address import advertised
@@ -64,12 +67,14 @@ class Broker(PostgresBroker):
     """Jobs in PostgreSQL, at `url` or DATABASE_URL, routed by `registry`. It connects at first use.
 
     `middleware` replaces Dramatiq's default list, as on any broker. The chain and results stay.
+    `shards` takes the place of `url`, with a name and a URL for each of several databases.
     """
 
     def __init__(
         self,
         url: str | Database | None = None,
         *,
+        shards: Mapping[str, str | Database] | None = None,
         registry: routing.Registry = routing.registry,
         middleware: Iterable[dramatiq.Middleware] | None = None,
         metric_prefix: str = "river",
@@ -77,8 +82,8 @@ class Broker(PostgresBroker):
     ) -> None:
         self.registry = registry
         self.timings = timings
-        self.database = url if isinstance(url, Database) else Database(url)
-        self.control = Control(self.database, registry)
+        self.shards = Shards(url, shards)
+        self.database = self.shards.home  # The one whose jobs this process's workers run.
         self.metric_prefix = metric_prefix
         self.chain = Chain(prefix=metric_prefix)
         self.hooks = Hooks(self)
@@ -89,11 +94,11 @@ class Broker(PostgresBroker):
 
         self.actor_options = ActorOptions(self.actor_options | ACTOR_ONLY)
         preparer = Preparer(registry, self.kinds, self.actor_options)
-        self.sender = Sender(preparer, Writer(self.database), self.hooks)
+        self.sender = Sender(preparer, Writer(self.shards), self.hooks)
         self.schedules = Schedules(preparer, self.sender)
         self.peers = Peers(registry, self.kinds)
         self.executor = Executor(self.hooks, self.sender, self.kinds, timings)
-        self.backend: Any = ResultStore(self.database, self.kinds)
+        self.backend: Any = ResultStore(self.shards, self.kinds)
         self.add_middleware(Results(backend=self.backend))
         take_over_groups()
         if middleware is None:
@@ -143,18 +148,22 @@ class Broker(PostgresBroker):
         """Store a job. If its unique key matches a waiting job, return that job's message instead."""
         if delay is not None:
             delay = milliseconds("delay", delay)
-        return self.executor.gather_send(message, delay) or self.sender.send(message, delay)
+        return self._gather(message, delay) or self.sender.send(message, delay)
+
+    def _gather(self, message: Message, delay: float | None) -> Message | None:
+        # A job's outcome is written to its own shard, so it cannot carry a send to another.
+        return None if self.shards.away else self.executor.gather_send(message, delay)
 
     def enqueue_many(self, messages: Iterable[Message]) -> int:
         """Store all of the messages or none, in constant memory, and return how many there were."""
-        if self.executor.settling.get() is not None:
+        if self.executor.settling.get() is not None and not self.shards.away:
             return len([self.enqueue(message) for message in messages])
         return self.sender.send_all(messages)
 
     async def aenqueue(self, message: Message, *, delay: float | timedelta | None = None) -> SentMessage[Any]:
         if delay is not None:
             delay = milliseconds("delay", delay)
-        sent = self.executor.gather_send(message, delay) or await self.sender.asend(message, delay)
+        sent = self._gather(message, delay) or await self.sender.asend(message, delay)
         return SentMessage.of(sent)
 
     async def aenqueue_many(self, messages: Iterable[Message] | AsyncIterable[Message]) -> int:
@@ -185,14 +194,28 @@ class Broker(PostgresBroker):
 
     def job(self, job: Message | UUID | str) -> JobStatus:
         """A job's state, progress, children and result. Raises NoSuchJob."""
-        return status_of(self.database, self.kinds, job)
+        return status_of(self.shards.current, self.kinds, job)
 
     async def ajob(self, job: Message | UUID | str) -> JobStatus:
-        return await self.database.in_thread(lambda: self.job(job))
+        return await self.shards.current.in_thread(lambda: self.job(job))
 
     def using(self, connection: object) -> Using:
         """Make the block's sends part of the transaction on `connection`. Also for `async with`."""
         return Using(self.sender.writer.transactions, connection)
+
+    def shard(self, name: str) -> AbstractContextManager[None]:
+        """Make the block's sends, reads and controls go to this shard."""
+        return self.shards.choose(name)
+
+    @property
+    def current_shard(self) -> str | None:
+        """That of the innermost `shard` block, or else MAINLINE_SHARD."""
+        return self.shards.name
+
+    @property
+    def control(self) -> Control:
+        database = self.shards.current
+        return Control(database, self.registry, partial(self.shards.check_jobs, database))
 
     def tick_job(self, kind: str, tick: datetime, message: str | None = None) -> NewJob:
         """The job for one tick of an actor's schedule, or of the stored one that has this `message`."""
@@ -261,22 +284,22 @@ class Broker(PostgresBroker):
 
     def flush(self, queue_name: str) -> None:
         """Discard a queue's jobs, other than those that are running."""
-        control.change(self.database, "discard", control.Filter(queue=queue_name))
+        control.change(self.shards.current, "discard", control.Filter(queue=queue_name))
 
     def flush_all(self) -> None:
-        control.change(self.database, "discard", control.Filter())
+        control.change(self.shards.current, "discard", control.Filter())
 
     def join(self, queue_name: str, *, timeout: int | None = None) -> None:
         """Wait until a queue has no job waiting or running. `timeout` is in milliseconds."""
         self.registry.declared(queue_name)
         deadline = float("inf") if timeout is None else time.monotonic() + timeout / 1000
-        while control.has_unfinished(self.database, queue_name):
+        while control.has_unfinished(self.shards.current, queue_name):
             if time.monotonic() > deadline:
                 raise dramatiq.QueueJoinTimeout(queue_name)
             time.sleep(0.02)
 
     def close(self) -> None:
-        self.database.close()
+        self.shards.close()
 
 
 def describe_strays(strays: dict[str, int]) -> str | None:

@@ -12,26 +12,31 @@ from mainline_jobs.execution.claim import Claim
 from mainline_jobs.kinds import Kind, result_from, result_text
 from mainline_jobs.model import Failure
 from mainline_jobs.options import job_id, milliseconds
-from mainline_jobs.store import Database, results
+from mainline_jobs.store import results
+from mainline_jobs.store.shards import Shards
 
 
 class ResultStore(ResultBackend):
-    def __init__(self, database: Database, kinds: Mapping[str, Kind]) -> None:
+    def __init__(self, shards: Shards, kinds: Mapping[str, Kind]) -> None:
         super().__init__()
-        self._database = database
+        self._shards = shards
         self._kinds = kinds
 
     def get_result(self, message: Any, *, block: bool = False, timeout: int | None = None) -> Any:
         patience = milliseconds("timeout", DEFAULT_TIMEOUT if timeout is None else timeout) / 1000
         deadline = time.monotonic() + patience
         pause = 0.005
-        while (found := results.read(self._database, job_id(message))) is None:
+        database, id = self._shards.current, job_id(message)
+        if (found := results.read(database, id)) is None:
+            self._shards.check_jobs(database, [id])
+        while found is None:
             if not block:
                 raise ResultMissing(message)
             if (left := deadline - time.monotonic()) <= 0:
                 raise ResultTimeout(message)
             time.sleep(min(pause, left))
             pause = min(pause * 1.5, 0.25)
+            found = results.read(database, id)
         if isinstance(found, Failure):
             raise ResultFailure(f"actor raised {found.type}: {found.message}", found.type, found.message)
         return self.value_of(found)
@@ -45,7 +50,7 @@ class ResultStore(ResultBackend):
         if isinstance(message, Claim) and not message.settled:
             message.result = (text, ttl / 1000)
         else:
-            results.write(self._database, job_id(message), text, ttl / 1000)
+            results.write(self._shards.current, job_id(message), text, ttl / 1000)
 
     def store_exception(self, message: Any, exception: BaseException, ttl: int) -> None:
         """A dead job's error is already on record, also when it died in a crash."""

@@ -72,4 +72,5 @@ def main() -> None:
     """Background jobs on Dramatiq and PostgreSQL, where one kind of job can never starve another.
 
     The database is DATABASE_URL, and the app is MAINLINE_APP or --app. Under manage.py, both are Django's.
+    If the app has shards, MAINLINE_SHARD chooses one.
     """

@@ -11,11 +11,21 @@ from mainline_jobs.cli.naming import F, app_name, app_option, app_was_typed
 from mainline_jobs.django_advice import USE_MANAGE, advice, is_about_setup
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store import Database, schema
+from mainline_jobs.store.shards import process_shard
 
 if TYPE_CHECKING:
     from mainline_jobs.broker import Broker
 
-__all__ = ["F", "app_name", "app_option", "app_was_typed", "find_database", "load_broker", "open_database"]
+__all__ = [
+    "F",
+    "app_name",
+    "app_option",
+    "app_was_typed",
+    "find_database",
+    "load_broker",
+    "load_broker_if_any",
+    "open_database",
+]
 
 
 def load_broker() -> "Broker":
@@ -50,12 +60,19 @@ def load_broker() -> "Broker":
             f"{name!r} sets up no Mainline Jobs broker. Call dramatiq.set_broker(Broker()) before its actors."
             + advice()
         )
+    if shard := process_shard():
+        broker.shards.known(shard, "MAINLINE_SHARD")
     return broker
 
 
+def load_broker_if_any() -> "Broker | None":
+    """For a command that can do without the app, unless only the app knows where MAINLINE_SHARD is."""
+    return load_broker() if app_name() or process_shard() else None
+
+
 def find_database() -> Database:
-    """The database, without importing the app if DATABASE_URL names one and --app was not typed."""
-    if app_was_typed() or (app_name() and not os.environ.get("DATABASE_URL", "").strip()):
+    """The database, without importing the app if DATABASE_URL names one and nothing else does."""
+    if app_was_typed() or process_shard() or (app_name() and not os.environ.get("DATABASE_URL", "").strip()):
         return load_broker().database
     return Database()
 

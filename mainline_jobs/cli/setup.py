@@ -3,7 +3,7 @@
 import click
 
 from mainline_jobs.broker.broker import describe_strays
-from mainline_jobs.cli.app import app_name, app_option, load_broker
+from mainline_jobs.cli.app import app_option, load_broker, load_broker_if_any
 from mainline_jobs.django_advice import MISSING, lacks_the_app
 from mainline_jobs.store import Database, catalog, schema
 
@@ -19,7 +19,7 @@ def migrate(dry_run: bool) -> None:
     With an app, jobs that dramatiq-pg producers left in undeclared queues go to their routes at once.
     Without one, they do when the first worker starts.
     """
-    broker = load_broker() if app_name() else None
+    broker = load_broker_if_any()
     database = broker.database if broker else Database()
     if dry_run:
         click.echo(schema.pending_sql(database) or "-- There is nothing to do.")

@@ -9,7 +9,7 @@ import sys
 import click
 from waitress.server import create_server
 
-from mainline_jobs.cli.app import app_name, app_option, load_broker
+from mainline_jobs.cli.app import app_option, load_broker_if_any
 from mainline_jobs.cli.naming import launcher_command
 from mainline_jobs.errors import ConfigurationError, DatabaseUnavailable
 from mainline_jobs.store import Database, schema
@@ -45,7 +45,7 @@ def web(host: str, port: int) -> None:
             f"on {host!r}, others could read every job's arguments and cancel jobs. "
             "Set MAINLINE_DASHBOARD_PASSWORD, or leave out --host."
         )
-    broker = load_broker() if app_name() else None
+    broker = load_broker_if_any()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns of any request that has to wait.
     with broker.database if broker else Database() as database:

@@ -3,13 +3,13 @@
 import dramatiq.broker
 from django.core.checks import CheckMessage, Error
 
-from mainline_jobs.django.wiring import project_broker, project_database
+from mainline_jobs.django.wiring import project_broker, project_databases
 
 
 def check_jobs(**arguments: object) -> list[CheckMessage]:
     broker = project_broker()
     found: list[CheckMessage] = []
-    if problem := project_database().problem:
+    for problem in filter(None, (database.problem for database in project_databases().values())):
         found.append(Error(problem, id="mainline_jobs.E001"))
     if dramatiq.broker.global_broker is not broker:
         found.append(

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from django.core.management import CommandError
 
-from mainline_jobs.django.wiring import project_database
+from mainline_jobs.django.wiring import project_databases
 from mainline_jobs.errors import MainlineError
 from mainline_jobs.store import sandbox, schema
 
@@ -20,8 +20,8 @@ def migrate_schema(using: str, verbosity: int, stdout: TextIO | None = None, **s
         if verbosity:
             (stdout or sys.stdout).write(f"Mainline Jobs: {line}\n")
 
-    database = project_database()
-    if using != database.alias or database.problem:  # The system check reports the problem.
+    database = project_databases().get(using)
+    if database is None or database.problem:  # The system check reports the problem.
         return
     try:
         with database:
@@ -34,6 +34,6 @@ def migrate_schema(using: str, verbosity: int, stdout: TextIO | None = None, **s
 
 def empty_test_database(using: str, **signal: object) -> None:
     """The flush after each TransactionTestCase sends this signal, and knows only the models' tables."""
-    database = project_database()
-    if using == database.alias and database.made_for_tests and not database.problem:
+    database = project_databases().get(using)
+    if database and database.made_for_tests and not database.problem:
         sandbox.take(database, disposable=True)

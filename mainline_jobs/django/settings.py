@@ -12,6 +12,7 @@ from mainline_jobs.errors import ConfigurationError, nearest
 class JobSettings:
     database: str = DEFAULT_DB_ALIAS
     metric_prefix: str = "river"
+    shards: tuple[str, ...] = ()
 
 
 def read_settings() -> JobSettings:
@@ -21,12 +22,28 @@ def read_settings() -> JobSettings:
     known = [field.name.upper() for field in fields(JobSettings)]
     for key, value in given.items():
         if key not in known:
-            fix = nearest(str(key).upper(), known) or f" It takes {' and '.join(known)}."
+            fix = nearest(str(key).upper(), known) or f" It takes {', '.join(known)}."
             raise ConfigurationError(f"MAINLINE_JOBS has no key {key!r}.{fix}")
-        if not isinstance(value, str):
+        if key != "SHARDS" and not isinstance(value, str):
             raise ConfigurationError(f"MAINLINE_JOBS[{key!r}] is a string, not a {type(value).__name__}.")
+    if "SHARDS" in given:
+        given = given | {"SHARDS": _shards(given)}
     found = JobSettings(**{key.lower(): value for key, value in given.items()})
-    if found.database not in (aliases := [DEFAULT_DB_ALIAS, *settings.DATABASES]):
-        fix = nearest(found.database, aliases) or " Give one of its aliases."
-        raise ConfigurationError(f"MAINLINE_JOBS['DATABASE'] is not in DATABASES.{fix}")
+    _check_alias("MAINLINE_JOBS['DATABASE']", found.database)
     return found
+
+
+def _shards(given: dict[str, object]) -> tuple[str, ...]:
+    if "DATABASE" in given:
+        raise ConfigurationError("MAINLINE_JOBS has both DATABASE and SHARDS. Keep one of them.")
+    if not (isinstance(shards := given["SHARDS"], list | tuple) and shards):
+        raise ConfigurationError('MAINLINE_JOBS[\'SHARDS\'] is a list of aliases, such as ["eu", "us"].')
+    for n, alias in enumerate(shards):
+        _check_alias(f"MAINLINE_JOBS['SHARDS'][{n}]", alias)
+    return tuple(shards)
+
+
+def _check_alias(setting: str, alias: object) -> None:
+    if alias not in (aliases := [DEFAULT_DB_ALIAS, *settings.DATABASES]):
+        fix = nearest(alias, aliases) or " Give one of its aliases."
+        raise ConfigurationError(f"{setting} is not in DATABASES.{fix}")

@@ -21,6 +21,11 @@ def open_django_sandbox() -> Iterator[Sandbox]:
         raise ConfigurationError(
             "the sandbox needs Django's test database. Run `manage.py test`, or install pytest-django."
         )
+    if project_broker().shards.away:
+        raise ConfigurationError(
+            "the sandbox runs the jobs of this process's own shard. Set MAINLINE_SHARD for the tests, "
+            "and open the sandbox outside broker.shard."
+        )
     database = project_database()
     with sandbox_in_place(project_broker(), database.url, disposable=database.made_for_tests) as sandbox:
         yield sandbox

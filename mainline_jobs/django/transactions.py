@@ -1,5 +1,6 @@
 """Which of Django's transactions a send joins."""
 
+from collections.abc import Collection
 from functools import cache
 
 from asgiref.sync import sync_to_async
@@ -16,7 +17,7 @@ from mainline_middleware.native import under_gevent
 logger = safe_logger("mainline_jobs.django")
 
 
-def open_transaction(database: DjangoDatabase) -> object | None:
+def open_transaction(database: DjangoDatabase, shards: Collection[str]) -> object | None:
     """The connection to the jobs' database that this thread has a transaction on, if any."""
     if problem := database.problem:
         raise ConfigurationError(problem)
@@ -26,16 +27,22 @@ def open_transaction(database: DjangoDatabase) -> object | None:
         driver: object = held.connection  # Django's wrapper refuses any thread but the test's own.
         return driver
     for other in connections.all(initialized_only=True):
+        if other.alias in shards and _in_transaction(other):
+            raise ConfigurationError(
+                f"the current shard is {database.alias!r}, so this call cannot join the transaction that is "
+                f"open on {other.alias!r}. Put it inside `with broker.shard({other.alias!r}):`, or in "
+                f"transaction.on_commit(..., using={other.alias!r}) if it is meant for {database.alias!r}."
+            )
         if other.in_atomic_block:
             _warn_once(other.alias, database.alias)
     return None
 
 
-async def aopen_transaction(database: DjangoDatabase) -> AsyncQuery | None:
+async def aopen_transaction(database: DjangoDatabase, shards: Collection[str]) -> AsyncQuery | None:
     """A coroutine's transaction is that of the thread on which its ORM calls run."""
     if under_gevent():  # That thread is a greenlet beside the loop, where Django refuses the ORM.
         return None
-    connection = await sync_to_async(open_transaction)(database)
+    connection = await sync_to_async(open_transaction)(database, shards)
     return None if connection is None else sync_to_async(CallerConnection(connection, database).query)
 
 

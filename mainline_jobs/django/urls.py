@@ -1,4 +1,7 @@
-"""The dashboard, for staff: `path("admin/jobs/", include("mainline_jobs.django.urls"))`."""
+"""The dashboard, for staff: `path("admin/jobs/", include("mainline_jobs.django.urls"))`.
+
+With shards, the path names one: "admin/jobs/<shard>/".
+"""
 
 from functools import cache
 from io import BytesIO
@@ -7,27 +10,40 @@ from typing import TYPE_CHECKING
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
 from django.db import connections, transaction
-from django.http import HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse
 from django.urls import NoReverseMatch, re_path, reverse
 from django.views.decorators.csrf import csrf_exempt
 
 from mainline_jobs.django.database import DjangoDatabase
-from mainline_jobs.django.wiring import project_broker, project_database
+from mainline_jobs.django.wiring import project_broker, project_databases
+from mainline_jobs.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from flask import Flask
 
 
 @cache
-def _site() -> "Flask":
+def _site(alias: str) -> "Flask":
     # Imported late: a job that calls `reverse` loads this module, and a worker has no use for Flask.
     from mainline_jobs.web.app import build
 
     # Not the broker's own object, whose connections the dashboard would close after each request.
-    database = DjangoDatabase(project_database().alias)
-    return build(
-        database, None, lambda request: True, project_broker().metric_prefix, "python manage.py jobs"
-    )
+    database = DjangoDatabase(alias)
+    command = "python manage.py jobs"
+    if project_broker().shards.databases:
+        command = f"MAINLINE_SHARD={alias} {command}"
+    return build(database, None, lambda request: True, project_broker().metric_prefix, command)
+
+
+def _alias(shard: object) -> str:
+    aliases = project_databases()
+    if not project_broker().shards.databases:
+        return next(iter(aliases))
+    if shard is None:
+        raise ConfigurationError('each shard has its own dashboard. Mount them at "admin/jobs/<shard>/".')
+    if shard not in aliases:
+        raise Http404("There is no such shard.")
+    return str(shard)
 
 
 @csrf_exempt  # The dashboard checks a token of its own.
@@ -44,7 +60,7 @@ def dashboard(request: HttpRequest, page: str = "", **outer: object) -> HttpResp
         "wsgi.input": BytesIO(request.body),
         "wsgi.url_scheme": request.scheme,
     }
-    answer = Response.from_app(_site(), environ, buffered=True)
+    answer = Response.from_app(_site(_alias(outer.get("shard"))), environ, buffered=True)
     response = HttpResponse(answer.get_data(), status=answer.status_code)
     for name, value in answer.headers:
         if name == "Set-Cookie":

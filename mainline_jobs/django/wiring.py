@@ -1,6 +1,6 @@
 """The project's broker, put together once."""
 
-from functools import cache, partial
+from functools import cache
 
 import dramatiq
 
@@ -10,24 +10,35 @@ from mainline_jobs.django.database import DjangoDatabase
 from mainline_jobs.django.runner import follow_connections, only_the_tests
 from mainline_jobs.django.settings import read_settings
 from mainline_jobs.django.transactions import aopen_transaction, open_transaction
+from mainline_jobs.store.shards import no_shard_chosen
 
 
 @cache
+def project_databases() -> dict[str, DjangoDatabase]:
+    """Each database that holds jobs, by its alias."""
+    settings = read_settings()
+    return {alias: DjangoDatabase(alias) for alias in settings.shards or [settings.database]}
+
+
 def project_database() -> DjangoDatabase:
-    return DjangoDatabase(read_settings().database)
+    """The only one, or else the current shard's."""
+    if not isinstance(database := project_broker().shards.current, DjangoDatabase):
+        raise no_shard_chosen(list(project_databases()))
+    return database
 
 
 @cache
 def project_broker() -> Broker:
-    database = project_database()
-    broker = Broker(database, metric_prefix=read_settings().metric_prefix)
+    settings, databases = read_settings(), project_databases()
+    url, shards = (None, databases) if settings.shards else (databases[settings.database], None)
+    broker = Broker(url, shards=shards, metric_prefix=settings.metric_prefix)
     broker.add_middleware(WorkerConnections())
     broker.chain.add_layer(around_job)
     broker.chain.add_async_layer(around_async_job)
     transactions = broker.sender.writer.transactions
-    transactions.ambient = partial(open_transaction, database)
-    transactions.async_ambient = partial(aopen_transaction, database)
-    transactions.only_the_tests = lambda: only_the_tests(database.alias)
+    transactions.ambient = lambda: open_transaction(project_database(), settings.shards)
+    transactions.async_ambient = lambda: aopen_transaction(project_database(), settings.shards)
+    transactions.only_the_tests = lambda: only_the_tests(project_database().alias)
     follow_connections()
     dramatiq.set_broker(broker)
     return broker

@@ -7,20 +7,20 @@ from collections.abc import AsyncIterator, Iterator
 from mainline_jobs.model import NewJob
 from mainline_jobs.sending.shuttle import Shuttle
 from mainline_jobs.sending.writer import Writer
-from mainline_jobs.store import sending
+from mainline_jobs.store import Database, sending
 from mainline_jobs.store.database import share
 
 
 class AsyncWriter:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._shuttles: dict[tuple[asyncio.AbstractEventLoop, str], Shuttle] = {}
+        self._shuttles: dict[tuple[asyncio.AbstractEventLoop, str, Database], Shuttle] = {}
 
     async def write(self, job: NewJob) -> str | None:
         """Returns the waiting job's message, if this one matched its unique key."""
         if query := await self._writer.transactions.acurrent():
             return next(iter(await sending.asend_on(query, [job])), None)
-        key = asyncio.get_running_loop(), share()
+        key = asyncio.get_running_loop(), share(), self._writer.database
         if (shuttle := self._shuttles.get(key)) is None:
             shuttle = self._shuttles[key] = Shuttle(self._writer.database, self._writer.doubts)
             for old in list(self._shuttles):

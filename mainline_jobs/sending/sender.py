@@ -5,13 +5,14 @@ from collections.abc import AsyncIterable, Callable, Iterable
 import dramatiq
 
 from mainline_jobs import encoding
-from mainline_jobs.errors import MessageError
+from mainline_jobs.errors import ConfigurationError, MessageError
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.model import NewJob, Terms
 from mainline_jobs.sending.async_writer import AsyncWriter
 from mainline_jobs.sending.batches import AsyncBatches, Batches
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.prepare import Preparer
+from mainline_jobs.sending.shard_marks import check_parents, mark
 from mainline_jobs.sending.writer import Writer
 from mainline_middleware import current_job
 
@@ -37,7 +38,12 @@ class Sender:
         """
         if tenant is None and (job := current_job()):
             tenant = job.tenant
+        given = message
         message, priority, terms = self._preparer.check(message, delay, tenant, piped, stored)
+        if shard := self.writer.shards.name:
+            check_parents(given, shard)
+            mark(given, shard)
+            mark(message, shard)
         if self._hooks.named("before_enqueue"):
             self._hooks.call("before_enqueue", message, delay)
         return self.encode(message, priority, terms)
@@ -86,8 +92,15 @@ class Sender:
 
     def _bulk_preparer(self) -> Callable[[Message], NewJob]:
         announce = self._hooks.named("after_enqueue")
+        shards = self.writer.shards
+        database = shards.current
 
         def prepare(given: Message) -> NewJob:
+            if shards.current is not database:
+                raise ConfigurationError(
+                    "enqueue_many sends to one shard, but its generator yielded inside broker.shard for "
+                    "another. Leave that block before yielding, or call enqueue_many for each shard."
+                )
             message, job = self.prepare(given)
             if announce:
                 self._hooks.call("after_enqueue", message, None)

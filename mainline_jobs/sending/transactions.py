@@ -6,16 +6,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 
 from mainline_jobs.errors import ConfigurationError
-from mainline_jobs.store import Database
 from mainline_jobs.store.callers import AsyncCallerConnection, AsyncQuery, CallerConnection, is_async
 from mainline_jobs.store.connection import Row
+from mainline_jobs.store.shards import IDENTITY, Shards
 
 
 class Transactions:
     """A `broker.using` block comes first, and then a framework's transaction."""
 
-    def __init__(self, database: Database) -> None:
-        self.database = database
+    def __init__(self, shards: Shards) -> None:
+        self.shards = shards
         self.block: ContextVar[Using | None] = ContextVar("using", default=None)
         # A framework sets these. Each is asked at every send, and answers None outside a transaction.
         self.ambient: Callable[[], object | None] | None = None
@@ -34,15 +34,21 @@ class Transactions:
                 )
             # A new task or thread may inherit the context, but must not share a blocking connection.
             if block.owner == _owner():
+                if block.needs_identity():
+                    [(identity,)] = block.caller.query(IDENTITY, ())
+                    block.identify(identity)
                 return block.caller
         if self.ambient and (connection := self.ambient()) is not None:
-            return CallerConnection(connection, self.database)
+            return CallerConnection(connection, self.shards.current)
         return None
 
     async def acurrent(self) -> AsyncQuery | None:
         """What runs a statement on the caller's connection, for an awaited call."""
         if block := self.block.get():
             if not isinstance(block.caller, CallerConnection):
+                if block.needs_identity():
+                    [(identity,)] = await block.query(IDENTITY, ())
+                    await block.aidentify(identity)
                 return block.query
             if block.owner is not None:
                 raise ConfigurationError(
@@ -58,7 +64,10 @@ class Using:
 
     def __init__(self, transactions: Transactions, connection: object) -> None:
         adapter = AsyncCallerConnection if is_async(connection) else CallerConnection
-        self.caller = adapter(connection, transactions.database)
+        self._shards = transactions.shards
+        self._shard, self._database = self._shards.name, self._shards.current
+        self._identified = False
+        self.caller = adapter(connection, self._database)
         self.owner: object = None  # The task or thread that is in the block.
         self._block = transactions.block
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -83,6 +92,28 @@ class Using:
         # A task may be in the middle of a statement, and the commit or rollback needs the connection.
         async with self._turn:
             pass
+
+    def needs_identity(self) -> bool:
+        """Whether the connection has yet to show that it is to the current shard.
+
+        It is asked at its first use and not on entering, where a query could begin its transaction early.
+        """
+        if self._shards.current is not self._database:
+            raise ConfigurationError(
+                f"a call to shard {self._shards.name!r} cannot join the transaction of a broker.using block "
+                "that began outside that shard. Choose the shard first, or make the call after the block."
+            )
+        return bool(self._shards.databases) and not self._identified
+
+    def identify(self, identity: str) -> None:
+        self._shards.check_connection(self._shard, self._database, identity)
+        self._identified = True
+
+    async def aidentify(self, identity: str) -> None:
+        if self._shards.is_known_as(self._database, identity):
+            self.identify(identity)
+        else:
+            await self._database.in_thread(lambda: self.identify(identity))
 
     def check_open(self) -> None:
         # Sent by itself, the job could outlive a rollback that its sender expected to take it back.

@@ -11,17 +11,22 @@ from mainline_jobs.sending.doubts import Doubts
 from mainline_jobs.sending.transactions import Transactions
 from mainline_jobs.store import Connection, Database, sending
 from mainline_jobs.store.connection import Row
+from mainline_jobs.store.shards import Shards
 
 # A process notifies a queue at most this often. A woken worker looks again once it has passed.
 QUIET = 0.003
 
 
 class Writer:
-    def __init__(self, database: Database) -> None:
-        self.database = database
-        self.transactions = Transactions(database)
-        self._notified: dict[str, float] = {}
+    def __init__(self, shards: Shards) -> None:
+        self.shards = shards
+        self.transactions = Transactions(shards)
+        self._notified: dict[tuple[Database, str], float] = {}
         self.doubts = Doubts()
+
+    @property
+    def database(self) -> Database:
+        return self.shards.current
 
     def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         """Run a statement in the caller's transaction, or else by itself. It must be safe to repeat."""
@@ -53,18 +58,18 @@ class Writer:
 
     def write_alone(self, jobs: list[NewJob]) -> list[str]:
         """In a transaction of their own."""
-        first = jobs[0]
+        first, database = jobs[0], self.database
 
         def write(connection: Connection) -> list[str]:
             doubt = self.doubts.begin(first.id)()
             if len(jobs) > 1:
                 return sending.send(connection, jobs, doubt)
             now = time.monotonic()
-            if notify := bool(doubt) or now - self._notified.get(first.queue, 0.0) > QUIET:
-                self._notified[first.queue] = now
+            if notify := bool(doubt) or now - self._notified.get((database, first.queue), 0.0) > QUIET:
+                self._notified[database, first.queue] = now
             return sending.send_one(connection, first, doubt, notify)
 
-        matches = self.database.retrying(write)
+        matches = database.retrying(write)
         self.doubts.end(first.id)
         return matches
 

@@ -51,7 +51,7 @@ class Journal:
     def __init__(self, shared: Journals, job: Job, claim: int, first_run: bool) -> None:
         self.shared = shared
         self.job = job
-        self.database = shared.sender.writer.database
+        self.database = shared.sender.writer.shards.home
         self.fence = Fence(job.id, claim)
         self.loaded = first_run
         self.history = _NO_HISTORY

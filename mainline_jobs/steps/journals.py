@@ -29,5 +29,5 @@ class Journals:
         if not self.threaded:
             return None
         return self.writers.get(queue) or self.writers.setdefault(
-            queue, StepWriter(self.sender.writer.database, queue)
+            queue, StepWriter(self.sender.writer.shards.home, queue)
         )

@@ -1,7 +1,7 @@
 """A worker with no threads: it claims one job at a time and runs it in the caller's."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import Context
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -15,6 +15,7 @@ from mainline_jobs.execution.claim import Claim
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import Ending, Outcome
 from mainline_jobs.schedules import Schedule
+from mainline_jobs.sending.shard_marks import marked_shard
 from mainline_jobs.store import Connection, claims, sandbox, workers
 from mainline_jobs.store.claims import Request
 from mainline_jobs.store.ticks import DueSchedule
@@ -92,6 +93,12 @@ class InlineWorker:
         sandbox.make_due(self._connection, [job.id for job in jobs])
         return bool(jobs)
 
+    def _execute(self, claim: Claim) -> Outcome:
+        """The sandbox has every shard's jobs, and each must take its own shard for the current one."""
+        shard = marked_shard(claim.row.message) if self._broker.shards.databases else None
+        with self._broker.shard(shard) if shard else nullcontext():
+            return self._broker.executor.run(claim)
+
     def _run_one(self, queue: str) -> Run | None:
         me = (self._me.id, self._epoch, queue)
         if queue not in self._planners:
@@ -116,7 +123,7 @@ class InlineWorker:
         [row] = rows
         claim = Claim(row, queue, report["claim"], perf_counter() - report["now"], store)
         # As in a worker's thread, the job sees none of the test's context, such as its `broker.using`.
-        claim.settle(outcome := Context().run(self._broker.executor.run, claim))
+        claim.settle(outcome := Context().run(self._execute, claim))
         # A skip is how the chain passes on a snooze or a cancellation, and is no error of the job's.
         raised = None if isinstance(claim.error, SkipMessage) else claim.error
         return Run(

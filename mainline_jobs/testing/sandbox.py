@@ -211,7 +211,12 @@ class Sandbox:
 @contextmanager
 def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
     """Point `broker` at the database at `url`, which is migrated and emptied, and then back again."""
-    with store.redirected(broker.database, url), sandbox_in_place(broker, url) as sandbox:
+    shards = broker.shards.databases
+    with (
+        store.redirected(broker.database, url),
+        mock.patch.dict(shards, dict.fromkeys(shards, broker.database)),  # No test may reach a real shard.
+        sandbox_in_place(broker, url) as sandbox,
+    ):
         yield sandbox
 
 

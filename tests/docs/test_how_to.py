@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,8 +13,9 @@ from click.testing import CliRunner
 
 import mainline_jobs
 from mainline_jobs.cli import main
+from mainline_jobs.store import Database
 from mainline_jobs.testing import assert_every_kind_resolves, open_sandbox
-from tests.support import count_states
+from tests.support import COMMAND, App, count_states
 
 pytest_plugins = ["pytester"]
 
@@ -197,3 +199,36 @@ def test_testing_passes_as_an_apps_own_suite_with_no_database_given(pytester):
     shop, tests = blocks("testing")
     pytester.makepyfile(shop=shop, test_shop=tests)
     pytester.runpytest_subprocess().assert_outcomes(passed=3)
+
+
+def test_shards_each_keep_and_run_their_own_orders_jobs(tmp_path, empty_url, other_empty_url):
+    (tmp_path / "shop.py").write_text(blocks("shards")[0])
+    (tmp_path / "app.py").write_text("from shop import *")
+    with closing(App(tmp_path, empty_url)) as app, Database(other_empty_url) as us:
+        del app.env["DATABASE_URL"], app.env["MAINLINE_APP"]
+        app.env |= {"EU_URL": empty_url, "US_URL": other_empty_url}
+        for database in (app.database, us):
+            database.query("CREATE TABLE orders (id serial, total numeric)")
+        for choice, _, *arguments in map(shlex.split, blocks("shards", "sh")[0].splitlines()):
+            process = app.start([*COMMAND, *arguments], **dict([choice.split("=")]))
+            assert process.wait_for_log("Working on") if "worker" in arguments else process.wait() == 0
+
+        *amounts, id = app.python(
+            """
+            from contextlib import suppress
+            for shard, total in ("eu", 10), ("us", 20):
+                message = place_order(shard, total)
+                with suppress(ValueError):
+                    place_order(shard, 0)
+                print(repr(amount_due(shard, message)))
+            print(message.message_id)
+            """
+        ).split()
+        assert amounts == ["Decimal('12.0')", "Decimal('24.0')"]
+        assert count_states(app.database) == count_states(us) == {"done": 1}
+
+        # The shard overrules DATABASE_URL, also for a command that would not otherwise import the app.
+        app.env |= {"DATABASE_URL": empty_url}
+        assert "add_tax" in app.run("show", id, MAINLINE_SHARD="us", MAINLINE_APP="shop").stdout
+        assert "no app is given" in app.run("migrate", MAINLINE_SHARD="us").stderr
+        assert "no shard is chosen" in app.run("worker", "--app", "shop").stderr
