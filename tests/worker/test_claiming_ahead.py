@@ -1,5 +1,6 @@
 """A worker claims ahead of its threads only while that holds no job up."""
 
+import itertools
 import signal
 import threading
 from datetime import timedelta
@@ -7,15 +8,15 @@ from datetime import timedelta
 import pytest
 
 from mainline_jobs.model import Outcome
-from mainline_jobs.worker.claiming import prefetch
+from mainline_jobs.worker.claiming.prefetch import Prefetch
 from tests.faults.support import open_gate, start, wait_for_note, write
 from tests.support import count_states, wait_until
 
 # Empty jobs, and one among them that stops the only thread with others claimed behind it.
 STREAM = """
-from mainline_jobs.worker.claiming import prefetch
-prefetch.PATIENCE = float(os.environ.get("PATIENCE", prefetch.PATIENCE))
-prefetch.REST = 0  # Or a stall on a busy machine could switch it off for the whole stream.
+from mainline_jobs.worker.claiming import tuning
+tuning.HAND_BACK_AFTER = float(os.environ.get("PATIENCE", tuning.HAND_BACK_AFTER))
+tuning.PREFETCH_PAUSE = 0  # Or a stall on a busy machine could switch it off for the whole stream.
 
 @job()
 def step(n):
@@ -113,35 +114,40 @@ def test_slow_jobs_claimed_ahead_take_no_more_than_their_share_of_the_threads(
     finish.set()
 
 
-def steady(length, round_trip=0.001):
-    ahead = prefetch.Lookahead()
-    for now in range(1, 60):
-        ahead.measure([Outcome("id", 1, "done", now, now + length)], round_trip, threads=4, now=now)
-    return ahead
+def after_jobs_of(*lengths, cut=False):
+    prefetch = Prefetch()
+    prefetch.note_trip([Outcome("id", 1, "done", 1, 1 + length) for length in lengths], 4, cut, now=1)
+    return prefetch
+
+
+def size(prefetch):
+    return next(waiting for waiting in itertools.count() if not prefetch.room(waiting))
 
 
 @pytest.mark.parametrize(
-    ("length", "round_trip", "size"),
-    [(2**-13, 0.001, 98), (0.002, 0.001, 4), (0.009, 0.001, 4), (0.011, 0.001, 0), (0.02, 0.004, 0)],
+    ("lengths", "jobs"),
+    [([0], 640), ([2**-13], 392), ([0.005], 8), ([0.011], 4), ([0.013], 0), ([0.001, 0.03], 0), ([], 0)],
 )
-def test_how_many_are_claimed_ahead_follows_the_length_of_the_jobs(length, round_trip, size):
-    assert steady(length, round_trip).size == size
+def test_how_many_are_claimed_ahead_follows_the_length_of_the_jobs(lengths, jobs):
+    assert size(after_jobs_of(*lengths)) == jobs
 
 
-def test_a_trip_is_put_off_only_while_the_threads_have_jobs_in_hand():
-    assert [steady(2**-13).is_stocked(waiting) for waiting in (49, 50)] == [False, True]
-    assert [steady(0.002).is_stocked(waiting) for waiting in (0, 1)] == [False, True]
-    assert not steady(1.0).is_stocked(waiting=4)
+def test_one_claim_takes_half_of_the_prefetched_jobs_at_most():
+    assert [after_jobs_of(0.005).room(waiting) for waiting in (0, 4, 6)] == [4, 4, 2]
 
 
-def test_the_second_half_of_the_stock_is_claimed_without_waiting_for_the_first_to_run_low():
-    assert [steady(2**-13).is_worth_waiting(waiting) for waiting in (50, 74, 75)] == [False, False, True]
-    assert steady(0.002).is_worth_waiting(1)
+def test_nothing_is_claimed_ahead_of_a_job_that_needs_a_free_thread():
+    assert size(after_jobs_of(0.001, cut=True)) == 0
 
 
-def test_a_few_slow_stragglers_shrink_the_stock_only_if_no_quick_jobs_follow():
-    ahead, sizes = prefetch.Lookahead(), []
-    for now, (count, length) in enumerate([(100, 2**-13)] * 20 + [(2, 0.005)] * 10, 1):
-        ahead.measure([Outcome("id", 1, "done", now, now + length)] * count, 0.001, threads=4, now=now)
-        sizes.append(ahead.size)
-    assert (sizes[19], sizes[20], sizes[-1]) == (98, 98, 4)
+def test_a_group_that_has_handed_jobs_back_claims_none_ahead_for_a_while():
+    prefetch, sizes = after_jobs_of(0.005), []
+    prefetch.note_hand_back(now=1)
+    for now in (1.4, 1.6):
+        prefetch.note_trip([Outcome("id", 1, "done", 1, 1.005)], 4, False, now)
+        sizes.append(size(prefetch))
+    assert sizes == [0, 8]
+
+
+def test_many_outcomes_are_split_among_trips_only_while_their_threads_are_idle():
+    assert [after_jobs_of(length).outcomes_per_trip(500) for length in (0.001, 0.05)] == [500, 250]

@@ -11,11 +11,11 @@ from mainline_jobs.kinds import Kind
 from mainline_jobs.store.claims import Claimed
 from mainline_jobs.worker.claiming.lane_discovery import Scout
 from mainline_jobs.worker.claiming.lanes import KnownKind, KnownLane, Lanes
-from mainline_jobs.worker.claiming.prefetch import LINGER, QUICK, WORK
 from mainline_jobs.worker.claiming.running_counts import Census
 
 # The most lanes that a deal lists in case earlier ones run short.
 _SPARE_LANES = 32
+QUICK = 0.005
 
 
 class Deal:
@@ -52,7 +52,7 @@ class Deal:
 
         Counted whole, they would start in equal numbers, and the longest would have most of the time.
         """
-        self._lag = min(self._lanes.length * max(jobs / budget - 1, 0), WORK + LINGER)
+        self._lag = min(self._lanes.length * max(jobs / budget - 1, 0), 0.018)
 
     def has_takers(self) -> bool:
         """Whether `share` would give any lane a thread."""

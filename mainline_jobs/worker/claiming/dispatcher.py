@@ -16,7 +16,7 @@ from mainline_jobs.store import Connection, claims, workers
 from mainline_jobs.store.claims import Claimed, Report, Request
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.claiming.planner import Planner
-from mainline_jobs.worker.claiming.prefetch import LINGER, Lookahead
+from mainline_jobs.worker.claiming.prefetch import Prefetch
 from mainline_jobs.worker.claiming.refused_outcomes import Refused
 from mainline_jobs.worker.membership import Membership
 from mainline_jobs.worker.outage import Outage
@@ -57,10 +57,10 @@ class Dispatcher:
         self._outbox: deque[tuple[Claim, Outcome]] = deque()
         self._sending: list[tuple[Claim, Outcome]] = []
         self._bell: SimpleQueue[None] = SimpleQueue()
-        self._rung = self._lingering = False
+        self._rung = False
         self._planner = Planner(self._declared, app.kinds)
         self._refused = Refused(queue)
-        self._lookahead = Lookahead()
+        self._prefetch = Prefetch()
         self._poll = self._gap = app.timings.poll.total_seconds()
         self._timeout = _TIMEOUT
         self._suspect: Claim | None = None
@@ -107,7 +107,9 @@ class Dispatcher:
     @property
     def _may_claim_ahead(self) -> bool:
         """Only a group's own threads keep jobs that were claimed ahead within the budget."""
-        return self._threads is not None and not self.reserved
+        if self.stopping or self.reserved or self._declared.fleet_limit is not None:
+            return False
+        return self._threads is not None
 
     def _settle(self, claim: Claim, outcome: Outcome) -> None:
         self._outbox.append((claim, outcome))
@@ -127,23 +129,11 @@ class Dispatcher:
         if not self._rung:
             self._rung = True
             self._bell.put(None)
-        elif self._lingering and not self._stocked:
-            self._lingering = False
-            self._bell.put(None)
-
-    @property
-    def _stocked(self) -> bool:
-        return self._lookahead.is_stocked(self._ready.qsize())
 
     def _wait(self, until: float) -> None:
-        """For the bell, and then for as long as the threads can spare, so that one trip serves many."""
         with suppress(Empty):
             self._bell.get(timeout=max(until - perf_counter(), 0))
-        self._rung = self._lingering = True
-        if self._lookahead.is_worth_waiting(self._ready.qsize()):
-            with suppress(Empty):
-                self._bell.get(timeout=max(min(LINGER, self._lookahead.hand_back_at() - perf_counter()), 0))
-        self._lingering = False
+        self._rung = True
         while not self._bell.empty():  # The trip answers every ring so far.
             self._bell.get()
 
@@ -185,7 +175,7 @@ class Dispatcher:
         connection = self.membership.connection or self._connect()
         self.membership.beat_if_late(connection)
         began = perf_counter()
-        if self.stopping or self._lookahead.hand_back_at() <= began:
+        if self.stopping or self._prefetch.hand_back_at() <= began:
             self._hand_back_unstarted(began)
         if self.stopping and not self._said_stopping:
             workers.mark_stopping(connection, self.membership.identity)
@@ -227,17 +217,12 @@ class Dispatcher:
         if rows:
             self._deliver(rows, report, now)
         idle_until = self._planner.learn(request, rows, report, now)
-        if self._may_claim_ahead and self._declared.fleet_limit is None and self.held:
-            self._lookahead.measure(outcomes, now - began, self.budget, now)
-            if report["cut"]:
-                self._lookahead.cut(len(rows) - request.free, now)
-        else:
-            self._lookahead.size = 0
+        self._prefetch.note_trip(outcomes, self.budget, report["cut"], now)
         if not report["member"]:
             logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
             self.membership.disconnect()
             return now
-        return now if self._sending else self._next_trip(len(rows), report, idle_until, now)
+        return now if self._sending else self._next_trip(report, idle_until, now)
 
     def _retry_refused(self, connection: Connection) -> Connection:
         """For a moment at most. Returns the connection to go on with."""
@@ -253,7 +238,7 @@ class Dispatcher:
     def _next_batch(self) -> list[tuple[Claim, Outcome]]:
         outbox = self._outbox
         self._sending += [outbox.popleft() for _ in range(len(outbox))]
-        batch = self._sending[: self._lookahead.trip_size(len(self._sending))]
+        batch = self._sending[: self._prefetch.outcomes_per_trip(len(self._sending))]
         size = 0
         for n, (_, outcome) in enumerate(batch):
             large = outcome.result or outcome.followers or outcome.message or outcome.failure
@@ -282,14 +267,14 @@ class Dispatcher:
         gone = len(batch) + min(len(self._refused), self.budget)
         spare = 0 if self.stopping else self.budget - self.reserved - len(self.held) + gone
         free = max(spare, 0)
-        ahead = 0 if self.stopping or not self._may_claim_ahead else self._lookahead.room(free - spare)
+        ahead = self._prefetch.room(free - spare) if self._may_claim_ahead and self.held else 0
         me = (self.membership.id, self.membership.epoch, self.queue)
         # The next trip comes within one poll, whose pace may change a little meanwhile.
         horizon = 2 * self._poll * self._app.peers.pace
         bare = Request(*me, free, ahead, not _suspect.locked(), horizon=horizon)
         self._planner.note_ends((claim.row, outcome) for claim, outcome in batch)
         ending = {id(claim) for claim, _ in batch}
-        staying = [claim.row for key, claim in self.held.items() if key not in ending]
+        staying = (claim.row for key, claim in self.held.items() if key not in ending)
         return self._planner.request(bare, staying, self.budget, now)
 
     def _forget(self, stored: list[Claim]) -> None:
@@ -316,18 +301,18 @@ class Dispatcher:
         if self._threads is not None:
             self._threads.wake()
         if last is not None and len(self.held) > self.budget:
-            self._lookahead.note(last, now)
+            self._prefetch.note_waiting(last, now)
 
     def _hand_back_unstarted(self, now: float) -> None:
-        self._lookahead.rest(now)
+        self._prefetch.note_hand_back(now)
         with suppress(Empty):
             while claim := self._ready.get_nowait():
                 claim.hand_back()
 
-    def _next_trip(self, claimed: int, report: Report, idle_until: float, now: float) -> float:
+    def _next_trip(self, report: Report, idle_until: float, now: float) -> float:
         # Behind a pooler no notification comes.
         poll = self._poll * self._app.peers.pace / (1 if self.membership.session else 2)
-        due = min(now + min(self._gap, poll), self._lookahead.hand_back_at(), self._refused.next_try())
+        due = min(now + min(self._gap, poll), self._prefetch.hand_back_at(), self._refused.next_try())
         self._gap = min(self._gap * 4, poll)
         if report["again"] is not None:
             due = min(due, now + max(report["again"], 0.0 if report["behind"] else 0.001))
@@ -338,6 +323,4 @@ class Dispatcher:
             and len(self._refused) < 2 * self.budget
         ):
             return min(due, idle_until)
-        if self._lookahead.room(len(self.held) - self.budget) and (claimed or idle_until <= now):
-            return now
         return due

@@ -5,7 +5,7 @@ plan out as far as jobs and limits allow, and says what is left in each lane.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import Outcome
@@ -58,7 +58,7 @@ class Planner:
                 if outcome.started and outcome.ended:
                     lanes.note_length(row.kind, row.priority, row.tenant, outcome.ended - outcome.started)
 
-    def request(self, bare: Request, held: Collection[Claimed], budget: int, now: float) -> Request:
+    def request(self, bare: Request, held: Iterable[Claimed], budget: int, now: float) -> Request:
         """Fill in a request that says how many jobs are wanted. `held` are those whose outcomes it lacks."""
         queue, lanes = self._queue, self._lanes
         if self._start_over:
@@ -74,10 +74,11 @@ class Planner:
 
         lanes.end_rests(now)
         free = bare.free
+        compete = lanes.open_count > 1 or queue.tenant_limit is not None
+        held = list(held) if compete or self._limited else []  # A group may hold many thousands.
         if queue.fleet_limit is not None:
             # As many as are likely to be allowed, or the first lane of the plan would get them all.
             free = min(free, max(queue.fleet_limit - len(held) - self._others.total, 1))
-        compete = lanes.open_count > 1 or queue.tenant_limit is not None
         self._by_tenant = Counter([row.tenant for row in held] if queue.tenant_limit else ())
         census = self._others.due(now) if self._limited or queue.fair else None
         if queue.fair and compete:
