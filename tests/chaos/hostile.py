@@ -157,6 +157,5 @@ def cancel_program(client, random):
 
 
 def send_poison(client, random):
-    # With a key it is never claimed ahead, so each of its crashes counts.
     message = client.message("poison", {"concurrency_key": random.getrandbits(32)})
     client.send(message, expect="dead", error="WorkerCrashed")

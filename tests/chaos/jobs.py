@@ -73,6 +73,7 @@ def options_of(deploy):
     options = {
         "doomed": {"max_retries": settings.DOOMED_ATTEMPTS - 1},
         "tenant_rated": {"tenant_rate_limit": limit(settings.TENANT_RATE)},
+        "poison": {"rate_limit": limit(settings.POISON_RATE)},
         "durable": {"max_retries": 1000},
         "refused": {"store_results": True},
     }

@@ -20,14 +20,19 @@ from tests.chaos.load import Load
 PATIENCE = 45
 
 
+def set_up(stack, folder):
+    """A storm's ledger, server and database, which last as long as `stack`."""
+    ledger = stack.enter_context(closing(Ledger(folder, "harness")))
+    server = stack.enter_context(temporary_postgres())
+    stack.callback(lambda: (folder / "postgres.log").write_bytes(server.log.read_bytes()))
+    migrate(database := stack.enter_context(Database(server.url)))
+    return ledger, server, database
+
+
 def run(seed, jobs, faults, folder):
     with ExitStack() as stack:
         enter = stack.enter_context
-        ledger = enter(closing(Ledger(folder, "harness")))
-        server = enter(temporary_postgres())
-        stack.callback(lambda: (folder / "postgres.log").write_bytes(server.log.read_bytes()))
-        database = enter(Database(server.url))
-        migrate(database)
+        ledger, server, database = set_up(stack, folder)
         for sql in (MARKERS, durable.TABLE, sagas.TABLE, hostile.REFUSALS, evidence.CLAIMS):
             database.query(sql)
         clients = {

@@ -22,6 +22,8 @@ FLEET_LIMIT = 4
 TENANT_LIMIT = 2
 RATE = Rate(30, 3.0)
 TENANT_RATE = Rate(8, 2.0)
+# It is never reached. A job under a rate limit is not claimed ahead, so each of its crashes is charged.
+POISON_RATE = Rate(100, 1)
 TICK = 2
 DOOMED_ATTEMPTS = 3
 STEPS = 5
@@ -83,7 +85,8 @@ def catalog(deploy):
     return {
         "routes": routes(deploy),
         "rates": {
-            kind: [list(rate)] for kind, rate in (rates(deploy) | {"tenant_rated": TENANT_RATE}).items()
+            kind: [list(rate)]
+            for kind, rate in (rates(deploy) | {"tenant_rated": TENANT_RATE, "poison": POISON_RATE}).items()
         },
         "periods": periods(deploy),
         "fleet_limits": {"fleet": DEPLOYS[deploy].fleet_limit},

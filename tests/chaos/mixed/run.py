@@ -7,15 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from random import Random
 
-from mainline_jobs.local import temporary_postgres
-from mainline_jobs.store import Database, migrate
 from mainline_jobs.store.reading import invariants
 from tests.chaos import storm
 from tests.chaos.fleet import SLOTS, Fleet
-from tests.chaos.ledger import Ledger
 from tests.chaos.mixed.stage import Stage
 from tests.chaos.mixed.users import INTERRUPTIONS, User
-from tests.chaos.run import PATIENCE
+from tests.chaos.run import PATIENCE, set_up
 from tests.lifecycle import app
 from tests.lifecycle.operations import SCHEDULES, TENANTS
 from tests.lifecycle.programs import EVENTS
@@ -62,11 +59,7 @@ def run(seed, faults, folder):
     (folder / "firsts").mkdir()
     with ExitStack() as stack:
         enter = stack.enter_context
-        ledger = enter(closing(Ledger(folder, "harness")))
-        server = enter(temporary_postgres())
-        stack.callback(lambda: (folder / "postgres.log").write_bytes(server.log.read_bytes()))
-        database = enter(Database(server.url))
-        migrate(database)
+        ledger, server, database = set_up(stack, folder)
         database.query(RECORD)
         broker = enter(closing(Stage(server.url, ledger).broker))
         fleet = enter(Fleet(server.url, folder, ledger, Random(seed), app="tests.chaos.mixed.app"))
