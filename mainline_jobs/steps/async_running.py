@@ -89,13 +89,16 @@ class AsyncStepRun(StepRun):
                 if backoff is not None:
                     _, turn = await sequencer.wait(*backoff)
                     turn.future.cancel()  # The job does not see a backoff end.
-                try:
-                    async with sequencer.running(self.step):
+                async with sequencer.running(self.step):
+                    try:
                         value = await self._try()
-                    break
-                except _Failed as failed:
-                    error = failed.error
-                if (backoff := self.backoff_after(error)) is None:
+                        break
+                    except _Failed as failed:
+                        error = failed.error
+                    if (backoff := self.backoff_after(error)) is not None:
+                        # At once, since another task may end the attempt before the job comes to rest.
+                        await sequencer.to_its_end(partial(waiting.store_backoff, self.journal, *backoff))
+                if backoff is None:
                     await sequencer.turn(turn := sequencer.reserve(self.step, next(self.journal.order)))
                     self.fail(error, turn.position)
                     raise error

@@ -38,6 +38,7 @@ async def ajoin(journal: Journal, query: AsyncQuery) -> Joined:
     [(id, _)] = await query(*steps.begin(journal.fence))
     connection = async_connection(journal)
     transaction = journal.transactions.get(id, connection and connection.driver())
+    transaction.query = query
     if transaction.records and await query(*steps.missing(transaction.records[-1:])):
         return transaction, transaction.remove(await query(*steps.missing(transaction.records)))
     return transaction, []
@@ -56,6 +57,20 @@ async def abefore_wait(journal: Journal) -> Joined | None:
         if journal.transactions.uncommitted() and (query := await acaller(journal)):
             return await ajoin(journal, query)
     return None
+
+
+def prevent_commit(journal: Journal) -> None:
+    """For a run that is being suspended. Its code may catch that, and go on to commit half a transaction."""
+    with suppress(Exception):  # Then the transaction cannot commit either.
+        if (record := journal.transactions.uncommitted()) and (connection := caller(journal)):
+            connection.query(*steps.doom(record.name))
+
+
+async def aprevent_commit(journal: Journal) -> None:
+    for transaction in list(journal.transactions.by_id.values()):
+        if transaction.records and transaction.query:
+            with suppress(Exception):
+                await transaction.query(*steps.doom(transaction.records[-1].name))
 
 
 def _only_the_tests(journal: Journal) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.store import Database, steps
-from mainline_jobs.store.callers import condition
+from mainline_jobs.store.callers import AsyncQuery, condition
 from mainline_jobs.store.connection import Row
 from mainline_jobs.store.steps import StepRecord
 
@@ -24,6 +24,7 @@ class Transaction:
     driver: object  # Its connection, or None if that is not known.
     # Each record was checked before the next was added, so a rollback of any includes the last.
     records: list[StepRecord] = field(default_factory=list)
+    query: AsyncQuery | None = None  # How to reach it, if it is an async one.
 
     def remove(self, missing: list[Row]) -> list[StepRecord]:
         """Take out, and return, the records that `steps.missing` found to have been rolled back."""

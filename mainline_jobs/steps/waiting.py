@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import dramatiq
 from dramatiq.results import ResultFailure
@@ -82,7 +82,7 @@ def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
         begin(journal, step, terms, joining.before_wait(journal))
         journal.start_again_if_replaying()
         if terms.messages and step.stored is None:
-            journal.suspend(NO_END, [step])
+            _suspend(journal, NO_END, step)
         ended = wait_out(journal, step, terms)
     return result(journal, step, terms, ended)
 
@@ -103,9 +103,22 @@ def begin(journal: Journal, step: LiveStep, terms: WaitTerms, joined: joining.Jo
         sender.announce(message for message, _ in children)
 
 
+def store_backoff(journal: Journal, backoff: LiveStep, terms: WaitTerms) -> None:
+    """Count a step's failed try and start its backoff, leaving the job's other waits as they are."""
+    asked = [_as_wait(backoff, terms)]
+    journal.patiently(lambda: steps.wait(journal.database, journal.fence, asked, None))
+
+
 def wait_out(journal: Journal, step: LiveStep, terms: WaitTerms) -> StoredStep:
     ended, delay = look(journal, [(step, terms)], reserve_positions(journal, 1))
-    return ended[step] if ended else journal.suspend(delay, [step])
+    return ended[step] if ended else _suspend(journal, delay, step)
+
+
+def _suspend(journal: Journal, delay: timedelta, step: LiveStep) -> NoReturn:
+    try:
+        journal.suspend(delay, [step])
+    finally:
+        joining.prevent_commit(journal)
 
 
 def reserve_positions(journal: Journal, count: int) -> int:

@@ -257,9 +257,12 @@ def set_event(name: str, payload: str, trace: str | None) -> Statement:
 
 
 def wait(
-    database: Database, fence: Fence, waits: Sequence[WaitRequest], next_position: int
+    database: Database, fence: Fence, waits: Sequence[WaitRequest], next_position: int | None
 ) -> list[WaitState]:
-    """Those that end take the positions from `next_position` on. If any ends, others may be left out."""
+    """Those that end take the positions from `next_position` on. If any ends, others may be left out.
+
+    With a position, `waits` is all that the run waits for. Without one, its other waits are left as they are.
+    """
     sql = "SELECT * FROM dramatiq.await_steps(%s, %s, %s, %s)"
     rows = database.query(sql, (*fence, _records(waits), next_position), _CALL_TIMEOUT)
     return list(map(WaitState._make, rows))

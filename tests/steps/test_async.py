@@ -11,7 +11,7 @@ import anyio
 import pytest
 
 from mainline_jobs import step
-from mainline_jobs.steps import sequencer
+from mainline_jobs.steps import driver
 from tests.support import state_of, wait_for_state, wait_until
 
 DAY = timedelta(days=1)
@@ -335,7 +335,7 @@ def test_anyios_timeouts_are_replayed_and_last_through_waits(routed, finish, eff
 
 
 def test_a_task_that_nothing_awaits_neither_holds_the_job_nor_is_cancelled(routed, jobs, monkeypatch):
-    monkeypatch.setattr(sequencer, "_LOOSE_TASKS", 0.05)
+    monkeypatch.setattr(driver, "_LOOSE_TASKS", 0.05)
     shared = []
 
     @routed(time_limit=10_000)

@@ -37,6 +37,13 @@ def test_a_generated_job_does_the_same_with_replays_and_crashes_as_without(drive
     assert {trial.ending[0] for trial in trials} == {"done", "dead", "cancelled"}
 
 
+def test_programs_that_once_went_wrong_still_do_the_same(driver):
+    """In the first two, another task ends the attempt just as a step fails and begins its backoff."""
+    trials = check(driver, [5073, 8101, 4315, 12097, 18871])
+
+    assert [trial.report() for trial in trials if trial.fault] == []
+
+
 def test_steps_that_ran_again_after_a_lost_transaction_come_before_a_later_timeout(driver):
     source = """try:
     async with asyncio.timeout(3600):

@@ -272,6 +272,12 @@ def program(request, routed, broker, url):
                 return await step.arun(name, fn, *args)
             return step.run(name, lambda *args: _without_a_loop(fn(*args)), *args)
 
+        async def retried(self, name, fn, *args):
+            steps = step.with_options(max_retries=1)
+            if awaited:
+                return await steps.arun(name, fn, *args)
+            return steps.run(name, lambda *args: _without_a_loop(fn(*args)), *args)
+
         async def sleep(self):
             await self.call(step.asleep if awaited else step.sleep, "replay", DAY)
 
@@ -364,6 +370,21 @@ def test_a_wait_inside_a_steps_transaction_is_refused(program, refused, debits):
 
     refused("step 'replay' waits inside the transaction of step 'debit'")
     assert debits() == []
+
+
+def test_a_job_that_swallows_its_suspension_cannot_commit_half_a_transaction(program, finish, debits):
+    @program
+    async def job(db):
+        async with db.transaction():
+            await db.run("debit", db.debit, 1)
+            try:
+                await db.retried("credit", db.debit, -1, "raise")
+            except ValueError:
+                raise
+            except BaseException:
+                pass
+
+    assert (finish().ending, debits()) == ("dead", [])
 
 
 @pytest.mark.parametrize("catches", [Exception, KeyError])

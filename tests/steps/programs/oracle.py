@@ -170,7 +170,8 @@ class Oracle:
             self._ended(
                 call, ["raised", *describe(error)], stored=isinstance(error, TimeoutError | ResultFailure)
             )
-            self.unstored = True
+        # A step that was given up has an ending too, which is stored only when the job goes on from it.
+        self.unstored = True
 
     def _ended(self, call, outcome, stored):
         endings = self.story.endings

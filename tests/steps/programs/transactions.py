@@ -98,7 +98,8 @@ class Transactions:
         if run.refused:
             raise StepError("The oracle commits nothing after a refusal.")
         # Only while its steps really run. In a replay the conflict is over, so the product must recall it.
-        if conflicts and self.uncommitted and run.perform(call) + call.nth < conflicts:
+        # If the program has caught its run's suspension, it is for the product to fail this commit.
+        if conflicts and set(self.uncommitted) - self.unwound and run.perform(call) + call.nth < conflicts:
             raise SerializationFailure
         run.point("before", f"the commit of {call}")
         yield

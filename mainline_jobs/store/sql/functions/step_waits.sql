@@ -49,8 +49,8 @@ BEGIN
         due_at = CASE WHEN old.tries < excluded.tries THEN excluded.due_at ELSE old.due_at END,
         ending = CASE WHEN old.tries < excluded.tries THEN NULL ELSE old.ending END
     WHERE old.claim <> by_claim OR old.tries < excluded.tries;
-    -- A wait that the run has left, or that a deploy has removed, must not wake the job. Version 2 gives no
-    -- position, and asks about its waits one at a time.
+    -- A wait that the run has left, or that a deploy has removed, must not wake the job. A caller that gives no
+    -- position asks about one wait alone.
     UPDATE dramatiq.step SET claim = 0
     WHERE job = of_job AND ending IS NULL AND claim <> 0 AND next_position IS NOT NULL
         AND (sort, name, occurrence) NOT IN (SELECT sort, name, occurrence FROM unnest(wanted));
