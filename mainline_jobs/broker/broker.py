@@ -51,11 +51,13 @@ from mainline_jobs.store import Connection, Database, catalog, control, schema
 from mainline_jobs.store.connection import cooperate_with_gevent
 from mainline_jobs.store.secret import publish_secrets
 from mainline_jobs.store.shards import Shards
+from mainline_jobs.supervisor.launch import inherited_assignment
 from mainline_jobs.worker.group import Group
 from mainline_jobs.worker.peers import Peers
 from mainline_jobs.worker.process.address import advertised
 from mainline_jobs.worker.process.connection_check import check_connections
 from mainline_middleware import Chain, serve_metrics
+from mainline_middleware.patches import patch_for_jobs
 
 logger = logging.getLogger("mainline_jobs.broker")
 
@@ -105,8 +107,9 @@ class Broker(PostgresBroker):
             middleware = [Expiry(), Callbacks(), Pipelines(), Retries(max_retries=ATTEMPTS - 1)]
         for one in middleware:
             self.add_middleware(one)
-        if is_gevent_active():
-            cooperate_with_gevent()
+        if inherited_assignment() is not None:
+            # Before the rest of the app is imported, which may connect, or take `system` out of `os`.
+            _patch_for_a_worker()
 
     def add_middleware(
         self, middleware: dramatiq.Middleware, *, before: Any = None, after: Any = None
@@ -231,6 +234,7 @@ class Broker(PostgresBroker):
 
     def boot(self, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
         """What every worker does before it claims anything."""
+        _patch_for_a_worker()
         self.registry.check(self)
         self.database.retrying(schema.check)
         if unrouted := self.database.retrying(lambda connection: self.publish(connection, booting=True)):
@@ -300,6 +304,12 @@ class Broker(PostgresBroker):
 
     def close(self) -> None:
         self.shards.close()
+
+
+def _patch_for_a_worker() -> None:
+    patch_for_jobs()
+    if is_gevent_active():
+        cooperate_with_gevent()
 
 
 def describe_strays(strays: dict[str, int]) -> str | None:

@@ -81,11 +81,13 @@ def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
     from mainline_jobs.supervisor.link import Bulletin
     from mainline_jobs.supervisor.patched import leave_behind
     from mainline_jobs.worker.process.main import run
+    from mainline_jobs.worker.process.signals import drop_unhandled_signals
     from mainline_jobs.worker.process.supervisor_client import SupervisorClient
     from mainline_jobs.worker.process.worker import Worker, log_to_stderr
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or what jobs print would reach a log only at exit.
+    drop_unhandled_signals()
     broker = load_broker()
     if is_gevent_active() and not options.gevent:  # The app has patched the standard library itself.
         os.register_at_fork(after_in_child=leave_behind)

@@ -95,7 +95,8 @@ def keep_ids_as_text(cursor: extensions.cursor) -> None:
 
 def cooperate_with_gevent() -> None:
     """Make the app's own psycopg2 connections yield to other greenlets while they wait."""
-    extensions.set_wait_callback(lambda connection: _finish(connection, None))
+    if extensions.get_wait_callback() is None:  # The app may have set its own.
+        extensions.set_wait_callback(lambda connection: _finish(connection, None))
 
 
 def _finish(connection: extensions.connection, timeout: float | None) -> None:

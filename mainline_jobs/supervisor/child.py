@@ -35,6 +35,8 @@ class Child:
         with theirs:
             self.pid = sessions.spawn(command, env, keep=keep)
         self.born = self.heard_at = now
+        self.boot_took: float | None = None
+        self.hung = False  # It was killed for not finishing its boot.
         self.suspended = False  # By SIGSTOP.
         self.code: int | None = None  # As a shell would report it.
         self.cleared = False  # It has ended, and so has everything in its session.
@@ -61,6 +63,17 @@ class Child:
         """Whether something has held its GIL or its gevent hub for long enough to call for a successor."""
         return self.alive and self.report.working and now - self.heard_at > self.report.patience
 
+    def booting(self, now: float) -> bool:
+        """Whether it has yet to get ready. One that is ready and answers may wait for its turn to start."""
+        if not self.alive or self.told_to_stop or self._killed or self.report.working:
+            return False
+        return not self.report.ready or self.quiet(now)
+
+    @property
+    def withdrawn(self) -> bool:
+        """Whether it has stopped claiming with no successor in sight, as it does past --max-memory."""
+        return self.report.spent and not self.report.claiming and not self.instructions.retire
+
     def hear(self, now: float) -> None:
         if self.link.listen():
             self.heard_at = now
@@ -76,7 +89,8 @@ class Child:
         if not self._killed:
             self._killed = True
             sessions.send_signal(self.pid, signal.SIGKILL)
-            log("ERROR", f"Killed worker {self.pid}: {reason}. Its jobs go back to their queues.")
+            then = "Its jobs go back to their queues." if self.report.working else "It had no jobs."
+            log("ERROR", f"Killed worker {self.pid}: {reason}. {then}")
 
     def ended(self, status: int, now: float) -> None:
         self.hear(now)

@@ -1,13 +1,17 @@
 """How a command becomes a supervisor, and how that command, run again, finds that it is a worker."""
 
+import functools
 import json
 import os
+import signal
 import sys
 from typing import NamedTuple, NoReturn
 
 ASSIGNMENT = "MAINLINE_ASSIGNMENT"
 _SETTINGS = "MAINLINE_SUPERVISOR"
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+# The supervisor passes these on to the workers, for the app's own handlers.
+APP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class SupervisorSettings(NamedTuple):
@@ -37,13 +41,21 @@ def become_supervisor(*, grace: float, gevent: bool, watch: str | None) -> NoRet
     sys.stderr.flush()
     # The arguments are there for whoever reads the list of processes.
     command = [sys.executable, "-SP", os.path.join(_FOLDER, "__main__.py"), *sys.argv[1:]]
+    ignore_app_signals()
     os.execve(sys.executable, command, os.environ | {_SETTINGS: json.dumps(settings)})
+
+
+def ignore_app_signals() -> None:
+    """Call this before an exec, which drops handlers. The new program is then safe until it has its own."""
+    for number in APP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def inherited_settings() -> SupervisorSettings:
     return SupervisorSettings(*json.loads(os.environ.pop(_SETTINGS)))
 
 
+@functools.cache
 def inherited_assignment() -> Assignment | None:
     """None unless a supervisor started this very process: an app may start programs as it is imported."""
     if text := os.environ.pop(ASSIGNMENT, None):

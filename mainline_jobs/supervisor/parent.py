@@ -8,12 +8,11 @@ from contextlib import suppress
 
 from mainline_jobs.supervisor import sessions
 from mainline_jobs.supervisor.child import Child
-from mainline_jobs.supervisor.launch import SupervisorSettings
+from mainline_jobs.supervisor.launch import APP_SIGNALS, SupervisorSettings
 from mainline_jobs.supervisor.log import log
 from mainline_jobs.supervisor.slot import Slot
 
-_STOPS = (signal.SIGTERM, signal.SIGINT)
-_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # How long one turn of the loop waits while every slot has one working process, and otherwise.
 _CALM, _ALERT = 1.0, 0.05
 
@@ -24,7 +23,8 @@ class Supervisor:
         self._slots = [Slot(0, settings.command)]
         self._wanted = 1  # The first worker says how many slots the app needs.
         self._code: int | None = None  # Set once the supervisor is stopping.
-        self._interrupts = 0
+        self._interrupted = False
+        self._hurry = False  # The grace is over.
         self._now = 0.0
         self._watcher: int | None = None
         self._changes: int | None = None
@@ -32,8 +32,10 @@ class Supervisor:
         self._signals, ringing = os.pipe()
         os.set_blocking(ringing, False)
         signal.set_wakeup_fd(ringing)
-        for number in (*_STOPS, *_PASSED_ON, signal.SIGCHLD, signal.SIGTSTP):
-            signal.signal(number, lambda number, frame: None)
+        for number in (*_STOPS, *APP_SIGNALS, signal.SIGCHLD, signal.SIGTSTP):
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                signal.signal(number, lambda number, frame: None)
         self._guardian = sessions.Guardian()
 
     def run(self) -> int:
@@ -76,7 +78,7 @@ class Supervisor:
                 and not waits_for_a_change
             ):
                 slot.fill(now)
-            slot.instruct(now, hurry=self._interrupts > 1)
+            slot.instruct(now, hurry=self._hurry)
 
     def _wait(self) -> None:
         poll = select.poll()
@@ -110,10 +112,11 @@ class Supervisor:
     def _obey(self, number: int) -> None:
         living = [child.pid for child in self._children if child.alive]
         if number in _STOPS:
-            # Only from the keyboard: platforms often send SIGTERM both to the process and to its group.
-            self._interrupts += number == signal.SIGINT
+            # Not for a second SIGTERM: platforms often send that both to the process and to its group.
+            self._hurry |= number == signal.SIGQUIT or (number == signal.SIGINT and self._interrupted)
+            self._interrupted |= number == signal.SIGINT
             self._stop(0)
-        elif number in _PASSED_ON:
+        elif number in APP_SIGNALS:
             for pid in living:
                 sessions.send_signal(pid, number)
         elif number == signal.SIGTSTP:  # The terminal's Ctrl-Z does not reach other sessions.
@@ -126,7 +129,7 @@ class Supervisor:
     def _stop(self, code: int) -> None:
         self._code = code if self._code is None else self._code
         for child in self._children:
-            child.stop(0 if self._interrupts > 1 else self._settings.grace, self._now)
+            child.stop(0 if self._hurry else self._settings.grace, self._now)
 
     def _reload(self, lines: bytes) -> None:
         if not lines:

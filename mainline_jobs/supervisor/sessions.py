@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from mainline_jobs.supervisor.launch import ignore_app_signals
+
 # What a child leaves behind has this long between SIGTERM and SIGKILL.
 TIME_TO_TERMINATE = 0.8
 
@@ -19,6 +21,7 @@ def spawn(
     if not (pid := os.fork()):
         try:
             signal.set_wakeup_fd(-1)
+            ignore_app_signals()
             os.setsid()
             for descriptor in keep:
                 os.set_inheritable(descriptor, True)

@@ -11,6 +11,11 @@ from mainline_jobs.supervisor.log import log
 
 # The least time between two starts, which doubles up to the second while they fail.
 _SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 8.0
+# The seconds after which a slot's first boot is logged as slow, and after which it is taken to hang.
+_SLOW_BOOT, _FIRST_BOOT_LIMIT = 30.0, 600.0
+# A later boot may take this many times as long as the last one, or as `Timings.unhealthy` if that is longer.
+_BOOT_MARGIN = 3
+_LONGEST_BOOT = 3600.0
 _UNAVAILABLE = (
     b"HTTP/1.0 503 Service Unavailable\r\nContent-Type: text/plain; charset=utf-8\r\n\r\n"
     b"the worker does not answer, and its successor has not started\n"
@@ -30,6 +35,8 @@ class Slot:
         self._wait = _SHORTEST_WAIT
         self._not_before = 0.0
         self._unanswered_after = float("inf")
+        self._boot_limit = _FIRST_BOOT_LIMIT
+        self._last_warning = ""
 
     @property
     def living(self) -> list[Child]:
@@ -45,6 +52,11 @@ class Slot:
                 self._unanswered_after = child.heard_at + report.patience
             if report.working and child is self.children[-1] and not child.told_to_stop:
                 self.has_worked, self.queue, self._wait = True, report.queue, _SHORTEST_WAIT
+            if report.working and child.boot_took is None:
+                child.boot_took = now - child.born
+                self._boot_limit = _BOOT_MARGIN * max(child.boot_took, report.patience)
+            if child.booting(now):
+                self._watch_boot(child, now)
             for other in self.living:
                 if other.pid in report.condemned and other.silent(now):
                     other.kill("it does not answer, and has no job left within its time limit")
@@ -55,6 +67,14 @@ class Slot:
     def fill(self, now: float) -> None:
         """Start a process, unless one is booting or is fit to go on."""
         if now < self._not_before or not all(_needs_successor(child, now) for child in self.children):
+            return
+        living = self.living
+        # A third process would use the memory that the limit is there to save.
+        if len(living) > 1 and living[-1].withdrawn and not living[-1].silent(now):
+            self._warn_once(
+                f"Worker {living[-1].pid} has stopped claiming, and worker {living[-2].pid} is still "
+                "finishing its jobs. A successor starts when one of them has exited."
+            )
             return
         if self.children and (newest := self.children[-1]).silent(now):
             log(
@@ -106,12 +126,26 @@ class Slot:
                 client.recv(2**16)
                 client.send(_UNAVAILABLE)
 
+    def _watch_boot(self, child: Child, now: float) -> None:
+        if (took := now - child.born) > self._boot_limit:
+            child.hung = True
+            child.kill(f"it has not booted in {took:.0f} s, and may be hanging as it imports the app")
+            # So that new code which is only slower boots in the end.
+            self._boot_limit = min(2 * self._boot_limit, _LONGEST_BOOT)
+        elif took > _SLOW_BOOT:
+            self._warn_once(f"Worker {child.pid} is still booting after {_SLOW_BOOT:.0f} s.")
+
+    def _warn_once(self, text: str) -> None:
+        if text != self._last_warning:
+            self._last_warning = text
+            log("WARNING", text)
+
     def _bury(self, child: Child, now: float) -> None:
         """Only now may its jobs go back: until its programs have gone, they could run twice at once."""
         self.children.remove(child)
         if child.report.groups:
             self._gone.append(child.as_predecessor(now))
-        if not child.report.working and not child.told_to_stop:
+        if not (child.report.working or child.told_to_stop or child.hung):
             self.failure = child.code or 1
             self._not_before = now + self._wait
             self._wait = min(self._wait * 2, _LONGEST_WAIT)

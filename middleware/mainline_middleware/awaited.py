@@ -9,7 +9,7 @@ from typing import Any
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
-# The top-level packages that declare async actors. They are the app's even if they are installed.
+# The top-level packages that declare actors. They are the app's even if they are installed.
 app_packages: set[str] = set()
 
 

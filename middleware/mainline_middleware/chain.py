@@ -29,7 +29,7 @@ from .layers.metrics import metrics
 from .layers.recovery import recovery
 from .layers.trace import trace, trace_send
 from .logs import SafeLogger
-from .program_tracking import follow_programs
+from .patches import patch_for_jobs
 from .telemetry.export import exporter
 from .telemetry.server import serve_metrics
 from .telemetry.tracing import configured_tracing, flush_traces
@@ -50,6 +50,7 @@ class Chain(dramatiq.Middleware):
             raise ValueError(f"time_limit must be a positive number of milliseconds, not {time_limit!r}.")
         self.time_limit = time_limit
         self._notify_shutdown = False
+        self._patched = False
         self._actors: dict[str, Actor[Any, Any]] = {}
         self._wrappers: dict[str, Callable[..., object]] = {}
         self._layers: list[Layer] = []
@@ -62,7 +63,6 @@ class Chain(dramatiq.Middleware):
             # The class has no such hook, so that without tracing a broker can skip it for every send.
             vars(self)["before_enqueue"] = MethodType(trace_send, self._tracing)
         self._run = self._nest()
-        follow_programs()
 
     @property
     def actor_options(self) -> set[str]:
@@ -112,8 +112,7 @@ class Chain(dramatiq.Middleware):
         async_fn = coroutine_function(actor.fn)
         fn = async_fn or actor.fn
         is_async = async_fn is not None
-        if is_async:
-            app_packages.add(str(fn.__module__).partition(".")[0])
+        app_packages.add(str(getattr(fn, "__module__", None)).partition(".")[0])
         plain = functools.partial(_call_directly, actor, async_fn) if async_fn else actor.fn
 
         @functools.wraps(fn)
@@ -133,6 +132,9 @@ class Chain(dramatiq.Middleware):
         return chained
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
+        if not self._patched:  # A test may run jobs with no worker.
+            patch_for_jobs()
+            self._patched = True
         job = getattr(message, "job", None) or _job_from(message)
         if current.get() is not job:  # A second chain on the same broker finds it set already.
             job._token = current.set(job)
@@ -163,6 +165,7 @@ class Chain(dramatiq.Middleware):
 
         Their interrupts can land anywhere in the thread, the layers' own bookkeeping included.
         """
+        patch_for_jobs()
         self._boot_context = copy_context()
         middleware: list[dramatiq.Middleware] = [self]
         for other in broker.middleware:

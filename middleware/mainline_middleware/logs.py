@@ -35,7 +35,6 @@ def safe_logger(name: str) -> SafeLogger:
 Labels = Callable[[], Mapping[str, object]]
 
 
-@functools.cache
 def label_records(labels: Labels) -> None:
     """Add `labels()` to every log record, except those that the record has already.
 
@@ -52,6 +51,9 @@ def label_records(labels: Labels) -> None:
         return record
 
     logging.Logger.makeRecord = make_labelled_record  # type: ignore[method-assign]
+
+
+def check_records_can_be_labelled() -> None:
     probe = _Probe("mainline_middleware.probe")
     probe.critical("Does logging still make its records with makeRecord?")
     if not probe.reached:

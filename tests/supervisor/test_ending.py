@@ -106,6 +106,50 @@ def test_sigterm_ends_a_worker_that_hangs_as_it_boots(app):
     assert worker.wait() == 0
 
 
+def test_a_signal_that_the_app_does_not_handle_does_nothing_even_while_it_boots(app, mode):
+    source = """
+    import faulthandler, subprocess
+    faulthandler.register(signal.SIGUSR2)
+    note("importing")
+    wait_for("imported")
+
+    @job()
+    def starts():
+        note("program", subprocess.run(["sh", "-c", "kill -USR1 $$"]).returncode)
+    """
+    write(app, source)
+    job = send(app, "gated", "a")
+    worker = app.start([*COMMAND, "worker", "--metrics-port", "0", *mode])
+    wait_for_note(app, "importing")
+    worker.signal(signal.SIGUSR1)
+    open_gate(app, "imported")
+    wait_for_note(app, "start a")
+    worker.signal(signal.SIGUSR1)
+    worker.signal(signal.SIGUSR2)
+    worker.wait_for_log("most recent call first")
+
+    open_gate(app)
+    send(app, "starts")
+    wait_for_note(app, f"program {-signal.SIGUSR1}")
+    wait_for_state(app.database, job, "done")
+    assert (endings(app.database, job), len(worker.pids)) == ([("done", None)], 1)
+
+
+def test_a_hangup_lets_jobs_finish_and_sigquit_hands_them_back_with_no_crash_charged(app):
+    write(app, '@job()\ndef waits():\n    note("waiting")\n    wait_for("never")')
+    finishes, waits = send(app, "gated", "a"), send(app, "waits")
+    worker = start(app, "--grace", "3600")
+    wait_until(lambda: len(app.notes) == 2)
+    worker.signal(signal.SIGHUP)
+    os.kill(worker.pid, signal.SIGHUP)  # As a service manager does, which signals every process.
+    worker.wait_for_log("Stopping")
+    open_gate(app)
+    wait_for_state(app.database, finishes, "done")
+    worker.signal(signal.SIGQUIT)
+    assert worker.wait() == 0
+    assert endings(app.database, waits) == [("interrupted", None)]
+
+
 def test_the_apps_own_signals_reach_it_and_ctrl_z_suspends_it(app):
     write(app, 'signal.signal(signal.SIGUSR1, lambda *_: note("usr1"))')
     worker = start(app)

@@ -14,7 +14,7 @@ from tests.faults.support import (
     wait_for_note,
     write,
 )
-from tests.support import endings, job_row, wait_for_state, wait_until
+from tests.support import children_of, endings, job_row, wait_for_state, wait_until
 
 HOG = """
 @job(time_limit=LIMIT)
@@ -136,6 +136,24 @@ def test_a_worker_goes_on_until_a_successor_has_booted(app):
     wait_for_state(app.database, stuck, "dead")
 
 
+def test_a_successor_that_hangs_as_it_imports_the_app_is_logged_ended_and_tried_again(app):
+    source = """
+    if os.path.exists("hang"):
+        os.remove("hang")
+        note(os.getpid())
+        block_in_c("pipe", hold_gil=True)
+    """
+    write(app, source, unhealthy=0.7)
+    pipe(app)
+    worker = start(app)
+    open_gate(app, "hang")
+    os.kill(worker.pid, signal.SIGKILL)
+    [hung] = wait_until(lambda: app.notes)
+    wait_for_state(app.database, send(app, "quick", "a"), "done")
+    assert f"Killed worker {hung}: it has not booted in" in worker.log
+    assert not os.path.exists(f"/proc/{hung}")
+
+
 def test_the_port_reports_trouble_while_no_worker_can_boot(app):
     write(app, 'assert not os.path.exists("broken")', unhealthy=0.7)
     worker = start(app)
@@ -161,6 +179,23 @@ def test_a_worker_past_its_memory_finishes_its_jobs_and_is_replaced(app, mode):
     assert endings(app.database, job) == [("done", None)]
     worker.signal(signal.SIGTERM)
     assert worker.wait() == 0
+
+
+def test_a_memory_limit_keeps_a_slot_to_two_processes_however_long_their_jobs_run(app):
+    write(app, GROWS.replace('wait_for("open")', "wait_for(str(os.getpid()))"), budget=8)
+    worker = start(app, "--max-memory", "150")
+    first = send(app, "grows")
+    wait_until(lambda: len(worker.pids) == 2)
+    send(app, "grows")
+    worker.wait_for_log("A successor starts when one of them has exited")
+    later = send(app, "quick", "a")
+    wait_for_heartbeats(app.database, 1.5)  # Longer than the least time between two starts.
+    assert len(children_of(worker.popen.pid)) == 3  # With the fork that outlives the supervisor.
+
+    open_gate(app, str(worker.pids[0]))
+    wait_for_state(app.database, later, "done")
+    assert endings(app.database, first) == [("done", None)]
+    assert groups(app.database) == sorted(worker.pids[1:])
 
 
 def test_a_job_that_kills_a_retiring_worker_is_charged_the_crash(app):

@@ -13,6 +13,7 @@ from dramatiq.threading import is_gevent_active
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.supervisor.link import TIME_TO_EXIT
 from mainline_jobs.worker.process import forks
+from mainline_jobs.worker.process.signals import note_stop_signals
 from mainline_jobs.worker.process.supervisor_client import SupervisorClient
 from mainline_jobs.worker.process.worker import Worker
 from mainline_middleware import flush_traces, safe_logger
@@ -36,9 +37,7 @@ def run(
     metrics_host: str,
 ) -> NoReturn:
     """Stop signals are added to `signals`, which the supervisor's client reads too."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, frame: signals.append(number))
-    os.register_at_fork(after_in_child=_die_on_sigterm)
+    note_stop_signals(signals)
     if is_gevent_active():
         _watch_the_hub(worker, client)
 
@@ -89,11 +88,6 @@ def _work(worker: Worker, client: SupervisorClient, signals: list[int]) -> list[
         if signals or done:
             return forked
         client.news.wait(2)  # Python runs a signal's handler only when this thread is awake.
-
-
-def _die_on_sigterm() -> None:
-    """Or a job could not terminate its own multiprocessing children."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _watch_the_hub(worker: Worker, client: SupervisorClient) -> None:

@@ -9,13 +9,13 @@ from dramatiq.middleware import SkipMessage
 
 from ..errors import from_the_job, summary
 from ..job import Job, Proceed, current
-from ..logs import label_records, safe_logger
+from ..logs import check_records_can_be_labelled, safe_logger
 
 logger = safe_logger("mainline_middleware.jobs")
 
 
 def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
-    label_records(_job_fields)
+    check_records_can_be_labelled()
 
     def report(job: Job) -> object:
         try:
@@ -56,7 +56,7 @@ def _identify(job: Job) -> str:
     return fields if job._span is None else f"{fields} trace_id={_trace_id(job)}"
 
 
-def _job_fields() -> dict[str, object]:
+def job_fields() -> dict[str, object]:
     if (job := current.get()) is None:
         return {}
     return {

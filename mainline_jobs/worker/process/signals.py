@@ -1,0 +1,35 @@
+"""A worker's signal handlers. No signal that the supervisor obeys or passes on may kill a worker outright."""
+
+import ctypes
+import os
+import signal
+
+from mainline_jobs.supervisor.launch import APP_SIGNALS
+
+# `signal.getsignal` does not know of a handler that C code has set, as `faulthandler.register` does.
+_get_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+
+
+def drop_unhandled_signals() -> None:
+    """Give a handler that does nothing to each of the app's signals that has none.
+
+    A worker starts with these ignored. Its jobs' programs would inherit that, but do not inherit a handler.
+    """
+    for number in APP_SIGNALS:
+        if _get_handler(number) in (signal.SIG_IGN, signal.SIG_DFL):
+            signal.signal(number, lambda number, frame: None)
+            signal.siginterrupt(number, False)
+
+
+def note_stop_signals(received: list[int]) -> None:
+    """Add each stop signal to `received` from now on. The app may keep SIGHUP and SIGQUIT for itself."""
+    unhandled = [n for n in (signal.SIGHUP, signal.SIGQUIT) if _get_handler(n) == signal.SIG_DFL]
+    for number in (signal.SIGTERM, signal.SIGINT, *unhandled):
+        signal.signal(number, lambda number, frame: received.append(number))
+
+    def restore_defaults() -> None:
+        """Or a job could not terminate its own multiprocessing children."""
+        for number in (signal.SIGTERM, *unhandled):
+            signal.signal(number, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=restore_defaults)
