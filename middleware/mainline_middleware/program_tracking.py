@@ -15,7 +15,7 @@ from typing import Any
 
 from .job import current
 
-_environ = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+_environ: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
 
 
 def _marked(env: Mapping[Any, Any] | None, mark: Mapping[str, str]) -> dict[Any, Any]:
@@ -25,7 +25,7 @@ def _marked(env: Mapping[Any, Any] | None, mark: Mapping[str, str]) -> dict[Any,
 def _inherited_environment() -> dict[str, str]:
     """What a program gets by default. `os.environ` misses the changes of `os.putenv` and of C code."""
     # No Python code runs while this reads the array, so no other thread can have Python move it.
-    entries = list(takewhile(bool, _environ)) if _environ else []  # type: ignore[call-overload]
+    entries = list(takewhile(bool, _environ)) if _environ else []
     pairs = (os.fsdecode(entry).partition("=") for entry in entries)
     return {name: value for name, equals, value in pairs if name and equals}
 
