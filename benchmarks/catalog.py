@@ -7,83 +7,143 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dramatiq import Actor
+
 from benchmarks.compare import Figures
-from benchmarks.harness import ROOT, Servers, cpu_seconds
-from mainline_jobs import Broker, Registry, actor
-from mainline_jobs.local import temporary_postgres
+from benchmarks.harness import ROOT, Servers, cpu_seconds, percentile
+from benchmarks.wide_actors import declare
+from mainline_jobs import Broker, Registry
 from mainline_jobs.store import Database, migrate
+from mainline_jobs.worker.connection_pool import IDLE_SECONDS
 
 STORED, DUE = 100_000, 10_000
 IDLE = 8.0  # Seconds: ten heartbeats.
+SESSIONS = """
+    SELECT pid FROM pg_stat_activity
+    WHERE datname = current_database() AND application_name = 'wide worker'
+"""
 
 
 @contextmanager
-def booted(database: Database, url: str, queues: int = 1, kinds: int = 1, beside: int = 0) -> Iterator[float]:
-    """Run a worker, and give the seconds from its first group's entry until all have both connections."""
-    env = {"DATABASE_URL": url, "MAINLINE_APP": "benchmarks.wide_app", "QUEUES": queues, "KINDS": kinds}
-    command = [sys.executable, "-m", "mainline_jobs", "worker"]
-    env = os.environ | {name: str(value) for name, value in env.items()}
-    up = """
-        SELECT date_part('epoch', now() - min(started_at)) FROM dramatiq.worker
-        HAVING count(*) FILTER (WHERE cardinality(sessions) = 2) = %s
-    """
+def booted(
+    database: Database, url: str, queues: int = 1, kinds: int = 1, budget: int = 10, beside: int = 0
+) -> Iterator[float]:
+    """Run a worker, and give the seconds from the command's start until all of its groups have entered."""
+    env = {"DATABASE_URL": url, "MAINLINE_APP": "benchmarks.wide_app", "PGAPPNAME": "wide worker"}
+    sizes = {"QUEUES": queues, "KINDS": kinds, "BUDGET": budget}
+    env = os.environ | env | {name: str(size) for name, size in sizes.items()}
+    command, began = [sys.executable, "-m", "mainline_jobs", "worker"], time.monotonic()
     with subprocess.Popen(command, cwd=ROOT, env=env, stderr=subprocess.DEVNULL) as worker:
         try:
-            while not (took := database.query(up, [queues + beside])):
+            while database.query("SELECT count(*) FROM dramatiq.worker") != [(queues + beside,)]:
                 assert worker.poll() is None
-                time.sleep(0.1)
-            yield took[0][0]
+                time.sleep(0.05)
+            yield time.monotonic() - began
         finally:
             worker.terminate()
 
 
+@contextmanager
+def migrated(servers: Servers) -> Iterator[tuple[Database, str]]:
+    with servers.scratch() as target, Database(target.dsn) as database:
+        migrate(database)
+        yield database, target.dsn
+
+
 def idle_cost(database: Database) -> float:
     """Milliseconds of CPU a second, in the worker and in its sessions."""
-    time.sleep(2)
-    # The sessions of 20 groups stand for all of them, since reading a thousand is slow.
-    pids = database.query(
-        """
-        SELECT pid, 1::float8 FROM dramatiq.worker
-        UNION
-        SELECT unnest(sessions), greatest((SELECT count(*) FROM dramatiq.worker) / 20.0, 1)
-        FROM (SELECT sessions FROM dramatiq.worker ORDER BY id LIMIT 20) AS sample
-        """
-    )
-    before = [(pid, weight, cpu_seconds(pid), time.monotonic()) for pid, weight in pids]
+    time.sleep(IDLE_SECONDS + 1)  # Until the connections that its boot opened have closed.
+    pids = [pid for (pid,) in database.query(f"SELECT pid FROM dramatiq.worker UNION {SESSIONS}")]
+    before, began = sum(map(cpu_seconds, pids)), time.monotonic()
     time.sleep(IDLE)
-    return 1000 * sum(
-        weight * (cpu_seconds(pid) - used) / (time.monotonic() - then) for pid, weight, used, then in before
-    )
+    return 1000 * (sum(map(cpu_seconds, pids)) - before) / (time.monotonic() - began)
 
 
-def wide(_: Servers) -> Figures:
-    figures = {}
-    with temporary_postgres() as server:
-        server.stop()
-        server.max_connections = 1100
-        server.start()
-        with Database(server.url) as database:
-            migrate(database)
-            for count, kinds in ((1, 2000), (125, 125), (500, 500)):
-                name = f"{count} queues, {kinds:,} kinds"
-                with booted(database, server.url, count, kinds) as took:
-                    figures[f"{name}: boot s"] = took
-                    figures[f"{name}: idle CPU ms/s"] = idle_cost(database)
-    return figures
+def idle(servers: Servers, queues: int, kinds: int, budget: int) -> Figures:
+    name = f"{queues} queues of {budget}, {kinds:,} kinds"
+    with migrated(servers) as (database, url), booted(database, url, queues, kinds, budget) as took:
+        cost = idle_cost(database)
+        [(pid,)] = database.query("SELECT DISTINCT pid FROM dramatiq.worker")
+        return {
+            f"{name}: boot s": took,
+            f"{name}: idle CPU ms/s": cost,
+            f"{name}: idle connections": len(database.query(SESSIONS)),
+            f"{name}: idle threads": len(os.listdir(f"/proc/{pid}/task")),
+        }
+
+
+def wide(servers: Servers) -> Figures:
+    return idle(servers, 1, 2000, 10) | idle(servers, 30, 30, 10) | idle(servers, 500, 500, 4)
+
+
+@contextmanager
+def sender(url: str, queues: int) -> Iterator[tuple[Broker, list[Actor[[float], None]]]]:
+    """A broker and the app's actors, one for each queue."""
+    broker = Broker(url, registry=Registry())
+    try:
+        yield broker, declare(broker, queues, queues, budget=1)
+    finally:
+        broker.close()
+
+
+def busy_queues(servers: Servers, queues: int = 30, budget: int = 4, seconds: float = 6.0) -> Figures:
+    """Every thread of every queue runs 50 ms jobs."""
+    with migrated(servers) as (database, url), sender(url, queues) as (broker, actors):
+        for one in actors:
+            broker.enqueue_many(one.message(0.05) for _ in range(int(budget * seconds / 0.05)))
+        most = 0
+        with booted(database, url, queues, queues, budget):
+            while database.query(
+                "SELECT 1 FROM dramatiq.queue WHERE state = 'queued' AND hold IS NULL LIMIT 1"
+            ):
+                most = max(most, len(database.query(SESSIONS)))
+                time.sleep(0.1)
+        [(rate,)] = database.query(
+            "SELECT count(*) / date_part('epoch', max(mtime) - min(started_at)) FROM dramatiq.queue"
+        )
+    name = f"{queues} queues of {budget} with 50 ms jobs"
+    return {f"{name}: most connections": most, f"{name}: % of the ideal rate": rate * 5 / (queues * budget)}
+
+
+def stuck_neighbour(servers: Servers, jobs: int = 150) -> Figures:
+    """One queue's trips wait for a lock throughout, and another gets a job every 50 ms."""
+    with (
+        migrated(servers) as (database, url),
+        sender(url, 2) as (_, (stuck, free)),
+        booted(database, url, 2, 2),
+        database.connect() as holder,
+    ):
+        time.sleep(1)
+        holder.query("BEGIN; SELECT FROM dramatiq.worker WHERE queue_name = 'queue_0' FOR UPDATE")
+        stuck.send(0)
+        for _job in range(jobs):
+            free.send(0)
+            time.sleep(0.05)
+        rows = database.query(
+            """
+            SELECT date_part('epoch', coalesce(started_at, now()) - sent_at) * 1000 FROM dramatiq.job
+            WHERE queue = 'queue_1'
+            """
+        )
+        assert database.query("SELECT state FROM dramatiq.job WHERE queue = 'queue_0'") == [("ready",)]
+    waits, name = [wait for (wait,) in rows], "beside a queue that is stuck on a lock"
+    return {f"{name}: wait p95 ms": percentile(waits, 0.95), f"{name}: longest wait ms": max(waits)}
+
+
+def connections(servers: Servers) -> Figures:
+    return busy_queues(servers) | stuck_neighbour(servers)
 
 
 def store_schedules(database: Database, url: str) -> None:
     """One is set as an app would, and the rest are copies of its row."""
     broker = Broker(url, registry=Registry())
-    broker.registry.add_queue("queue_0", budget=10)
-    broker.registry.add_kind("kind_0", queue="queue_0")
-    digest = actor(lambda n: None, actor_name="kind_0", broker=broker)
+    [digest] = declare(broker, 1, 1, budget=10)
     broker.schedules.set("first", digest.message(0), cron="0 8 1 1 *", timezone="Asia/Tokyo")
     broker.close()
     database.query(
         """
         INSERT INTO dramatiq.stored_schedule (name, kind, message, spec, overlap, next_tick)
-        SELECT md5(n::text), kind, replace(message, '"args":[0]', '"args":[' || n || ']'),
+        SELECT md5(n::text), kind, replace(message, '"args":[0]', '"args":[-' || n || ']'),
             spec, overlap, next_tick
         FROM dramatiq.stored_schedule, generate_series(1, %s) AS n;
         ANALYZE
@@ -93,14 +153,12 @@ def store_schedules(database: Database, url: str) -> None:
 
 
 def schedules(servers: Servers) -> Figures:
-    with servers.scratch() as target, Database(target.dsn) as database:
-        migrate(database)
-        with booted(database, target.dsn):
-            figures = {"no stored schedules: idle CPU ms/s": idle_cost(database)}
-            store_schedules(database, target.dsn)
-            figures[f"{STORED:,} stored schedules: idle CPU ms/s"] = idle_cost(database)
-            with booted(database, target.dsn, beside=1):
-                return figures | burst(database)
+    with migrated(servers) as (database, url), booted(database, url):
+        figures = {"no stored schedules: idle CPU ms/s": idle_cost(database)}
+        store_schedules(database, url)
+        figures[f"{STORED:,} stored schedules: idle CPU ms/s"] = idle_cost(database)
+        with booted(database, url, beside=1):
+            return figures | burst(database)
 
 
 def burst(database: Database) -> Figures:

@@ -4,7 +4,7 @@ import statistics
 import time
 from types import SimpleNamespace
 
-from benchmarks.catalog import schedules, wide
+from benchmarks.catalog import connections, schedules, wide
 from benchmarks.compare import Figures
 from benchmarks.cost import cost
 from benchmarks.harness import Servers, percentile, rss_mib
@@ -179,6 +179,7 @@ SCENARIOS = {
         long_jobs,
         sleepers,
         wide,
+        connections,
         schedules,
         cost,
     )

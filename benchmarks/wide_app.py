@@ -1,17 +1,12 @@
-"""An app with as many queues and kinds as QUEUES and KINDS say."""
+"""An app with as many queues and kinds as QUEUES and KINDS say. Each queue has the same BUDGET."""
 
 import os
 
 import dramatiq
 
-from mainline_jobs import Broker, actor, registry
+from benchmarks.wide_actors import declare
+from mainline_jobs import Broker
 
 broker = Broker()
 dramatiq.set_broker(broker)
-
-QUEUES, KINDS = int(os.environ["QUEUES"]), int(os.environ["KINDS"])
-for n in range(QUEUES):
-    registry.add_queue(f"queue_{n}", budget=1 if QUEUES > 1 else 10)
-for n in range(KINDS):
-    registry.add_kind(f"kind_{n}", queue=f"queue_{n % QUEUES}")
-    actor(lambda n: None, actor_name=f"kind_{n}")
+declare(broker, *(int(os.environ[name]) for name in ("QUEUES", "KINDS", "BUDGET")))

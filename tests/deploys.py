@@ -1,12 +1,10 @@
 """Deploys whose workers have no threads, so that a test decides the order of everything."""
 
-from dataclasses import dataclass, field
-
 from mainline_jobs import Broker, Registry, actor
 from mainline_jobs.store import workers
 from mainline_jobs.worker.membership import Membership
-from mainline_jobs.worker.peers import Peers
 from mainline_jobs.worker.upkeep.duties import Reconciler
+from mainline_jobs.worker.upkeep.heartbeat import Heartbeat
 from mainline_jobs.worker.upkeep.scheduler import Scheduler
 
 
@@ -31,40 +29,31 @@ class Deploy:
         return StillGroup(self.broker, queue).enter()
 
 
-@dataclass
-class _Idle:
-    queue: str
-    budget: int = 1
-    stopping: bool = False
-    error: str | None = None
-    due: float = 0.0
-    held: dict = field(default_factory=dict)
+class StillGroup:
+    budget, stopping = 1, False
 
-    def stuck(self):
-        return []
+    def __init__(self, broker, queue):
+        self.broker, self.queue, self.held = broker, queue, {}
+        self.membership = Membership(broker, queue)
+        self.id = self.membership.id
 
     def obey(self, budget, cancelled): ...
 
-
-class StillGroup:
-    def __init__(self, broker, queue):
-        self.broker = broker
-        self.queue = queue
-        self._membership = Membership(broker, _Idle(queue))
-        self.id = self._membership.id
+    def request_trip(self): ...
 
     def enter(self):
-        self._membership.connect(1, [])
-        self._membership.disconnect()
+        with self.broker.database.connect() as connection:
+            self.membership.enter(connection, self.budget, [])
         self.beat()
         return self
 
     def beat(self):
         """A heartbeat, and the repair that it calls for. Returns whether it called for one."""
+        heartbeat = Heartbeat(self.broker.timings, list, sessions=list, troubles=list, on_orders=id)
         with self.broker.database.connect() as connection:
-            orders = self._membership.beat(connection)
-            if changed := orders["catalog_changed"] or orders["undeclared"]:
-                Reconciler(Peers(self.broker.registry, self.broker.kinds)).run(connection)
+            orders = heartbeat.send(connection, [self])
+            if changed := orders["catalog_changed"] or bool(orders["undeclared"]):
+                Reconciler().run(connection)
         return changed
 
     def tick(self):
@@ -74,4 +63,4 @@ class StillGroup:
 
     def leave(self):
         with self.broker.database.connect() as connection:
-            workers.leave(connection, self._membership.identity)
+            workers.leave(connection, self.membership.identity)

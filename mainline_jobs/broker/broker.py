@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from functools import partial
@@ -53,9 +53,10 @@ from mainline_jobs.store.secret import publish_secrets
 from mainline_jobs.store.shards import Shards
 from mainline_jobs.supervisor.launch import inherited_assignment
 from mainline_jobs.worker.group import Group
-from mainline_jobs.worker.peers import Peers
 from mainline_jobs.worker.process.address import advertised
 from mainline_jobs.worker.process.connection_check import check_connections
+from mainline_jobs.worker.readiness import require_first_answers
+from mainline_jobs.worker.services import Services
 from mainline_middleware import Chain, serve_metrics
 from mainline_middleware.patches import patch_for_jobs
 
@@ -91,6 +92,8 @@ class Broker(PostgresBroker):
         self.hooks = Hooks(self)
         self.kinds: dict[str, Kind] = {}
         self._lent_groups: WeakSet[Group] = WeakSet()  # Those that run on Dramatiq's worker's threads.
+        self._services: Services | None = None  # What those groups share.
+        self._remove_check: Callable[[], None] = lambda: None
         self.metrics_address: str | None = None
         super().__init__(pool=self.database, results=False, middleware=[self.chain])  # type: ignore[no-untyped-call]
 
@@ -98,7 +101,7 @@ class Broker(PostgresBroker):
         preparer = Preparer(registry, self.kinds, self.actor_options)
         self.sender = Sender(preparer, Writer(self.shards), self.hooks)
         self.schedules = Schedules(preparer, self.sender)
-        self.peers = Peers(registry, self.kinds)
+        self.declarations = catalog.Declarations(registry, self.kinds)
         self.executor = Executor(self.hooks, self.sender, self.kinds, timings)
         self.backend: Any = ResultStore(self.shards, self.kinds)
         self.add_middleware(Results(backend=self.backend))
@@ -227,7 +230,7 @@ class Broker(PostgresBroker):
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> Consumer:
         """The queue's budget takes the place of `prefetch`."""
-        group = Group(self, queue_name, own_threads=False)
+        group = Group(self, self._services or Services(self), queue_name, own_threads=False)
         self._lent_groups.add(group)
         group.start()
         return Consumer(group, self.executor, timeout / 1000)
@@ -245,7 +248,7 @@ class Broker(PostgresBroker):
 
     def publish(self, connection: Connection, *, booting: bool = False) -> str | None:
         """Store the registry and route stock producers' jobs by it. Returns a report on any that are left."""
-        catalog.announce(connection, self.peers.declare_afresh(), booting=booting)
+        catalog.announce(connection, self.declarations.rebuild(), booting=booting)
         publish_secrets(connection, {name: kind.secret for name, kind in self.kinds.items()})
         while catalog.route_strays(connection):
             pass
@@ -257,8 +260,13 @@ class Broker(PostgresBroker):
         elif signal == "worker_boot" and isinstance(args[0], dramatiq.Worker):
             self._check_shared_threads(args[0])
             self.boot()
-            check_connections(self.database, len(args[0].consumer_whitelist or self.registry.queues))
+            check_connections(self.database)
+            self._services = Services(self)
+            self._remove_check()
+            queues = self.get_declared_queues() & set(args[0].consumer_whitelist or self.queues)
+            self._remove_check = require_first_answers(queues, lambda: list(self._lent_groups))
         elif signal == "worker_shutdown" and isinstance(args[0], dramatiq.Worker):
+            self._remove_check()
             for group in list(self._lent_groups):
                 if group.queue in args[0].consumers:
                     group.drain()

@@ -102,7 +102,8 @@ def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
     if port and port + report.slots - 1 > 65535:
         raise ConfigurationError(f"{report.slots} processes need as many ports. Lower --metrics-port.")
 
-    worker, grace = Worker(broker, queues), options.grace
+    is_first = assignment.slot == 0 and not assignment.queue  # The others start once it has booted.
+    worker, grace = Worker(broker, queues, processes=report.slots if is_first else 1), options.grace
     signals: list[int] = []
     client = SupervisorClient(
         worker, assignment.link, report, signals, grace=grace, max_memory=options.max_memory

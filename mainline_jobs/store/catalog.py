@@ -41,6 +41,28 @@ class Declaration:
         self.digest = hashlib.sha256(self.body.encode()).hexdigest()[:32]
 
 
+class Declarations:
+    """Keeps an app's declaration, which is too slow to build again for each of hundreds of groups."""
+
+    def __init__(self, registry: Registry, kinds: Mapping[str, Kind]) -> None:
+        self._registry = registry
+        self._kinds = kinds
+        self._latest: tuple[tuple[int, ...], Declaration] | None = None
+
+    def current(self) -> Declaration:
+        if self._latest and self._latest[0] == self._size():
+            return self._latest[1]
+        return self.rebuild()
+
+    def rebuild(self) -> Declaration:
+        self._latest = latest = self._size(), Declaration(self._registry, self._kinds)
+        return latest[1]
+
+    def _size(self) -> tuple[int, ...]:
+        # Nothing is ever taken out of these, but Dramatiq lets an app add an actor to a running worker.
+        return len(self._registry.queues), len(self._registry.routes), len(self._kinds)
+
+
 def _options(kind: Kind) -> dict[str, object]:
     """By the names of their columns in `route` and `schedule`."""
     options: dict[str, object] = {"priority": kind.priority}

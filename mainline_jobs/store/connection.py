@@ -39,6 +39,8 @@ _DEFAULTS = {
 _PASSING = ("08", "57", "40", "55P03", "53", "58", "25006")
 # The server's files that read and write its disk. A quota or a read-only disk has no code of its own there.
 _STORAGE, _IO_ERROR = ("md.c", "fd.c", "buffile.c", "slru.c"), "58030"
+# These leave the session sound: trouble with the disk, a lock timeout and a deadlock.
+_SURVIVED = (_IO_ERROR, "55P03", "40P01")
 _CANCELLED = "57014"
 _NEEDS_AN_OPERATOR = ("42501", "XX001", "XX002")  # A missing privilege, and a damaged table or index.
 _MISSING = ("3F000", "42P01", "42883", "42703", "42704")
@@ -203,8 +205,7 @@ class Connection:
             _finish(self._raw, self.patience or timeout)
         except psycopg2.Error as error:
             ours = translate(error)
-            # Trouble with the disk leaves the session sound, and what needs no new page still works on it.
-            if error.pgcode is None or (isinstance(ours, DatabaseUnavailable) and ours.code != _IO_ERROR):
+            if error.pgcode is None or (isinstance(ours, DatabaseUnavailable) and ours.code not in _SURVIVED):
                 self.close()
             raise ours from None
         except BaseException:

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple, TypedDict
@@ -36,20 +36,38 @@ class Identity:
         return f"{self.host}:{self.pid}:{self.token}"
 
 
+class Vitals(NamedTuple):
+    """What a heartbeat says of one group."""
+
+    id: str
+    queue: str
+    epoch: int
+    budget: int
+    stuck: int = 0
+    stopping: bool = False
+    busy: bool = True  # Whether it holds any job.
+
+
 class Orders(TypedDict):
     now: float
-    budget: int | None
+    missed: list[str]  # The groups whose row was gone, locked or of another epoch.
+    budgets: dict[str, int]  # Operators' overrides, by queue.
     cancelled: list[str]
-    undeclared: bool  # Whether the database lacks this worker's declaration.
+    undeclared: list[str]  # The digests of the groups' declarations that the database lacks.
     catalog_changed: bool
-    next_tick: float | None  # Of the schedules that this group ticks.
+    next_ticks: dict[str, float]  # By group, for those with a schedule that is due within the horizon.
 
 
 class Trouble(NamedTuple):
     queue: str
     group: str
-    claiming: bool  # If so, it is the keeper that has failed.
+    claiming: bool  # If so, its process lacks only the connection that listens.
     error: str
+
+
+class Depth(NamedTuple):
+    jobs: dict[str, int]  # A queue's unfinished and dead jobs, by state.
+    oldest_age: float | None  # Of its ready jobs.
 
 
 def enter(
@@ -94,20 +112,31 @@ def enter(
 
 def beat(
     connection: Connection,
-    me: Identity,
+    groups: Sequence[Vitals],
     *,
-    other_session: int | None,
-    budget: int,
-    stuck: int,
-    stopping: bool,
+    sessions: Sequence[int] = (),
+    horizon: timedelta = 2 * Timings.heartbeat,
 ) -> Orders:
-    sessions = [session for session in (connection.session, other_session) if session]
+    """`sessions` are the process's other ones. While any of them lasts, the groups are not disconnected."""
+    ids, queues, epochs, budgets, stuck, stopping, _ = map(_array, zip(*groups, strict=True))
+    busy = _array({group.queue for group in groups if group.busy})
+    sessions = list(dict.fromkeys(filter(None, (*sessions, connection.session))))
     orders: Orders = connection.query(
-        "SELECT dramatiq.heartbeat(%s, %s, %s, %s, %s, %s)",
-        (me.id, me.queue, sessions or None, budget, stuck, stopping),
+        "SELECT dramatiq.heartbeats(%s, %s, %s, %s, %s, %s, %s, %s, %s)",
+        (ids, queues, epochs, budgets, stuck, stopping, busy, sessions or None, horizon),
         HEARTBEAT_TIMEOUT,
     )[0][0]
     return orders
+
+
+def poll(connection: Connection, queues: Iterable[str], horizon: timedelta) -> dict[str, float]:
+    """The queues that need a round trip, or were slow to check, each with the seconds that it took."""
+    return dict(connection.query("SELECT * FROM dramatiq.poll(%s, %s)", (_array(queues), horizon)))
+
+
+def _array(items: Iterable[object]) -> str:
+    """As one literal: psycopg2 would adapt, and PostgreSQL parse, each of hundreds of items on its own."""
+    return "{" + json.dumps(list(items), ensure_ascii=False)[1:-1] + "}"
 
 
 def report(connection: Connection, token: str, troubles: Iterable[Trouble], good_for: timedelta) -> None:
@@ -168,17 +197,21 @@ def rescue(
     return dict(connection.query("SELECT * FROM dramatiq.rescue(%s, %s, %s, %s, %s)", arguments))
 
 
-def prune(connection: Connection, queue: str, keep: timedelta, batch: int) -> bool:
-    return bool(connection.query("SELECT dramatiq.prune(%s, %s, %s)", (queue, keep, batch))[0][0])
+def prune(connection: Connection, queues: Iterable[str], keep: timedelta, batch: int) -> bool:
+    sql = "SELECT dramatiq.prune_queues(%s, %s, %s)"
+    return bool(connection.query(sql, (_array(queues), keep, batch))[0][0])
 
 
 def tidy(connection: Connection) -> None:
     connection.query("SELECT dramatiq.tidy()")
 
 
-def depth(connection: Connection, queue: str) -> tuple[dict[str, int], float]:
-    """A queue's unfinished and dead jobs by state, and the age of its oldest ready job."""
-    rows = connection.query("SELECT * FROM dramatiq.depth(%s)", [queue], timeout=30)
-    counts = dict.fromkeys(("scheduled", "blocked", "ready", "running", "retrying", "dead"), 0)
-    oldest = max((age for state, _, age in rows if state == "ready"), default=0.0)
-    return counts | {state: jobs for state, jobs, _ in rows}, max(oldest, 0.0)
+def depths(connection: Connection, queues: Sequence[str]) -> dict[str, Depth]:
+    states = ("scheduled", "blocked", "ready", "running", "retrying", "dead")
+    found = {queue: Depth(dict.fromkeys(states, 0), 0.0) for queue in queues}
+    rows = connection.query("SELECT * FROM dramatiq.depths(%s)", [_array(queues)], timeout=30)
+    for queue, state, jobs, age in rows:
+        found[queue].jobs[state] = jobs
+        if state == "ready":
+            found[queue] = found[queue]._replace(oldest_age=max(age, 0.0))
+    return found

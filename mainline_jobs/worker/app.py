@@ -10,7 +10,8 @@ from mainline_jobs.kinds import Kind
 from mainline_jobs.model import NewJob, Timings
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database
-from mainline_jobs.worker.peers import Peers
+from mainline_jobs.store.catalog import Declarations
+from mainline_jobs.store.shards import Shards
 from mainline_middleware import Chain
 
 
@@ -18,10 +19,11 @@ class App(Protocol):
     registry: Registry
     timings: Timings
     database: Database
+    shards: Shards
     chain: Chain
     hooks: Hooks
     executor: Executor
-    peers: Peers
+    declarations: Declarations
     metrics_address: str | None
 
     @property

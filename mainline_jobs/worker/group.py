@@ -1,4 +1,4 @@
-"""One queue in one process: its threads, its dispatcher and its keeper, and how they are doing."""
+"""One queue in one process: its threads and its dispatcher, and how they are doing."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -11,8 +11,8 @@ from mainline_jobs.store import workers
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.claiming.dispatcher import Dispatcher
 from mainline_jobs.worker.progress import Progress, Standing
+from mainline_jobs.worker.services import Services
 from mainline_jobs.worker.threads import Threads
-from mainline_jobs.worker.upkeep.maintenance import Keeper
 from mainline_middleware import QueueReading, add_health_check, watch_queues
 
 
@@ -23,18 +23,18 @@ class Group:
     the budget.
     """
 
-    def __init__(self, app: App, queue: str, *, own_threads: bool = True) -> None:
+    def __init__(self, app: App, services: Services, queue: str, *, own_threads: bool = True) -> None:
         self._app = app
+        self._services = services
         self.queue = queue
         self.declared = app.registry.declared(queue)
         self.ready: SimpleQueue[Claim | None] = SimpleQueue()
         self.threads = Threads(app, queue, self.ready, on_change=self._reserve)
         self._own_threads = own_threads
-        self._dispatcher = Dispatcher(app, queue, self.ready, self.threads if own_threads else None)
-        self._keeper = Keeper(app, self._dispatcher)
+        self._dispatcher = Dispatcher(app, services, queue, self.ready, self.threads if own_threads else None)
         self.identity = self._dispatcher.membership.identity
         self._dispatcher.membership.may_vouch = self._may_vouch
-        self._progress = Progress(app.timings, self._dispatcher, self._keeper, self.threads)
+        self._progress = Progress(app.timings, self._dispatcher, services, self.threads)
         self.standing = Standing()
         self.stuck_before = 0  # In the processes that this one replaces, which no longer serve metrics.
         self._lent = 0
@@ -43,7 +43,6 @@ class Group:
         self._unregister: list[Callable[[], None]] = []
 
     def start(self) -> None:
-        self._dispatcher.last_trip = perf_counter()
         self._unregister = [add_health_check(self.problem), watch_queues(self._readings)]
         self._dispatcher.start(on_entry=self._entered, on_exit=self._left)
 
@@ -91,6 +90,10 @@ class Group:
     def closed(self) -> bool:
         return self._dispatcher.finished.is_set()
 
+    @property
+    def answered(self) -> bool:
+        return self._dispatcher.answered
+
     def running(self) -> list[Claim]:
         return self._dispatcher.running()
 
@@ -100,7 +103,7 @@ class Group:
     def problem(self) -> str | None:
         """Why this group is not making progress, if it is not."""
         standing = self.review()
-        quiet = perf_counter() - self._dispatcher.last_trip
+        quiet = perf_counter() - self._dispatcher.last_answer
         if self.stopping and not self._for_successor:
             return f"{self.queue} is stopping"
         if standing.stall:
@@ -130,18 +133,16 @@ class Group:
             dispatcher.wake()
 
     def _readings(self) -> list[QueueReading]:
-        depth, oldest_age = self._keeper.depth.latest
+        depth, oldest_age = self._services.depth(self.queue)
         stuck = len(self.stuck()) + self.stuck_before
         return [QueueReading(self.queue, self._dispatcher.budget, depth, oldest_age, stuck)]
 
     def _entered(self) -> None:
-        self._keeper.start()
         if self._own_threads:  # Dramatiq's worker announces its own consumer threads.
             self._app.hooks.call("after_consumer_thread_boot", threading.current_thread())
 
     def _left(self) -> None:
         if self._own_threads:
             self._app.hooks.call("before_consumer_thread_shutdown", threading.current_thread())
-        self._keeper.stop()
         for unregister in self._unregister:
             unregister()

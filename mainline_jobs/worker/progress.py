@@ -7,8 +7,8 @@ from typing import NamedTuple
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Timings
 from mainline_jobs.worker.claiming.dispatcher import Dispatcher
+from mainline_jobs.worker.services import Services
 from mainline_jobs.worker.threads import Threads
-from mainline_jobs.worker.upkeep.maintenance import Keeper
 
 # The most that the time between two looks counts for. A longer gap held up the whole process, through no
 # fault of any one thread.
@@ -23,7 +23,7 @@ class Standing(NamedTuple):
     frozen: Sequence[Claim] = ()  # Held up outside the job's own code, where no time limit applies.
     hopeless: Sequence[Claim] = ()  # Frozen for so long that they are given up.
     unstarted: Sequence[Claim] = ()  # Claimed, and not taken by any thread.
-    halted: Sequence[str] = ()  # Of the dispatcher and the keeper, those that are frozen or lost.
+    halted: Sequence[str] = ()  # Of its dispatcher and its process's upkeep, those that are frozen or lost.
     unbooted: bool = False  # Every thread is still in the middleware's boot hooks.
 
     @property
@@ -38,13 +38,18 @@ class Standing(NamedTuple):
         return None
 
 
+_IDLE = Standing()
+
+
 class Progress:
-    def __init__(self, timings: Timings, dispatcher: Dispatcher, keeper: Keeper, threads: Threads) -> None:
+    def __init__(
+        self, timings: Timings, dispatcher: Dispatcher, services: Services, threads: Threads
+    ) -> None:
         self._patience = timings.unhealthy.total_seconds()
         self._time_to_unwind = timings.stuck.total_seconds()
         self._give_up = max(timings.silent.total_seconds(), self._patience)
         self._dispatcher = dispatcher
-        self._keeper = keeper
+        self._services = services
         self._threads = threads
         self._looked_at = perf_counter()
         self._lasted: dict[Hashable, float] = {}
@@ -54,6 +59,10 @@ class Progress:
         now, before = perf_counter(), self._lasted
         gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP), now
         lasted: dict[Hashable, float] = {}
+        busy = self._dispatcher.held or self._threads.booting
+        if not busy and now <= self._dispatcher.deadline and now <= self._services.deadline:
+            self._lasted = lasted
+            return _IDLE  # A process may have hundreds of such groups.
 
         def for_how_long(*condition: Hashable) -> float:
             lasted[condition] = seconds = before[condition] + gap if condition in before else 0.0
@@ -77,7 +86,7 @@ class Progress:
                 state = "hopeless" if seconds > self._give_up else "frozen"
             lists[state].append(claim)
 
-        dues = {"dispatcher": self._dispatcher.due, "keeper": self._keeper.due}
+        dues = {"dispatcher": self._dispatcher.deadline, "upkeep": self._services.deadline}
         halted = [
             name
             for name, due in dues.items()

@@ -42,7 +42,7 @@ def after(step, name, *parents, **options):
 
 def prune_all(database):
     with database.connect() as connection:
-        workers.prune(connection, "work", timedelta(0), 1000)
+        workers.prune(connection, ["work"], timedelta(0), 1000)
 
 
 @pytest.mark.parametrize("atomically", [True, False])

@@ -30,7 +30,7 @@ def step(routed, ran):
 
 def prune(database):
     with database.connect() as connection:
-        workers.prune(connection, "work", timedelta(0), 1000)
+        workers.prune(connection, ["work"], timedelta(0), 1000)
 
 
 @pytest.mark.parametrize(

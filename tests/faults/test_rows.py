@@ -1,5 +1,6 @@
 """Databases as they are run, and rows that must not stop a queue."""
 
+import itertools
 import threading
 from contextlib import closing
 from datetime import timedelta
@@ -73,17 +74,20 @@ def test_a_row_that_stays_locked_holds_up_no_other_job_and_loses_nothing(routed,
 
 
 def test_round_trips_are_bounded_in_bytes_both_ways(broker, routed, start_worker, database, monkeypatch):
-    sizes, trip, together = [], claims.trip, threading.Barrier(8)
+    sizes, trip, together, ended = [], claims.trip, threading.Barrier(8), itertools.count(1)
 
     def measured(connection, request, outcomes=(), timeout=10):
         rows, report = trip(connection, request, outcomes, timeout)
         sizes.append((sum(len(row.message) for row in rows), sum(outcome.size for outcome in outcomes)))
         return rows, report
 
+    def gather_all_outcomes(self, claim, outcome):
+        self._outbox.append((claim, outcome))
+        if next(ended) == 8:
+            self.request_trip()
+
     monkeypatch.setattr(claims, "trip", measured)
-    monkeypatch.setattr(
-        dispatcher.Dispatcher, "_ring", lambda self: None
-    )  # The outcomes gather until a poll.
+    monkeypatch.setattr(dispatcher.Dispatcher, "_settle", gather_all_outcomes)
     echo = routed(budget=8, actor_name="echo", store_results=True)(lambda text: (together.wait(30), text)[1])
     broker.enqueue_many(echo.message("x" * 3_000_000) for _ in range(8))
     start_worker()

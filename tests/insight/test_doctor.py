@@ -162,11 +162,11 @@ def test_a_server_that_is_running_out_of_connections_is_found(database):
 
 def test_a_role_with_no_room_for_a_missing_worker_is_an_error(deploy, database, url):
     retire(database, deploy({"a": "one", "b": "two"})[0])
-    database.query("CREATE ROLE tight LOGIN CONNECTION LIMIT 3 IN ROLE pg_read_all_data")
+    database.query("CREATE ROLE tight LOGIN CONNECTION LIMIT 2 IN ROLE pg_read_all_data")
     with Database(changed_url(url, user="tight")) as limited:
         [found] = findings(limited, "connections")
     assert found.severity == "error"
-    assert "need 4 more" in found.problem
+    assert "needs 2 more" in found.problem
     assert "ALTER ROLE tight CONNECTION LIMIT" in found.fix
 
 

@@ -1,14 +1,14 @@
-"""A worker's group, with its real dispatcher, keeper and executor, each of which moves only when told to."""
+"""A worker's group, with its real dispatcher, upkeep and executor, each of which moves only when told to."""
 
 import threading
 from contextlib import suppress
+from math import inf
 from queue import Empty, SimpleQueue
 from types import SimpleNamespace
 
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.worker.claiming import dispatcher as dispatching
-from mainline_jobs.worker.peers import Peers
-from mainline_jobs.worker.upkeep.maintenance import CONTROL, Keeper
+from mainline_jobs.worker.services import Services
 from tests.lifecycle.rules.records import require
 
 
@@ -27,6 +27,33 @@ class Line:
 
     def close(self):
         self.reusable = False
+
+
+class Pool:
+    """It notes when each task is due, and runs one only when told to."""
+
+    error = connected = None
+
+    def __init__(self, line):
+        self._line, self._due = line, {}
+        self.open = self.close = self.sessions = list
+
+    def schedule(self, task, at):
+        self._due[task] = min(self._due.get(task, inf), at)
+
+    def is_due(self, task, now):
+        return self._due.get(task, inf) <= now
+
+    def run(self, task):
+        self._due.pop(task, None)
+        self.schedule(task, task.run(lambda: self._line))
+
+
+def retry_at_once(error):
+    """In place of a dispatcher's pause after a failure. Any but an outage is the model's finding."""
+    if not isinstance(error, DatabaseUnavailable):
+        raise error
+    return 0.0
 
 
 class Run:
@@ -86,17 +113,23 @@ class Group:
             timings=broker.timings,
             kinds=broker.kinds,
             tick_job=broker.tick_job,
-            database=SimpleNamespace(connect=lambda: Line(world), close=lambda idle_for: None),
-            peers=Peers(broker.registry, broker.kinds),
+            database=None,
+            shards=SimpleNamespace(close=lambda idle_for: None),
+            declarations=broker.declarations,
             metrics_address=None,
         )
         self._ready, self._threads = SimpleQueue(), Threads(broker.registry.declared(queue).budget)
-        self.dispatcher = dispatching.Dispatcher(process, queue, self._ready, self._threads)
+        self._line = Line(world)
+        self._pool = Pool(self._line)
+        self._services = services = Services(process, self._pool)
+        services.listener.start = lambda: None
+        del services._regular[services._depths.run]
+        self.dispatcher = dispatching.Dispatcher(process, services, queue, self._ready, self._threads)
+        self.dispatcher._outage.note = retry_at_once
+        self.dispatcher.start()
         self.id = self.dispatcher.membership.id
-        self._keeper, self._keepers_line = Keeper(process, self.dispatcher), Line(world)
-        del self._keeper._due[self._keeper.depth.run]
         self._suspect = threading.Lock()
-        self._next_trip, self._up_since = 0.0, world.clock.elapsed
+        self._up_since = world.clock.elapsed
         self.runs, self.ended_runs = [], {}
         self.down_since = self.epoch = None
         self.crashed = self.left = self.busy = self.said_stopping = self.looked_back = False
@@ -111,7 +144,7 @@ class Group:
 
     @property
     def age(self):
-        return self._world.clock.elapsed - self._keepers_line.opened_at if self.is_up else 0.0
+        return self._world.clock.elapsed - self._line.opened_at if self.is_up else 0.0
 
     @property
     def in_touch_for(self):
@@ -123,44 +156,38 @@ class Group:
 
     @property
     def trip_is_due(self):
-        return self.is_up and (self.dispatcher._rung or self._next_trip <= self._world.clock.elapsed)
+        return self.is_up and self._pool.is_due(self.dispatcher, self._world.clock.elapsed)
 
     def holds(self, id, number):
         return any((claim.row.id, claim.number) == (id, number) for claim in self.dispatcher.held.values())
 
     def hear(self, channels):
-        if channels & {CONTROL, f"dramatiq.{self.queue}.enqueue"}:
-            self.dispatcher.wake(look_back=CONTROL in channels)
-        if CONTROL in channels:
-            self._keeper._due[self._keeper._beat] = 0.0
+        self._services.listener.hear(channels)
 
     def trip(self):
         dispatcher, others = self.dispatcher, dispatching._suspect
         dispatching._suspect, self.busy = self._suspect, True
         try:
-            self._next_trip = dispatcher._trip()
-        except DatabaseUnavailable:
-            dispatcher.membership.disconnect()
-            dispatcher._resending, self._next_trip = True, 0.0
+            self._pool.run(dispatcher)
         finally:
             dispatching._suspect, self.busy = others, False
-        self.said_stopping = dispatcher.stopping
-        if dispatcher.stopping and not dispatcher.held:
-            dispatcher._leave()
-            self.left = True
+        self.said_stopping, self.left = dispatcher.stopping, dispatcher.finished.is_set()
 
     def keep(self):
-        """Do the duties that are due. Returns whether there were any."""
-        due, now = self._keeper._due, self._world.clock.elapsed
-        duties = [duty for duty in due if due[duty] <= now] if self.is_up else []
-        for duty in duties:
-            with suppress(DatabaseUnavailable):
-                self._keeper._run_duty(duty, self._keepers_line)
-        return bool(duties)
+        """Beat, and do the duties that are due. Returns whether there was anything to do."""
+        if not self.is_up:
+            return False
+        services, now = self._services, self._world.clock.elapsed
+        acted = services.listener.beat_if_due(self._line)
+        for runner in (services._urgent, services._housekeeping, services._polling):
+            for _ in [at for at in runner._due.values() if at <= now]:
+                self._pool.run(runner)
+                acted = True
+        return acted
 
     def thaw(self):
         self.down_since, self._up_since = None, self._world.clock.elapsed
-        self._keeper._due[self._keeper._beat] = 0.0
+        self._services.listener._beat_at = 0.0
 
     def take_claim(self):
         """The run of the next claim, if there is one and a thread for it."""

@@ -128,7 +128,8 @@ class Scenario:
 
     def look_back(self):
         if group := self._group():
-            group.dispatcher.wake(look_back=True)
+            group.dispatcher.start_over()
+            group.dispatcher.wake()
             group.looked_back = True
             self.world.trip(group)
 

@@ -10,7 +10,7 @@ import psycopg2
 from mainline_jobs import Cancelled, current_job
 from mainline_jobs.errors import DatabaseUnavailable, MainlineError
 from mainline_jobs.store import claims
-from mainline_jobs.worker.upkeep.maintenance import CONTROL
+from mainline_jobs.worker.upkeep.listener import CONTROL
 from mainline_middleware import Job
 from tests.lifecycle import app
 from tests.lifecycle.clock import Clock

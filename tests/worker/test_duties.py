@@ -7,6 +7,7 @@ import pytest
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.store import sandbox, workers
 from mainline_jobs.worker.upkeep import duties
+from mainline_jobs.worker.upkeep.heartbeat import Contact
 from tests.faults.support import groups, send, timings
 from tests.store.claiming import claim_one
 from tests.support import count_states, endings, wait_until
@@ -31,7 +32,7 @@ def add_finished(database, count, state, age, cancelled=False, result_ttl=None):
 
 def test_pruning_takes_one_batch_at_a_time_and_comes_straight_back_for_more(database):
     add_finished(database, duties.PRUNE_BATCH + 10, "done", timedelta(days=8))
-    pruner = duties.Pruner("work", timings())
+    pruner = duties.Pruner(lambda: ["work"], timings())
     with database.connect() as connection:
         soon = pruner.run(connection)
         assert count_states(database) == {"done": 10}
@@ -47,7 +48,7 @@ def test_pruning_keeps_dead_jobs_recent_ones_and_results_within_their_ttl(databa
     add_finished(database, 8, "done", old, result_ttl=timedelta(hours=1))
     add_finished(database, 16, "done", old, result_ttl=timedelta(hours=-1))
     with database.connect() as connection:
-        duties.Pruner("work", timings()).run(connection)
+        duties.Pruner(lambda: ["work"], timings()).run(connection)
     assert count_states(database) == {"dead": 1, "done": 12}
 
 
@@ -59,7 +60,9 @@ def test_last_outcomes_that_cannot_be_stored_do_not_stop_the_rescue(app, databas
         outcome = Outcome(job, claim, "dead", failure=Failure("Error", "\0"))
         workers.leave_running(connection, gone, [outcome])
     with database.connect() as connection:
-        wait_until(lambda: duties.Rescuer("me", timings()).run(connection) and endings(database, job))
+        wait_until(
+            lambda: duties.Rescuer(Contact("me"), timings()).run(connection) and endings(database, job)
+        )
     assert endings(database, job) == [("interrupted", None)]
 
 
@@ -83,7 +86,7 @@ def test_the_registry_outlasts_a_last_worker_that_leaves_during_a_tidy(broker, r
 
 
 def test_a_worker_that_froze_while_reading_a_large_reply_is_rescued(database):
-    rescuer = duties.Rescuer("me", timings(stale=0, silent=0))
+    rescuer = duties.Rescuer(Contact("me"), timings(stale=0, silent=0))
     with database.connect() as frozen, database.connect() as connection:
         workers.enter(frozen, workers.Identity("work"), epoch=0, budget=1, routes={})
         # Like a claim, it holds the worker's row until the whole reply has been sent.
@@ -104,7 +107,7 @@ def test_a_worker_with_longer_timings_than_its_rescuers_is_judged_by_its_own(dat
             sql = "UPDATE dramatiq.worker SET sessions = %s, heartbeat_at = now() - %s"
             database.query(sql, (sessions, timedelta(seconds=quiet)))
             connection.opened_at = opened_at - in_touch
-            duties.Rescuer("me", timings(stale=4, silent=9)).run(connection)
+            duties.Rescuer(Contact("me"), timings(stale=4, silent=9)).run(connection)
             return not groups(database)
 
         assert not is_rescued(quiet=allowed - 30, in_touch=3600)

@@ -1,19 +1,16 @@
 """A group in trouble stays alive to the others while it claims, and says what is wrong."""
 
+import re
 import threading
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 
-from mainline_jobs import Timings
-from mainline_jobs.errors import ConfigurationError, DatabaseUnavailable
+from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.insight.doctor import examine
 from mainline_jobs.insight.status import read_status, why_queue
 from mainline_jobs.store.reading import fleet
-from mainline_jobs.worker import Worker
-from mainline_jobs.worker.membership import Membership
-from tests.deploys import Deploy, StillGroup
+from tests.deploys import StillGroup
 from tests.faults.support import timings
 from tests.support import endings, wait_for_state, wait_until
 
@@ -26,28 +23,30 @@ def refuse_connections(monkeypatch, broker, thread):
     connect = broker.database.connect
 
     def refusing():
-        if threading.current_thread().name == thread:
+        if threading.current_thread().name.startswith(thread):
             raise DatabaseUnavailable("sorry, too many clients already")
         return connect()
 
     monkeypatch.setattr(broker.database, "connect", refusing)
 
 
-def test_a_group_with_no_connection_for_its_keeper_is_not_taken_for_dead(
+def test_a_worker_with_no_connection_to_listen_on_is_not_taken_for_dead(
     broker, routed, start_worker, database, monkeypatch
 ):
     broker.timings = timings(stale=0.5, silent=1.5)
     finish = threading.Event()
     job = routed(actor_name="long")(lambda: finish.wait(30)).send()
     routed("other", actor_name="judge")(lambda: None)
-    refuse_connections(monkeypatch, broker, "work-keeper")
+    refuse_connections(monkeypatch, broker, "listener")
     start_worker("work"), start_worker("other")
     outlived = "SELECT bool_and(heartbeat_at > started_at + interval '2.5 s') FROM dramatiq.worker"
     wait_until(lambda: database.query(outlived)[0][0])
     finish.set()
     wait_for_state(database, job, "done")
     assert endings(database, job) == [("done", None)]
-    assert "but not send ticks or rescue jobs, for work: DatabaseUnavailable: sorry" in problems(database)
+    assert re.search(
+        "no connection to listen on, for .*work.*: DatabaseUnavailable: sorry", problems(database)
+    )
 
 
 @pytest.mark.parametrize(("table", "event"), [("worker", "INSERT"), ("queue", "UPDATE")])
@@ -73,13 +72,16 @@ def test_why_and_doctor_give_the_error_of_a_group_that_cannot_enter_or_claim(
     wait_until(lambda: not fleet.troubles(database))
 
 
-def test_a_group_with_no_connection_at_all_is_spoken_for_by_another(
+def test_a_worker_that_has_only_its_listening_connection_says_so_on_that(
     broker, routed, start_worker, database, monkeypatch
 ):
     routed(actor_name="job")(lambda: None)
-    routed("other", actor_name="other")(lambda: None)
-    refuse_connections(monkeypatch, broker, "work-dispatcher")
     start_worker()
+    sessions = "SELECT sessions[2] FROM dramatiq.worker WHERE cardinality(sessions) = 2"
+    wait_until(lambda: database.query(sessions))
+    refuse_connections(monkeypatch, broker, "connection")
+    everyone_else = "SELECT pg_terminate_backend(unnest(sessions[2:])) FROM dramatiq.worker"
+    wait_until(lambda: not database.query(everyone_else))
     wait_until(lambda: "too many clients" in why_queue(database, "work").text)
 
 
@@ -94,22 +96,3 @@ def test_a_workers_health_goes_by_its_own_timings(broker, routed, database):
         return fleet.workers(database)[0].health
 
     assert [health(quiet) for quiet in (30, 300, 700)] == ["live", "silent", "gone"]
-
-
-def test_a_worker_with_more_queues_than_the_server_has_connections_for_is_refused_at_once(url, database):
-    [(limit,)] = database.query("SELECT current_setting('max_connections')::integer")
-    count = limit // 2 + 1
-    broker = Deploy(url, {f"kind_{n}": (f"queue_{n}", {}) for n in range(count)}).broker
-    with pytest.raises(ConfigurationError, match=f"needs {2 * count} connections.*Raise max_connections"):
-        Worker(broker).start()
-    assert fleet.workers(database) == []
-
-
-@pytest.mark.parametrize(
-    ("groups", "stale", "every"), [(125, 4, 0.8), (250, 4, 1.6), (5000, 4, 2.4), (500, 1, 0.8)]
-)
-def test_the_groups_of_a_wide_worker_beat_less_often_but_never_look_silent(groups, stale, every):
-    broker = Deploy("", {"job": ("work", {})}).broker
-    broker.timings = Timings(stale=timedelta(seconds=stale))
-    broker.peers.groups.update(range(groups))
-    assert Membership(broker, SimpleNamespace(queue="work")).beat_every == pytest.approx(every)

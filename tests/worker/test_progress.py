@@ -21,8 +21,8 @@ class Watched:
             settled=False,
             overdue=lambda: max(self.now - 100, 0),
         )
-        dispatcher = SimpleNamespace(held={1: claim}, due=float("inf"), finished=Event())
-        self.progress = progress.Progress(Timings(), dispatcher, SimpleNamespace(due=float("inf")), ())
+        dispatcher = SimpleNamespace(held={1: claim}, deadline=float("inf"), finished=Event())
+        self.progress = progress.Progress(Timings(), dispatcher, SimpleNamespace(deadline=float("inf")), ())
 
     def is_stuck_at(self, *seconds):
         for self.now in seconds:

@@ -74,7 +74,8 @@ def _examine(
 
     behind_pooler = {group.queue for group, standing in groups if standing.pooled}
     pooled = {group.queue: group.queue in behind_pooler for group, _ in groups}
-    found["connections"] = list(server.connections(database, len(groups), len(unserved), limits))
+    processes = len({(group.host, group.pid) for group, _ in groups})
+    found["connections"] = list(server.connections(database, processes, bool(unserved), limits))
     found["listen"] = list(server.notifications(database, pooled, limits))
     found["transactions"] = list(server.transactions(database, limits))
     found["bloat"] = list(server.bloat(database, limits))

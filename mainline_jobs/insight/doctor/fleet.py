@@ -33,7 +33,7 @@ def troubles(reported: Iterable[TroubleRow]) -> Iterator[Finding]:
     for trouble in reported:
         queues[f"{trouble.host}:{trouble.pid}", trouble.claiming, trouble.error].append(trouble.queue)
     for (worker, claiming, error), names in queues.items():
-        cannot = "can claim, but not send ticks or rescue jobs," if claiming else "cannot claim"
+        cannot = "can claim, but has no connection to listen on," if claiming else "cannot claim"
         problem = f"Worker {worker} {cannot} for {listed(names)}: {error}"
         yield Finding("claiming", "error", problem, "Mend that, and it goes on by itself. Its log has more.")
 

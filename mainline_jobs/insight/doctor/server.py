@@ -44,17 +44,17 @@ def schema_version(database: Database) -> Iterator[Finding]:
         )
 
 
-def connections(database: Database, groups: int, unserved: int, limits: Limits) -> Iterator[Finding]:
+def connections(database: Database, processes: int, unserved: bool, limits: Limits) -> Iterator[Finding]:
     # Behind a pooler, a new worker takes no connection of its own.
-    each = 0 if doctor.pooled(database) else doctor.GROUP_CONNECTIONS
+    each = 0 if doctor.pooled(database) else doctor.PROCESS_CONNECTIONS
     for slots in doctor.slots(database):
         scope, _, used, limit = slots
         free = max(limit - used, 0)
         problem = f"{used} of the {scope}'s {limit} connections are in use."
-        if free < each * unserved:
-            problem += f" The queues that have no worker need {each * unserved} more."
-        elif free < each * groups:
-            problem += f" A deploy that starts new workers beside the old needs {each * groups} more."
+        if free < each and unserved:
+            problem += f" A worker for the queues that have none needs {each} more."
+        elif free < each * processes:
+            problem += f" A deploy that starts new workers beside the old needs {each * processes} more."
         elif used < limit * limits.connection_share:
             continue
         exhausted = free < max(each * unserved, 1)

@@ -8,7 +8,8 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading import fleet
 from mainline_jobs.store.reading.rows import read, read_one
 
-GROUP_CONNECTIONS = 2  # One claims jobs, and the other listens and sends heartbeats.
+# What a worker process keeps open, whatever its queues: one listens and beats, and the other claims.
+PROCESS_CONNECTIONS = 2
 
 
 class GroupSetup(NamedTuple):
@@ -98,6 +99,8 @@ def slots(database: Database) -> list[Slots]:
         SELECT 'server', '', (SELECT count(*) FROM client),
             current_setting('max_connections')::integer
                 - current_setting('superuser_reserved_connections')::integer
+                -- From PostgreSQL 16. Even a role that may use them should leave them for an emergency.
+                - coalesce(current_setting('reserved_connections', true)::integer, 0)
         UNION ALL
         SELECT 'database', quote_ident(datname), (SELECT count(*) FROM client WHERE datid = oid), datconnlimit
         FROM pg_database

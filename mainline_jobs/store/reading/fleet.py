@@ -83,7 +83,7 @@ class TroubleRow:
 
     queue: str
     group: str
-    claiming: bool  # If so, it lacks only its keeper, which sends ticks and rescues.
+    claiming: bool  # If so, its process lacks only the connection that listens.
     error: str
     host: str
     pid: int

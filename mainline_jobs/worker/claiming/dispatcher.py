@@ -1,10 +1,14 @@
-"""The thread that makes a group's round trips: it writes outcomes and claims for the free threads."""
+"""A group's round trips, each of which writes outcomes and claims for the free threads.
+
+The dispatcher is a task for the process's pool of connections. It runs when a job ends, a notification comes,
+the shared poll finds work in its queue, or its last trip has named a time. In between it has no thread.
+"""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from math import inf
 from queue import Empty, SimpleQueue
 from time import perf_counter
 
@@ -18,8 +22,10 @@ from mainline_jobs.worker.app import App
 from mainline_jobs.worker.claiming.planner import Planner
 from mainline_jobs.worker.claiming.prefetch import Prefetch
 from mainline_jobs.worker.claiming.refused_outcomes import Refused
+from mainline_jobs.worker.connection_pool import Connect
 from mainline_jobs.worker.membership import Membership
 from mainline_jobs.worker.outage import Outage
+from mainline_jobs.worker.services import Services
 from mainline_jobs.worker.threads import Threads
 from mainline_middleware import Job, safe_logger
 
@@ -35,29 +41,41 @@ _suspect = threading.Lock()
 
 
 class Dispatcher:
+    patience = 0.015  # About what a new connection would cost it.
+
     def __init__(
-        self, app: App, queue: str, ready: SimpleQueue[Claim | None], threads: Threads | None
+        self,
+        app: App,
+        services: Services,
+        queue: str,
+        ready: SimpleQueue[Claim | None],
+        threads: Threads | None,
     ) -> None:
         self._app = app
+        self._services = services
         self._ready = ready
         self._threads = threads
         self.queue = queue
         self._declared = app.registry.declared(queue)
         self.budget = self._declared.budget
         self._budget_lock = threading.Lock()
-        self.membership = Membership(app, self, max_budget=self.budget if threads is None else None)
-        # Every claim whose outcome is not yet stored, by identity. Only this thread changes it.
+        self.membership = Membership(app, queue, max_budget=self.budget if threads is None else None)
+        # Every claim whose outcome is not yet stored, by identity. Only a trip changes it.
         self.held: dict[int, Claim] = {}
         self.stopping = False
         self.finished = threading.Event()
-        self.last_trip = perf_counter()
+        self.answered = False  # Whether any trip has been answered yet.
+        self.last_answer = perf_counter()  # To a trip, or to a poll that found none needed.
+        self.failing = False
         self.error: str | None = None  # Why the last trip failed.
         self.reserved = 0  # How many of the budget's threads it must not claim for.
-        self.due = float("inf")  # By when this thread comes round again, even in an outage.
+        self.deadline = inf  # By when the trip that is under way ends, even in an outage.
         self._outbox: deque[tuple[Claim, Outcome]] = deque()
         self._sending: list[tuple[Claim, Outcome]] = []
-        self._bell: SimpleQueue[None] = SimpleQueue()
-        self._rung = False
+        self._trip_requested = True  # So that none is scheduled before it starts.
+        self._must_enter = True
+        self._retry_at = 0.0
+        self._outage = Outage(f"{queue} cannot claim")
         self._planner = Planner(self._declared, app.kinds)
         self._refused = Refused(queue)
         self._prefetch = Prefetch()
@@ -67,19 +85,33 @@ class Dispatcher:
         self._said_stopping = False
         self._resending = False
         self._on_entry: Callable[[], None] | None = None
+        self._on_exit: Callable[[], None] | None = None
 
-    def start(self, on_entry: Callable[[], None], on_exit: Callable[[], None]) -> None:
-        """`on_entry` is called once, when the group has entered and published its schedules."""
-        self._on_entry = on_entry
-        name = f"{self.queue}-dispatcher"
-        threading.Thread(target=self._run, args=[on_exit], name=name, daemon=True).start()
+    def start(
+        self, on_entry: Callable[[], None] | None = None, on_exit: Callable[[], None] | None = None
+    ) -> None:
+        """Each is called once: when the group has first entered, and when it has left."""
+        self._on_entry, self._on_exit = on_entry, on_exit
+        self.last_answer = perf_counter()
+        self._services.add(self)
+        self._services.pool.schedule(self, self.last_answer)
 
-    def wake(self, look_back: bool = False) -> None:
-        """There may be new jobs, or with `look_back` old ones."""
-        if look_back:
-            self._planner.start_over()
+    def request_trip(self) -> None:
+        if not self._trip_requested:
+            self._trip_requested = True
+            self._services.pool.schedule(self, perf_counter())
+
+    def wake(self) -> None:
+        """There may be new jobs, and more may follow without a notification."""
         self._gap = FIRST_LOOK
-        self._ring()
+        self.request_trip()
+
+    def start_over(self) -> None:
+        self._planner.start_over()
+
+    def note_idle(self) -> None:
+        if self.deadline == inf and not self.error:
+            self.last_answer = perf_counter()
 
     def running(self) -> list[Claim]:
         return [claim for claim in list(self.held.values()) if claim.started and not claim.settled]
@@ -105,7 +137,7 @@ class Dispatcher:
             claim.interrupt(Job.cancel)
 
     @property
-    def _may_claim_ahead(self) -> bool:
+    def _may_prefetch(self) -> bool:
         """Only a group's own threads keep jobs that were claimed ahead within the budget."""
         if self.stopping or self.reserved or self._declared.fleet_limit is not None:
             return False
@@ -113,7 +145,7 @@ class Dispatcher:
 
     def _settle(self, claim: Claim, outcome: Outcome) -> None:
         self._outbox.append((claim, outcome))
-        self._ring()
+        self.request_trip()
 
     def flush(self, timeout: float) -> bool:
         deadline = perf_counter() + timeout
@@ -125,55 +157,52 @@ class Dispatcher:
                 return False
         return True
 
-    def _ring(self) -> None:
-        if not self._rung:
-            self._rung = True
-            self._bell.put(None)
+    def run(self, connect: Connect) -> float:
+        """Make a trip, or leave. Returns when the next is due, unless something requests one sooner."""
+        if self.finished.is_set():
+            return inf
+        if (now := perf_counter()) < self._retry_at:
+            return self._retry_at
+        self._trip_requested = False
+        self.deadline = now + self._timeout + self._poll
+        again = self._try_trip(connect) if self.held or not self.stopping else inf
+        if self.stopping and not self.held:
+            self._leave(connect)
+            again = inf
+        self.deadline = inf
+        return again
 
-    def _wait(self, until: float) -> None:
-        with suppress(Empty):
-            self._bell.get(timeout=max(until - perf_counter(), 0))
-        self._rung = True
-        while not self._bell.empty():  # The trip answers every ring so far.
-            self._bell.get()
+    def _try_trip(self, connect: Connect) -> float:
+        try:
+            again = self._trip(connect)
+        except Exception as error:
+            self.error = f"{type(error).__name__}: {error}"
+            # The trip may yet commit, or its reply may be lost. A new epoch deals with both.
+            self.failing = self._must_enter = self._resending = True
+            # A claim that outlasts its timeout would otherwise do so for ever.
+            self._timeout = min(self._timeout * 1.5, 60) if isinstance(error, DatabaseSilent) else _TIMEOUT
+            self._retry_at = perf_counter() + self._outage.note(error)
+            return self._retry_at
+        self.failing = False
+        self.error = self._refused.error if len(self._refused) >= 2 * self.budget else None
+        self._outage.end()
+        return again
 
-    def _run(self, on_exit: Callable[[], None]) -> None:
-        outage = Outage(f"{self.queue} cannot claim")
-        while self.held or not self.stopping:
-            self.due = perf_counter() + self._timeout + self._poll
-            try:
-                wake_at = self._trip()
-                self.error = self._refused.error if len(self._refused) >= 2 * self.budget else None
-                outage.end()
-            except Exception as error:
-                self.error = f"{type(error).__name__}: {error}"
-                self.membership.disconnect()
-                self._resending = True
-                # A claim that outlasts its timeout would otherwise do so for ever.
-                self._timeout = (
-                    min(self._timeout * 1.5, 60) if isinstance(error, DatabaseSilent) else _TIMEOUT
-                )
-                time.sleep(outage.note(error))
-                continue
-            if self.held or not self.stopping:
-                self._wait(wake_at)
-        self._leave()
-        on_exit()
-        self.finished.set()
-
-    def _leave(self) -> None:
+    def _leave(self, connect: Connect) -> None:
         # If this fails, the others will find the group gone, holding nothing that it ran.
         with suppress(MainlineError):
             if self.membership.epoch:
-                self.membership.connection = self.membership.connection or self._app.database.connect()
-                workers.leave(self.membership.connection, self.membership.identity)
-        self.membership.disconnect()
+                workers.leave(connect(), self.membership.identity)
+        if self._on_exit is not None:
+            self._on_exit()
+        self._services.remove(self)
+        self.finished.set()
 
-    def _trip(self) -> float:
+    def _trip(self, connect: Connect) -> float:
         """One round trip. Returns the time by which the next is due."""
-        self._rung = False
-        connection = self.membership.connection or self._connect()
-        self.membership.beat_if_late(connection)
+        connection = connect()
+        if self._must_enter:
+            self._enter(connection)
         began = perf_counter()
         if self.stopping or self._prefetch.hand_back_at() <= began:
             self._hand_back_unstarted(began)
@@ -182,7 +211,8 @@ class Dispatcher:
             self._said_stopping = True
 
         if self._refused:
-            connection = self._retry_refused(connection)
+            self._retry_refused(connection)
+            connection = connect()  # A refusal may have cost the connection.
 
         batch = self._next_batch()
         request = self._request(batch, began)
@@ -203,7 +233,7 @@ class Dispatcher:
             raise
         now = perf_counter()
         if len(self._refused) < 2 * self.budget:
-            self.last_trip = now
+            self.last_answer, self.answered = now, True
         self._timeout = _TIMEOUT
         if now - began < 0.5:
             clock.set(report["now"])
@@ -220,20 +250,16 @@ class Dispatcher:
         self._prefetch.note_trip(outcomes, self.budget, report["cut"], now)
         if not report["member"]:
             logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
-            self.membership.disconnect()
+            self._must_enter = True
             return now
         return now if self._sending else self._next_trip(report, idle_until, now)
 
-    def _retry_refused(self, connection: Connection) -> Connection:
-        """For a moment at most. Returns the connection to go on with."""
+    def _retry_refused(self, connection: Connection) -> None:
+        """For a moment at most."""
         until = perf_counter() + 0.02
-        while self._refused.next_try() <= perf_counter() < until:
+        while connection.reusable and self._refused.next_try() <= perf_counter() < until:
             if stored := self._refused.try_next(connection):
                 self._forget([stored])
-            elif not connection.reusable:
-                self.membership.disconnect()
-                return self._connect()
-        return connection
 
     def _next_batch(self) -> list[tuple[Claim, Outcome]]:
         outbox = self._outbox
@@ -246,9 +272,9 @@ class Dispatcher:
                 return batch[: max(n, 1)]
         return batch
 
-    def _connect(self) -> Connection:
+    def _enter(self, connection: Connection) -> None:
         held = [(claim.row.id, claim.number) for claim in self.held.values()]
-        connection = self.membership.connect(self.budget, held)
+        self.membership.enter(connection, self.budget, held)
         self._said_stopping = False
         current = claims.current(connection, [job for job, _ in held]) if held else set()
         for claim in self.held.values():
@@ -256,21 +282,21 @@ class Dispatcher:
                 logger.warning("Interrupting %s: it was rescued, and may be running elsewhere.", claim)
                 claim.interrupt(Job.shut_down)
         # Before the first claim, so that an operator's lower budget is never passed.
-        self.membership.beat(connection)
+        self._services.heartbeat.send(connection, [self])
+        self._services.note_entry()
+        self._must_enter = False
         if self._on_entry is not None:
             self._on_entry()
             self._on_entry = None
-        return connection
 
     def _request(self, batch: list[tuple[Claim, Outcome]], now: float) -> Request:
         # An outcome that is set aside takes no thread's place, unless so many are that all must be failing.
         gone = len(batch) + min(len(self._refused), self.budget)
         spare = 0 if self.stopping else self.budget - self.reserved - len(self.held) + gone
         free = max(spare, 0)
-        ahead = self._prefetch.room(free - spare) if self._may_claim_ahead and self.held else 0
+        ahead = self._prefetch.room(free - spare) if self._may_prefetch and self.held else 0
         me = (self.membership.id, self.membership.epoch, self.queue)
-        # The next trip comes within one poll, whose pace may change a little meanwhile.
-        horizon = 2 * self._poll * self._app.peers.pace
+        horizon = 2 * self._poll  # Past the shared poll's, which asks for a trip ahead of what comes due.
         bare = Request(*me, free, ahead, not _suspect.locked(), horizon=horizon)
         self._planner.note_ends((claim.row, outcome) for claim, outcome in batch)
         ending = {id(claim) for claim, _ in batch}
@@ -284,7 +310,8 @@ class Dispatcher:
         if self._suspect is not None and id(self._suspect) not in self.held:
             self._suspect = None
             _suspect.release()
-            self.wake(look_back=True)
+            self.start_over()
+            self.wake()
 
     def _deliver(self, rows: list[Claimed], report: Report, now: float) -> None:
         number, offset = report["claim"], now - report["now"]
@@ -310,10 +337,9 @@ class Dispatcher:
                 claim.hand_back()
 
     def _next_trip(self, report: Report, idle_until: float, now: float) -> float:
-        # Behind a pooler no notification comes.
-        poll = self._poll * self._app.peers.pace / (1 if self.membership.session else 2)
-        due = min(now + min(self._gap, poll), self._prefetch.hand_back_at(), self._refused.next_try())
-        self._gap = min(self._gap * 4, poll)
+        second_look = now + self._gap if self._gap < self._poll else inf
+        due = min(second_look, self._prefetch.hand_back_at(), self._refused.next_try())
+        self._gap = min(self._gap * 4, self._poll)
         if report["again"] is not None:
             due = min(due, now + max(report["again"], 0.0 if report["behind"] else 0.001))
         if self.stopping:

@@ -1,4 +1,6 @@
-"""Whether the database has connections for a worker's groups."""
+"""Whether the database has connections for a command's worker processes."""
+
+import time
 
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store import Database
@@ -7,20 +9,36 @@ from mainline_middleware import safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
 
+# Several processes wait this many seconds for room, since idle connections close after two.
+_PATIENCE = 3.0
 
-def check_connections(database: Database, groups: int) -> None:
-    """Refuse a worker that could never connect them all, and warn of one that must wait for some."""
-    needed = groups * doctor.GROUP_CONNECTIONS
+
+def check_connections(database: Database, processes: int = 1) -> None:
+    """Refuse processes that could not all start. One alone may wait for a connection, and says so.
+
+    `processes` counts this one, and those that start once it has booted.
+    """
+    each = doctor.PROCESS_CONNECTIONS
+    needed = processes * each
+    deadline = time.monotonic() + (_PATIENCE if processes > 1 else 0)
     with database:
         limits = [] if doctor.pooled(database) else doctor.slots(database)
+        while time.monotonic() < deadline and any(_free(slots) < needed <= slots.limit for slots in limits):
+            time.sleep(0.2)
+            limits = doctor.slots(database)
     for slots in limits:
-        want = f"this worker needs {needed} connections, {doctor.GROUP_CONNECTIONS} for each of its queues"
-        fix = f"{slots.how_to_raise}, give it fewer queues, or connect through a pooler."
+        want, fewer = f"this worker needs {needed} connections", ""
+        if processes > 1:
+            want, fewer = f"{want}, {each} for each of its {processes} processes", ", lower --processes"
+        fix = f"{slots.how_to_raise}{fewer}, or connect through a pooler."
         if slots.limit < needed:
             raise ConfigurationError(f"{want}, and the {slots.scope} allows {slots.limit}. {fix}")
-        # The connection that asked has been closed since.
-        if (free := max(slots.limit - slots.used + 1, 0)) < needed:
-            logger.error(
-                "Too few connections: %s, and %d of the %s's %d are free. Some queues must wait for one. %s",
-                *(want, free, slots.scope, slots.limit, fix),
-            )
+        if (free := _free(slots)) < needed:
+            problem = f"{want}, and only {free} of the {slots.scope}'s {slots.limit} are free. {fix}"
+            if processes > 1:  # The last of them would fail its boot, and stop those that were at work.
+                raise ConfigurationError(problem)
+            logger.error("Too few connections: %s", problem)
+
+
+def _free(slots: doctor.Slots) -> int:
+    return max(slots.limit - slots.used + 1, 0)  # The connection that asked is closed afterwards.

@@ -22,9 +22,6 @@ logger = safe_logger("mainline_jobs.worker")
 
 # How long an exit waits for the app's own threads.
 _THREADS_PATIENCE = 0.5
-# A thread that waits for the GIL wakes once in each switch interval. At Python's 5 ms, a thousand that have
-# fallen behind take whole cores to do so, and never catch up. So each group adds this many seconds.
-_SWITCH_INTERVAL = 0.0001
 
 
 def run(
@@ -41,7 +38,6 @@ def run(
     if is_gevent_active():
         _watch_the_hub(worker, client)
 
-    sys.setswitchinterval(max(sys.getswitchinterval(), _SWITCH_INTERVAL * len(worker.groups)))
     worker.boot(metrics_port, metrics_host)
     client.start()
     while not client.may_start.wait(0.05):

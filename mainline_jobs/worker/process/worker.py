@@ -10,6 +10,8 @@ from mainline_jobs.execution.claim import Claim
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.group import Group
 from mainline_jobs.worker.process.connection_check import check_connections
+from mainline_jobs.worker.readiness import require_first_answers
+from mainline_jobs.worker.services import Services
 from mainline_middleware import Job, safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
@@ -20,11 +22,19 @@ _UNREACHABLE = "%s cannot reach the database. Its unfinished jobs will be rescue
 
 
 class Worker:
-    """One independent group for each of `queues`, or for every queue."""
+    """One group for each of `queues`, or for every queue.
 
-    def __init__(self, app: App, queues: Iterable[str] = ()) -> None:
+    `processes` is how many the database must have connections for: this one, and any that start after it.
+    """
+
+    def __init__(self, app: App, queues: Iterable[str] = (), *, processes: int = 1) -> None:
         self.app = app
-        self.groups = [Group(app, name) for name in dict.fromkeys(list(queues) or app.registry.queues)]
+        self._processes = processes
+        self._remove_check: Callable[[], None] = lambda: None
+        services = Services(app)
+        self.groups = [
+            Group(app, services, name) for name in dict.fromkeys(list(queues) or app.registry.queues)
+        ]
         # What middleware reads from Dramatiq's own worker.
         self.broker = app.hooks.broker
         self.consumers = {group.queue: group for group in self.groups}
@@ -36,16 +46,20 @@ class Worker:
 
     def boot(self, metrics_port: int | None, metrics_host: str) -> None:
         """Everything that may fail or take long. A worker that this one replaces works on meanwhile."""
-        self.app.boot(metrics_port, metrics_host)
-        check_connections(self.app.database, len(self.groups))
+        # First, since /healthz is served from here on.
+        self._remove_check = require_first_answers(self.consumers, lambda: self.groups)
+        try:
+            self.app.boot(metrics_port, metrics_host)
+            check_connections(self.app.database, self._processes)
+        except BaseException:
+            self._remove_check()
+            raise
         self.broker.emit_after("process_boot")
         self.broker.emit_before("worker_boot", self)
 
     def open(self) -> None:
-        # Each thread's start waits for the GIL, and would wait longer with every group that was at work.
-        with self.app.peers.dispatchers_gate.shut():
-            for group in self.groups:
-                group.start()
+        for group in self.groups:
+            group.start()
         self.broker.emit_after("worker_boot", self)
         budgets = ", ".join(f"{group.queue} (budget {group.declared.budget})" for group in self.groups)
         logger.info(
@@ -106,6 +120,7 @@ class Worker:
         for group in ending:
             group.threads.end()
         wait_until(lambda: all(group.threads.ended for group in ending), _UNWIND)
+        self._remove_check()
         self.broker.emit_after("worker_shutdown", self)
         return not unfinished
 

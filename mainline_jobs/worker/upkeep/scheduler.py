@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from operator import attrgetter
 
 from mainline_jobs.errors import MainlineError
 from mainline_jobs.model import NewJob
@@ -27,17 +28,19 @@ _MOST_JOBS = 500
 
 @dataclass
 class Scheduler:
-    """A duty that sends one batch of ticks. Heartbeats say when it is due, and come between its batches."""
+    """A duty that sends one batch of ticks. Heartbeats say when it is due."""
 
     group: str
     tick_job: TickJob
+    # Since when the group has been in touch with the database, by `time.monotonic`.
+    connected_since: Callable[[Connection], float] = attrgetter("opened_at")
 
     def run(self, connection: Connection) -> float:
         found = ticks.due(connection, self.group)
         if not found.due:
             return (found.next - found.now).total_seconds() if found.next else float("inf")
         # Less a second, or a worker that has just started would drop a tick that another is sending.
-        watched_since = found.now - timedelta(seconds=time.monotonic() - connection.opened_at + 1)
+        watched_since = found.now - timedelta(seconds=time.monotonic() - self.connected_since(connection) + 1)
         send_ticks(connection, found.due, self.tick_job, found.now, watched_since)
         return 0.0
 

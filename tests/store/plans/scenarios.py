@@ -214,7 +214,14 @@ def schedules(app):
 @scenario
 def heartbeats(app):
     assert not app.beat("work")["cancelled"]
-    assert app.beat("ticking")["next_tick"]
+    assert app.beat("ticking")["next_ticks"]
+
+
+@scenario
+def polls(app):
+    app.plain.send()
+    assert "work" in app.call(workers.poll, ["work", "limited", "ticking"], HOUR)
+    assert app.drain() == {"done": 1}
 
 
 @scenario
@@ -252,7 +259,7 @@ def lost_claims(app):
             epoch=epoch,
             budget=1,
             routes={},
-            declaration=app.broker.peers.declaration().digest,
+            declaration=app.broker.declarations.current().digest,
         ),
     )
     assert app.claim(group=group)
@@ -275,7 +282,7 @@ def a_worker_comes_and_goes(app):
 
 @scenario
 def gauges(app):
-    assert app.call(workers.depth, "limited")[0]["ready"] == 0
+    assert app.call(workers.depths, ["limited"])["limited"].jobs["ready"] == 0
 
 
 @scenario
@@ -287,7 +294,7 @@ def pruning(app):
     app.operate("cancel", app.plain.send())
     app.calls.send("plain")
     app.drain()
-    assert app.call(workers.prune, "work", NO_TIME, 2)
+    assert app.call(workers.prune, ["work"], NO_TIME, 2)
 
 
 @scenario

@@ -51,7 +51,7 @@ class StillApp:
         self._declare_actors()
         broker.publish(self.connection, booting=True)
         self.groups = {queue: self.enter(queue) for queue in QUEUES}
-        Reconciler(broker.peers).run(self.connection)
+        Reconciler().run(self.connection)
         self._planners = {
             name: Planner(queue, broker.kinds) for name, queue in broker.registry.queues.items()
         }
@@ -137,7 +137,7 @@ class StillApp:
         self.connection.query(Path(__file__).with_name("bloat.sql").read_text(), timeout=None)
 
     def enter(self, queue):
-        me, declaration = workers.Identity(queue), self.broker.peers.declaration()
+        me, declaration = workers.Identity(queue), self.broker.declarations.current()
         routes = dict.fromkeys(declaration.kinds_by_queue.get(queue, ()), queue)
         return me, self.call(
             workers.enter, me, epoch=0, budget=50, routes=routes, declaration=declaration.digest
@@ -148,8 +148,8 @@ class StillApp:
         self.call(workers.leave, me)
 
     def beat(self, queue):
-        me, _ = self.groups[queue]
-        return self.call(workers.beat, me, other_session=None, budget=50, stuck=0, stopping=False)
+        me, epoch = self.groups[queue]
+        return self.call(workers.beat, [workers.Vitals(me.id, queue, epoch, budget=50)], horizon=2 * HOUR)
 
     def claim(self, queue="work", free=10, *, look_back=True, group=None, wait=True):
         """Up to `free` claims. If there are none, nothing is about to be released either."""

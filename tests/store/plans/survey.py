@@ -98,7 +98,7 @@ def survey(meter, url):
 
         # With this threshold, the line stands for one that is a hundred times as long.
         app.connection.query("SET jit_above_cost = 1000")
-        costs = meter.measure(workers.depth, app.connection, "deep")
+        costs = meter.measure(workers.depths, app.connection, ["deep"])
         yield from (f"gauges, of a long line: JIT compiled: {c}" for c in costs.values() if c.compiled)
         app.connection.query("RESET jit_above_cost")
 

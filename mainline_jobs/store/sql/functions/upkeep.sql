@@ -92,11 +92,15 @@ BEGIN
 
         PERFORM FROM dramatiq.worker WHERE id = w.id AND heartbeat_at = w.heartbeat_at FOR UPDATE SKIP LOCKED;
         IF NOT FOUND THEN
-            -- A worker that froze while reading a large claim still has that transaction open.
+            -- A worker that froze while reading a large claim still has that transaction open. Its session may be newer
+            -- than its last heartbeat, so it is found by its lock on the workers' table.
             IF quiet > w.silent_after THEN
                 BEGIN
                     PERFORM pg_terminate_backend(pid) FROM pg_stat_activity
-                    WHERE pid IN (SELECT dramatiq.sessions_of(w)) AND wait_event = 'ClientWrite';
+                    WHERE datname = current_database() AND wait_event = 'ClientWrite' AND xact_start < now() - w.stale_after
+                        AND pid IN (
+                            SELECT pid FROM pg_locks WHERE relation = 'dramatiq.worker'::regclass AND mode = 'RowShareLock'
+                        );
                 EXCEPTION WHEN insufficient_privilege THEN
                     NULL;
                 END;
@@ -142,8 +146,8 @@ BEGIN
 END
 $$;
 
--- Remove one batch of old jobs. Returns whether there may be more.
-CREATE FUNCTION dramatiq.prune(of_queue text, keep interval, batch integer) RETURNS boolean
+-- Remove one batch of old jobs: any queue's done ones, and these queues' cancelled ones. Returns whether there may be more.
+CREATE FUNCTION dramatiq.prune_queues(queues text[], keep interval, batch integer) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
     ids uuid[];
@@ -156,11 +160,14 @@ BEGIN
         ORDER BY mtime LIMIT batch
         FOR UPDATE SKIP LOCKED
     ) || ARRAY(
-        SELECT message_id FROM dramatiq.queue AS job
-        WHERE state = 'rejected' AND queue_name = of_queue AND cancelled AND mtime < now() - keep
-            AND (SELECT true FROM dramatiq.dependency WHERE parent = job.message_id AND (status = 'met')::integer = 0 LIMIT 1) IS NULL
-        ORDER BY mtime LIMIT batch
-        FOR UPDATE SKIP LOCKED
+        SELECT message_id FROM unnest(queues) AS of_queue, LATERAL (
+            SELECT message_id FROM dramatiq.queue AS job
+            WHERE state = 'rejected' AND queue_name = of_queue AND cancelled AND mtime < now() - keep
+                AND (SELECT true FROM dramatiq.dependency WHERE parent = job.message_id AND (status = 'met')::integer = 0 LIMIT 1) IS NULL
+            ORDER BY mtime LIMIT batch
+            FOR UPDATE SKIP LOCKED
+        ) AS old
+        LIMIT batch
     );
     IF cardinality(ids) > 0 THEN
         PERFORM dramatiq.remove(ids);

@@ -50,3 +50,40 @@ EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
     RETURN NEXT;
 END
 $$;
+
+-- It beats, prunes and counts for one queue at a time.
+CREATE FUNCTION dramatiq.heartbeat(
+    me text, of_queue text, my_sessions integer[], my_budget integer, my_stuck integer, am_stopping boolean
+) RETURNS json
+LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '1500ms' SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    declared text;
+BEGIN
+    UPDATE dramatiq.worker
+    SET heartbeat_at = clock_timestamp(), sessions = my_sessions, budget = my_budget, stuck = my_stuck,
+        stopping = stopping OR am_stopping
+    WHERE id = me
+    RETURNING declaration INTO declared;
+    RETURN json_build_object(
+        'now', date_part('epoch', clock_timestamp()),
+        'budget', (SELECT budget FROM dramatiq.budget_override WHERE queue_name = of_queue),
+        'cancelled', ARRAY(
+            SELECT message_id FROM dramatiq.queue
+            WHERE state = 'consumed' AND queue_name = of_queue AND cancelled AND worker = me
+        ),
+        'undeclared', declared IS NOT NULL AND NOT EXISTS (SELECT FROM dramatiq.declaration WHERE digest = declared),
+        'catalog_changed', (SELECT max(transaction) FROM dramatiq.catalog_change) IS NOT NULL,
+        'next_tick', (SELECT date_part('epoch', min(first_due)) FROM dramatiq.schedule_lanes(me, '-infinity'))
+    );
+END
+$$;
+
+CREATE FUNCTION dramatiq.prune(of_queue text, keep interval, batch integer) RETURNS boolean
+LANGUAGE sql AS $$
+    SELECT dramatiq.prune_queues(ARRAY[of_queue], keep, batch)
+$$;
+
+CREATE FUNCTION dramatiq.depth(of_queue text) RETURNS TABLE (state text, jobs bigint, oldest_age float8)
+LANGUAGE sql STABLE AS $$
+    SELECT state, jobs, oldest_age FROM dramatiq.depths(ARRAY[of_queue])
+$$;

@@ -48,19 +48,19 @@ SELECT message_id, kind, queue_name, attempt, worker, greatest(run_at, sent_at, 
 FROM dramatiq.queue
 WHERE state = 'done';
 
--- A queue's unfinished and dead jobs by state. It reads one index for each branch, never the history.
-CREATE FUNCTION dramatiq.depth(of_queue text) RETURNS TABLE (state text, jobs bigint, oldest_age float8)
+-- These queues' unfinished and dead jobs by state. It reads one index for each branch, never the history.
+CREATE FUNCTION dramatiq.depths(queues text[]) RETURNS TABLE (queue text, state text, jobs bigint, oldest_age float8)
 LANGUAGE sql STABLE SET jit = off AS $$
-    SELECT state, count(*), date_part('epoch', now() - min(ready_at))
+    SELECT queue, state, count(*), date_part('epoch', now() - min(ready_at))
     FROM (
-        SELECT 'ready' AS state, ready_at FROM dramatiq.job
-        WHERE queue = of_queue AND stored_state = 'queued' AND hold IS NULL
+        SELECT queue, 'ready' AS state, ready_at FROM dramatiq.job
+        WHERE queue = ANY (queues) AND stored_state = 'queued' AND hold IS NULL
         UNION ALL
-        SELECT state, ready_at FROM dramatiq.job
-        WHERE queue = of_queue AND hold IN ('time', 'parents', 'key', 'route')
+        SELECT queue, state, ready_at FROM dramatiq.job
+        WHERE queue = ANY (queues) AND hold IN ('time', 'parents', 'key', 'route')
         UNION ALL
-        SELECT state, ready_at FROM dramatiq.job
-        WHERE queue = of_queue AND stored_state IN ('consumed', 'rejected') AND state <> 'cancelled'
+        SELECT queue, state, ready_at FROM dramatiq.job
+        WHERE queue = ANY (queues) AND stored_state IN ('consumed', 'rejected') AND state <> 'cancelled'
     ) AS unfinished
-    GROUP BY state
+    GROUP BY queue, state
 $$;

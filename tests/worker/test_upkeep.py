@@ -38,8 +38,8 @@ def test_a_duty_that_keeps_failing_does_not_stop_the_rescue(broker, routed, star
     routed(actor_name="quick")(lambda: None)
     with database.connect() as connection:
         workers.enter(connection, gone := workers.Identity("work"), epoch=0, budget=1, routes={})
-    database.query("DROP FUNCTION dramatiq.depth")
+    database.query("DROP FUNCTION dramatiq.depths")
     start_worker()
 
     wait_until(lambda: not database.query("SELECT 1 FROM dramatiq.worker WHERE id = %s", [gone.id]))
-    assert "Upkeep of work failed" in caplog.text
+    assert "counting failed" in caplog.text

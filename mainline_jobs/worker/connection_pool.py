@@ -1,0 +1,264 @@
+"""The connections that a process's groups share for their round trips, each with a thread that uses it.
+
+A task runs on the first free connection once it is due, so a group with nothing to do costs no thread and no
+connection. The pool opens another when a task has waited too long, as it does behind one that is stuck on a
+lock, and closes those that go unused. If the server refuses one, the tasks share those that there are.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from operator import attrgetter
+from queue import Empty, SimpleQueue
+from time import perf_counter
+from typing import Protocol
+
+from mainline_jobs.store import Connection, Database
+from mainline_jobs.worker.outage import Outage
+
+# One Python process cannot keep more than this many busy. docs/workers.md gives the number to users.
+MAX_CONNECTIONS = 8
+# Tasks whose last run failed may be stuck again, so together they get only this many.
+MAX_FOR_RETRIES = MAX_CONNECTIONS // 2
+# A connection is closed after this many unused seconds, unless it is the last.
+IDLE_SECONDS = 5.0
+# The seconds from a failed connect until the pool tries to grow, and until any task tries again.
+_GROWTH_PAUSE, _CONNECT_PAUSE = 1.0, 0.1
+
+# Gives the task its connection, and opens a new one if that has been lost.
+Connect = Callable[[], Connection]
+
+
+class Task(Protocol):
+    @property
+    def patience(self) -> float:
+        """The seconds that it waits for a busy connection, before the pool opens another."""
+
+    @property
+    def failing(self) -> bool: ...
+
+    def run(self, connect: Connect) -> float:
+        """Do one bounded step, and handle its errors. Returns when the next is due, by `perf_counter`."""
+
+
+class _Slot:
+    """One connection's place in the pool."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.connection: Connection | None = None
+        self.inbox: SimpleQueue[Task | None] = SimpleQueue()
+
+
+class ConnectionPool:
+    """Nothing that can block happens under its lock, so any thread may schedule a task."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._lock = threading.Lock()
+        self._waiting: dict[Task, float] = {}  # With when each is due.
+        self._running: dict[Task, float] = {}  # With when each has been asked to run again.
+        self._retrying: set[Task] = set()
+        self._slots: set[_Slot] = set()
+        self._free: set[_Slot] = set()
+        self._numbers = itertools.count(1)
+        self._open = self._has_timer = False
+        self._alarm: SimpleQueue[None] = SimpleQueue()
+        self._alarm_at = inf
+        self._grow_after = 0.0
+        self._last_refusal: tuple[float, Exception] | None = None
+        self._shortage = Outage("This worker gets no further connection, and shares those that it has")
+        self.connected = threading.Event()  # Set while it has any connection.
+
+    def open(self) -> None:
+        with self._lock:
+            self._open = True
+            needs_timer, self._has_timer = not self._has_timer, True
+        if needs_timer:
+            threading.Thread(target=self._keep_time, name="connection-timer", daemon=True).start()
+
+    def close(self) -> None:
+        """Tasks that are running finish their step. It may be opened again."""
+        with self._lock:
+            self._open = False
+            self._waiting.clear()
+            for slot in list(self._free):
+                self._remove(slot)
+                slot.inbox.put(None)
+            self._alarm.put(None)
+
+    def schedule(self, task: Task, at: float) -> None:
+        """Run the task by then. It never runs twice at once."""
+        with self._lock:
+            if task in self._running:
+                self._running[task] = min(self._running[task], at)
+            elif self._open and at < self._waiting.get(task, inf):
+                self._waiting[task] = at
+                self._assign()
+
+    def sessions(self) -> list[int]:
+        connections = [slot.connection for slot in list(self._slots)]
+        return [connection.session for connection in connections if connection and connection.session]
+
+    @property
+    def error(self) -> str | None:
+        """Why it has no connection at all, if it has none."""
+        if self.connected.is_set() or not (refusal := self._last_refusal):
+            return None
+        return f"{type(refusal[1]).__name__}: {refusal[1]}"
+
+    # Deciding what runs where. These are called with the lock held.
+
+    def _eligible(self) -> dict[Task, float]:
+        if len(self._retrying) < MAX_FOR_RETRIES:
+            return self._waiting
+        return {task: at for task, at in self._waiting.items() if not task.failing}
+
+    def _assign(self) -> None:
+        """Give the due tasks to free connections, and set the alarm for when there is more to do."""
+        while self._free and (eligible := self._eligible()):
+            task = min(eligible, key=eligible.__getitem__)
+            if eligible[task] > perf_counter():
+                return self._set_alarm(eligible[task])
+            del self._waiting[task]
+            self._running[task] = inf
+            if task.failing:
+                self._retrying.add(task)
+            # The oldest has its plans cached, and the newer ones then fall idle and close.
+            slot = min(self._free, key=attrgetter("number"))
+            self._free.remove(slot)
+            slot.inbox.put(task)
+        self._set_alarm(self._next_growth())
+
+    def _next_growth(self) -> float:
+        if self._free or len(self._slots) >= MAX_CONNECTIONS or self._grow_after == inf:
+            return inf
+        overdue = (at + task.patience if self._slots else at for task, at in self._eligible().items())
+        return max(min(overdue, default=inf), self._grow_after)
+
+    def _set_alarm(self, at: float) -> None:
+        if at < self._alarm_at:
+            self._alarm_at = at
+            self._alarm.put(None)
+
+    def _remove(self, slot: _Slot) -> None:
+        self._slots.discard(slot)
+        self._free.discard(slot)
+        self._note_connections()
+
+    def _note_connections(self) -> None:
+        (self.connected.set if any(slot.connection for slot in self._slots) else self.connected.clear)()
+
+    # The threads.
+
+    def _keep_time(self) -> None:
+        while True:
+            with self._lock:
+                if not self._open:
+                    self._has_timer = False
+                    return
+                if grow := self._next_growth() <= perf_counter():
+                    self._grow_after = inf  # One at a time.
+                self._alarm_at = inf
+                self._assign()
+                while not self._alarm.empty():
+                    self._alarm.get()
+                wait = max(self._alarm_at - perf_counter(), 0)
+            if grow:
+                self._start_thread()
+            else:
+                with suppress(Empty):
+                    self._alarm.get(timeout=min(wait, 3600))
+
+    def _start_thread(self) -> None:
+        slot = _Slot(next(self._numbers))
+        try:
+            threading.Thread(
+                target=self._serve, args=[slot], name=f"connection-{slot.number}", daemon=True
+            ).start()
+        except RuntimeError:  # The system allows no more threads.
+            self._allow_growth(after=_GROWTH_PAUSE)
+
+    def _allow_growth(self, after: float) -> None:
+        with self._lock:
+            self._grow_after = perf_counter() + after
+            self._assign()
+
+    def _serve(self, slot: _Slot) -> None:
+        # A further thread takes no task until it has connected. The first leaves any error to its tasks.
+        try:
+            if self._slots:
+                slot.connection = self._database.connect()
+        except Exception as error:
+            self._allow_growth(after=_GROWTH_PAUSE)
+            if self.connected.is_set():
+                self._shortage.note(error)
+            return
+        with self._lock:
+            self._slots.add(slot)
+            self._note_connections()
+            self._grow_after = 0.0
+            self._offer(slot)
+        try:
+            while task := self._next_task(slot):
+                self._run(slot, task)
+        finally:
+            with self._lock:
+                self._remove(slot)
+                self._assign()
+            if slot.connection:
+                slot.connection.close()
+
+    def _offer(self, slot: _Slot) -> None:
+        """With the lock held. A thread that has lost its connection ends, unless no other has one."""
+        if self._open and (slot.connection or len(self._slots) == 1):
+            self._free.add(slot)
+        else:
+            self._remove(slot)
+            slot.inbox.put(None)
+        self._assign()
+
+    def _next_task(self, slot: _Slot) -> Task | None:
+        while True:
+            try:
+                return slot.inbox.get(timeout=IDLE_SECONDS)
+            except Empty:
+                with self._lock:
+                    if slot in self._free and any(other.connection for other in self._slots - {slot}):
+                        self._remove(slot)
+                        return None
+
+    def _run(self, slot: _Slot, task: Task) -> None:
+        again = task.run(lambda: self._connection_of(slot))
+        self._drop_if_broken(slot)
+        with self._lock:
+            self._retrying.discard(task)
+            if (again := min(again, self._running.pop(task))) < inf and self._open:
+                self._waiting[task] = again
+            self._offer(slot)
+
+    def _drop_if_broken(self, slot: _Slot) -> None:
+        if slot.connection and not slot.connection.reusable:
+            slot.connection.close()
+            with self._lock:
+                slot.connection = None
+                self._note_connections()
+
+    def _connection_of(self, slot: _Slot) -> Connection:
+        self._drop_if_broken(slot)
+        if slot.connection:
+            return slot.connection
+        # In an outage, hundreds of tasks would otherwise each try, and wait out a timeout in turn.
+        if (refusal := self._last_refusal) and perf_counter() < refusal[0] + _CONNECT_PAUSE:
+            raise refusal[1].with_traceback(None)
+        try:
+            connection = self._database.connect()
+        except Exception as error:
+            self._last_refusal = perf_counter(), error
+            raise
+        with self._lock:
+            slot.connection, self._last_refusal = connection, None
+            self._note_connections()
+        return connection
