@@ -43,16 +43,16 @@ def empty_url(server_url):
 
 
 @pytest.fixture(scope="session")
-def other_server_url():
+def other_server():
     with temporary_postgres() as server:
         _turn_fsync_off(server.url)
-        yield server.url
+        yield server
 
 
 @pytest.fixture
-def other_empty_url(other_server_url):
+def other_empty_url(other_server):
     """A database on a second server, for a second shard."""
-    with scratch_database_on(other_server_url) as url:
+    with scratch_database_on(other_server.url) as url:
         yield url
 
 

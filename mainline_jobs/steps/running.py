@@ -224,6 +224,11 @@ class StepRun:
     def backoff_after(self, error: BaseException) -> tuple[LiveStep, WaitTerms] | None:
         """The wait before the step's next try, or None if the job is to get this error."""
         journal = self.journal
+        if steps.lacks_job(error, journal.fence):  # Taken for a lost claim, it would start again without end.
+            journal.refuse(
+                f"step {self.step.key.name!r} is in a transaction on a database that does not have its job. "
+                "Give broker.using a connection to the job's own, or connect inside the step's function."
+            )
         journal.stop_if_fenced_out(error)
         if isinstance(error, Suspend | Interrupt):
             journal.stop(error)

@@ -134,6 +134,11 @@ def is_fenced_out(error: BaseException, fence: Fence) -> bool:
     return any(f"this claim no longer owns job {fence.job}" in text for text in texts)
 
 
+def lacks_job(error: BaseException, fence: Fence) -> bool:
+    """Whether the claim was refused by a database that does not have the job at all."""
+    return any(f"{fence.job}, which is not here" in text for text in error.args if isinstance(text, str))
+
+
 def is_forced_rollback(error: BaseException) -> bool:
     """Whether this is the error of a commit that `doom` has made fail."""
     return "was rolled back in an earlier run" in str(error)

@@ -226,14 +226,15 @@ def sandbox_in_place(broker: Broker, url: str, *, disposable: bool = False) -> I
     transactions = broker.sender.writer.transactions
     current, acurrent = transactions.current, transactions.acurrent
 
+    # Only Django leaves another shard in reach, and has made a test database for that one too.
     def checked() -> CallerConnection | None:
         # At each send, not on entering `using`, where a query could begin the caller's transaction early.
-        if (caller := current()) and store.mark_of(caller) != mark:
+        if (caller := current()) and not broker.shards.away and store.mark_of(caller) != mark:
             raise ConfigurationError(_ANOTHER_DATABASE)
         return caller
 
     async def achecked() -> AsyncQuery | None:
-        if (query := await acurrent()) and not await store.has_mark(query, mark):
+        if (query := await acurrent()) and not broker.shards.away and not await store.has_mark(query, mark):
             raise ConfigurationError(_ANOTHER_DATABASE)
         return query
 

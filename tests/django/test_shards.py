@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from mainline_jobs.store import Database
 from tests.support import count_states, wait_until
 
@@ -61,8 +63,30 @@ def where():
     return broker.current_shard
 """
 
+OWN_TEST = """
+from django.test import TestCase
 
-def test_each_alias_has_its_own_transactions_workers_results_and_dashboard(project, other_empty_url):
+from mainline_jobs.django import broker
+from mainline_jobs.django.testing import SandboxMixin
+from store.jobs import where
+
+
+class Test(SandboxMixin, TestCase):
+    databases = {"default", "us"}
+
+    def test(self):
+        here = where.send()
+        with broker.shard("default"):
+            there = where.send()
+        self.jobs.drain()
+        self.assertEqual(here.get_result(), "us")
+        with broker.shard("default"):
+            self.assertEqual(broker.job(there).state, "ready")
+"""
+
+
+@pytest.fixture
+def us(project, other_empty_url):
     with Database(other_empty_url) as us:
         options = dict(us.parameters)
         alias = {"ENGINE": "django.db.backends.postgresql", "NAME": options.pop("dbname"), "OPTIONS": options}
@@ -71,8 +95,18 @@ def test_each_alias_has_its_own_transactions_workers_results_and_dashboard(proje
         )
         with (project.folder / "store" / "jobs.py").open("a") as file:
             file.write(JOB)
-        for shard in ("default", "us"):
-            project.manage("migrate", "--database", shard)
-            project.start([sys.executable, "manage.py", "jobs", "worker", "sharded"], MAINLINE_SHARD=shard)
-        project.manage("shell", "-c", SCRIPT)
-        wait_until(lambda: (count_states(project.database), count_states(us)) == ({"done": 1}, {"done": 2}))
+        yield us
+
+
+def test_the_sandbox_runs_one_shards_jobs_and_the_other_keeps_its_own(project, us):
+    (project.folder / "own_test.py").write_text(OWN_TEST)
+    project.env["MAINLINE_SHARD"] = "us"
+    assert "Ran 1 test" in project.manage("test", "own_test")
+
+
+def test_each_alias_has_its_own_transactions_workers_results_and_dashboard(project, us):
+    for shard in ("default", "us"):
+        project.manage("migrate", "--database", shard)
+        project.start([sys.executable, "manage.py", "jobs", "worker", "sharded"], MAINLINE_SHARD=shard)
+    project.manage("shell", "-c", SCRIPT)
+    wait_until(lambda: (count_states(project.database), count_states(us)) == ({"done": 1}, {"done": 2}))

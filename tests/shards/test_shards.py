@@ -3,17 +3,20 @@
 import asyncio
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 
 import asyncpg
 import dramatiq
 import psycopg
 import pytest
+import sqlalchemy
 from dramatiq.results import ResultFailure, ResultMissing
+from sqlalchemy.orm import Session
 
 from mainline_jobs import Broker, ConfigurationError, NoSuchJob, OptionError, step
 from mainline_jobs.store import Database
 from mainline_jobs.testing import open_sandbox
-from tests.support import count_states, state_of, wait_for_state, wait_until
+from tests.support import count_states, endings, state_of, wait_for_state, wait_until
 
 
 def simple(broker, job):
@@ -119,6 +122,38 @@ def test_a_send_that_would_miss_its_shard_or_its_transaction_is_refused(deploy, 
     assert (len(kinds(databases["eu"])), len(kinds(databases["us"]))) == (0, 3)
 
 
+def test_a_connection_is_still_known_as_its_shards_after_a_restart(deploy, urls, databases, other_server):
+    app = deploy(simple, workers=())
+
+    def send():
+        with app.broker.shard("us"), psycopg.connect(urls["us"]) as connection, app.broker.using(connection):
+            app.where.send()
+
+    send()
+    other_server.stop()
+    other_server.start()
+    send()
+    assert kinds(databases["us"]) == ["where", "where"]
+
+
+def test_a_session_with_an_engine_for_each_shard_sends_on_the_current_ones(deploy, urls, databases):
+    app = deploy(simple, workers=())
+    engines = {
+        sqlalchemy.table(name): sqlalchemy.create_engine(
+            f"postgresql+psycopg:///{database.parameters['dbname']}",
+            creator=partial(psycopg.connect, urls[name]),
+            poolclass=sqlalchemy.NullPool,
+        )
+        for name, database in databases.items()
+    }
+    with app.broker.shard("us"), Session(binds=engines) as session, app.broker.using(session):
+        app.where.send()
+        session.rollback()
+        app.where.send()
+        session.commit()
+    assert (kinds(databases["eu"]), kinds(databases["us"])) == ([], ["where"])
+
+
 def test_another_shards_job_is_an_error_and_never_just_missing(deploy, databases):
     app = deploy(simple, workers=())
     broker = app.broker
@@ -218,6 +253,26 @@ def test_steps_signals_and_children_stay_on_their_jobs_shard(deploy, urls, datab
         result(app, "us", mismatched)
     assert kinds(databases["eu"]) == ["where"]
     assert kinds(databases["us"]).count("where") == 2
+
+
+def test_without_shards_a_step_on_another_databases_connection_is_refused(
+    routed, start_worker, database, urls
+):
+    @routed()
+    def blocking():
+        with psycopg.connect(urls["us"]) as connection, blocking.broker.using(connection):
+            step.run("write", int)
+
+    @routed()
+    async def awaiting():
+        async with await psycopg.AsyncConnection.connect(urls["us"]) as connection:
+            with awaiting.broker.using(connection):
+                await step.arun("write", int)
+
+    start_worker()
+    for message in (blocking.send(), awaiting.send()):
+        wait_for_state(database, message, "dead")
+        assert [error for _, error in endings(database, message)] == ["StepError"]
 
 
 def test_an_actors_schedule_ticks_on_every_shard_and_the_rest_is_each_shards_own(deploy, databases):

@@ -8,7 +8,8 @@ BEGIN
     PERFORM FROM dramatiq.queue WHERE message_id = of_job AND claim = by_claim FOR KEY SHARE;
     -- An error, so that a caller's transaction cannot commit whatever its owner catches.
     IF NOT FOUND THEN
-        RAISE 'this claim no longer owns job %', of_job;
+        PERFORM FROM dramatiq.queue WHERE message_id = of_job;
+        RAISE 'this claim no longer owns job %', of_job || CASE WHEN FOUND THEN '' ELSE ', which is not here' END;
     END IF;
 END
 $$;
