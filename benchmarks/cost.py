@@ -97,6 +97,7 @@ def cost_of(servers: Servers, jobs: str, count: int, singly: bool) -> Figures:
         size = run.value(
             "SELECT pg_total_relation_size('dramatiq.queue') + pg_total_relation_size('dramatiq.attempt')"
         )
+        # A stored result would keep its job from being pruned for a while.
         run.database.query("UPDATE dramatiq.queue SET result_ttl = NULL WHERE result_ttl IS NOT NULL")
         pruning = meter.of(lambda: _prune(run))
 
