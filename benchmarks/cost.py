@@ -113,7 +113,7 @@ def _prune(run: Run) -> None:
     with run.database.connect() as connection:
         for statement in _TIDY:
             connection.query_alone(statement)
-        while workers.prune(connection, "bench", timedelta(0), 1000):
+        while workers.prune(connection, ["bench"], timedelta(0), 1000):
             pass
         for statement in _TIDY:
             connection.query_alone(statement)
