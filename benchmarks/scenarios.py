@@ -4,6 +4,7 @@ import statistics
 import time
 from types import SimpleNamespace
 
+from benchmarks.async_jobs import async_drain, idle_threads, in_flight
 from benchmarks.catalog import connections, schedules, wide
 from benchmarks.compare import Figures
 from benchmarks.cost import cost
@@ -175,6 +176,9 @@ SCENARIOS = {
         crowds,
         reading,
         upgrade,
+        async_drain,
+        in_flight,
+        idle_threads,
         steps,
         long_jobs,
         sleepers,

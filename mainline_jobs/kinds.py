@@ -14,6 +14,7 @@ from mainline_jobs.options import SEND_ONLY, check_priority, rate_limit_of, shar
 from mainline_jobs.schedules import schedule_of
 from mainline_jobs.secret import rules_for
 from mainline_middleware.coroutines import coroutine_function
+from mainline_middleware.fibers import off_loop
 
 if TYPE_CHECKING:
     from mainline_jobs.typed.function import Types
@@ -81,7 +82,8 @@ class Kind:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A stored message's arguments as they were sent. Raises MessageError if one no longer fits."""
         if places := options.get(TYPED):
-            return self.types.restore_arguments(args, kwargs, places)
+            # The app's validators may block, and so may the first import of pydantic.
+            return off_loop(lambda: self.types.restore_arguments(args, kwargs, places))
         return args, kwargs
 
     def _bind(
@@ -147,7 +149,7 @@ def result_text(kinds: Mapping[str, Kind], name: str, result: object) -> str:
     except MessageError:
         if name not in kinds or not encoding.is_foreign(result):
             raise
-        return kinds[name].types.dump_result(result)
+        return off_loop(lambda: kinds[name].types.dump_result(result))
 
 
 def result_from(kinds: Mapping[str, Kind], name: str, text: str) -> Any:

@@ -22,12 +22,12 @@ _TERMS: dict[str, Callable[[int], object]] = {
 }
 
 
-def _declare(target: Target, budget: int = 1) -> Actor:
+def _declare(target: Target, budget: int = 1, job: Callable[[int], object] = probe.job) -> Actor:
     os.environ |= {"DATABASE_URL": target.dsn, "MAINLINE_APP": __name__}
     dramatiq.set_broker(Broker())
     registry.add_queue("bench", budget=budget)
     registry.add_kind("noop", queue="bench")
-    return actor(probe.job, actor_name="noop")
+    return actor(job, actor_name="noop")
 
 
 def setup(target: Target) -> None:
@@ -53,7 +53,7 @@ def asend(target: Target) -> Callable[[int], Awaitable[object]]:
     return _declare(target).asend
 
 
-def work(target: Target, concurrency: int) -> None:
-    _declare(target, concurrency)
+def work(target: Target, concurrency: int, job: Callable[[int], object] = probe.job) -> None:
+    _declare(target, concurrency, job)
     sys.argv = [str(COMMAND), "worker", "bench"]
     runpy.run_path(str(COMMAND), run_name="__main__")

@@ -37,6 +37,7 @@ from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.execution.executor import Executor
 from mainline_jobs.execution.expiry import Expiry
+from mainline_jobs.execution.thread_needs import ThreadNeeds
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import ATTEMPTS, NewJob, Timings
@@ -104,6 +105,7 @@ class Broker(PostgresBroker):
         self.declarations = catalog.Declarations(registry, self.kinds)
         self.executor = Executor(self.hooks, self.sender, self.kinds, timings)
         self.backend: Any = ResultStore(self.shards, self.kinds)
+        self.thread_needs = ThreadNeeds(self.hooks, self.chain, self.backend)
         self.add_middleware(Results(backend=self.backend))
         take_over_groups()
         if middleware is None:

@@ -16,6 +16,7 @@ from mainline_jobs.steps.progress import ProgressReporter
 from mainline_jobs.store.claims import Claimed
 from mainline_jobs.store.steps import Fence
 from mainline_middleware import Job
+from mainline_middleware.fibers import Fiber, off_loop
 
 
 class WorkerCrashed(Exception):
@@ -31,6 +32,8 @@ class Claim(Proxy):
     job: Job | None = None
     started: float | None = None
     settled = False
+    on_loop = False  # Whether it is an async job that holds no thread.
+    fiber: Fiber | None = None  # What runs such a job.
     journals: Journals
     journal: Journal | None = None  # Once the job has used a step.
     progress: ProgressReporter | None = None
@@ -103,12 +106,12 @@ class Claim(Proxy):
         self.closed = True
         if self.journal is not None:
             self.hopeless = error is not None and verdict.is_hopeless(self.journal, error)
-            self.journal.close(returned=returned, hopeless=self.hopeless)
+            off_loop(self.journal.close, returned=returned, hopeless=self.hopeless)
             # So that no cycle is left for the garbage collector, which would slow short jobs by a tenth.
             self.journal.job.review = None
             self.journal = None
         if self.progress is not None:
-            self.progress.close()
+            off_loop(self.progress.close)
 
     def settle(self, outcome: Outcome) -> None:
         self.settled = True

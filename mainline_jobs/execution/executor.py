@@ -7,6 +7,9 @@
 4. `ending_of` names the ending, and `outcome_of` puts everything into plain data.
 
 Dramatiq's own worker does step 2 itself, and reaches the others through the broker and its consumer.
+
+An async job may go through all of this in a fiber, on the event loop's thread. So any call here that may
+block, or that runs the app's code, is made through `off_loop`.
 """
 
 from collections.abc import Mapping
@@ -32,6 +35,7 @@ from mainline_jobs.sending.sender import Sender
 from mainline_jobs.steps.journals import Journals
 from mainline_middleware import current_job, safe_logger
 from mainline_middleware.errors import from_the_job
+from mainline_middleware.fibers import off_loop
 
 logger = safe_logger("mainline_jobs.worker")
 
@@ -63,7 +67,7 @@ class Executor:
                     self.restore(claim)
                 actor = self._hooks.broker.actors[claim.actor_name]
                 # Actor.__call__ only adds debug lines that hold the arguments.
-                call = actor.fn if type(actor) is dramatiq.Actor else actor
+                call = actor.fn if type(actor).__call__ is dramatiq.Actor.__call__ else actor
                 result = call(*claim.args, **claim.kwargs)
         except SkipMessage as skip:
             if claim.failed:
@@ -72,7 +76,7 @@ class Executor:
         except BaseException as error:
             BaseException.with_traceback(error, from_the_job(error.__traceback__))
             claim.stuff_exception(error)
-            self.after_process(claim, exception=error)
+            off_loop(self.after_process, claim, exception=error)  # It calls the app's retry_when.
         else:
             self.after_process(claim, result)
 

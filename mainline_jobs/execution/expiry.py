@@ -7,6 +7,7 @@ from dramatiq.middleware import AgeLimit, SkipMessage
 
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.store.claims import was_sent_within
+from mainline_middleware.fibers import off_loop
 
 
 class Expired(SkipMessage):
@@ -31,4 +32,4 @@ class Expiry(AgeLimit):
 def _renewed(broker: Any, claim: Claim, max_age: float) -> bool:
     """A job that stands for several sends is as young as the last of them."""
     merges = claim.options.get("unique_key") is not None
-    return merges and was_sent_within(broker.database, claim.row.id, max_age / 1000)
+    return merges and off_loop(was_sent_within, broker.database, claim.row.id, max_age / 1000)

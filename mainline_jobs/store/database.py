@@ -8,8 +8,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self, TypeVar
 
 from mainline_jobs.errors import DatabaseUnavailable
@@ -17,6 +16,7 @@ from mainline_jobs.store import address
 from mainline_jobs.store.connection import Connection, Parameters, Row
 from mainline_middleware import current_job
 from mainline_middleware.native import under_gevent
+from mainline_middleware.thread_pool import ThreadPool
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class Database:
     def _reset(self) -> None:
         self._idle: list[Connection] = []
         self._users: defaultdict[str, set[object]] = defaultdict(set)
-        self._threads: dict[str, ThreadPoolExecutor] = {}
+        self._threads: dict[str, ThreadPool] = {}
         self._last_failure = (0.0, "")  # When `retrying` last gave up, and why.
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
@@ -88,9 +88,9 @@ class Database:
 
         # Not on the loop's own threads, which the app or another queue's jobs may be keeping busy.
         if (threads := self._threads.get(name := share())) is None:
-            threads = self._threads[name] = ThreadPoolExecutor(SHARE, "mainline-jobs-database")
+            threads = self._threads[name] = ThreadPool("mainline-jobs-database", SHARE)
         loop = asyncio.get_running_loop()
-        started = threads.submit(contextvars.copy_context().run, run)
+        started = threads.submit(partial(contextvars.copy_context().run, run))
         awaited = asyncio.wrap_future(started, loop=loop)
         if under_gevent():
             # These threads are then greenlets in the loop's own thread. From Python 3.13, asyncio takes them

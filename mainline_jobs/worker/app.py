@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Protocol
 
 from mainline_jobs.execution.executor import Executor
+from mainline_jobs.execution.thread_needs import ThreadNeeds
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import NewJob, Timings
@@ -24,6 +25,7 @@ class App(Protocol):
     hooks: Hooks
     executor: Executor
     declarations: Declarations
+    thread_needs: ThreadNeeds
     metrics_address: str | None
 
     @property

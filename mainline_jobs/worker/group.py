@@ -59,7 +59,7 @@ class Group:
         self._reserve()
 
     def review(self) -> Standing:
-        self.threads.review()
+        self.threads.review(stopping=self.stopping)
         self.standing = standing = self._progress.look()
         self._dispatcher.membership.stall = None if standing.active else standing.stall
         self._reserve()

@@ -78,11 +78,11 @@ class Progress:
             if claim.overdue():
                 # Not by the clock: while the whole process is paused, the job has no chance to unwind.
                 state = "stuck" if for_how_long("overdue", which) > self._time_to_unwind else state
+            elif (job and job.in_own_code) or self._threads.is_in_line(claim):
+                pass
             elif not claim.started:
                 state = "unstarted" if for_how_long("unstarted", which) > self._patience else state
-            elif (
-                not (job and job.in_own_code) and (seconds := for_how_long("outside", which)) > self._patience
-            ):
+            elif (seconds := for_how_long("outside", which)) > self._patience:
                 state = "hopeless" if seconds > self._give_up else "frozen"
             lists[state].append(claim)
 

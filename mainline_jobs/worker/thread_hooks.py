@@ -11,7 +11,6 @@ from mainline_middleware.thread_pool import ThreadPool
 
 logger = safe_logger("mainline_jobs.worker")
 
-_IDLE = "after_worker_thread_idle"
 _SHUTDOWN = "before_worker_thread_shutdown"
 
 
@@ -39,9 +38,6 @@ class HookedThreads(ThreadPool):
         self._announce(THREAD_BOOT)
         del self.booting[threading.current_thread()]
         self._after_boot()
-
-    def on_idle(self) -> None:
-        self._announce(_IDLE)
 
     def on_end(self) -> None:
         self._announce(_SHUTDOWN)

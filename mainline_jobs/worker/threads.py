@@ -3,18 +3,23 @@
 The budget is a number of places. A thread takes one, runs claims until none is ready, and gives it back. So
 no more jobs run at once than the budget, however many are prefetched. Threads are woken one at a time, each
 by the one before, so that a batch of short jobs wakes only as many as can help.
+
+A thread passes an async job that needs no thread to the event loop, with its place, and takes another.
 """
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import perf_counter
 
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.worker.app import App
+from mainline_jobs.worker.loop_jobs import LoopJobs
 from mainline_jobs.worker.thread_hooks import HookedThreads
 from mainline_middleware import safe_logger
+from mainline_middleware.native import under_gevent
 
 logger = safe_logger("mainline_jobs.worker")
 
@@ -33,6 +38,7 @@ class Threads:
         self._on_change = on_change
         self._pool = HookedThreads(app.hooks, queue, self._wake_next, self._booted)
         self.booting = self._pool.booting
+        self._loop: LoopJobs | None = None  # From the first job that needs no thread.
         self._lock = threading.Lock()
         self._budget = 0
         self._taken = 0  # Places.
@@ -59,7 +65,8 @@ class Threads:
         if budget == self._budget and not self._refused:
             return
         self._unproven |= not self._budget and bool(self._pool.preparers())
-        self._budget = self._pool.most = budget
+        self._budget = budget
+        self._pool.most = max(self._pool.most, budget)  # Jobs from before a cut may still need theirs.
         self._refused = 0
         # One thread boots ahead of any job, so that a worker whose hooks hang claims nothing.
         if self._unproven and not self._pool and self._take_place():
@@ -71,21 +78,29 @@ class Threads:
         """Start the claims that are ready, as far as the budget allows."""
         with self._lock:
             # A thread that is booting is about to take one of the claims.
-            coming = 0 if self._pool.has_free_thread else max(len(self.booting) - self._slow_boots, 0)
+            coming = 0 if self._pool.has_idle_thread else max(len(self.booting) - self._slow_boots, 0)
             if self._waking or self._taken >= self._budget or self._ready.qsize() <= coming:
                 return
             self._taken += 1
             self._waking = True
         self._send_thread()
 
-    def review(self) -> None:
+    def review(self, *, stopping: bool) -> None:
         """Call this about once a second."""
+        if self._loop is not None and self._taken:
+            self._loop.review()
+            if stopping:
+                self._loop.hand_back_unstarted()
         if self.booting or self._slow_boots:
             before = self._slow_boots
             self._count_slow_boots()
             if self._slow_boots > before:
                 self._hand_back_ready()
             self.wake()
+
+    def is_in_line(self, claim: Claim) -> bool:
+        """Whether an async job is outside its own code only because other jobs have the event loop."""
+        return self._loop is not None and self._loop.is_in_line(claim)
 
     def end(self) -> None:
         self._pool.close()
@@ -123,24 +138,42 @@ class Threads:
         self.wake()
 
     def _work(self) -> None:
-        executor, take = self._app.executor, self._ready.get_nowait
-        first = True
-        try:
+        take, run, async_kinds = self._ready.get_nowait, self._run, self._app.thread_needs.async_kinds
+        has_woken_next = False
+        with suppress(Empty):
             while self._taken <= self._budget and (claim := take()):
-                if first:
-                    first, self.have_worked = False, True
+                if claim.row.kind in async_kinds and self._pass_to_loop(claim):
+                    continue
+                if not has_woken_next:
+                    has_woken_next = self.have_worked = True
                     self._wake_next()
-                try:
-                    claim.settle(executor.run(claim))
-                    if claim.failed or claim.rerun:
-                        claim.clear_exception()  # Its traceback refers to the claim, in a cycle.
-                except BaseException as error:
-                    _count_as_crash(claim, error)
-        except Empty:
-            pass
-        if first:
+                run(claim)
+        if not has_woken_next:
             self._waking = False
         self._give_back_place()
+
+    def _run(self, claim: Claim) -> None:
+        try:
+            claim.settle(self._app.executor.run(claim))
+            if claim.failed or claim.rerun:
+                claim.clear_exception()  # Its traceback refers to the claim, and holds the job's frames.
+        except BaseException as error:
+            _count_as_crash(claim, error)
+
+    def _pass_to_loop(self, claim: Claim) -> bool:
+        """Returns whether it has. The caller then has a new place, which may be one too many."""
+        try:
+            # Under gevent the pool's threads are greenlets already.
+            if self._app.thread_needs.needs_thread(claim.row.kind) or (not self._loop and under_gevent()):
+                return False
+            with self._lock:
+                self._loop = self._loop or LoopJobs(self._run, self._give_back_place, self._pool)
+                self._taken += 1
+        except Exception:
+            return False  # On a thread, the job fails of the same cause, and is retried.
+        self.have_worked = True
+        self._loop.add(claim)
+        return True
 
     def _booted(self) -> None:
         self._unproven = False
@@ -152,11 +185,9 @@ class Threads:
         self._on_change()
 
     def _hand_back_ready(self) -> None:
-        try:
+        with suppress(Empty):
             while claim := self._ready.get_nowait():
                 claim.hand_back()
-        except Empty:
-            pass
 
 
 def _count_as_crash(claim: Claim, error: BaseException) -> None:

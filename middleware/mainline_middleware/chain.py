@@ -8,7 +8,7 @@ import functools
 import inspect
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import Context, copy_context
 from types import MethodType
 from typing import Any
@@ -38,6 +38,9 @@ _TIME_LIMIT = 600_000
 # Dramatiq deletes `eta` when a delayed message comes due; this copy keeps the delay out of the wait.
 _DUE = "due_timestamp"
 
+# All kinds, none, or those named.
+Kinds = bool | Container[str]
+
 
 class Chain(dramatiq.Middleware):
     """Trace → Recovery → Metrics → Log → your layers → Controlled → the actor.
@@ -53,7 +56,8 @@ class Chain(dramatiq.Middleware):
         self._patched = False
         self._actors: dict[str, Actor[Any, Any]] = {}
         self._wrappers: dict[str, Callable[..., object]] = {}
-        self._layers: list[Layer] = []
+        self.async_kinds: set[str] = set()
+        self.layers: list[tuple[Layer, Kinds]] = []  # Each with the kinds for which it needs a thread.
         self._async_layers: list[AsyncLayer] = []
         self._boot_context = Context()
         # Telemetry is set up here and not in a boot hook, whose errors Dramatiq would log and drop.
@@ -68,13 +72,17 @@ class Chain(dramatiq.Middleware):
     def actor_options(self) -> set[str]:
         return {"time_limit", "notify_shutdown"}
 
-    def add_layer(self, layer: Layer) -> None:
-        """Run every job through `layer(job, proceed)`, inside the layers added before it."""
+    def add_layer(self, layer: Layer, *, needs_thread: Kinds = True) -> None:
+        """Run every job through `layer(job, proceed)`, inside the layers added before it.
+
+        With `needs_thread=False` it promises not to block or use thread-locals, and an async job may run it
+        on the event loop. It may also be given the kinds for which it does need a thread.
+        """
         if not callable(layer):
             raise TypeError(f"A layer is called as layer(job, proceed), and {layer!r} is not callable.")
         if inspect.iscoroutinefunction(layer):
             raise TypeError(f"{layer!r} is an `async def`. Add it with add_async_layer.")
-        self._layers.append(layer)
+        self.layers.append((layer, needs_thread))
         self._run = self._nest()
 
     def add_async_layer(self, layer: AsyncLayer) -> None:
@@ -83,18 +91,15 @@ class Chain(dramatiq.Middleware):
             raise TypeError(f"A layer is called as layer(job, proceed), and {layer!r} is not callable.")
         self._async_layers.append(layer)
 
-    def _in_async_layers(self, job: Job, fn: AsyncFunction) -> Callable[..., object]:
-        def call(*args: Any, **kwargs: Any) -> object:
-            run: Proceed = lambda job: fn(*args, **kwargs)  # noqa: E731
-            for layer in reversed(self._async_layers):
-                run = _bind(layer, run)
-            return run(job)
-
-        return call
+    def _in_async_layers(self, fn: AsyncFunction, job: Job, args: Any, kwargs: Any) -> object:
+        run: Proceed = lambda job: fn(*args, **kwargs)  # noqa: E731
+        for layer in reversed(self._async_layers):
+            run = _bind(layer, run)
+        return run(job)
 
     def _nest(self) -> Proceed:
         run: Proceed = controlled
-        for layer in reversed(self._layers):
+        for layer, _ in reversed(self.layers):
             run = _bind(layer, run)
         run = recovery(metrics(log(endings(run), self._actors), self._series))
         return run if self._tracing is None else trace(run, self._tracing)
@@ -104,8 +109,12 @@ class Chain(dramatiq.Middleware):
             actor = broker.get_actor(actor)
         assert not isinstance(actor, str)
         self._actors[actor.actor_name] = actor
-        if actor.fn is not self._wrappers.get(actor.actor_name):
+        if not self.wraps(actor):
             actor.fn = self._wrappers[actor.actor_name] = self._wrap(actor)
+
+    def wraps(self, actor: Actor[Any, Any]) -> bool:
+        """Whether the chain is the outermost thing around the actor's function."""
+        return actor.fn is self._wrappers.get(actor.actor_name)
 
     def _wrap(self, actor: Actor[Any, Any]) -> Callable[..., object]:
         kind = actor.actor_name
@@ -113,6 +122,8 @@ class Chain(dramatiq.Middleware):
         fn = async_fn or actor.fn
         is_async = async_fn is not None
         app_packages.add(str(getattr(fn, "__module__", None)).partition(".")[0])
+        (self.async_kinds.add if is_async else self.async_kinds.discard)(kind)
+        innermost = functools.partial(self._in_async_layers, async_fn) if async_fn else fn
         plain = functools.partial(_call_directly, actor, async_fn) if async_fn else actor.fn
 
         @functools.wraps(fn)
@@ -123,7 +134,7 @@ class Chain(dramatiq.Middleware):
             job._started = True
             limit = job._options.get("time_limit") or actor.options.get("time_limit") or self.time_limit
             job.is_async = is_async
-            job._call = (self._in_async_layers(job, async_fn) if async_fn else fn, args, kwargs, limit)
+            job._call = (innermost, args, kwargs, limit)
             context = copy_context()  # So that no later job sees what this one sets.
             if DECIMAL in context:
                 separate_decimal(context)
@@ -199,6 +210,10 @@ class Chain(dramatiq.Middleware):
             if options.get("notify_shutdown") is not None:
                 return bool(options["notify_shutdown"])
         return self._notify_shutdown
+
+
+def applies_to(kinds: Kinds, kind: str) -> bool:
+    return kind in kinds if isinstance(kinds, Container) else bool(kinds)
 
 
 def _bind(layer: Callable[..., object], proceed: Proceed) -> Proceed:

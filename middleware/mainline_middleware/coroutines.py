@@ -1,4 +1,4 @@
-"""Async actors: a job's thread waits while its coroutine runs on the process's event loop."""
+"""Async actors: a job's thread or fiber waits while its coroutine runs on the process's event loop."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -7,6 +7,7 @@ from typing import Any
 
 from dramatiq.asyncio import async_to_sync
 
+from .fibers import current_fiber
 from .loop import Owner, owner, shared_loop
 from .native import GreenletLatch, ThreadLatch, under_gevent
 from .tasks import JobTasks, watched
@@ -45,14 +46,22 @@ class Task:
         self._cancelled = False
         self._result: object = None
         self._error: BaseException | None = asyncio.CancelledError()  # Stays if it never gets to start.
-        self._done = GreenletLatch() if under_gevent() else ThreadLatch()
-        self.wait = self._done.wait
+        self._fiber = current_fiber()
+        if self._fiber is None:
+            latch = GreenletLatch() if under_gevent() else ThreadLatch()
+            self.wait: Callable[..., object] = latch.wait
+            self._ended: Callable[..., None] = lambda *_: latch.open()
+        else:
+            self.wait, self._ended = self._fiber.suspend, self._fiber.resume
 
     def start(self) -> None:
         context = copy_context()
         context.run(owner.set, self._owner)
         context.run(watched.set, None)
-        self._loop.call_soon_threadsafe(self._start, context=context)
+        if self._fiber is None:
+            self._loop.call_soon_threadsafe(self._start, context=context)
+        else:
+            context.run(self._start)
 
     def cancel(self) -> None:
         self._loop.call_soon_threadsafe(self._cancel)
@@ -80,14 +89,14 @@ class Task:
     def _start(self) -> None:
         if not self._cancelled:
             self._task = self._loop.create_task(self._run())
-            self._task.add_done_callback(lambda _: self._done.open())
+            self._task.add_done_callback(self._ended)
 
     def _cancel(self) -> None:
         if self._task is not None:
             self._task.cancel()
         elif not self._cancelled:
             self._cancelled = True
-            self._done.open()
+            self._ended()
 
     async def _run(self) -> None:
         watched.set(tasks := JobTasks(asyncio.current_task()))
@@ -100,3 +109,4 @@ class Task:
             self._error = None
         except BaseException as error:  # asyncio would let SystemExit stop the loop.
             self._error = error
+        watched.set(None)  # Or its reference to this task would leave each job to the garbage collector.

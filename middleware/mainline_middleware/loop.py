@@ -8,23 +8,26 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+from .fibers import Fiber, resumed
 from .interrupt_delivery import running_frame
 from .logs import safe_logger
 from .native import ThreadLatch, native, native_sleep, under_gevent
 from .tasks import ReportingLoop, watched
+from .thread_pool import ThreadPool, fulfil
 
 logger = safe_logger(__name__)
 
 # The loop is blocked once one task has held it for this many seconds.
 _BLOCKED_AFTER = 1.0
 _LOOK_EVERY = 0.25
+# For each queue's `to_thread`: as many as asyncio gives a whole loop.
+_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 
-@dataclass(frozen=True)
-class Owner:
+class Owner(NamedTuple):
     """The job that a task works for. The tasks that it creates inherit this."""
 
     queue: str
@@ -37,14 +40,24 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By pid: a forked child has 
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
-    if os.getpid() not in _loops:
+    if (pid := os.getpid()) not in _loops:
         made = ThreadLatch()
         # It is a real thread under gevent too, because asyncio allows one running loop to a thread.
         native("start_new_thread")(_run_loop, (made,))
         made.wait()
-        if os.getpid() not in _loops:
+        if pid not in _loops:
             raise RuntimeError("Cannot start the event loop for async actors. Is the process out of files?")
-    return _loops[os.getpid()]
+    return _loops[pid]
+
+
+def running_for(loop: asyncio.AbstractEventLoop) -> object:
+    """The job, or else the task, whose code the loop is running at this moment. Any thread may ask."""
+    return (task := asyncio.current_task(loop)) and _name_of(task)
+
+
+def _name_of(task: asyncio.Task[Any]) -> object:
+    working_for: Owner | None = getattr(task, "owner", None)
+    return task if working_for is None else working_for.name
 
 
 def _run_loop(made: ThreadLatch) -> None:
@@ -108,23 +121,25 @@ class _Watch:
     def run(self) -> None:
         while True:
             native_sleep(_LOOK_EVERY)
-            if (task := asyncio.current_task(self._loop)) is not None:
-                self._follow(task)
+            if (holder := self._holder()) is not None:
+                self._follow(holder)
 
-    def _follow(self, task: asyncio.Task[Any]) -> None:
+    def _holder(self) -> asyncio.Task[Any] | Fiber | None:
+        return asyncio.current_task(self._loop) or resumed.get(self._thread)
+
+    def _follow(self, holder: asyncio.Task[Any] | Fiber) -> None:
         turned: list[None] = []
         self._loop.call_soon_threadsafe(turned.append, None)
 
         def holds_loop() -> bool:
-            return not turned and asyncio.current_task(self._loop) is task
+            return not turned and self._holder() is holder
 
         # Looks are counted, not seconds, so that a process that was frozen blames nobody when it wakes.
         for _ in range(round(_BLOCKED_AFTER / _LOOK_EVERY)):
             native_sleep(_LOOK_EVERY)
             if not holds_loop():
                 return
-        culprit = getattr(task, "owner", None)
-        self._report(task if culprit is None else culprit.name)
+        self._report(holder.name if isinstance(holder, Fiber) else _name_of(holder))
         while holds_loop():
             native_sleep(_LOOK_EVERY)
 
@@ -148,13 +163,13 @@ class _QueueExecutors(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pools: dict[str, ThreadPoolExecutor] = {}
+        self._pools: dict[str, ThreadPool] = {}
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         queue = "" if (working_for := owner.get()) is None else working_for.queue
         if queue not in self._pools:
-            self._pools[queue] = ThreadPoolExecutor(thread_name_prefix=f"{queue}-asyncio")
-        return self._pools[queue].submit(fn, *args, **kwargs)
+            self._pools[queue] = ThreadPool(f"{queue}-asyncio", _THREADS)
+        return self._pools[queue].submit(partial(fn, *args, **kwargs))
 
 
 class _GreenletExecutor(ThreadPoolExecutor):
@@ -164,13 +179,5 @@ class _GreenletExecutor(ThreadPoolExecutor):
         from gevent import spawn
 
         future: Future[Any] = Future()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(fn(*args, **kwargs))
-                except BaseException as error:
-                    future.set_exception(error)
-
-        spawn(run)
+        spawn(fulfil, future, partial(fn, *args, **kwargs))
         return future

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Container, Iterable
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 from traceback import walk_stack
 from types import CodeType, FrameType
@@ -79,9 +80,17 @@ class JobTasks:
         self.root = root  # The task that runs the actor.
         self.observer: Observer | None = None
         self.activity = 0  # How many of the job's callbacks have been scheduled.
-        self._branches: WeakKeyDictionary[asyncio.Task[Any], _Branch] = WeakKeyDictionary({root: _Branch("")})
-        # In the order in which they were set. Cancelling a timer's handle drops the last reference to it.
-        self.new_timers: WeakValueDictionary[int, Timer] = WeakValueDictionary()
+
+    # These two are made at first use, since they would be a tenth of an empty job's cost.
+
+    @cached_property
+    def _branches(self) -> WeakKeyDictionary[asyncio.Task[Any], _Branch]:
+        return WeakKeyDictionary({self.root: _Branch("")})
+
+    @cached_property
+    def new_timers(self) -> WeakValueDictionary[int, Timer]:
+        """In the order in which they were set. Cancelling a timer's handle drops the last reference to it."""
+        return WeakValueDictionary()
 
     def branch(self) -> str:
         """The current task's path. One that a library made becomes the job's by asking."""

@@ -4,12 +4,15 @@ import heapq
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
-# After so many seconds without work a thread is idle, and after so many it ends.
-IDLE_AFTER = 2.0
-END_AFTER = 10.0
+# A thread ends after so many seconds without work.
+IDLE = 10.0
 
+T = TypeVar("T")
 Work = Callable[[], object]
 
 
@@ -24,7 +27,7 @@ class _Member:
 class ThreadPool:
     """At most `most` threads. Work goes to the one that was busy last, so that the spare ones can end.
 
-    A subclass may act in each thread as it starts, becomes idle and ends.
+    A subclass may act in each thread as it starts and ends.
     """
 
     def __init__(self, name: str, most: int) -> None:
@@ -33,9 +36,7 @@ class ThreadPool:
         self._lock = threading.Lock()
         self._count = 0
         self._free_numbers: list[int] = []  # A heap, so that the threads' names count up from 1.
-        # Those that wait for work, as ordered sets: the ones that are not idle yet, and the ones that are.
-        self._recent: dict[_Member, None] = {}
-        self._idle: dict[_Member, None] = {}
+        self._idle: dict[_Member, None] = {}  # An ordered set.
         self._backlog: deque[Work] = deque()
         self._closed = False
 
@@ -43,14 +44,14 @@ class ThreadPool:
         return self._count
 
     @property
-    def has_free_thread(self) -> bool:
-        return bool(self._recent or self._idle)
+    def has_idle_thread(self) -> bool:
+        return bool(self._idle)
 
     def run(self, work: Work) -> None:
         """`work` must catch its own errors. Raises RuntimeError if the system refuses a new thread."""
         with self._lock:
-            if waiting := self._recent or self._idle:
-                member, _ = waiting.popitem()
+            if self._idle:
+                member, _ = self._idle.popitem()
                 member.work = work
                 member.bell.release()
                 return
@@ -63,21 +64,23 @@ class ThreadPool:
         try:
             threading.Thread(target=self._live, args=[member], name=name, daemon=True).start()
         except RuntimeError:
-            self._remove(member)
+            with self._lock:
+                self._remove(member)
             raise
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self.run(partial(fulfil, future, call))
+        return future
 
     def close(self) -> None:
         """End each thread as soon as it has no work."""
         with self._lock:
             self._closed = True
-            for waiting in (self._recent, self._idle):
-                while waiting:
-                    waiting.popitem()[0].bell.release()
+            while self._idle:
+                self._idle.popitem()[0].bell.release()
 
     def on_start(self) -> None:
-        pass
-
-    def on_idle(self) -> None:
         pass
 
     def on_end(self) -> None:
@@ -92,49 +95,47 @@ class ThreadPool:
         while True:
             # Only an exception that other code has thrown into this thread gets this far.
             with suppress(BaseException):
-                self._serve(member)
+                while work := member.work or self._wait(member):
+                    work()
+                    member.work = work = None
                 break
         try:
             self.on_end()
         finally:
-            if stranded := self._remove(member):
+            with self._lock:
+                self._remove(member)
+                # It came while this thread still counted, and no other may be left to do it.
+                stranded = self._backlog.popleft() if self._backlog else None
+            if stranded is not None:
                 self.run(stranded)
 
-    def _serve(self, member: _Member) -> None:
-        while True:
-            if member.work is not None:
-                member.work()
-                member.work = None
-            if self._wait(member, self._recent, IDLE_AFTER):
-                continue
-            if self._closed:
-                return
-            self.on_idle()
-            if not self._wait(member, self._idle, END_AFTER - IDLE_AFTER if self.may_end() else -1):
-                return
-
-    def _wait(self, member: _Member, among: dict[_Member, None], seconds: float) -> bool:
-        """Returns whether the thread has been given work."""
-        with self._lock:
-            if self._backlog:
-                member.work = self._backlog.popleft()
-                return True
-            if self._closed:
-                return False
-            among[member] = None
-        woken = False
-        try:
-            woken = member.bell.acquire(timeout=seconds)
-        finally:
-            if not woken:
+    def _wait(self, member: _Member) -> Work | None:
+        """The thread's next work, or None if it is to end."""
+        while member.work is None:
+            with self._lock:
+                if self._backlog:
+                    member.work = self._backlog.popleft()
+                if member.work is not None or self._closed:
+                    break
+                self._idle[member] = None
+            if not member.bell.acquire(timeout=IDLE):
                 with self._lock:
-                    among.pop(member, None)
+                    self._idle.pop(member, None)
                 member.bell.acquire(blocking=False)  # It may have rung as the time ran out.
-        return member.work is not None
+                if self.may_end():
+                    break
+        return member.work
 
-    def _remove(self, member: _Member) -> Work | None:
-        """Returns work that has been waiting for this thread's place in the pool."""
-        with self._lock:
-            self._count -= 1
-            heapq.heappush(self._free_numbers, member.number)
-            return self._backlog.popleft() if self._backlog else None
+    def _remove(self, member: _Member) -> None:
+        self._count -= 1
+        heapq.heappush(self._free_numbers, member.number)
+
+
+def fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    """Give `future` the call's result or error, unless it has been cancelled."""
+    if not future.done() and future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+            del future, call  # The error's traceback has this frame, and would make a cycle of them.

@@ -17,8 +17,7 @@ def job_threads(queue="work"):
 
 @pytest.fixture
 def soon_idle(monkeypatch):
-    monkeypatch.setattr(thread_pool, "IDLE_AFTER", 0.05)
-    monkeypatch.setattr(thread_pool, "END_AFTER", 0.1)
+    monkeypatch.setattr(thread_pool, "IDLE", 0.1)
 
 
 class Prepares(dramatiq.Middleware):
@@ -28,9 +27,6 @@ class Prepares(dramatiq.Middleware):
     def after_worker_thread_boot(self, broker, thread):
         self.local.resource = thread
         self.events.append("boot")
-
-    def after_worker_thread_idle(self, broker, thread):
-        self.events.append("idle" if self.local.resource is thread else "another thread's")
 
 
 class CleansUp(Prepares):
@@ -81,8 +77,8 @@ def test_every_thread_runs_its_jobs_between_its_own_boot_and_shutdown_hooks(
         wait_until(lambda done=done: count_states(database) == {"done": done} and not job_threads())
     assert set(ran) == {(True, "work-1", "work-2", "work-3")}
     counts = Counter(hooks.events)
-    assert counts.keys() == {"boot", "idle", "shutdown"}
-    assert counts["idle"] >= counts["shutdown"] == counts["boot"] >= 6
+    assert counts.keys() == {"boot", "shutdown"}
+    assert counts["shutdown"] == counts["boot"] >= 6
 
 
 def test_a_thread_is_kept_if_no_shutdown_hook_would_undo_its_boot(
@@ -91,7 +87,7 @@ def test_a_thread_is_kept_if_no_shutdown_hook_would_undo_its_boot(
     broker.add_middleware(hooks := Prepares())
     job = routed(budget=1, actor_name="job")(lambda: None)
     start_worker()
-    wait_until(lambda: "idle" in hooks.events)
+    wait_until(lambda: hooks.events)
     wait_for_state(database, job.send_with_options(delay=300), "done")
     assert hooks.events.count("boot") == 1
 

@@ -8,6 +8,7 @@ from time import perf_counter
 from dramatiq.middleware import Interrupt, TimeLimitExceeded
 
 from ..coroutines import Task
+from ..fibers import off_loop
 from ..interrupts import watchdog
 from ..job import Job
 
@@ -24,7 +25,7 @@ def controlled(job: Job) -> object:
         if deadline < watchdog.wake_at:
             watchdog.wake_by(deadline)
         if job.is_async:
-            return _await(job, Task(job.queue, job, partial(fn, *args, **kwargs)))
+            return _await(job, Task(job.queue, job, partial(fn, job, args, kwargs)))
         try:
             job._target = watchdog.current_target()
             if job._interrupt is not None:
@@ -59,7 +60,7 @@ def controlled(job: Job) -> object:
         watchdog.running.discard(job)
         if job._interrupt is not None:
             for programs in job._programs:
-                programs.end()
+                off_loop(programs.end)
 
 
 def _receive_late_interrupt() -> None:
@@ -67,7 +68,7 @@ def _receive_late_interrupt() -> None:
 
 
 def _await(job: Job, task: Task) -> object:
-    """The task is interrupted, never the thread, which keeps its place in the budget until the task ends."""
+    """The task is interrupted, never its thread or fiber, which keeps the job's place until the task ends."""
     job._target = task
     if job._interrupt is not None:
         task.cancel()

@@ -30,7 +30,7 @@ def trace(proceed: Proceed, tracing: Tracing) -> Proceed:
             raise
         finally:
             context.detach(token)
-            span.end()
+            tracing.end(span)
 
     return follow
 
@@ -49,7 +49,7 @@ def trace_send(tracing: Tracing, broker: Broker, message: Message[Any], delay: i
     attributes = _attributes("send", message.message_id, message.actor_name, queue)
     span = tracing.tracer().start_span(f"send {message.actor_name}", parent, SpanKind.PRODUCER, attributes)
     message.options[OPTION] = tracing.inject(set_span_in_context(span, parent))
-    span.end()  # It cannot wait for the send: Dramatiq calls no hook after one that fails.
+    tracing.end(span)  # It cannot wait for the send: Dramatiq calls no hook after one that fails.
 
 
 def _attributes(operation: str, job_id: str, kind: str, queue: str) -> dict[str, str | int]:

@@ -12,6 +12,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from ..errors import TelemetryError, summary
+from ..fibers import off_loop
 from ..logs import safe_logger
 from .resource import resource, sdk_disabled
 
@@ -39,6 +40,12 @@ class Tracing:
         if self._tracer is None or self._tracer[0] is not provider:
             self._tracer = provider, trace.get_tracer("mainline_middleware", tracer_provider=provider)
         return self._tracer[1]
+
+    def end(self, span: trace.Span) -> None:
+        if _apps_provider() is None:
+            span.end()
+        else:  # It may export each span as it ends.
+            off_loop(span.end, time.time_ns())
 
     def inject(self, context: Context) -> dict[str, str]:
         carrier: dict[str, str] = {}
