@@ -52,7 +52,7 @@ def migrated(servers: Servers) -> Iterator[tuple[Database, str]]:
 
 def idle_cost(database: Database) -> float:
     """Milliseconds of CPU a second, in the worker and in its sessions."""
-    time.sleep(IDLE_SECONDS + 1)  # Until the connections that its boot opened have closed.
+    time.sleep(IDLE_SECONDS + 3)  # Until the connections that its boot opened have closed.
     pids = [pid for (pid,) in database.query(f"SELECT pid FROM dramatiq.worker UNION {SESSIONS}")]
     before, began = sum(map(cpu_seconds, pids)), time.monotonic()
     time.sleep(IDLE)
