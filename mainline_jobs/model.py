@@ -30,12 +30,12 @@ Ending = Literal["done", "retry", "dead", "snoozed", "cancelled", "interrupted",
 class Timings:
     """Every interval that a worker goes by."""
 
-    poll: timedelta = timedelta(seconds=0.8)  # The longest wait between claims when no notification comes.
+    poll: timedelta = timedelta(seconds=0.8)  # The longest that a job waits when no notification comes.
     heartbeat: timedelta = timedelta(seconds=0.8)
     stale: timedelta = timedelta(seconds=4)  # Without a heartbeat or a session, a worker is dead.
     silent: timedelta = timedelta(seconds=90)  # Without a heartbeat, it is dead whatever its session.
     stuck: timedelta = timedelta(seconds=3)  # This far past its time limit, a job is stuck.
-    unhealthy: timedelta = timedelta(seconds=10)  # Without a claim's round trip, /healthz fails.
+    unhealthy: timedelta = timedelta(seconds=10)  # Without an answer to a trip or poll, /healthz fails.
     keep: timedelta = timedelta(days=7)  # How long done and cancelled jobs are kept.
 
 

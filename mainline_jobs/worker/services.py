@@ -10,9 +10,9 @@ from mainline_jobs.worker.app import App
 from mainline_jobs.worker.connection_pool import ConnectionPool
 from mainline_jobs.worker.membership import Member
 from mainline_jobs.worker.upkeep.duties import DepthReader, Pruner, Reconciler, Rescuer, Tidier
+from mainline_jobs.worker.upkeep.duty_runner import Duty, DutyRunner
 from mainline_jobs.worker.upkeep.heartbeat import Heartbeat
 from mainline_jobs.worker.upkeep.listener import Listener
-from mainline_jobs.worker.upkeep.maintenance import Duty, DutyRunner
 from mainline_jobs.worker.upkeep.poller import Poller
 from mainline_jobs.worker.upkeep.scheduler import Scheduler
 
@@ -45,13 +45,14 @@ class Services:
 
         # Each runner can have a connection to itself, so a duty delays only those of the same runner.
         self._polling = DutyRunner(pool, "This worker cannot claim, since its poll failed")
-        self._urgent = DutyRunner(pool, "A rescue, a tick or a repair failed, and is tried again")
+        self._ticking = DutyRunner(pool, "Sending ticks failed, and is tried again")
+        self._repairing = DutyRunner(pool, "A rescue or a repair of the catalog failed, and is tried again")
         self._housekeeping = DutyRunner(pool, "Pruning, tidying or counting failed, and is tried again")
         self._regular: dict[Duty, DutyRunner] = {
             self._poll: self._polling,
             self.heartbeat.run_if_late: self._polling,
-            self._reconcile: self._urgent,
-            Rescuer(self.heartbeat.contact, app.timings).run: self._urgent,
+            self._reconcile: self._repairing,
+            Rescuer(self.heartbeat.contact, app.timings).run: self._repairing,
             self._depths.run: self._housekeeping,
             Pruner(self._queues, app.timings).run: self._housekeeping,
             Tidier().run: self._housekeeping,
@@ -69,7 +70,7 @@ class Services:
         )
         with self._changing:
             self._members[me.id], self._schedulers[me.id] = member, scheduler.run
-            self._urgent.add(scheduler.run)
+            self._ticking.add(scheduler.run)
             if len(self._members) == 1:
                 self.pool.open()
                 self._begin(self._polling)
@@ -80,13 +81,13 @@ class Services:
         with self._changing:
             if not self._upkeep_has_begun:
                 self._upkeep_has_begun = True
-                self._begin(self._urgent)
+                self._begin(self._repairing)
                 self._begin(self._housekeeping)
 
     def remove(self, member: Member) -> None:
         with self._changing:
             del self._members[member.membership.id]
-            self._urgent.remove(self._schedulers.pop(member.membership.id))
+            self._ticking.remove(self._schedulers.pop(member.membership.id))
             if not self._members:
                 self._upkeep_has_begun = False
                 self.pool.close()
@@ -99,7 +100,11 @@ class Services:
     def deadline(self) -> float:
         """By when every shared thread has come round again, unless one is frozen."""
         return min(
-            self.listener.deadline, self._polling.deadline, self._urgent.deadline, self._housekeeping.deadline
+            self.listener.deadline,
+            self._polling.deadline,
+            self._ticking.deadline,
+            self._repairing.deadline,
+            self._housekeeping.deadline,
         )
 
     def _begin(self, runner: DutyRunner) -> None:
@@ -109,10 +114,10 @@ class Services:
 
     def _follow(self, orders: Orders) -> None:
         if orders["catalog_changed"]:
-            self._urgent.call_for(self._reconcile)
+            self._repairing.call_for(self._reconcile)
         for group, tick in orders["next_ticks"].items():
             if scheduler := self._schedulers.get(group):
-                self._urgent.call_for(scheduler, within=tick - orders["now"])
+                self._ticking.call_for(scheduler, within=tick - orders["now"])
 
     def _queues(self) -> list[str]:
         return list({member.queue: None for member in self.members()})

@@ -179,7 +179,7 @@ class Group:
             return False
         services, now = self._services, self._world.clock.elapsed
         acted = services.listener.beat_if_due(self._line)
-        for runner in (services._urgent, services._housekeeping, services._polling):
+        for runner in (services._repairing, services._ticking, services._housekeeping, services._polling):
             for _ in [at for at in runner._due.values() if at <= now]:
                 self._pool.run(runner)
                 acted = True

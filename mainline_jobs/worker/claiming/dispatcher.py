@@ -94,23 +94,25 @@ class Dispatcher:
         self._on_entry, self._on_exit = on_entry, on_exit
         self.last_answer = perf_counter()
         self._services.add(self)
-        self._services.pool.schedule(self, self.last_answer)
+        self.request_trip()
 
     def request_trip(self) -> None:
-        if not self._trip_requested:
-            self._trip_requested = True
-            self._services.pool.schedule(self, perf_counter())
+        self._trip_requested = True
+        self._services.pool.schedule(self, perf_counter())
 
     def wake(self) -> None:
         """There may be new jobs, and more may follow without a notification."""
         self._gap = FIRST_LOOK
-        self.request_trip()
+        if not self._trip_requested:
+            self.request_trip()
 
     def start_over(self) -> None:
         self._planner.start_over()
 
     def note_idle(self) -> None:
-        if self.deadline == inf and not self.error:
+        if self._outbox:  # Its request is lost if an exception is thrown into the job's thread just then.
+            self.request_trip()
+        elif self.deadline == inf and not self.error:
             self.last_answer = perf_counter()
 
     def running(self) -> list[Claim]:
@@ -145,7 +147,8 @@ class Dispatcher:
 
     def _settle(self, claim: Claim, outcome: Outcome) -> None:
         self._outbox.append((claim, outcome))
-        self.request_trip()
+        if not self._trip_requested:
+            self.request_trip()
 
     def flush(self, timeout: float) -> bool:
         deadline = perf_counter() + timeout
@@ -183,7 +186,7 @@ class Dispatcher:
             self._timeout = min(self._timeout * 1.5, 60) if isinstance(error, DatabaseSilent) else _TIMEOUT
             self._retry_at = perf_counter() + self._outage.note(error)
             return self._retry_at
-        self.failing = False
+        self.failing = bool(self._refused)  # Each may wait for a lock when it is tried again.
         self.error = self._refused.error if len(self._refused) >= 2 * self.budget else None
         self._outage.end()
         return again

@@ -15,14 +15,11 @@ from mainline_jobs.worker.outage import Outage
 from mainline_jobs.worker.upkeep.heartbeat import Heartbeat
 
 CONTROL = "dramatiq.control"
+_BEFORE_QUEUE, _AFTER_QUEUE = "dramatiq.", ".enqueue"  # In the name of a queue's channel.
 # Connections that jobs' own sends opened are closed after this many idle seconds.
 _IDLE_SECONDS = 2.0
 # The most seconds that connecting and one heartbeat can take, with any timeout in the URL.
 _LONGEST_STEP = 60.0
-
-
-def channel_of(queue: str) -> str:
-    return f"dramatiq.{queue}.enqueue"
 
 
 class Listener:
@@ -58,10 +55,11 @@ class Listener:
             threading.Thread(target=self._run, name="listener", daemon=True).start()
 
     def hear(self, channels: Collection[str]) -> None:
+        queues = {one[len(_BEFORE_QUEUE) : -len(_AFTER_QUEUE)] for one in channels if one != CONTROL}
         for member in self._members():
             if CONTROL in channels:
                 member.start_over()
-            if channel_of(member.queue) in channels:
+            if member.queue in queues:
                 member.wake()
         if CONTROL in channels:  # An operator or a rescue has changed something, in any queue.
             self._beat_at = 0.0
@@ -109,7 +107,7 @@ class Listener:
             self.deadline = time.perf_counter() + self._every + _LONGEST_STEP
             # Behind a pooler, notifications would reach some other client.
             if connection.session and (new := {member.queue for member in members} - subscribed):
-                connection.listen(CONTROL, *map(channel_of, new))
+                connection.listen(CONTROL, *(_BEFORE_QUEUE + queue + _AFTER_QUEUE for queue in new))
                 subscribed |= new
                 self.hear({CONTROL})  # For whatever was announced before it listened.
             while not self.beat_if_due(connection):

@@ -51,16 +51,17 @@ WHERE state = 'done';
 -- These queues' unfinished and dead jobs by state. It reads one index for each branch, never the history.
 CREATE FUNCTION dramatiq.depths(queues text[]) RETURNS TABLE (queue text, state text, jobs bigint, oldest_age float8)
 LANGUAGE sql STABLE SET jit = off AS $$
-    SELECT queue, state, count(*), date_part('epoch', now() - min(ready_at))
-    FROM (
-        SELECT queue, 'ready' AS state, ready_at FROM dramatiq.job
-        WHERE queue = ANY (queues) AND stored_state = 'queued' AND hold IS NULL
+    SELECT of_queue, state, count(*), date_part('epoch', now() - min(ready_at))
+    FROM unnest(queues) AS of_queue, LATERAL (
+        SELECT 'ready' AS state, ready_at FROM dramatiq.job
+        WHERE queue = of_queue AND stored_state = 'queued' AND hold IS NULL
         UNION ALL
-        SELECT queue, state, ready_at FROM dramatiq.job
-        WHERE queue = ANY (queues) AND hold IN ('time', 'parents', 'key', 'route')
+        SELECT state, ready_at FROM dramatiq.job
+        WHERE queue = of_queue AND hold IN ('time', 'parents', 'key', 'route')
         UNION ALL
-        SELECT queue, state, ready_at FROM dramatiq.job
-        WHERE queue = ANY (queues) AND stored_state IN ('consumed', 'rejected') AND state <> 'cancelled'
+        SELECT state, ready_at FROM dramatiq.job
+        WHERE queue = of_queue AND stored_state IN ('consumed', 'rejected') AND state <> 'cancelled'
+        OFFSET 0  -- One queue at a time: a join would read every queue's jobs.
     ) AS unfinished
-    GROUP BY queue, state
+    GROUP BY of_queue, state
 $$;

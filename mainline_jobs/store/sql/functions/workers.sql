@@ -81,7 +81,7 @@ CREATE FUNCTION dramatiq.heartbeats(
     ids text[], queues text[], epochs integer[], budgets integer[], stuck_jobs integer[], are_stopping boolean[],
     busy_queues text[], my_sessions integer[], horizon interval
 ) RETURNS json
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off
 SET lock_timeout = '1500ms' SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     recorded text[];
@@ -128,7 +128,7 @@ $$;
 -- `horizon`. It leaves pauses and limits to the trip, and waits for no row's lock. It also returns the queues that
 -- were slow to check, as they are while vacuum is held off, with the seconds that each took.
 CREATE FUNCTION dramatiq.poll(queues text[], horizon interval) RETURNS TABLE (queue text, seconds float8)
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_sort = off SET jit = off
 SET lock_timeout = '1500ms' SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     until timestamptz := clock_timestamp() + horizon;

@@ -88,7 +88,7 @@ class DutyRunner:
             record.failures.end()
         except Exception as error:
             if isinstance(error, DatabaseUnavailable):
-                # A duty that keeps timing out must leave the others time enough, as for a rescue.
+                # A duty that keeps timing out must leave the others time enough.
                 record.rests_until = perf_counter() + min(3 * (perf_counter() - began), _MOST_EXTRA_TIME) + 1
             if not connection.reusable:
                 raise
