@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import dramatiq
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django.core.cache import caches
 from django.db import Error, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from mainline_jobs.django import pool
 from mainline_jobs.django.runner import around_a_job, held_by_test
 from mainline_middleware import AsyncProceed, Job, Proceed
 
-_UNBOUNDED = 100_000
+# How long psycopg's pool uses a connection for, unless it is told otherwise.
+_POOL_LIFETIME = 3600
 
 
 class WorkerConnections(dramatiq.Middleware):
@@ -22,17 +25,34 @@ class WorkerConnections(dramatiq.Middleware):
         for connection in connections.all():
             # Or after a restart of the database, each kept connection would fail one job.
             connection.settings_dict["CONN_HEALTH_CHECKS"] = True
-            # The budgets bound the pool. With a lower limit, one queue would wait for another's connections.
-            if connection.vendor == "postgresql" and (pool := getattr(connection, "pool", None)):
-                pool.resize(pool.min_size, max(pool.max_size, _UNBOUNDED))
+            if connection.vendor == "postgresql":
+                _do_without_djangos_pool(connection)
+                pool.lend_connections_to_jobs()
+        _close_all()  # Those that the app opened as it was imported.
+
+    def after_worker_thread_idle(self, broker: dramatiq.Broker, thread: object) -> None:
+        """For other engines' connections, and for those that middleware opens after a job."""
+        _close_all()
+
+    before_worker_thread_shutdown = after_worker_thread_idle
+
+
+def _do_without_djangos_pool(connection: Any) -> None:
+    """It keeps idle connections for minutes, and fails a job that has waited 30 s for one."""
+    settings = connection.settings_dict
+    if options := settings["OPTIONS"].get("pool"):
+        connection.close()
+        connection.close_pool()
+        del settings["OPTIONS"]["pool"]
+        settings["CONN_MAX_AGE"] = ({} if options is True else options).get("max_lifetime", _POOL_LIFETIME)
 
 
 def around_job(job: Job, proceed: Proceed) -> object:
-    return like_a_request(lambda: proceed(job))
+    return like_a_request(job, lambda: proceed(job))
 
 
 async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
-    """Like a request under ASGI, the job has a thread of its own for its ORM calls, which ends with it."""
+    """Like a request under ASGI, the job has a thread of its own from its first ORM call until it ends."""
     async with ThreadSensitiveContext():
         held = held_by_test()
         try:
@@ -40,14 +60,17 @@ async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
                 await sync_to_async(_share)(held)
             return await proceed(job)
         finally:
-            await sync_to_async(_leave_thread)(held)
+            has_thread = SyncToAsync.thread_sensitive_context.get() in SyncToAsync.context_to_thread_executor
+            if held or has_thread or caches.all(initialized_only=True):
+                await sync_to_async(_leave_thread)(held)
+            pool.end_turns(job)
 
 
-def like_a_request(work: Callable[[], object]) -> object:
+def like_a_request(job: Job | None, work: Callable[[], object]) -> object:
     # A transaction that is open already is that of a test, which is draining its jobs.
     theirs = [one.alias for one in connections.all(initialized_only=True) if one.in_atomic_block]
     _tidy(theirs, interrupted=False)
-    interrupted = False
+    interrupted, borrowing = False, pool.borrower.set(job)
     try:
         return _in_savepoints(theirs, work) if theirs else work()
     except BaseException as error:
@@ -55,6 +78,8 @@ def like_a_request(work: Callable[[], object]) -> object:
         raise
     finally:
         _tidy(theirs, interrupted)
+        pool.end_turns(job)
+        pool.borrower.reset(borrowing)
         caches.close_all()
 
 
@@ -73,6 +98,7 @@ def _tidy(theirs: list[str], interrupted: bool) -> None:
                 connection.close()
             else:
                 connection.close_if_unusable_or_obsolete()
+                pool.take_back(connection)
 
 
 def _in_savepoints(aliases: list[str], work: Callable[[], object]) -> object:
@@ -101,5 +127,16 @@ def _leave_thread(held: Mapping[str, BaseDatabaseWrapper]) -> None:
             connection.dec_thread_sharing()
         elif connection.connection is not None:
             with suppress(Error):
+                if not connection.in_atomic_block:
+                    connection.close_if_unusable_or_obsolete()
+                    pool.take_back(connection)
+            with suppress(Error):
                 connection.close()
     caches.close_all()
+
+
+def _close_all() -> None:
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:  # That is a test's, which has started a worker in its own process.
+            with suppress(Error):
+                connection.close()

@@ -95,7 +95,7 @@ class TaskRunner(dramatiq.Middleware):
 
     def after_ack(self, broker: dramatiq.Broker, message: dramatiq.MessageProxy) -> None:
         if isinstance(message, Claim) and _KEPT in vars(message) and message.rerun is None:
-            _finish(vars(message)[_KEPT], TaskResultStatus.SUCCESSFUL)
+            _finish(message, vars(message)[_KEPT], TaskResultStatus.SUCCESSFUL)
 
     def after_nack(self, broker: dramatiq.Broker, message: dramatiq.MessageProxy) -> None:
         if not isinstance(message, Claim) or (result := vars(message).get(_KEPT)) is None:
@@ -108,12 +108,13 @@ class TaskRunner(dramatiq.Middleware):
         try:
             raise error
         except BaseException:  # Receivers expect to find the error in sys.exc_info().
-            _finish(result, TaskResultStatus.FAILED)
+            _finish(message, result, TaskResultStatus.FAILED)
 
 
-def _finish(result: TaskResult[..., Any], status: TaskResultStatus) -> None:
+def _finish(claim: Claim, result: TaskResult[..., Any], status: TaskResultStatus) -> None:
     amend(result, status=status, finished_at=timezone.now())
-    like_a_request(lambda: signals.task_finished.send(type(result.task.get_backend()), task_result=result))
+    backend = type(result.task.get_backend())
+    like_a_request(claim.job, lambda: signals.task_finished.send(backend, task_result=result))
 
 
 def _with_context(func: Callable[..., Any]) -> Callable[..., Any]:
