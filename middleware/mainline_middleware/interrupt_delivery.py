@@ -1,30 +1,32 @@
 """Choosing the moment at which an interrupt is raised in running code.
 
-An exception sent to a thread lands wherever that thread happens to be. Just after logging has taken its
-lock, or just before it gives it back, that leaks the lock and freezes every thread that logs. So the
-sender looks first. If the moment is bad it tries again later, and also has the thread raise the interrupt
-itself at its next safe call: threads that queue for one lock are hardly ever seen anywhere else.
+An exception sent to a thread lands wherever that thread happens to be. Just after a library has taken its
+lock, or just before it gives it back, that leaks the lock and freezes every job that uses the library. So
+the sender looks first, and waits a moment for the job to be in its own code. After that moment it avoids only
+the places that are known to be bad. While it waits it looks again and again, and also has the thread raise
+the interrupt itself at its next safe call: a job that does little but call a library is hardly ever seen
+outside it.
 """
 
 import ctypes
-import dis
-import functools
 import gc
 import inspect
-import re
 import sys
 from collections.abc import Callable
-from itertools import pairwise
+from time import perf_counter
 from traceback import walk_stack
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from dramatiq.middleware import Interrupt
 
+from .awaited import package_of
 from .native import native
+from .safe_points import LOCKING, is_near_a_lock, is_safe, is_unsafe, library_frames
 
-_LOCKING = re.compile("acquire|release|__enter__|__exit__")
-_WAITING = re.compile("wait|join")
+# How many seconds an interrupt waits for its job's own code. It must be well within the time that a job gets
+# to unwind: `Timings.stuck` after its time limit, and a second and a half after a worker's grace.
+PATIENCE = 0.5
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _set_async_exception = ctypes.pythonapi.PyThreadState_SetAsyncExc
 
@@ -35,10 +37,11 @@ class Delivery:
     `wanted` says whether the job that it is meant for is still what runs.
     """
 
-    def __init__(self, interrupt: type[Interrupt], wanted: Callable[[], bool]) -> None:
+    def __init__(self, interrupt: type[Interrupt], wanted: Callable[[], bool], patience: float) -> None:
         self.interrupt = interrupt
         self.wanted = wanted
         self.done = False
+        self._patient_until = perf_counter() + patience
 
     def try_thread(self, thread: int) -> None:
         """Raise it in `thread` if this is a good moment. Call this again until it is `done`."""
@@ -47,9 +50,8 @@ class Delivery:
         position = frame.f_lasti
         if _delivering(frame):
             return
-        if _bad_moment(frame) or _near_a_lock(frame):
-            if frame.f_trace is None:  # A debugger's own function there is left alone.
-                frame.f_trace = _OnReturn(thread, self._install_hook)
+        if is_unsafe(frame) or is_near_a_lock(frame) or self._waits_at(frame):
+            self._raise_after(frame, thread)
             return
         arguments = ctypes.c_ulong(thread), ctypes.py_object(self.interrupt)
         # The thread may have run on while we looked. It cannot between the check of its position and the
@@ -58,23 +60,55 @@ class Delivery:
             self.done = True
             _set_async_exception(*arguments)
 
+    def try_greenlet(self, greenlet: Any) -> None:
+        """The same from the hub. While that runs the greenlet is in a wait, and any wait may raise."""
+        frame = greenlet.gr_frame
+        while frame is not None and package_of(frame) == "gevent":
+            frame = frame.f_back
+        if frame is not None and self._waits_at(frame):
+            self._raise_after(frame, native("get_ident")())
+        elif not self.done:
+            self.done = True
+            greenlet.throw(self.interrupt)
+
     def try_here(self, frame: FrameType) -> None:
-        """The same from a signal handler or a profile hook, which runs on top of `frame`."""
-        if self.wanted() and not _bad_moment(frame) and not _delivering(frame) and not self.done:
+        """The same from a signal handler, which runs on top of `frame`."""
+        if not self.wanted() or _delivering(frame):
+            return
+        if is_unsafe(frame) or self._waits_at(frame):
+            self._raise_after(frame, native("get_ident")())
+        elif not self.done:
             self.done = True
             raise self.interrupt
+
+    def _waits_at(self, frame: FrameType) -> bool:
+        return perf_counter() < self._patient_until and not is_safe(frame)
+
+    def _raise_after(self, innermost: FrameType, thread: int) -> None:
+        for frame in (innermost, *library_frames(innermost)):
+            if frame.f_trace is None:  # A debugger's own function there is left alone.
+                frame.f_trace = _OnReturn(thread, self._install_hook)
 
     def _install_hook(self) -> None:
         if sys.getprofile() is None:  # A profiler is left alone, and the sender's next looks must do.
             sys.setprofile(self._hook)
 
     def _hook(self, frame: FrameType, event: str, argument: object) -> None:
-        """Python removes a profile hook that raises."""
-        resumes = frame.f_code.co_flags & _RESUMABLE  # Raising would skip a generator's `finally`.
+        """Raises in place of a call, which has then taken nothing. Python removes a hook that raises."""
         if self.done or not self.wanted():
             sys.setprofile(None)
-        elif event == "call" and not resumes and frame.f_back and not _bad_moment(frame.f_back):
-            self.try_here(frame)
+        elif self._may_replace_call(frame, event, argument) and not _delivering(frame) and not self.done:
+            self.done = True
+            raise self.interrupt
+
+    def _may_replace_call(self, frame: FrameType, event: str, builtin: object) -> bool:
+        if event == "c_call":
+            return not LOCKING.search(getattr(builtin, "__name__", "")) and is_safe(frame)
+        # Raising as a generator resumes would skip its `finally`.
+        if event != "call" or frame.f_code.co_flags & _RESUMABLE or (caller := frame.f_back) is None:
+            return False
+        unsafe = LOCKING.search(frame.f_code.co_name) or is_unsafe(frame) or is_unsafe(caller)
+        return not unsafe and not self._waits_at(caller)
 
 
 class _OnReturn:
@@ -99,35 +133,6 @@ def _delivering(frame: FrameType) -> bool:
     """Whether the frame works for a delivery, and so hides the place where an exception would come out."""
     senders = (__name__, f"{__package__}.interrupts")
     return any(outer.f_globals.get("__name__") in senders for outer, _ in walk_stack(frame))
-
-
-def _bad_moment(frame: FrameType) -> bool:
-    """Whether an exception in this innermost frame could leak a lock."""
-    package, function = _package(frame), frame.f_code.co_name
-    return (
-        (package in ("logging", "threading") and _LOCKING.search(function) is not None)
-        or package == "gevent"  # Under gevent, every lock runs some of its Python code.
-        or frame.f_lasti in _calls_of_enter(frame.f_code)
-    )
-
-
-def _near_a_lock(frame: FrameType) -> bool:
-    """From Python 3.13, what is sent to a computing thread lands one call later than where it was seen."""
-    return _package(frame) in ("logging", "queue", "threading") and not _WAITING.search(frame.f_code.co_name)
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-@functools.lru_cache(maxsize=256)
-def _calls_of_enter(code: CodeType) -> frozenset[int]:
-    """Python 3.14 can raise after `with lock:` has taken the lock, and before the block protects it."""
-    return frozenset(
-        call.offset
-        for load, call in pairwise(dis.get_instructions(code))
-        if load.opname == "LOAD_SPECIAL" and load.argrepr == "__enter__"
-    )
 
 
 def running_frame(thread: int) -> FrameType | None:

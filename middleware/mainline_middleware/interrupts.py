@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from dramatiq.middleware import Interrupt, TimeLimitExceeded
 
 from .coroutines import Task
-from .interrupt_delivery import Delivery, running_frame
+from .interrupt_delivery import PATIENCE, Delivery, running_frame
 from .logs import safe_logger
 from .native import native, under_gevent
 
@@ -231,7 +231,9 @@ class Watchdog:
         """Start raising `interrupt` in a thread or a greenlet. The caller holds the lock."""
         if (earlier := self._deliveries.get(job)) is not None:
             earlier.done = True
-        job._delivery = delivery = Delivery(interrupt, lambda: job._target == self.current_target())
+        # A job whose program is about to be ended must see its interrupt, and not a program that failed.
+        patience = 0.0 if any(programs.were_running for programs in job._programs) else PATIENCE
+        job._delivery = delivery = Delivery(interrupt, lambda: job._target == self.current_target(), patience)
         if isinstance(target, int):
             delivery.try_thread(target)
         else:
@@ -250,7 +252,8 @@ class Watchdog:
                 if isinstance(target, int):
                     delivery.try_thread(target)
                 else:
-                    # The hub has not thrown it, so a greenlet that computes is holding the hub.
+                    self._hub.loop.run_callback_threadsafe(_throw_from_hub, job, delivery)
+                    # The job may be computing, and so holding the hub.
                     _thread.interrupt_main(signal.SIGURG)
                 self.wake_by(perf_counter() + _RETRY)
 
@@ -271,10 +274,8 @@ class Watchdog:
 
 
 def _throw_from_hub(job: Interruptible, delivery: Delivery) -> None:
-    """While the hub runs, the job's greenlet is in a wait, and any wait may raise."""
     if job._target is not None and not delivery.done:
-        delivery.done = True
-        job._target.throw(delivery.interrupt)
+        delivery.try_greenlet(job._target)
 
 
 watchdog = Watchdog()

@@ -25,6 +25,7 @@ class Programs:
         self._prune_at = 64
         self.mark = {_MARK: uuid.uuid4().hex}
         self.condemned = False
+        self.were_running = False  # When they were condemned.
         self.kill_at = inf
 
     def add(self, pid: int) -> None:
@@ -41,7 +42,7 @@ class Programs:
     def condemn(self) -> None:
         """Note the whole tree now: an interrupted `subprocess.run` kills a shell and orphans its children."""
         self.condemned = True
-        self._find()
+        self.were_running = bool(self._find())
 
     def terminate(self) -> None:
         if self.kill_at == inf:

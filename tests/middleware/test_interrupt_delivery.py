@@ -3,14 +3,17 @@
 import logging
 import os
 import queue
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from logging.handlers import QueueHandler
 
 import pytest
 from dramatiq.middleware import TimeLimitExceeded
 
+from mainline_middleware.safe_points import is_safe
 from tests.middleware.support import PATIENCE, until
 
 
@@ -126,3 +129,20 @@ def test_an_interrupt_that_a_finalizer_drops_is_raised_again(script):
         assert [type(error) for error in app.outcomes.errors] == [TimeLimitExceeded]
     """)
     assert "Exception ignored" not in done.stderr
+
+
+def test_only_clean_up_is_taken_for_clean_up():
+    def job():
+        yield is_safe(sys._getframe())
+        try:
+            with suppress(KeyError):
+                for _ in range(1):
+                    yield is_safe(sys._getframe())
+            {}.pop("missing")
+        except KeyError:
+            yield is_safe(sys._getframe())
+        finally:
+            yield (lambda: is_safe(sys._getframe()))()
+        yield is_safe(sys._getframe())
+
+    assert list(job()) == [True, True, False, False, True]
