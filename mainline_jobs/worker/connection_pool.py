@@ -70,6 +70,7 @@ class ConnectionPool:
         self._grow_after = 0.0
         self._last_refusal: tuple[float, Exception] | None = None
         self._shortage = Outage("This worker gets no further connection, and shares those that it has")
+        self.losses = 0  # How many of its connections have broken.
         self.connected = threading.Event()  # Set while it has any connection.
 
     def open(self) -> None:
@@ -244,6 +245,7 @@ class ConnectionPool:
             slot.connection.close()
             with self._lock:
                 slot.connection = None
+                self.losses += 1
                 self._note_connections()
 
     def _connection_of(self, slot: _Slot) -> Connection:

@@ -33,6 +33,7 @@ class Pool:
     """It notes when each task is due, and runs one only when told to."""
 
     error = connected = None
+    losses = 0
 
     def __init__(self, line):
         self._line, self._due = line, {}

@@ -93,6 +93,22 @@ def test_a_worker_whose_role_has_one_connection_left_runs_every_queue_on_it(
     assert database.query("SELECT DISTINCT ending FROM dramatiq.history") == [("done",)]
 
 
+def test_an_idle_group_gives_back_a_job_whose_outcome_was_lost_in_a_failover(
+    routed, start_worker, database, ran, monkeypatch
+):
+    # So that it is some other statement that meets the broken connection.
+    monkeypatch.setattr(workers, "poll", lambda *args, **kwargs: {})
+    job = routed(actor_name="job")(lambda: ran.append(None)).send()
+    start_worker()
+    wait_for_state(database, job, "done")
+    wait_for_heartbeats(database, 0.2)
+    database.query("""
+        UPDATE dramatiq.queue SET state = 'consumed', claim = 1;
+        SELECT pg_terminate_backend(unnest(sessions)) FROM dramatiq.worker
+    """)
+    wait_until(lambda: len(ran) == 2)
+
+
 def test_healthz_fails_until_every_group_has_had_an_answer(app):
     write(app, queues=["other"]).database.query("""
         CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''not yet''; END';

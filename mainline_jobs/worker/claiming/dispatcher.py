@@ -74,6 +74,8 @@ class Dispatcher:
         self._sending: list[tuple[Claim, Outcome]] = []
         self._trip_requested = True  # So that none is scheduled before it starts.
         self._must_enter = True
+        self._has_claimed = False  # Since it last entered,
+        self._losses_seen = 0  # when the pool had lost this many connections.
         self._retry_at = 0.0
         self._outage = Outage(f"{queue} cannot claim")
         self._planner = Planner(self._declared, app.kinds)
@@ -110,10 +112,16 @@ class Dispatcher:
         self._planner.start_over()
 
     def note_idle(self) -> None:
-        if self._outbox:  # Its request is lost if an exception is thrown into the job's thread just then.
+        # An outcome's own request is lost if an exception is thrown into the job's thread just then.
+        if self._outbox or self._is_in_doubt:
             self.request_trip()
         elif self.deadline == inf and not self.error:
             self.last_answer = perf_counter()
+
+    @property
+    def _is_in_doubt(self) -> bool:
+        """A broken connection may mean a failover, to a server that lacks the latest claims and outcomes."""
+        return self._has_claimed and self._losses_seen != self._services.pool.losses
 
     def running(self) -> list[Claim]:
         return [claim for claim in list(self.held.values()) if claim.started and not claim.settled]
@@ -204,7 +212,7 @@ class Dispatcher:
     def _trip(self, connect: Connect) -> float:
         """One round trip. Returns the time by which the next is due."""
         connection = connect()
-        if self._must_enter:
+        if self._must_enter or self._is_in_doubt:
             self._enter(connection)
         began = perf_counter()
         if self.stopping or self._prefetch.hand_back_at() <= began:
@@ -248,6 +256,7 @@ class Dispatcher:
             logger.warning("Dropped the late outcome of job %s%s: its claim no longer owns it.", job, doubt)
         self._resending = False
         if rows:
+            self._has_claimed = True
             self._deliver(rows, report, now)
         idle_until = self._planner.learn(request, rows, report, now)
         self._prefetch.note_trip(outcomes, self.budget, report["cut"], now)
@@ -277,6 +286,7 @@ class Dispatcher:
 
     def _enter(self, connection: Connection) -> None:
         held = [(claim.row.id, claim.number) for claim in self.held.values()]
+        self._has_claimed, self._losses_seen = bool(held), self._services.pool.losses
         self.membership.enter(connection, self.budget, held)
         self._said_stopping = False
         current = claims.current(connection, [job for job, _ in held]) if held else set()
