@@ -1,14 +1,16 @@
 """Which waiting job gets the next free thread. Workers, `why` and `plan` all take the order from here.
 
-1. The most urgent priority goes first.
-2. At that priority, the thread goes to the kind that holds the fewest.
-3. Within that kind, it goes to the tenant that holds the fewest of that kind's.
-4. Ties go to whoever was served longest ago, and among those never served to whoever has waited longest.
-   So that a stream of new tenants cannot starve the others, a newcomer does not pass a tenant that a
-   thousand or two have passed already.
-5. One tenant's jobs of one kind and priority, a lane, start in the order in which they came due.
+A lane is one tenant's ready jobs of one kind and priority.
 
-The cost of a choice grows with the threads, and not with the number of lanes that wait.
+1. The most urgent priority goes first. See `FairOrder.turns`.
+2. At that priority, the thread goes to the kind that holds the fewest. See `FairOrder._take_turns`.
+3. Within that kind, it goes to the tenant that holds the fewest of that kind's. The same method does that.
+4. Ties go to whoever was served longest ago. Those never served go first, and among them whoever has waited
+   longest. See `FairOrder.serve` and `FairOrder._never_served`.
+5. A lane's jobs start in the order in which they came due. See `pick` in claim.sql.
+
+`Rules` in tests/test_fairness.py says the same in a few slow lines, and docs/how-to/ordering.md says it for
+users. Change all three together. Here the cost of a choice does not grow with the number of lanes that wait.
 """
 
 import itertools
@@ -18,9 +20,10 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import Any, TypeVar
 
-# An era ends once this many new lanes have been served. Its servings are numbered from a multiple of _ERA.
+# So that a stream of new tenants cannot starve the others, time is divided into eras, in each of which this
+# many new lanes are served. A new lane goes ahead only of those that were served in this era or the last.
 NEWCOMERS = 1000
-_ERA = 2**64
+_ERA = 2**64  # An era's turns are numbered from a multiple of this.
 
 
 @dataclass(slots=True, eq=False)
@@ -29,10 +32,10 @@ class Lane:
     priority: int
     tenant: str  # "" for the jobs that have none.
     head: float  # When its first waiting job came due, in epoch seconds.
-    served: float | None = None
-    new: bool = True
+    served: float | None = None  # The number of its last turn. The lower number wins a tie.
+    new: bool = True  # It has never been served.
     waiting: bool = False
-    listed: bool = False  # It has an entry in a heap, which it keeps for a while after it stops waiting.
+    in_heap: bool = False  # It may stay there after it stops waiting, until it comes to the top.
 
 
 @dataclass(slots=True, eq=False)
@@ -40,28 +43,123 @@ class _KindAtPriority:
     kind: str
     priority: int
     served: float
-    lanes: list[Any] = field(default_factory=list)
-    waiting: int = 0  # How many lanes.
-    listed: bool = False
+    lanes: list[Any] = field(default_factory=list)  # A heap, by `served`.
+    waiting: int = 0  # How many of its lanes are.
+    in_heap: bool = False
 
 
-_Party = TypeVar("_Party", Lane, _KindAtPriority)
+# Kinds take turns at a priority in the same way as lanes do within a kind.
+_Rival = TypeVar("_Rival", bound=Lane | _KindAtPriority)
 
 
-class Shares:
-    """The lanes that wait, in the fair order."""
+def threads_held(jobs: int, weight: float) -> float:
+    """What a kind or a lane is ranked by once it has some jobs, each of which stands for `weight` threads.
+
+    Half of its next job counts too. Otherwise rounding would favour whoever has the heaviest jobs.
+    """
+    return (jobs + 0.5) * weight
+
+
+class FairOrder:
+    """The lanes that wait. Ask for `turns`, and then call `serve` for each turn that got a job."""
 
     def __init__(self) -> None:
-        self._priorities: list[int] = []
-        self._levels: dict[int, list[Any]] = {}
+        self._priorities: list[int] = []  # A heap.
+        self._kinds_at: dict[int, list[Any]] = {}  # For each priority, a heap of its kinds, by `served`.
         self._kinds: dict[tuple[int, str], _KindAtPriority] = {}
-        self._kinds_at: Counter[int] = Counter()
+        self._kinds_waiting_at: Counter[int] = Counter()
         self._kind_served: dict[str, float] = {}
         self._clock = itertools.count(1)
         self._newcomers = 0
-        # What the last deal took out of the heaps. It goes back once it is known who was served.
+        # What the last `turns` took out of the heaps. The next puts it back, once it is known who was served.
         self._taken_out: list[tuple[list[Any], Lane | _KindAtPriority]] = []
         self._priorities_out: list[int] = []
+
+    def turns(
+        self,
+        by_kind: Mapping[str, int],
+        by_tenant: Mapping[tuple[str, str], int],
+        kind_may: Callable[[str], bool] = lambda kind: True,
+        lane_may: Callable[[Lane], bool] = lambda lane: True,
+        weight: Callable[[str, Lane | None], float] = lambda kind, lane: 1,
+    ) -> Iterator[Lane]:
+        """The lane that each next free thread goes to, as if no job ended and no lane ran out meanwhile.
+
+        The mappings count the jobs that are running, by kind and by kind and tenant. `kind_may` and
+        `lane_may` say who can have another. `weight` is how much of a thread one job of a kind, or of one of
+        its lanes, stands for, which is 1 unless jobs are prefetched. Only the latest result may be read.
+        """
+        self._put_back()
+        within: dict[_KindAtPriority, Iterator[Lane]] = {}
+
+        def running_in(lane: Lane) -> int:
+            return by_tenant.get((lane.kind, lane.tenant), 0)
+
+        def running_of(kind: _KindAtPriority) -> int:
+            return by_kind.get(kind.kind, 0)
+
+        def next_lane_of(kind: _KindAtPriority) -> Lane | None:
+            if not kind_may(kind.kind):
+                return None
+            if kind not in within:
+                within[kind] = self._take_turns(
+                    kind.lanes,
+                    running=running_in,
+                    weight=lambda lane: weight(lane.kind, lane),
+                    next_lane=lambda lane: lane if lane_may(lane) else None,
+                )
+            return next(within[kind], None)
+
+        while self._priorities:
+            self._priorities_out.append(priority := heappop(self._priorities))
+            yield from self._take_turns(
+                self._kinds_at[priority],
+                running=running_of,
+                weight=lambda kind: weight(kind.kind, None),
+                next_lane=next_lane_of,
+            )
+
+    def _take_turns(
+        self,
+        heap: list[Any],
+        running: Callable[[_Rival], int],
+        weight: Callable[[_Rival], float],
+        next_lane: Callable[[_Rival], Lane | None],
+    ) -> Iterator[Lane]:
+        """Give each turn to the rival that holds the fewest threads, until `next_lane` has none for any.
+
+        Rivals that hold none go first, straight from `heap`, which has them by when they were served. So only
+        the few that hold threads need to be ranked, in `holders`.
+        """
+        holders: list[Any] = []
+        while heap or holders:
+            if heap:
+                served, tie, rival = heappop(heap)
+                self._taken_out.append((heap, rival))
+                if not rival.waiting:
+                    continue
+                if jobs := running(rival):
+                    heappush(holders, (threads_held(jobs, weight(rival)), served, tie, jobs, rival))
+                    continue
+            else:
+                _, _, tie, jobs, rival = heappop(holders)
+            if lane := next_lane(rival):
+                yield lane
+                jobs += 1
+                heappush(holders, (threads_held(jobs, weight(rival)), next(self._clock), tie, jobs, rival))
+
+    def serve(self, lane: Lane) -> None:
+        """Record that one of the last `turns` got a job. Its lane and its kind now lose ties."""
+        self._newcomers += lane.new
+        lane.new = False
+        now = self._newcomers // NEWCOMERS * _ERA + next(self._clock)
+        lane.served = self._kind_served[lane.kind] = now
+        if kind := self._kinds.get((lane.priority, lane.kind)):
+            kind.served = now
+
+    def _never_served(self, lane: Lane) -> int:
+        """A number below those of this era's turns and the last's, which is lower for an older job."""
+        return (self._newcomers // NEWCOMERS - 1) * _ERA - _ERA // 2 + int(lane.head * 1e6)
 
     def add(self, lane: Lane) -> None:
         if lane.waiting:
@@ -72,17 +170,17 @@ class Shares:
         if kind is None:
             served = self._kind_served.get(lane.kind) or self._never_served(lane)
             kind = self._kinds[lane.priority, lane.kind] = _KindAtPriority(lane.kind, lane.priority, served)
-        if lane.priority not in self._levels:
-            self._levels[lane.priority] = []
+        if lane.priority not in self._kinds_at:
+            self._kinds_at[lane.priority] = []
             heappush(self._priorities, lane.priority)
         lane.waiting = True
         kind.waiting += 1
         if kind.waiting == 1:
-            self._kinds_at[lane.priority] += 1
-        if not lane.listed:
-            self._list(kind.lanes, lane)
-        if not kind.listed:
-            self._list(self._levels[lane.priority], kind)
+            self._kinds_waiting_at[lane.priority] += 1
+        if not lane.in_heap:
+            self._push(kind.lanes, lane)
+        if not kind.in_heap:
+            self._push(self._kinds_at[lane.priority], kind)
 
     def remove(self, lane: Lane) -> None:
         if not lane.waiting:
@@ -91,111 +189,31 @@ class Shares:
         kind = self._kinds[lane.priority, lane.kind]
         kind.waiting -= 1
         if not kind.waiting:
-            self._kinds_at[lane.priority] -= 1
-            if not self._kinds_at[lane.priority]:
-                del self._kinds_at[lane.priority]
-
-    def serve(self, lane: Lane) -> None:
-        """Record that a lane of the last deal got a thread."""
-        self._newcomers += lane.new
-        lane.new = False
-        now = self._newcomers // NEWCOMERS * _ERA + next(self._clock)
-        lane.served = self._kind_served[lane.kind] = now
-        if kind := self._kinds.get((lane.priority, lane.kind)):
-            kind.served = now
+            self._kinds_waiting_at[lane.priority] -= 1
+            if not self._kinds_waiting_at[lane.priority]:
+                del self._kinds_waiting_at[lane.priority]
 
     def rivals(self, lane: Lane) -> tuple[int, int]:
         """How many kinds wait at a waiting lane's priority, and how many tenants of its kind do."""
-        return self._kinds_at[lane.priority], self._kinds[lane.priority, lane.kind].waiting
+        return self._kinds_waiting_at[lane.priority], self._kinds[lane.priority, lane.kind].waiting
 
-    def deal(
-        self,
-        by_kind: Mapping[str, int],
-        by_tenant: Mapping[tuple[str, str], int],
-        kind_may: Callable[[str], bool] = lambda kind: True,
-        lane_may: Callable[[Lane], bool] = lambda lane: True,
-        weight: Callable[[str, Lane | None], float] = lambda kind, lane: 1,
-    ) -> Iterator[Lane]:
-        """The lane that each next free thread goes to, as if none of the running jobs ended meanwhile.
-
-        The mappings give the threads held now, by kind and by kind and tenant. The functions say whether a
-        kind or a lane can have another. `weight` is how much of a thread each job of a kind, or of one of its
-        lanes, stands for. Only the latest deal may be read.
-        """
-        self._put_back()
-        turns: dict[_KindAtPriority, Iterator[Lane]] = {}
-
-        def of_kind(kind: _KindAtPriority) -> Lane | None:
-            if not kind_may(kind.kind):
-                return None
-            if kind not in turns:
-                turns[kind] = self._turns(kind.lanes, lane_holds, lane_weight, of_lane)
-            return next(turns[kind], None)
-
-        def of_lane(lane: Lane) -> Lane | None:
-            return lane if lane_may(lane) else None
-
-        def lane_holds(lane: Lane) -> int:
-            return by_tenant.get((lane.kind, lane.tenant), 0)
-
-        def lane_weight(lane: Lane) -> float:
-            return weight(lane.kind, lane)
-
-        while self._priorities:
-            self._priorities_out.append(priority := heappop(self._priorities))
-            yield from self._turns(
-                self._levels[priority],
-                lambda kind: by_kind.get(kind.kind, 0),
-                lambda kind: weight(kind.kind, None),
-                of_kind,
-            )
-
-    def _turns(
-        self,
-        heap: list[Any],
-        holds: Callable[[_Party], int],
-        weight: Callable[[_Party], float],
-        offer: Callable[[_Party], Lane | None],
-    ) -> Iterator[Lane]:
-        """Those that hold nothing go first, straight from the heap. Only the others need sorting."""
-        holding: list[Any] = []
-        while heap or holding:
-            if heap:
-                served, tie, party = heappop(heap)
-                self._taken_out.append((heap, party))
-                if not party.waiting:
-                    continue
-                if jobs := holds(party):
-                    heappush(holding, ((jobs + 0.5) * weight(party), served, tie, jobs, party))
-                    continue
-            else:
-                _, _, tie, jobs, party = heappop(holding)
-            if lane := offer(party):
-                yield lane
-                # Ranked halfway to its next job, or rounding would favour those whose jobs weigh most.
-                heappush(holding, ((jobs + 1.5) * weight(party), next(self._clock), tie, jobs + 1, party))
-
-    def _never_served(self, lane: Lane) -> int:
-        """Before the servings of this era and the last, in the order of arrival."""
-        return (self._newcomers // NEWCOMERS - 1) * _ERA - _ERA // 2 + int(lane.head * 1e6)
-
-    def _list(self, heap: list[Any], party: Lane | _KindAtPriority) -> None:
-        party.listed = True
-        heappush(heap, (party.served, next(self._clock), party))
+    def _push(self, heap: list[Any], rival: Lane | _KindAtPriority) -> None:
+        rival.in_heap = True
+        heappush(heap, (rival.served, next(self._clock), rival))
 
     def _put_back(self) -> None:
-        for heap, party in self._taken_out:
-            if party.waiting:
-                heappush(heap, (party.served, next(self._clock), party))
+        for heap, rival in self._taken_out:
+            if rival.waiting:
+                self._push(heap, rival)
                 continue
-            party.listed = False
-            if isinstance(party, _KindAtPriority):
-                for *_, lane in self._kinds.pop((party.priority, party.kind)).lanes:
-                    lane.listed = False
+            rival.in_heap = False
+            if isinstance(rival, _KindAtPriority):
+                for *_, lane in self._kinds.pop((rival.priority, rival.kind)).lanes:
+                    lane.in_heap = False
         for priority in self._priorities_out:
-            if self._levels[priority]:
+            if self._kinds_at[priority]:
                 heappush(self._priorities, priority)
             else:
-                del self._levels[priority]
+                del self._kinds_at[priority]
         self._taken_out.clear()
         self._priorities_out.clear()

@@ -7,11 +7,11 @@ from collections import Counter
 
 import pytest
 
-from mainline_jobs.fairness import NEWCOMERS, Lane, Shares
+from mainline_jobs.fairness import NEWCOMERS, FairOrder, Lane
 from mainline_jobs.model import NewJob, Outcome, Terms
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, sending, workers
-from mainline_jobs.worker.claiming import lane_discovery, lanes
+from mainline_jobs.worker.claiming import tuning
 from tests.store.claiming import Claimer
 
 KINDS = "abc"
@@ -51,8 +51,8 @@ def events(seed, tenants):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_shares_deal_threads_as_the_rules_say(seed):
-    rules, shares, known = Rules(), Shares(), {}
+def test_the_fair_order_gives_out_threads_as_the_rules_say(seed):
+    rules, shares, known = Rules(), FairOrder(), {}
     for sends, ending in events(seed, ["", "s", "t", "u"]):
         for job in sends:
             rules.waiting.append(job)
@@ -62,7 +62,7 @@ def test_shares_deal_threads_as_the_rules_say(seed):
             rules.running.remove(job)
         while rules.waiting and len(rules.running) < 5:
             by_kind = Counter(job[1] for job in rules.running)
-            lane = next(shares.deal(by_kind, Counter((job[1], job[3]) for job in rules.running)))
+            lane = next(shares.turns(by_kind, Counter((job[1], job[3]) for job in rules.running)))
             assert lane is known[rules.start_next()[1:]]
             shares.serve(lane)
             if not any(known[job[1:]] is lane for job in rules.waiting):
@@ -70,11 +70,11 @@ def test_shares_deal_threads_as_the_rules_say(seed):
 
 
 def test_a_stream_of_new_tenants_does_not_starve_one_that_has_been_served():
-    shares, regular, turns = Shares(), Lane("a", 0, "regular", head=0), []
+    shares, regular, turns = FairOrder(), Lane("a", 0, "regular", head=0), []
     shares.add(regular)
     for n in range(5 * NEWCOMERS):
         shares.add(Lane("a", 0, f"new {n}", head=n + 1))
-        shares.serve(lane := next(shares.deal({}, {})))
+        shares.serve(lane := next(shares.turns({}, {})))
         if lane is regular:
             turns.append(n)
         else:
@@ -158,9 +158,8 @@ def test_threads_held_on_other_workers_count(database):
 
 @pytest.mark.parametrize("most", [16_384, 64])
 def test_in_a_crowd_the_tenants_take_turns_even_if_they_do_not_all_fit_in_memory(database, monkeypatch, most):
-    monkeypatch.setattr(lane_discovery, "PAGE", 32)
-    for module in (lane_discovery, lanes):
-        monkeypatch.setattr(module, "MOST", most)
+    monkeypatch.setattr(tuning, "PAGE", 32)
+    monkeypatch.setattr(tuning, "MOST_LANES", most)
     with database.connect() as connection:
         send(connection, [(n + 1, "a", 0, f"t{n // 4}") for n in range(1200)])
         send(connection, [(2000, "a", 1, "less urgent")])
@@ -175,7 +174,7 @@ def test_in_a_crowd_the_tenants_take_turns_even_if_they_do_not_all_fit_in_memory
 
 
 def test_a_queue_that_is_not_fair_keeps_a_crowd_in_the_order_of_arrival(database, monkeypatch):
-    monkeypatch.setattr(lane_discovery, "PAGE", 32)
+    monkeypatch.setattr(tuning, "PAGE", 32)
     choose = random.Random(1)
     jobs = [(n + 1, choose.choice(KINDS), 0, f"t{choose.randrange(150)}") for n in range(600)]
     with database.connect() as connection:
@@ -189,7 +188,7 @@ def test_a_queue_that_is_not_fair_keeps_a_crowd_in_the_order_of_arrival(database
 
 @pytest.mark.parametrize("backlog", [0, 5, 10])
 def test_a_queue_that_is_not_fair_starts_a_burst_from_its_first_job(database, backlog):
-    """A glance at the latest arrivals shows only the end of the burst."""
+    """The latest arrivals show only the end of the burst."""
     tenants = ["regular"] * backlog + random.Random(1).sample(range(700), 700) + ["regular"] * 300
     jobs = [(n + 1, "a", 0, f"t{tenant}") for n, tenant in enumerate(tenants)]
     with database.connect() as connection:

@@ -6,7 +6,7 @@ from heapq import heapify, heappop, heappush
 from itertools import islice
 from statistics import fmean
 
-from mainline_jobs.fairness import Lane, Shares
+from mainline_jobs.fairness import FairOrder, Lane
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.store.reading.jobs import JobRow
 from mainline_jobs.store.reading.tenants import Rival
@@ -82,7 +82,7 @@ def _starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lane]:
     heapify(running)
 
     # Only the workers know who was served last. Whoever has a thread was, and the rest go by their waits.
-    shares, left = Shares(), {}
+    shares, left = FairOrder(), {}
     for rival in rivals:
         left[Lane(rival.kind, rival.priority, rival.tenant or "", rival.head.timestamp())] = (
             rival.lanes * rival.jobs
@@ -101,7 +101,7 @@ def _starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lane]:
     now, threads = 0.0, min(queue.threads, queue.settings.fleet_limit or queue.threads)
     while True:
         if len(running) < threads and (
-            next_up := next(shares.deal(by_kind, by_lane, lane_may=lane_may), None)
+            next_up := next(shares.turns(by_kind, by_lane, lane_may=lane_may), None)
         ):
             yield next_up
             shares.serve(next_up)

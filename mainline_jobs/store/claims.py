@@ -1,4 +1,8 @@
-"""A group's round trip: outcomes out, claims back. Times are the database's epoch seconds."""
+"""A group's trip to the database: it sends outcomes and a request, and gets claimed jobs and a report.
+
+Times are the database's epoch seconds. The fields of `Request`, `Look` and `Report` are the keys of the JSON
+that `trip` in claim.sql reads and writes. The last release's workers call that too, so no key can be renamed.
+"""
 
 import json
 import time
@@ -34,94 +38,103 @@ class Claimed(NamedTuple):
     message: str
 
 
-class Sight(NamedTuple):
+class FoundLane(NamedTuple):
     """A lane, and when one of its ready jobs came due."""
 
     kind: str
     priority: int
     tenant: str
-    head: float
-    wait: float | None  # If it is held, for how many seconds, or -1 if no clock will free it.
-    whole_kind: bool  # Whether that holds for its whole kind.
+    run_at: float
+    wait: float | None  # If a pause or a limit stops it, for how many seconds, or -1 if that is not known.
+    whole_kind: bool  # Whether its whole kind is stopped.
 
 
 class Look(NamedTuple):
+    """What a trip reads before it claims. worker/claiming/lane_discovery.py explains the three parts."""
+
     survey: int | None = None  # Read this many lanes of every kind.
     since: float | None = None
-    # The lanes with no tenant in which to look for a job that came due since then.
+    arrivals: int | None = None  # Read this many of the tenants' jobs that became ready since `since`.
+    flood_since: float | None = None  # Arrivals from before then do not count towards `flooded`.
+    # Without a survey, try these lanes with no tenant for a job that came due since `since`.
     kinds: Sequence[str] = ()
     priorities: Sequence[int] = ()
-    arrivals: int | None = None  # Read this many of the tenants' jobs that became ready since then.
-    flood_since: float | None = None  # Those before then do not count towards a flood.
-    sweeps: Sequence[tuple[str, int, str]] = ()  # Read a `page` of one kind's lanes after each of these.
+    sweeps: Sequence[tuple[str, int, str]] = ()  # After each of these lanes, read a `page` more of its kind.
     page: int = 0
-    # Claim nothing on finding an open lane that is not `expected`, or with None one that is more urgent.
+    # Claim nothing on finding an open lane that is not `expected`, or if that is None, one that is more
+    # urgent.
     careful: bool = False
     expected: list[str] | None = None
-    ignored: Sequence[str] = ()  # Kinds that the worker does not know.
+    ignored: Sequence[str] = ()  # Kinds that the worker does not know, whose lanes never stop the claim.
+
+
+def lane_name(kind: str, priority: int, tenant: str) -> str:
+    """As `expected` has it."""
+    return f"{kind}\x1e{priority}\x1e{tenant}"
 
 
 class Request(NamedTuple):
     worker: str
     epoch: int
     queue: str
-    free: int = 0
-    ahead: int = 0
+    free: int = 0  # How many jobs to claim for free threads.
+    ahead: int = 0  # How many more to prefetch.
     suspect_ok: bool = True  # Whether it can run a job that has been caught in two crashes.
     fair: bool = True
     fleet_limit: int | None = None
     tenant_limit: int | None = None
-    rates: Mapping[str, Sequence[tuple[bool, int, float]]] = {}
-    # The lanes to take from, in order.
+    rates: Mapping[str, Sequence[tuple[bool, int, float]]] = {}  # By kind: per tenant, count and seconds.
+    # The lanes to take from, in order, each with the time from which to read it and the most jobs to take.
     kinds: Sequence[str] = ()
     priorities: Sequence[int] = ()
     tenants: Sequence[str] = ()
     heads: Sequence[float] = ()
     quotas: Sequence[int] = ()
-    held_since: float = BEGINNING  # Release the held jobs that came due since then.
+    held_since: float = BEGINNING  # Release the jobs on hold that have come due since then.
     horizon: float = 2.0  # Report no job that is due later than this many seconds from now.
-    # Every running job started since then, or is one of these.
+    # Every running job was either claimed after `running_since`, or is named in `running_before`.
     running_since: float = BEGINNING
     running_before: Sequence[str] = ()
     running_age: float | None = None  # The most seconds that have passed since then, by the worker's clock.
     census: str | None = None  # Count the running jobs: "recent", or "full" to ignore the three above.
-    shared: bool = False  # Otherwise they are counted only if the look finds more than one lane.
+    shared: bool = False  # Unless this is set, count them only if the look finds more than one lane.
     look: Look | None = None
     version: int = VERSION  # It is given no job that needs a later schema version.
 
 
 class Looked(TypedDict):
-    lanes: list[Sight]
-    arrivals: list[Sight]
+    lanes: list[FoundLane]  # From the survey, or else from the lanes with no tenant.
+    arrivals: list[FoundLane]
     flooded: bool | None  # There may have been more arrivals than were read.
-    seconds: float
-    pages: list[list[Sight]]
+    seconds: float  # How long those two took to read.
+    pages: list[list[FoundLane]]
     page_seconds: float
 
 
 class Counted(TypedDict):
     others: list[tuple[str, str, int]]  # Other workers' running jobs, by kind and tenant.
-    since: float
-    age: float  # How long before the count that was.
+    since: float  # With `before`, the next request's `running_since` and `running_before`.
+    age: float  # How long before the count `since` was.
     before: list[str]
     seconds: float
 
 
 class Report(TypedDict):
     member: bool  # False once the group has been taken for dead. It claims nothing until it enters again.
-    claim: int
-    began: float
+    claim: int  # The number of this trip's claim.
+    began: float  # When the trip began and ended.
     now: float
     dropped: list[str]  # Outcomes whose claim no longer owned the job.
-    again: float | None  # Seconds until a held job may be ready.
-    behind: bool  # Held jobs that are due were left for the next trip.
+    again: float | None  # Seconds until a job on hold may be ready.
+    behind: bool  # Some jobs on hold that are due were left for the next trip.
     held_seconds: float  # How long looking for them took.
     room: int  # How many jobs a pause and the fleet limit allowed.
-    surprised: bool  # The look stopped the claim.
-    cut: bool  # More were ready than could be claimed in one go.
-    # Of the request's lanes: their heads now, their quotas within the limits, and `wait` and `whole_kind`.
+    surprised: bool  # A careful look stopped the claim.
+    cut: bool  # The claim stopped early, at a job that may not be prefetched or that would not fit.
+    # For the request's lanes: their heads now (None if empty), their quotas within the limits, and their
+    # `wait` and `whole_kind` as in `FoundLane`.
     lanes: tuple[list[float | None], list[int], list[float | None], list[bool]] | None
-    unparked: list[Sight] | None  # Jobs that a freed key has made ready.
+    unparked: list[FoundLane] | None  # Jobs that a freed key has made ready.
     look: Looked | None
     census: Counted | None
 

@@ -12,7 +12,7 @@ from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, sandbox, workers
 from mainline_jobs.store.schema import scripts
 from mainline_jobs.testing import open_sandbox
-from mainline_jobs.worker.claiming.running_counts import Census
+from mainline_jobs.worker.claiming.running_counts import RunningCounts
 from tests.store.claiming import Claimer, claim_now, claim_one
 from tests.support import count_states, job_row, state_of
 
@@ -194,7 +194,7 @@ def test_a_limit_counts_the_jobs_that_were_claimed_after_the_clock_went_back(
             "UPDATE dramatiq.queue SET mtime = mtime - interval '1 minute' WHERE claim IS NOT NULL"
         )
         claimer.now += 61
-        monkeypatch.setattr(Census, "due", lambda self, now: "recent")
+        monkeypatch.setattr(RunningCounts, "due", lambda self, now: "recent")
         list(claimer.trips(connection, me.id, epoch, 1, afresh=False))
     assert count_states(database) == {"running": 1, "ready": 1}
 

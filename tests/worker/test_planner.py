@@ -7,7 +7,7 @@ import pytest
 from mainline_jobs.model import NewJob, Outcome, Terms
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, sending, workers
-from mainline_jobs.worker.claiming import lane_discovery
+from mainline_jobs.worker.claiming import tuning
 from tests.store.claiming import Claimer
 
 
@@ -99,7 +99,7 @@ def test_a_group_claims_however_long_it_is_kept_waiting_between_trips(driver):
 
 
 def test_a_tenant_that_is_resumed_behind_a_sweep_is_found_without_a_pause(driver, database, monkeypatch):
-    monkeypatch.setattr(lane_discovery, "PAGE", 32)
+    monkeypatch.setattr(tuning, "PAGE", 32)
     database.query("INSERT INTO dramatiq.paused (scope, name) SELECT 'tenant', generate_series(100, 299)")
     driver.send(*map(str, range(100, 300)))
     database.query("UPDATE dramatiq.queue SET mtime = mtime - interval '1 hour'")
@@ -113,8 +113,8 @@ def test_a_tenant_that_is_resumed_behind_a_sweep_is_found_without_a_pause(driver
 def test_a_crowd_is_swept_to_its_end_although_others_keep_emptying_its_first_lanes(
     driver, database, monkeypatch
 ):
-    monkeypatch.setattr(lane_discovery, "PAGE", 100)
-    monkeypatch.setattr(lane_discovery, "_URGENT_SHARE", 1e-9)  # Only a group with nothing to claim sweeps.
+    monkeypatch.setattr(tuning, "PAGE", 100)
+    monkeypatch.setattr(tuning, "URGENT_SWEEP_SHARE", 1e-9)  # Only a group with nothing to claim sweeps.
     driver.send(*map(str, range(100, 500)), "last")
     database.query("UPDATE dramatiq.queue SET mtime = mtime - interval '1 hour'")
     database.query("UPDATE dramatiq.queue SET run_at = run_at - interval '1 hour' WHERE tenant = 'last'")
@@ -123,7 +123,7 @@ def test_a_crowd_is_swept_to_its_end_although_others_keep_emptying_its_first_lan
         started += driver.trip(free=80)
         # Other workers take every job, and each tenant then sends another.
         database.query("UPDATE dramatiq.queue SET state = 'done' WHERE tenant <> 'last' AND tenant > '120'")
-        known = driver.planner._lanes.open_count > lane_discovery.FEW + 1
+        known = driver.planner._lanes.open_count > tuning.SURVEY_LANES + 1
         started += driver.trip(free=100) if known else []
         database.query(
             "UPDATE dramatiq.queue SET state = 'queued', mtime = '2020-01-01' WHERE tenant <> 'last'"
@@ -152,7 +152,7 @@ def test_a_child_starts_although_an_operator_had_its_edge_locked_as_its_parent_e
 
 
 def test_a_job_that_commits_late_is_not_left_to_the_sweep_of_a_held_crowd(driver, database, monkeypatch):
-    monkeypatch.setattr(lane_discovery, "PAGE", 32)
+    monkeypatch.setattr(tuning, "PAGE", 32)
     database.query("INSERT INTO dramatiq.paused (scope, name) SELECT 'tenant', generate_series(100, 399)")
     driver.send(*map(str, range(100, 400)))
     database.query("UPDATE dramatiq.queue SET mtime = mtime - interval '2 min'")
@@ -163,7 +163,7 @@ def test_a_job_that_commits_late_is_not_left_to_the_sweep_of_a_held_crowd(driver
 
 
 def test_a_flood_of_held_jobs_does_not_keep_an_idle_group_sweeping(driver, database, monkeypatch):
-    monkeypatch.setattr(lane_discovery, "PAGE", 32)
+    monkeypatch.setattr(tuning, "PAGE", 32)
     database.query("INSERT INTO dramatiq.paused (scope, name) SELECT 'tenant', generate_series(100, 399)")
     driver.send(*map(str, range(100, 400)))
     database.query("UPDATE dramatiq.queue SET mtime = mtime + interval '1 hour'")  # Always the latest.
@@ -186,8 +186,8 @@ def test_jobs_are_claimed_ahead_in_numbers_that_even_out_their_time(driver, riva
         (row, Outcome(row.id, 1, "done", 1, 1 + lengths[row.kind, row.tenant])) for row in first
     )
     claimed = [(row.kind, row.tenant) for row in driver.trip(free=0, ahead=60)]
-    # A long job is on its thread for 36% of its claim and a short one for 5%, so each lane holds about three.
-    assert [claimed.count(rival) for rival in rivals] == [52, 8]
+    # A short job takes a tenth as long, so each lane gets between 21 and 28 ms of work.
+    assert [claimed.count(rival) for rival in rivals] == [53, 7]
 
 
 def test_a_worker_that_is_claiming_ahead_is_left_out_of_the_count_of_threads(driver, database):

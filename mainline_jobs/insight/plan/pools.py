@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any, cast
 
-from mainline_jobs.fairness import Lane, Shares
+from mainline_jobs.fairness import FairOrder, Lane
 
 
 @dataclass(slots=True, eq=False)
@@ -96,28 +96,28 @@ class Pool(ABC):
 class FairPool(Pool):
     def __init__(self, threads: int, tenant_limit: int | None) -> None:
         super().__init__(threads, tenant_limit)
-        self._shares = Shares()
+        self._order = FairOrder()
         self._last: WaitingLane | None = None
 
     def next_lane(self) -> WaitingLane | None:
-        # With one lane there is nothing to deal, and that is most of most replays.
+        # With one lane there is nothing to choose, and that is most of most replays.
         if not (self.open_lanes == 1 and self._last and self._last.waiting and not self.held_kinds):
-            deal = self._shares.deal(self._by_kind, self._by_lane, self._kind_may)
-            self._last = cast(WaitingLane | None, next(deal, None))
+            turns = self._order.turns(self._by_kind, self._by_lane, self._kind_may)
+            self._last = cast(WaitingLane | None, next(turns, None))
         return self._last
 
     def start(self, lane: WaitingLane) -> None:
         super().start(lane)
-        self._shares.serve(lane)
+        self._order.serve(lane)
 
     def _kind_may(self, kind: str) -> bool:
         return kind not in self.held_kinds
 
     def _offer(self, lane: WaitingLane) -> None:
-        self._shares.add(lane)
+        self._order.add(lane)
 
     def _withdraw(self, lane: WaitingLane) -> None:
-        self._shares.remove(lane)
+        self._order.remove(lane)
 
 
 class ArrivalPool(Pool):

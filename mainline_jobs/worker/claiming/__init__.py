@@ -1,1 +1,1 @@
-"""Choosing a queue's next jobs, claiming them and writing their outcomes."""
+"""How a group gets its jobs. Read "A claim" in docs/internals.md first, and then planner.py."""

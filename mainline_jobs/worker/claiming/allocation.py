@@ -1,146 +1,145 @@
-"""Dealing one round trip's threads among the lanes that a group knows."""
+"""Giving one trip's threads to the open lanes. The result is a quota of jobs for each lane.
+
+`fairness` says whose turn it is. This module tells it who holds threads now, and who may have no more.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from itertools import chain
-from typing import Any, cast
+from math import ceil, inf
+from typing import cast
 
-from mainline_jobs.fairness import Lane
+from mainline_jobs.fairness import Lane, threads_held
 from mainline_jobs.kinds import Kind
 from mainline_jobs.store.claims import Claimed
-from mainline_jobs.worker.claiming.lane_discovery import Scout
-from mainline_jobs.worker.claiming.lanes import KnownKind, KnownLane, Lanes
-from mainline_jobs.worker.claiming.running_counts import Census
-
-# The most lanes that a deal lists in case earlier ones run short.
-_SPARE_LANES = 32
-QUICK = 0.005
+from mainline_jobs.worker.claiming import tuning
+from mainline_jobs.worker.claiming.lanes import KnownLane, Lanes
+from mainline_jobs.worker.claiming.running_counts import RunningCounts
 
 
-class Deal:
-    """It is empty until `share` or `list_oldest` is called."""
+class Allocation:
+    """It is empty until `share_fairly` or `list_oldest` is called."""
 
-    def __init__(self, lanes: Lanes, scout: Scout, tenant_limit: int | None, now: float) -> None:
+    def __init__(self, lanes: Lanes, priority_limit: float, tenant_limit: int | None, now: float) -> None:
         self.quotas: dict[KnownLane, int] = {}  # In the order in which the database takes from them.
-        self.turns: list[KnownLane] = []  # The lane of each thread, if several have shared them.
-        self.kinds_held_until = float("inf")  # When the first kind that was passed over is free again.
+        self.turns: list[KnownLane] = []  # If lanes took turns, the lane of each job.
+        self.next_kind_at = inf  # When the first kind that was passed over may start jobs again.
         self._lanes = lanes
-        self._held_tenants = scout.held_tenants
-        self._ceiling = scout.ceiling(now)  # The least urgent priority that may be served.
+        self._priority_limit = priority_limit
         self._tenant_limit = tenant_limit
         self._now = now
+        # The jobs that are claimed already. `_by_kind` and `_by_tenant` go on to count this trip's too.
         self._by_kind: Counter[str] = Counter()
-        self._by_lane: dict[tuple[str, str], int] = {}
+        self._by_lane: Counter[tuple[str, str]] = Counter()
         self._by_tenant: Counter[str] = Counter()
-        self._lag = 0.0  # For how long a claimed job is off its thread, before and after.
-        # Those that get no more in this deal.
+        self._wait = 0.0  # How long a claimed job waits for a thread.
+        # Those that get no more in this trip.
         self._full_kinds: set[str] = set()
         self._full_lanes: set[Lane] = set()
 
-    def count(self, mine: Collection[Claimed], others: Census) -> None:
-        """Take account of the threads that are held."""
+    def count_claimed(self, mine: Collection[Claimed], others: RunningCounts) -> None:
         self._by_kind, self._by_lane = others.by_kind.copy(), others.by_lane.copy()
         self._by_kind.update([row.kind for row in mine])
-        for name in [(row.kind, row.tenant) for row in mine]:
-            self._by_lane[name] = self._by_lane.get(name, 0) + 1
+        self._by_lane.update([(row.kind, row.tenant) for row in mine])
         if self._tenant_limit:
             self._by_tenant.update([row.tenant for row in mine])
 
-    def allow_for_waiting(self, jobs: int, budget: int) -> None:
+    def allow_for_prefetch(self, jobs: int, budget: int) -> None:
         """With more jobs than threads, each counts for the part of its time that it spends on one.
 
-        Counted whole, they would start in equal numbers, and the longest would have most of the time.
+        If they counted whole, short and long jobs would start in equal numbers, and the long ones would get
+        most of the time. The wait is worked out from the jobs in hand, so shares do not depend on their
+        number.
         """
-        self._lag = min(self._lanes.length * max(jobs / budget - 1, 0), 0.018)
+        self._wait = min(self._lanes.length * max(jobs / budget - 1, 0), tuning.HAND_BACK_AFTER)
 
-    def has_takers(self) -> bool:
-        """Whether `share` would give any lane a thread."""
-        first = next(self._order(), None)
-        return first is not None and first.priority <= self._ceiling
+    def can_start_any(self) -> bool:
+        first = next(self._turns(), None)
+        return first is not None and first.priority <= self._priority_limit
 
-    def share(self, free: int, ahead: int, budget: int, kinds: Mapping[str, Kind]) -> None:
-        """In the order of `fairness`."""
-        order = self._order()
-        for lane in order:
-            if lane.priority > self._ceiling:
+    def share_fairly(self, free: int, ahead: int, budget: int, kinds: Mapping[str, Kind]) -> None:
+        """Allocate `free` jobs to the free threads, and `ahead` more to prefetch."""
+        turns = self._turns()
+        for lane in turns:
+            if lane.priority > self._priority_limit:
                 return
-            if self._lanes.shares.rivals(lane) != (1, 1) or (self._tenant_limit and lane.tenant):
+            if self._lanes.order.rivals(lane) != (1, 1) or (self._tenant_limit and lane.tenant):
                 if not self.quotas:
-                    self._take_turns(chain([lane], order), free, free + ahead, budget)
+                    self._take_turns(chain([lane], turns), free, free + ahead, budget)
                 return
-            # Alone at its priority, it gets every thread. The next lane gets those that it leaves.
+            # A lane that is alone at its priority gets every thread. If it may run short, list the next too.
             self.quotas[lane] = free + ahead
             self._full_lanes.add(lane)
-            if lane.deep or kinds[lane.kind].rates or len(self.quotas) >= _SPARE_LANES:
+            if lane.has_backlog or kinds[lane.kind].rates or len(self.quotas) >= tuning.SPARE_LANES:
                 return
 
     def list_oldest(self, wanted: int) -> None:
-        """The database merges these lanes by age. A last one with no quota stands for those left out."""
+        """For a queue that is not fair. `in_arrival_order` in claim.sql takes the oldest jobs of these lanes.
+
+        If some lanes are left out, the first of them is listed with no quota, to mark where the claim must
+        stop.
+        """
         with closing(self._lanes.by_age()) as lanes:
             for lane in lanes:
-                if lane.priority > self._ceiling:
+                if lane.priority > self._priority_limit:
                     break
-                if self._kind_may(lane.kind) and lane.tenant not in self._held_tenants:
-                    self.quotas[lane] = wanted if len(self.quotas) < _SPARE_LANES else 0
+                if self._kind_may(lane.kind) and lane.tenant not in self._lanes.full_tenants:
+                    self.quotas[lane] = wanted if len(self.quotas) < tuning.SPARE_LANES else 0
                     if not self.quotas[lane]:
                         break
 
-    def _order(self) -> Iterator[KnownLane]:
-        order = self._lanes.shares.deal(
-            self._by_kind, self._by_lane, self._kind_may, self._lane_may, self._weight
-        )
-        return cast(Iterator[KnownLane], order)
+    def _turns(self) -> Iterator[KnownLane]:
+        order = self._lanes.order
+        turns = order.turns(self._by_kind, self._by_lane, self._kind_may, self._lane_may, self._weight)
+        return cast(Iterator[KnownLane], turns)
 
-    def _take_turns(self, order: Iterator[KnownLane], free: int, wanted: int, budget: int) -> None:
-        quotas, turns, by_kind, kinds = self.quotas, self.turns, self._by_kind, self._lanes.kinds
-        for lane in order:
-            if lane.priority > self._ceiling:
+    def _take_turns(self, turns: Iterator[KnownLane], free: int, wanted: int, budget: int) -> None:
+        for lane in turns:
+            if lane.priority > self._priority_limit:
                 break
-            self._ceiling = lane.priority  # Whether its priority has jobs left is known only after the claim.
-            slow = not (_is_quick(lane) and _is_quick(kinds[lane.kind]))
-            if slow and len(turns) >= free and self._has_its_share(lane, budget):
+            # Serve one priority only, since only the claim will show whether it has jobs left.
+            self._priority_limit = lane.priority
+            if len(self.turns) >= free and self._has_its_share(lane, budget):
                 continue
-            turns.append(lane)
-            quotas[lane] = quotas.get(lane, 0) + 1
-            by_kind[lane.kind] = by_kind.get(lane.kind, 0) + 1
+            self.turns.append(lane)
+            self.quotas[lane] = self.quotas.get(lane, 0) + 1
+            self._by_kind[lane.kind] = self._by_kind.get(lane.kind, 0) + 1
             if self._tenant_limit:
                 self._by_tenant[lane.tenant] += 1
-            if len(turns) == wanted:
+            if len(self.turns) == wanted:
                 break
 
     def _has_its_share(self, lane: KnownLane, budget: int) -> bool:
-        """Jobs that are claimed ahead start unchecked, so slow ones could otherwise take all the threads."""
-        kind_count, lane_count = self._lanes.shares.rivals(lane)
-        share = -(-budget // kind_count)
+        """Whether the lane or its kind has jobs enough for an even share of the threads.
+
+        A prefetched job takes the next free thread unchecked, so long ones could otherwise take every thread.
+        """
         kind = lane.kind
-        held = self._by_kind[kind] * self._weight(kind, None)
-        if not _is_quick(self._lanes.kinds[kind]) and kind_count > 1 and held >= share:
+        kind_count, lane_count = self._lanes.order.rivals(lane)
+        share = ceil(budget / kind_count)
+        if kind_count > 1 and threads_held(self._by_kind.get(kind, 0), self._weight(kind, None)) >= share:
             self._full_kinds.add(kind)
             return True
         jobs = self._by_lane.get((kind, lane.tenant), 0) + self.quotas.get(lane, 0)
-        if not _is_quick(lane) and jobs * self._weight(kind, lane) >= -(-share // lane_count):
+        if jobs and threads_held(jobs, self._weight(kind, lane)) >= ceil(share / lane_count):
             self._full_lanes.add(lane)
             return True
         return False
 
-    def _weight(self, kind: str, lane: Any) -> float:
-        length: float = (lane or self._lanes.kinds[kind]).length
-        return length / (length + self._lag) if length else 1.0
+    def _weight(self, kind: str, lane: Lane | None) -> float:
+        """How much of a thread one job of the lane, or else of the kind, stands for."""
+        length = lane.length if isinstance(lane, KnownLane) else self._lanes.kinds[kind].length
+        return length / (length + self._wait) if length else 1.0
 
     def _kind_may(self, kind: str) -> bool:
-        until = self._lanes.kinds[kind].held_until
+        until = self._lanes.kinds[kind].stopped_until
         if until > self._now:
-            self.kinds_held_until = min(self.kinds_held_until, until)
+            self.next_kind_at = min(self.next_kind_at, until)
             return False
         return kind not in self._full_kinds
 
     def _lane_may(self, lane: Lane) -> bool:
-        if lane in self._full_lanes or lane.tenant in self._held_tenants:
+        if lane in self._full_lanes or lane.tenant in self._lanes.full_tenants:
             return False
         return not (self._tenant_limit and lane.tenant and self._by_tenant[lane.tenant] >= self._tenant_limit)
-
-
-def _is_quick(known: KnownKind | KnownLane) -> bool:
-    """One whose length is not known yet counts as slow."""
-    return 0 < known.length < QUICK

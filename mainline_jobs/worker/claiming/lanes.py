@@ -1,70 +1,71 @@
-"""What a group knows of its queue's lanes. It is only a cache: the database has the last word."""
+"""What a group knows of its queue's lanes. It is only a cache: the database has the last word.
+
+- An open lane is thought to have a job that can start. Only open lanes are given threads.
+- A resting lane has jobs that cannot start until a known time, when it opens again.
+- A closed lane is empty or paused. It is remembered for when it was last served, and where its jobs ended.
+"""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
+from math import inf
 
-from mainline_jobs.fairness import Lane, Shares
+from mainline_jobs.fairness import FairOrder, Lane
 from mainline_jobs.store.claims import BEGINNING
-
-# How many lanes of one kind it keeps. Beyond that, tenants take their turns in batches of this size.
-MOST = 16_384
-# A lane that is held for longer than this many seconds is dropped, for a later look to find again.
-_LONGEST_REST = 60.0
+from mainline_jobs.worker.claiming import tuning
 
 
 @dataclass(slots=True, eq=False)
 class KnownLane(Lane):
-    resting: bool = False  # It has jobs, but is held until a time.
-    deep: bool = False  # The last claim left jobs in it.
-    length: float = 0.0  # How long its jobs have run of late, in seconds, or 0 if that is not known.
-    ranked_at: float | None = None  # In a queue that is not fair, the head by which it is in line.
-    misses: int = 0  # Claims in a row that found its jobs locked by others.
+    """It is open while it is `waiting`. A claim reads its jobs from its `head` on."""
+
+    resting: bool = False
+    has_backlog: bool = False  # The last claim took some of its jobs and left others.
+    length: float = 0.0  # How long its recent jobs ran, in seconds, or 0 if that is not known.
+    ranked_at: float | None = None  # In a queue that is not fair, the head under which it is in the heap.
+    locked_rest: float = 0.0  # How long it last rested because another transaction had locked its jobs.
 
 
 @dataclass(slots=True, eq=False)
 class KnownKind:
-    lanes: dict[tuple[int, str], KnownLane] = field(default_factory=dict)
+    lanes: dict[tuple[int, str], KnownLane] = field(default_factory=dict)  # By priority and tenant.
     open: set[KnownLane] = field(default_factory=set)
-    held_until: float = 0.0
+    stopped_until: float = 0.0  # By its rate limit, or for ever by a pause.
     length: float = 0.0
 
 
 class Lanes:
-    """A lane is open while it is thought to have a job that can start. A closed one is remembered for when it
-    was served, and for where its next job can be."""
-
     def __init__(self, fair: bool) -> None:
         self.fair = fair
-        self.kinds: dict[str, KnownKind] = {}
-        self.shares = Shares()
+        self.kinds: defaultdict[str, KnownKind] = defaultdict(KnownKind)
+        self.order = FairOrder()
         self.open_count = 0
-        self.changes = 0  # Counts every opening and closing.
-        self.length = 0.0  # How long all of their jobs have run of late.
+        self.changes = 0  # It grows whenever the group learns something that could change its next plan.
+        self.length = 0.0  # How long the recent jobs of all lanes ran.
+        # Tenants at their limit. Their lanes stay open, and are passed over until a job of theirs ends here.
+        self.full_tenants: set[str] = set()
         self._resting: list[tuple[float, int, KnownLane]] = []
         self._by_age: list[tuple[int, float, int, KnownLane]] = []
         self._ties = itertools.count()
 
-    def kind(self, name: str) -> KnownKind:
-        return self.kinds.get(name) or self.kinds.setdefault(name, KnownKind())
-
     def lane(self, kind: str, priority: int, tenant: str) -> KnownLane:
-        known = self.kind(kind)
+        known = self.kinds[kind]
         lane = known.lanes.get((priority, tenant))
         if lane is None:
-            if len(known.lanes) > MOST + 2 * len(known.open):
+            if len(known.lanes) > tuning.MOST_LANES + 2 * len(known.open):
                 known.lanes = {key: one for key, one in known.lanes.items() if one.waiting}
             lane = known.lanes[priority, tenant] = KnownLane(kind, priority, tenant, BEGINNING)
         return lane
 
-    def open(self, lane: KnownLane, job: float, *, first: bool) -> None:
-        """It has a job that came due at this time, which may or may not be its `first`."""
-        head = job if first else min(job, lane.head)
+    def open(self, lane: KnownLane, run_at: float, *, first: bool) -> None:
+        """The lane has a job that came due at `run_at`. Unless that is its `first`, it may have older."""
+        head = run_at if first else min(run_at, lane.head)
         if not (lane.waiting or lane.resting):
-            lane.head = job  # This ranks a lane that has never been served.
+            lane.head = run_at  # The fair order ranks a lane that has never been served by this.
             if self.fair:
-                self.shares.add(lane)
+                self.order.add(lane)
             lane.waiting, lane.ranked_at = True, None
             self.kinds[lane.kind].open.add(lane)
             self.open_count += 1
@@ -77,27 +78,38 @@ class Lanes:
     def close(self, lane: KnownLane) -> None:
         if lane.waiting:
             if self.fair:
-                self.shares.remove(lane)
-            lane.waiting = lane.deep = False
+                self.order.remove(lane)
+            lane.waiting = lane.has_backlog = False
             self.kinds[lane.kind].open.remove(lane)
             self.open_count -= 1
             self.changes += 1
 
-    def note_length(self, kind: str, priority: int, tenant: str, seconds: float) -> None:
-        """Moving averages, which are the longer the more jobs they mix."""
-        self.length += (seconds - self.length) / (64 if self.length else 1)
-        known = self.kinds[kind]
-        known.length += (seconds - known.length) / (16 if known.length else 1)
-        if lane := known.lanes.get((priority, tenant)):
-            lane.length += (seconds - lane.length) / (4 if lane.length else 1)
+    def stop(
+        self, lane: KnownLane, head: float, wait: float, whole_kind: bool, runs_here: bool, now: float
+    ) -> None:
+        """A pause or a limit stops the lane for `wait` seconds, or for an unknown time if that is negative.
 
-    def close_kind(self, name: str, from_priority: float = float("-inf")) -> None:
-        for lane in [lane for lane in self.kind(name).open if lane.priority >= from_priority]:
-            self.close(lane)
+        `runs_here` says that the queue has a tenant limit, and that this group has a job of the lane's
+        tenant.
+        """
+        kind = self.kinds[lane.kind]
+        if whole_kind and wait < 0:
+            kind.stopped_until = inf
+            for one in list(kind.open):
+                self.close(one)
+        elif whole_kind:
+            kind.stopped_until = now + wait
+            self.open(lane, head, first=True)
+        elif wait < 0 and runs_here:
+            self.full_tenants.add(lane.tenant)
+            self.open(lane, head, first=True)
+        else:
+            self.rest(lane, head, wait, now)
 
-    def rest(self, lane: KnownLane, seconds: float, now: float) -> None:
+    def rest(self, lane: KnownLane, head: float, seconds: float, now: float) -> None:
+        lane.head = head
         self.close(lane)
-        if not lane.resting and 0 <= seconds < _LONGEST_REST:
+        if not lane.resting and 0 <= seconds < tuning.LONGEST_REST:
             lane.resting = True
             heappush(self._resting, (now + seconds, next(self._ties), lane))
 
@@ -107,30 +119,37 @@ class Lanes:
             rested.resting = False
             self.open(self.lane(rested.kind, rested.priority, rested.tenant), rested.head, first=False)
 
-    def forget_holds(self) -> None:
+    def next_rest_end(self) -> float:
+        return self._resting[0][0] if self._resting else inf
+
+    def forget_stops(self) -> None:
         for *_, lane in self._resting:
             lane.resting = False
         self._resting.clear()
+        self.full_tenants.clear()
         for kind in self.kinds.values():
-            kind.held_until = 0.0
+            kind.stopped_until = 0.0
 
-    def next_rest_end(self) -> float:
-        return self._resting[0][0] if self._resting else float("inf")
+    def note_length(self, kind: str, priority: int, tenant: str, seconds: float) -> None:
+        known = self.kinds[kind]
+        for one in (self, known, known.lanes.get((priority, tenant))):
+            if one is not None:
+                one.length += (seconds - one.length) / (tuning.AVERAGED_JOBS if one.length else 1)
 
-    def in_play(self, most: int) -> list[KnownLane] | None:
-        """The lanes that are open or resting, if there are only a few."""
+    def open_or_resting(self, most: int) -> list[KnownLane] | None:
+        """None if there are more than `most`."""
         if self.open_count + len(self._resting) > most:
             return None
         resting = [lane for *_, lane in self._resting]
         return resting + [lane for kind in self.kinds.values() for lane in kind.open]
 
     def by_age(self) -> Generator[KnownLane, None, None]:
-        """For a queue that is not fair, the open lanes in the order of their first jobs."""
+        """For a queue that is not fair, the open lanes by priority and then by their first jobs. Close it."""
         seen: dict[KnownLane, None] = {}
         try:
             while self._by_age:
                 _, head, _, lane = heappop(self._by_age)
-                if lane.waiting and lane.head == head and lane not in seen:
+                if lane.waiting and lane.head == head and lane not in seen:  # Or the entry is out of date.
                     seen[lane] = None
                     yield lane
         finally:

@@ -1,45 +1,48 @@
-"""What a group asks for in each round trip, and what it learns from the answer.
+"""What a group asks for in each trip to the database, and what it learns from the answer.
 
-It deals the free threads among the lanes that it knows, in the order of `fairness`. The database carries the
-plan out as far as jobs and limits allow, and says what is left in each lane.
+`request` gives the free threads to the lanes that the group knows of, and says what to look for. `trip` in
+claim.sql carries that out, as far as jobs and limits allow. `learn` then brings the lanes up to date.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from math import inf
 
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import Outcome
 from mainline_jobs.routing import Queue
-from mainline_jobs.store.claims import BEGINNING, Claimed, Report, Request
-from mainline_jobs.worker.claiming.allocation import Deal
-from mainline_jobs.worker.claiming.lane_discovery import Scout, name_of
+from mainline_jobs.store.claims import BEGINNING, Claimed, Look, Report, Request, lane_name
+from mainline_jobs.worker.claiming import tuning
+from mainline_jobs.worker.claiming.allocation import Allocation
+from mainline_jobs.worker.claiming.lane_discovery import LaneDiscovery
 from mainline_jobs.worker.claiming.lanes import KnownLane, Lanes
-from mainline_jobs.worker.claiming.lookback import EVERYTHING, LATE_COMMITS, SHARE, LookBack
-from mainline_jobs.worker.claiming.running_counts import Census
+from mainline_jobs.worker.claiming.lookback import EVERYTHING, LookBack
+from mainline_jobs.worker.claiming.running_counts import RunningCounts
 
 
 class Planner:
     def __init__(self, queue: Queue, kinds: Mapping[str, Kind]) -> None:
         self._queue = queue
         self._kinds = kinds
-        self._lanes = Lanes(queue.fair)
-        self._scout = Scout(queue.name, kinds, self._lanes)
         self._limited = queue.fleet_limit is not None or queue.tenant_limit is not None
+        self._lanes = Lanes(queue.fair)
+        self._discovery = LaneDiscovery(queue.name, kinds, self._lanes)
+        self._others = RunningCounts()
         self._start_over = False
-        self._surprised = False
+        self._surprised = False  # The last trip's look found an unexpected lane, and so it claimed nothing.
         self._last_served: KnownLane | None = None
-        self._others = Census()
-        # Where the scans for held jobs begin.
-        self._held_back = LookBack(*LATE_COMMITS, share=SHARE / 8)
-        self._held_span = EVERYTHING
-        self._held_mark = BEGINNING
-        # The request that is under way.
-        self._deal = self._new_deal(0.0)
-        self._by_tenant: Counter[str] = Counter()
-        self._changes = 0
+        # Every trip releases the jobs on hold that have come due. These say where that scan starts.
+        self._release_look_back = LookBack(*tuning.LATE_COMMITS, share=tuning.SCAN_SHARE / 8)
+        self._release_span = EVERYTHING
+        self._released_until = BEGINNING
+        # About the request that is under way.
+        self._allocation = Allocation(self._lanes, inf, None, 0.0)
+        self._tenants_here: set[str] = set()
+        self._changes_before = 0
         self._asked_at = 0.0
-        # The request claims nothing, and must carry no outcomes either. If threads were given up in one trip
-        # and taken in the next, other workers would count them as free, and make up for it.
+        # The request only counts other workers' jobs, and must carry no outcomes. If a group gave up its
+        # threads in one trip and took them again in the next, other workers would count them as free
+        # meanwhile.
         self.only_counting = False
 
     def start_over(self) -> None:
@@ -48,155 +51,164 @@ class Planner:
 
     def note_ends(self, ends: Iterable[tuple[Claimed, Outcome]]) -> None:
         """Call this before the request that carries these outcomes."""
-        lanes, held_tenants = self._lanes, self._scout.held_tenants
-        compete = lanes.open_count > 1 or held_tenants
+        lanes = self._lanes
+        compete = lanes.open_count > 1 or lanes.full_tenants
         for row, outcome in ends:
             if outcome.ending in ("returned", "interrupted"):
                 lanes.open(lanes.lane(row.kind, row.priority, row.tenant), row.run_at, first=False)
             if compete:
-                held_tenants.discard(row.tenant)
+                lanes.full_tenants.discard(row.tenant)
                 if outcome.started and outcome.ended:
                     lanes.note_length(row.kind, row.priority, row.tenant, outcome.ended - outcome.started)
 
     def request(self, bare: Request, held: Iterable[Claimed], budget: int, now: float) -> Request:
-        """Fill in a request that says how many jobs are wanted. `held` are those whose outcomes it lacks."""
-        queue, lanes = self._queue, self._lanes
+        """Fill in a request that says how many jobs are wanted. `held` are the jobs that the group keeps."""
+        queue, lanes, others = self._queue, self._lanes, self._others
         if self._start_over:
             self._start_over = False
-            self._scout.start_over()
-            self._held_back.at_once()
-        self._held_span = self._held_back.span(now) or self._held_back.shortest
-        held_since = max(self._held_mark - self._held_span, BEGINNING)
-        self._deal = deal = self._new_deal(now)
+            self._discovery.start_over()
+            self._release_look_back.scan_everything_next()
+        self._release_span = self._release_look_back.span(now) or self._release_look_back.shortest
+        held_since = max(self._released_until - self._release_span, BEGINNING)
         just_counted, self.only_counting = self.only_counting, False
         if not (bare.free or bare.ahead):
             return bare._replace(held_since=held_since)
 
         lanes.end_rests(now)
-        free = bare.free
         compete = lanes.open_count > 1 or queue.tenant_limit is not None
-        held = list(held) if compete or self._limited else []  # A group may hold many thousands.
+        mine = list(held) if compete or self._limited else []  # Only if needed, since there may be thousands.
+        self._tenants_here = {row.tenant for row in mine} if queue.tenant_limit else set()
+        free = bare.free
         if queue.fleet_limit is not None:
-            # As many as are likely to be allowed, or the first lane of the plan would get them all.
-            free = min(free, max(queue.fleet_limit - len(held) - self._others.total, 1))
-        self._by_tenant = Counter([row.tenant for row in held] if queue.tenant_limit else ())
-        census = self._others.due(now) if self._limited or queue.fair else None
-        if queue.fair and compete:
-            deal.count(held, self._others)
-            if bare.ahead:
-                deal.allow_for_waiting(len(held) + free + bare.ahead, budget)
-        # Never twice in a row, since a busy process may take longer than that between any two trips.
-        recount = census and self._others.is_stale(now) and lanes.open_count > 1 and not just_counted
+            # Plan for as many as the limit is likely to allow, or the first lane would get all of those.
+            free = min(free, max(queue.fleet_limit - len(mine) - others.total, 1))
+        count = others.due(now) if self._limited or queue.fair else None
+
+        allocation = Allocation(lanes, self._discovery.priority_limit(now), queue.tenant_limit, now)
         if not queue.fair:
-            deal.list_oldest(free + bare.ahead)
-        elif recount:
-            self.only_counting = deal.has_takers()
+            allocation.list_oldest(free + bare.ahead)
+        # Never count twice in a row, since in a busy process every count may be stale by the next trip.
+        elif count and others.is_stale(now) and lanes.open_count > 1 and not just_counted:
+            self.only_counting = allocation.can_start_any()
         else:
-            deal.share(free, bare.ahead, budget, self._kinds)
-        plan = deal.quotas
-        hungry = not self.only_counting and (sum(plan.values()) < free or not lanes.open_count)
-        look = self._scout.look(now, hungry=hungry, careful=not self._surprised)
+            if compete:
+                allocation.count_claimed(mine, others)
+                if bare.ahead:
+                    allocation.allow_for_prefetch(len(mine) + free + bare.ahead, budget)
+            allocation.share_fairly(free, bare.ahead, budget, self._kinds)
+        quotas = allocation.quotas
 
-        # With nothing known, the next job is most likely in the last one's lane. A careful look makes it safe
-        # to ask for that straight away, which saves a round trip.
-        guess = self._last_served
-        if not lanes.open_count and guess and not guess.resting and look and look.expected is not None:
-            guess = lanes.lane(guess.kind, guess.priority, guess.tenant)
-            plan[guess] = free + bare.ahead
-            look.expected.append(name_of(guess))
+        idle = not self.only_counting and (sum(quotas.values()) < free or not lanes.open_count)
+        # After a surprise, claim whatever the look finds, or a stream of new lanes could stop every claim.
+        look = self._discovery.look(now, idle=idle, careful=not self._surprised)
+        if look and not lanes.open_count and (guess := self._guess(look)):
+            quotas[guess] = free + bare.ahead
 
-        self._changes, self._asked_at = lanes.changes, now
+        self._allocation, self._changes_before, self._asked_at = allocation, lanes.changes, now
+        kinds = [lane.kind for lane in quotas]
         return bare._replace(
             free=free,
             fair=queue.fair,
             fleet_limit=queue.fleet_limit,
             tenant_limit=queue.tenant_limit,
-            rates={
-                name: rules for name in {lane.kind for lane in plan} if (rules := self._kinds[name].rates)
-            },
-            kinds=[lane.kind for lane in plan],
-            priorities=[lane.priority for lane in plan],
-            tenants=[lane.tenant for lane in plan],
-            heads=[lane.head for lane in plan],
-            quotas=list(plan.values()),
+            rates={name: rules for name in set(kinds) if (rules := self._kinds[name].rates)},
+            kinds=kinds,
+            priorities=[lane.priority for lane in quotas],
+            tenants=[lane.tenant for lane in quotas],
+            heads=[lane.head for lane in quotas],
+            quotas=list(quotas.values()),
             held_since=held_since,
-            running_since=self._others.since,
-            running_before=self._others.before,
-            running_age=self._others.age(now),
-            census=census,
+            running_since=others.since,
+            running_before=others.before,
+            running_age=others.age(now),
+            census=count,
             shared=self._limited or compete,
             look=look,
         )
 
     def learn(self, request: Request, rows: Sequence[Claimed], report: Report, now: float) -> float:
-        """Returns when the next round trip is due if threads are still idle and nothing else happens."""
-        scout, lanes = self._scout, self._lanes
-        self._held_back.note(self._held_span, report["held_seconds"], now)
-        self._held_mark = (
-            request.held_since + self._held_back.shortest if report["behind"] else report["began"]
-        )
+        """Returns when the next trip is due, if threads are still idle and nothing else happens."""
+        discovery, lanes, releases = self._discovery, self._lanes, self._release_look_back
+        releases.note(self._release_span, report["held_seconds"], now)
+        # If the trip left some due jobs on hold, the next scan starts from the same place.
+        self._released_until = request.held_since + releases.shortest if report["behind"] else report["began"]
         if report["census"]:
             self._others.learn(request.census, report["census"], self._asked_at, now)
-        scout.see(report["unparked"] or (), self._by_tenant, now, first=False)
+        discovery.note_found(report["unparked"] or (), self._tenants_here, now, first=False)
         if request.look and report["look"]:
-            scout.learn(request.look, report["look"], report["began"], self._by_tenant, now)
+            discovery.learn(request.look, report["look"], report["began"], self._tenants_here, now)
         self._surprised = report["surprised"]
         if report["lanes"]:
             self._note_claim(rows, report, now)
 
-        due = self._held_back.next_beyond(self._held_span)
+        next_release = releases.next_beyond(self._release_span)
         if not report["room"]:
-            return due
-        if len(rows) == report["room"]:
-            return now  # It asked for fewer than it has threads for.
-        learnt = rows or lanes.changes != self._changes
-        unsought = request.kinds and not request.look  # The plan ran short, and there was no look for more.
-        if report["surprised"] or self.only_counting or unsought or (learnt and lanes.open_count):
+            return next_release
+        if (
+            len(rows) == report["room"]  # It got all that it asked for, so there may be more.
+            or self._surprised
+            or self.only_counting
+            or (
+                request.kinds and not request.look
+            )  # The known lanes ran short, and it did not look for more.
+            or (lanes.open_count and (rows or lanes.changes != self._changes_before))  # The plan will differ.
+        ):
             return now
-        return min(due, scout.next_look(now), lanes.next_rest_end(), self._deal.kinds_held_until)
+        return min(
+            next_release, discovery.next_look(now), lanes.next_rest_end(), self._allocation.next_kind_at
+        )
 
-    def _new_deal(self, now: float) -> Deal:
-        return Deal(self._lanes, self._scout, self._queue.tenant_limit, now)
+    def _guess(self, look: Look) -> KnownLane | None:
+        """With no lane open, the next job is most likely in the lane of the last one.
+
+        Asking for it at once saves a trip. That is safe if the look will stop the claim on finding another
+        lane.
+        """
+        last = self._last_served
+        if last is None or last.resting or look.expected is None:
+            return None
+        look.expected.append(lane_name(last.kind, last.priority, last.tenant))
+        return self._lanes.lane(last.kind, last.priority, last.tenant)
 
     def _note_claim(self, rows: Sequence[Claimed], report: Report, now: float) -> None:
-        lanes, scout, plan = self._lanes, self._scout, self._deal.quotas
+        lanes, quotas = self._lanes, self._allocation.quotas
         assert report["lanes"] is not None
-        # The rows are in order, so this is each lane's last.
-        if len(plan) == 1:
-            taken = {(row.kind, row.priority, row.tenant): len(rows) for row in rows[-1:]}
+        # How many jobs each lane gave, and when its last came due. The rows are in that order.
+        if len(quotas) == 1:
+            counts = {(row.kind, row.priority, row.tenant): len(rows) for row in rows[-1:]}
             last = {(row.kind, row.priority, row.tenant): row.run_at for row in rows[-1:]}
         else:
             names = [(row.kind, row.priority, row.tenant) for row in rows]
-            taken, last = Counter(names), dict(zip(names, [row.run_at for row in rows], strict=True))
-        short = len(rows) < report["room"] and not report["cut"]
+            counts, last = Counter(names), dict(zip(names, [row.run_at for row in rows], strict=True))
+        taken = {lane: counts.get((lane.kind, lane.priority, lane.tenant), 0) for lane in quotas}
+        self._note_turns(dict(taken))
 
-        unserved = {lane: taken.get((lane.kind, lane.priority, lane.tenant), 0) for lane in plan}
-        starts = dict(unserved)
-        for lane in self._deal.turns or plan:
-            if unserved[lane]:
-                unserved[lane] -= 1
-                lanes.shares.serve(lane)
-                self._last_served = lane
-
-        for lane, head, quota, wait, whole_kind in zip(plan, *report["lanes"], strict=True):
-            count = starts[lane]
-            if count:
-                # Past the last job taken: one before it that someone has locked must not pin the lane there.
-                lane.head, lane.misses = last[lane.kind, lane.priority, lane.tenant], 0
+        ran_short = len(rows) < report["room"] and not report["cut"]
+        for lane, head, quota, wait, whole_kind in zip(quotas, *report["lanes"], strict=True):
+            if jobs := taken[lane]:
+                # Move past any job that someone else has locked, so that it cannot pin the lane there.
+                lane.head, lane.locked_rest = last[lane.kind, lane.priority, lane.tenant], 0.0
             if head is None:
                 lanes.close(lane)
-                scout.note_closed(lane)
             elif wait is not None:
-                scout.hold(lane, head, wait, whole_kind, self._by_tenant, now)
+                lanes.stop(lane, head, wait, whole_kind, lane.tenant in self._tenants_here, now)
                 lanes.changes += 1
-            elif quota and short and not count and head <= lane.head:
-                # Another transaction has its jobs locked.
-                lane.head, lane.misses = head, lane.misses + 1
-                lanes.shares.serve(lane)
-                lanes.rest(lane, min(0.001 * 2 ** min(lane.misses, 10), 0.4), now)
+            elif quota and ran_short and not jobs and head <= lane.head:
+                # It has jobs and was allowed some, yet gave none. So another transaction has locked them.
+                first, longest = tuning.LOCKED_REST
+                lane.locked_rest = min(2 * lane.locked_rest or first, longest)
+                lanes.order.serve(lane)
+                lanes.rest(lane, head, lane.locked_rest, now)
             else:
                 lanes.changes += head > lane.head
-                lanes.open(lane, max(head, lane.head) if count else head, first=True)
-                lane.deep = count > 0
-            if scout.crowds and (count or head is None):
-                scout.note_turn(lane, count)
+                lanes.open(lane, max(head, lane.head) if jobs else head, first=True)
+                lane.has_backlog = jobs > 0
+            self._discovery.note_claim(lane, jobs, emptied=head is None)
+
+    def _note_turns(self, jobs: dict[KnownLane, int]) -> None:
+        """Tell the fair order which of the planned turns got a job."""
+        for lane in self._allocation.turns or self._allocation.quotas:
+            if jobs[lane]:
+                jobs[lane] -= 1
+                self._lanes.order.serve(lane)
+                self._last_served = lane

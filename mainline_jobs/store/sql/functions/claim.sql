@@ -154,7 +154,7 @@ DECLARE
     released record;
     unparked dramatiq.lane[] := '{}';
     seen record;
-    sights dramatiq.lane[] := '{}';
+    found_lanes dramatiq.lane[] := '{}';
     looked json;
     counting boolean := false;
     census json;
@@ -201,12 +201,12 @@ BEGIN
 
     IF NOT closed AND asked.look IS NOT NULL THEN
         seen := dramatiq.look(asked, unparked);
-        sights := seen.lanes;
+        found_lanes := seen.lanes;
         looked := seen.report;
         surprised := seen.surprised;
     END IF;
-    IF counting AND (asked.shared OR cardinality(sights) > 1) THEN
-        census := dramatiq.census(asked);
+    IF counting AND (asked.shared OR cardinality(found_lanes) > 1) THEN
+        census := dramatiq.count_running(asked);
     END IF;
 
     IF NOT (closed OR surprised) AND cardinality(asked.kinds) > 0 THEN
@@ -216,8 +216,8 @@ BEGIN
                 AS l (kind, priority, tenant, head, quota)
         );
         -- Jobs may have turned up ahead of where the worker thought that a lane began.
-        IF cardinality(unparked) > 0 OR cardinality(sights) BETWEEN 1 AND 64 THEN
-            lanes := dramatiq.rewound(lanes, unparked || sights[:64]);
+        IF cardinality(unparked) > 0 OR cardinality(found_lanes) BETWEEN 1 AND 64 THEN
+            lanes := dramatiq.with_earliest_heads(lanes, unparked || found_lanes[:64]);
         END IF;
         IF NOT asked.fair AND cardinality(lanes) > 1 THEN
             lanes := dramatiq.in_arrival_order(asked, lanes, free + asked.ahead);
@@ -251,7 +251,7 @@ BEGIN
         'began', date_part('epoch', now()), 'again', released.again, 'behind', released.behind,
         'held_seconds', released.seconds, 'surprised', surprised,
         'room', CASE WHEN NOT closed THEN free + asked.ahead ELSE 0 END, 'cut', cut, 'lanes', afterwards,
-        'unparked', CASE WHEN cardinality(unparked) > 0 THEN dramatiq.as_sights(unparked) END,
+        'unparked', CASE WHEN cardinality(unparked) > 0 THEN dramatiq.lanes_as_json(unparked) END,
         'look', looked, 'census', census
     );
     RETURN NEXT;

@@ -25,7 +25,7 @@ $$;
 
 -- The threads that other workers hold, and where later counts may start. In a queue with a limit, claims take
 -- turns under a lock, so none can turn up behind this count. In others that would only blur the shares.
-CREATE FUNCTION dramatiq.census(asked dramatiq.request) RETURNS json
+CREATE FUNCTION dramatiq.count_running(asked dramatiq.request) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
     began timestamptz := clock_timestamp();

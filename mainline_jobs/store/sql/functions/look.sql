@@ -2,7 +2,7 @@
 
 -- The head of each lane after `after`, in the order of the index. It goes on to the next kind after `most` of
 -- one kind's lanes, or stops there if `one_kind`. Each lane costs one descent, however many jobs it has.
-CREATE FUNCTION dramatiq.walk(asked dramatiq.request, after dramatiq.lane, most integer, one_kind boolean)
+CREATE FUNCTION dramatiq.walk_lanes(asked dramatiq.request, after dramatiq.lane, most integer, one_kind boolean)
 RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -28,7 +28,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION dramatiq.as_sights(lanes dramatiq.lane[]) RETURNS json
+CREATE FUNCTION dramatiq.lanes_as_json(lanes dramatiq.lane[]) RETURNS json
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
@@ -39,17 +39,17 @@ END
 $$;
 
 -- The same lanes, each from the earliest head that either list gives it.
-CREATE FUNCTION dramatiq.rewound(lanes dramatiq.lane[], sights dramatiq.lane[]) RETURNS dramatiq.lane[]
+CREATE FUNCTION dramatiq.with_earliest_heads(lanes dramatiq.lane[], found_lanes dramatiq.lane[]) RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    sight dramatiq.lane;
+    found_lane dramatiq.lane;
     names text[] := ARRAY(SELECT concat_ws(E'\x1e', kind, priority, tenant) FROM unnest(lanes));
     n integer;
 BEGIN
-    FOREACH sight IN ARRAY sights LOOP
-        n := array_position(names, concat_ws(E'\x1e', sight.kind, sight.priority, sight.tenant));
-        IF sight.head < lanes[n].head THEN
-            lanes[n].head := sight.head;
+    FOREACH found_lane IN ARRAY found_lanes LOOP
+        n := array_position(names, concat_ws(E'\x1e', found_lane.kind, found_lane.priority, found_lane.tenant));
+        IF found_lane.head < lanes[n].head THEN
+            lanes[n].head := found_lane.head;
         END IF;
     END LOOP;
     RETURN lanes;
@@ -84,7 +84,7 @@ BEGIN
     lanes := '{}';
     IF look.survey IS NOT NULL THEN
         cursor := ('', -2147483648, '', NULL, NULL, NULL, NULL, NULL);
-        lanes := dramatiq.walk(asked, cursor, look.survey, false);
+        lanes := dramatiq.walk_lanes(asked, cursor, look.survey, false);
     ELSIF since IS NOT NULL THEN
         lanes := ARRAY(
             SELECT (l.kind, l.priority, '', job.run_at, 1, false, NULL, NULL)::dramatiq.lane
@@ -98,7 +98,7 @@ BEGIN
         );
     END IF;
     lanes := dramatiq.within_limits(asked, lanes, claiming => false);
-    main := dramatiq.as_sights(lanes);
+    main := dramatiq.lanes_as_json(lanes);
 
     IF look.arrivals IS NOT NULL THEN
         SELECT coalesce(array_agg((kind, priority, tenant, head, 1, false, NULL, NULL)::dramatiq.lane), '{}'), sum(jobs)
@@ -116,12 +116,12 @@ BEGIN
         page := dramatiq.within_limits(asked, page, claiming => false);
         lanes := lanes || page;
     END IF;
-    report := CASE WHEN arrived IS NOT NULL THEN dramatiq.as_sights(page) ELSE '[]' END;
+    report := CASE WHEN arrived IS NOT NULL THEN dramatiq.lanes_as_json(page) ELSE '[]' END;
     seconds := date_part('epoch', clock_timestamp() - began);
 
     FOREACH cursor IN ARRAY coalesce(look.sweeps, '{}') LOOP
-        page := dramatiq.walk(asked, cursor, look.page, true);
-        pages := pages || dramatiq.as_sights(dramatiq.within_limits(asked, page, claiming => false));
+        page := dramatiq.walk_lanes(asked, cursor, look.page, true);
+        pages := pages || dramatiq.lanes_as_json(dramatiq.within_limits(asked, page, claiming => false));
     END LOOP;
 
     SELECT look.careful AND EXISTS (
