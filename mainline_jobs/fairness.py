@@ -92,32 +92,31 @@ class FairOrder:
         self._put_back()
         within: dict[_KindAtPriority, Iterator[Lane]] = {}
 
+        def running_of(kind: _KindAtPriority) -> int:
+            return by_kind.get(kind.kind, 0)
+
         def running_in(lane: Lane) -> int:
             return by_tenant.get((lane.kind, lane.tenant), 0)
 
-        def running_of(kind: _KindAtPriority) -> int:
-            return by_kind.get(kind.kind, 0)
+        def kind_weight(kind: _KindAtPriority) -> float:
+            return weight(kind.kind, None)
+
+        def lane_weight(lane: Lane) -> float:
+            return weight(lane.kind, lane)
+
+        def if_allowed(lane: Lane) -> Lane | None:
+            return lane if lane_may(lane) else None
 
         def next_lane_of(kind: _KindAtPriority) -> Lane | None:
             if not kind_may(kind.kind):
                 return None
             if kind not in within:
-                within[kind] = self._take_turns(
-                    kind.lanes,
-                    running=running_in,
-                    weight=lambda lane: weight(lane.kind, lane),
-                    next_lane=lambda lane: lane if lane_may(lane) else None,
-                )
+                within[kind] = self._take_turns(kind.lanes, running_in, lane_weight, if_allowed)
             return next(within[kind], None)
 
         while self._priorities:
             self._priorities_out.append(priority := heappop(self._priorities))
-            yield from self._take_turns(
-                self._kinds_at[priority],
-                running=running_of,
-                weight=lambda kind: weight(kind.kind, None),
-                next_lane=next_lane_of,
-            )
+            yield from self._take_turns(self._kinds_at[priority], running_of, kind_weight, next_lane_of)
 
     def _take_turns(
         self,
@@ -204,7 +203,7 @@ class FairOrder:
     def _put_back(self) -> None:
         for heap, rival in self._taken_out:
             if rival.waiting:
-                self._push(heap, rival)
+                heappush(heap, (rival.served, next(self._clock), rival))
                 continue
             rival.in_heap = False
             if isinstance(rival, _KindAtPriority):

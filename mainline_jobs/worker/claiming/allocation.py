@@ -116,9 +116,11 @@ class Allocation:
         A prefetched job takes the next free thread unchecked, so long ones could otherwise take every thread.
         """
         kind = lane.kind
+        if not (kind_jobs := self._by_kind.get(kind)):
+            return False
         kind_count, lane_count = self._lanes.order.rivals(lane)
         share = ceil(budget / kind_count)
-        if kind_count > 1 and threads_held(self._by_kind.get(kind, 0), self._weight(kind, None)) >= share:
+        if kind_count > 1 and threads_held(kind_jobs, self._weight(kind, None)) >= share:
             self._full_kinds.add(kind)
             return True
         jobs = self._by_lane.get((kind, lane.tenant), 0) + self.quotas.get(lane, 0)

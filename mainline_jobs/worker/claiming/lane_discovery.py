@@ -133,7 +133,7 @@ class LaneDiscovery:
             self._emptied[lane.kind, lane.priority] = None
             if len(self._emptied) > tuning.SPARE_LANES:
                 del self._emptied[next(iter(self._emptied))]
-        if jobs or emptied:
+        if (jobs or emptied) and lane.kind in self._sweeps.by_kind:
             self._sweeps.note_claim(lane, jobs)
 
     def _expected(self, now: float) -> list[str] | None:

@@ -1,7 +1,7 @@
 """Claiming jobs before a thread is free for them, so that short jobs do not wait for the database.
 
-The rule: prefetch as many jobs for each thread as it can finish in `PREFETCH_SECONDS`, going by the jobs
-that have just ended. So a group whose jobs take longer than that prefetches nothing.
+The rule: prefetch as many jobs for each thread as it can finish in `PREFETCH_SECONDS`, going by the median of
+the jobs that have just ended. So a group whose jobs take longer than that prefetches nothing.
 """
 
 import math
@@ -16,6 +16,8 @@ from mainline_jobs.worker.claiming import tuning
 class Prefetch:
     def __init__(self) -> None:
         self._size = 0
+        # About how many jobs have ended in the last PACE_WINDOW. Each counts for less as time passes.
+        self._ended = self._counted_at = 0.0
         self._paused_until = 0.0
         # For each claim that left jobs waiting for a thread: when they must have started, and the last one.
         self._deadlines: deque[tuple[float, Claim]] = deque()
@@ -29,12 +31,15 @@ class Prefetch:
 
     def note_trip(self, outcomes: Sequence[Outcome], threads: int, cut: bool, now: float) -> None:
         """`cut` says that the claim stopped at a job that may not be prefetched, and needs a free thread."""
-        lengths = [one.ended - one.started for one in outcomes if one.started and one.ended]
+        lengths = sorted([one.ended - one.started for one in outcomes if one.started and one.ended])
+        self._ended = self._ended * math.exp((self._counted_at - now) / tuning.PACE_WINDOW) + len(lengths)
+        self._counted_at = now
         if cut or now < self._paused_until:
             self._size = 0
         elif lengths:
-            each = int(tuning.PREFETCH_SECONDS * len(lengths) / (sum(lengths) or 1e-9))
-            self._size = min(threads * each, tuning.MOST_PREFETCHED)
+            each = int(tuning.PREFETCH_SECONDS / (lengths[len(lengths) // 2] or 1e-9))
+            # Threads that share the GIL finish little more than one does, so go by the group's real pace too.
+            self._size = min(threads * each, max(each, int(self._ended)), tuning.MOST_PREFETCHED)
 
     def outcomes_per_trip(self, waiting: int) -> int:
         """How many of the waiting outcomes the next trip stores.

@@ -96,11 +96,10 @@ class Sweeps:
             self.by_kind[kind] = Sweep(priority_limit=inf, incomplete=False, promising=False)
 
     def note_claim(self, lane: KnownLane, jobs: int) -> None:
-        """A claim has taken this many of the lane's jobs, or has found it empty."""
-        sweep = self.by_kind.get(lane.kind)
-        if sweep is None or not self._lanes.fair:
-            return
-        open_lanes = self._lanes.kinds[lane.kind].open
+        """A claim has taken this many jobs from a lane of a swept kind, or has found it empty."""
+        if not self._lanes.fair:
+            return  # It needs all of its lanes in memory, to know which has the oldest job.
+        sweep, open_lanes = self.by_kind[lane.kind], self._lanes.kinds[lane.kind].open
         sweep.empty_claims = max(sweep.empty_claims + (-1 if jobs else 1), 0)
         if sweep.empty_claims > 2 * tuning.SPARE_LANES:
             # Other workers have emptied these lanes. Reading pages is quicker than trying each in turn.

@@ -12,9 +12,11 @@ PREFETCH_SECONDS = 0.012
 # PREFETCH_SECONDS, and below the 50 ms for which `count_running` in limits.sql takes a worker to be
 # prefetching.
 HAND_BACK_AFTER = 0.035
-# A group finishes about 25,000 empty jobs a second however many threads it has, so it prefetches no more than
-# it can start within HAND_BACK_AFTER.
+# A larger claim is no faster for each job, and the trip that carries it delays the outcomes.
 MOST_PREFETCHED = 640
+# A group prefetches no more than one thread's worth, or else than it has finished in this long. So that those
+# start in time, this must be well below HAND_BACK_AFTER.
+PACE_WINDOW = 0.02
 # How long a group prefetches nothing after a hand-back, so that a mix of short and long jobs is not claimed
 # and returned over and over. This must be well above HAND_BACK_AFTER.
 PREFETCH_PAUSE = 0.5
