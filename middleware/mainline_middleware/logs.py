@@ -10,6 +10,7 @@ from typing import Any
 from dramatiq.middleware import Interrupt
 
 from .errors import TelemetryError, summary
+from .fibers import current_fiber, off_loop
 
 
 class SafeLogger(logging.LoggerAdapter[logging.Logger]):
@@ -18,7 +19,10 @@ class SafeLogger(logging.LoggerAdapter[logging.Logger]):
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1  # The record names our caller, not this line.
         try:
-            self.logger.log(level, msg, *args, **kwargs)
+            if current_fiber() is None:
+                self.logger.log(level, msg, *args, **kwargs)
+            elif self.logger.isEnabledFor(level):  # A handler may block, or a job may have leaked its lock.
+                off_loop(self.logger.log, level, msg, *args, **kwargs)
         except Interrupt:
             raise  # It is meant for the job that is logging, and is no failure of logging's.
         except BaseException as error:

@@ -60,6 +60,7 @@ def figures(history):
         "missed ticks": tally(excuse or "unexplained" for _, excuse in ticks.gaps(history, "tick_latest")),
         "stored ticks": f"{stored:,}",
         "tenants": f"{len(tenants)}; at most {busiest} of {settings.TENANT_LIMIT} at once",
+        "async runs": tally(run.labels["async"] for run in history.runs if "async" in run.labels),
         "hostile jobs": tally(hostile),
         "beside them": f"waits up to {longest:.1f} s; {len(history.events['unhealthy'])} unhealthy reports",
         "steps": f"{len(stepped):,} jobs, {sum(job.get('signals', 0) for job in stepped):,} signals, "

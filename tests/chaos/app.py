@@ -19,4 +19,6 @@ hostile.configure_logging()
 ledger = Ledger(Path(os.environ["CHAOS_FOLDER"]), process_name(os.environ["PGAPPNAME"], os.getpid()))
 broker = make_broker(os.environ["DATABASE_URL"], ledger, os.environ["CHAOS_DEPLOY"])
 broker.add_middleware(Announce())
+if os.environ["PGAPPNAME"].startswith("threads-b"):  # A blocking layer gives each async job a thread.
+    broker.chain.add_layer(lambda job, proceed: proceed(job))
 dramatiq.set_broker(broker)

@@ -18,10 +18,19 @@ class PlannedFailure(Exception):
     pass
 
 
-def behave(run, *, seconds=0.0, fails=0, snooze_until=0.0, returns=None):
+def behave(run, *, seconds=0.0, **ending):
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         time.sleep(min(left, 0.05))  # An interrupt only arrives between sleeps.
+    return end_as_told(**ending)
+
+
+async def behave_async(run, *, seconds=0.0, **ending):
+    await asyncio.sleep(seconds)
+    return end_as_told(**ending)
+
+
+def end_as_told(*, fails=0, snooze_until=0.0, returns=None):
     if current_job().attempt <= fails:
         raise PlannedFailure
     if (left := snooze_until - time.time()) > 0:
@@ -39,6 +48,8 @@ def recorded(body, ledger, numbers):
         fields = {"id": job.id, "kind": job.kind, "attempt": job.attempt}
         if job.tenant:
             fields["tenant"] = job.tenant
+        if job.is_async:
+            fields["async"] = "with no thread" if job.message.on_loop else "with a thread"
         if job.kind.startswith("tick_"):
             fields["tick"] = job.scheduled_at.timestamp()
         how = "failed"
@@ -59,7 +70,7 @@ def recorded(body, ledger, numbers):
         with recording(labels) as run:
             return body(run, **arguments)
 
-    async def awaited(*, labels=(), **arguments):
+    async def awaited(piped=None, *, labels=(), **arguments):
         with recording(labels) as run:
             return await body(run, **arguments)
 
@@ -96,6 +107,7 @@ def make_broker(url, ledger, deploy):
     orders = sagas.Sagas(broker, url)
     bodies = hostile.BODIES | {"durable": durable.Workflow(broker, url)}
     bodies |= {"saga": orders.blocking, "async_saga": orders.awaited}
+    bodies |= dict.fromkeys(settings.DEPLOYS[deploy].async_kinds, behave_async)
     numbers, options = itertools.count(), options_of(deploy)
     for kind, queue in settings.routes(deploy).items():
         broker.registry.add_kind(kind, queue=queue)

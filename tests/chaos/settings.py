@@ -57,11 +57,24 @@ class Deploy(NamedTuple):
     fleet_limit: int
     disputed_rate: Rate
     retimed_tick: int
+    async_kinds: list[str]  # Beside the async sagas. Most share a queue with blocking jobs.
 
 
 DEPLOYS = {
-    "old": Deploy({"moved": "bulk", "tick_moved": "clock", "tick_dropped": "clock"}, 4, Rate(20, 4.0), 2),
-    "new": Deploy({"moved": "flow", "tick_moved": "calendar", "added": "flow"}, 3, Rate(4, 0.5), 3),
+    "old": Deploy(
+        {"moved": "bulk", "tick_moved": "clock", "tick_dropped": "clock"},
+        4,
+        Rate(20, 4.0),
+        2,
+        ["delayed", "endless", "snoozer", "member", "rated"],
+    ),
+    "new": Deploy(
+        {"moved": "flow", "tick_moved": "calendar", "added": "flow"},
+        3,
+        Rate(4, 0.5),
+        3,
+        ["neighbour", "slow", "flaky", "doomed", "step", "capped", "keyed"],
+    ),
 }
 LAST_DEPLOY = "new"
 

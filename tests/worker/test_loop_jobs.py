@@ -152,7 +152,7 @@ class Checked:
 
 
 def test_neither_the_database_nor_the_apps_blocking_code_is_called_on_the_loop(
-    broker, routed, start_worker, database, monkeypatch, ran
+    broker, routed, start_worker, database, monkeypatch, ran, caplog
 ):
     query, on_loop = Connection.query, {"query": [], "retry_when": [], "log": [], "validator": []}
     monkeypatch.setattr(Checked, "checks", on_loop["validator"], raising=False)
@@ -162,8 +162,8 @@ def test_neither_the_database_nor_the_apps_blocking_code_is_called_on_the_loop(
         return True
 
     monkeypatch.setattr(Connection, "query", lambda *args, **kw: note("query") and query(*args, **kw))
-    failures = [lambda record: record.levelno < logging.ERROR or note("log")]
-    monkeypatch.setattr(logging.getLogger("mainline_middleware.jobs"), "filters", failures)
+    monkeypatch.setattr(logging.getLogger("mainline_middleware.jobs"), "filters", [lambda _: note("log")])
+    caplog.set_level(logging.DEBUG, "mainline_middleware.jobs")
 
     @routed(retry_when=lambda *_: note("retry_when"), min_backoff=1, max_backoff=1, store_results=True)
     async def everything(value: Checked) -> Checked:

@@ -8,7 +8,6 @@ from dramatiq import Actor, RateLimitExceeded, Retry
 from dramatiq.middleware import SkipMessage
 
 from ..errors import from_the_job, summary
-from ..fibers import off_loop
 from ..job import Job, Proceed, current
 from ..logs import check_records_can_be_labelled, safe_logger
 
@@ -32,18 +31,14 @@ def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
             elif _expected(error, job._options.get("throws") or actors[job.kind].options.get("throws")):
                 logger.info("Job failed as expected: %s error=%s", _identify(job), summary(error))
             else:
-                off_loop(_log_failure, job, error)  # The app's handler for errors may send mail.
+                raised = (type(error), error, from_the_job(error.__traceback__))
+                logger.error("Job failed: %s error=%s", _identify(job), summary(error), exc_info=raised)
             raise
         if logger.logger.isEnabledFor(logging.DEBUG):
             logger.debug("Job done: %s", _identify(job))
         return result
 
     return report
-
-
-def _log_failure(job: Job, error: BaseException) -> None:
-    raised = (type(error), error, from_the_job(error.__traceback__))
-    logger.error("Job failed: %s error=%s", _identify(job), summary(error), exc_info=raised)
 
 
 def _expected(error: BaseException, throws: Any) -> bool:
