@@ -18,6 +18,8 @@ logger = safe_logger("mainline_jobs.worker")
 
 # How long interrupted jobs get to unwind, and their outcomes to be stored.
 _UNWIND = 1.5
+# The log names so many of them. Naming thousands would take the time that they have to unwind.
+_NAMED = 100
 _UNREACHABLE = "%s cannot reach the database. Its unfinished jobs will be rescued."
 
 
@@ -104,8 +106,10 @@ class Worker:
         late = [claim for group in self.groups for claim in group.running() if not claim.overdue()]
         for claim in late:
             claim.interrupt(Job.shut_down)
-        for claim in late:  # Only now, since a job may hold the log's lock.
+        for claim in late[:_NAMED]:  # Only now, since a job may hold the log's lock.
             logger.warning("Interrupting %s, which goes back to its queue.", claim)
+        if len(late) > _NAMED:
+            logger.warning("Interrupting %d more jobs.", len(late) - _NAMED)
         wait_until(self.settled, _UNWIND)
 
         unfinished = [group for group in self.groups if not group.closed]
@@ -148,5 +152,8 @@ def log_to_stderr() -> None:
 
 def wait_until(condition: Callable[[], bool], timeout: float) -> None:
     deadline = time.monotonic() + timeout
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
+    began = time.thread_time()
+    while not condition() and (left := deadline - time.monotonic()) > 0:
+        # A condition may look at thousands of jobs, and must leave most of the GIL to them.
+        time.sleep(min(max(10 * (time.thread_time() - began), 0.01), left))
+        began = time.thread_time()
