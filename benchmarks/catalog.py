@@ -5,8 +5,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 from dramatiq import Actor
 
 from benchmarks.compare import Figures
@@ -53,10 +54,17 @@ def migrated(servers: Servers) -> Iterator[tuple[Database, str]]:
 def idle_cost(database: Database) -> float:
     """Milliseconds of CPU a second, in the worker and in its sessions."""
     time.sleep(IDLE_SECONDS + 3)  # Until the connections that its boot opened have closed.
-    pids = [pid for (pid,) in database.query(f"SELECT pid FROM dramatiq.worker UNION {SESSIONS}")]
-    before, began = sum(map(cpu_seconds, pids)), time.monotonic()
-    time.sleep(IDLE)
-    return 1000 * (sum(map(cpu_seconds, pids)) - before) / (time.monotonic() - began)
+    [(worker,)] = database.query("SELECT min(pid) FROM dramatiq.worker")
+    first: dict[int, float] = {}
+    last: dict[int, float] = {}
+    began = time.monotonic()
+    for sample in range(int(IDLE) + 1):
+        time.sleep(max(began + sample - time.monotonic(), 0))
+        for (pid,) in [(worker,), *database.query(SESSIONS)]:
+            with suppress(psutil.Error, OSError):  # A session may open and close meanwhile.
+                last[pid] = cpu_seconds(pid)
+                first.setdefault(pid, 0.0 if sample else last[pid])
+    return 1000 * (sum(last.values()) - sum(first.values())) / IDLE
 
 
 def idle(servers: Servers, queues: int, kinds: int, budget: int) -> Figures:
@@ -73,7 +81,7 @@ def idle(servers: Servers, queues: int, kinds: int, budget: int) -> Figures:
 
 
 def wide(servers: Servers) -> Figures:
-    return idle(servers, 1, 2000, 10) | idle(servers, 30, 30, 10) | idle(servers, 500, 500, 4)
+    return idle(servers, 1, 2000, 10) | idle(servers, 30, 30, 70) | idle(servers, 500, 500, 4)
 
 
 @contextmanager

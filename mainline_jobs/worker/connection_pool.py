@@ -22,25 +22,29 @@ from mainline_jobs.worker.outage import Outage
 MAX_CONNECTIONS = 8
 # Tasks whose last run failed may be stuck again, so together they get only this many.
 MAX_FOR_RETRIES = MAX_CONNECTIONS // 2
-# A connection is closed after this many unused seconds, unless it is the last.
+# A trip waits this many seconds for a busy connection before the pool opens one, which takes as long.
+# Upkeep waits far longer, so that an idle process needs only one.
+_TRIP_PATIENCE, _UPKEEP_PATIENCE = 0.015, 0.2
+# Every connection but the oldest is closed after this many seconds without a trip.
 IDLE_SECONDS = 5.0
 # The seconds from a failed connect until the pool tries to grow, and until any task tries again.
 _GROWTH_PAUSE, _CONNECT_PAUSE = 1.0, 0.1
+_AGE = attrgetter("number")  # The oldest slot sorts first.
 
 # Gives the task its connection, and opens a new one if that has been lost.
 Connect = Callable[[], Connection]
 
 
 class Task(Protocol):
-    @property
-    def patience(self) -> float:
-        """The seconds that it waits for a busy connection, before the pool opens another."""
-
-    @property
-    def failing(self) -> bool: ...
+    is_upkeep: bool
+    failing: bool  # Whether its last run failed.
 
     def run(self, connect: Connect) -> float:
         """Do one bounded step, and handle its errors. Returns when the next is due, by `perf_counter`."""
+
+
+def _patience(task: Task) -> float:
+    return _UPKEEP_PATIENCE if task.is_upkeep else _TRIP_PATIENCE
 
 
 class _Slot:
@@ -49,6 +53,7 @@ class _Slot:
     def __init__(self, number: int) -> None:
         self.number = number
         self.connection: Connection | None = None
+        self.needed_at = perf_counter()
         self.inbox: SimpleQueue[Task | None] = SimpleQueue()
 
 
@@ -128,7 +133,7 @@ class ConnectionPool:
             if task.failing:
                 self._retrying.add(task)
             # The oldest has its plans cached, and the newer ones then fall idle and close.
-            slot = min(self._free, key=attrgetter("number"))
+            slot = min(self._free, key=_AGE)
             self._free.remove(slot)
             slot.inbox.put(task)
         self._set_alarm(self._next_growth())
@@ -136,7 +141,7 @@ class ConnectionPool:
     def _next_growth(self) -> float:
         if self._free or len(self._slots) >= MAX_CONNECTIONS or self._grow_after == inf:
             return inf
-        overdue = (at + task.patience if self._slots else at for task, at in self._eligible().items())
+        overdue = (at + _patience(task) if self._slots else at for task, at in self._eligible().items())
         return max(min(overdue, default=inf), self._grow_after)
 
     def _set_alarm(self, at: float) -> None:
@@ -224,15 +229,19 @@ class ConnectionPool:
     def _next_task(self, slot: _Slot) -> Task | None:
         while True:
             try:
-                return slot.inbox.get(timeout=IDLE_SECONDS)
+                return slot.inbox.get(timeout=max(slot.needed_at + IDLE_SECONDS - perf_counter(), 0))
             except Empty:
                 with self._lock:
-                    if slot in self._free and any(other.connection for other in self._slots - {slot}):
+                    connected = [other for other in self._slots if other.connection]
+                    if slot in self._free and slot is not min(connected, key=_AGE, default=slot):
                         self._remove(slot)
                         return None
+                slot.needed_at = perf_counter()
 
     def _run(self, slot: _Slot, task: Task) -> None:
         again = task.run(lambda: self._connection_of(slot))
+        if not task.is_upkeep:
+            slot.needed_at = perf_counter()
         self._drop_if_broken(slot)
         with self._lock:
             self._retrying.discard(task)

@@ -1,5 +1,6 @@
 import threading
 from math import inf
+from time import perf_counter
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +26,7 @@ class Server:
 
 
 class Task:
-    patience = 0.001
+    is_upkeep = False
 
     def __init__(self, pool, *, blocks=False, failing=False):
         self.failing, self.runs, self.may_end = failing, 0, threading.Event()
@@ -38,6 +39,15 @@ class Task:
         self.runs += 1
         self.may_end.wait(30)
         return inf
+
+
+class Duty:
+    """All of them come due at the same moments."""
+
+    is_upkeep, failing = True, False
+
+    def run(self, connect):
+        return (perf_counter() // 0.02 + 1) * 0.02
 
 
 def release(tasks):
@@ -66,6 +76,15 @@ def test_the_pool_grows_behind_stuck_tasks_up_to_its_limit_and_shrinks_again(poo
     assert (len(server.open), pool._next_growth()) == (MAX_CONNECTIONS, inf)
     release(stuck)
     wait_until(lambda: all(task.runs for task in stuck) and len(server.open) == 1)
+
+
+def test_upkeep_alone_keeps_no_further_connection_open(pool, server):
+    stuck, other = Task(pool, blocks=True), Task(pool)
+    wait_until(lambda: other.runs)
+    release([stuck])
+    for _ in range(2):
+        pool.schedule(Duty(), 0.0)
+    wait_until(lambda: len(server.open) == 1)
 
 
 def test_tasks_that_keep_failing_leave_connections_for_the_others(pool):

@@ -41,7 +41,7 @@ _suspect = threading.Lock()
 
 
 class Dispatcher:
-    patience = 0.015  # About what a new connection would cost it.
+    is_upkeep = False
 
     def __init__(
         self,

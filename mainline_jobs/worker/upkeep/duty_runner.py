@@ -28,7 +28,7 @@ class _Record:
 class DutyRunner:
     """A task for the pool. `complaint` begins the log's line when a duty fails."""
 
-    patience = 0.2  # Long, so that an idle process's duties share one connection.
+    is_upkeep = True
     failing = False  # A duty that fails rests, and the others in its set must not wait for that.
 
     def __init__(self, pool: ConnectionPool, complaint: str) -> None:
