@@ -13,6 +13,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from mainline_jobs.django import pool
 from mainline_jobs.django.runner import around_a_job, held_by_test
 from mainline_middleware import AsyncProceed, Job, Proceed
+from mainline_middleware.fibers import current_fiber
+from mainline_middleware.loop import after_thread_call
 
 # How long psycopg's pool uses a connection for, unless it is told otherwise.
 _POOL_LIFETIME = 3600
@@ -21,6 +23,8 @@ _POOL_LIFETIME = 3600
 class WorkerConnections(dramatiq.Middleware):
     """What a worker needs of Django's database settings, which are written for the web."""
 
+    needs_thread = False
+
     def before_worker_boot(self, broker: dramatiq.Broker, worker: object) -> None:
         for connection in connections.all():
             # Or after a restart of the database, each kept connection would fail one job.
@@ -28,13 +32,18 @@ class WorkerConnections(dramatiq.Middleware):
             if connection.vendor == "postgresql":
                 _do_without_djangos_pool(connection)
                 pool.lend_connections_to_jobs()
+        after_thread_call.add(_give_back)
         _close_all()  # Those that the app opened as it was imported.
 
-    def after_worker_thread_idle(self, broker: dramatiq.Broker, thread: object) -> None:
-        """For other engines' connections, and for those that middleware opens after a job."""
-        _close_all()
+    def after_ack(self, broker: dramatiq.Broker, message: object) -> None:
+        """Other middleware may have queried since the job ended. This is the last hook to run."""
+        if current_fiber() is None:
+            _give_back()
 
-    before_worker_thread_shutdown = after_worker_thread_idle
+    after_nack = after_ack
+
+    def before_worker_thread_shutdown(self, broker: dramatiq.Broker, thread: object) -> None:
+        _close_all()
 
 
 def _do_without_djangos_pool(connection: Any) -> None:
@@ -67,8 +76,7 @@ async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
 
 
 def like_a_request(job: Job | None, work: Callable[[], object]) -> object:
-    # A transaction that is open already is that of a test, which is draining its jobs.
-    theirs = [one.alias for one in connections.all(initialized_only=True) if one.in_atomic_block]
+    theirs = _in_a_tests_transaction()
     _tidy(theirs, interrupted=False)
     interrupted, borrowing = False, pool.borrower.set(job)
     try:
@@ -81,6 +89,17 @@ def like_a_request(job: Job | None, work: Callable[[], object]) -> object:
         pool.end_turns(job)
         pool.borrower.reset(borrowing)
         caches.close_all()
+
+
+def _in_a_tests_transaction() -> list[str]:
+    """A transaction that is open outside a job is that of a test, which is draining its jobs."""
+    return [one.alias for one in connections.all(initialized_only=True) if one.in_atomic_block]
+
+
+def _give_back() -> None:
+    if any(one.connection is not None for one in connections.all(initialized_only=True)):
+        _tidy(_in_a_tests_transaction(), interrupted=False)
+        pool.end_turns(None)  # No job has ended, but a closed connection leaves room for one that waits.
 
 
 def _tidy(theirs: list[str], interrupted: bool) -> None:

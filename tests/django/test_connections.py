@@ -17,9 +17,14 @@ from tests.support import count_states, wait_until
 
 PERSISTENT = "DATABASES['default']['CONN_MAX_AGE'] = 60"
 JOBS = """
+import asyncio, dramatiq
+from mainline_jobs.django import broker
+
 for number, budget in enumerate(BUDGETS):
     registry.add_queue(f"q{number}", budget=budget)
-for kind in "holds", "aholds", "holds_and_sends", "session", "asession":
+    registry.add_kind(f"only_{number}", queue=f"q{number}")
+    actor(lambda: None, actor_name=f"only_{number}")
+for kind in "holds", "aholds", "holds_and_sends", "session", "asession", "lent_session":
     registry.add_kind(kind, queue="q0")
 
 def wait_for_gate(name):
@@ -53,6 +58,17 @@ def session():
 @actor(store_results=True)
 async def asession():
     return await sync_to_async(backend)()
+
+@actor(store_results=True)
+async def lent_session():
+    return await asyncio.to_thread(backend)
+
+class Queries(dramatiq.Middleware):
+    def after_process_message(self, broker, message, **outcome):
+        backend()
+
+if os.path.exists("with_middleware"):
+    broker.add_middleware(Queries())
 """
 
 
@@ -125,11 +141,12 @@ def test_a_job_that_the_database_refuses_waits_and_can_be_cancelled_meanwhile(pr
     wait_for(project, done=2, cancelled=2)
 
 
-def test_a_persistent_connection_serves_the_next_job_on_any_thread(project, limited):
+def test_no_thread_keeps_a_persistent_connection_from_the_next_job(project, limited):
     limited(30, [1], PERSISTENT)
-    send(project, "session", "asession", "session", "asession", queue="q0")
+    open_gate(project, "with_middleware")
+    send(project, *["session", "asession", "lent_session"] * 2, queue="q0")
     project.worker("q0")
-    wait_for(project, done=4)
+    wait_for(project, done=6)
     assert project.database.query("SELECT count(DISTINCT result::text) FROM dramatiq.job") == [(1,)]
 
 
