@@ -16,8 +16,9 @@ from typing import Any
 from mainline_jobs.store.free_slots import Limit
 from mainline_middleware import Job
 
-# The reserve is this share of the limit, and this many connections at most.
-_RESERVE_SHARE, _LARGEST_RESERVE = 0.2, 20
+# The reserve is this share of the limit, and this many connections at most. That is room for the web app even
+# when an old and a new worker both fill their own pools (`connection_pool.MAX_CONNECTIONS`).
+_RESERVE_SHARE, _LARGEST_RESERVE = 1 / 3, 20
 # For how many seconds the server's count is trusted. One waiting job then connects, to count again.
 _TRUSTED_FOR = 0.5
 
@@ -120,13 +121,14 @@ class Admission:
     def _reserve_for(self, others: Sequence[Turn]) -> Callable[[Turn], int]:
         """How many connections a turn must leave free."""
         jobs, queues = {turn.job for turn in others}, {turn.job.queue for turn in others}
+        # The fewer a process has, the fewer it leaves. Or a busier one would take each that became free.
+        whole = min(self._reserve, 2 * len(others))
 
         def reserve(turn: Turn) -> int:
-            # A process must be able to run some job, and a job that has one connection to finish with it.
-            if not others or turn.job in jobs:
+            if turn.job in jobs:  # It holds a connection, which it gives back only if it can finish.
                 return 0
             # The other half is for queues that have none, so that a busy queue does not keep them waiting.
-            return self._reserve if turn.job.queue in queues else self._reserve // 2
+            return whole if turn.job.queue in queues else whole // 2
 
         return reserve
 

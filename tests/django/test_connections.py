@@ -99,6 +99,12 @@ def orm_connections(project):
     return project.database.query(sql)[0][0]
 
 
+def can_connect(database):
+    with suppress(DatabaseUnavailable), database.connect():
+        return True
+    return False
+
+
 def unsuccessful_attempts(project):
     return project.database.query("SELECT ending, error_type FROM dramatiq.history WHERE ending <> 'done'")
 
@@ -110,7 +116,7 @@ def test_orm_jobs_wait_their_turn_beside_the_web_and_other_queues_and_then_let_g
     worker = project.worker("q0", "quick")
     worker.wait_for_log("Jobs are waiting for connections to the database 'default'")
     assert count_states(project.database) == {"running": 40}
-    assert 10 <= len(lines(project)) <= 24
+    assert 10 <= len(lines(project)) <= 20
 
     with web.connect(), web.connect():
         pass
@@ -168,9 +174,8 @@ def test_a_rolling_deploy_of_thirty_queues_fits_sixty_connections_and_no_attempt
     old.wait_for_log("Stopping")
     send_to_each("new")
     wait_for(project, running=168)
-    wait_until(lambda: any(line.startswith("new") for line in lines(project)))
-    web.retrying(lambda connection: connection.query("SELECT 1"))
-    web.close()
+    wait_until(lambda: sum(line.startswith("new") for line in lines(project)) > 1)
+    wait_until(lambda: can_connect(web))
 
     open_gate(project, "old")
     open_gate(project, "new")
