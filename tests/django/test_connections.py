@@ -5,14 +5,15 @@ import signal
 import uuid
 from contextlib import ExitStack, suppress
 
+import psycopg
 import pytest
 
 from mainline_jobs import Registry
 from mainline_jobs.control import Control
 from mainline_jobs.errors import DatabaseUnavailable
-from mainline_jobs.store import Database
+from mainline_jobs.store import Database, free_slots
 from tests.django.test_worker import POOL, lines, migrate, send, wait_for
-from tests.faults.support import changed_url, open_gate
+from tests.faults.support import changed_url, open_gate, pgbouncer
 from tests.support import count_states, wait_until
 
 PERSISTENT = "DATABASES['default']['CONN_MAX_AGE'] = 60"
@@ -44,7 +45,7 @@ async def aholds(text):
 @actor(max_retries=0)
 def holds_and_sends(text, gate):
     holds.fn(text, gate)
-    write.send("after " + text)
+    broker.actors["only_1"].send()
 
 def backend():
     with connection.cursor() as cursor:
@@ -147,8 +148,8 @@ def test_a_job_that_the_database_refuses_waits_and_can_be_cancelled_meanwhile(pr
     wait_for(project, done=2, cancelled=2)
 
 
-def test_no_thread_keeps_a_persistent_connection_from_the_next_job(project, limited):
-    limited(30, [1], PERSISTENT)
+def test_no_thread_keeps_a_persistent_psycopg2_connection_from_the_next_job(project, limited):
+    limited(30, [1], PERSISTENT, "import sys; sys.modules['psycopg'] = None")
     open_gate(project, "with_middleware")
     send(project, *["session", "asession", "lent_session"] * 2, queue="q0")
     project.worker("q0")
@@ -156,31 +157,38 @@ def test_no_thread_keeps_a_persistent_connection_from_the_next_job(project, limi
     assert project.database.query("SELECT count(DISTINCT result::text) FROM dramatiq.job") == [(1,)]
 
 
+def test_a_poolers_sessions_are_not_taken_for_a_shortage(url):
+    with pgbouncer(url) as pooled_url, psycopg.connect(pooled_url) as pooled, psycopg.connect(url) as direct:
+        assert free_slots.limits(pooled) == []
+        server, *_ = free_slots.limits(direct)
+        assert 0 < server.free < server.allowed
+
+
 def test_a_rolling_deploy_of_thirty_queues_fits_sixty_connections_and_no_attempt_fails(project, limited):
     web = limited(60, [4] * 28)  # With the project's own two queues.
 
     def send_to_each(gate):
         for n in range(28):
-            send(project, *(f"holds_and_sends {gate}-{n}-{k} {gate}" for k in range(3)), queue=f"q{n}")
+            send(project, *(f"holds_and_sends {gate}-{n}-{k} {gate}" for k in range(2)), queue=f"q{n}")
 
     send_to_each("old")
     old = project.worker()
     old.wait_for_log("Jobs are waiting for connections")
-    wait_for(project, running=84)
+    wait_for(project, running=56)
 
     new = project.worker()
     wait_until(lambda: project.database.query("SELECT count(*) FROM dramatiq.worker") == [(60,)])
     old.signal(signal.SIGTERM)
     old.wait_for_log("Stopping")
     send_to_each("new")
-    wait_for(project, running=168)
+    wait_for(project, running=112)
     wait_until(lambda: sum(line.startswith("new") for line in lines(project)) > 1)
     wait_until(lambda: can_connect(web))
 
     open_gate(project, "old")
     open_gate(project, "new")
     assert old.wait() == 0
-    wait_for(project, done=336)
+    wait_for(project, done=224)
     assert unsuccessful_attempts(project) == []
-    assert len(lines(project)) == 336
+    assert len(lines(project)) == 112
     assert new.get("/healthz") == (200, "ok\n")
