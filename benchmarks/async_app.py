@@ -11,9 +11,13 @@ broker = Broker()
 dramatiq.set_broker(broker)
 
 QUEUES = int(os.environ.get("QUEUES", "1"))
-for name in ["bench", *(f"queue_{n}" for n in range(1, QUEUES))]:
-    registry.add_queue(name, budget=int(os.environ["BUDGET"]) // QUEUES)
+BUDGET = int(os.environ["BUDGET"]) // QUEUES
+registry.add_queue("bench", budget=BUDGET)
 registry.add_kind("wait", queue="bench")
+for n in range(1, QUEUES):
+    registry.add_queue(f"queue_{n}", budget=BUDGET)
+    registry.add_kind(f"kind_{n}", queue=f"queue_{n}")
+    actor(lambda: None, actor_name=f"kind_{n}")
 
 IN_FLIGHT = 10_000
 _started = 0
