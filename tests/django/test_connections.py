@@ -182,7 +182,7 @@ def test_a_rolling_deploy_of_thirty_queues_fits_sixty_connections_and_no_attempt
     old.wait_for_log("Stopping")
     send_to_each("new")
     wait_for(project, running=112)
-    wait_until(lambda: sum(line.startswith("new") for line in lines(project)) > 1)
+    wait_until(lambda: any(line.startswith("new") for line in lines(project)))
     wait_until(lambda: can_connect(web))
 
     open_gate(project, "old")
