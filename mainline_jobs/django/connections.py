@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import dramatiq
-from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
+from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django.core.cache import caches
 from django.db import Error, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -14,7 +14,7 @@ from mainline_jobs.django import pool
 from mainline_jobs.django.runner import around_a_job, held_by_test
 from mainline_middleware import AsyncProceed, Job, Proceed
 from mainline_middleware.fibers import current_fiber
-from mainline_middleware.loop import after_thread_call
+from mainline_middleware.thread_pool import after_thread_call
 
 # How long psycopg's pool uses a connection for, unless it is told otherwise.
 _POOL_LIFETIME = 3600
@@ -57,6 +57,8 @@ def _do_without_djangos_pool(connection: Any) -> None:
 
 
 def around_job(job: Job, proceed: Proceed) -> object:
+    if current_fiber() is not None:  # The job holds no thread, so `around_async_job` has all there is to do.
+        return proceed(job)
     return like_a_request(job, lambda: proceed(job))
 
 
@@ -69,10 +71,16 @@ async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
                 await sync_to_async(_share)(held)
             return await proceed(job)
         finally:
-            has_thread = SyncToAsync.thread_sensitive_context.get() in SyncToAsync.context_to_thread_executor
-            if held or has_thread or caches.all(initialized_only=True):
+            if held or not has_yet_to_use_a_thread() or caches.all(initialized_only=True):
                 await sync_to_async(_leave_thread)(held)
             pool.end_turns(job)
+
+
+def has_yet_to_use_a_thread() -> bool:
+    """Whether this coroutine's ORM calls would start a new thread, which then has no transaction."""
+    context = SyncToAsync.thread_sensitive_context.get(None)
+    called_from_thread = getattr(AsyncToSync.executors, "current", None)
+    return not (context is None or called_from_thread or context in SyncToAsync.context_to_thread_executor)
 
 
 def like_a_request(job: Job | None, work: Callable[[], object]) -> object:

@@ -7,11 +7,12 @@ from asgiref.sync import sync_to_async
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from mainline_jobs.django.connections import has_yet_to_use_a_thread
 from mainline_jobs.django.database import DjangoDatabase
 from mainline_jobs.django.runner import held_by_test
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store.callers import AsyncQuery, CallerConnection
-from mainline_middleware import safe_logger
+from mainline_middleware import current_job, safe_logger
 from mainline_middleware.native import under_gevent
 
 logger = safe_logger("mainline_jobs.django")
@@ -42,8 +43,15 @@ async def aopen_transaction(database: DjangoDatabase, shards: Collection[str]) -
     """A coroutine's transaction is that of the thread on which its ORM calls run."""
     if under_gevent():  # That thread is a greenlet beside the loop, where Django refuses the ORM.
         return None
+    # A job that only sends or stores steps must not get a thread for that.
+    if current_job() is not None and has_yet_to_use_a_thread() and _starts_without_transaction(database):
+        return None
     connection = await sync_to_async(open_transaction)(database, shards)
     return None if connection is None else sync_to_async(CallerConnection(connection, database).query)
+
+
+def _starts_without_transaction(database: DjangoDatabase) -> bool:
+    return bool(connections.settings[database.alias]["AUTOCOMMIT"]) and not held_by_test()
 
 
 def _in_transaction(connection: BaseDatabaseWrapper) -> bool:

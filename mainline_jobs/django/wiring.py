@@ -33,7 +33,7 @@ def project_broker() -> Broker:
     url, shards = (None, databases) if settings.shards else (databases[settings.database], None)
     broker = Broker(url, shards=shards, metric_prefix=settings.metric_prefix)
     broker.add_middleware(WorkerConnections())
-    broker.chain.add_layer(around_job)
+    broker.chain.add_layer(around_job, needs_thread=False)
     broker.chain.add_async_layer(around_async_job)
     transactions = broker.sender.writer.transactions
     transactions.ambient = lambda: open_transaction(project_database(), settings.shards)

@@ -12,7 +12,7 @@ from contextvars import Context, copy_context
 from typing import Any, ParamSpec, TypeVar
 
 from .native import native
-from .thread_pool import ThreadPool
+from .thread_pool import ThreadPool, call_and_clean_up
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Fiber:
 
         def run() -> None:
             try:
-                results.append(context.run(_while_handling, handled, call))
+                results.append(call_and_clean_up(lambda: context.run(_while_handling, handled, call)))
             except BaseException as error:
                 errors.append(error)
 

@@ -16,7 +16,7 @@ from .interrupt_delivery import running_frame
 from .logs import safe_logger
 from .native import ThreadLatch, native, native_sleep, under_gevent
 from .tasks import ReportingLoop, watched
-from .thread_pool import ThreadPool, fulfil
+from .thread_pool import ThreadPool, call_and_clean_up, fulfil
 
 logger = safe_logger(__name__)
 
@@ -35,8 +35,6 @@ class Owner(NamedTuple):
 
 
 owner: ContextVar[Owner | None] = ContextVar("mainline_task_owner", default=None)
-# Called in the thread after each `to_thread`, to release what is kept in thread-locals.
-after_thread_call: set[Callable[[], None]] = set()
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By pid: a forked child has not got the loop's thread.
 
@@ -171,15 +169,7 @@ class _QueueExecutors(ThreadPoolExecutor):
         queue = "" if (working_for := owner.get()) is None else working_for.queue
         if queue not in self._pools:
             self._pools[queue] = ThreadPool(f"{queue}-asyncio", _THREADS)
-        return self._pools[queue].submit(partial(_call_and_clean_up, partial(fn, *args, **kwargs)))
-
-
-def _call_and_clean_up(call: Callable[[], Any]) -> Any:
-    try:
-        return call()
-    finally:
-        for clean_up in after_thread_call:
-            clean_up()
+        return self._pools[queue].submit(partial(call_and_clean_up, partial(fn, *args, **kwargs)))
 
 
 class _GreenletExecutor(ThreadPoolExecutor):

@@ -15,6 +15,9 @@ IDLE = 10.0
 T = TypeVar("T")
 Work = Callable[[], object]
 
+# Called in a thread after each call that it makes for an async job, to release what is kept in thread-locals.
+after_thread_call: set[Callable[[], None]] = set()
+
 
 class _Member:
     def __init__(self, number: int, work: Work) -> None:
@@ -129,6 +132,14 @@ class ThreadPool:
     def _remove(self, member: _Member) -> None:
         self._count -= 1
         heapq.heappush(self._free_numbers, member.number)
+
+
+def call_and_clean_up(call: Callable[[], T]) -> T:
+    try:
+        return call()
+    finally:
+        for clean_up in after_thread_call:
+            clean_up()
 
 
 def fulfil(future: Future[T], call: Callable[[], T]) -> None:

@@ -140,3 +140,12 @@ def test_sentry_gets_each_error_once_on_psycopg2(project):
         ("write", "IntegrityError"),
         ("store.tasks.decline", "Declined"),
     ]
+
+
+def test_an_async_job_has_no_thread_until_it_uses_the_orm(project):
+    migrate(project)
+    project.worker("quick")
+    send(project, "count_threads")
+    wait_for(project, done=2)
+    [(result,)] = project.database.query("SELECT result::text FROM dramatiq.job WHERE kind = 'count_threads'")
+    assert json.loads(result) == [True, 0, 1]

@@ -43,9 +43,10 @@ _KEPT = "task_result"  # Where a claim keeps its TaskResult, from the layer to t
 class TaskRunner(dramatiq.Middleware):
     def __init__(self, broker: Broker) -> None:
         self.tasks: dict[str, Task[..., Any]] = {}  # By kind, each as its decorator made it.
+        self.needs_thread = self.tasks  # Receivers of their signals may block. Other kinds are left alone.
         self._broker = broker
         broker.add_middleware(self)
-        broker.chain.add_layer(self._around_task)
+        broker.chain.add_layer(self._around_task, needs_thread=self.tasks)
 
     @property
     def actor_options(self) -> set[str]:

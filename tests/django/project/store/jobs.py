@@ -1,4 +1,5 @@
 import os
+import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -13,7 +14,7 @@ registry.add_queue("quick", budget=1)
 registry.add_queue("slow", budget=3)
 for kind in "write", "awrite", "flaky", "relay", "nightly", "leave_open", "overrun", "plain_coroutine":
     registry.add_kind(kind, queue="quick")
-for kind in "stepwise", "compensating":
+for kind in "stepwise", "compensating", "count_threads":
     registry.add_kind(kind, queue="quick")
 for kind in "hold", "ahold":
     registry.add_kind(kind, queue="slow")
@@ -109,3 +110,16 @@ def stepwise(storable=True):
             raise KeyError("rolled back")
     step.sleep("nap", timedelta(hours=1))
     step.call("child", [write.message(step.wait_for("text"))])
+
+
+def orm_threads():
+    return sum(thread.name.startswith("ThreadPoolExecutor") for thread in threading.enumerate())
+
+
+@actor(max_retries=0, store_results=True)
+async def count_threads():
+    await write.asend("awaited")
+    await step.arun("nothing", lambda: None)
+    before = orm_threads()
+    await Line.objects.acount()
+    return [current_job().message.on_loop, before, orm_threads()]
