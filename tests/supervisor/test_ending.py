@@ -109,7 +109,7 @@ def test_sigterm_ends_a_worker_that_hangs_as_it_boots(app):
 def test_a_signal_that_the_app_does_not_handle_does_nothing_even_while_it_boots(app, mode):
     source = """
     import faulthandler, subprocess
-    faulthandler.register(signal.SIGUSR2)
+    faulthandler.register(signal.SIGUSR2, all_threads=False)  # A dump of a running thread can crash Python.
     note("importing")
     wait_for("imported")
 
