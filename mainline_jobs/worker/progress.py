@@ -13,6 +13,8 @@ from mainline_jobs.worker.threads import Threads
 # The most that the time between two looks counts for. A longer gap held up the whole process, through no
 # fault of any one thread.
 _LONGEST_GAP = 1.0
+# A look walks every claim, so its result is reused for this many seconds for each, and half a second at most.
+_REUSE_PER_CLAIM = 50e-6
 
 
 class Standing(NamedTuple):
@@ -53,9 +55,16 @@ class Progress:
         self._threads = threads
         self._looked_at = perf_counter()
         self._lasted: dict[Hashable, float] = {}
+        self._latest = _IDLE
 
     def look(self) -> Standing:
         """Any thread may look, and some thread must, about once a second."""
+        reuse_for = min(len(self._dispatcher.held) * _REUSE_PER_CLAIM, _LONGEST_GAP / 2)
+        if self._latest is _IDLE or perf_counter() - self._looked_at >= reuse_for:
+            self._latest = self._look()
+        return self._latest
+
+    def _look(self) -> Standing:
         now, before = perf_counter(), self._lasted
         gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP), now
         lasted: dict[Hashable, float] = {}
