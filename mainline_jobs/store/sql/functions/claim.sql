@@ -1,14 +1,14 @@
--- Claiming. The worker decides which lanes get its threads, and says so in a request. The routines here carry
--- that out, within the pauses, limits and keys. Advisory locks end with their transaction, so they work
--- through a pooler.
+-- Claiming. The worker decides which lanes get its threads, and says so in a request. `trip`, at the end of this
+-- file, carries that out within the pauses, limits and keys. Its advisory locks end with the transaction, so they
+-- work through a pooler.
 
 -- One kind's ready jobs at one priority for one tenant, which is '' for none, from the time `head` on.
 CREATE TYPE dramatiq.lane AS (
     kind text, priority integer, tenant text, head timestamptz,
     -- How many jobs to take from it.
     quota integer,
-    -- Whether it is under a rate limit. If it is held, for how many seconds (-1 if no clock will free it), and
-    -- whether its whole kind is.
+    -- Whether it is under a rate limit. If a pause or a limit stops it, for how many seconds (-1 if that is not
+    -- known), and whether its whole kind is stopped.
     rated boolean, wait float8, whole_kind boolean
 );
 
@@ -29,6 +29,7 @@ LANGUAGE sql IMMUTABLE AS $$
     SELECT (crashes <> 2 OR suspect_ok) AND (min_version IS NULL OR min_version <= coalesce(version, 2))
 $$;
 
+-- When each of a lane's jobs came due.
 CREATE FUNCTION dramatiq.jobs_of(of_queue text, lane dramatiq.lane, suspect_ok boolean, version integer)
 RETURNS TABLE (run_at timestamptz)
 LANGUAGE sql STABLE AS $$
@@ -63,8 +64,9 @@ BEGIN
 END
 $$;
 
--- Lock the lanes' next jobs: `free` of any sort, and then up to `ahead` more for as long as they are small and
--- under no rate limit. `cut` says that there were more than could be claimed in one go.
+-- Lock each lane's oldest jobs, up to its quota. The first `free` of them may be any jobs. Up to `ahead` more are
+-- prefetched, and those stop at the first job that is large, is under a rate limit or has been caught in a crash.
+-- `cut` says that it stopped early. `places` are the locked rows.
 CREATE FUNCTION dramatiq.pick(
     asked dramatiq.request, lanes dramatiq.lane[], free integer, OUT places tid[], OUT cut boolean,
     OUT any_rated boolean
@@ -128,8 +130,8 @@ BEGIN
 END
 $$;
 
--- A group's one round trip: write its outcomes, release held jobs, look for lanes, and claim.
--- The last row has no id, and a report as its message.
+-- A group's one round trip, in the six steps that are numbered below. It returns the claimed jobs, and then a row
+-- with no id, whose message is the report.
 --
 -- The settings last for the call only. They keep cached plans on their indexes, whatever size the table had
 -- when they were made.
@@ -148,7 +150,7 @@ DECLARE
     asked dramatiq.request := json_populate_record(NULL::dramatiq.request, request);
     free integer := asked.free;
     member boolean;
-    closed boolean;
+    closed boolean;  -- Nothing may be claimed.
     dropped uuid[] := '{}';
     ended record;
     released record;
@@ -172,6 +174,7 @@ BEGIN
     member := FOUND;
     closed := coalesce(closed, true) OR free + asked.ahead = 0;
 
+    -- 1. Store the outcomes. A job that ends may pass its concurrency key to a parked one.
     IF cardinality(done_ids) > 0 THEN
         ended := dramatiq.finish_plain(asked.queue, done_ids, done_claims, started_ago, ended_ago);
         dropped := ended.dropped;
@@ -182,15 +185,18 @@ BEGIN
         dropped := dropped || ended.dropped;
         unparked := unparked || ended.unparked;
     END IF;
+
+    -- 2. Release the jobs on hold that have come due.
     released := dramatiq.release_held(asked.queue, to_timestamp(asked.held_since), asked.horizon);
 
+    -- 3. Apply the fleet limit. In a queue that limits its running jobs, claims take turns under a lock.
     IF NOT closed THEN
         counting := asked.census IS NOT NULL;
         IF coalesce(asked.fleet_limit, asked.tenant_limit) IS NOT NULL THEN
             PERFORM pg_advisory_xact_lock(hashtext('dramatiq.fleet'), hashtext(asked.queue));
         END IF;
-        -- If the clock has been set back, claims have been stamped before the bound. Its age does not depend on
-        -- this clock, and so moves it back by as much.
+        -- If the clock has been set back, newer claims have times before `running_since`. The worker measures the
+        -- age by its own clock, so going by that moves the start of the scan back by as much.
         asked.running_since := least(asked.running_since, date_part('epoch', clock_timestamp()) - asked.running_age);
         IF asked.fleet_limit IS NOT NULL THEN
             SELECT greatest(least(free, asked.fleet_limit - count(*)), 0) INTO free
@@ -199,6 +205,7 @@ BEGIN
         END IF;
     END IF;
 
+    -- 4. Look for lanes and count other workers' jobs, for the worker's next plan.
     IF NOT closed AND asked.look IS NOT NULL THEN
         seen := dramatiq.look(asked, unparked);
         found_lanes := seen.lanes;
@@ -209,13 +216,15 @@ BEGIN
         census := dramatiq.count_running(asked);
     END IF;
 
+    -- 5. Claim from the plan's lanes, unless the look has shown that the plan is out of date.
     IF NOT (closed OR surprised) AND cardinality(asked.kinds) > 0 THEN
         lanes := ARRAY(
             SELECT (l.kind, l.priority, l.tenant, to_timestamp(l.head), l.quota, false, NULL, NULL)::dramatiq.lane
             FROM unnest(asked.kinds, asked.priorities, asked.tenants, asked.heads, asked.quotas)
                 AS l (kind, priority, tenant, head, quota)
         );
-        -- Jobs may have turned up ahead of where the worker thought that a lane began.
+        -- Jobs may have turned up before the place where the worker thinks that a lane begins. With very many
+        -- lanes this is left to the next plan. worker/claiming/tuning.py keeps SPARE_LANES below the 64.
         IF cardinality(unparked) > 0 OR cardinality(found_lanes) BETWEEN 1 AND 64 THEN
             lanes := dramatiq.with_earliest_heads(lanes, unparked || found_lanes[:64]);
         END IF;
@@ -236,6 +245,7 @@ BEGIN
             RETURN QUERY SELECT * FROM dramatiq.start_jobs(picked.places, free, asked.worker, token, moment);
         END IF;
 
+        -- Where each lane begins now, which is NULL if it is empty.
         SELECT json_build_array(
             array_agg((
                 SELECT date_part('epoch', job.run_at)
@@ -246,6 +256,7 @@ BEGIN
         ) INTO afterwards FROM unnest(lanes) AS lane;
     END IF;
 
+    -- 6. Report.
     message := json_build_object(
         'member', member, 'claim', token, 'now', date_part('epoch', clock_timestamp()), 'dropped', dropped,
         'began', date_part('epoch', now()), 'again', released.again, 'behind', released.behind,

@@ -8,7 +8,7 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- A queue's running jobs. Every claim leaves a dead index entry, so the scan starts at `since`, and the few
--- jobs that have been running for longer are named. `census` gives both.
+-- jobs that have been running for longer are named in `before`. `count_running` works out both.
 CREATE FUNCTION dramatiq.running(of_queue text, since timestamptz, before uuid[])
 RETURNS TABLE (id uuid, kind text, tenant text, worker text, ahead boolean, mtime timestamptz)
 LANGUAGE sql STABLE AS $$
@@ -23,8 +23,9 @@ LANGUAGE sql STABLE AS $$
     WHERE message_id = ANY (before) AND state::text = 'consumed' AND queue_name = of_queue AND mtime < since
 $$;
 
--- The threads that other workers hold, and where later counts may start. In a queue with a limit, claims take
--- turns under a lock, so none can turn up behind this count. In others that would only blur the shares.
+-- Count other workers' running jobs, and say where later scans of running jobs can start: after all but the 32 oldest,
+-- which it names. In a queue with a limit, claims take turns under a lock, so none can commit behind that place. In
+-- other queues it allows 20 ms for a late commit, and a later one only makes the shares a little less even.
 CREATE FUNCTION dramatiq.count_running(asked dramatiq.request) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -41,8 +42,8 @@ BEGIN
     SELECT array_agg(id), array_agg(mtime), (
         SELECT coalesce(json_agg(json_build_array(kind, coalesce(tenant, ''), jobs)), '[]') FROM (
             SELECT kind, tenant, count(*) AS jobs FROM job
-            -- There is no telling which jobs a worker has started while it is claiming ahead. It shares its own
-            -- threads evenly, so leaving it out is fair.
+            -- Leave out a worker that is prefetching, since there is no telling which of its jobs have started. It
+            -- shares its own threads evenly anyway. The 50 ms must be above HAND_BACK_AFTER in worker/claiming/tuning.py.
             WHERE worker <> asked.worker
                 AND worker <> ALL (ARRAY(SELECT DISTINCT worker FROM job WHERE ahead AND mtime > began - interval '50 ms'))
             GROUP BY 1, 2

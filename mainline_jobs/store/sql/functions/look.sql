@@ -1,7 +1,7 @@
 -- Finding the lanes that have ready jobs. worker/claiming/lane_discovery.py decides how far each look goes.
 
--- The head of each lane after `after`, in the order of the index. It goes on to the next kind after `most` of
--- one kind's lanes, or stops there if `one_kind`. Each lane costs one descent, however many jobs it has.
+-- The lanes that follow `after` in the index, each with the time of its first job. After `most` of one kind's lanes
+-- it skips to the next kind, or stops if `one_kind`. A lane costs one descent of the index, however long it is.
 CREATE FUNCTION dramatiq.walk_lanes(asked dramatiq.request, after dramatiq.lane, most integer, one_kind boolean)
 RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
@@ -28,6 +28,7 @@ BEGIN
 END
 $$;
 
+-- In the form of FoundLane, in store/claims.py.
 CREATE FUNCTION dramatiq.lanes_as_json(lanes dramatiq.lane[]) RETURNS json
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -56,14 +57,15 @@ BEGIN
 END
 $$;
 
+-- Look, in store/claims.py, describes the fields.
 CREATE TYPE dramatiq.looking AS (
     survey integer, since float8, kinds text[], priorities integer[], arrivals integer, flood_since float8,
     sweeps dramatiq.lane[], page integer,
     careful boolean, expected text[], ignored text[]
 );
 
--- The worker made its plan before this look. It is `surprised`, and must plan again, if there is an open lane
--- that it did not expect and that might have come first. In arrival order, one may hide behind a flood of others.
+-- The worker made its plan before this look. So if the look finds a lane that the worker did not expect, and that
+-- might have come first, the worker is `surprised`: the trip claims nothing, and the worker plans again.
 CREATE FUNCTION dramatiq.look(
     asked dramatiq.request, unparked dramatiq.lane[],
     OUT lanes dramatiq.lane[], OUT report json, OUT surprised boolean
@@ -82,6 +84,7 @@ DECLARE
     last_priority integer := asked.priorities[cardinality(asked.priorities)];
 BEGIN
     lanes := '{}';
+    -- The survey, or else a try at each likely lane that has no tenant.
     IF look.survey IS NOT NULL THEN
         cursor := ('', -2147483648, '', NULL, NULL, NULL, NULL, NULL);
         lanes := dramatiq.walk_lanes(asked, cursor, look.survey, false);
@@ -100,6 +103,7 @@ BEGIN
     lanes := dramatiq.within_limits(asked, lanes, claiming => false);
     main := dramatiq.lanes_as_json(lanes);
 
+    -- The tenants' latest arrivals.
     IF look.arrivals IS NOT NULL THEN
         SELECT coalesce(array_agg((kind, priority, tenant, head, 1, false, NULL, NULL)::dramatiq.lane), '{}'), sum(jobs)
         INTO page, arrived
@@ -119,6 +123,7 @@ BEGIN
     report := CASE WHEN arrived IS NOT NULL THEN dramatiq.lanes_as_json(page) ELSE '[]' END;
     seconds := date_part('epoch', clock_timestamp() - began);
 
+    -- The sweeps' next pages.
     FOREACH cursor IN ARRAY coalesce(look.sweeps, '{}') LOOP
         page := dramatiq.walk_lanes(asked, cursor, look.page, true);
         pages := pages || dramatiq.lanes_as_json(dramatiq.within_limits(asked, page, claiming => false));
@@ -129,6 +134,7 @@ BEGIN
         WHERE l.wait IS NULL AND l.kind <> ALL (look.ignored) AND l.priority <= last_priority
             AND coalesce(concat_ws(E'\x1e', l.kind, l.priority, l.tenant) <> ALL (look.expected), l.priority < asked.priorities[1])
     ) INTO surprised;
+    -- In a queue that is not fair, the oldest job may be among the arrivals that were too many to read.
     IF look.careful AND NOT asked.fair AND look.survey IS NULL AND arrived = look.arrivals THEN
         surprised := true;
     END IF;

@@ -1,4 +1,5 @@
--- Held jobs become ready here. A queue's workers do it as part of each round trip, in bounded batches.
+-- A waiting job that is not ready is on hold: for a time, a concurrency key or its parents. Here it is released.
+-- A queue's workers do that as part of each trip, in bounded batches.
 
 CREATE FUNCTION dramatiq.hold_until(run_at timestamptz) RETURNS dramatiq.hold
 LANGUAGE sql AS $$
@@ -33,12 +34,11 @@ BEGIN
 END
 $$;
 
--- Each release leaves a dead index entry, so a worker says `since` when to look. `again` is the seconds until
--- there is more to do, or NULL if only an event can bring any. It is `behind` if it has left some that are due.
--- `seconds` is how long the looking took.
+-- Each release leaves a dead index entry in the past, so the scans start at `since`. A job that is woken early leaves
+-- one in the future, so the scan for jobs ends `horizon` seconds from now. The worker looks again before then.
 --
--- A job that is woken early leaves a dead entry in the future. So a worker gives a `horizon`, in seconds, by which it
--- will look again in any case.
+-- `again` is the seconds until there is more to do, or NULL if nothing is in sight. `behind` says that some jobs are
+-- due already, and were left for the next call. `seconds` is how long the first scans took.
 CREATE FUNCTION dramatiq.release_held(
     of_queue text, since timestamptz, horizon float8 DEFAULT NULL, OUT again float8, OUT behind boolean, OUT seconds float8
 )
@@ -52,6 +52,7 @@ DECLARE
     jobs_until timestamptz := coalesce(moment + make_interval(secs => horizon), 'infinity');
     read_notes boolean := false;
 BEGIN
+    -- The first pass finds what is due and releases it. The second only finds what is due next.
     FOR pass IN 1..2 LOOP
         SELECT (
             SELECT run_at FROM dramatiq.queue
