@@ -153,5 +153,9 @@ def test_a_group_that_has_handed_jobs_back_claims_none_ahead_for_a_while():
     assert sizes == [0, 2]
 
 
+def test_outcomes_wait_only_for_jobs_that_will_end_sooner_than_a_trip():
+    assert [after_jobs_of(length).wait_for_outcomes(9) for length in (0.0001, 0.0002)] == [0.001, 0]
+
+
 def test_many_outcomes_are_split_among_trips_only_while_their_threads_are_idle():
     assert [after_jobs_of(length).outcomes_per_trip(500) for length in (0.001, 0.05)] == [500, 250]

@@ -76,7 +76,7 @@ class Dispatcher:
         self._must_enter = True
         self._has_claimed = False  # Since it last entered,
         self._losses_seen = 0  # when the pool had lost this many connections.
-        self._retry_at = 0.0
+        self._not_before = 0.0
         self._outage = Outage(f"{queue} cannot claim")
         self._planner = Planner(self._declared, app.kinds)
         self._refused = Refused(queue)
@@ -172,8 +172,8 @@ class Dispatcher:
         """Make a trip, or leave. Returns when the next is due, unless something requests one sooner."""
         if self.finished.is_set():
             return inf
-        if (now := perf_counter()) < self._retry_at:
-            return self._retry_at
+        if (now := perf_counter()) < self._not_before:
+            return self._not_before
         self._trip_requested = False
         self.deadline = now + self._timeout + self._poll
         again = self._try_trip(connect) if self.held or not self.stopping else inf
@@ -192,8 +192,8 @@ class Dispatcher:
             self.failing = self._must_enter = self._resending = True
             # A claim that outlasts its timeout would otherwise do so for ever.
             self._timeout = min(self._timeout * 1.5, 60) if isinstance(error, DatabaseSilent) else _TIMEOUT
-            self._retry_at = perf_counter() + self._outage.note(error)
-            return self._retry_at
+            self._not_before = perf_counter() + self._outage.note(error)
+            return self._not_before
         self.failing = bool(self._refused)  # Each may wait for a lock when it is tried again.
         self.error = self._refused.error if len(self._refused) >= 2 * self.budget else None
         self._outage.end()
@@ -260,6 +260,8 @@ class Dispatcher:
             self._deliver(rows, report, now)
         idle_until = self._planner.learn(request, rows, report, now)
         self._prefetch.note_trip(outcomes, self.budget, report["cut"], now)
+        if rows and self._outbox and len(self.held) <= self.budget:
+            self._not_before = now + self._prefetch.wait_for_outcomes(len(rows))
         if not report["member"]:
             logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
             self._must_enter = True

@@ -16,6 +16,7 @@ from mainline_jobs.worker.claiming import tuning
 class Prefetch:
     def __init__(self) -> None:
         self._size = 0
+        self._length = math.inf  # Of the jobs that have just ended.
         # About how many jobs have ended in the last PACE_WINDOW. Each counts for less as time passes.
         self._ended = self._counted_at = 0.0
         self._paused_until = 0.0
@@ -34,10 +35,12 @@ class Prefetch:
         lengths = sorted([one.ended - one.started for one in outcomes if one.started and one.ended])
         self._ended = self._ended * math.exp((self._counted_at - now) / tuning.PACE_WINDOW) + len(lengths)
         self._counted_at = now
+        if lengths:
+            self._length = lengths[len(lengths) // 2] or 1e-9
         if cut or now < self._paused_until:
             self._size = 0
         elif lengths:
-            each = int(tuning.PREFETCH_SECONDS / (lengths[len(lengths) // 2] or 1e-9))
+            each = int(tuning.PREFETCH_SECONDS / self._length)
             # Threads that share the GIL finish little more than one does, so go by the group's real pace too.
             self._size = min(threads * each, max(each, int(self._ended)), tuning.MOST_PREFETCHED)
 
@@ -48,6 +51,15 @@ class Prefetch:
         together again. So a large batch is split, and the first half's threads work during the second's trip.
         """
         return waiting if self._size else max(waiting // 2, tuning.UNSPLIT_OUTCOMES)
+
+    def wait_for_outcomes(self, claimed: int) -> float:
+        """How long the outcomes that are waiting should wait for those of the jobs that were just claimed.
+
+        This is for jobs that are very short, and cannot be prefetched. Once those have split into two
+        batches, each batch runs during the other's trip, and they would go on making two trips where one
+        would do.
+        """
+        return tuning.GATHER_SECONDS if claimed * self._length < tuning.GATHER_SECONDS else 0.0
 
     def note_waiting(self, last: Claim, now: float) -> None:
         """Jobs start in order, so a claim's last job stands for all of them."""

@@ -22,6 +22,8 @@ PACE_WINDOW = 0.02
 PREFETCH_PAUSE = 0.5
 # A batch of up to this many outcomes is never split, since they cost about as much as another trip would.
 UNSPLIT_OUTCOMES = 24
+# Jobs that will all have ended within this long are worth waiting for, to save a trip, which takes as long.
+GATHER_SECONDS = 0.001
 # A job's length is estimated by a moving average over about this many jobs.
 AVERAGED_JOBS = 16
 
