@@ -153,8 +153,14 @@ def test_a_group_that_has_handed_jobs_back_claims_none_ahead_for_a_while():
     assert sizes == [0, 2]
 
 
-def test_outcomes_wait_only_for_jobs_that_will_end_sooner_than_a_trip():
-    assert [after_jobs_of(length).wait_for_outcomes(9) for length in (0.0001, 0.0002)] == [0.001, 0]
+def test_a_trip_is_put_off_only_while_the_threads_have_jobs_in_hand():
+    prefetch = after_jobs_of(*[0.005] * 20)
+    assert [prefetch.delay_next_trip(4 + waiting, 4, 1) for waiting in (0, 4, 5)] == [0, 0, 0.004]
+
+
+@pytest.mark.parametrize(("length", "outcomes", "delay"), [(0.0001, 1, 0.001), (0.0001, 0, 0), (0.001, 1, 0)])
+def test_outcomes_wait_for_a_second_batch_only_if_that_is_about_to_end(length, outcomes, delay):
+    assert after_jobs_of(length).delay_next_trip(3, 4, outcomes) == delay
 
 
 def test_many_outcomes_are_split_among_trips_only_while_their_threads_are_idle():

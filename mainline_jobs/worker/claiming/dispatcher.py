@@ -260,11 +260,14 @@ class Dispatcher:
             self._deliver(rows, report, now)
         idle_until = self._planner.learn(request, rows, report, now)
         self._prefetch.note_trip(outcomes, self.budget, report["cut"], now)
-        if rows and self._outbox and len(self.held) <= self.budget:
-            self._not_before = now + self._prefetch.wait_for_outcomes(len(rows))
+        ended = len(self._outbox) + len(self._sending)
+        self._not_before = now + self._prefetch.delay_next_trip(len(self.held) - ended, self.budget, ended)
         if not report["member"]:
             logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
             self._must_enter = True
+            return now
+        if rows and self._may_prefetch and self._prefetch.room(len(self.held) - ended - self.budget):
+            # Once the threads have the GIL they may finish all of these, so ask for the other half first.
             return now
         return now if self._sending else self._next_trip(report, idle_until, now)
 

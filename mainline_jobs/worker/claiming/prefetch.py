@@ -52,14 +52,18 @@ class Prefetch:
         """
         return waiting if self._size else max(waiting // 2, tuning.UNSPLIT_OUTCOMES)
 
-    def wait_for_outcomes(self, claimed: int) -> float:
-        """How long the outcomes that are waiting should wait for those of the jobs that were just claimed.
+    def delay_next_trip(self, unfinished: int, threads: int, outcomes: int) -> float:
+        """For how long after a trip outcomes should gather, so that the next one serves many jobs.
 
-        This is for jobs that are very short, and cannot be prefetched. Once those have split into two
-        batches, each batch runs during the other's trip, and they would go on making two trips where one
-        would do.
+        The group has `unfinished` jobs, and `outcomes` that wait to be stored.
         """
-        return tuning.GATHER_SECONDS if claimed * self._length < tuning.GATHER_SECONDS else 0.0
+        if unfinished - threads > self._size / 2 > 0:
+            return tuning.GATHER_SECONDS  # The threads have enough to go on with.
+        # Very short jobs that cannot be prefetched may split into two batches, each of which runs during the
+        # other's trip. Waiting once for the second batch makes them one again.
+        if outcomes and 0 < unfinished <= threads and unfinished * self._length < tuning.GATHER_SECONDS / 4:
+            return tuning.GATHER_SECONDS / 4
+        return 0.0
 
     def note_waiting(self, last: Claim, now: float) -> None:
         """Jobs start in order, so a claim's last job stands for all of them."""
