@@ -126,18 +126,26 @@ def size(prefetch):
 
 @pytest.mark.parametrize(
     ("lengths", "jobs"),
-    [([0], 640), ([0.005] * 20, 8), ([0.011] * 20, 4), ([0.013] * 20, 0), ([0.001, 0.03, 0.03], 0), ([], 0)],
+    [
+        ([0], 640),
+        ([0.0035] * 20, 8),
+        ([0.005] * 20, 4),
+        ([0.011] * 20, 4),
+        ([0.013] * 20, 0),
+        ([0.001, 0.03, 0.03], 0),
+        ([], 0),
+    ],
 )
 def test_how_many_are_claimed_ahead_follows_the_length_of_the_jobs(lengths, jobs):
     assert size(after_jobs_of(*lengths)) == jobs
 
 
 def test_a_group_claims_no_more_ahead_than_its_real_pace_will_start():
-    assert [size(after_jobs_of(*[2**-13] * ended)) for ended in (1, 200, 1000)] == [98, 200, 392]
+    assert [size(after_jobs_of(*[2**-13] * ended)) for ended in (1, 200, 1000)] == [97, 200, 388]
 
 
 def test_one_claim_takes_half_of_the_prefetched_jobs_at_most():
-    assert [after_jobs_of(*[0.005] * 20).room(waiting) for waiting in (0, 4, 6)] == [4, 4, 2]
+    assert [after_jobs_of(*[0.0035] * 20).room(waiting) for waiting in (0, 4, 6)] == [4, 4, 2]
 
 
 def test_nothing_is_claimed_ahead_of_a_job_that_needs_a_free_thread():
@@ -150,11 +158,11 @@ def test_a_group_that_has_handed_jobs_back_claims_none_ahead_for_a_while():
     for now in (1.4, 1.6):
         prefetch.note_trip([Outcome("id", 1, "done", 1, 1.005)], 4, False, now)
         sizes.append(size(prefetch))
-    assert sizes == [0, 2]
+    assert sizes == [0, 1]
 
 
 def test_a_trip_is_put_off_only_while_the_threads_have_jobs_in_hand():
-    prefetch = after_jobs_of(*[0.005] * 20)
+    prefetch = after_jobs_of(*[0.0035] * 20)
     assert [prefetch.delay_next_trip(4 + waiting, 4, 1) for waiting in (0, 4, 5)] == [0, 0, 0.004]
 
 

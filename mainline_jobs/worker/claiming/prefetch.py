@@ -41,6 +41,7 @@ class Prefetch:
             self._size = 0
         elif lengths:
             each = int(tuning.PREFETCH_SECONDS / self._length)
+            each -= each > 1  # The job that a thread is running is one of them.
             # Threads that share the GIL finish little more than one does, so go by the group's real pace too.
             self._size = min(threads * each, max(each, int(self._ended)), tuning.MOST_PREFETCHED)
 
