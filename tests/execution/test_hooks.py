@@ -142,3 +142,12 @@ def test_a_layer_is_added_to_the_brokers_own_chain(broker, routed, start_worker)
     answer = routed(actor_name="answer", store_results=True)(lambda: 42)
     start_worker()
     assert answer.send().get_result(block=True, timeout=30_000) == ["answer", 42]
+
+
+def test_a_worker_does_not_log_a_jobs_arguments_even_at_debug(routed, start_worker, database, caplog):
+    message = routed(actor_name="job")(lambda word: None).send("swordfish")
+    caplog.set_level("DEBUG")
+    start_worker()
+    wait_for_state(database, message, "done")
+    assert "Job done" in caplog.text
+    assert "swordfish" not in caplog.text
