@@ -76,7 +76,8 @@ class Sweeps:
         name = min(urgent or sweeps, key=lambda name: sweeps[name].priority_limit)
         if idle and any(sweep.promising for sweep in urgent.values()):
             return self._read_at, name
-        return self._read_at + self._cost / (tuning.URGENT_SWEEP_SHARE if urgent else tuning.SCAN_SHARE), name
+        share = tuning.URGENT_SWEEP_SHARE if urgent else tuning.SCAN_SHARE / 2
+        return self._read_at + self._cost / share, name
 
     def note_page(self, kind: str, page: Sequence[FoundLane], opened: bool, cost: float, now: float) -> None:
         self._read_at, self._cost = now, cost

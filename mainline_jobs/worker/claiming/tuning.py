@@ -54,10 +54,11 @@ STALE_AFTER = 0.1
 # How far a scan looks back for rows that committed late: those of a long transaction, and of an ordinary one.
 # `count_running` in limits.sql allows the same 20 ms.
 LATE_COMMITS = (2.0, 0.02)
-# The share of a group's time that each way of looking for ready jobs may take. Counting running jobs gets
-# half as much. Looking for jobs on hold gets an eighth, since every trip does it and few of them commit late.
+# The share of a group's time that each way of looking for ready jobs may take. Sweeping and counting running
+# jobs each get half as much. Looking for jobs on hold gets an eighth, since every trip does it and few of
+# them commit late.
 SCAN_SHARE = 0.02
 # The share that a sweep may take while it is known to be missing some lanes.
-URGENT_SWEEP_SHARE = 0.2
+URGENT_SWEEP_SHARE = 0.125
 # About what a scan costs beyond the time that the database reports, and the least that it costs for each row.
 SCAN_OVERHEAD, ROW_COST = 20e-6, 1e-6
