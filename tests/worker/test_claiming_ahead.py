@@ -148,6 +148,10 @@ def test_one_claim_takes_half_of_the_prefetched_jobs_at_most():
     assert [after_jobs_of(*[0.0035] * 20).room(waiting) for waiting in (0, 4, 6)] == [4, 4, 2]
 
 
+def test_one_job_for_each_thread_is_claimed_at_once():
+    assert after_jobs_of(*[0.005] * 20).room(0) == 4
+
+
 def test_nothing_is_claimed_ahead_of_a_job_that_needs_a_free_thread():
     assert size(after_jobs_of(0.001, cut=True)) == 0
 

@@ -15,7 +15,7 @@ from mainline_jobs.worker.claiming import tuning
 
 class Prefetch:
     def __init__(self) -> None:
-        self._size = 0
+        self._size = self._threads = 0
         self._length = math.inf  # Of the jobs that have just ended.
         # About how many jobs have ended in the last PACE_WINDOW. Each counts for less as time passes.
         self._ended = self._counted_at = 0.0
@@ -26,15 +26,15 @@ class Prefetch:
     def room(self, waiting: int) -> int:
         """How many more jobs to prefetch, when this many already wait for a thread.
 
-        It is half of them at most, so that the database claims one half while the threads run the other.
+        A large number is claimed half at a time, so that the database and the threads work at once.
         """
-        return max(min(self._size - waiting, math.ceil(self._size / 2)), 0)
+        return max(min(self._size - waiting, max(self._size // 2, self._threads)), 0)
 
     def note_trip(self, outcomes: Sequence[Outcome], threads: int, cut: bool, now: float) -> None:
         """`cut` says that the claim stopped at a job that may not be prefetched, and needs a free thread."""
         lengths = sorted([one.ended - one.started for one in outcomes if one.started and one.ended])
         self._ended = self._ended * math.exp((self._counted_at - now) / tuning.PACE_WINDOW) + len(lengths)
-        self._counted_at = now
+        self._counted_at, self._threads = now, threads
         if lengths:
             self._length = lengths[len(lengths) // 2] or 1e-9
         if cut or now < self._paused_until:
