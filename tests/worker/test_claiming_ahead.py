@@ -58,6 +58,8 @@ def test_sigterm_hands_back_the_unstarted_jobs_while_a_running_one_goes_on(app, 
 
 def test_a_job_claimed_ahead_is_not_charged_for_a_crash_nor_claimed_ahead_again(app):
     worker = stop_mid_stream(app, PATIENCE="3600")
+    # Or a trip that is under way at the kill could still finish some of the jobs that seem to be caught.
+    wait_until(lambda: count_states(app.database).get("done") == 300)
     wait_until(lambda: len(app.database.query(HELD)) > 1)
     worker.kill()
     caught = [id for (id,) in app.database.query(HELD)]
