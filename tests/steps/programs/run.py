@@ -41,6 +41,8 @@ class Run:
         self.lock = threading.RLock()  # An async job's statements run in other threads.
         # Calls that failed, were rolled back or were given up. They are final once the job goes on.
         self.unsettled, self.abandoned, self.gone_on_from = set(), set(), {}
+        # Calls that ran and whose endings are not stored, and whether another task's has been stored since.
+        self.unstored, self.overtaken = set(), False
         self.transactions = Transactions(self)
         self.sleepers = []
         trial.runs += 1
@@ -60,12 +62,20 @@ class Run:
             sides, probability = PLANS[trial.plan]
             # A crash before a run has done anything would leave all as it was.
             self.has_acted |= side == "after"
-            if not self.has_acted or self.seen in self.story.out_of_order:
+            if self._is_out_of_order(side, what) or not self.has_acted:
                 return
             if side in sides and (point := (place, self.passed[place])) not in trial.points:
                 trial.points.add(point)
                 if trial.random.random() < probability:
                     raise self.kill(f"{side} {what}")
+
+    def _is_out_of_order(self, side, what):
+        """See `Story.out_of_order`. The oracle cannot foresee a write that wins a race with an earlier one."""
+        if (side, what) == ("after", "record_endings"):
+            self.unstored -= self.unsettled
+        racing = (side, what) == ("before", "record_step")
+        self.overtaken = bool(self.unstored) and (self.overtaken or racing)
+        return self.overtaken or self.seen in self.story.out_of_order
 
     def kill(self, where):
         with self.lock:
@@ -104,6 +114,7 @@ class Run:
             self.trial.final.add(call)
         elif call in self.ran:
             uncommitted.append(call)
+            self.unstored.add(call)
 
     def raised(self, call, error):
         if self.dead:
@@ -114,6 +125,7 @@ class Run:
         elif isinstance(error, Exception | self.Cancelled):
             self._ended(call, ["raised", *describe(error)])
             self.unsettled.add(call)
+            self.unstored |= {call} & self.ran
         else:
             self.transactions.unwind()
             if isinstance(error, asyncio.CancelledError):

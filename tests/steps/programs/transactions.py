@@ -104,6 +104,7 @@ class Transactions:
         run.point("before", f"the commit of {call}")
         yield
         run.trial.final.update(self.uncommitted)
+        run.unstored.difference_update(self.uncommitted)
         self.uncommitted.clear()
         run.point("after", f"the commit of {call}")
 
