@@ -94,7 +94,7 @@ class Claim(Proxy):
 
     def report_progress(self, done: float, total: float | None, note: str | None) -> None:
         if self.progress is None:
-            database, writer = self.journals.sender.writer.shards.home, self.journals.writer(self.queue)
+            database, writer = self.journals.sender.writer.shards.home, self.journals.writer
             vars(self).setdefault(
                 "progress", ProgressReporter(database, writer, Fence(self.row.id, self.number))
             )

@@ -69,7 +69,7 @@ class Journal:
         self._failures: deque[FailureRecord] = deque()
         # A test may have lent us the job's own connection, whose rollback would take these with it.
         self._lent_writes: list[tuple[list[EndingRecord], list[FailureRecord]]] = []
-        self._writer = shared.writer(job.queue)
+        self._writer = shared.writer
         self._counts: dict[tuple[Sort, str], int] = {}
         self._reached = self._new = 0
         self._numbering = threading.Lock()

@@ -20,14 +20,11 @@ class Journals:
     threaded: bool = True
     replaying: bool = False  # Whether a job starts again from the top after each step.
     stubs: dict[str, Callable[..., object]] = field(default_factory=dict)
-    writers: dict[str, StepWriter] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tracing = configured_tracing()
+        self._writer = StepWriter(self.sender.writer.shards.home)
 
-    def writer(self, queue: str) -> StepWriter | None:
-        if not self.threaded:
-            return None
-        return self.writers.get(queue) or self.writers.setdefault(
-            queue, StepWriter(self.sender.writer.shards.home, queue)
-        )
+    @property
+    def writer(self) -> StepWriter | None:
+        return self._writer if self.threaded else None

@@ -1,7 +1,8 @@
-"""The thread that writes one queue's steps and progress, so that many share a round trip and a commit.
+"""The thread that writes a process's steps and progress, so that many share a round trip and a commit.
 
-It is apart from the dispatcher, which therefore never waits for a step. It only saves time: whatever it fails
-to write, the job's own thread writes alone, so a record that the database refuses fails no other.
+It is apart from the dispatchers, which therefore never wait for a step. It only saves time: whatever it fails
+to write, the job's own thread writes alone, so a record that the database refuses fails no other. One that
+meets a lock holds the others up for a tenth of a second.
 """
 
 import threading
@@ -25,9 +26,8 @@ _Waiting = tuple[StepRecord, SimpleQueue[bool]]
 
 
 class StepWriter:
-    def __init__(self, database: Database, queue: str) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._queue = queue
         self._records: SimpleQueue[_Waiting] = SimpleQueue()
         self._progress: SimpleQueue[Callable[[], ProgressReport]] = SimpleQueue()
         self._asleep: set[SimpleQueue[bool]] = set()  # The answers that their threads have yet to read.
@@ -59,7 +59,7 @@ class StepWriter:
     def _keep_alive(self) -> None:
         with self._starting:
             if (thread := self._thread) is None or not thread.is_alive():
-                thread = threading.Thread(target=self._run, name=f"{self._queue}-steps", daemon=True)
+                thread = threading.Thread(target=self._run, name="step-writer", daemon=True)
                 self._thread = thread
                 thread.start()
 

@@ -140,6 +140,15 @@ def test_steps_that_end_together_share_commits(routed, database, start_worker):
     assert len({row[3] for row in rows}) < len(rows)
 
 
+def test_all_of_a_processs_queues_write_their_steps_on_one_connection(routed, database, start_worker):
+    database.query("ALTER TABLE dramatiq.step ADD session integer DEFAULT pg_backend_pid()")
+    for queue in ("first", "second", "third"):
+        routed(queue, actor_name=queue)(lambda: step.run("only", int)).send()
+    start_worker()
+    wait_until(lambda: count_states(database) == {"done": 3})
+    assert database.query("SELECT count(*), count(DISTINCT session) FROM dramatiq.step") == [(3, 1)]
+
+
 def test_a_late_claim_stores_nothing_and_stops(routed, database, start_worker, ran):
     def lose_the_claim():
         database.query("UPDATE dramatiq.queue SET claim = claim + 1")
