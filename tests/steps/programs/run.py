@@ -70,7 +70,7 @@ class Run:
                     raise self.kill(f"{side} {what}")
 
     def _is_out_of_order(self, side, what):
-        """See `Story.out_of_order`. The oracle cannot foresee a write that wins a race with an earlier one."""
+        """See `Story.out_of_order`. The oracle cannot foresee which of two writes wins a race."""
         if (side, what) == ("after", "record_endings"):
             self.unstored -= self.unsettled
         racing = (side, what) == ("before", "record_step")
