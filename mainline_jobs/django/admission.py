@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
-from mainline_jobs.store.free_slots import Limit
+from mainline_jobs.store.free_slots import ConnectionLimit
 from mainline_middleware import Job
 
 # The reserve is this share of the limit, and this many connections at most. That is room for the web app even
@@ -23,7 +23,7 @@ _RESERVE_SHARE, _LARGEST_RESERVE = 1 / 3, 20
 _TRUSTED_FOR = 0.5
 
 
-class Turn:
+class PlaceInLine:
     """One job's wait for a connection, and then its use of it."""
 
     def __init__(self, job: Job) -> None:
@@ -43,15 +43,15 @@ class Admission:
     def __init__(self, idle: Callable[[], int]) -> None:
         self._idle = idle
         self._lock = threading.Lock()
-        self._waiting: list[Turn] = []
-        self._admitted: list[Turn] = []
+        self._waiting: list[PlaceInLine] = []
+        self._admitted: list[PlaceInLine] = []
         self._room = 0.0  # How many connections this process could have, if it left no reserve.
         self._reserve = 0
         self._counted_at = -inf
         self._open_at_count = 0
         self._recount_at = -inf
 
-    def join(self, turn: Turn) -> None:
+    def join(self, turn: PlaceInLine) -> None:
         """A turn that was admitted in vain goes back to its place in the line."""
         with self._lock:
             turn.admitted.clear()
@@ -59,7 +59,7 @@ class Admission:
             self._waiting.append(turn)
             self._admit()
 
-    def leave(self, which: Callable[[Turn], bool]) -> None:
+    def leave(self, which: Callable[[PlaceInLine], bool]) -> None:
         with self._lock:
             self._waiting = [turn for turn in self._waiting if not which(turn)]
             self._admitted = [turn for turn in self._admitted if not which(turn)]
@@ -71,14 +71,14 @@ class Admission:
             with self._lock:
                 self._admit()
 
-    def holder_of(self, connection: object) -> Turn | None:
+    def holder_of(self, connection: object) -> PlaceInLine | None:
         return next((t for t in self._admitted if t.connection and t.connection() is connection), None)
 
     def needs_count(self) -> bool:
         """Whether the server must be asked about a connection that has just been opened or reused."""
         return self._count_is_old() or self._open() + 1 > self._open_at_count
 
-    def note_count(self, limits: Sequence[Limit]) -> None:
+    def note_count(self, limits: Sequence[ConnectionLimit]) -> None:
         """The count includes the connection that asked."""
         tightest = min(limits, key=lambda limit: limit.free - reserve_of(limit), default=None)
         with self._lock:
@@ -94,7 +94,7 @@ class Admission:
             self._room, self._open_at_count = self._open(), 0
             self._recount_at = time.monotonic() + _TRUSTED_FOR
 
-    def confirm(self, turn: Turn, connection: object) -> bool:
+    def confirm(self, turn: PlaceInLine, connection: object) -> bool:
         """Whether the job may keep the connection that it has got, now that the count is known."""
         with self._lock:
             holders = self._holders()
@@ -118,13 +118,13 @@ class Admission:
             self._admitted.append(turn)
             turn.admitted.set()
 
-    def _reserve_for(self, others: Sequence[Turn]) -> Callable[[Turn], int]:
+    def _reserve_for(self, others: Sequence[PlaceInLine]) -> Callable[[PlaceInLine], int]:
         """How many connections a turn must leave free."""
         jobs, queues = {turn.job for turn in others}, {turn.job.queue for turn in others}
         # The fewer a process has, the fewer it leaves. Or a busier one would take each that became free.
         whole = min(self._reserve, 2 * len(others))
 
-        def reserve(turn: Turn) -> int:
+        def reserve(turn: PlaceInLine) -> int:
             if turn.job in jobs:  # It holds a connection, which it gives back only if it can finish.
                 return 0
             # The other half is for queues that have none, so that a busy queue does not keep them waiting.
@@ -132,7 +132,7 @@ class Admission:
 
         return reserve
 
-    def _holders(self) -> list[Turn]:
+    def _holders(self) -> list[PlaceInLine]:
         return [turn for turn in self._admitted if turn.connection and not turn.over]
 
     def _open(self) -> int:
@@ -142,5 +142,5 @@ class Admission:
         return time.monotonic() - self._counted_at > _TRUSTED_FOR
 
 
-def reserve_of(limit: Limit) -> int:
+def reserve_of(limit: ConnectionLimit) -> int:
     return min(round(limit.allowed * _RESERVE_SHARE), _LARGEST_RESERVE)

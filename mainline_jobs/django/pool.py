@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from math import inf
 from typing import Any, NamedTuple
 
-from mainline_jobs.django.admission import Admission, Turn
+from mainline_jobs.django.admission import Admission, PlaceInLine
 from mainline_jobs.store import free_slots
 from mainline_middleware import Job, current_job, safe_logger
 
@@ -38,7 +38,7 @@ class _Idle(NamedTuple):
     isolation_level: object
 
 
-class Pool:
+class OrmPool:
     """One alias's connections. A `wrapper` is Django's DatabaseWrapper, and a `connection` the driver's."""
 
     def __init__(self, alias: str) -> None:
@@ -50,7 +50,7 @@ class Pool:
         self._warned_at = -inf
 
     def lend(self, job: Job, wrapper: Any, parameters: object, connect: Callable[[], Any]) -> Any:
-        turn = Turn(job)
+        turn = PlaceInLine(job)
         try:
             while self._wait(turn):
                 if (connection := self._try(turn, wrapper, parameters, connect)) is not None:
@@ -73,7 +73,7 @@ class Pool:
     def end_turns(self, job: Job | None) -> None:
         self._admission.leave(lambda turn: turn.job is job)
 
-    def _wait(self, turn: Turn) -> bool:
+    def _wait(self, turn: PlaceInLine) -> bool:
         """Returns False if the job can wait no longer, and must take its chance."""
         job, earlier = turn.job, turn.job.interruption
         self._admission.join(turn)
@@ -94,7 +94,7 @@ class Pool:
             self._admission.review()
         return True
 
-    def _try(self, turn: Turn, wrapper: Any, parameters: object, connect: Callable[[], Any]) -> Any:
+    def _try(self, turn: PlaceInLine, wrapper: Any, parameters: object, connect: Callable[[], Any]) -> Any:
         """A connection that the job may keep, or None."""
         try:
             connection = self._reuse(wrapper, parameters) or connect()
@@ -164,7 +164,7 @@ class Pool:
 # For code that runs for a job after it has ended, when there is no current job.
 borrower: ContextVar[Job | None] = ContextVar("mainline_connection_borrower", default=None)
 
-_pools: dict[str, Pool] = {}
+_pools: dict[str, OrmPool] = {}
 os.register_at_fork(after_in_child=_pools.clear)  # Dropped, not closed: the sessions are the parent's.
 
 
@@ -190,8 +190,8 @@ def take_back(wrapper: Any) -> None:
         _pool_of(wrapper).take_back(wrapper)
 
 
-def _pool_of(wrapper: Any) -> Pool:
-    return _pools.get(wrapper.alias) or _pools.setdefault(wrapper.alias, Pool(wrapper.alias))
+def _pool_of(wrapper: Any) -> OrmPool:
+    return _pools.get(wrapper.alias) or _pools.setdefault(wrapper.alias, OrmPool(wrapper.alias))
 
 
 def end_turns(job: Job | None) -> None:

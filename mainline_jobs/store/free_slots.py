@@ -24,12 +24,12 @@ _LIMITS = """
 _FULL = ("too many clients", "too many connections", "remaining connection slots", "no more connections")
 
 
-class Limit(NamedTuple):
+class ConnectionLimit(NamedTuple):
     allowed: int
     free: int
 
 
-def limits(connection: Any) -> list[Limit]:
+def limits(connection: Any) -> list[ConnectionLimit]:
     """Those of the server, the database and the role. `connection` is psycopg's or psycopg2's.
 
     Behind a pooler there are none: its clients share the sessions that it has opened already.
@@ -38,7 +38,9 @@ def limits(connection: Any) -> list[Limit]:
         cursor.execute(_LIMITS)
         rows = cursor.fetchall()
     # A pooler makes up the pid in its handshake.
-    return [Limit(allowed, free) for pid, allowed, free in rows if pid == connection.info.backend_pid]
+    return [
+        ConnectionLimit(allowed, free) for pid, allowed, free in rows if pid == connection.info.backend_pid
+    ]
 
 
 def is_refusal_for_room(error: Exception) -> bool:

@@ -35,7 +35,7 @@ _AGE = attrgetter("number")  # The oldest slot sorts first.
 Connect = Callable[[], Connection]
 
 
-class Task(Protocol):
+class PoolTask(Protocol):
     is_upkeep: bool
     failing: bool  # Whether its last run failed.
 
@@ -43,7 +43,7 @@ class Task(Protocol):
         """Do one bounded step, and handle its errors. Returns when the next is due, by `perf_counter`."""
 
 
-def _patience(task: Task) -> float:
+def _patience(task: PoolTask) -> float:
     return _UPKEEP_PATIENCE if task.is_upkeep else _TRIP_PATIENCE
 
 
@@ -54,7 +54,7 @@ class _Slot:
         self.number = number
         self.connection: Connection | None = None
         self.needed_at = perf_counter()
-        self.inbox: SimpleQueue[Task | None] = SimpleQueue()
+        self.inbox: SimpleQueue[PoolTask | None] = SimpleQueue()
 
 
 class ConnectionPool:
@@ -63,9 +63,9 @@ class ConnectionPool:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
-        self._waiting: dict[Task, float] = {}  # With when each is due.
-        self._running: dict[Task, float] = {}  # With when each has been asked to run again.
-        self._retrying: set[Task] = set()
+        self._waiting: dict[PoolTask, float] = {}  # With when each is due.
+        self._running: dict[PoolTask, float] = {}  # With when each has been asked to run again.
+        self._retrying: set[PoolTask] = set()
         self._slots: set[_Slot] = set()
         self._free: set[_Slot] = set()
         self._numbers = itertools.count(1)
@@ -95,7 +95,7 @@ class ConnectionPool:
                 slot.inbox.put(None)
             self._alarm.put(None)
 
-    def schedule(self, task: Task, at: float) -> None:
+    def schedule(self, task: PoolTask, at: float) -> None:
         """Run the task by then. It never runs twice at once."""
         with self._lock:
             if task in self._running:
@@ -117,7 +117,7 @@ class ConnectionPool:
 
     # Deciding what runs where. These are called with the lock held.
 
-    def _eligible(self) -> dict[Task, float]:
+    def _eligible(self) -> dict[PoolTask, float]:
         if len(self._retrying) < MAX_FOR_RETRIES:
             return self._waiting
         return {task: at for task, at in self._waiting.items() if not task.failing}
@@ -226,7 +226,7 @@ class ConnectionPool:
             slot.inbox.put(None)
         self._assign()
 
-    def _next_task(self, slot: _Slot) -> Task | None:
+    def _next_task(self, slot: _Slot) -> PoolTask | None:
         while True:
             try:
                 return slot.inbox.get(timeout=max(slot.needed_at + IDLE_SECONDS - perf_counter(), 0))
@@ -238,7 +238,7 @@ class ConnectionPool:
                         return None
                 slot.needed_at = perf_counter()
 
-    def _run(self, slot: _Slot, task: Task) -> None:
+    def _run(self, slot: _Slot, task: PoolTask) -> None:
         again = task.run(lambda: self._connection_of(slot))
         if not task.is_upkeep:
             slot.needed_at = perf_counter()

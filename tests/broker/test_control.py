@@ -150,7 +150,14 @@ def test_a_cancelled_job_that_is_not_in_python_keeps_its_key_until_it_stops(
     broker, database, routed, start_worker, finish
 ):
     started = []
-    work = routed(actor_name="work")(lambda: started.append(current_job()) or finish.wait(30))
+
+    @routed()
+    def work():
+        started.append(current_job())
+        finish.wait(30)
+        while current_job().cancelled:  # Until the interrupt, which waits for it to leave the library.
+            time.sleep(0.001)
+
     first, second = (work.send_with_options(concurrency_key="k") for _ in range(2))
     start_worker()
     wait_until(lambda: started)

@@ -2,8 +2,8 @@
 
 from unittest.mock import Mock
 
-from mainline_jobs.django.admission import Admission, Turn
-from mainline_jobs.store.free_slots import Limit
+from mainline_jobs.django.admission import Admission, PlaceInLine
+from mainline_jobs.store.free_slots import ConnectionLimit
 
 
 class Server:
@@ -19,10 +19,10 @@ class Server:
         """Connect jobs until one may not keep its connection, and return the others'."""
         kept = []
         while self.free and len(kept) < most:
-            turn, connection = Turn(Mock(queue=queue)), Mock(closed=False)
+            turn, connection = PlaceInLine(Mock(queue=queue)), Mock(closed=False)
             process._admitted.append(turn)
             self.connections.append(connection)
-            process.note_count([Limit(self.allowed, self.free)])
+            process.note_count([ConnectionLimit(self.allowed, self.free)])
             if not process.confirm(turn, connection):
                 connection.closed = True
                 process.leave(lambda other, turn=turn: other is turn)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 import uuid
 from datetime import timedelta
 
@@ -17,6 +18,7 @@ from mainline_jobs.insight.plan import Changes, read_plan
 from mainline_jobs.insight.status import read_status
 from mainline_jobs.store.control import has_unfinished
 from mainline_jobs.web.app import build
+from mainline_jobs.worker.claiming import tuning
 from tests.support import count_states, job_row, wait_for_state, wait_until
 
 
@@ -245,6 +247,7 @@ def test_the_place_in_line_is_the_order_in_which_the_jobs_then_start(
 
     def work(number):
         gate.wait()
+        time.sleep(tuning.PREFETCH_SECONDS)  # Shorter jobs are claimed several at a time.
         ran.append(number)
 
     export, mail = (routed(actor_name=kind)(lambda number: work(number)) for kind in ("export", "mail"))
