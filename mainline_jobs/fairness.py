@@ -4,9 +4,10 @@ A lane is one tenant's ready jobs of one kind and priority.
 
 1. The most urgent priority goes first. See `FairOrder.turns`.
 2. At that priority, the thread goes to the kind that holds the fewest. See `FairOrder._take_turns`.
-3. Within that kind, it goes to the tenant that holds the fewest of that kind's. The same method does that.
-4. Ties go to whoever was served longest ago. Those never served go first, and among them whoever has waited
-   longest. See `FairOrder.serve` and `FairOrder._never_served`.
+3. Within that kind, it goes to the tenant that runs the fewest jobs of that kind, by the same method.
+4. Ties go to whoever was served longest ago. Those never served go first, by the age of their first job.
+   For a kind, that is the first job of the lane that was found first.
+   See `FairOrder.serve` and `FairOrder._initial_rank`.
 5. A lane's jobs start in the order in which they came due. See `pick` in claim.sql.
 
 `Rules` in tests/test_fairness.py says the same in a few slow lines, and docs/how-to/ordering.md says it for
@@ -21,7 +22,8 @@ from heapq import heappop, heappush
 from typing import Any, TypeVar
 
 # So that a stream of new tenants cannot starve the others, time is divided into eras, in each of which this
-# many new lanes are served. A new lane goes ahead only of those that were served in this era or the last.
+# many new lanes are served. A new lane goes ahead only of those that were served in this era or the last,
+# so a lane that has been served is overtaken by about twice this many at most.
 NEWCOMERS = 1000
 _ERA = 2**64  # An era's turns are numbered from a multiple of this.
 
@@ -32,7 +34,7 @@ class Lane:
     priority: int
     tenant: str  # "" for the jobs that have none.
     head: float  # When its first waiting job came due, in epoch seconds.
-    served: float | None = None  # The number of its last turn. The lower number wins a tie.
+    served: float | None = None  # The lower wins a tie. It is its last turn's number, or its `_initial_rank`.
     new: bool = True  # It has never been served.
     waiting: bool = False
     in_heap: bool = False  # It may stay there after it stops waiting, until it comes to the top.
@@ -44,7 +46,7 @@ class _KindAtPriority:
     priority: int
     served: float
     lanes: list[Any] = field(default_factory=list)  # A heap, by `served`.
-    waiting: int = 0  # How many of its lanes are.
+    waiting: int = 0  # The number of its lanes that are waiting.
     in_heap: bool = False
 
 
@@ -78,7 +80,7 @@ class FairOrder:
     def turns(
         self,
         by_kind: Mapping[str, int],
-        by_tenant: Mapping[tuple[str, str], int],
+        by_kind_and_tenant: Mapping[tuple[str, str], int],
         kind_may: Callable[[str], bool] = lambda kind: True,
         lane_may: Callable[[Lane], bool] = lambda lane: True,
         weight: Callable[[str, Lane | None], float] = lambda kind, lane: 1,
@@ -96,7 +98,7 @@ class FairOrder:
             return by_kind.get(kind.kind, 0)
 
         def running_in(lane: Lane) -> int:
-            return by_tenant.get((lane.kind, lane.tenant), 0)
+            return by_kind_and_tenant.get((lane.kind, lane.tenant), 0)
 
         def kind_weight(kind: _KindAtPriority) -> float:
             return weight(kind.kind, None)
@@ -133,22 +135,24 @@ class FairOrder:
         holders: list[Any] = []
         while heap or holders:
             if heap:
-                served, tie, rival = heappop(heap)
+                served, push_order, rival = heappop(heap)
                 self._taken_out.append((heap, rival))
                 if not rival.waiting:
                     continue
                 if jobs := running(rival):
-                    heappush(holders, (threads_held(jobs, weight(rival)), served, tie, jobs, rival))
+                    heappush(holders, (threads_held(jobs, weight(rival)), served, push_order, jobs, rival))
                     continue
             else:
-                _, _, tie, jobs, rival = heappop(holders)
+                _, _, push_order, jobs, rival = heappop(holders)
             if lane := next_lane(rival):
                 yield lane
                 jobs += 1
-                heappush(holders, (threads_held(jobs, weight(rival)), next(self._clock), tie, jobs, rival))
+                heappush(
+                    holders, (threads_held(jobs, weight(rival)), next(self._clock), push_order, jobs, rival)
+                )
 
     def serve(self, lane: Lane) -> None:
-        """Record that one of the last `turns` got a job. Its lane and its kind now lose ties."""
+        """Record that one of the last `turns` got a job. Its lane and kind now lose ties at its priority."""
         self._newcomers += lane.new
         lane.new = False
         now = self._newcomers // NEWCOMERS * _ERA + next(self._clock)
@@ -156,7 +160,7 @@ class FairOrder:
         if kind := self._kinds.get((lane.priority, lane.kind)):
             kind.served = now
 
-    def _never_served(self, lane: Lane) -> int:
+    def _initial_rank(self, lane: Lane) -> int:
         """A number below those of this era's turns and the last's, which is lower for an older job."""
         return (self._newcomers // NEWCOMERS - 1) * _ERA - _ERA // 2 + int(lane.head * 1e6)
 
@@ -164,10 +168,10 @@ class FairOrder:
         if lane.waiting:
             return
         if lane.served is None:
-            lane.served = self._never_served(lane)
+            lane.served = self._initial_rank(lane)
         kind = self._kinds.get((lane.priority, lane.kind))
         if kind is None:
-            served = self._kind_served.get(lane.kind) or self._never_served(lane)
+            served = self._kind_served.get(lane.kind) or self._initial_rank(lane)
             kind = self._kinds[lane.priority, lane.kind] = _KindAtPriority(lane.kind, lane.priority, served)
         if lane.priority not in self._kinds_at:
             self._kinds_at[lane.priority] = []

@@ -31,7 +31,7 @@ class Allocation:
         self._now = now
         # The jobs that are claimed already. `_by_kind` and `_by_tenant` go on to count this trip's too.
         self._by_kind: Counter[str] = Counter()
-        self._by_lane: Counter[tuple[str, str]] = Counter()
+        self._by_kind_and_tenant: Counter[tuple[str, str]] = Counter()
         self._by_tenant: Counter[str] = Counter()
         self._wait = 0.0  # How long a claimed job waits for a thread.
         # Those that get no more in this trip.
@@ -39,9 +39,9 @@ class Allocation:
         self._full_lanes: set[Lane] = set()
 
     def count_claimed(self, mine: Collection[Claimed], others: RunningCounts) -> None:
-        self._by_kind, self._by_lane = others.by_kind.copy(), others.by_lane.copy()
+        self._by_kind, self._by_kind_and_tenant = others.by_kind.copy(), others.by_lane.copy()
         self._by_kind.update([row.kind for row in mine])
-        self._by_lane.update([(row.kind, row.tenant) for row in mine])
+        self._by_kind_and_tenant.update([(row.kind, row.tenant) for row in mine])
         if self._tenant_limit:
             self._by_tenant.update([row.tenant for row in mine])
 
@@ -91,7 +91,9 @@ class Allocation:
 
     def _turns(self) -> Iterator[KnownLane]:
         order = self._lanes.order
-        turns = order.turns(self._by_kind, self._by_lane, self._kind_may, self._lane_may, self._weight)
+        turns = order.turns(
+            self._by_kind, self._by_kind_and_tenant, self._kind_may, self._lane_may, self._weight
+        )
         return cast(Iterator[KnownLane], turns)
 
     def _take_turns(self, turns: Iterator[KnownLane], free: int, wanted: int, budget: int) -> None:
@@ -123,7 +125,7 @@ class Allocation:
         if kind_count > 1 and threads_held(kind_jobs, self._weight(kind, None)) >= share:
             self._full_kinds.add(kind)
             return True
-        jobs = self._by_lane.get((kind, lane.tenant), 0) + self.quotas.get(lane, 0)
+        jobs = self._by_kind_and_tenant.get((kind, lane.tenant), 0) + self.quotas.get(lane, 0)
         if jobs and threads_held(jobs, self._weight(kind, lane)) >= ceil(share / lane_count):
             self._full_lanes.add(lane)
             return True
