@@ -28,6 +28,8 @@ class ThreadNeeds:
         self._chain = chain
         self._own_results = own_results
         self.async_kinds = chain.async_kinds
+        # The middleware whose boot hook has been seen to give a thread a context variable.
+        self.context_setters: list[object] = []
         self._setup: object = None
         self._by_kind: dict[str, bool] = {}
         self._reported: set[str] = set()
@@ -60,6 +62,8 @@ class ThreadNeeds:
             yield actor.fn
         yield from (layer for layer, needs_thread in self._chain.layers if applies_to(needs_thread, kind))
         middleware = [owner_of(hook) for name in _AROUND_A_JOB for hook in self._hooks.named(name)]
+        # Jobs on the loop would share what a thread was given for itself, and might outlive that thread.
+        middleware += self.context_setters
         for one in (*middleware, dramatiq.get_encoder()):
             ours = type(one) in _BUILT_IN or (type(one) is Results and one.backend is self._own_results)
             if not ours and applies_to(getattr(one, "needs_thread", True), kind):

@@ -94,6 +94,10 @@ class Group:
     def answered(self) -> bool:
         return self._dispatcher.answered
 
+    def unsettled(self) -> list[Claim]:
+        """The claims that are running, or may yet start."""
+        return [claim for claim in list(self._dispatcher.held.values()) if not claim.settled]
+
     def running(self) -> list[Claim]:
         return self._dispatcher.running()
 

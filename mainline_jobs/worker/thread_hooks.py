@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from time import perf_counter
 
-from mainline_jobs.hooks import THREAD_BOOT, Hooks, owner_of
+from mainline_jobs.hooks import THREAD_BOOT, owner_of
+from mainline_jobs.worker.app import App
 from mainline_middleware import Chain, safe_logger
 from mainline_middleware.thread_pool import ThreadPool
 
@@ -18,10 +20,11 @@ class HookedThreads(ThreadPool):
     """`before_boot` and `after_boot` are called in each new thread, around the app's own boot hooks."""
 
     def __init__(
-        self, hooks: Hooks, queue: str, before_boot: Callable[[], None], after_boot: Callable[[], None]
+        self, app: App, queue: str, before_boot: Callable[[], None], after_boot: Callable[[], None]
     ) -> None:
         super().__init__(queue, most=0)
-        self._hooks = hooks
+        self._hooks = app.hooks
+        self._context_setters = app.thread_needs.context_setters
         self._before_boot = before_boot
         self._after_boot = after_boot
         self.booting: dict[threading.Thread, float] = {}  # Each with the time at which it began.
@@ -47,9 +50,14 @@ class HookedThreads(ThreadPool):
         cleaners = [owner_of(hook) for hook in self._hooks.named(_SHUTDOWN)]
         return all(one in cleaners for one in self.preparers())
 
-    def _announce(self, hook: str) -> None:
-        try:
-            self._hooks.call(hook, threading.current_thread())
-        except BaseException:
-            with suppress(BaseException):
-                logger.critical("Unexpected failure in %s.", hook, exc_info=True)
+    def _announce(self, name: str) -> None:
+        for hook in self._hooks.named(name):
+            variables = len(copy_context())  # A new thread has none.
+            try:
+                hook(self._hooks.broker, threading.current_thread())
+            except BaseException:
+                with suppress(BaseException):
+                    logger.critical("Unexpected failure in %r.", hook, exc_info=True)
+            has_set_one = name == THREAD_BOOT and len(copy_context()) > variables
+            if has_set_one and owner_of(hook) not in self._context_setters:
+                self._context_setters.append(owner_of(hook))

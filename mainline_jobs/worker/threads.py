@@ -36,7 +36,7 @@ class Threads:
         self._app = app
         self._ready = ready
         self._on_change = on_change
-        self._pool = HookedThreads(app.hooks, queue, self._wake_next, self._booted)
+        self._pool = HookedThreads(app, queue, self._wake_next, self._booted)
         self.booting = self._pool.booting
         self._loop: LoopJobs | None = None  # From the first job that needs no thread.
         self._lock = threading.Lock()
@@ -96,6 +96,8 @@ class Threads:
             self._count_slow_boots()
             if self._slow_boots > before:
                 self._hand_back_ready()
+        # A booting thread that `wake` counted on may have been started for an async job's blocking call.
+        if not self._ready.empty():
             self.wake()
 
     def is_in_line(self, claim: Claim) -> bool:

@@ -23,6 +23,7 @@ class Job(Interruptible):
     __slots__ = (
         "_call",
         "_options",
+        "_quiet",
         "_scheduled",
         "_span",
         "_started",
@@ -64,6 +65,7 @@ class Job(Interruptible):
         self._options: dict[str, Any] = message.options
         tenant = self._options.get("tenant")
         self.tenant = None if tenant is None else str(tenant)
+        self._quiet = False
         self._scheduled = scheduled
         self._started = False
         self._span: Any = None
@@ -99,6 +101,11 @@ class Job(Interruptible):
     def shut_down(self) -> None:
         """Interrupt the job with `Shutdown`, so that it goes back to its queue."""
         self.interrupt(Shutdown)
+
+    def shut_down_quietly(self) -> None:
+        """The same, logged only at DEBUG: a line for each of thousands takes longer than they have to end."""
+        self._quiet = True
+        self.shut_down()
 
     @property
     def in_own_code(self) -> bool:

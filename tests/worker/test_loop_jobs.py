@@ -16,6 +16,7 @@ from dramatiq.results.backends import StubBackend
 
 from mainline_jobs import Snooze, current_job, step
 from mainline_jobs.store import Connection
+from mainline_jobs.worker import threads
 from mainline_middleware.coroutines import in_event_loop
 from tests.faults.support import send, start, wait_for_health, wait_for_note, write
 from tests.support import count_states, endings, job_row, wait_for_state, wait_until
@@ -149,6 +150,76 @@ class Checked:
 
     def __post_init__(self):
         self.checks.append(in_event_loop())
+
+
+def test_a_claim_is_not_left_to_a_thread_that_boots_for_another_jobs_blocking_call(
+    broker, routed, start_worker, database, monkeypatch, release
+):
+    monkeypatch.setattr(threads, "_SLOW_BOOT", 60)
+    validating, booting, go_on = threading.Event(), threading.Event(), threading.Event()
+
+    class SlowOnceValidating(dramatiq.Middleware):
+        def after_worker_thread_boot(self, broker, thread):
+            if validating.is_set():
+                booting.set()
+                go_on.wait(30)
+
+    def validate(_):
+        validating.set()
+        go_on.wait(30)
+
+    @routed(budget=20)
+    async def wait(value: Checked):
+        await until(release)
+
+    plain = routed(actor_name="plain")(lambda: None)
+    broker.add_middleware(SlowOnceValidating())
+    monkeypatch.setattr(Checked, "checks", [], raising=False)
+    broker.enqueue_many(wait.message(Checked(n)) for n in range(9))
+    monkeypatch.setattr(Checked, "__post_init__", validate)
+    start_worker()
+    assert booting.wait(30)
+    wait_until(lambda: count_states(database) == {"running": 9})
+    wait_for_state(database, message := plain.send(), "running")
+    go_on.set()
+    wait_for_state(database, message, "done")
+
+
+def test_async_jobs_do_not_share_a_variable_that_a_boot_hook_gave_one_thread(
+    broker, routed, start_worker, ran, release
+):
+    session = contextvars.ContextVar("session")
+
+    class Sessions(dramatiq.Middleware):
+        def after_worker_thread_boot(self, broker, thread):
+            session.set(object())
+
+    @routed(budget=5)
+    async def use():
+        ran.append(session.get())
+        await until(release)
+
+    broker.add_middleware(Sessions())
+    broker.enqueue_many(use.message() for _ in range(5))
+    start_worker()
+    wait_until(lambda: len(ran) == 5)
+    assert len(set(ran)) == 5
+
+
+def test_a_stop_hands_back_every_async_job_and_logs_only_a_hundred(
+    broker, routed, start_worker, database, ran, release, caplog
+):
+    @routed(budget=300)
+    async def wait():
+        ran.append(None)
+        await until(release)
+
+    caplog.set_level(logging.INFO)
+    broker.enqueue_many(wait.message() for _ in range(300))
+    worker = start_worker()
+    wait_until(lambda: len(ran) == 300)
+    assert worker.stop(grace=0)
+    assert (count_states(database), caplog.text.count("Job handed back")) == ({"ready": 300}, 100)
 
 
 def test_neither_the_database_nor_the_apps_blocking_code_is_called_on_the_loop(

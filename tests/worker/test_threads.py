@@ -7,6 +7,7 @@ import dramatiq
 import pytest
 
 from mainline_jobs.worker import threads
+from mainline_jobs.worker.process import worker
 from mainline_middleware import thread_pool
 from tests.support import count_states, job_row, wait_for_state, wait_until
 
@@ -130,6 +131,30 @@ def test_a_queue_works_with_the_threads_that_the_system_allows(routed, start_wor
     wait_until(lambda: count_states(database) == {"running": 2, "ready": 3})
     release.set()
     wait_until(lambda: count_states(database) == {"done": 5})
+
+
+def test_a_job_that_starts_just_as_the_grace_ends_is_interrupted_too(
+    routed, start_worker, database, monkeypatch, ran
+):
+    taken, interrupted, run = threading.Event(), threading.Event(), threads.Threads._run
+
+    def run_late(self, claim):
+        taken.set()
+        interrupted.wait(30)
+        run(self, claim)
+
+    def wait_for_unwinding(condition, timeout, wait=worker.wait_until):
+        if timeout:
+            interrupted.set()
+        wait(condition, timeout)
+
+    monkeypatch.setattr(threads.Threads, "_run", run_late)
+    monkeypatch.setattr(worker, "wait_until", wait_for_unwinding)
+    routed(actor_name="job")(lambda: ran.append(None)).send()
+    started = start_worker()
+    assert taken.wait(30)
+    assert started.stop(grace=0)
+    assert (count_states(database), ran) == ({"ready": 1}, [])
 
 
 def test_a_lowered_budget_holds_while_jobs_are_prefetched(broker, routed, start_worker, database):

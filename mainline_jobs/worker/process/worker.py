@@ -103,13 +103,7 @@ class Worker:
             self.drain()
         self.broker.emit_before("worker_shutdown", self)
         wait_until(lambda: self.settled() or hurry(), grace)
-        late = [claim for group in self.groups for claim in group.running() if not claim.overdue()]
-        for claim in late:
-            claim.interrupt(Job.shut_down)
-        for claim in late[:_NAMED]:  # Only now, since a job may hold the log's lock.
-            logger.warning("Interrupting %s, which goes back to its queue.", claim)
-        if len(late) > _NAMED:
-            logger.warning("Interrupting %d more jobs.", len(late) - _NAMED)
+        self._interrupt_all()
         wait_until(self.settled, _UNWIND)
 
         unfinished = [group for group in self.groups if not group.closed]
@@ -134,10 +128,26 @@ class Worker:
         for group in self.groups:
             self._abandon(group, [stuck] if stuck.queue == group.queue else [])
 
+    def _interrupt_all(self) -> None:
+        late: list[Claim] = []
+        for claim in [claim for group in self.groups for claim in group.unsettled() if not claim.overdue()]:
+            if claim.started:
+                late.append(claim)
+            else:
+                claim.interrupt(Job.shut_down)  # A thread may take it before it is handed back.
+        for n, claim in enumerate(late):
+            claim.interrupt(Job.shut_down if n < _NAMED else Job.shut_down_quietly)
+        for claim in late[:_NAMED]:  # Only now, since a job may hold the log's lock.
+            logger.warning("Interrupting %s, which goes back to its queue.", claim)
+        if len(late) > _NAMED:
+            logger.warning("Interrupting %d more jobs.", len(late) - _NAMED)
+
     def _abandon(self, group: Group, overdue: list[Claim]) -> None:
-        if running := ", ".join(map(str, group.running())):
+        if running := group.running():
             logger.warning(
-                "Still running, so left for the next worker to rescue once this has gone: %s.", running
+                "Still running, so left for the next worker to rescue once this has gone: %s%s.",
+                ", ".join(map(str, running[:_NAMED])),
+                f" and {len(running) - _NAMED} more" if len(running) > _NAMED else "",
             )
         try:
             group.abandon([self.app.executor.timed_out(claim) for claim in overdue])

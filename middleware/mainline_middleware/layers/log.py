@@ -21,7 +21,7 @@ def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
         try:
             result = proceed(job)
         except SkipMessage:
-            level = logging.DEBUG if job.ending == "snoozed" else logging.INFO
+            level = logging.DEBUG if job.ending == "snoozed" or job._quiet else logging.INFO
             what = "handed back" if job.ending == "interrupted" else job.ending or "skipped"
             logger.log(level, "Job %s: %s", what, _identify(job))
             raise
