@@ -33,7 +33,7 @@ from mainline_jobs.broker.results import ResultStore
 from mainline_jobs.broker.schedules import Schedules, renewed
 from mainline_jobs.control import Control
 from mainline_jobs.dramatiq_internals import ActorOptions
-from mainline_jobs.errors import ConfigurationError
+from mainline_jobs.errors import ConfigurationError, NoSuchJob
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.execution.executor import Executor
 from mainline_jobs.execution.expiry import Expiry
@@ -41,7 +41,7 @@ from mainline_jobs.execution.thread_needs import ThreadNeeds
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import ATTEMPTS, NewJob, Timings
-from mainline_jobs.options import ACTOR_ONLY, milliseconds
+from mainline_jobs.options import ACTOR_ONLY, job_id, milliseconds
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.sender import Sender
@@ -185,10 +185,22 @@ class Broker(PostgresBroker):
 
     def signal(self, job: Message | UUID | str, name: str, payload: object = None) -> None:
         """Give `payload` to the job's next `step.wait_for(name)`. It joins a transaction as a send does."""
-        signals.send(self.sender.writer.query, job, name, payload)
+        try:
+            signals.send(self.sender.writer.query, job, name, payload)
+        except NoSuchJob:
+            self._check_shard(job)
+            raise
 
     async def asignal(self, job: Message | UUID | str, name: str, payload: object = None) -> None:
-        await signals.asend(self.sender.writer.aquery, job, name, payload)
+        try:
+            await signals.asend(self.sender.writer.aquery, job, name, payload)
+        except NoSuchJob:
+            await self.shards.current.in_thread(partial(self._check_shard, job))
+            raise
+
+    def _check_shard(self, job: Message | UUID | str) -> None:
+        """Raise an error that names the job's shard, if it is on another."""
+        self.shards.check_jobs(self.shards.current, [job_id(job)])
 
     def set_event(self, name: str, payload: object = None) -> bool:
         """Give `payload` to every `step.wait_for_event(name)`, now or later. It joins a transaction.
@@ -202,7 +214,11 @@ class Broker(PostgresBroker):
 
     def job(self, job: Message | UUID | str) -> JobStatus:
         """A job's state, progress, children and result. Raises NoSuchJob."""
-        return status_of(self.shards.current, self.kinds, job)
+        try:
+            return status_of(self.shards.current, self.kinds, job)
+        except NoSuchJob:
+            self._check_shard(job)
+            raise
 
     async def ajob(self, job: Message | UUID | str) -> JobStatus:
         return await self.shards.current.in_thread(lambda: self.job(job))

@@ -127,9 +127,8 @@ class Shards:
 
         for name, other in others.items():
             found = []
-            with suppress(
-                MainlineError
-            ):  # One try, since a shard that is down must not fail another's calls.
+            # One try, since a shard that is down must not fail another's calls.
+            with suppress(MainlineError):
                 found = other.borrow(look, wait=0)
             if found:
                 raise NoSuchJob(

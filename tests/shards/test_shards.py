@@ -164,11 +164,11 @@ def test_another_shards_job_is_an_error_and_never_just_missing(deploy, databases
             message.get_result,
             lambda: asyncio.run(broker.aget_result(message.message_id, block=True)),
             lambda: broker.control.cancel(message.message_id),
+            lambda: broker.job(message),
+            lambda: broker.signal(message, "go"),
+            lambda: asyncio.run(broker.asignal(message, "go")),
         ):
             with pytest.raises(NoSuchJob, match="is on shard 'us'"):
-                call()
-        for call in (lambda: broker.job(message), lambda: broker.signal(message, "go")):
-            with pytest.raises(NoSuchJob):
                 call()
         with pytest.raises(ResultMissing):
             app.where.message().get_result()
