@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from mainline_jobs.django.admission import Admission, PlaceInLine
 from mainline_jobs.store import free_slots
 from mainline_middleware import Job, current_job, safe_logger
+from mainline_middleware.loop import stand_aside
 
 logger = safe_logger("mainline_jobs.django")
 
@@ -75,9 +76,16 @@ class OrmPool:
 
     def _wait(self, turn: PlaceInLine) -> bool:
         """Returns False if the job can wait no longer, and must take its chance."""
-        job, earlier = turn.job, turn.job.interruption
+        earlier = turn.job.interruption
         self._admission.join(turn)
-        while not turn.admitted.wait(_WAKE_EVERY):
+        if turn.admitted.wait(_WAKE_EVERY):
+            return True
+        with stand_aside():  # A job that holds a connection may need a thread before it can give that back.
+            return self._wait_on(turn, earlier)
+
+    def _wait_on(self, turn: PlaceInLine, earlier: object) -> bool:
+        job = turn.job
+        while not turn.admitted.is_set():
             # An async job's interrupt cancels its task, which then waits for this thread.
             if (interrupt := job.interruption) and interrupt is not earlier and not job.in_own_thread:
                 raise interrupt
@@ -92,6 +100,7 @@ class OrmPool:
                     self._alias,
                 )
             self._admission.review()
+            turn.admitted.wait(_WAKE_EVERY)
         return True
 
     def _try(self, turn: PlaceInLine, wrapper: Any, parameters: object, connect: Callable[[], Any]) -> Any:

@@ -5,8 +5,10 @@ There is one loop because a module's async engine or client belongs to the loop 
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +39,7 @@ class Owner(NamedTuple):
 owner: ContextVar[Owner | None] = ContextVar("mainline_task_owner", default=None)
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By pid: a forked child has not got the loop's thread.
+_this_thread = threading.local()
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
@@ -53,6 +56,12 @@ def shared_loop() -> asyncio.AbstractEventLoop:
 def running_for(loop: asyncio.AbstractEventLoop) -> object:
     """The job, or else the task, whose code the loop is running at this moment. Any thread may ask."""
     return (task := asyncio.current_task(loop)) and _name_of(task)
+
+
+def stand_aside() -> AbstractContextManager[None]:
+    """For a wait on other jobs. If the caller has one of `to_thread`'s few threads, they get another."""
+    pool: ThreadPool | None = getattr(_this_thread, "pool", None)
+    return nullcontext() if pool is None else pool.one_more()
 
 
 def _name_of(task: asyncio.Task[Any]) -> object:
@@ -158,6 +167,11 @@ class _Watch:
         )
 
 
+class _ExecutorThreads(ThreadPool):
+    def on_start(self) -> None:
+        _this_thread.pool = self
+
+
 class _QueueExecutors(ThreadPoolExecutor):
     """For `to_thread` and DNS: a pool for each queue, so that no queue waits for another's threads."""
 
@@ -168,7 +182,7 @@ class _QueueExecutors(ThreadPoolExecutor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         queue = "" if (working_for := owner.get()) is None else working_for.queue
         if queue not in self._pools:
-            self._pools[queue] = ThreadPool(f"{queue}-asyncio", _THREADS)
+            self._pools[queue] = _ExecutorThreads(f"{queue}-asyncio", _THREADS)
         return self._pools[queue].submit(partial(call_and_clean_up, partial(fn, *args, **kwargs)))
 
 

@@ -3,9 +3,9 @@
 import heapq
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -75,6 +75,23 @@ class ThreadPool:
         future: Future[T] = Future()
         self.run(partial(fulfil, future, call))
         return future
+
+    @contextmanager
+    def one_more(self) -> Iterator[None]:
+        """Allow a further thread, in place of one that waits for something which later work may free."""
+        with self._lock:
+            self.most += 1
+            work = self._backlog.popleft() if self._backlog else None
+        try:
+            if work is not None:
+                try:
+                    self.run(work)
+                except RuntimeError:  # The system has no thread to give, so the work keeps its place.
+                    self._backlog.appendleft(work)
+            yield
+        finally:
+            with self._lock:
+                self.most -= 1
 
     def close(self) -> None:
         """End each thread as soon as it has no work."""

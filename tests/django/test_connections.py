@@ -25,7 +25,7 @@ for number, budget in enumerate(BUDGETS):
     registry.add_queue(f"q{number}", budget=budget)
     registry.add_kind(f"only_{number}", queue=f"q{number}")
     actor(lambda: None, actor_name=f"only_{number}")
-for kind in "holds", "aholds", "holds_and_sends", "session", "asession", "lent_session":
+for kind in "holds", "aholds", "holds_and_sends", "session", "asession", "lent_session", "needs_a_thread":
     registry.add_kind(kind, queue="q0")
 
 def wait_for_gate(name):
@@ -63,6 +63,12 @@ async def asession():
 @actor(store_results=True)
 async def lent_session():
     return await asyncio.to_thread(backend)
+
+@actor(max_retries=0)
+async def needs_a_thread(text):
+    await Line.objects.acreate(text=text)
+    await sync_to_async(wait_for_gate)("open")
+    await asyncio.get_running_loop().run_in_executor(None, int)  # As a DNS lookup does.
 
 class Queries(dramatiq.Middleware):
     def after_process_message(self, broker, message, **outcome):
@@ -146,6 +152,18 @@ def test_a_job_that_the_database_refuses_waits_and_can_be_cancelled_meanwhile(pr
             Control(project.database, Registry()).cancel(kind=kind)
         wait_for(project, done=1, running=1, cancelled=2)
     wait_for(project, done=2, cancelled=2)
+
+
+def test_to_thread_calls_that_wait_for_a_connection_keep_no_thread_from_the_jobs_that_hold_one(
+    project, limited
+):
+    limited(15, [60])
+    send(project, *(f"needs_a_thread {n}" for n in range(15)), queue="q0")
+    project.worker("q0").wait_for_log("Jobs are waiting for connections")
+    send(project, *["lent_session"] * 33, queue="q0")  # More than a queue has threads for on any machine.
+    wait_for(project, running=48)
+    open_gate(project)
+    wait_for(project, done=48)
 
 
 def test_no_thread_keeps_a_persistent_psycopg2_connection_from_the_next_job(project, limited):
