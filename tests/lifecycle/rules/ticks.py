@@ -47,11 +47,9 @@ class TickRules:
             require(tick > last.tick, schedule, "sent a tick twice")
             if schedule.catch_up == "all":
                 require(round(tick - last.tick, 3) == app.TICK_PERIOD, schedule, "missed a tick")
-            if (
-                last.id in self._records.rows
-                and last.queue == job.queue
-                and last.phase in ("waiting", "running")
-            ):
+            # By its row, since a rescue in this same move may have ended it, and not be judged yet.
+            row = self._records.rows.get(last.id)
+            if row and last.queue == job.queue and {last.phase, row.phase} <= {"waiting", "running"}:
                 require(schedule.overlap, schedule, "overlapped its last tick")
                 piled = last.phase == "waiting" and last.row.attempt == 1 and not last.was_claimed
                 require(
