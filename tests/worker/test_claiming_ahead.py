@@ -179,3 +179,9 @@ def test_outcomes_wait_for_a_second_batch_only_if_that_is_about_to_end(length, o
 
 def test_many_outcomes_are_split_among_trips_only_while_their_threads_are_idle():
     assert [after_jobs_of(length).outcomes_per_trip(500) for length in (0.001, 0.05)] == [500, 250]
+
+
+def test_outcomes_that_send_further_jobs_are_not_left_to_gather():
+    prefetch = after_jobs_of(*[0.0035] * 20)
+    prefetch.note_trip([Outcome("id", 1, "done", 1, 1.0035, followers=["next"])] * 20, 4, False, now=0)
+    assert prefetch.delay_next_trip(9, 4, 1) == 0

@@ -20,6 +20,7 @@ class Prefetch:
         # About how many jobs have ended in the last PACE_WINDOW. Each counts for less as time passes.
         self._ended = self._counted_at = 0.0
         self._paused_until = 0.0
+        self._has_followers = False  # Whether most of the last trip's outcomes also sent jobs.
         # For each claim that left jobs waiting for a thread: when they must have started, and the last one.
         self._deadlines: deque[tuple[float, Claim]] = deque()
 
@@ -35,6 +36,7 @@ class Prefetch:
         lengths = sorted([one.ended - one.started for one in outcomes if one.started and one.ended])
         self._ended = self._ended * math.exp((self._counted_at - now) / tuning.PACE_WINDOW) + len(lengths)
         self._counted_at, self._threads = now, threads
+        self._has_followers = 2 * sum(1 for one in outcomes if one.followers) > len(outcomes)
         if lengths:
             self._length = lengths[len(lengths) // 2] or 1e-9
         if cut or now < self._paused_until:
@@ -58,6 +60,8 @@ class Prefetch:
 
         The group has `unfinished` jobs, and `outcomes` that wait to be stored.
         """
+        if self._has_followers:
+            return 0.0  # The database limits such jobs' pace, so it must not be left idle.
         if unfinished - threads > self._size / 2 > 0:
             return tuning.GATHER_SECONDS  # The threads have enough to go on with.
         # Very short jobs that cannot be prefetched may split into two batches, each of which runs during the
