@@ -1,9 +1,11 @@
 """What an operator can do to a running system. It needs the database, not the app."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from uuid import UUID
 
 from mainline_jobs.errors import MainlineError, NoSuchJob, OptionError, RoutingError, StepError, nearest
+from mainline_jobs.operators import acting_as
 from mainline_jobs.options import check_state, job_id
 from mainline_jobs.routing import Registry
 from mainline_jobs.sending.options import check_key
@@ -33,6 +35,10 @@ class Control:
         self._database = database
         self._check_shard = check_shard  # It refuses the ids of another shard's jobs.
         self._registry = registry or Registry()
+
+    def acting_as(self, user: str) -> AbstractContextManager[None]:
+        """Name the person for whom the block acts, in the audit record."""
+        return acting_as(user, "code")
 
     def pause(self, queue: str | None = None, *, kind: str | None = None, tenant: Tenant = None) -> None:
         """Start no more jobs of a queue, a kind or a tenant. Those that are running finish."""

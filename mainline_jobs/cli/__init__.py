@@ -74,3 +74,8 @@ def main() -> None:
     The database is DATABASE_URL, and the app is MAINLINE_APP or --app. Under manage.py, both are Django's.
     If the app has shards, MAINLINE_SHARD chooses one.
     """
+    ctx = click.get_current_context()
+    if ctx.invoked_subcommand != "worker":  # Its jobs act in their own names.
+        from mainline_jobs.operators import acting_as, login
+
+        ctx.with_resource(acting_as(login(), "command"))

@@ -7,6 +7,7 @@ from mainline_jobs.cli.output import TextTable, console, json_option, print_json
 from mainline_jobs.errors import OptionError
 from mainline_jobs.insight.text import moment
 from mainline_jobs.sending.options import check_key
+from mainline_jobs.store import audit
 from mainline_jobs.store import schedules as stored
 from mainline_jobs.store.reading.schedules import ScheduleRow, read_schedules
 
@@ -40,7 +41,8 @@ def schedules(
         raise click.UsageError("--remove takes one schedule's name, and no other option.")
     database = open_database()
     if remove is not None:
-        if not stored.run(stored.delete(remove), database.query):
+        entry = audit.entry("remove schedule", name=remove, tenant=audit.tenant_of_schedule(database, remove))
+        if not stored.run(stored.delete(remove), audit.recording(database.query, entry)):
             raise OptionError(
                 f"there is no stored schedule {remove!r}. `mainline-jobs schedules` lists them; "
                 "a declared one is removed in the code."

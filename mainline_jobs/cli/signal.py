@@ -5,6 +5,7 @@ import click
 from mainline_jobs.cli.app import app_option, open_database
 from mainline_jobs.cli.output import console, text
 from mainline_jobs.insight.jobs import find_job, why_job
+from mainline_jobs.insight.signalling import recording_event, recording_signal
 from mainline_jobs.steps import signals
 
 
@@ -16,7 +17,7 @@ from mainline_jobs.steps import signals
 def signal(job: str, name: str, payload: str) -> None:
     """Send a signal to a job's step.wait_for or wait_for_any. PAYLOAD is JSON, such as '{"ok": true}'."""
     database = open_database()
-    signals.send(database.query, job, name, signals.parse(payload))
+    signals.send(recording_signal(database, job, name), job, name, signals.parse(payload))
     click.echo(f"Sent {name!r}.")
     found = find_job(database, job)
     answer = why_job(database, found)
@@ -33,7 +34,7 @@ def signal(job: str, name: str, payload: str) -> None:
 @app_option
 def event(name: str, payload: str) -> None:
     """Set the event for every step.wait_for_event(NAME). PAYLOAD is JSON, such as '{"ok": true}'."""
-    if signals.set_event(open_database().query, name, signals.parse(payload)):
+    if signals.set_event(recording_event(open_database(), name), name, signals.parse(payload)):
         click.echo(f"Set the event {name!r}.")
     else:
         click.echo(f"The event {name!r} was set already, and keeps its first payload.")

@@ -38,7 +38,7 @@ class RetryPlan:
 
     def carry_out(self, database: Database) -> None:
         """Only if the job is still as it was planned for."""
-        if why_not := rewinding.retry_from(database, self.job.id, self.step, self.job.changed_at):
+        if why_not := rewinding.retry_from(database, self.job.id, self.step, self.job.changed_at, self.label):
             raise refusal(why_not, self.job.id, self.label)
 
 

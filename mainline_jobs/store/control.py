@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.model import STATES
+from mainline_jobs.store import audit
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.filter import Filter as Filter
 from mainline_jobs.store.sending import LOCK_TIMEOUT
@@ -21,10 +22,12 @@ PAGE = 50 * BATCH
 # For how many seconds a batch is tried again while one of its jobs stays locked.
 _LOCK_PATIENCE = 30.0
 _JOBS_FOR = "dramatiq.jobs_for(%(batch)s::uuid[])"  # An id may be that of a send that was merged.
-_ANNOUNCE = "; SELECT pg_notify('dramatiq.control', '')"
+# The end of a statement that changes a setting. Its one parameter is the audit's entry.
+_ANNOUNCE = "; SELECT pg_notify('dramatiq.control', ''), dramatiq.record_action(%s)"
 
 
 def change(database: Database, action: Action, jobs: Filter, to_queue: str | None = None) -> int:
+    entry = _entry(action, jobs, to_queue)
     if jobs.ids is not None and jobs == Filter(jobs.ids):
         # They are not looked up, since a parent that is only waited for has no row.
         ids, pages = _JOBS_FOR, iter([list(jobs.ids)])
@@ -37,12 +40,31 @@ def change(database: Database, action: Action, jobs: Filter, to_queue: str | Non
         lock = "FOR NO KEY UPDATE" if action in ("retry", "cancel") else ""
         ids = f"ARRAY(SELECT id FROM dramatiq.job WHERE id = ANY (%(batch)s::uuid[]) AND {where} {lock})"
         pages = _matching(database, jobs, where)
-    call = f"dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''})"
+    call = f"dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''}, %(entry)s)"
+    given = vars(jobs) | {"to": to_queue, "entry": entry}
     total = 0
     for page in pages:
-        for n in range(0, len(page), BATCH):
-            total += giving_way(database, call, vars(jobs) | {"batch": page[n : n + BATCH], "to": to_queue})
+        for n in range(0, len(page) or 1, BATCH):  # A change that finds no jobs is recorded too.
+            total += giving_way(database, call, given | {"batch": page[n : n + BATCH]})
     return total
+
+
+def _entry(action: Action, jobs: Filter, to_queue: str | None) -> str:
+    ids = jobs.ids or ()
+    return audit.entry(
+        action,
+        queue=jobs.queue,
+        kind=jobs.kind,
+        tenant=jobs.tenant,
+        job=ids[0] if len(ids) == 1 else None,
+        filter={
+            "state": jobs.state,
+            "error": jobs.error,
+            "same_message": jobs.error_as_in and True,
+            "named": len(ids) if len(ids) > 1 else None,
+        },
+        value=to_queue,
+    )
 
 
 def giving_way(database: Database, call: str, parameters: Mapping[str, object]) -> Any:
@@ -94,17 +116,21 @@ def set_paused(database: Database, scope: Scope, name: str, paused: bool) -> Non
         sql = "INSERT INTO dramatiq.paused (scope, name) VALUES (%s, %s) ON CONFLICT DO NOTHING"
     else:
         sql = "DELETE FROM dramatiq.paused WHERE scope = %s AND name = %s"
-    database.query(sql + _ANNOUNCE, (scope, name))
+    chosen: dict[str, Any] = {scope: name}
+    database.query(sql + _ANNOUNCE, (scope, name, audit.entry("pause" if paused else "resume", **chosen)))
 
 
 def set_budget(database: Database, queue: str, budget: int | None) -> None:
     if budget is None:
-        database.query("DELETE FROM dramatiq.budget_override WHERE queue_name = %s" + _ANNOUNCE, [queue])
+        database.query(
+            "DELETE FROM dramatiq.budget_override WHERE queue_name = %s" + _ANNOUNCE,
+            (queue, audit.entry("reset budget", queue=queue)),
+        )
     else:
         database.query(
             "INSERT INTO dramatiq.budget_override VALUES (%s, %s) "
             "ON CONFLICT (queue_name) DO UPDATE SET budget = excluded.budget" + _ANNOUNCE,
-            (queue, budget),
+            (queue, budget, audit.entry("set budget", queue=queue, value=budget)),
         )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, cast
 
+from mainline_jobs.store import audit
 from mainline_jobs.store.control import giving_way
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read
@@ -45,12 +46,24 @@ def preview(database: Database, id: str, step: StepName) -> Rewind:
     return Rewind(read(database, StepRow, steps, **given), *read(database, int, children, **given))
 
 
-def retry_from(database: Database, id: str, step: StepName, changed_at: datetime | None) -> Refusal | None:
-    """With `changed_at`, only if that is still the time of the job's last change."""
-    call = """
-        CASE WHEN (
-            SELECT mtime <> %(changed_at)s FROM dramatiq.queue WHERE message_id = %(id)s FOR NO KEY UPDATE
-        ) THEN 'changed' ELSE dramatiq.retry_from(%(id)s, %(name)s, %(occurrence)s) END
+def retry_from(
+    database: Database, id: str, step: StepName, changed_at: datetime | None, shown_as: str | None = None
+) -> Refusal | None:
+    """With `changed_at`, only if that is still the time of the job's last change.
+
+    A step's name may hold a secret, so the audit record gets only `shown_as`, which has been masked.
     """
-    answer = giving_way(database, call, {"id": id, "changed_at": changed_at, **step._asdict()})
+    call = """(
+        WITH done (answer) AS MATERIALIZED (
+            SELECT CASE WHEN (
+                SELECT mtime <> %(changed_at)s FROM dramatiq.queue WHERE message_id = %(id)s FOR NO KEY UPDATE
+            ) THEN 'changed' ELSE dramatiq.retry_from(%(id)s, %(name)s, %(occurrence)s) END
+        )
+        SELECT answer || dramatiq.record_action(CASE answer WHEN 'retried' THEN %(entry)s::jsonb END)::text
+        FROM done
+    )"""
+    entry = audit.entry("retry from step", job=id, name=shown_as)
+    answer = giving_way(
+        database, call, {"id": id, "changed_at": changed_at, "entry": entry, **step._asdict()}
+    )
     return None if answer == "retried" else cast(Refusal, answer)

@@ -1,5 +1,5 @@
 -- What operators do to jobs. Each function takes a batch of ids, passes over those in a state that it does
--- not apply to, and returns how many it changed.
+-- not apply to, and returns how many it changed. It records those under the audit's `entry`, if it is given one.
 
 -- Cancel these jobs, and not yet those that they have called. Returns the ones that it changed.
 CREATE FUNCTION dramatiq.cancel_only(ids uuid[]) RETURNS uuid[]
@@ -24,12 +24,13 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION dramatiq.cancel(ids uuid[]) RETURNS integer
+CREATE FUNCTION dramatiq.cancel(ids uuid[], entry jsonb DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     changed uuid[] := dramatiq.cancel_only(dramatiq.jobs_behind(ids));
 BEGIN
     PERFORM dramatiq.cancel_called(changed);
+    PERFORM dramatiq.record_action(entry, changed);
     RETURN cardinality(changed);
 END
 $$;
@@ -120,7 +121,7 @@ $$;
 -- A dead or cancelled job gets another attempt; a scheduled, retrying, suspended or stranded one stops waiting. One
 -- that was cancelled before its time goes back to that time, and the jobs that were cancelled along with it come back
 -- too. A cancellation that the job has not gone on from is withdrawn.
-CREATE FUNCTION dramatiq.retry(ids uuid[]) RETURNS integer
+CREATE FUNCTION dramatiq.retry(ids uuid[], entry jsonb DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     jobs uuid[] := dramatiq.jobs_behind(ids);
@@ -129,13 +130,14 @@ DECLARE
 BEGIN
     PERFORM dramatiq.retry_called(chosen);
     PERFORM dramatiq.note_still_stopping(chosen);
+    PERFORM dramatiq.record_action(entry, chosen || freed);
     RETURN cardinality(chosen) + cardinality(freed);
 END
 $$;
 
 -- Delete jobs that are not running. A child whose parent will now never be done is cancelled, and runs
 -- without that parent if it is retried. A parent that was never sent can be discarded too, to that end.
-CREATE FUNCTION dramatiq.discard(ids uuid[]) RETURNS integer
+CREATE FUNCTION dramatiq.discard(ids uuid[], entry jsonb DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     doomed uuid[];
@@ -174,11 +176,12 @@ BEGIN
     -- An edge that has not been checked yet may still name a send that was merged into the job.
     PERFORM dramatiq.abandon_children(undone || ARRAY(SELECT message_id FROM dramatiq.duplicate WHERE job = ANY (undone)));
     PERFORM dramatiq.remove(doomed);
+    PERFORM dramatiq.record_action(entry, doomed);
     RETURN coalesce(cardinality(doomed), 0);
 END
 $$;
 
-CREATE FUNCTION dramatiq.move(ids uuid[], to_queue text) RETURNS integer
+CREATE FUNCTION dramatiq.move(ids uuid[], to_queue text, entry jsonb DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     moved uuid[];
@@ -195,6 +198,7 @@ BEGIN
     -- News of their parents may be on its way to the old queue.
     PERFORM dramatiq.recheck_parents(moved);
     PERFORM pg_notify('dramatiq.control', '');
+    PERFORM dramatiq.record_action(entry, moved);
     RETURN cardinality(moved);
 END
 $$;

@@ -1,0 +1,69 @@
+-- The audit record: who did what, and to how many jobs.
+
+-- Record an action in the transaction that does it. `entry` comes from store/audit.py, and NULL records nothing.
+-- A change of many batches calls this in each, with the jobs that the batch `changed`, or else with only their number.
+-- Call it last, since it locks the entry's row.
+CREATE FUNCTION dramatiq.record_action(entry jsonb, changed uuid[] DEFAULT NULL, counted bigint DEFAULT NULL)
+RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    named uuid := entry ->> 'job';
+    its_key uuid := entry ->> 'call';
+    its_id bigint;
+BEGIN
+    IF entry IS NULL THEN
+        RETURN;
+    END IF;
+    IF named IS NOT NULL THEN
+        named := dramatiq.stands_for(named);
+        changed := coalesce(changed, ARRAY[named]);
+        -- So that erasing the job's tenant finds the entry, even after the job has gone.
+        entry := jsonb_build_object('tenant', (SELECT tenant FROM dramatiq.queue WHERE message_id = named)) || entry;
+    END IF;
+    -- A program may act very often, as when each job that meets a 429 pauses its limit. It gets one entry an hour.
+    IF entry ? 'repeats' THEN
+        its_key := md5((entry - 'call' - 'value')::text || floor(date_part('epoch', moment) / 3600));
+    END IF;
+    INSERT INTO dramatiq.audit AS old
+        (at, last_at, key, last_call, who, via, action, queue, kind, tenant, job, name, filter, value, jobs)
+    SELECT moment, moment, its_key, (entry ->> 'call')::uuid, who, via, action, queue, kind, tenant, named, name, filter,
+        value, coalesce(counted, cardinality(changed))
+    FROM jsonb_populate_record(NULL::dramatiq.audit, entry)
+    ON CONFLICT (key) DO UPDATE
+    SET last_at = moment, last_call = excluded.last_call, value = excluded.value, jobs = old.jobs + excluded.jobs,
+        times = old.times + (old.last_call <> excluded.last_call)::integer
+    RETURNING id INTO its_id;
+    INSERT INTO dramatiq.audit_job SELECT id, its_id, moment FROM unnest(changed) AS id;
+END
+$$;
+
+-- Take a tenant's name out of the record, with the job ids and other names that go with it. What was done stays.
+-- The name may also be a word in another, such as the event "paid:acme". The key goes since it is a digest of them.
+CREATE FUNCTION dramatiq.erase_from_audit(of_tenant text) RETURNS void
+LANGUAGE sql SET jit = off AS $$
+    UPDATE dramatiq.audit SET tenant = NULL, job = NULL, name = NULL, key = NULL, erased = true
+    WHERE tenant = of_tenant OR tenant IS NULL AND strpos(name, of_tenant) > 0
+        AND name ~ ('(?<![[:alnum:]])' || regexp_replace(of_tenant, '[!-/:-@[-`{-~]', '\\\&', 'g') || '(?![[:alnum:]])')
+$$;
+
+-- Remove one batch of old entries. They are kept for a year and the review that follows it. Returns whether there may
+-- be more.
+CREATE FUNCTION dramatiq.prune_audit(batch integer) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    cutoff timestamptz := now() - interval '400 days';
+    entries integer;
+    links integer;
+BEGIN
+    DELETE FROM dramatiq.audit WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dramatiq.audit WHERE at < cutoff ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED
+    ));
+    GET DIAGNOSTICS entries = ROW_COUNT;
+    DELETE FROM dramatiq.audit_job WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dramatiq.audit_job WHERE at < cutoff ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED
+    ));
+    GET DIAGNOSTICS links = ROW_COUNT;
+    RETURN greatest(entries, links) >= batch;
+END
+$$;
