@@ -49,6 +49,12 @@ class Terms(NamedTuple):
     tenant: str | None = None
     after: Sequence[str] = ()  # Its parents' ids.
     copy_of: str | None = None  # For a group's callback, the id of the message that it was copied from.
+    cost: int | None = None
+    idempotency_key: str | None = None
+    at_most: float = 0.0  # For a debounced send, whose quiet period is `delay`: the longest wait.
+    items: int | None = None  # For a send to a batch, whose longest wait is `delay`.
+    batch_size: int | None = None
+    min_version: int | None = None  # Set if an older release's workers would misread the job.
 
 
 class NewJob(NamedTuple):

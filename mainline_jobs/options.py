@@ -17,7 +17,10 @@ ACTOR_ONLY = frozenset(
     {"secret", "cron", "timezone", "every", "catch_up", "overlap", "rate_limit", "tenant_rate_limit"}
 )
 SEND_ONLY = frozenset(
-    {"queue", "run_at", "priority", "unique_key", "concurrency_key", "after", "delay", "tenant"}
+    {
+        *("queue", "run_at", "priority", "unique_key", "concurrency_key", "after", "delay", "tenant"),
+        *("cost", "idempotency_key", "debounce"),
+    }
 )
 
 _MILLISECONDS = ("delay", "min_backoff", "max_backoff", "time_limit", "max_age", "result_ttl")

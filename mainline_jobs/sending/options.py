@@ -99,6 +99,8 @@ def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("unique_key", "concurrency_key"):
         if plain.get(name) is not None:
             plain[name] = check_key(name, plain[name])
+    if plain.get("cost") is not None:
+        plain["cost"] = _cost(plain["cost"])
     if isinstance(plain.get("eta"), datetime):
         raise OptionError("there is no send option 'eta'. Did you mean 'run_at'?")
     if (after := plain.get("after")) is not None:
@@ -116,6 +118,12 @@ def _run_at(value: object) -> str:
         pass
     fix = "For a span of time, use delay." if isinstance(value, timedelta) else "Try datetime.now(UTC) + ..."
     raise OptionError(f"run_at is a datetime with a timezone, not {value!r}. {fix}")
+
+
+def _cost(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value < 2**31:
+        raise OptionError(f"cost is a whole number from 1 to 2**31 - 1, not {value!r:.80}.")
+    return int(value)
 
 
 def check_key(name: str, value: object) -> str:

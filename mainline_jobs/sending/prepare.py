@@ -158,6 +158,7 @@ class Preparer:
             concurrency_key=plain.get("concurrency_key"),
             after=after,
             copy_of=copy_of and job_id(copy_of),
+            cost=plain.get("cost"),
         )
         return terms if any(terms) else None
 

@@ -5,5 +5,6 @@ CREATE TYPE dramatiq.new_job AS (
     -- Its parents' ids.
     after json,
     -- For a group's callback, the id of the message that this job was copied from.
-    copy_of uuid
+    copy_of uuid,
+    cost integer
 );

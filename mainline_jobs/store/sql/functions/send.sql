@@ -86,11 +86,11 @@ BEGIN
     WITH inserted AS (
         INSERT INTO dramatiq.queue (
             message_id, queue_name, state, kind, priority, message, run_at, mtime, hold,
-            unique_key, concurrency_key, tenant, sent_at
+            unique_key, concurrency_key, tenant, cost, sent_at
         )
         SELECT id, queue, 'queued', kind, priority, message::json, due, clock_timestamp(),
             CASE WHEN json_array_length(after) > 0 THEN 'parents' ELSE dramatiq.hold_until(due) END,
-            unique_key, concurrency_key, tenant,
+            unique_key, concurrency_key, tenant, cost,
             -- The rows of a key are in the order of their sends, and not of their transactions.
             CASE WHEN unique_key IS NULL THEN now() ELSE clock_timestamp() END
         FROM (
