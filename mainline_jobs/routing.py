@@ -17,6 +17,7 @@ from mainline_jobs.errors import ConfigurationError, RoutingError, nearest
 # A channel name holds 63 bytes, and a queue's channel is dramatiq.<queue>.enqueue.
 MAX_QUEUE_NAME = 46
 MAX_KIND_NAME = 200
+MAX_KEEP = timedelta(days=50 * 366)  # PostgreSQL 14 reads no interval of 2**31 seconds.
 CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
 _QUEUE_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9._-]*")
 
@@ -29,6 +30,8 @@ class Queue:
     max_wait: timedelta | None = None
     tenant_limit: int | None = None
     fair: bool = True
+    keep: timedelta | None = None
+    keep_dead: timedelta | None = None
     place: str = field(default="", compare=False)
 
 
@@ -61,6 +64,8 @@ class Registry:
         max_wait: timedelta | None = None,
         tenant_limit: int | None = None,
         fair: bool = True,
+        keep: timedelta | None = None,
+        keep_dead: timedelta | None = None,
     ) -> None:
         place = _caller()
         _check_queue_name(name, place)
@@ -76,13 +81,17 @@ class Registry:
                 f"queue {name!r} has max_wait={max_wait!r} at {place}. "
                 "Give a positive timedelta, such as timedelta(seconds=5)."
             )
+        _check_retention(name, "keep", keep, place)
+        _check_retention(name, "keep_dead", keep_dead, place)
         if first := self._queues.get(name):
             raise self._duplicate(
                 f"queue {name!r} is declared twice",
                 f"with budget {first.budget} at {first.place}",
                 f"with budget {budget} at {place}",
             )
-        self._queues[name] = Queue(name, budget, fleet_limit, max_wait, tenant_limit, fair, place)
+        self._queues[name] = Queue(
+            name, budget, fleet_limit, max_wait, tenant_limit, fair, keep, keep_dead, place
+        )
 
     def add_kind(self, kind: str, queue: str) -> None:
         """Route a kind. Its queue may be declared later, by another module."""
@@ -220,6 +229,14 @@ def _check_count(queue: str, setting: str, value: object, place: str) -> None:
     if type(value) is not int or not 1 <= value < 2**31:
         raise RoutingError(
             f"queue {queue!r} has {setting}={value!r} at {place}. Give a whole number of at least 1."
+        )
+
+
+def _check_retention(queue: str, setting: str, value: object, place: str) -> None:
+    if value is not None and not (isinstance(value, timedelta) and timedelta(0) < value <= MAX_KEEP):
+        raise RoutingError(
+            f"queue {queue!r} has {setting}={value!r} at {place}. "
+            "Give a positive timedelta of up to 50 years, such as timedelta(days=30)."
         )
 
 
