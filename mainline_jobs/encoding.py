@@ -10,6 +10,7 @@ from typing import Any, NoReturn, cast
 import dramatiq
 from dramatiq import JSONEncoder, get_encoder
 
+from mainline_jobs.batch import as_one_message
 from mainline_jobs.errors import MessageError
 from mainline_jobs.model import MAX_BYTES, MAX_DEPTH
 
@@ -17,7 +18,9 @@ from mainline_jobs.model import MAX_BYTES, MAX_DEPTH
 _WRAPPED = '{"base64":"'
 # A result that is to be restored by its annotation is stored inside this.
 _TYPED = '{"mainline:typed":'
-_RESERVED = (_WRAPPED, _TYPED)
+# A batch's message is those of its sends, which batches.sql has put in a list inside this.
+_BATCH = '{"mainline:batch":['
+_RESERVED = (_WRAPPED, _TYPED, _BATCH)
 _dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _load = json.JSONDecoder().raw_decode
 
@@ -113,7 +116,28 @@ def decode(text: str) -> Any:
     encoder = get_encoder()
     if type(encoder) is JSONEncoder and not text.startswith(_RESERVED):
         return _load(text.lstrip())[0]
+    if is_batch(text):
+        as_parsed = type(encoder) is JSONEncoder and _WRAPPED not in text
+        return as_one_message(_load(text)[0].popitem()[1] if as_parsed else list(map(decode, sends_in(text))))
     return encoder.decode(unwrap(text))
+
+
+def is_default() -> bool:
+    """Whether the app uses Dramatiq's own JSON encoder."""
+    return type(get_encoder()) is JSONEncoder
+
+
+def is_batch(text: str) -> bool:
+    return text.startswith(_BATCH)
+
+
+def sends_in(batch: str) -> Iterator[str]:
+    """The text of each message in a batch, exactly as it was stored."""
+    end = len(_BATCH) - 1
+    while batch[end] != "]":
+        start = end + 1
+        end = _load(batch, start)[1]
+        yield batch[start:end]
 
 
 def unwrap(text: str) -> bytes:

@@ -26,6 +26,14 @@ class MessageError(MainlineError, ValueError, TypeError):
     """Arguments or a result cannot be stored, or do not fit the actor."""
 
 
+class Misfits(MessageError):
+    """Some of a batch's items do not fit the actor's annotation. The executor sets them aside."""
+
+    def __init__(self, text: str, positions: set[int]) -> None:
+        super().__init__(text)
+        self.positions = positions
+
+
 class StepError(MainlineError):
     """A step is used where it cannot work, or cannot be replayed exactly. Its job is dead at once."""
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import dramatiq
 
 from mainline_jobs import encoding
+from mainline_jobs.batch import batch_of
 from mainline_jobs.errors import MessageError, OptionError, nearest
 from mainline_jobs.model import TYPED
 from mainline_jobs.options import SEND_ONLY, check_priority, rate_limit_of, shared_options
@@ -33,13 +34,14 @@ class Kind:
             self.tenant_rate_limit = rate_limit_of(actor.options, "tenant_rate_limit")
             check_retry_rules(actor.options)
             self.secret = _secret_rules(actor)
+            self._signature = _signature(actor)
+            self.batch = batch_of(actor.options, self._signature)
         except OptionError as error:
             raise OptionError(f"actor {self.name!r}: {error}") from None
         # Each as whether it is for each tenant, a count and seconds.
         limits = ((False, self.rate_limit), (True, self.tenant_rate_limit))
         self.rates = [(each, limit[0], limit[1].total_seconds()) for each, limit in limits if limit]
         self.schedule = schedule_of(f"actor {self.name!r}", actor.options)
-        self._signature = _signature(actor)
         parameters = self._signature.parameters.values() if self._signature else ()
         self.positional = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
         self._fitting: set[object] = set()
@@ -81,7 +83,10 @@ class Kind:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A stored message's arguments as they were sent. Raises MessageError if one no longer fits."""
-        if places := options.get(TYPED):
+        places = options.get(TYPED, ())
+        if self.batch and len(args) == 1 and type(args[0]) is list:
+            return (off_loop(lambda: self.types.restore_items(args[0], typed=0 in places)),), kwargs
+        if places:
             # The app's validators may block, and so may the first import of pydantic.
             return off_loop(lambda: self.types.restore_arguments(args, kwargs, places))
         return args, kwargs

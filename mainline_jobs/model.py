@@ -15,6 +15,7 @@ ATTEMPTS = 25  # By default, for a job and for a step with retries of its own.
 CALLER = "_caller"
 # The option that lists the positions and keywords of the arguments to restore by their annotations.
 TYPED = "typed_arguments"
+EVERY_TYPED = "*"  # In that list, from a sender in SQL: each argument whose annotation is not plain data.
 
 STATES = ("scheduled", "blocked", "ready", "running", "retrying", "done", "dead", "cancelled")
 

@@ -14,7 +14,7 @@ from mainline_jobs.routing import CALLBACKS
 from mainline_jobs.schedules import LONGEST
 
 ACTOR_ONLY = frozenset(
-    {"secret", "cron", "timezone", "every", "catch_up", "overlap", "rate_limit", "tenant_rate_limit"}
+    {"secret", "batch", "cron", "timezone", "every", "catch_up", "overlap", "rate_limit", "tenant_rate_limit"}
 )
 SEND_ONLY = frozenset(
     {

@@ -24,8 +24,9 @@ from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries, S
 from dramatiq.results import Results
 
 from mainline_jobs import encoding, failures
-from mainline_jobs.errors import MessageError
+from mainline_jobs.errors import MessageError, Misfits
 from mainline_jobs.execution.claim import Claim, WorkerCrashed
+from mainline_jobs.execution.misfits import set_aside
 from mainline_jobs.hooks import Hook, Hooks
 from mainline_jobs.kinds import Kind, result_text
 from mainline_jobs.model import CALLER, MAX_ERROR_BYTES, Ending, Failure, Outcome, Timings
@@ -63,9 +64,9 @@ class Executor:
             self._hooks.call("before_process_message", claim)
             result = None
             if not claim.failed:
-                if claim.options:
-                    self.restore(claim)
                 actor = self._hooks.broker.actors[claim.actor_name]
+                if claim.options or "batch" in actor.options:
+                    self.restore(claim)
                 # Actor.__call__ only adds debug lines that hold the arguments.
                 call = actor.fn if type(actor).__call__ is dramatiq.Actor.__call__ else actor
                 result = call(*claim.args, **claim.kwargs)
@@ -106,7 +107,7 @@ class Executor:
             claim.args, claim.kwargs = kind.restore(claim.args, claim.kwargs, claim.options)
         except MessageError as error:
             assert claim.job is not None
-            claim.job.refusal = error
+            claim.job.refusal = set_aside(claim, error.positions) if isinstance(error, Misfits) else error
 
     def after_process(
         self, claim: Claim, result: object = None, exception: BaseException | None = None

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mainline_jobs.encoding import unwrap
+from mainline_jobs.batch import as_one_message
+from mainline_jobs.encoding import is_batch, sends_in, unwrap
 from mainline_jobs.insight.masking import Mask, NoMask
 from mainline_jobs.model import MAX_DEPTH
 
@@ -92,12 +93,16 @@ def named_values(sort: str, name: str, stored: str) -> Iterator[tuple[str, objec
 
 def parse(stored: str) -> object:
     try:
-        # A NaN becomes its name, so that the value can be written as strict JSON again.
-        value = json.loads(unwrap(stored), parse_constant=str)
-    except (ValueError, RecursionError):
+        value = as_one_message(list(map(_loads, sends_in(stored)))) if is_batch(stored) else _loads(stored)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return _NOT_JSON
     # Only another producer can store what is too deep to walk.
     return _NOT_JSON if _deeper_than(value, MAX_DEPTH + 10) else value
+
+
+def _loads(stored: str) -> Any:
+    # A NaN becomes its name, so that the value can be written as strict JSON again.
+    return json.loads(unwrap(stored), parse_constant=str)
 
 
 def _deeper_than(value: object, depth: int) -> bool:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, get_args
 
 from mainline_jobs import encoding
-from mainline_jobs.errors import MessageError
+from mainline_jobs.errors import MessageError, Misfits
+from mainline_jobs.model import EVERY_TYPED
 from mainline_jobs.typed.annotations import Mismatch, Place, annotation_at, is_plain
 
 if TYPE_CHECKING:
@@ -35,10 +37,27 @@ class Types:
         self, args: Sequence[object], kwargs: Mapping[str, object], places: Sequence[int | str]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         given: dict[Any, Any] = dict(enumerate(args)) | {**kwargs}
+        if EVERY_TYPED in places:
+            places = [place for place in given if self._wants_restoring(place)]
         for place in places:
             if place in given:  # A copy of a message has the options of the original, and other arguments.
                 given[place] = self._restore(place, given[place], "cannot run")
         return tuple(given.pop(n) for n in range(len(args))), given
+
+    def restore_items(self, items: list[object], *, typed: bool) -> object:
+        """A batch's list, which is checked even if it was sent as plain data, since it has many senders.
+
+        Raises Misfits if the fault lies with some of its items, and not with all.
+        """
+        if not (typed or (encoding.is_default() and self._names_its_items)):
+            return items
+        try:
+            return self._restore(0, items, "cannot run")
+        except MessageError as error:
+            misfits = {n for n, item in enumerate(items) if not self._fits(0, [item])}
+            if 0 < len(misfits) < len(items):
+                raise Misfits(str(error), misfits) from None
+            raise
 
     def dump_result(self, result: object) -> str:
         plain = self._dump(None, result, "ran, but cannot finish")
@@ -71,6 +90,23 @@ class Types:
     def names_a_type(self, place: Place) -> bool:
         try:
             self._codec(place)
+        except Mismatch:
+            return False
+        return True
+
+    def _wants_restoring(self, place: Place) -> bool:
+        try:
+            return not is_plain(self._annotation(place))
+        except Mismatch:
+            return False
+
+    @cached_property
+    def _names_its_items(self) -> bool:
+        return self.names_a_type(0) and get_args(self._annotation(0)) not in ((), (Any,), (object,))
+
+    def _fits(self, place: Place, plain: object) -> bool:
+        try:
+            self._codec(place).restore(plain)
         except Mismatch:
             return False
         return True

@@ -1,0 +1,34 @@
+"""The items of a batch that do not fit its actor's annotation, which must not fail the others."""
+
+import hashlib
+from collections.abc import Collection
+from datetime import timedelta
+
+from mainline_jobs import encoding
+from mainline_jobs.execution.claim import Claim
+from mainline_jobs.model import NewJob, Terms
+from mainline_middleware import Snooze, safe_logger
+
+logger = safe_logger("mainline_jobs.worker")
+
+
+def set_aside(claim: Claim, positions: Collection[int]) -> Snooze:
+    """Move these items to a job of their own. Returns what must end this claim before the actor is called.
+
+    So the two jobs are stored together before either runs, and every run of the batch has the same items.
+    """
+    fields, row = claim.asdict(), claim.row
+    items = fields["args"][0]
+    misfits = [item for n, item in enumerate(items) if n in positions]
+    others = [item for n, item in enumerate(items) if n not in positions]
+    # The same items get the same id, so a shutdown that leaves the batch whole makes no second job.
+    id = row.id[:24] + hashlib.sha256((row.id + encoding.encode(misfits)).encode()).hexdigest()[:12]
+    message = encoding.encode(fields | {"args": [misfits], "message_id": id})
+    key = fields["options"].get("concurrency_key")
+    terms = Terms(tenant=row.tenant or None, concurrency_key=key, min_version=3)
+    claim.followers += (NewJob(id, claim.queue, row.kind, row.priority, message, terms),)
+    claim.row = row._replace(message=encoding.encode(fields | {"args": [others]}))
+    logger.warning(
+        "%s has %d items that do not fit its annotation. They are now job %s.", claim, len(misfits), id
+    )
+    return Snooze(timedelta(0))
