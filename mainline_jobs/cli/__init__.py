@@ -30,6 +30,7 @@ COMMANDS = {
     "pause": "control",
     "resume": "control",
     "budget": "control",
+    "audit": "audit",
     "plan": "plan",
     "doctor": "doctor",
     "monitoring": "monitoring",

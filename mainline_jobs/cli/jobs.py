@@ -7,6 +7,7 @@ import click
 from rich.text import Text
 
 from mainline_jobs.cli.app import app_option, open_database
+from mainline_jobs.cli.audit import print_entries
 from mainline_jobs.cli.output import TextTable, console, duration, json_option, print_json, text
 from mainline_jobs.insight.contents import as_text
 from mainline_jobs.insight.jobs import JobDetail, find_job, show_job
@@ -104,7 +105,9 @@ def _print(jobs: Sequence[ListedJob], now: datetime) -> None:
 
 @click.command()
 @click.argument("job")
-@click.option("--reveal", is_flag=True, help="Print secret arguments, which are otherwise masked.")
+@click.option(
+    "--reveal", is_flag=True, help="Print secrets, which are otherwise masked. The audit records it."
+)
 @json_option
 @app_option
 def show(job: str, reveal: bool, as_json: bool) -> None:
@@ -128,6 +131,9 @@ def show(job: str, reveal: bool, as_json: bool) -> None:
             out.print(text(f"{attempt.error_type}: {attempt.error}", "red"), soft_wrap=True)
         if attempt.traceback:
             out.print(text(attempt.traceback.rstrip()), soft_wrap=True)
+    if detail.audit:
+        out.print()
+        print_entries(detail.audit, of_job=True)
 
 
 def _print_steps(course: Course) -> None:

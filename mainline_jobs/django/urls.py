@@ -1,5 +1,6 @@
-"""The dashboard, for staff: `path("admin/jobs/", include("mainline_jobs.django.urls"))`.
+"""The dashboard: `path("admin/jobs/", include("mainline_jobs.django.urls"))`.
 
+As in the admin, it is for staff: `view_job` lets them read, and `change_job` lets them act too.
 With shards, the path names one: "admin/jobs/<shard>/".
 """
 
@@ -21,6 +22,8 @@ from mainline_jobs.errors import ConfigurationError
 if TYPE_CHECKING:
     from flask import Flask
 
+_ACCESS = "mainline_jobs.access"  # A key of the WSGI environment, which no header can set.
+
 
 @cache
 def _site(alias: str) -> "Flask":
@@ -32,7 +35,9 @@ def _site(alias: str) -> "Flask":
     command = "python manage.py jobs"
     if project_broker().shards.databases:
         command = f"MAINLINE_SHARD={alias} {command}"
-    return build(database, None, lambda request: True, project_broker().metric_prefix, command)
+    return build(
+        database, None, lambda request: request.environ[_ACCESS], project_broker().metric_prefix, command
+    )
 
 
 def _alias(shard: object) -> str:
@@ -50,11 +55,17 @@ def _alias(shard: object) -> str:
 def dashboard(request: HttpRequest, page: str = "", **outer: object) -> HttpResponse:
     from werkzeug import Response
 
+    from mainline_jobs.web import Access
+
     if not request.user.is_authenticated:
         return redirect_to_login(request.get_full_path(), _admin_login())
     if not (request.user.is_active and getattr(request.user, "is_staff", False)):
         raise PermissionDenied("The jobs dashboard is for staff.")
+    may_act = request.user.has_perm("mainline_jobs.change_job")
+    if not (may_act or request.user.has_perm("mainline_jobs.view_job")):
+        raise PermissionDenied("The jobs dashboard needs the permission mainline_jobs.view_job.")
     environ = request.META | {  # Under ASGI, META has no wsgi.* keys.
+        _ACCESS: Access(str(request.user.get_username()) or f"user {request.user.pk}", read_only=not may_act),
         "SCRIPT_NAME": _for_wsgi(request.path.removesuffix(page).rstrip("/")),
         "PATH_INFO": _for_wsgi(f"/{page}"),
         "wsgi.input": BytesIO(request.body),

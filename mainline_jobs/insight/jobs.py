@@ -16,12 +16,14 @@ from mainline_jobs.insight.step_reasons import fatal_step
 from mainline_jobs.insight.steps import Course, label, read_course
 from mainline_jobs.insight.why import explain_job, explain_postponed
 from mainline_jobs.options import job_id
-from mainline_jobs.store import Database
+from mainline_jobs.store import Database, audit
 from mainline_jobs.store.reading import fleet, jobs, step_waits, steps, tenants
+from mainline_jobs.store.reading.audit import AuditFilter, AuditRow, entries
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
 _RELATIVES = 100
+_AUDITED = 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class JobDetail(JobRow):
     course: Course
     cancelling: bool  # It was cancelled, and has yet to end, since it may compensate.
     compensated: bool  # It has ended cancelled, and a retry would not resume it.
+    audit: Sequence[AuditRow]  # The latest actions that reached it.
 
 
 def find_job(database: Database, id: str) -> JobRow:
@@ -113,6 +116,8 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
 def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool = False) -> JobDetail:
     """A long message or result is cut, unless the `whole` is asked for."""
     job = find_job(database, id)
+    if reveal:  # First, so that no secret is shown unless that has been recorded.
+        audit.record(database, audit.entry("reveal", job=job.id))
     stored = jobs.contents(database, job.id)
     opened = Opened(stored.message) if reveal else open_job(database, job.id, stored.message)
     message, mask = opened.message(whole), opened.mask
@@ -140,4 +145,5 @@ def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool =
         course=course,
         cancelling=standing.cancelling and job.state not in ("done", "dead", "cancelled"),
         compensated=standing.told and job.state == "cancelled",
+        audit=entries(database, AuditFilter(job=job.id), _AUDITED),
     )

@@ -1,15 +1,35 @@
-"""Who may look, and the proof that a change came from one of our own pages."""
+"""Who may look, who may act, and the proof that a change came from one of our own pages."""
 
 import hmac
 import ipaddress
 import secrets
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from flask import Flask, Request, Response, abort, g, request
 from werkzeug import Response as AnyResponse
 
-Authorize = Callable[[Request], bool | AnyResponse]
+from mainline_jobs.operators import acting_as
+
+
+@dataclass(frozen=True)
+class Access:
+    """What `authorize` may return: the user's name for the audit record, and whether they may only read."""
+
+    user: str
+    read_only: bool = False
+
+    def __post_init__(self) -> None:
+        # Or a session with no user would be let in, and a lookup that gave None would grant the right to act.
+        if not (isinstance(self.user, str) and self.user.strip()):
+            raise TypeError("Access takes the user's name, as a string. To keep someone out, return False.")
+        if not isinstance(self.read_only, bool):
+            raise TypeError(f"read_only is True or False, not a {type(self.read_only).__name__}.")
+
+
+Authorize = Callable[[Request], bool | Access | AnyResponse]
 
 _TOKEN = "mainline_csrf"
 _HEADERS = {
@@ -38,20 +58,36 @@ def guard(app: Flask, password: str | None, authorize: Authorize | None) -> None
         if password and not _same(password, login.password if login else None):
             challenge = {"WWW-Authenticate": 'Basic realm="Mainline Jobs", charset="UTF-8"'}
             return Response("The dashboard needs its password.\n", 401, challenge, "text/plain")
-        if authorize and (answer := authorize(request)) is not True:
-            if isinstance(answer, AnyResponse):
-                return answer
+        answer = authorize(request) if authorize else True
+        if isinstance(answer, AnyResponse):
+            return answer
+        if answer is not True and not isinstance(answer, Access):
             return Response("You may not use this dashboard.\n", 403, mimetype="text/plain")
         if not password and not authorize and not _is_local():
             advice = (
                 "Use http://localhost, or set MAINLINE_DASHBOARD_PASSWORD to serve other names and proxies."
             )
             return Response(f"This dashboard has no password. {advice}\n", 403, mimetype="text/plain")
-        if request.method not in ("GET", "HEAD") and not _is_from_our_page():
+        g.access = answer if isinstance(answer, Access) else Access(_unnamed(password))
+        if request.method in ("GET", "HEAD"):
+            return None
+        if not may_act():
+            abort(403, "You may read this dashboard, but not change anything. Nothing was done.")
+        if not _is_from_our_page():
             abort(
                 403, "That change did not come from this dashboard's own page. Reload the page and try again."
             )
+        g.acting = ExitStack()
+        g.acting.enter_context(acting_as(g.access.user, "dashboard"))
         return None
+
+    @app.teardown_request
+    def stop_acting(error: BaseException | None) -> None:
+        g.pop("acting", ExitStack()).close()
+
+    @app.template_global()
+    def may_act() -> bool:
+        return "access" in g and not g.access.read_only
 
     @app.template_global()
     def csrf_token() -> str:
@@ -71,6 +107,14 @@ def set_cookie(response: Response, name: str, value: str, max_age: int | None = 
     response.set_cookie(
         name, value, max_age, path=path, secure=request.is_secure, httponly=True, samesite="Lax"
     )
+
+
+def _unnamed(password: str | None) -> str:
+    """Anyone who has the password can give any name with it, so the record says where the name came from."""
+    if not password:
+        return "anonymous"
+    name = (request.authorization and request.authorization.username) or ""
+    return f"{name[:100] if name and password not in name else 'anonymous'} (shared password)"
 
 
 def _is_local() -> bool:

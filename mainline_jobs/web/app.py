@@ -17,7 +17,7 @@ from mainline_jobs.errors import (
 )
 from mainline_jobs.insight import contents, steps, text
 from mainline_jobs.store import Database
-from mainline_jobs.web import access, actions, charts, pages, prometheus
+from mainline_jobs.web import access, actions, audit, charts, pages, prometheus
 from mainline_jobs.web.access import Authorize
 
 
@@ -30,8 +30,8 @@ def dashboard(
 ) -> Flask:
     """The dashboard as a WSGI app, on `url` or DATABASE_URL.
 
-    `authorize(request)` returns True to let a request in, or a response such as a redirect to a log-in page.
-    Given both it and a password, both must pass.
+    `authorize(request)` returns an `Access` or True to let a request in, or a response such as a redirect to
+    a log-in page. Given both it and a password, both must pass.
     """
     if not password and authorize is None:
         raise ConfigurationError(
@@ -69,7 +69,7 @@ def build(
     app.add_template_global(charts.thread_bar)
 
     access.guard(app, password, authorize)
-    for blueprint in (pages.blueprint, actions.blueprint, prometheus.blueprint):
+    for blueprint in (pages.blueprint, actions.blueprint, audit.blueprint, prometheus.blueprint):
         app.register_blueprint(blueprint)
     app.register_error_handler(MainlineError, _explain)
     app.register_error_handler(HTTPException, _explain_http)

@@ -40,7 +40,7 @@ with pytest.raises(ConfigurationError, match="transaction that is open on 'us'")
 
 request = RequestFactory().get("/jobs", HTTP_HOST="localhost")
 request.user = SimpleNamespace(
-    is_authenticated=True, is_active=True, is_staff=True, has_perm=lambda name: True, get_username=str
+    is_authenticated=True, is_active=True, is_staff=True, has_perm=bool, get_username=lambda: "ann"
 )
 for alias, message in sent.items():
     with broker.shard(alias):

@@ -1,7 +1,9 @@
 import html
 import re
+from io import StringIO
 
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Permission, User
+from django.core.management import call_command
 from django.test import Client, TestCase
 from django.urls import reverse
 from store.jobs import write
@@ -14,17 +16,26 @@ class DashboardTests(SandboxMixin, TestCase):
         super().setUp()
         self.client = Client(enforce_csrf_checks=True)
         self.staff = User.objects.create(username="staff", is_staff=True)
+        self.staff.user_permissions.add(Permission.objects.get(codename="change_job"))
         self.job = write.send("<b>bold</b>").message_id
 
-    def test_only_staff_get_in(self):
+    def test_only_staff_with_a_permission_get_in(self):
         assert reverse("mainline_jobs:dashboard") == "/staff/jobs/"
         pages = ["", "jobs", "metrics", "static/page.css"]
         for page in pages:
             assert self.client.get(f"/staff/jobs/{page}").url == f"/accounts/login/?next=/staff/jobs/{page}"
-        self.client.force_login(User.objects.create(username="customer"))
-        assert {self.client.get(f"/staff/jobs/{page}").status_code for page in pages} == {403}
+        customer = User.objects.create(username="customer")
+        customer.user_permissions.set(self.staff.user_permissions.all())
+        for user in (customer, User.objects.create(username="intern", is_staff=True)):
+            self.client.force_login(user)
+            assert {self.client.get(f"/staff/jobs/{page}").status_code for page in pages} == {403}
         self.client.force_login(self.staff)
         assert {self.client.get(f"/staff/jobs/{page}").status_code for page in pages} == {200}
+
+    def test_the_permissions_model_needs_no_table(self):
+        for options in ([], ["--all"]):
+            call_command("dumpdata", "mainline_jobs", *options, stdout=(out := StringIO()))
+            assert out.getvalue().strip() == "[]"
 
     def test_a_change_needs_the_pages_own_token(self):
         self.client.force_login(self.staff)

@@ -1,0 +1,41 @@
+"""The audit record, in words."""
+
+from collections.abc import Mapping
+
+from mainline_jobs.options import job_id
+from mainline_jobs.sending.options import check_key
+from mainline_jobs.store.reading.audit import AuditFilter, AuditRow
+
+
+def audit_filter(typed: Mapping[str, str | None], before: int | None = None) -> AuditFilter:
+    who, action, tenant, job = (
+        check_key(name, text) if (text := (typed.get(name) or "").strip()) else None
+        for name in ("who", "action", "tenant", "job")
+    )
+    return AuditFilter(who, action and action.lower(), tenant, job and job_id(job), before)
+
+
+def action_text(entry: AuditRow) -> str:
+    """Such as "set budget to 6" or "signal approve"."""
+    to = (
+        ""
+        if entry.value is None
+        else entry.value
+        if entry.value.startswith("until ")
+        else f"to {entry.value}"
+    )
+    return " ".join(filter(None, (entry.action, entry.name, to)))
+
+
+def filter_text(entry: AuditRow) -> str:
+    """What the action was applied to, apart from a job that it named."""
+    more = dict(entry.filter or {})
+    named, same_message = more.pop("named", None), more.pop("same_message", None)
+    chosen = {"queue": entry.queue, "kind": entry.kind, "tenant": entry.tenant} | more
+    parts = [
+        named and f"{named:,} named jobs",
+        *(f"{name} {value}" for name, value in chosen.items() if value is not None),
+        same_message and "one message",
+        entry.erased and "an erased tenant",
+    ]
+    return ", ".join(filter(None, parts))

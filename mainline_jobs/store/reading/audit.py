@@ -1,0 +1,59 @@
+"""Reading the audit record."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading.rows import read
+
+_COLUMNS = "who, via, action, queue, kind, tenant, audit.job::text, name, filter, value, jobs, erased"
+
+
+@dataclass(frozen=True)
+class AuditRow:
+    id: int
+    at: datetime
+    last_at: datetime  # Of its last batch, or of its last repeat.
+    times: int
+    who: str
+    via: str
+    action: str
+    queue: str | None
+    kind: str | None
+    tenant: str | None
+    job: str | None
+    name: str | None
+    filter: dict[str, Any] | None
+    value: str | None
+    jobs: int | None
+    erased: bool
+
+
+@dataclass(frozen=True)
+class AuditFilter:
+    who: str | None = None  # Any part of it.
+    action: str | None = None
+    tenant: str | None = None
+    job: str | None = None
+    before: int | None = None  # An entry's id.
+
+
+def entries(database: Database, wanted: AuditFilter, limit: int) -> list[AuditRow]:
+    """The latest first. For a job, each has the time at which it reached that job."""
+    source, times = "dramatiq.audit", "at, last_at, times"
+    if wanted.job is not None:
+        source = """(
+            SELECT entry AS id, min(at) AS first, max(at) AS last, count(*) AS reached FROM dramatiq.audit_job
+            WHERE job IN (%(job)s::uuid, (SELECT dramatiq.stands_for(%(job)s::uuid))) GROUP BY entry
+        ) AS link JOIN dramatiq.audit USING (id)"""
+        times = "first, last, least(reached, times)"
+    sql = f"""
+        SELECT id, {times}, {_COLUMNS} FROM {source}
+        WHERE (%(who)s IS NULL OR strpos(lower(who), lower(%(who)s)) > 0)
+            AND (%(action)s IS NULL OR action = %(action)s)
+            AND (%(tenant)s IS NULL OR tenant = %(tenant)s)
+            AND (%(before)s IS NULL OR id < %(before)s)
+        ORDER BY id DESC LIMIT %(limit)s
+    """
+    return read(database, AuditRow, sql, **vars(wanted), limit=limit)
