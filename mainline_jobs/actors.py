@@ -10,7 +10,7 @@ from mainline_jobs.broker.awaiting import Actor
 from mainline_jobs.django_advice import advice
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
 from mainline_jobs.options import no_actor_option
-from mainline_jobs.routing import registry
+from mainline_jobs.routing import module_of, registry
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,7 +45,9 @@ def actor(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         known = broker.actor_options | _DECORATOR_OPTIONS
         for name in options.keys() - known:
             raise OptionError(f"actor {kind!r}: {no_actor_option(name, known)}")
-        queue = getattr(broker, "registry", registry).queue_for(kind)
+        its_registry = getattr(broker, "registry", registry)
+        its_registry.locate(kind, module_of(fn))
+        queue = its_registry.queue_for(kind)
         if options.get("queue_name", queue) != queue:
             raise RoutingError(
                 f"actor {kind!r} says queue {options['queue_name']!r}, but is routed to {queue!r}. "

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from types import MappingProxyType
@@ -13,6 +13,7 @@ import dramatiq
 import dramatiq.broker
 
 from mainline_jobs.errors import ConfigurationError, RoutingError, nearest
+from mainline_jobs.packages import Package
 
 # A channel name holds 63 bytes, and a queue's channel is dramatiq.<queue>.enqueue.
 MAX_QUEUE_NAME = 46
@@ -40,6 +41,8 @@ class Route:
     kind: str
     queue: str
     place: str = field(default="", compare=False)
+    formerly: tuple[str, ...] = ()  # Its earlier names, oldest first.
+    package: str | None = None  # The package that it was routed with.
 
 
 class Registry:
@@ -48,6 +51,11 @@ class Registry:
     def __init__(self) -> None:
         self._queues: dict[str, Queue] = {}
         self._routes: dict[str, Route] = {}
+        self._packages: dict[str, Package] = {}
+        self._renamed: dict[str, Route] = {}  # By former name.
+        self._modules: dict[str, str] = {}  # Where each kind's actor is defined.
+        self.packages: Mapping[str, Package] = MappingProxyType(self._packages)
+        self.renamed: Mapping[str, Route] = MappingProxyType(self._renamed)
         self.queues: Mapping[str, Queue] = MappingProxyType(self._queues)
         self.routes: Mapping[str, Route] = MappingProxyType(self._routes)
         # Kept so that an app which swallows the error at import still fails the boot check.
@@ -93,27 +101,76 @@ class Registry:
             name, budget, fleet_limit, max_wait, tenant_limit, fair, keep, keep_dead, place
         )
 
-    def add_kind(self, kind: str, queue: str) -> None:
-        """Route a kind. Its queue may be declared later, by another module."""
+    def add_kind(self, kind: str, queue: str, *, formerly: Iterable[str] = ()) -> None:
+        """Route a kind. Its queue may be declared later, by another module.
+
+        `formerly` lists the names that it has had, oldest first. Whatever has one of them follows it.
+        """
         place = _caller()
-        if not is_kind_name(kind):
+        self._add_route(Route(kind, queue, place, _names("formerly", formerly, place)))
+
+    def add_kinds(self, kinds: Iterable[str], queue: str) -> None:
+        place = _caller()
+        for kind in _names("kinds", kinds, place):
+            self._add_route(Route(kind, queue, place))
+
+    def add_package(self, package: str, queue: str, *, exclude: Iterable[str] = ()) -> None:
+        """Route each actor that a package or module defines, but for the kinds and modules in `exclude`."""
+        place = _caller()
+        if not (isinstance(package, str) and all(part.isidentifier() for part in package.split("."))):
             raise RoutingError(
-                f"{kind!r} at {place} cannot be a kind. "
-                f"Give the actor's name: 1 to {MAX_KIND_NAME} printable characters."
+                f"{package!r} at {place} cannot be a package. Give its dotted name, such as 'shop.billing'."
             )
         _check_queue_name(queue, place)
-        if first := self._routes.get(kind):
+        if first := self._packages.get(package):
             raise self._duplicate(
-                f"kind {kind!r} is routed twice",
+                f"package {package!r} is routed twice",
                 f"to {first.queue!r} at {first.place}",
                 f"to {queue!r} at {place}",
             )
-        self._routes[kind] = Route(kind, queue, place)
-        for actor in self._awaiting_route.pop(kind, ()):
+        self._packages[package] = Package(package, queue, _names("exclude", exclude, place), place)
+        for kind, module in list(self._modules.items()):
+            self.locate(kind, module)
+
+    def locate(self, kind: str, module: str) -> None:
+        """Note the module of a kind's actor, and route the kind if its package has a route."""
+        self._modules[kind] = module
+        for package in self._packages.values():
+            route = self._routes.get(kind)
+            if package.covers(kind, module) and not (route and route.package == package.name):
+                self._add_route(Route(kind, package.queue, package.place, package=package.name))
+
+    def _add_route(self, route: Route) -> None:
+        names = (route.kind, *route.formerly)
+        for name in names:
+            if not is_kind_name(name):
+                raise RoutingError(
+                    f"{name!r} at {route.place} cannot be a kind. "
+                    f"Give the actor's name: 1 to {MAX_KIND_NAME} printable characters."
+                )
+            if names.count(name) > 1:
+                raise RoutingError(
+                    f"kind {route.kind!r} at {route.place} has the name {name!r} twice. "
+                    "In formerly, list each of its other names once."
+                )
+        _check_queue_name(route.queue, route.place)
+        for name in names:
+            if first := self._routes.get(name) or self._renamed.get(name):
+                by_package = first.package or route.package
+                raise self._duplicate(
+                    f"kind {name!r} is routed twice",
+                    _described(first, name),
+                    _described(route, name),
+                    ", or exclude the kind from its package" if by_package else "",
+                )
+        self._routes[route.kind] = route
+        self._renamed.update(dict.fromkeys(route.formerly, route))
+        for actor in self._awaiting_route.pop(route.kind, ()):
             self.adopt(actor)
 
     def adopt(self, actor: dramatiq.Actor[Any, Any]) -> None:
         """Give an actor its route's queue, now or once it has one. A library's cannot know the app's."""
+        self.locate(actor.actor_name, module_of(actor.fn))
         route, said, broker = self._routes.get(actor.actor_name), actor.queue_name, actor.broker
         if route is None:
             self._awaiting_route.setdefault(actor.actor_name, []).append(actor)
@@ -126,7 +183,7 @@ class Registry:
 
     def queue_for(self, kind: str) -> str:
         try:
-            return self._routes[kind].queue
+            return (self._routes.get(kind) or self._renamed[kind]).queue
         except KeyError:
             hint = nearest(kind, self._routes, cutoff=0.8)
             fix = f" Route it with registry.add_kind({kind!r}, queue=...)."
@@ -158,13 +215,18 @@ class Registry:
         return found
 
     def unresolved(self, broker: dramatiq.Broker) -> list[str]:
-        found = []
+        found, known = [], {*broker.actors, *self._renamed}
         for kind, actor in broker.actors.items():
             route = self._routes.get(kind)
             # To name another of the app's queues contradicts the route. Dramatiq's default names none.
             said = self._overruled.get(kind, "default")
             said = said if said != "default" and said in self._queues else actor.queue_name
-            if route is None:
+            if renamed := self._renamed.get(kind):
+                found.append(
+                    f"actor {kind!r} has a former name of {renamed.kind!r}, routed at {renamed.place}. "
+                    "Remove the actor, or take its name out of formerly."
+                )
+            elif route is None:
                 hint = nearest(kind, self._routes.keys() - broker.actors.keys(), cutoff=0.8)
                 found.append(
                     f"actor {kind!r} has no route.{hint} Add registry.add_kind({kind!r}, queue=...)."
@@ -179,7 +241,7 @@ class Registry:
                 + (nearest(target, broker.actors) or " Import the module that declares it.")
                 for option in CALLBACKS
                 if (target := actor.options.get(option))
-                and getattr(target, "actor_name", str(target)) not in broker.actors
+                and getattr(target, "actor_name", str(target)) not in known
             ]
         return found + [
             f"kind {kind!r} is routed at {route.place} to {route.queue!r}, which is not declared."
@@ -189,12 +251,24 @@ class Registry:
         ]
 
     def dead_routes(self, broker: dramatiq.Broker) -> list[str]:
-        return [
+        found = [
             f"kind {kind!r}, routed at {route.place}, has no actor. "
             "Import the module that declares it, or remove the route."
             for kind, route in self._routes.items()
             if kind not in broker.actors
         ]
+        used = {route.package for route in self._routes.values()}
+        for name, package in self._packages.items():
+            where = f"package {name!r}, routed at {package.place},"
+            if name not in used:
+                found.append(
+                    f"{where} has no actor. Import the modules that declare them, or remove the route."
+                )
+            found += [
+                f"{where} has actors in {module!r}, which is not imported. Import it, or exclude it."
+                for module in package.unimported()
+            ]
+        return found
 
     def empty_queues(self) -> list[str]:
         used = {route.queue for route in self._routes.values()}
@@ -204,13 +278,34 @@ class Registry:
             if name not in used
         ]
 
-    def _duplicate(self, what: str, first: str, second: str) -> RoutingError:
-        self.duplicates.append(f"{what}:\n  {first}\n  {second}\nKeep one of them.")
+    def _duplicate(self, what: str, first: str, second: str, other_fix: str = "") -> RoutingError:
+        self.duplicates.append(f"{what}:\n  {first}\n  {second}\nKeep one of them{other_fix}.")
         return RoutingError(self.duplicates[-1])
 
 
 def is_kind_name(kind: object) -> bool:
     return isinstance(kind, str) and 0 < len(kind) <= MAX_KIND_NAME and kind.isprintable()
+
+
+def module_of(fn: object) -> str:
+    return str(getattr(fn, "__module__", ""))
+
+
+def _described(route: Route, name: str) -> str:
+    how = f"with the package {route.package!r} " if route.package else ""
+    if name != route.kind:
+        how = f"as a former name of {route.kind!r} "
+    return f"to {route.queue!r} {how}at {route.place}"
+
+
+def _names(parameter: str, given: Iterable[str], place: str) -> tuple[str, ...]:
+    # A set's order differs between processes, and they must agree on which name is the oldest.
+    unordered = parameter == "formerly" and isinstance(given, set | frozenset)
+    if isinstance(given, Iterable) and not isinstance(given, str) and not unordered:
+        names = tuple(given)
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise RoutingError(f"{parameter} at {place} is a list of names, such as ['send_receipt'], not {given!r}.")
 
 
 def _check_queue_name(name: object, place: str) -> None:
