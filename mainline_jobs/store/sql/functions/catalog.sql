@@ -76,6 +76,7 @@ BEGIN
         EXISTS (SELECT FROM live) AND NOT EXISTS (SELECT digest FROM live EXCEPT SELECT digest FROM dramatiq.declaration)
     INTO deploys, may_forget;
 
+    PERFORM dramatiq.settle_retention(deploys);
     queues := dramatiq.decided('queues', deploys);
     DELETE FROM dramatiq.declared_queue AS stored WHERE CASE
         WHEN queues ? name THEN stored <> jsonb_populate_record(NULL::dramatiq.declared_queue, queues -> name)

@@ -1,4 +1,4 @@
--- Rescue and pruning. Every worker does these, so neither depends on any one of them.
+-- Rescue, which every worker does so that it depends on no one of them, and removing a job.
 
 -- End a worker's claims, other than those in `kept`, all in the same way. Returns how many. A job whose row is
 -- locked or refuses the change stays as it is, for the next try.
@@ -143,71 +143,5 @@ BEGIN
     SELECT left(id::text, 10), string_agg(dramatiq.mark_of(id), '') FROM unnest(done) AS id GROUP BY 1;
     DELETE FROM dramatiq.attempt WHERE message_id = ANY (ids);
     DELETE FROM dramatiq.dependency WHERE child = ANY (ids);
-END
-$$;
-
--- Remove one batch of old jobs: any queue's done ones, and these queues' cancelled ones. Returns whether there may be more.
-CREATE FUNCTION dramatiq.prune_queues(queues text[], keep interval, batch integer) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
-DECLARE
-    ids uuid[];
-    duplicates uuid[];
-    expired integer;
-BEGIN
-    ids := ARRAY(
-        SELECT message_id FROM dramatiq.queue AS job
-        WHERE state = 'done' AND mtime < now() - keep AND coalesce(result_ttl < now(), true)
-        ORDER BY mtime LIMIT batch
-        FOR UPDATE SKIP LOCKED
-    ) || ARRAY(
-        SELECT message_id FROM unnest(queues) AS of_queue, LATERAL (
-            SELECT message_id FROM dramatiq.queue AS job
-            WHERE state = 'rejected' AND queue_name = of_queue AND cancelled AND mtime < now() - keep
-                AND (SELECT true FROM dramatiq.dependency WHERE parent = job.message_id AND (status = 'met')::integer = 0 LIMIT 1) IS NULL
-            ORDER BY mtime LIMIT batch
-            FOR UPDATE SKIP LOCKED
-        ) AS old
-        LIMIT batch
-    );
-    IF cardinality(ids) > 0 THEN
-        PERFORM dramatiq.remove(ids);
-    END IF;
-
-    -- A merged send stands for its job for as long as that is kept or waited for, and is then done if that was.
-    duplicates := ARRAY(
-        SELECT message_id FROM dramatiq.duplicate WHERE sent_at < now() - keep LIMIT batch FOR UPDATE SKIP LOCKED
-    );
-    IF cardinality(duplicates) > 0 THEN
-        WITH judged AS MATERIALIZED (
-            SELECT message_id, fate, done_since, fate IN ('unfinished', 'running') OR done_since IS NOT NULL OR (
-                SELECT true FROM dramatiq.dependency WHERE parent = job AND (status = 'met')::integer = 0 LIMIT 1
-            ) IS NOT NULL AS needed
-            FROM dramatiq.duplicate, dramatiq.fate(job) LEFT JOIN LATERAL (
-                -- So that the two expire together.
-                SELECT greatest(mtime, result_ttl - keep) FROM dramatiq.queue
-                WHERE queue.message_id = job AND fate = 'done' AND greatest(mtime, result_ttl - keep) >= now() - keep
-            ) AS done (done_since) ON true
-            WHERE message_id = ANY (duplicates)
-        ), kept AS (
-            UPDATE dramatiq.duplicate SET sent_at = least(clock_timestamp(), done_since) FROM judged
-            WHERE duplicate.message_id = judged.message_id AND needed AND duplicate.message_id = ANY (duplicates)
-        ), removed AS (
-            DELETE FROM dramatiq.duplicate
-            WHERE message_id = ANY (ARRAY(SELECT message_id FROM judged WHERE NOT needed))
-        )
-        INSERT INTO dramatiq.was_done (id_prefix, marks)
-        SELECT left(message_id::text, 10), string_agg(dramatiq.mark_of(message_id), '') FROM judged
-        WHERE fate = 'done' AND NOT needed GROUP BY 1;
-    END IF;
-
-    DELETE FROM dramatiq.was_done WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM dramatiq.was_done WHERE removed_at < now() - interval '1 year' LIMIT batch FOR UPDATE SKIP LOCKED
-    ));
-    DELETE FROM dramatiq.rate_start WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM dramatiq.rate_start WHERE expires_at < now() LIMIT batch FOR UPDATE SKIP LOCKED
-    ));
-    GET DIAGNOSTICS expired = ROW_COUNT;
-    RETURN greatest(dramatiq.prune_waits(keep, batch), dramatiq.prune_events(keep, batch))
-        OR greatest(cardinality(ids), cardinality(duplicates), expired) >= batch;
 END
 $$;
