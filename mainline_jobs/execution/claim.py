@@ -1,7 +1,9 @@
 """A claimed job, which is also the message that Dramatiq's middleware sees."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from mainline_jobs import encoding
@@ -153,3 +155,10 @@ class Claim(Proxy):
 
     def __repr__(self) -> str:
         return f"<Claim {self}>"
+
+
+def hand_back_all(ready: SimpleQueue[Claim | None]) -> None:
+    """Return the claims that no thread has taken to their queue, for any worker to run."""
+    with suppress(Empty):
+        while claim := ready.get_nowait():
+            claim.hand_back()

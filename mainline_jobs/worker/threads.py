@@ -13,7 +13,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import perf_counter
 
-from mainline_jobs.execution.claim import Claim
+from mainline_jobs.execution.claim import Claim, hand_back_all
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.loop_jobs import LoopJobs
@@ -95,7 +95,7 @@ class Threads:
             before = self._slow_boots
             self._count_slow_boots()
             if self._slow_boots > before:
-                self._hand_back_ready()
+                hand_back_all(self._ready)
         # A booting thread that `wake` counted on may have been started for an async job's blocking call.
         if not self._ready.empty():
             self.wake()
@@ -133,7 +133,7 @@ class Threads:
                 self._waking = False
                 self._refused = self._budget - len(self)
             self._on_change()
-            self._hand_back_ready()
+            hand_back_all(self._ready)
 
     def _wake_next(self) -> None:
         self._waking = False
@@ -185,11 +185,6 @@ class Threads:
         long_ago = perf_counter() - _SLOW_BOOT
         self._slow_boots = sum(began < long_ago for began in list(self.booting.values()))
         self._on_change()
-
-    def _hand_back_ready(self) -> None:
-        with suppress(Empty):
-            while claim := self._ready.get_nowait():
-                claim.hand_back()
 
 
 def _count_as_crash(claim: Claim, error: BaseException) -> None:

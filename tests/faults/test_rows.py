@@ -82,7 +82,7 @@ def test_round_trips_are_bounded_in_bytes_both_ways(broker, routed, start_worker
         return rows, report
 
     def gather_all_outcomes(self, claim, outcome):
-        self._outbox.append((claim, outcome))
+        self._outbox.add((claim, outcome))
         if next(ended) == 8:
             self.request_trip()
 

@@ -5,20 +5,20 @@ the shared poll finds work in its queue, or its last trip has named a time. In b
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from math import inf
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from time import perf_counter
 
 from mainline_jobs.errors import DatabaseError, DatabaseSilent, DatabaseUnavailable, MainlineError
-from mainline_jobs.execution.claim import Claim
+from mainline_jobs.execution.claim import Claim, hand_back_all
 from mainline_jobs.model import Outcome
 from mainline_jobs.sending.messages import clock
 from mainline_jobs.store import Connection, claims, workers
 from mainline_jobs.store.claims import Claimed, Report, Request
 from mainline_jobs.worker.app import App
+from mainline_jobs.worker.claiming.outbox import Batch, Outbox
 from mainline_jobs.worker.claiming.planner import Planner
 from mainline_jobs.worker.claiming.prefetch import Prefetch
 from mainline_jobs.worker.claiming.refused_outcomes import Refused
@@ -34,8 +34,6 @@ logger = safe_logger("mainline_jobs.worker")
 # After a notification, look again this soon and then ever more slowly: senders leave some out.
 FIRST_LOOK = 0.005
 _TIMEOUT = 10.0
-# About the most that one round trip carries, unless a single outcome is larger.
-_TRIP_BYTES = 4 * 2**20
 # Held while this process runs a job that has been caught in two crashes, so that a third names the culprit.
 _suspect = threading.Lock()
 
@@ -70,8 +68,7 @@ class Dispatcher:
         self.error: str | None = None  # Why the last trip failed.
         self.reserved = 0  # How many of the budget's threads it must not claim for.
         self.deadline = inf  # By when the trip that is under way ends, even in an outage.
-        self._outbox: deque[tuple[Claim, Outcome]] = deque()
-        self._sending: list[tuple[Claim, Outcome]] = []
+        self._outbox = Outbox()
         self._trip_requested = True  # So that none is scheduled before it starts.
         self._must_enter = True
         self._has_claimed = False  # Since it last entered,
@@ -154,7 +151,7 @@ class Dispatcher:
         return self._threads is not None
 
     def _settle(self, claim: Claim, outcome: Outcome) -> None:
-        self._outbox.append((claim, outcome))
+        self._outbox.add((claim, outcome))
         if not self._trip_requested:
             self.request_trip()
 
@@ -216,7 +213,8 @@ class Dispatcher:
             self._enter(connection)
         began = perf_counter()
         if self.stopping or self._prefetch.hand_back_at() <= began:
-            self._hand_back_unstarted(began)
+            self._prefetch.note_hand_back(began)
+            hand_back_all(self._ready)
         if self.stopping and not self._said_stopping:
             workers.mark_stopping(connection, self.membership.identity)
             self._said_stopping = True
@@ -225,7 +223,7 @@ class Dispatcher:
             self._retry_refused(connection)
             connection = connect()  # A refusal may have cost the connection.
 
-        batch = self._next_batch()
+        batch = self._outbox.first(self._prefetch.outcomes_per_trip(len(self._outbox)))
         request = self._request(batch, began)
         if self._planner.only_counting:
             batch = []
@@ -237,7 +235,7 @@ class Dispatcher:
             if self._resending or not isinstance(error, DatabaseUnavailable):
                 for claim, outcome in batch:
                     self._refused.add(claim, outcome)
-                del self._sending[: len(batch)]
+                self._outbox.remove(batch)
                 # The queue must not wait for one job's refusal. If it was not that, the next trip fails too.
                 if batch and isinstance(error, DatabaseError) and connection.reusable:
                     return began
@@ -249,7 +247,7 @@ class Dispatcher:
         if now - began < 0.5:
             clock.set(report["now"])
 
-        del self._sending[: len(batch)]
+        self._outbox.remove(batch)
         self._forget([claim for claim, _ in batch])
         for job in report["dropped"]:
             doubt = ", unless it was already stored before the reconnect" if self._resending else ""
@@ -260,7 +258,7 @@ class Dispatcher:
             self._deliver(rows, report, now)
         idle_until = self._planner.learn(request, rows, report, now)
         self._prefetch.note_trip(outcomes, self.budget, report["cut"], now)
-        ended = len(self._outbox) + len(self._sending)
+        ended = len(self._outbox)
         self._not_before = now + self._prefetch.delay_next_trip(len(self.held) - ended, self.budget, ended)
         if not report["member"]:
             logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
@@ -269,7 +267,7 @@ class Dispatcher:
         if rows and self._may_prefetch and self._prefetch.room(len(self.held) - ended - self.budget):
             # Once the threads have the GIL they may finish all of these, so ask for the other half first.
             return now
-        return now if self._sending else self._next_trip(report, idle_until, now)
+        return now if self._outbox.has_leftovers else self._next_trip(report, idle_until, now)
 
     def _retry_refused(self, connection: Connection) -> None:
         """For a moment at most."""
@@ -277,17 +275,6 @@ class Dispatcher:
         while connection.reusable and self._refused.next_try() <= perf_counter() < until:
             if stored := self._refused.try_next(connection):
                 self._forget([stored])
-
-    def _next_batch(self) -> list[tuple[Claim, Outcome]]:
-        outbox = self._outbox
-        self._sending += [outbox.popleft() for _ in range(len(outbox))]
-        batch = self._sending[: self._prefetch.outcomes_per_trip(len(self._sending))]
-        size = 0
-        for n, (_, outcome) in enumerate(batch):
-            large = outcome.result or outcome.followers or outcome.message or outcome.failure
-            if large and (size := size + outcome.size) > _TRIP_BYTES:
-                return batch[: max(n, 1)]
-        return batch
 
     def _enter(self, connection: Connection) -> None:
         held = [(claim.row.id, claim.number) for claim in self.held.values()]
@@ -307,7 +294,7 @@ class Dispatcher:
             self._on_entry()
             self._on_entry = None
 
-    def _request(self, batch: list[tuple[Claim, Outcome]], now: float) -> Request:
+    def _request(self, batch: Batch, now: float) -> Request:
         # An outcome that is set aside takes no thread's place, unless so many are that all must be failing.
         gone = len(batch) + min(len(self._refused), self.budget)
         spare = 0 if self.stopping else self.budget - self.reserved - len(self.held) + gone
@@ -347,12 +334,6 @@ class Dispatcher:
             self._threads.wake()
         if last is not None and len(self.held) > self.budget:
             self._prefetch.note_waiting(last, now)
-
-    def _hand_back_unstarted(self, now: float) -> None:
-        self._prefetch.note_hand_back(now)
-        with suppress(Empty):
-            while claim := self._ready.get_nowait():
-                claim.hand_back()
 
     def _next_trip(self, report: Report, idle_until: float, now: float) -> float:
         second_look = now + self._gap if self._gap < self._poll else inf
