@@ -34,15 +34,22 @@ def digest_of(value: object) -> str:
 def _describe(value: Any, room: list[int]) -> str:
     """The same text for equal data in any process. `room` has how many more items may be read."""
     room[0] -= 1
+    # The commonest types come first, since a call describes each of its messages in every run.
+    if type(value) in _SMALL:
+        return str(value)
+    if type(value) in (tuple, list):
+        return f"[{len(value)} {_describe_each(value, room)}]"
+    if type(value) is dict and not value:
+        return "{}"
+    if isinstance(value, dramatiq.Message):  # Each run gives it a new id.
+        return _describe((value.actor_name, value.args, value.kwargs), room)
     if isinstance(value, Enum):
         return _describe(value.value, room)
     if isinstance(value, str | bytes):
         half = _MOST_CHARACTERS // 2
         return repr(value if len(value) <= _MOST_CHARACTERS else (len(value), value[:half], value[-half:]))
-    if value is None or isinstance(value, _VALUES):
+    if isinstance(value, _VALUES):
         return str(value)
-    if isinstance(value, dramatiq.Message):  # Each run gives it a new id.
-        return _describe((value.actor_name, value.args, value.kwargs), room)
     if (id := id_of(value)) is not None:
         return _describe(id, room)
     if isinstance(value, Sequence) or type(value).__name__ == "Record":  # asyncpg's row.
