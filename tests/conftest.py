@@ -56,11 +56,19 @@ def other_empty_url(other_server):
         yield url
 
 
+@pytest.fixture(scope="session")
+def template(server_url):
+    """The name of a migrated database, since copying one is quicker than building the schema."""
+    with scratch_database_on(server_url) as url:
+        with Database(url) as database:
+            migrate(database)
+        yield database.parameters["dbname"]
+
+
 @pytest.fixture
-def url(empty_url):
-    with Database(empty_url) as database:
-        migrate(database)
-    return empty_url
+def url(server_url, template):
+    with scratch_database_on(server_url, template) as url:
+        yield url
 
 
 @pytest.fixture
