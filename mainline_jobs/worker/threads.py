@@ -76,6 +76,8 @@ class Threads:
 
     def wake(self) -> None:
         """Start the claims that are ready, as far as the budget allows."""
+        if self._ready.empty():  # As it mostly is when a job ends. Under gevent, the lock is dear.
+            return
         with self._lock:
             # A thread that is booting is about to take one of the claims.
             coming = 0 if self._pool.has_idle_thread else max(len(self.booting) - self._slow_boots, 0)
@@ -97,8 +99,7 @@ class Threads:
             if self._slow_boots > before:
                 hand_back_all(self._ready)
         # A booting thread that `wake` counted on may have been started for an async job's blocking call.
-        if not self._ready.empty():
-            self.wake()
+        self.wake()
 
     def is_in_line(self, claim: Claim) -> bool:
         """Whether an async job is outside its own code only because other jobs have the event loop."""
