@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from uuid import UUID
 
+from mainline_jobs import erasure
 from mainline_jobs.errors import MainlineError, NoSuchJob, OptionError, RoutingError, StepError, nearest
 from mainline_jobs.operators import acting_as
 from mainline_jobs.options import check_state, job_id
@@ -120,6 +122,13 @@ class Control:
         return self._change(
             "move", jobs, queue, kind, state, tenant, self._known("queue", to, must_be_declared=True)
         )
+
+    def erase(self, *, tenant: str | int | UUID, timeout: timedelta = erasure.TIMEOUT) -> int:
+        """Stop a tenant's work, and delete its jobs, schedules and name for good. It can be run again.
+
+        It waits for running jobs to stop, and raises ErasureIncomplete if anything is left after `timeout`.
+        """
+        return erasure.erase(self._database, check_key("tenant", tenant), timeout)
 
     def _change(
         self,

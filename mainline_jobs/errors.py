@@ -58,6 +58,10 @@ class JobFinished(MainlineError):
     """The job is done, dead or cancelled, so it takes no signal."""
 
 
+class ErasureIncomplete(MainlineError):
+    """Some of a tenant's rows could not be removed yet. It stays paused until it is erased again."""
+
+
 class DatabaseError(MainlineError):
     """The database refused, and would refuse again."""
 

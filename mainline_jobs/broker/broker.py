@@ -31,7 +31,7 @@ from mainline_jobs.broker.groups import take_over_groups
 from mainline_jobs.broker.jobs import JobStatus, status_of
 from mainline_jobs.broker.results import ResultStore
 from mainline_jobs.broker.schedules import Schedules, renewed
-from mainline_jobs.control import Control
+from mainline_jobs.control import Control, Tenant
 from mainline_jobs.dramatiq_internals import ActorOptions
 from mainline_jobs.errors import ConfigurationError, NoSuchJob
 from mainline_jobs.execution.claim import Claim
@@ -202,15 +202,16 @@ class Broker(PostgresBroker):
         """Raise an error that names the job's shard, if it is on another."""
         self.shards.check_jobs(self.shards.current, [job_id(job)])
 
-    def set_event(self, name: str, payload: object = None) -> bool:
+    def set_event(self, name: str, payload: object = None, *, tenant: Tenant = None) -> bool:
         """Give `payload` to every `step.wait_for_event(name)`, now or later. It joins a transaction.
 
-        The first event of a name stays. Returns whether this is that one.
+        The first event of a name stays. Returns whether this is that one. It is erased with `tenant`, which
+        is the running job's by default.
         """
-        return signals.set_event(self.sender.writer.query, name, payload)
+        return signals.set_event(self.sender.writer.query, name, payload, tenant)
 
-    async def aset_event(self, name: str, payload: object = None) -> bool:
-        return await signals.aset_event(self.sender.writer.aquery, name, payload)
+    async def aset_event(self, name: str, payload: object = None, *, tenant: Tenant = None) -> bool:
+        return await signals.aset_event(self.sender.writer.aquery, name, payload, tenant)
 
     def job(self, job: Message | UUID | str) -> JobStatus:
         """A job's state, progress, children and result. Raises NoSuchJob."""

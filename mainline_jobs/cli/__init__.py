@@ -25,6 +25,7 @@ COMMANDS = {
     "cancel": "control",
     "discard": "control",
     "move": "control",
+    "erase": "erase",
     "signal": "signal",
     "event": "signal",
     "pause": "control",

@@ -31,10 +31,11 @@ def signal(job: str, name: str, payload: str) -> None:
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("name")
 @click.argument("payload", default="")
+@click.option("--tenant", help="Whose it is, so that erasing that tenant removes it.")
 @app_option
-def event(name: str, payload: str) -> None:
+def event(name: str, payload: str, tenant: str | None) -> None:
     """Set the event for every step.wait_for_event(NAME). PAYLOAD is JSON, such as '{"ok": true}'."""
-    if signals.set_event(recording_event(open_database(), name), name, signals.parse(payload)):
+    if signals.set_event(recording_event(open_database(), name), name, signals.parse(payload), tenant):
         click.echo(f"Set the event {name!r}.")
     else:
         click.echo(f"The event {name!r} was set already, and keeps its first payload.")

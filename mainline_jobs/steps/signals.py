@@ -6,12 +6,13 @@ import uuid
 from mainline_jobs import encoding
 from mainline_jobs.errors import JobFinished, MessageError, NoSuchJob
 from mainline_jobs.options import job_id
-from mainline_jobs.sending.options import check_step_name
+from mainline_jobs.sending.options import check_key, check_step_name
 from mainline_jobs.steps.spans import sender_context
 from mainline_jobs.store import steps
 from mainline_jobs.store.callers import AsyncQuery, Query
 from mainline_jobs.store.connection import Row
 from mainline_jobs.store.sending import Statement
+from mainline_middleware import current_job
 
 
 def send(query: Query, job: object, name: str, payload: object, id: str | None = None) -> None:
@@ -23,14 +24,14 @@ async def asend(query: AsyncQuery, job: object, name: str, payload: object) -> N
     _check(job, name, await query(*_signal(job, name, payload, None)))
 
 
-def set_event(query: Query, name: str, payload: object) -> bool:
+def set_event(query: Query, name: str, payload: object, tenant: object = None) -> bool:
     """Returns whether it is the first of its name."""
-    [(first,)] = query(*_event(name, payload))
+    [(first,)] = query(*_event(name, payload, tenant))
     return bool(first)
 
 
-async def aset_event(query: AsyncQuery, name: str, payload: object) -> bool:
-    [(first,)] = await query(*_event(name, payload))
+async def aset_event(query: AsyncQuery, name: str, payload: object, tenant: object = None) -> bool:
+    [(first,)] = await query(*_event(name, payload, tenant))
     return bool(first)
 
 
@@ -50,9 +51,12 @@ def _signal(job: object, name: str, payload: object, id: str | None) -> Statemen
     return steps.signal(id or str(uuid.uuid4()), job_id(job), name, text, sender_context())
 
 
-def _event(name: str, payload: object) -> Statement:
+def _event(name: str, payload: object, tenant: object) -> Statement:
     check_step_name(name)
-    return steps.set_event(name, _payload(f"event {name!r} cannot be set", payload), sender_context())
+    if tenant is None and (job := current_job()):
+        tenant = job.tenant
+    owner = None if tenant is None else check_key("tenant", tenant)
+    return steps.set_event(name, _payload(f"event {name!r} cannot be set", payload), sender_context(), owner)
 
 
 def _payload(what: str, payload: object) -> str:

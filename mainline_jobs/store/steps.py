@@ -256,9 +256,10 @@ def signal(id: str, job: str, name: str, payload: str, trace: str | None) -> Sta
     )
 
 
-def set_event(name: str, payload: str, trace: str | None) -> Statement:
+def set_event(name: str, payload: str, trace: str | None, tenant: str | None) -> Statement:
     """Its row has whether the event is new."""
-    return "SELECT dramatiq.set_event(%s::text, %s::text::json, %s::text::json)", (name, payload, trace)
+    sql = "SELECT dramatiq.set_event(%s::text, %s::text::json, %s::text::json, %s::text)"
+    return sql, (name, payload, trace, tenant)
 
 
 def wait(

@@ -145,10 +145,12 @@ LANGUAGE sql AS $$
 $$;
 
 -- Returns whether the event is new. The first one of a name stays.
-CREATE FUNCTION dramatiq.set_event(its_name text, its_payload json, its_trace json) RETURNS boolean
+CREATE FUNCTION dramatiq.set_event(its_name text, its_payload json, its_trace json, its_tenant text DEFAULT NULL)
+RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
-    INSERT INTO dramatiq.event (name, payload, trace) VALUES (its_name, its_payload, its_trace) ON CONFLICT DO NOTHING;
+    INSERT INTO dramatiq.event (name, payload, trace, tenant) VALUES (its_name, its_payload, its_trace, its_tenant)
+    ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RETURN false;
     END IF;

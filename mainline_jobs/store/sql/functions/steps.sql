@@ -218,6 +218,11 @@ BEGIN
             SELECT coalesce(ending, 'discarded'), result, error_type, error FROM dramatiq.ending_of(child)
         )
         WHERE child = ANY (ids) AND ending IS NULL;
+        -- So that erasing the child's tenant finds the copy.
+        UPDATE dramatiq.called SET tenant = (SELECT tenant FROM dramatiq.queue WHERE message_id = child)
+        WHERE child = ANY (ids) AND nullif(
+            (SELECT tenant FROM dramatiq.queue WHERE message_id = child), (SELECT tenant FROM dramatiq.queue WHERE message_id = job)
+        ) IS NOT NULL;
         PERFORM dramatiq.tell_callers(ids);
     END IF;
     DELETE FROM dramatiq.step WHERE job = ANY (ids);
