@@ -9,7 +9,7 @@ from mainline_jobs.cli.app import app_option, open_database
 from mainline_jobs.control import Control
 from mainline_jobs.insight.text import counted, printable
 from mainline_jobs.sending.options import check_key
-from mainline_jobs.store.erasure import holdings
+from mainline_jobs.store.erasure import counts_of
 
 
 @click.command()
@@ -28,7 +28,7 @@ def erase(tenant: str, timeout: int, yes: bool) -> None:
     """Stop a tenant's work, and delete its jobs, schedules and name for good. It can be run again."""
     database = open_database()
     if not yes:
-        has = holdings(database, check_key("tenant", tenant))
+        has = counts_of(database, check_key("tenant", tenant))
         click.echo(
             printable(
                 f"Tenant {tenant!r} has {counted(has.jobs, 'job')} ({has.running:,} running) and "

@@ -27,7 +27,7 @@ _RECORDS = {
 }
 
 
-class Holdings(NamedTuple):
+class TenantCounts(NamedTuple):
     jobs: int
     running: int
     schedules: int
@@ -41,12 +41,12 @@ class Left(NamedTuple):
     more: bool  # Anything else, which was locked or is new.
 
 
-def holdings(database: Database, tenant: str) -> Holdings:
+def counts_of(database: Database, tenant: str) -> TenantCounts:
     sql = f"""
         SELECT count(*), count(claim), (SELECT count(*) FROM dramatiq.stored_schedule WHERE {_OWN})
         FROM dramatiq.queue WHERE {_OWN}
     """
-    return Holdings(*database.query(sql, {"tenant": tenant}, _SCAN_TIMEOUT)[0])
+    return TenantCounts(*database.query(sql, {"tenant": tenant}, _SCAN_TIMEOUT)[0])
 
 
 class Eraser:

@@ -151,6 +151,26 @@ def test_tenants_take_turns_and_are_limited_and_cancelled_apart(example, printed
     assert printed() == ["exported y for 7", "announced y to 7"]
 
 
+def test_retention_prunes_by_queue_and_erases_a_customer(
+    example, printed, broker, database, url, monkeypatch
+):
+    monkeypatch.setattr(mainline_jobs, "Broker", lambda: broker)
+    page = example("retention")
+    for customer in ("acme", "globex", "initech"):
+        page.order_placed(customer, f"buyer@{customer}.example")
+    assert len(printed()) == 3
+    page.account_deleted("globex")
+    assert printed() == ["erased 1 jobs"]
+    command = shlex.split(blocks("retention", "sh")[0])[1:]
+    result = CliRunner().invoke(main, command, input="y\n", env={"DATABASE_URL": url})
+    assert result.exit_code == 0, result.output
+
+    database.retrying(broker.publish)
+    database.query("UPDATE dramatiq.queue SET mtime = mtime - interval '2 hours'")
+    database.query("SELECT dramatiq.prune_queues('{}', '7 days', 100)")
+    assert database.query("SELECT kind, tenant FROM dramatiq.job") == [("send_receipt", "initech")]
+
+
 def test_snooze_waits_for_the_review_and_gives_up_in_the_end(example, printed, sandbox):
     page = example("snooze")
     page.await_review.send(41)
