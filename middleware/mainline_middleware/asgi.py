@@ -56,9 +56,15 @@ class AsgiMetrics:
             return event
 
         async def watch_send(event: Event) -> None:
+            nonlocal client_left
             if event["type"] == "http.response.start":
-                measurement.answered(event["status"])
-            await send(event)
+                # A framework turns an abandoned upload into a 400 or a 500, which nobody receives.
+                measurement.answered(_CLIENT_LEFT if client_left else event["status"])
+            try:
+                await send(event)
+            except OSError:  # How a server of ASGI 2.4 says that the client has left.
+                client_left = True
+                raise
             if event["type"] == "http.response.body" and not event.get("more_body"):
                 measurement.finish()  # The app may go on with background tasks, which are not the request.
 
@@ -66,7 +72,9 @@ class AsgiMetrics:
             try:
                 await self.app(scope, watch_receive, watch_send)
             except BaseException as error:
-                measurement.finish(error)
+                if client_left:
+                    measurement.answered(_CLIENT_LEFT)
+                measurement.finish(None if client_left else error)
                 raise
             if measurement.status is None and client_left:
                 measurement.answered(_CLIENT_LEFT)

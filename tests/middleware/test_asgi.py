@@ -1,8 +1,10 @@
 import asyncio
+from contextlib import suppress
 
 import fastapi
 import pytest
 from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, StreamingResponse
 from starlette.routing import Host, Mount, Route, Router
 from starlette.staticfiles import StaticFiles
@@ -106,6 +108,38 @@ def test_a_client_that_leaves_before_the_answer_is_not_a_server_error(base):
 
     asyncio.run(AsgiMetrics(waits, route=lambda scope: base)({"type": "http", "method": "GET"}, leave, None))
     assert (requests(base, 499), requests(base, 500)) == (1, 0)
+
+
+@pytest.mark.parametrize("path", ["/stream", "/form", "/download"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_so_is_one_that_abandons_an_upload_or_a_download(base, path, wrapped):
+    web, arriving = fastapi.FastAPI(), [{"type": "http.request", "body": b"{", "more_body": True}]
+
+    @web.post(base + "/stream")
+    async def stream(request: fastapi.Request):
+        await request.body()
+
+    @web.post(base + "/form")
+    async def form(body: dict):
+        pass
+
+    web.post(base + "/download")(lambda: StreamingResponse(iter("ab")))
+
+    async def receive():
+        return arriving.pop() if arriving else {"type": "http.disconnect"}
+
+    async def send(event):
+        if path == "/download" and event["type"] == "http.response.body":
+            raise BrokenPipeError
+
+    if not wrapped:
+        web.add_middleware(AsgiMetrics)
+    scope = {"type": "http", "method": "POST", "path": base + path, "headers": [], "query_string": b""}
+    with suppress(ClientDisconnect):
+        asyncio.run(
+            (AsgiMetrics(web) if wrapped else web)(scope | {"asgi": {"spec_version": "2.4"}}, receive, send)
+        )
+    assert [requests(base + path, status, "POST") for status in (499, 400, 500)] == [1, 0, 0]
 
 
 def test_the_page_can_be_a_route_or_a_mount(base):
