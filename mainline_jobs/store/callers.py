@@ -104,7 +104,7 @@ class CallerConnection:
         """The driver's own connection, under a transaction that has begun."""
         connection = self._connection
         if hasattr(connection, "get_bind"):
-            connection = connection.connection(**self._bind_arguments())
+            connection = self._of_session()
         if hasattr(connection, "exec_driver_sql"):
             return connection.connection.driver_connection
         return connection.connection if hasattr(connection, "ensure_connection") else connection
@@ -136,18 +136,20 @@ class CallerConnection:
         # Named parameters, which SQLAlchemy rewrites for whichever driver it has.
         names = [f"p{n}" for n in range(len(parameters))]
         statement = text(sql % tuple(f"(:{name})" for name in names))
-        result = self._connection.execute(
-            statement, dict(zip(names, parameters, strict=True)), **self._bind_arguments()
-        )
+        connection = self._of_session() if hasattr(self._connection, "get_bind") else self._connection
+        result = connection.execute(statement, dict(zip(names, parameters, strict=True)))
         return list(result) if result.returns_rows else []
 
-    def _bind_arguments(self) -> dict[str, object]:
-        """Which engine to use, for a session that has one for each of its models and none of its own."""
+    def _of_session(self) -> Any:
+        """A session's connection for the jobs. Left to choose, it might take our SELECT to a replica."""
         session = self._connection() if callable(self._connection) else self._connection  # A scoped one.
         # The attribute is private before SQLAlchemy 2.1.
         binds = getattr(session, "binds", None) or getattr(session, "_Session__binds", None)
-        if not binds or session.bind is not None:
-            return {}
+        engine = self._engine_among(binds) if binds and session.bind is None else _engine_for_writes(session)
+        return session.connection(bind_arguments={"bind": engine})
+
+    def _engine_among(self, binds: Mapping[object, Any]) -> object:
+        """For a session that has an engine for each of its models, and none of its own."""
         found = set(binds.values())
         for theirs, ours in ("database", "dbname"), ("host", "host"), ("port", "port"):
             if len(found) > 1:
@@ -158,7 +160,7 @@ class CallerConnection:
                 "broker.using cannot tell which of this session's engines has the jobs. "
                 'Give it session.connection(bind_arguments={"bind": engine}).'
             )
-        return {"bind_arguments": {"bind": found.pop()}}
+        return found.pop()
 
     def _query_psycopg(self, sql: str, parameters: Sequence[object]) -> list[Row]:
         from psycopg import ProgrammingError
@@ -179,6 +181,17 @@ class CallerConnection:
             cursor.execute(sql, parameters)
             rows = cursor.fetchall() if cursor.description else []
         return [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]
+
+
+def _engine_for_writes(session: Any) -> object:
+    """A session that routes knows a write by its statement or, in SQLAlchemy's recipe, by `_flushing`."""
+    from sqlalchemy import insert, table
+
+    flushing, session._flushing = session._flushing, True
+    try:
+        return session.get_bind(mapper=None, clause=insert(table("queue", schema="dramatiq")))
+    finally:
+        session._flushing = flushing
 
 
 class AsyncCallerConnection:
