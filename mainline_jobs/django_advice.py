@@ -1,7 +1,11 @@
-"""What to tell a Django project that is not set up for jobs. It never imports Django."""
+"""What to tell a Django project whose set-up does not suit its jobs. It never imports Django."""
 
 import os
 import sys
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+from zoneinfo import ZoneInfo
 
 _APP = "mainline_jobs.django"
 USE_MANAGE = f'With "{_APP}" in INSTALLED_APPS, run `manage.py jobs COMMAND`.'
@@ -52,3 +56,23 @@ def typed_as(command: str | None, advice: str) -> str:
         return advice
     # The framework knows its app, and refuses to be told.
     return advice.replace("`mainline-jobs ", f"`{command} ").replace(" --app MODULE`", "`")
+
+
+def zone_warning(owner: str, options: Mapping[str, Any]) -> str | None:
+    """For a cron with no timezone. It ticks in UTC, where a project may well expect its TIME_ZONE."""
+    if options.get("cron") is None or options.get("timezone") is not None or not has_the_app():
+        return None
+    if not (zone := sys.modules["django.conf"].settings.TIME_ZONE):
+        return None
+    winter, summer = (datetime(datetime.now(UTC).year, month, 1, tzinfo=ZoneInfo(zone)) for month in (1, 7))
+    if not (winter.utcoffset() or summer.utcoffset()):
+        return None
+    return (
+        f"{owner} has a cron and no timezone, so it ticks in UTC, although TIME_ZONE is {zone!r}. "
+        'Give it timezone=settings.TIME_ZONE, or timezone="UTC" if that is meant.'
+    )
+
+
+def zone_warnings(actors: Mapping[str, Any]) -> list[str]:
+    found = (zone_warning(f"actor {name!r}", actor.options) for name, actor in actors.items())
+    return list(filter(None, found))

@@ -3,6 +3,7 @@
 import builtins
 import time
 import uuid
+import warnings
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, TypedDict, Unpack
@@ -10,6 +11,7 @@ from typing import Any, TypedDict, Unpack
 import dramatiq
 
 from mainline_jobs import encoding
+from mainline_jobs.django_advice import zone_warning
 from mainline_jobs.errors import OptionError, nearest
 from mainline_jobs.options import ALIASES, SEND_ONLY
 from mainline_jobs.schedules import schedule_of
@@ -112,6 +114,9 @@ class Schedules:
             if checked.options.get(option) is not None:
                 raise OptionError(f"{owner}: its message has {option}, but the schedule says when it runs.")
         _, job = self._sender.encode(checked, priority, terms)
+        # By its kind, since Python shows each text once, and there may be a schedule for each customer.
+        if warning := zone_warning(f"a schedule of {job.kind!r}", options):
+            warnings.warn(warning, stacklevel=3)
         tenant = checked.options.get("tenant")
         tenant = None if tenant is None else check_key("tenant", tenant)
         return store.put(

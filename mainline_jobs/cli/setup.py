@@ -4,7 +4,7 @@ import click
 
 from mainline_jobs.broker.broker import describe_strays
 from mainline_jobs.cli.app import app_option, load_broker, load_broker_if_any
-from mainline_jobs.django_advice import MISSING, lacks_the_app
+from mainline_jobs.django_advice import MISSING, lacks_the_app, zone_warnings
 from mainline_jobs.store import Database, catalog, schema
 
 
@@ -50,6 +50,8 @@ def check() -> None:
     broker = load_broker()
     if lacks_the_app():
         click.echo(MISSING, err=True)
+    for warning in zone_warnings(broker.actors):
+        click.echo(f"Warning: {warning}", err=True)
     registry = broker.registry
     registry.check(broker)
     for name, queue in registry.queues.items():

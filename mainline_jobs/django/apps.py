@@ -3,13 +3,13 @@
 from types import ModuleType
 
 from django.apps import AppConfig
-from django.conf import settings
 from django.core import checks
 from django.db.models.signals import post_migrate, pre_migrate
 from django.utils.module_loading import autodiscover_modules
 
 from mainline_jobs.django.checks import check_jobs
-from mainline_jobs.django.migrating import empty_test_database, migrate_schema
+from mainline_jobs.django.finding_tasks import find_tasks
+from mainline_jobs.django.migrating import empty_test_database, extend_djangos_commands, migrate_schema
 from mainline_jobs.django.wiring import project_broker
 
 
@@ -27,9 +27,6 @@ class MainlineJobsConfig(AppConfig):
         checks.register(check_jobs, "mainline_jobs")
         pre_migrate.connect(migrate_schema, sender=self)
         post_migrate.connect(empty_test_database, sender=self)
+        extend_djangos_commands()
         autodiscover_modules("jobs")
-        backends = getattr(settings, "TASKS", {}).values()
-        if any(backend.get("BACKEND", "").startswith(f"{self.name}.") for backend in backends):
-            from mainline_jobs.django.backend import find_tasks
-
-            find_tasks()
+        find_tasks()

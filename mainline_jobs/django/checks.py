@@ -1,9 +1,10 @@
 """Our part of `manage.py check`. It needs no database."""
 
 import dramatiq.broker
-from django.core.checks import CheckMessage, Error
+from django.core.checks import CheckMessage, Error, Warning
 
 from mainline_jobs.django.wiring import project_broker, project_databases
+from mainline_jobs.django_advice import zone_warnings
 
 
 def check_jobs(**arguments: object) -> list[CheckMessage]:
@@ -22,4 +23,4 @@ def check_jobs(**arguments: object) -> list[CheckMessage]:
         )
     elif broker.actors or broker.registry.queues or broker.registry.routes:
         found += [Error(problem, id="mainline_jobs.E003") for problem in broker.registry.problems(broker)]
-    return found
+    return found + [Warning(text, id="mainline_jobs.W001") for text in zone_warnings(broker.actors)]

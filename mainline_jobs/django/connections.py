@@ -1,6 +1,6 @@
 """Django's connections around each job, as around a request."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -8,13 +8,13 @@ import dramatiq
 from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django.core.cache import caches
 from django.db import Error, connections, transaction
-from django.db.backends.base.base import BaseDatabaseWrapper
 
-from mainline_jobs.django import pool
-from mainline_jobs.django.runner import around_a_job, held_by_test
+from mainline_jobs.django import pool, tenants
+from mainline_jobs.django.runner import around_a_job
 from mainline_middleware import AsyncProceed, Job, Proceed
 from mainline_middleware.fibers import current_fiber
 from mainline_middleware.thread_pool import after_thread_call
+from mainline_middleware.waiting_thread import waiting_thread
 
 # How long psycopg's pool uses a connection for, unless it is told otherwise.
 _POOL_LIFETIME = 3600
@@ -59,21 +59,30 @@ def _do_without_djangos_pool(connection: Any) -> None:
 def around_job(job: Job, proceed: Proceed) -> object:
     if current_fiber() is not None:  # The job holds no thread, so `around_async_job` has all there is to do.
         return proceed(job)
+    if job.is_async:
+        tenants.note_connections()
     return like_a_request(job, lambda: proceed(job))
 
 
 async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
-    """Like a request under ASGI, the job has a thread of its own from its first ORM call until it ends."""
-    async with ThreadSensitiveContext():
-        held = held_by_test()
+    """As in a request under ASGI, all of the job's ORM calls run on one thread.
+
+    That is the thread of its layers, so that what they set on the connection applies. A job that holds none
+    gets one at its first call.
+    """
+    async with ThreadSensitiveContext() as context:
+        if own_thread := waiting_thread.get():
+            SyncToAsync.context_to_thread_executor[context] = own_thread  # type: ignore[assignment]
+            tenants.follow_in_coroutine()
         try:
-            if held:
-                await sync_to_async(_share)(held)
             return await proceed(job)
         finally:
-            if held or not has_yet_to_use_a_thread() or caches.all(initialized_only=True):
-                await sync_to_async(_leave_thread)(held)
-            pool.end_turns(job)
+            if not (own_thread or has_yet_to_use_a_thread()):
+                await sync_to_async(_leave_thread)()
+            if caches.all(initialized_only=True):
+                await sync_to_async(caches.close_all)()
+            if not own_thread:
+                pool.end_turns(job)
 
 
 def has_yet_to_use_a_thread() -> bool:
@@ -142,24 +151,15 @@ def _in_savepoints(aliases: list[str], work: Callable[[], object]) -> object:
     raise raised
 
 
-def _share(held: Mapping[str, BaseDatabaseWrapper]) -> None:
-    for alias, connection in held.items():
-        connection.inc_thread_sharing()
-        connections[alias] = connection
-
-
-def _leave_thread(held: Mapping[str, BaseDatabaseWrapper]) -> None:
+def _leave_thread() -> None:
     for connection in connections.all(initialized_only=True):
-        if connection is held.get(connection.alias):
-            connection.dec_thread_sharing()
-        elif connection.connection is not None:
+        if connection.connection is not None:
             with suppress(Error):
                 if not connection.in_atomic_block:
                     connection.close_if_unusable_or_obsolete()
                     pool.take_back(connection)
             with suppress(Error):
                 connection.close()
-    caches.close_all()
 
 
 def _close_all() -> None:

@@ -1,6 +1,5 @@
 """The jobs' database, which is whatever one of Django's aliases names at the moment."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -16,7 +15,7 @@ from mainline_jobs.store.lent import LentConnection
 
 T = TypeVar("T")
 
-# Options of psycopg 3 that libpq does not know. Its others are objects.
+# Options of psycopg 3 that libpq does not know. Its others are objects, and so is a lazy password.
 _DRIVER_OPTIONS = ("autocommit", "prepare_threshold")
 
 
@@ -42,24 +41,28 @@ class DjangoDatabase(Database):
         return is_testing() and connections.settings[self.alias]["NAME"] != self._configured_name
 
     @property
+    def role(self) -> str | None:
+        role = connections.settings[self.alias]["OPTIONS"].get("assume_role")
+        return str(role) if role else None
+
+    @property
     def url(self) -> str:
-        """Asked of Django each time: tests rename the database, and some engines renew their password."""
-        if problem := self.problem:
-            raise ConfigurationError(problem)
-        connection = connections[self.alias]
-        given: dict[str, Any] = {
-            name: value
-            for name, value in connection.get_connection_params().items()
-            if isinstance(value, str | int | os.PathLike) and name not in _DRIVER_OPTIONS
-        }
-        if role := connection.settings_dict["OPTIONS"].get("assume_role"):
+        """For a test's own connections."""
+        given = self.parameters
+        if role := self.role:
             escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
             given["options"] = f"{given.get('options', '')} -c role={escaped}"
-        return f"postgresql://?{urlencode(given, quote_via=quote)}"
+        return _url_of(given)
 
     @property
     def parameters(self) -> dict[str, str]:
-        return address.resolve(self.url)
+        """Asked of Django each time: tests rename the database, and some engines renew their password."""
+        if problem := self.problem:
+            raise ConfigurationError(problem)
+        given = connections[self.alias].get_connection_params()
+        return address.resolve(
+            _url_of({name: str(value) for name, value in given.items() if _is_for_libpq(name, value)})
+        )
 
     @parameters.setter
     def parameters(self, elsewhere: dict[str, str]) -> None:
@@ -75,7 +78,20 @@ class DjangoDatabase(Database):
             # On a thread, because Django refuses to connect from one that runs an event loop.
             with ThreadPoolExecutor(1) as thread:
                 thread.submit(self._ask_the_test).result()
-        return super().connect()
+            self.refuse_the_real_one_to_a_test()
+        return Connection(self.parameters, role=self.role)
+
+    def refuse_the_real_one_to_a_test(self) -> None:
+        """Django neither makes a test database for plain unittest.TestCases, nor guards the real one."""
+        if not is_testing() or self.made_for_tests or self.alias in held_by_test():
+            return
+        settings = connections.settings[self.alias]
+        if settings["TEST"]["NAME"] != settings["NAME"]:
+            raise ConfigurationError(
+                f"no test database has been made for {self.alias!r}, so this test would reach the real jobs. "
+                "Make it a django.test.TestCase, or mark it django_db. If the database is only for tests, "
+                f"say so by giving DATABASES[{self.alias!r}]['TEST']['NAME'] the same name."
+            )
 
     def _ask_the_test(self) -> None:
         """Let Django refuse a test that may not use the database, whose name may still be the real one."""
@@ -89,3 +105,14 @@ class DjangoDatabase(Database):
         # None is kept, since Django can neither clone nor drop a test database that has a session.
         with self.connect() as connection:
             return work(connection)
+
+
+def _is_for_libpq(name: str, value: Any) -> bool:
+    if value is None or name in _DRIVER_OPTIONS:
+        return False
+    # A plain one that libpq does not know is refused by name, since it may be a demand for security.
+    return isinstance(value, str | int) or address.is_parameter(name)
+
+
+def _url_of(parameters: dict[str, str]) -> str:
+    return f"postgresql://?{urlencode(parameters, quote_via=quote)}"

@@ -1,12 +1,15 @@
-"""Our part of `manage.py migrate`.
+"""Our part of `manage.py migrate`, and of the flush between tests.
 
 It is no Django migration, since the schema has a version of its own and is upgraded outside any transaction.
 """
 
+import functools
 import sys
-from typing import TextIO
+from typing import Any, TextIO
 
 from django.core.management import CommandError
+from django.core.management.commands import migrate
+from django.db.backends.base.operations import BaseDatabaseOperations
 
 from mainline_jobs.django.wiring import project_databases
 from mainline_jobs.errors import MainlineError
@@ -33,7 +36,54 @@ def migrate_schema(using: str, verbosity: int, stdout: TextIO | None = None, **s
 
 
 def empty_test_database(using: str, **signal: object) -> None:
-    """The flush after each TransactionTestCase sends this signal, and knows only the models' tables."""
+    """Remove the jobs that migrations or a TransactionTestCase sent. Django knows only models' tables."""
     database = project_databases().get(using)
     if database and database.made_for_tests and not database.problem:
         sandbox.take(database, disposable=True)
+
+
+@functools.cache
+def extend_djangos_commands() -> None:
+    """`migrate --check` and `--plan` send no signal, and nor does the flush under `serialized_rollback`.
+
+    Commands of our own with those names would shadow another app's, such as django-tenants', or be shadowed.
+    """
+    handle, flush = migrate.Command.handle, BaseDatabaseOperations.execute_sql_flush
+
+    @functools.wraps(handle)
+    def handle_with_our_plan(command: migrate.Command, *args: Any, **options: Any) -> None:
+        checking = options.get("check_unapplied")
+        pending = _pending_change(options["database"]) if checking or options.get("plan") else None
+        try:
+            handle(command, *args, **options)
+        finally:  # Django exits if it has a migration of its own to apply.
+            if pending:
+                command.stdout.write(f"Mainline Jobs: {pending}")
+        if pending and checking:
+            sys.exit(1)
+
+    @functools.wraps(flush)
+    def flush_with_jobs(operations: BaseDatabaseOperations, sql_list: Any) -> None:
+        flush(operations, sql_list)
+        empty_test_database(operations.connection.alias)
+
+    migrate.Command.handle = handle_with_our_plan  # type: ignore[method-assign, assignment]
+    BaseDatabaseOperations.execute_sql_flush = flush_with_jobs  # type: ignore[method-assign, assignment]
+
+
+def _pending_change(alias: str) -> str | None:
+    database = project_databases().get(alias)
+    if database is None or database.problem:
+        return None
+    try:
+        with database:
+            if not schema.pending_sql(database):
+                return None
+            found = database.retrying(schema.state.read).version
+    except MainlineError as error:
+        raise CommandError(f"Mainline Jobs: {error}") from None
+    if found == 0:
+        return "The schema is missing, and `migrate` will build it."
+    if found < schema.VERSION:
+        return f"The schema is at version {found}, and `migrate` will upgrade it to {schema.VERSION}."
+    return f"The schema's upgrade to version {found} is unfinished, and `migrate` will finish it."

@@ -13,6 +13,8 @@ from contextvars import ContextVar
 from math import inf
 from typing import Any, NamedTuple
 
+from django.db import connections
+
 from mainline_jobs.django.admission import Admission, PlaceInLine
 from mainline_jobs.store import free_slots
 from mainline_middleware import Job, current_job, safe_logger
@@ -174,7 +176,6 @@ class OrmPool:
 borrower: ContextVar[Job | None] = ContextVar("mainline_connection_borrower", default=None)
 
 _pools: dict[str, OrmPool] = {}
-os.register_at_fork(after_in_child=_pools.clear)  # Dropped, not closed: the sessions are the parent's.
 
 
 @functools.cache
@@ -192,6 +193,18 @@ def lend_connections_to_jobs() -> None:
         return _pool_of(wrapper).lend(job, wrapper, conn_params, lambda: connect(wrapper, conn_params))
 
     DatabaseWrapper.get_new_connection = connect_for_job  # type: ignore[method-assign, assignment]
+    os.register_at_fork(after_in_child=_forget_the_parents_sessions)
+
+
+def _forget_the_parents_sessions() -> None:
+    """They are dropped, since closing would end them. A child's first query then opens its own."""
+    _pools.clear()
+    for wrapper in connections.all(initialized_only=True):
+        if wrapper.vendor == "postgresql" and wrapper.connection is not None:
+            wrapper.connection = None
+            wrapper.in_atomic_block = wrapper.needs_rollback = False  # The transaction is the parent's too.
+            wrapper.savepoint_ids, wrapper.atomic_blocks = [], []
+            wrapper.close()  # So that a subclass forgets what it has set in the session.
 
 
 def take_back(wrapper: Any) -> None:

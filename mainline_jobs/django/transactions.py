@@ -23,6 +23,7 @@ def open_transaction(database: DjangoDatabase, shards: Collection[str]) -> objec
     if problem := database.problem:
         raise ConfigurationError(problem)
     if _in_transaction(connection := connections[database.alias]):
+        database.refuse_the_real_one_to_a_test()
         return connection
     if held := held_by_test().get(database.alias):
         driver: object = held.connection  # Django's wrapper refuses any thread but the test's own.

@@ -9,8 +9,10 @@ from mainline_jobs.django.connections import WorkerConnections, around_async_job
 from mainline_jobs.django.database import DjangoDatabase
 from mainline_jobs.django.runner import follow_connections, only_the_tests
 from mainline_jobs.django.settings import read_settings
+from mainline_jobs.django.tenants import follow_in_thread
 from mainline_jobs.django.transactions import aopen_transaction, open_transaction
 from mainline_jobs.store.shards import no_shard_chosen
+from mainline_middleware.loop import around_thread_call
 
 
 @cache
@@ -31,10 +33,11 @@ def project_database() -> DjangoDatabase:
 def project_broker() -> Broker:
     settings, databases = read_settings(), project_databases()
     url, shards = (None, databases) if settings.shards else (databases[settings.database], None)
-    broker = Broker(url, shards=shards, metric_prefix=settings.metric_prefix)
+    broker = Broker(url, shards=shards, metric_prefix=settings.metric_prefix, timings=settings.timings)
     broker.add_middleware(WorkerConnections())
     broker.chain.add_layer(around_job, needs_thread=False)
     broker.chain.add_async_layer(around_async_job)
+    around_thread_call.append(follow_in_thread)
     transactions = broker.sender.writer.transactions
     transactions.ambient = lambda: open_transaction(project_database(), settings.shards)
     transactions.async_ambient = lambda: aopen_transaction(project_database(), settings.shards)

@@ -56,6 +56,14 @@ def resolve(url: str | None) -> dict[str, str]:
     return parameters
 
 
+def is_parameter(name: str) -> bool:
+    """Whether libpq has a connection parameter of this name."""
+    try:
+        return name in parse_dsn(f"{name}=1")
+    except psycopg2.ProgrammingError:
+        return False
+
+
 def rotations(parameters: dict[str, str]) -> list[dict[str, str]]:
     """The parameters once for each host, with that host first.
 

@@ -53,7 +53,7 @@ _REFUSED = re.compile(
     # What the URL demands of the server, or of itself.
     r"|channel.binding|authentication method|require_auth|requirepeer|GSSAPI encryption required|weak sslmode"
     # What its `options` ask for.
-    r'|parameter "|command-line argument|requires a value',
+    r'|parameter "|command-line argument|requires a value|unsupported startup parameter',
     re.IGNORECASE,
 )
 
@@ -115,14 +115,21 @@ def _ready(connection: extensions.connection, events: int, timeout: float | None
     return bool(waiter.poll(None if timeout is None else max(timeout, 0) * 1000) or waiter.poll(0))
 
 
+def _identifier(name: str) -> str:
+    """Quoted, and with no percent sign, which psycopg2 would take for a parameter's."""
+    return 'U&"' + name.replace("\\", "\\\\").replace('"', '""').replace("%", "\\0025") + '"'
+
+
 class Connection:
-    def __init__(self, parameters: dict[str, str], timeout: float = 3.0) -> None:
+    def __init__(self, parameters: dict[str, str], timeout: float = 3.0, role: str | None = None) -> None:
+        """`role` is taken on after logging in. A pooler would refuse it among the `options`."""
         # libpq applies this to a blocking connect only.
         if (given := parameters.get("connect_timeout", "")).isdecimal():
             timeout = int(given) or timeout
         self.patience: float | None = None  # If set, it takes the place of each call's timeout.
         self.opened_at = self.used_at = time.monotonic()
         self._prefix = ""
+        self._role = role and _identifier(role)
         hosts = address.rotations(parameters)
         for candidate in hosts:
             try:
@@ -152,6 +159,10 @@ class Connection:
         if isolation != "read committed":
             # Our functions take a lock and then expect to see what its last holder committed.
             self._prefix = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+        if self._role and self.session:
+            self.query(f"SET ROLE {self._role}", timeout=timeout)
+        elif self._role:  # Each transaction may get another session.
+            self._prefix += f"SET LOCAL ROLE {self._role}; "
         if self.session:
             # Or each statement that we give up on would keep its backend for as long as a lock held it up,
             # until no slot was left. Servers on some systems refuse the setting.
@@ -172,6 +183,10 @@ class Connection:
 
     def query_alone(self, sql: str) -> None:
         """Run a statement that cannot be part of a transaction."""
+        if self._role and not self.session:
+            # It can have no prefix. A pooler gives back the session that it used last, unless it is busy.
+            self._execute(f"SET ROLE {self._role}", None)
+            self._wait(None)
         self._execute(sql, None)
         self._wait(None)
 

@@ -20,7 +20,7 @@ class LentConnection(Connection):
 
     def __init__(self, theirs: Any) -> None:
         self._theirs = theirs
-        self.session = None
+        self.session = self._role = None
 
     @property
     def reusable(self) -> bool:

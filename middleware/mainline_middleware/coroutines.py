@@ -11,6 +11,7 @@ from .fibers import current_fiber
 from .loop import Owner, owner, shared_loop
 from .native import GreenletLatch, ThreadLatch, under_gevent
 from .tasks import JobTasks, watched
+from .waiting_thread import WaitingThread, waiting_thread
 
 AsyncFunction = Callable[..., Coroutine[Any, Any, object]]
 
@@ -35,10 +36,18 @@ def in_event_loop() -> bool:
 class Task:
     """One coroutine on the loop, in a copy of the context of the thread that starts it.
 
-    `name` is what the log calls it, should it block the loop.
+    `name` is what the log calls it, should it block the loop. With `lend_thread`, the thread that waits
+    for it makes calls for it meanwhile, and so must never be interrupted.
     """
 
-    def __init__(self, queue: str, name: object, call: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    def __init__(
+        self,
+        queue: str,
+        name: object,
+        call: Callable[[], Coroutine[Any, Any, object]],
+        *,
+        lend_thread: bool = False,
+    ) -> None:
         self._loop = shared_loop()
         self._owner = Owner(queue, name)
         self._call = call
@@ -47,8 +56,9 @@ class Task:
         self._result: object = None
         self._error: BaseException | None = asyncio.CancelledError()  # Stays if it never gets to start.
         self._fiber = current_fiber()
+        self._thread = WaitingThread() if lend_thread and self._fiber is None and not under_gevent() else None
         if self._fiber is None:
-            latch = GreenletLatch() if under_gevent() else ThreadLatch()
+            latch = self._thread or (GreenletLatch() if under_gevent() else ThreadLatch())
             self.wait: Callable[..., object] = latch.wait
             self._ended: Callable[..., None] = lambda *_: latch.open()
         else:
@@ -58,6 +68,8 @@ class Task:
         context = copy_context()
         context.run(owner.set, self._owner)
         context.run(watched.set, None)
+        if self._thread is not None:
+            context.run(waiting_thread.set, self._thread)
         if self._fiber is None:
             self._loop.call_soon_threadsafe(self._start, context=context)
         else:

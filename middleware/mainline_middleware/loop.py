@@ -38,6 +38,9 @@ class Owner(NamedTuple):
 
 owner: ContextVar[Owner | None] = ContextVar("mainline_task_owner", default=None)
 
+# Each may wrap a call that a task is passing to one of its queue's threads. It runs in the task's context.
+around_thread_call: list[Callable[[Callable[[], Any]], Callable[[], Any]]] = []
+
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By pid: a forked child has not got the loop's thread.
 _this_thread = threading.local()
 
@@ -183,7 +186,10 @@ class _QueueExecutors(ThreadPoolExecutor):
         queue = "" if (working_for := owner.get()) is None else working_for.queue
         if queue not in self._pools:
             self._pools[queue] = _ExecutorThreads(f"{queue}-asyncio", _THREADS)
-        return self._pools[queue].submit(partial(call_and_clean_up, partial(fn, *args, **kwargs)))
+        call: Callable[[], Any] = partial(fn, *args, **kwargs)
+        for wrap in around_thread_call:
+            call = wrap(call)
+        return self._pools[queue].submit(partial(call_and_clean_up, call))
 
 
 class _GreenletExecutor(ThreadPoolExecutor):

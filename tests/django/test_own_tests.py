@@ -31,6 +31,17 @@ def test_pytest_django_on_psycopg_3_with_its_pool(project):
 
 
 def test_with_no_test_database_made_nothing_reaches_the_real_one(project):
-    assert "Skipping setup of unused" in project.manage("test", "-v2", "suite.test_sandbox.WithoutADatabase")
+    said = project.manage("test", "-v2", "suite.test_sandbox.WithoutADatabase", "suite.alone.Plain")
+    assert "Skipping setup of unused" in said
     assert pytest_in(project, "suite/with_pytest.py", "-k", "fixture") == 1
     assert leaves_the_real_database_alone(project)
+
+
+def test_tests_run_on_djangos_immediate_backend_and_serialized_rollback_leaks_no_job(project):
+    project.configure(
+        "import django",
+        "name = 'django.tasks' if django.VERSION >= (6, 0) else 'django_tasks'",
+        "backend = {'BACKEND': f'{name}.backends.immediate.ImmediateBackend', 'QUEUES': []}",
+        "TASKS = dict.fromkeys(TASKS, backend)",
+    )
+    assert "Ran 2 tests" in project.manage("test", "suite.alone.SerializedWithImmediateTasks")

@@ -1,6 +1,14 @@
 """The entry in INSTALLED_APPS, the settings, and what is said when either is wrong."""
 
+import json
+from contextlib import nullcontext
 from uuid import uuid4
+
+import django
+import pytest
+
+from mainline_jobs.store import Database
+from tests.faults.support import pgbouncer
 
 BY_HAND = """
 import django, dramatiq
@@ -55,10 +63,35 @@ for send in tasks.unrouted.enqueue, jobs.nightly.send, jobs.write.broker.flush_a
     assert [line.startswith(f"ConfigurationError {sqlite}") for line in others] == [True, True]
 
 
-def test_jobs_can_have_a_database_and_a_role_of_their_own(project, request):
-    role = f"jobs owner {uuid4().hex}"
+MIGRATING = """
+from django.core.management import call_command
+from mainline_jobs.django import broker
+
+def migrate(*arguments):
+    try:
+        call_command("migrate", "--database", "jobs", *arguments)
+    except SystemExit as end:
+        print("Exits with", end.code)
+    print("---")
+
+call_command("migrate")
+print("---")
+migrate("--plan"), migrate("--check"), migrate(), migrate("--check", "--plan")
+broker.database.query("UPDATE dramatiq.schema_state SET version = 2")
+migrate("--check")
+with broker.database.connect() as connection:
+    print({connection.query("SELECT current_user, %s", ["100%"])[0][0] for _ in range(6)})
+"""
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_migrate_plans_checks_and_builds_the_schema_in_a_database_and_a_role_of_its_own(
+    project, empty_url, request, pooled
+):
+    role = f"jobs 100% owner {uuid4().hex}"
     [(name,)] = project.database.query("SELECT current_database()")
     project.database.query(f'CREATE ROLE "{role}"; GRANT CREATE ON DATABASE {name} TO "{role}"')
+    project.database.query(f'GRANT CREATE ON SCHEMA public TO "{role}"')
     request.addfinalizer(
         lambda: project.database.query(f'DROP OWNED BY "{role}" CASCADE; DROP ROLE "{role}"')
     )
@@ -68,10 +101,27 @@ def test_jobs_can_have_a_database_and_a_role_of_their_own(project, request):
         "INSTALLED_APPS, ROOT_URLCONF = ['mainline_jobs.django'], None",
         f"options['assume_role'] = {role!r}",
     )
-    assert "Mainline Jobs" not in project.manage("migrate")
-    assert "Mainline Jobs" in project.manage("migrate", "--database", "jobs")
+    with pgbouncer(empty_url) if pooled else nullcontext(empty_url) as url:
+        project.env["PROJECT_DATABASE"] = json.dumps(Database(url).parameters)
+        said = project.manage("shell", "-v0", "-c", MIGRATING)
+    elsewhere, plan, missing, built, current, old, users = said.split("---\n")
+    assert "Mainline Jobs" not in elsewhere + current
+    assert plan.endswith("Mainline Jobs: The schema is missing, and `migrate` will build it.\n")
+    assert missing.endswith("will build it.\nExits with 1\n")
+    assert "The schema is now at version" in built
+    assert "Exits" not in current
+    assert "is at version 2, and `migrate` will upgrade it" in old
+    assert old.endswith("Exits with 1\n")
+    assert users == f"{ {role} }\n"
     owner = "SELECT pg_get_userbyid(nspowner) FROM pg_namespace WHERE nspname = 'dramatiq'"
     assert project.database.query(owner) == [(role,)]
+
+
+@pytest.mark.skipif(django.VERSION >= (6, 0), reason="Django has its own Tasks framework.")
+def test_an_old_django_tasks_is_refused_with_the_version_needed(project):
+    (installed := project.folder / "django_tasks-0.11.0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: django-tasks\nVersion: 0.11.0\n")
+    assert "django-tasks 0.12 or later, and 0.11.0 is installed" in project.manage("check", status=1)
 
 
 def test_the_procfile_goes_through_manage_py(project):

@@ -17,6 +17,32 @@ from tests.support import count_states, wait_until
 
 POOL = "options['pool'] = {'min_size': 1, 'max_size': 2}"
 PERSISTENT = "DATABASES['default']['CONN_MAX_AGE'] = None"
+# Eight connections, opened while the apps load.
+EARLY_POOL = "options['pool'] = {'min_size': 8}; INSTALLED_APPS.append('early')"
+EARLY = "from django.db import connection\nconnection.pool.open(wait=True)\nconnection.ensure_connection()"
+TENANTS = """
+from mainline_jobs.django import broker
+
+registry.add_kind("schemas", queue="quick")
+
+def in_tenant(job, proceed):
+    connection.set_tenant(job.message.args[0])
+    try:
+        return proceed(job)
+    finally:
+        connection.set_schema_to_public()
+
+broker.chain.add_layer(in_tenant)
+
+def schema():
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW search_path")
+        return cursor.fetchone()[0]
+
+@actor(max_retries=0, store_results=True)
+async def schemas(tenant):
+    return [await sync_to_async(schema)(), await asyncio.to_thread(schema), connection.tenant]
+"""
 SENTRY = """
 import sentry_sdk
 from sentry_sdk.integrations.django import DjangoIntegration
@@ -75,17 +101,18 @@ def wait_for(project, **states):
     wait_until(lambda: count_states(project.database) == states, what=lambda: count_states(project.database))
 
 
-@pytest.mark.parametrize("connections", [POOL, PERSISTENT], ids=["pool", "persistent"])
+@pytest.mark.parametrize("connections", [EARLY_POOL, PERSISTENT], ids=["pool", "persistent"])
 def test_no_job_fails_after_a_database_restart_or_for_what_another_left(restartable, server, connections):
     project = restartable
     migrate(project, connections)
+    (project.folder / "early.py").write_text(EARLY)
     worker = project.worker("quick")
-    run_in_turn(project, "leave_open", "write a", "overrun", "write b", "awrite c")
+    run_in_turn(project, "leave_open", "write a", "overrun", "write b", "awrite c", "thread_write t")
     server.stop()
     server.start()
-    run_in_turn(project, "awrite d", "write e", "store.tasks.add 1 2")
-    assert count_states(project.database) == {"done": 7, "dead": 1}
-    assert lines(project) == ["a", "b", "c after 2", "d after 3", "e", "1+2"]
+    run_in_turn(project, "thread_write u", "awrite d", "write e", "store.tasks.add 1 2", "forks")
+    assert count_states(project.database) == {"done": 10, "dead": 1}
+    assert lines(project) == ["a", "b", "c after 2", "t", "u", "d after 5", "e", "1+2", "4 sessions"]
     worker.signal(signal.SIGTERM)
     assert worker.wait() == 0
 
@@ -149,3 +176,14 @@ def test_an_async_job_has_no_thread_until_it_uses_the_orm(project):
     wait_for(project, done=2)
     [(result,)] = project.database.query("SELECT result::text FROM dramatiq.job WHERE kind = 'count_threads'")
     assert json.loads(result) == [True, 0, 1]
+
+
+def test_an_async_job_is_in_the_tenant_that_its_layer_chose_on_every_thread(project):
+    migrate(project, PERSISTENT, "DATABASES['default']['ENGINE'] = 'tenant_engine'")
+    with (project.folder / "store" / "jobs.py").open("a") as file:
+        file.write(TENANTS)
+    send(project, "schemas acme", "schemas globex")
+    project.worker("quick")
+    wait_for(project, done=2)
+    results = project.database.query("SELECT result::text FROM dramatiq.job ORDER BY 1")
+    assert [json.loads(text) for (text,) in results] == [["acme"] * 3, ["globex"] * 3]

@@ -1,5 +1,5 @@
 """A backend for django.tasks: `"BACKEND": "mainline_jobs.django.backend.TaskBackend"`."""
 
-from mainline_jobs.django.backend.backend import TaskBackend, find_tasks
+from mainline_jobs.django.backend.backend import TaskBackend, adopt_task
 
-__all__ = ["TaskBackend", "find_tasks"]
+__all__ = ["TaskBackend", "adopt_task"]

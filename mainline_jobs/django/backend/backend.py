@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
 from django.utils import timezone
-from django.utils.module_loading import autodiscover_modules, import_string
 
 from mainline_jobs.django.backend.api import (
     DEFAULT_TASK_QUEUE_NAME,
@@ -20,7 +19,7 @@ from mainline_jobs.django.backend.api import (
     signals,
 )
 from mainline_jobs.django.backend.results import BACKEND
-from mainline_jobs.django.backend.running import TaskRunner
+from mainline_jobs.django.backend.running import DecoratorsQueue, TaskRunner
 from mainline_jobs.django.wiring import project_broker
 from mainline_jobs.django_advice import lacks_the_app
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
@@ -59,8 +58,7 @@ class TaskBackend(BaseTaskBackend):
         if kind not in broker.registry.routes:  # Even with a queue of its own: no worker would boot.
             raise InvalidTask(f"the task has no queue. Route it with registry.add_kind({kind!r}, queue=...).")
         options: dict[str, Any] = {BACKEND: self.alias, "priority": -int(task.priority)}
-        # The route overrules the decorator's queue, and only `using` overrules the route.
-        if task.queue_name not in (DEFAULT_TASK_QUEUE_NAME, _runner().tasks[kind].queue_name):
+        if _was_given_a_queue(task):
             options["queue"] = task.queue_name
         if (moment := task.run_after) is not None:
             zone = timezone.get_default_timezone()
@@ -97,19 +95,16 @@ class TaskBackend(BaseTaskBackend):
         return result
 
 
-def find_tasks() -> None:
-    """Import each app's tasks.py, and any other task that a route names. A message never causes an import."""
-    autodiscover_modules("tasks")
-    broker = project_broker()
-    for kind in list(broker.registry.routes):
-        if kind in broker.actors or not all(part.isidentifier() for part in kind.split(".")):
-            continue
-        try:
-            found = import_string(kind)
-        except ImportError as error:
-            if isinstance(error, ModuleNotFoundError) and not f"{kind}.".startswith(f"{error.name}."):
-                raise  # One of that module's own imports.
-            continue  # The routing check reports a route that has no actor.
-        # One that is made for another backend may still be enqueued here, with `using`.
-        if isinstance(found, Task) and found.module_path not in broker.actors:
-            _runner().declare(found, {})
+def _was_given_a_queue(task: Task[..., Any]) -> bool:
+    """The route overrules the decorator's queue, and only `using` overrules the route."""
+    if isinstance(task.queue_name, DecoratorsQueue):
+        return False
+    # To say the default's or the decorator's name again, where no queue has it, is to choose none.
+    unspecific = DEFAULT_TASK_QUEUE_NAME, _runner().tasks[task.module_path].queue_name
+    return task.queue_name in project_broker().registry.queues or task.queue_name not in unspecific
+
+
+def adopt_task(task: Any) -> None:
+    """For a routed task that is made for another backend. It may still be enqueued here, with `using`."""
+    if task.module_path not in project_broker().actors:
+        _runner().declare(task, {})

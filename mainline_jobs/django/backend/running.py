@@ -40,6 +40,10 @@ _running: ContextVar[TaskResult[..., Any]] = ContextVar("mainline_task_result")
 _KEPT = "task_result"  # Where a claim keeps its TaskResult, from the layer to the last hook.
 
 
+class DecoratorsQueue(str):
+    """Marks the queue's name that a task was defined with. `using` keeps it unless it is given a name."""
+
+
 class TaskRunner(dramatiq.Middleware):
     def __init__(self, broker: Broker) -> None:
         self.tasks: dict[str, Task[..., Any]] = {}  # By kind, each as its decorator made it.
@@ -58,7 +62,7 @@ class TaskRunner(dramatiq.Middleware):
         for name in options.keys() - broker.actor_options:
             raise OptionError(f"the OPTIONS of TASKS: {no_actor_option(name, broker.actor_options)}")
         # Django has no retries, so a task may not be safe to repeat after it has raised.
-        defaults = {"max_retries": 0, "result_ttl": broker.timings.keep}
+        defaults = {"max_retries": 0}
         dramatiq.actor(
             _with_context(task.func) if task.takes_context else task.func,
             actor_name=kind,
@@ -67,6 +71,7 @@ class TaskRunner(dramatiq.Middleware):
             broker=broker,
             **{**defaults, **options, "store_results": True},
         )
+        object.__setattr__(task, "queue_name", DecoratorsQueue(task.queue_name))  # A Task is frozen.
         self.tasks[kind] = task
 
     def result(self, id: str) -> TaskResult[..., Any] | None:

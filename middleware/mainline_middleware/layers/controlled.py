@@ -25,7 +25,7 @@ def controlled(job: Job) -> object:
         if deadline < watchdog.wake_at:
             watchdog.wake_by(deadline)
         if job.is_async:
-            return _await(job, Task(job.queue, job, partial(fn, job, args, kwargs)))
+            return _await(job, Task(job.queue, job, partial(fn, job, args, kwargs), lend_thread=True))
         try:
             job._target = watchdog.current_target()
             if job._interrupt is not None:

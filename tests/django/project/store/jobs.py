@@ -1,3 +1,5 @@
+import asyncio
+import multiprocessing
 import os
 import threading
 import time
@@ -5,7 +7,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from asgiref.sync import sync_to_async
-from django.db import IntegrityError, connection, transaction
+from django.db import IntegrityError, connection, connections, transaction
 
 from mainline_jobs import actor, current_job, registry, step
 from store.models import Line
@@ -14,7 +16,7 @@ registry.add_queue("quick", budget=1)
 registry.add_queue("slow", budget=3)
 for kind in "write", "awrite", "flaky", "relay", "nightly", "leave_open", "overrun", "plain_coroutine":
     registry.add_kind(kind, queue="quick")
-for kind in "stepwise", "compensating", "count_threads":
+for kind in "stepwise", "compensating", "count_threads", "thread_write", "forks":
     registry.add_kind(kind, queue="quick")
 for kind in "hold", "ahold":
     registry.add_kind(kind, queue="slow")
@@ -29,6 +31,33 @@ def write(text):
 @actor(max_retries=0)
 async def awrite(text):
     await Line.objects.acreate(text=f"{text} after {await Line.objects.acount()}")
+
+
+@actor(max_retries=0)
+async def thread_write(text):
+    await asyncio.to_thread(Line.objects.create, text=text)
+
+
+def session(_=None):
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return cursor.fetchone()[0]
+
+
+def childs_session(_):
+    with transaction.atomic():
+        found = session()
+    connections.close_all()
+    return found
+
+
+@actor(max_retries=0)
+def forks():
+    with transaction.atomic():
+        own = session()
+        with multiprocessing.get_context("fork").Pool(3) as children:
+            theirs = children.map(childs_session, range(3))
+        Line.objects.create(text=f"{len({own, *theirs, session()})} sessions")
 
 
 @actor(max_retries=3)

@@ -1,6 +1,7 @@
 """Inside a TestCase's transaction."""
 
 import threading
+import warnings
 from datetime import UTC, datetime, timedelta
 from io import StringIO
 
@@ -8,7 +9,7 @@ import dramatiq
 from asgiref.sync import sync_to_async
 from django.core.management import CommandError, call_command
 from django.db import IntegrityError, connection
-from django.test import SimpleTestCase, TestCase
+from django.test import SimpleTestCase, TestCase, override_settings
 from store.jobs import awrite, flaky, nightly, relay, write
 from store.models import Line
 
@@ -97,6 +98,15 @@ class SandboxTests(SandboxMixin, TestCase):
         self.jobs.drain(ahead=timedelta(days=2))
         assert lines()[2:] == ["piped", "piped after 3", "delayed", "child"]
         assert [job.state for job in self.jobs.sent(nightly)] == ["done", "done"]
+
+    @override_settings(TIME_ZONE="Europe/Berlin")
+    def test_a_stored_cron_that_ignores_the_projects_zone_is_pointed_out(self):
+        with warnings.catch_warnings(record=True, action="always") as said:
+            broker.schedules.set("zoned", write.message("a"), cron="0 3 * * *", timezone="UTC")
+            broker.schedules.set("bare", write.message("a"), cron="0 3 * * *")
+        [warning] = said
+        assert "it ticks in UTC, although TIME_ZONE is 'Europe/Berlin'" in str(warning.message)
+        assert warning.filename == __file__
 
     def test_commands_and_control_reach_its_jobs(self):
         message = write.send("hello")

@@ -1,6 +1,7 @@
 import sys
 from datetime import datetime, timedelta
 from io import StringIO
+from unittest import mock
 from uuid import uuid4
 
 from asgiref.sync import sync_to_async
@@ -15,6 +16,7 @@ from store.tasks import Declined, add, count, decline, third_time, unstorable
 from mainline_jobs.django import broker
 from mainline_jobs.django.backend import TaskBackend
 from mainline_jobs.django.testing import SandboxMixin
+from mainline_jobs.routing import Queue
 from mainline_middleware import Cancelled
 
 
@@ -95,6 +97,21 @@ class TaskTests(SandboxMixin, TestCase):
         result = add.get_result(add.using(run_after=moment).enqueue(1, 2).id)
         assert (result.task.run_after, result.enqueued_at.tzinfo) == (moment, None)
         assert self.jobs.sent()[0].scheduled_at == datetime.fromisoformat("2040-01-01T00:00Z")
+
+    def test_using_chooses_any_declared_queue_even_the_defaults_or_the_decorators(self):
+        queues = {name: Queue(name, 1) for name in ("default", "a_librarys_own")}
+        add.using(queue_name="default").enqueue(1, 2)
+        with mock.patch.dict(broker.registry._queues, queues):
+            for task, args in (add, [1, 2]), (count, []):
+                task.using(priority=1).enqueue(*args)
+                task.using(queue_name=str(task.queue_name)).using(priority=1).enqueue(*args)
+        assert [job.queue for job in self.jobs.sent()] == [
+            "quick",
+            "quick",
+            "default",
+            "quick",
+            "a_librarys_own",
+        ]
 
     def test_an_undeclared_queue_is_refused(self):
         with self.assertRaisesMessage(InvalidTask, "Did you mean 'slow'?"):
