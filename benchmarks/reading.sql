@@ -48,4 +48,5 @@ SELECT message_id, 1, 1, queue_name, kind, queue_name, sent_at, coalesce(started
     'it went wrong', repeat(E'  File "app.py", line 1, in job\n', 15)
 FROM dramatiq.queue WHERE state = 'rejected' OR attempt = 2;
 
+SELECT dramatiq.summarise_until(date_trunc('second', now()));
 ANALYZE;

@@ -9,6 +9,7 @@ from benchmarks.catalog import connections, schedules, wide
 from benchmarks.compare import Figures
 from benchmarks.cost import cost
 from benchmarks.harness import Servers, percentile, rss_mib
+from benchmarks.history import history, history_cost, history_pooled, history_week
 from benchmarks.loads import bloat, loads, urgent
 from benchmarks.reading import reading
 from benchmarks.run import run_on
@@ -175,6 +176,10 @@ SCENARIOS = {
         shares,
         crowds,
         reading,
+        history,
+        history_pooled,
+        history_week,
+        history_cost,
         upgrade,
         async_drain,
         in_flight,

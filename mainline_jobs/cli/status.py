@@ -105,7 +105,7 @@ def _queues(found: Status, states: list[str]) -> TextTable:
     headings = ["Threads", "Workers", *map(str.title, states), "Oldest", "Done/min", "Errors"]
     table = TextTable("Queue", *(f">{heading}" for heading in headings))
     for queue in found.queues:
-        late = queue.missed is not None and queue.missed.ongoing
+        late = any(miss.ongoing for miss in queue.misses)
         table.add(
             text(queue.name, "bold red" if queue.needs_attention else ""),
             f"{queue.threads_in_use}/{queue.threads or queue.budget or 0}",
@@ -123,8 +123,8 @@ def _counts(queue: QueueStatus, states: list[str]) -> list[Text]:
 
 
 def _notes(queue: QueueStatus) -> Iterator[Text]:
-    if queue.missed:
-        yield text(f"{queue.name} {queue.missed.text}.", "red" if queue.missed.ongoing else "yellow")
+    for miss in queue.misses:
+        yield text(f"{queue.name} {miss.text}.", "red" if miss.ongoing else "yellow")
     if queue.paused or queue.needs_attention or (queue.jobs["ready"] and queue.why.reason != "ready"):
         yield text(f"{queue.name}: {queue.why.text}.")
     if queue.held_by_tenants and queue.why.reason not in ("budget_full", "fleet_limit"):

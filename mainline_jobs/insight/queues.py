@@ -147,11 +147,12 @@ def gather_with_history(
     database: Database, only: str | None = None, *, count: bool = True
 ) -> tuple[Period, dict[str, QueueFacts]]:
     """The same, with the records of the recent period, which is given too."""
-    now = fleet.now(database)
+    known = history.coverage(database)
+    since = max(known.now - RECENT.total_seconds(), known.since)
     with ThreadPoolExecutor(1) as aside:  # Both parts are slow, so they are read at once.
         counting = aside.submit(backlog.piles, database, only) if count else None
-        period = history.affordable(database, Period(now - RECENT, now))
-        records = history.records(database, period, now - LATELY)
+        records = history.records(database, known, since, known.now - LATELY.total_seconds())
+    period = Period.between(since, known.now)
     return period, _gather(database, only, counting.result() if counting else (), records)
 
 

@@ -3,24 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from mainline_jobs.insight.blame import Blame, explain_waits
+from mainline_jobs.insight.blame import Blame, explain_waits, worst_first
 from mainline_jobs.insight.queues import RECENT, QueueFacts, gather
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import fleet, history, waits
-from mainline_jobs.store.reading.backlog import Pile
+from mainline_jobs.store.reading import history, waits
 from mainline_jobs.store.reading.fleet import Settings
-from mainline_jobs.store.reading.history import Cell, Period
+from mainline_jobs.store.reading.history import Cell, Coverage, Period, WaitCell
 from mainline_jobs.store.reading.waits import Wait
 
 STEPS = 120
-_SHORTEST = timedelta(milliseconds=120)
-_WORTH_EXPLAINING = 1.0  # Seconds, or the queue's max_wait if that is less.
-_ROUNDING = 1e-5
-_MOST_EXPLAINED = 6  # Kinds in each queue.
+_SHORTEST = 0.12
+_WORTH_EXPLAINING = 1.0  # Seconds, or the queue's max_wait if that is less. The summaries keep such waits.
+_MOST_LISTED = 8  # Waits in each queue.
 
 
 @dataclass(frozen=True)
@@ -31,135 +28,199 @@ class QueueTimeline:
     capacity: int  # Its threads today.
     max_wait: float | None
     threads: Mapping[str, Sequence[float]]  # The mean number that each kind held, the busiest kind first.
+    unheard: Sequence[float]  # Those that silent workers may or may not have held.
     started_after: Mapping[str, Mapping[int, float]]  # Each kind's longest wait that ended in a step.
     waits: Sequence[float]  # The longest wait so far of any job that was waiting.
-    missed: bool
-    longest: Mapping[str, float]  # Each kind's longest wait, the longest first.
-    blames: Sequence[Blame] = ()  # The causes of the first few of those.
+    longest: Mapping[str, float]  # Each kind's longest wait that touched the period, the longest first.
+    blames: Sequence[Blame] = ()  # The worst waits, with their causes.
+
+    @property
+    def missed(self) -> bool:
+        return any(map(self.is_late, self.longest))
 
     @property
     def waited(self) -> list[str]:
         """The kinds whose wait was of any consequence."""
-        least = min(self.max_wait or math.inf, _WORTH_EXPLAINING)
-        return [kind for kind, seconds in self.longest.items() if seconds > least]
+        return [kind for kind, seconds in self.longest.items() if seconds > _consequential(self.max_wait)]
 
     def is_late(self, kind: str) -> bool:
         return self.longest.get(kind, 0) > (self.max_wait or math.inf)
 
     @property
-    def starved(self) -> list[str]:
-        """The kinds that waited past the target, mostly for threads that other kinds held."""
-        return [one.wait.kind for one in self.blames if self.is_late(one.wait.kind) and one.crowded_out]
+    def starved(self) -> list[Blame]:
+        """The waits past the target that were mostly for threads that others held."""
+        target = self.max_wait or math.inf
+        return [blame for blame in self.blames if blame.wait.seconds > target and blame.crowded_out]
 
     @property
     def starved_alike(self) -> list[str]:
-        """Those of them whose wait had the same main cause as the longest."""
-        main = {one.wait.kind: (one.causes[0].reason, one.causes[0].kind) for one in self.blames}
-        return [kind for kind in self.starved if main[kind] == main[self.blames[0].wait.kind]]
+        """Whose those were, if they had the same main cause as the first wait."""
+        main = {one.waiter: (one.causes[0].reason, one.causes[0].kind) for one in self.blames if one.causes}
+        return [one.waiter for one in self.starved if main[one.waiter] == main[self.blames[0].waiter]]
 
 
 @dataclass(frozen=True)
 class Timeline:
     period: Period
-    shortened: bool  # The period that was asked for holds too many attempts.
+    width: int  # In seconds, of the summaries that it is drawn from.
+    # The parts of the period from before the history begins, and from after its end if that is far behind.
+    too_early: Period | None
+    too_late: Period | None
     lanes: Sequence[QueueTimeline]  # Those that missed their target first, then the busiest.
     quiet: Sequence[str]
+
+    @property
+    def unknown(self) -> list[Period]:
+        return [part for part in (self.too_early, self.too_late) if part]
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """A period's steps, and the stretches of whole summaries that are read for it."""
+
+    since: float
+    until: float
+    now: float
+    width: int
+
+    @property
+    def step(self) -> float:
+        return (self.until - self.since) / STEPS
+
+    @property
+    def stretch(self) -> int:
+        return max(int(self.step / self.width), 1) * self.width
+
+    def place(self, moment: float) -> float:
+        return (moment - self.since) / self.step
+
+    def spread(self, since: float, seconds: float, steps: list[float]) -> None:
+        """Add one stretch's thread time evenly to the steps that it covers."""
+        start, end = self.place(since), self.place(min(since + self.stretch, self.now))
+        for number in range(max(int(start), 0), min(math.ceil(end), STEPS) if end > start else 0):
+            steps[number] += seconds / self.step * (min(end, number + 1) - max(start, number)) / (end - start)
 
 
 def read_timeline(database: Database, span: timedelta | None, until: datetime | None) -> Timeline:
     """With no `span`, the part of the last hour in which anything happened."""
-    now = fleet.now(database)
-    until = min(until or now, now)
-    asked = Period(until - (span or RECENT), until)
-    with ThreadPoolExecutor(1) as aside:  # The backlog and the history are both slow to read.
-        gathering = aside.submit(gather, database)
-        period = affordable = history.affordable(database, asked)
-        shortened = period != asked
-        active = history.active(database, period) if span is None and not shortened else None
-    queues = gathering.result()
+    known = history.coverage(database)
+    end = min(until.timestamp(), known.now) if until else known.now
+    start = end - (span or RECENT).total_seconds()
+    queues = gather(database)
     piles = [pile for queue in queues.values() for pile in queue.piles if pile.state == "ready"]
-    waiting = {pile: pile.ready_at for pile in piles if pile.ready_at and pile.ready_at < until}
-    if active:
-        since = max(min([active.since, *waiting.values()]), period.since)
-        period = Period(since, until if waiting else active.until)
-    period = Period(min(period.since, period.until - _SHORTEST), period.until)
+    piles = [pile for pile in piles if pile.ready_at and pile.ready_at.timestamp() < end]
+    waiting = [wait for wait in waits.ongoing(database, piles, known.now) if wait.since < end]
+    grid = _grid(known, *((start, end) if span else _fit(database, known, start, end, waiting)))
 
-    cells, piled = defaultdict(list), defaultdict(list)
-    for cell in history.cells(database, period, STEPS):
+    cells, wait_cells, lines = defaultdict(list), defaultdict(list), defaultdict(list)
+    summed, ended = history.cells(database, known, grid.since, grid.until, grid.width, grid.stretch, STEPS)
+    for cell in summed:
         cells[cell.queue].append(cell)
-    for pile, since in waiting.items():
-        piled[pile.queue].append((pile.kind, (period.until - since).total_seconds()))
-    step = (period.until - period.since).total_seconds() / STEPS
+    for wait in waiting:
+        lines[wait.queue].append(wait)
+        wait_cells[wait.queue].append(WaitCell(wait.queue, wait.kind, STEPS, wait.since, wait.seconds))
+    for wait_cell in ended:
+        wait_cells[wait_cell.queue].append(wait_cell)
     lanes = [
-        _lane(queues.get(name) or QueueFacts(Settings(name)), cells[name], step, piled[name])
-        for name in sorted({*cells, *piled})
+        _lane(queues.get(name) or QueueFacts(Settings(name)), cells[name], wait_cells[name], grid)
+        for name in sorted({*cells, *wait_cells})
     ]
-    blames = defaultdict(list)
-    chosen = _longest(database, period, lanes, waiting)
-    for blame in explain_waits(database, chosen, queues.values(), affordable, shortened):
-        blames[blame.wait.queue].append(blame)
-    lanes = [replace(lane, blames=blames[lane.queue]) for lane in lanes]
     lanes.sort(key=lambda lane: (not lane.missed, -sum(map(sum, lane.threads.values()))))
-    return Timeline(period, shortened, lanes, sorted(queues.keys() - {lane.queue for lane in lanes}))
+
+    if names := {wait_cell.queue for wait_cell in ended}:
+        for wait in waits.ended(database, known, grid.since, grid.until, grid.width, names):
+            lines[wait.queue].append(wait)
+    worst = {lane.queue: _worth_listing(lane, lines[lane.queue]) for lane in lanes}
+    blames = explain_waits(database, known, worst, queues.values())
+    return Timeline(
+        Period.between(grid.since, grid.until),
+        grid.width,
+        _part(grid.since, min(known.since, grid.until)),
+        _part(max(known.until, grid.since), grid.until),
+        [replace(lane, blames=blames[lane.queue]) for lane in lanes],
+        sorted(queues.keys() - blames.keys()),
+    )
 
 
-def _longest(
-    database: Database, period: Period, lanes: Sequence[QueueTimeline], waiting: Iterable[Pile]
-) -> list[Wait]:
-    """The longest wait of each kind that is to be explained, the longest first."""
-    wanted = {
-        (lane.queue, kind): lane.longest[kind] for lane in lanes for kind in lane.waited[:_MOST_EXPLAINED]
-    }
-    piles = [pile for pile in waiting if (pile.queue, pile.kind) in wanted]
-    found = waits.of_oldest(database, piles, period.until) if piles else []
-    # Where a job that is still waiting has waited longest, the history need not be read again.
-    ongoing = {(w.queue, w.kind) for w in found if w.seconds > wanted[w.queue, w.kind] - _ROUNDING}
-    if queues := {queue for queue, _ in wanted.keys() - ongoing}:
-        found += waits.longest(database, period, queues, later=True)
-    longest = {(wait.queue, wait.kind): wait for wait in sorted(found, key=lambda wait: wait.seconds)}
-    return sorted((longest[name] for name in wanted if name in longest), key=lambda wait: -wait.seconds)
+def _consequential(max_wait: float | None) -> float:
+    return min(max_wait or math.inf, _WORTH_EXPLAINING)
+
+
+def _worth_listing(lane: QueueTimeline, line: Iterable[Wait]) -> list[Wait]:
+    """Its misses or, if it has none, its worst wait."""
+    if lane.missed and lane.max_wait:
+        return worst_first(line, lane.max_wait, _MOST_LISTED)
+    return worst_first(line, _consequential(lane.max_wait), 1)
+
+
+def _part(since: float, until: float) -> Period | None:
+    return Period.between(since, until) if since < until else None
+
+
+def _fit(
+    database: Database, known: Coverage, since: float, until: float, waiting: Sequence[Wait]
+) -> tuple[float, float]:
+    active = history.active(database, known, since, until, known.widths_at(since)[0])
+    if not active and not waiting:
+        return since, until
+    first, last = active or (until, until)
+    first = max(min([first, *(wait.since for wait in waiting)]), since)
+    return first, until if waiting or known.until < until else last
+
+
+def _grid(known: Coverage, since: float, until: float) -> _Grid:
+    """With the widest summaries that fit in a step, or else the narrowest that are still kept."""
+    since = min(since, until - _SHORTEST)
+    widths = known.widths_at(since)
+    width = max([widths[0], *(width for width in widths if width <= (until - since) / STEPS)])
+    if width > max((until - since) / STEPS, 1):
+        # Or part of a summary would be drawn as if all of it had happened there.
+        since, until = history.whole_periods(since, until, width)
+    return _Grid(since, min(until, known.now), known.now, width)
 
 
 def _lane(
-    queue: QueueFacts, cells: Sequence[Cell], step: float, waiting: Sequence[tuple[str, float]]
+    queue: QueueFacts, cells: Iterable[Cell], wait_cells: Iterable[WaitCell], grid: _Grid
 ) -> QueueTimeline:
-    """`waiting` has kinds that are still waiting, with how long they had been at the end of the period."""
-    longest: defaultdict[str, float] = defaultdict(float)
-    for kind, seconds in waiting:
-        longest[kind] = max(longest[kind], seconds)
-    # Each list has a slot past the end, for what happened after the period.
-    threads: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * (STEPS + 1))
+    threads: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * STEPS)
+    unheard = [0.0] * STEPS
     started_after: defaultdict[str, dict[int, float]] = defaultdict(dict)
-    ready = [math.inf] * STEPS + [STEPS - max(longest.values()) / step if longest else math.inf]
-    for cell in cells:
-        held = threads[cell.kind]
-        for number in range(cell.first, cell.last):
-            held[number] += cell.attempts
-        held[cell.first] -= cell.starts - cell.attempts * cell.first
-        held[cell.last] += cell.ends - cell.attempts * cell.last
-        ready[cell.first] = min(ready[cell.first], cell.earliest_ready)
-        if cell.first == STEPS:
-            longest[cell.kind] = max(longest[cell.kind], (STEPS - cell.earliest_ready) * step)
-        elif cell.longest_wait is not None:
-            longest[cell.kind] = max(longest[cell.kind], cell.longest_wait)
-            dots = started_after[cell.kind]
-            dots[cell.first] = max(dots.get(cell.first, 0.0), cell.longest_wait)
+    longest: defaultdict[str, float] = defaultdict(float)
 
-    line = [0.0] * STEPS
-    oldest = math.inf
+    def note(kind: str, step: int, seconds: float) -> None:
+        longest[kind] = max(longest[kind], seconds)
+        if step < STEPS:
+            dots, step = started_after[kind], max(step, 0)
+            dots[step] = max(dots.get(step, 0.0), seconds)
+
+    for cell in cells:
+        grid.spread(cell.since, cell.thread_seconds, threads[cell.kind])
+        if cell.unheard_seconds:
+            grid.spread(cell.since, cell.unheard_seconds, unheard)
+        if cell.brief_wait is not None:
+            middle = grid.place(cell.since + grid.stretch / 2)
+            note(cell.kind, min(int(middle), STEPS - 1), max(cell.brief_wait, 0.0))
+    # With a slot past the end, for the waits that went on after the period.
+    ready = [math.inf] * (STEPS + 1)
+    for waited in wait_cells:
+        note(waited.kind, waited.step, waited.longest)
+        ready[max(waited.step, 0)] = min(ready[max(waited.step, 0)], grid.place(waited.earliest_ready))
+        threads.setdefault(waited.kind, [0.0] * STEPS)
+
+    line, oldest = [0.0] * STEPS, math.inf
     for number in reversed(range(STEPS)):
         oldest = min(oldest, ready[number + 1])
         ended = (dots.get(number, 0.0) for dots in started_after.values())
-        line[number] = max(0.0, (number + 1 - oldest) * step, *ended)
+        line[number] = max(0.0, (number + 1 - oldest) * grid.step, *ended)
 
     settings = queue.settings
     return QueueTimeline(
         queue.name,
         min(queue.threads or settings.override or settings.budget or 0, settings.fleet_limit or 2**31),
         settings.max_wait,
-        {kind: held[:STEPS] for kind, held in sorted(threads.items(), key=lambda item: -sum(item[1]))},
+        dict(sorted(threads.items(), key=lambda item: -sum(item[1]))),
+        unheard,
         dict(started_after),
         line,
-        max(line) > (settings.max_wait or math.inf),
         dict(sorted(longest.items(), key=lambda item: -item[1])),
     )

@@ -21,7 +21,6 @@ _WAITERS = """
 _RECORDS = {
     "stored_schedule": _OWN,
     "attempt": _OWN,  # Those of a message that has since been sent again for another tenant.
-    "ended_wait": _OWN,
     "event": f"{_OWN} AND NOT EXISTS ({_WAITERS})",
     "rate_start": r"right(kind, length(%(tenant)s) + 1) = E'\x1e' || %(tenant)s",
 }
@@ -93,6 +92,7 @@ class Eraser:
         while self._query(f"SELECT dramatiq.forget_unused_keys({_KEY_BATCH})") == [(True,)]:
             pass
         giving_way(self._database, "dramatiq.forget_last_outcomes()", {})
+        self._query("SELECT dramatiq.erase_from_history(%(tenant)s)")
         self._query("SELECT dramatiq.erase_from_audit(%(tenant)s)")
 
     def left(self) -> Left:

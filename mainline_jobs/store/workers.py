@@ -202,6 +202,11 @@ def prune(connection: Connection, queues: Iterable[str], keep: timedelta, batch:
     return bool(connection.query(sql, (_array(queues), keep, batch))[0][0])
 
 
+def summarise(connection: Connection) -> bool:
+    """Returns whether the summaries are still behind."""
+    return bool(connection.query("SELECT dramatiq.summarise()")[0][0])
+
+
 def tidy(connection: Connection) -> None:
     connection.query("SELECT dramatiq.tidy()")
 

@@ -50,6 +50,7 @@ class Part:
 class LaneChart:
     lane: QueueTimeline
     bands: Sequence[Band]
+    unheard_area: str  # On top of the bands: the threads that silent workers may have held.
     legend: Mapping[str, str]  # Each kind's colour. Those that waited come first.
     named: int  # How many of them are shown before the rest are folded away.
     bars: Sequence[Sequence[Part]]  # For each of the lane's blames.
@@ -87,7 +88,7 @@ def thread_bar(held_by: Mapping[str, int], threads: int) -> list[ThreadMark]:
 
 
 def lane_chart(lane: QueueTimeline) -> LaneChart:
-    totals = [sum(step) for step in zip(*lane.threads.values(), strict=True)]
+    totals = [sum(step) for step in zip(*lane.threads.values(), lane.unheard, strict=True)]
     # Less a little, since a job that is claimed ahead overlaps the one before it.
     top_threads = max(lane.capacity, math.ceil(max(totals, default=0) - 0.5), 1)
     # At least a second, or waits of no consequence would fill the chart.
@@ -96,19 +97,21 @@ def lane_chart(lane: QueueTimeline) -> LaneChart:
     def wait_y(seconds: float) -> float:
         return round(100 - seconds / top_wait * 100, 1)
 
+    def stacked(floor: Sequence[float], threads: Sequence[float]) -> list[float]:
+        return [max(y - held / top_threads * 100, 0) for y, held in zip(floor, threads, strict=True)]
+
     bands, floor = [], [100.0] * STEPS
     # The colours go by turns to those that were blamed, those that waited and those that were busiest.
     blamed = [cause.kind for blame in lane.blames for cause in blame.causes[:3] if cause.kind]
     turns = chain.from_iterable(zip_longest(blamed, lane.waited, lane.threads))
     palette = colours(dict.fromkeys(kind for kind in turns if kind is not None))
     for kind in lane.threads:
-        roof = [
-            max(y - held / top_threads * 100, 0) for y, held in zip(floor, lane.threads[kind], strict=True)
-        ]
+        roof = stacked(floor, lane.threads[kind])
         waits = lane.started_after.get(kind, {})
         dots = "".join(f"M{(n + 0.5) * _STEP:.2f} {wait_y(wait)}h0" for n, wait in waits.items())
         bands.append(Band(kind, palette[kind], _between(floor, roof), dots))
         floor = roof
+    unheard = _between(floor, stacked(floor, lane.unheard)) if any(lane.unheard) else ""
 
     def points(at_least: float) -> str:
         waits = (max(wait, at_least) for wait in lane.waits)
@@ -122,7 +125,7 @@ def lane_chart(lane: QueueTimeline) -> LaneChart:
     named = min(max(len(lane.waited) + 3, _LEGEND), _LONGEST_LEGEND)
     bars = [_bar(blame, palette) for blame in lane.blames]
     return LaneChart(
-        lane, bands, legend, named, bars, top_threads, top_wait, f"M{points(0)}", target_y, late_area
+        lane, bands, unheard, legend, named, bars, top_threads, top_wait, f"M{points(0)}", target_y, late_area
     )
 
 
@@ -152,6 +155,16 @@ def _round_up(seconds: float) -> float:
     unit = 3600 if seconds > 7200 else 60 if seconds > 100 else 1
     power: float = 10 ** math.floor(math.log10(seconds / unit))
     return next(n * power * unit for n in (1, 1.5, 2, 3, 4, 5, 6, 8, 10, 15) if n * power * unit >= seconds)
+
+
+def stretches(period: Period, parts: Iterable[Period]) -> list[tuple[float, float]]:
+    """The x and the width of each part of a period. None is too narrow to see."""
+    found = []
+    for part in parts:
+        width = max(part.seconds / period.seconds * 100, _STEP)
+        x = (part.since - period.since).total_seconds() / period.seconds * 100
+        found.append((round(min(x, 100 - width), 2), round(width, 2)))
+    return found
 
 
 def time_ticks(period: Period) -> list[tuple[float, str]]:

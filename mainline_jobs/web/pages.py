@@ -60,6 +60,7 @@ def timeline() -> ResponseReturnValue:
         "timeline.html",
         timeline=found,
         charts=[charts.lane_chart(lane) for lane in found.lanes],
+        unknown=charts.stretches(found.period, found.unknown),
         ticks=charts.time_ticks(found.period),
         span=span,
         until=until,

@@ -15,6 +15,7 @@ from mainline_jobs.worker.upkeep.heartbeat import Heartbeat
 from mainline_jobs.worker.upkeep.listener import Listener
 from mainline_jobs.worker.upkeep.poller import Poller
 from mainline_jobs.worker.upkeep.scheduler import Scheduler
+from mainline_jobs.worker.upkeep.summariser import Summariser
 
 
 class Services:
@@ -55,6 +56,7 @@ class Services:
             Rescuer(self.heartbeat.contact, app.timings).run: self._repairing,
             self._depths.run: self._housekeeping,
             Pruner(self._queues, app.timings).run: self._housekeeping,
+            Summariser(self.heartbeat.contact, app.timings).run: self._housekeeping,
             Tidier().run: self._housekeeping,
         }
 

@@ -56,18 +56,18 @@ def test_a_missed_max_wait_is_blamed_on_the_holders_during_and_after(routed, sta
     cron = routed(actor_name="cron")(lambda: None)
     start_worker()
     wait_for_state(database, scan.send(), "running")
-    # On a slow machine, its own wait for the worker to boot could be the longest.
-    database.query("UPDATE dramatiq.queue SET run_at = started_at")
     starved = cron.send()
 
     missed = wait_until(lambda: (miss := queue_status(run)["missed"]) and miss["ongoing"] and miss)
     assert missed["held_by"] == {"scan": 1.0}
+    assert [(cause["kind"], cause["share"]) for cause in missed["causes"]] == [("scan", 1)]
     assert "work is missing its max_wait of 1 s: cron has waited" in run("status", "--check", exit_code=3)
 
     gate.set()
     wait_for_state(database, starved, "done")
     assert not queue_status(run)["missed"]["ongoing"]
-    assert "its threads were held by scan (100%)" in run("status", "--check")
+    # How much of the wait was left once the scan had ended depends on the machine.
+    assert "its threads were held by scan (" in run("status", "--check")
 
 
 def test_a_job_that_the_last_worker_left_running_needs_attention(app, run):

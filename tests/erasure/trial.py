@@ -31,8 +31,11 @@ FILLED = {
 }
 # These have them only for a moment. test_erasure.py holds each still, and erases it.
 FLEETING = {"changed_key", "postponed", "worker", "paused"}
+# These have the name once a summary has been made. tests/insight/blame/test_summaries.py erases them.
+SUMMARIES = {"summary", "long_wait", "removed_attempt"}
 # These have only ids, counts, and what the app's code declares.
 IMPERSONAL = {
+    "summarised",
     *("dependency", "duplicate", "changed_parent", "was_done", "audit_job", "must_roll_back"),
     *("declaration", "declared_queue", "route", "rate_rule", "schedule", "lapsed_schedule", "secret"),
     *("retention", "budget_override", "catalog_change", "trouble", "migration", "schema_state"),
@@ -215,11 +218,11 @@ def run(broker, url, jobs):
         stack.callback(lambda: (stopped.set(), sender.join()))
 
         before = dump(url)
-        unknown = before.keys() - {None} - FILLED - FLEETING - IMPERSONAL
+        unknown = before.keys() - {None} - FILLED - FLEETING - SUMMARIES - IMPERSONAL
         assert not unknown, (
             f"Can {unknown} hold a tenant's name or data? Say so here, and erase it if it can."
         )
-        assert FILLED <= leaks(before).keys() <= FILLED | FLEETING, FILLED ^ leaks(before).keys()
+        assert FILLED <= leaks(before).keys() <= FILLED | FLEETING | SUMMARIES, FILLED ^ leaks(before).keys()
         sql = "SELECT state, count(*) FROM dramatiq.job WHERE tenant = %s GROUP BY 1"
         states = dict(database.query(sql, [NAME]))
         assert len(states) == 8, states

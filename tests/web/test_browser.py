@@ -20,6 +20,7 @@ from werkzeug.wrappers import Response
 from mainline_jobs import step
 from mainline_jobs.web import dashboard
 from tests.faults.support import Proxy
+from tests.insight.blame.past import Past
 from tests.support import count_states, state_of, wait_for_state, wait_until
 
 PAGES = ("/", "/timeline", "/jobs", "/failures", "/workers", "/schedules")
@@ -289,19 +290,13 @@ def test_the_workflow_graph_leads_to_parents_and_shows_steps_not_yet_sent(divide
     expect(page.locator(".attempt")).to_contain_text("ZeroDivisionError")
 
 
-def test_starvation_is_named_on_the_overview_and_the_timeline(routed, start_worker, database, page):
-    gate = threading.Event()
-    scan = routed(budget=1, max_wait=timedelta(seconds=0.2), actor_name="scan")(lambda: gate.wait())
-    cron = routed(actor_name="cron")(lambda: None)
-    start_worker()
-    wait_for_state(database, scan.send(), "running")
-    # On a slow machine, its own wait for the worker to boot could be the longest.
-    database.query("UPDATE dramatiq.queue SET run_at = started_at")
-    starved = cron.send()
+def test_starvation_is_named_on_the_overview_and_the_timeline(database, page):
+    past = Past(database)
+    past.enter(0, "w", 1, ["scan", "cron"])
+    past.job("scan", 0, 0, 30)
+    past.job("cron", 1, 30, 31)
     page.goto("/")
-    expect(page.locator(".alert.now")).to_contain_text(re.compile("cron has waited .* held by scan"))
-    gate.set()
-    wait_for_state(database, starved, "done")
+    expect(page.locator(".alert")).to_contain_text(re.compile("cron waited .* held by scan"))
 
     page.get_by_role("link", name="Timeline", exact=True).click()
     expect(page.locator("figcaption")).to_contain_text(re.compile(r"held by scan \(.*That starved cron"))

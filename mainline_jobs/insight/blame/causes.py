@@ -1,18 +1,32 @@
 """Splitting one wait into its causes. Each moment goes to the first cause that held then."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import inf
 
-from mainline_jobs.insight.blame.spans import Span, crowded, length, share_out, union, within, without
-from mainline_jobs.store.reading.waits import Circumstance, RunRow, Wait
+from mainline_jobs.insight.blame.spans import (
+    Load,
+    Span,
+    crowded,
+    length,
+    share_out,
+    union,
+    widened,
+    within,
+    without,
+)
+from mainline_jobs.store.reading.evidence import Circumstance, Use
+from mainline_jobs.store.reading.waits import Wait
 
 # Seconds between one job's end and the next one's start, in which a worker fetches it. Where jobs are short,
 # most of a wait is made of these gaps. They go to what held just before, if nothing else explains them.
 HANDOVER = 0.1
+_NEARLY = 0.97  # A summary has averages, so this much of a limit counts as all of it.
 _LEAST_SHARE = 0.005  # For a tenant to be named.
 _PLACES = 5  # Rounding makes equal shares equal, so that their order is the same each time.
+
+Crowd = tuple[list[Span], list[tuple[Use, Load]]]  # When something was full, and what filled it.
 
 
 @dataclass(frozen=True)
@@ -21,58 +35,100 @@ class Cause:
     share: float  # Of the wait.
     kind: str | None = None  # Whose jobs held the threads, or filled the fleet limit.
     tenants: Mapping[str, float] = field(default_factory=dict)  # Their parts of `share`, the largest first.
+    limit: str | None = None  # The name of the shared limit that it is about.
 
 
 @dataclass(frozen=True)
 class Evidence:
     wait: Wait
     circumstances: Sequence[Circumstance]
-    runs: Sequence[RunRow]
-    recorded_since: float = -inf  # Nothing is known of the circumstances before this,
-    read_since: float = -inf  # or of the runs before this.
+    uses: Sequence[Use]
+    width: int = 0  # Of the summaries that the uses come from, or 0 if they are single attempts.
+    recorded_since: float = -inf  # Nothing is known of the circumstances before this.
+    uses_known: Span = (-inf, inf)
 
     def of(self, sort: str, name: str | None) -> list[Circumstance]:
         return [one for one in self.circumstances if one.sort == sort and one.name == name]
+
+    def holding(self, use: Use, slack: float, *, claimed: bool = False) -> Load:
+        """Its threads, with `slack` seconds more for each attempt. It is `claimed` until a rescue."""
+        if self.width:
+            return use.since, use.until, use.threads + use.starts * slack / (use.until - use.since)
+        return use.since, ((claimed and use.claimed_until) or use.until) + slack, 1
+
+    def starting(self, use: Use, period: float) -> Load:
+        """Its starts, for as long as they count towards a rate."""
+        seconds = max(period, use.until - use.since) if self.width else period
+        return use.since, use.since + seconds, use.starts * period / seconds
+
+    def reached(self, limits: Sequence[Circumstance], loads: Iterable[Load]) -> list[Span]:
+        """The moments at which any of these limits was in force and used up."""
+        alike, loads = defaultdict(list), list(loads) if limits else []
+        for limit in limits:
+            alike[limit.amount * (_NEARLY if self.width else 1)].append(limit)
+        return union(
+            span for amount, same in alike.items() for span in within(crowded(loads, amount), _during(same))
+        )
 
 
 def split(evidence: Evidence) -> list[Cause]:
     """The largest share first."""
     wait = evidence.wait
     left = [(wait.since, wait.until)]
-    taken: defaultdict[str, list[Span]] = defaultdict(list)
+    taken: defaultdict[tuple[str, str | None], list[Span]] = defaultdict(list)
+    holders: defaultdict[str, Counter[tuple[str, str | None]]] = defaultdict(Counter)
 
-    def take(reason: str, spans: Sequence[Span]) -> None:
+    def take(reason: str, spans: Sequence[Span], limit: str | None = None) -> None:
         nonlocal left
-        taken[reason] += within(left, spans)
+        taken[reason, limit] += within(left, spans)
         left = without(left, spans)
 
     take("not_recorded", union([(-inf, evidence.recorded_since)]))
     for scope, name in (("queue", wait.queue), ("kind", wait.kind), ("tenant", wait.tenant)):
         take(f"{scope}_paused", _during(evidence.of(f"{scope}_paused", name)))
+    shared = _shared_limits(evidence)
+    for name, member in shared.items():
+        take("limit_paused", within(member, _during(evidence.of("limit_paused", name))), name)
     groups = [one for one in evidence.circumstances if one.sort == "group" and one.queue == wait.queue]
     take("no_worker", without(left, _during(groups)))
     deploys = {one.name for one in evidence.circumstances if one.sort == "deploy" and wait.kind in one.kinds}
     groups = [group for group in groups if wait.kind in group.kinds or group.deploy in deploys]
     take("unknown_kind", without(left, _during(groups)))
-    take("not_read", union([(-inf, evidence.read_since)]))
+    take("no_detail", without(left, union([evidence.uses_known])))
 
     # A job's own limits come before the threads: a free thread would not have started it.
     limits = _own_limits(evidence)
-    holders: defaultdict[str, Counter[tuple[str, str | None]]] = defaultdict(Counter)
     crowds = ("fleet_limit", _fleet_binds), ("threads", _threads_full), ("fleet_limit", _fleet_full)
-    for slack in (0.0, HANDOVER):
+    # The summary in which something filled up or came free does not show it as full, so `blur` adds those.
+    passes = [(0.0, 0), (HANDOVER, 0), *([(HANDOVER, evidence.width)] if evidence.width else [])]
+    for slack, blur in passes:
         for reason, spans in limits.items():
-            take(reason, union((since, until + slack) for since, until in spans))
+            take(reason, widened(spans, blur, blur + slack))
         for reason, find in crowds:
-            if left:
-                full, runs = find(evidence, groups, slack)
-                if explained := within(left, full):
-                    holdings = [((run.kind, run.tenant), run.started, run.ended + slack) for run in runs]
-                    holders[reason].update(share_out(explained, holdings))
-                    left = without(left, full)
-    taken["unknown"] = left
+            if not left:
+                break
+            full, filling = find(evidence, groups, slack)
+            if blur:
+                # They go to those who held the threads then, if anyone did.
+                full = within(
+                    widened(full, blur, blur), union(load[:2] for _, load in filling if load[2] > 0)
+                )
+            if explained := within(left, full):
+                holdings = [((use.kind, use.tenant), load) for use, load in filling]
+                holders[reason].update(share_out(explained, holdings))
+                left = without(left, full)
+    # Its other users may be in any queue, and room is kept for the first in line, so its use is not counted.
+    for name, member in shared.items():
+        take("shared_limit", member, name)
+    if evidence.width and wait.key_hash is not None:
+        # Summaries have no keys. But nothing else is left that could have held it while its kind ran.
+        take("key", union((use.since, use.until) for use in evidence.uses if use.kind == wait.kind))
+    take("no_detail" if evidence.width else "unknown", left)
 
-    causes = [Cause(reason, round(length(spans) / wait.seconds, _PLACES)) for reason, spans in taken.items()]
+    causes = [
+        Cause(reason, round(length(spans) / wait.seconds, _PLACES), limit=limit)
+        for (reason, limit), spans in taken.items()
+    ]
     causes += [cause for reason, held in holders.items() for cause in _by_kind(reason, held, wait.seconds)]
     return sorted((one for one in causes if one.share), key=lambda one: (-one.share, one.kind or ""))
 
@@ -81,71 +137,88 @@ def _during(circumstances: Sequence[Circumstance]) -> list[Span]:
     return union((one.since, one.until) for one in circumstances)
 
 
-def _reached(limits: Sequence[Circumstance], runs: Sequence[RunRow], slack: float = 0.0) -> list[Span]:
-    """The moments at which any of these limits was in force and used up.
+def _shared_limits(evidence: Evidence) -> dict[str | None, list[Span]]:
+    """When the job's kind was under each named limit."""
+    kind = evidence.wait.kind
+    rules = evidence.of("shared_rate", kind) + evidence.of("shared_concurrency", kind)
+    return {rule.deploy: _during([one for one in rules if one.deploy == rule.deploy]) for rule in rules}
 
-    A run counts towards a rate for the rate's period, and towards any other limit until it ends.
-    """
-    alike = defaultdict(list)
-    for limit in limits:
-        alike[limit.amount, limit.period].append(limit)
-    reached: list[Span] = []
-    for (amount, period), same in alike.items():
-        uses = [(run.started, run.started + period if period else run.ended + slack) for run in runs]
-        reached += within(crowded(uses, amount), _during(same))
-    return union(reached)
+
+def _rate_reached(evidence: Evidence, rates: Sequence[Circumstance], uses: Sequence[Use]) -> list[Span]:
+    # A job that costs more than one needs that much room. The least that the others cost stands for its own.
+    cost = 1 if evidence.width else int(min((use.starts for use in uses), default=1))
+    rates = [replace(rate, amount=max(rate.amount - cost + 1, 1)) for rate in rates]
+    return union(
+        span
+        for period in {rate.period for rate in rates}
+        for span in evidence.reached(
+            [rate for rate in rates if rate.period == period],
+            (evidence.starting(use, period) for use in uses),
+        )
+    )
 
 
 def _own_limits(evidence: Evidence) -> dict[str, list[Span]]:
     wait = evidence.wait
-    of_kind = [run for run in evidence.runs if run.kind == wait.kind]
-    of_tenant = [run for run in evidence.runs if run.tenant == wait.tenant] if wait.tenant else []
-    of_both = [run for run in of_tenant if run.kind == wait.kind]
+    of_kind = [use for use in evidence.uses if use.kind == wait.kind]
+    of_tenant = [use for use in evidence.uses if use.tenant == wait.tenant] if wait.tenant else []
+    of_both = [use for use in of_tenant if use.kind == wait.kind]
+    # A summary's average falls short of a limit by the gaps between jobs.
+    gaps = HANDOVER / 10 if evidence.width else 0.0
+    held = [evidence.holding(use, gaps, claimed=True) for use in of_tenant]
+    own = [one for one in evidence.of("own_tenant_limit", wait.tenant) if one.queue == wait.queue]
+    at_queues_limit = without(evidence.reached(evidence.of("tenant_limit", wait.queue), held), _during(own))
     return {
-        "key": union((run.started, run.ended) for run in of_kind if run.has_key),
-        "rate_limit": _reached(evidence.of("rate_limit", wait.kind), of_kind),
-        "tenant_rate_limit": _reached(evidence.of("tenant_rate_limit", wait.kind), of_both),
-        "tenant_limit": _reached(evidence.of("tenant_limit", wait.queue), of_tenant),
+        "key": union(evidence.holding(use, 0, claimed=True)[:2] for use in of_kind if use.has_key),
+        "rate_limit": _rate_reached(evidence, evidence.of("rate_limit", wait.kind), of_kind),
+        "tenant_rate_limit": _rate_reached(evidence, evidence.of("tenant_rate_limit", wait.kind), of_both),
+        "tenant_limit": union([*at_queues_limit, *evidence.reached(own, held)]),
     }
 
 
-def _fleet_full(
-    evidence: Evidence, groups: Sequence[Circumstance], slack: float
-) -> tuple[list[Span], Sequence[RunRow]]:
+def _fleet_full(evidence: Evidence, groups: Sequence[Circumstance], slack: float) -> Crowd:
     """When the fleet limit was reached. The jobs of a stopping or dead worker count towards it too."""
-    full = _reached(evidence.of("fleet_limit", evidence.wait.queue), evidence.runs, slack)
-    return full, evidence.runs if full else []
+    if not (limits := evidence.of("fleet_limit", evidence.wait.queue)):
+        return [], []
+    filling = [(use, evidence.holding(use, slack, claimed=True)) for use in evidence.uses]
+    return evidence.reached(limits, (load for _, load in filling)), filling
 
 
-def _fleet_binds(
-    evidence: Evidence, groups: Sequence[Circumstance], slack: float
-) -> tuple[list[Span], Sequence[RunRow]]:
+def _fleet_binds(evidence: Evidence, groups: Sequence[Circumstance], slack: float) -> Crowd:
     """The same, only while the groups had more threads than it allows."""
-    full: list[Span] = []
-    for limit in evidence.of("fleet_limit", evidence.wait.queue):
-        threads = [(one.since, one.until) for one in groups for _ in range(min(one.amount, limit.amount + 1))]
-        full += within(_reached([limit], evidence.runs, slack), crowded(threads, limit.amount + 1))
-    return union(full), evidence.runs if full else []
+    full, filling = _fleet_full(evidence, groups, slack)
+    threads = [(group.since, group.until, group.amount) for group in groups]
+    binding = union(
+        span
+        for limit in evidence.of("fleet_limit", evidence.wait.queue)
+        for span in within(crowded(threads, limit.amount + 1), _during([limit]))
+    )
+    return within(full, binding), filling
 
 
-def _threads_full(
-    evidence: Evidence, groups: Sequence[Circumstance], slack: float
-) -> tuple[list[Span], Sequence[RunRow]]:
-    """When no group had a free thread, and the runs on those groups' threads."""
-    runs, stints = defaultdict(list), defaultdict(list)
-    for run in evidence.runs:
-        runs[run.worker].append(run)
+def _threads_full(evidence: Evidence, groups: Sequence[Circumstance], slack: float) -> Crowd:
+    """When no group had a free thread, and what was on those groups' threads."""
+    if evidence.width:
+        # Summaries do not tell the groups apart, so all that was held is set against all of their threads.
+        filling = [(use, evidence.holding(use, slack)) for use in evidence.uses]
+        threads = [(group.since, group.until, -group.amount * _NEARLY) for group in groups]
+        return within(crowded([*threads, *(load for _, load in filling)], 0), _during(groups)), filling
+    uses, stints = defaultdict(list), defaultdict(list)
+    for use in evidence.uses:
+        uses[use.worker].append(use)
     for group in groups:
         stints[group.name].append(group)
     free: list[Span] = []
-    holding: list[RunRow] = []
+    filling = []
     for name, own in stints.items():
-        serving = _during(own)
-        free += without(serving, _reached(own, runs[name], slack))
+        serving, loads = _during(own), [evidence.holding(use, slack) for use in uses[name]]
+        free += without(serving, evidence.reached(own, loads))
         # What a stopping or dead worker still has is in nobody's way.
-        last = serving[-1][1] - slack
-        holding += [run if run.ended <= last else run._replace(ended=last) for run in runs[name]]
-    return without(_during(groups), union(free)), holding
+        last = serving[-1][1]
+        filling += [
+            (use, (a, min(b, last), size)) for use, (a, b, size) in zip(uses[name], loads, strict=True)
+        ]
+    return without(_during(groups), union(free)), filling
 
 
 def _by_kind(reason: str, held: Counter[tuple[str, str | None]], whole: float) -> list[Cause]:

@@ -3,12 +3,15 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import inf
 from typing import TypeVar
 
 Span = tuple[float, float]
+Load = tuple[float, float, float]  # A span, and how much of something was in use during it.
 T = TypeVar("T", bound=Hashable)
+
+_NOTHING = 1e-6  # What rounding may leave of a sum of sizes.
 
 
 def union(spans: Iterable[Span]) -> list[Span]:
@@ -42,15 +45,23 @@ def length(spans: Iterable[Span]) -> float:
     return sum(until - since for since, until in spans)
 
 
-def crowded(spans: Sequence[Span], at_least: int) -> list[Span]:
-    """The moments that so many of these spans cover, which may overlap and be in any order."""
-    starts, ends = sorted(since for since, _ in spans), sorted(until for _, until in spans)
-    # So many are open from the time that start number n + at_least has come, until end number n + 1 does.
-    return union(zip(starts[at_least - 1 :], ends, strict=False))
+def widened(spans: Iterable[Span], before: float, after: float) -> list[Span]:
+    return union((since - before, until + after) for since, until in spans)
 
 
-def share_out(spans: Sequence[Span], holdings: Sequence[tuple[T, float, float]]) -> dict[T, float]:
-    """The spans' seconds, with each moment split evenly among the holdings that cover it."""
+def crowded(loads: Iterable[Load], at_least: float) -> list[Span]:
+    """The moments at which these loads add up to so much. They may overlap and be in any order."""
+    changes: defaultdict[float, float] = defaultdict(float)
+    for since, until, size in loads:
+        changes[since] += size
+        changes[until] -= size
+    moments = sorted(changes)
+    totals = accumulate(changes[moment] for moment in moments)
+    return union(span for span, total in zip(pairwise(moments), totals, strict=False) if total >= at_least)
+
+
+def share_out(spans: Sequence[Span], holdings: Sequence[tuple[T, Load]]) -> dict[T, float]:
+    """The spans' seconds, with each moment split among the holdings that cover it, by their sizes."""
     starts = [since for since, _ in spans]
     before = [0.0, *accumulate(until - since for since, until in spans)]
 
@@ -58,16 +69,16 @@ def share_out(spans: Sequence[Span], holdings: Sequence[tuple[T, float, float]])
         n = bisect_right(starts, moment)
         return before[n] - max(spans[n - 1][1] - moment, 0) if n else 0.0
 
-    changes: list[tuple[float, int, int]] = []
-    for number, (_, since, until) in enumerate(holdings):
-        if (start := covered_by(since)) < (end := covered_by(until)):
-            changes += (start, 1, number), (end, -1, number)
+    changes: list[tuple[float, float, int]] = []
+    for number, (_, (since, until, size)) in enumerate(holdings):
+        if size > _NOTHING and (start := covered_by(since)) < (end := covered_by(until)):
+            changes += (start, size, number), (end, -size, number)
     seconds: defaultdict[T, float] = defaultdict(float)
-    # `each` is what one holding would have got by now, had it been there from the start.
-    each, last, count = 0.0, 0.0, 0
+    # `each` is what a holding of size one would have got by now, had it been there from the start.
+    each, last, total = 0.0, 0.0, 0.0
     for moment, change, number in sorted(changes):
-        if count:
-            each += (moment - last) / count
+        if total > _NOTHING:
+            each += (moment - last) / total
         seconds[holdings[number][0]] -= change * each
-        last, count = moment, count + change
+        last, total = moment, total + change
     return seconds

@@ -9,19 +9,21 @@ from mainline_jobs.store.reading.waits import Wait
 
 NOT_KNOWN = {
     "not_recorded": "causes were not being recorded",
-    "not_read": "too many jobs ran to tell the cause",
+    "no_detail": "too little detail is on record to tell the cause",
     "unknown": "nothing on record held it back",
 }
 _CLAUSES = NOT_KNOWN | {
     "queue_paused": "the queue was paused",
     "kind_paused": "{kind} was paused",
     "tenant_paused": "tenant {tenant} was paused",
+    "limit_paused": "the limit {limit} was paused",
     "no_worker": "no worker served the queue",
     "unknown_kind": "no worker knew {kind}",
     "key": "another job had the same concurrency key",
     "rate_limit": "{kind} was at its rate limit",
     "tenant_rate_limit": "tenant {tenant} was at its rate limit for {kind}",
-    "tenant_limit": "tenant {tenant} was at the queue's tenant limit",
+    "tenant_limit": "tenant {tenant} was at its tenant limit",
+    "shared_limit": "threads were free, but {kind} was under the shared limit {limit}",
     "fleet_limit": "the fleet limit was filled by",
     "threads": "its threads were held by",
 }
@@ -33,18 +35,17 @@ def by_reason(causes: Sequence[Cause]) -> list[list[Cause]]:
     """In the order in which they are told."""
     alike = defaultdict(list)
     for cause in causes:
-        alike[cause.reason].append(cause)
+        alike[cause.reason, cause.limit].append(cause)
     return sorted(alike.values(), key=lambda same: -sum(cause.share for cause in same))
 
 
 def describe(wait: Wait, causes: Sequence[Cause]) -> str:
-    # However little of a wait could be read, that part is the best guide to the rest.
-    least = _WORTH_SAYING * (1 - sum(cause.share for cause in causes if cause.reason == "not_read"))
     clauses: list[str] = []
     for same in by_reason(causes):
-        if (share := sum(cause.share for cause in same)) >= least or not clauses:
-            detail = _holders(same, least / 2) if same[0].kind else f"({_percent(share)})"
-            clauses.append(f"{_CLAUSES[same[0].reason].format(kind=wait.kind, tenant=wait.tenant)} {detail}")
+        if (share := sum(cause.share for cause in same)) >= _WORTH_SAYING or not clauses:
+            detail = _holders(same, _WORTH_SAYING / 2) if same[0].kind else f"({_percent(share)})"
+            clause = _CLAUSES[same[0].reason].format(kind=wait.kind, tenant=wait.tenant, limit=same[0].limit)
+            clauses.append(f"{clause} {detail}")
     *first, last = clauses
     # A clause may have commas of its own.
     between = "; " if len(first) > 1 else ", "

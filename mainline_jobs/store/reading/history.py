@@ -1,56 +1,56 @@
-"""Attempts, summed up. A query reads a bounded number of them, so a busy database gives a shorter period."""
+"""The summaries of thread time and waits. Times are in seconds since the epoch, but for a `Period`'s.
 
+The last few seconds are not in the tables yet. Each query summarises those for itself, in the same snapshot.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
+from math import ceil, floor, inf
+from typing import Any, NamedTuple, TypeVar
 
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read, read_one
 
-MOST_ATTEMPTS = 50_000
-# An attempt's concurrency key. Only the job's own row has it, so ask this of few attempts.
-KEY = "coalesce(key, (SELECT concurrency_key FROM dramatiq.queue WHERE message_id = id))"
+T = TypeVar("T")
 
+# With more attempts than this to summarise, a query leaves them to the workers, and their time is not known.
+MOST_UNSUMMARISED = 300_000
 
-def _ended(condition: str, order: str) -> str:
-    # Not the history view, through which a LIMIT does not reach the indexes.
-    return f"""
-        (
-            SELECT NULL::uuid AS id, queue_name AS queue, kind, tenant, concurrency_key AS key, worker,
-                greatest(run_at, sent_at, ready_again_at) AS ready_at, started_at, mtime AS ended_at,
-                'done' AS ending, 1 AS jobs
-            FROM dramatiq.queue WHERE state = 'done' AND mtime {condition}
-            ORDER BY mtime {order} LIMIT %(most)s
-        ) UNION ALL (
-            SELECT message_id, queue_name, kind, tenant, NULL, worker,
-                ready_at, started_at, ended_at, ending, 1
-            FROM dramatiq.attempt WHERE ended_at {condition} ORDER BY ended_at {order} LIMIT %(most)s
-        ) UNION ALL (
-            SELECT NULL, queue_name, kind, tenant, concurrency_key, NULL,
-                ready_at, ended_at, ended_at, 'left', greatest(late, 1)
-            FROM dramatiq.ended_wait WHERE ended_at {condition} ORDER BY ended_at {order} LIMIT %(most)s
-        )
-    """
-
-
-def attempts(*, later: bool = False) -> str:
-    """A query for those that ended in a period or are still running, and perhaps those that ended `later`.
-
-    Jobs that left their queue while they waited are there too, as an attempt that took no time.
-    """
-    return f"""
-        {_ended("BETWEEN %(since)s AND %(until)s", "DESC")}
-        UNION ALL
-        SELECT NULL, queue_name, kind, tenant, concurrency_key, worker,
-            greatest(run_at, sent_at, ready_again_at), started_at, now(), 'running', 1
-        FROM dramatiq.queue WHERE state = 'consumed'
-        {"UNION ALL" + _ended("> %(until)s", "ASC") if later else ""}
-    """
+_WITH_FRESH = """
+    WITH fresh AS MATERIALIZED (
+        SELECT * FROM dramatiq.summaries_between(dramatiq.summarised_until(), now()) WHERE %(with_fresh)s
+    ), fresh_summary AS (SELECT (summary).* FROM fresh WHERE (summary).kind IS NOT NULL),
+    fresh_wait AS (SELECT (wait).* FROM fresh WHERE (wait).kind IS NOT NULL)
+"""
 
 
 @dataclass(frozen=True)
 class Period:
     since: datetime
     until: datetime
+
+    @classmethod
+    def between(cls, since: float, until: float) -> "Period":
+        return cls(datetime.fromtimestamp(since, UTC), datetime.fromtimestamp(until, UTC))
+
+    @property
+    def seconds(self) -> float:
+        return (self.until - self.since).total_seconds()
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The time that the history knows about."""
+
+    now: float
+    since: float
+    until: float  # Now, unless the summaries are too far behind.
+    kept: Mapping[int, float]  # For each width, the narrowest first, for how many seconds it is kept.
+
+    def widths_at(self, moment: float) -> list[int]:
+        """Those that are still kept for a moment, the narrowest first."""
+        return [width for width, kept in self.kept.items() if moment >= self.now - kept] or [max(self.kept)]
 
 
 @dataclass(frozen=True)
@@ -66,75 +66,142 @@ class Record:
     late: int = 0  # Waits that were longer than the queue's max_wait.
 
 
-@dataclass(frozen=True)
-class Cell:
-    """A kind's attempts that started in one step of a period and ended in one. Times are in steps."""
+class Cell(NamedTuple):
+    """What a kind did in one stretch of time."""
 
     queue: str
     kind: str
-    first: int
-    last: int
-    attempts: int
-    starts: float  # The sum of their starts, and of their ends, each cut to the period.
-    ends: float
+    since: float
+    thread_seconds: float
+    unheard_seconds: float
+    brief_wait: float | None  # The longest of those that were too brief to be kept one by one.
+
+
+class WaitCell(NamedTuple):
+    """A kind's long waits that ended in one step of a period, or just before its first or after its last."""
+
+    queue: str
+    kind: str
+    step: int
     earliest_ready: float
-    longest_wait: float | None  # In seconds. None if they all started before the period.
+    longest: float
 
 
-def affordable(database: Database, period: Period) -> Period:
-    """The latest part of a period that does not hold too many attempts to read."""
+def summaries(width: str, condition: str) -> str:
+    """For `read_summaries`: the summaries of a width that meet a condition, with the fresh ones."""
+    return f"""(
+        SELECT * FROM dramatiq.summary WHERE width = {width} AND {condition}
+        UNION ALL SELECT * FROM fresh_summary WHERE {condition}
+    )"""
+
+
+# The same for the long waits that overlap a period. A wait is kept with the summary in which it ended.
+_OVERLAPS = "starts_at >= %(first)s AND ready_at < %(before)s AND ready_at + seconds >= %(after)s"
+LONG_WAITS = f"""(
+    SELECT * FROM dramatiq.long_wait WHERE width = %(width)s AND {_OVERLAPS}
+    UNION ALL SELECT * FROM fresh_wait WHERE {_OVERLAPS}
+)"""
+
+
+def window(since: float, until: float, width: int) -> dict[str, float]:
+    """A query's parameters for a period. The summaries that overlap it are those from `first` to `last`."""
+    first, last = whole_periods(since, until, width)
+    # A wide summary's worst wait may be just outside the period, and stand for another that is inside it.
+    after, before = (since, until) if width == 1 else (first, last)
+    ends = {"since": since, "until": until, "first": first, "last": last, "after": after, "before": before}
+    return ends | {"width": width}
+
+
+def whole_periods(since: float, until: float, width: int) -> tuple[int, int]:
+    return floor(since / width) * width, ceil(until / width) * width
+
+
+def read_summaries(
+    database: Database, known: Coverage, make: Callable[..., T], sql: str, /, **parameters: object
+) -> list[T]:
+    return read(database, make, _WITH_FRESH + sql, with_fresh=known.until == known.now, **parameters)
+
+
+def coverage(database: Database) -> Coverage:
     sql = """
-        SELECT greatest(
-            %(since)s,
-            (SELECT mtime FROM dramatiq.queue WHERE state = 'done' AND mtime BETWEEN %(since)s AND %(until)s
-                ORDER BY mtime DESC OFFSET %(most)s LIMIT 1),
-            (SELECT ended_at FROM dramatiq.attempt WHERE ended_at BETWEEN %(since)s AND %(until)s
-                ORDER BY ended_at DESC OFFSET %(most)s LIMIT 1),
-            (SELECT ended_at FROM dramatiq.ended_wait WHERE ended_at BETWEEN %(since)s AND %(until)s
-                ORDER BY ended_at DESC OFFSET %(most)s LIMIT 1)
-        ), %(until)s
+        SELECT date_part('epoch', statement_timestamp()),
+            (SELECT date_part('epoch', min(since)) FROM dramatiq.summarised),
+            CASE WHEN dramatiq.unsummarised_reach(%(most)s) IS NOT NULL
+                THEN date_part('epoch', dramatiq.summarised_until()) END,
+            ARRAY(SELECT ARRAY[width, date_part('epoch', kept)] FROM dramatiq.summary_widths() ORDER BY width)
     """
-    return read_one(database, Period, sql, **vars(period), most=MOST_ATTEMPTS)
+
+    def make(now: float, since: float | None, until: float | None, widths: list[list[float]]) -> Coverage:
+        kept = {int(width): seconds for width, seconds in widths}
+        since = max(-inf if since is None else since, now - max(kept.values()))
+        return Coverage(now, since, now if until is None else max(until, since), kept)
+
+    return read_one(database, make, sql, most=MOST_UNSUMMARISED)
 
 
-def active(database: Database, period: Period) -> Period | None:
-    """From the first sign of an attempt in a period to the last."""
+def active(
+    database: Database, known: Coverage, since: float, until: float, width: int
+) -> tuple[float, float] | None:
+    """From the first sign of a job in a period to the last."""
     sql = f"""
-        SELECT greatest(min(least(ready_at, started_at)), %(since)s), least(max(ended_at), %(until)s)
-        FROM ({attempts()}) AS attempt HAVING count(*) > 0
+        SELECT greatest(min(since), %(since)s), least(max(until), %(until)s) FROM (
+            SELECT starts_at, starts_at + width
+            FROM {summaries("%(width)s", "starts_at >= %(first)s AND starts_at < %(last)s")} AS summary
+            UNION ALL SELECT ready_at, ready_at + seconds FROM {LONG_WAITS} AS wait
+        ) AS sign (since, until)
+        HAVING count(*) > 0
     """
-    return next(iter(read(database, Period, sql, **vars(period), most=MOST_ATTEMPTS)), None)
+    found = read_summaries(database, known, lambda *ends: ends, sql, **window(since, until, width))
+    return next(iter(found), None)
 
 
-def records(database: Database, period: Period, lately: datetime) -> list[Record]:
+def records(database: Database, known: Coverage, since: float, lately: float) -> list[Record]:
+    # The narrowest summaries are read from `seam` on, so that the rates start at the right second.
+    narrow, wide, *_ = known.kept
     sql = f"""
-        SELECT queue, kind,
-            count(*) FILTER (WHERE ending = 'done'),
-            count(*) FILTER (WHERE ending = 'done' AND ended_at >= %(lately)s),
-            count(*) FILTER (WHERE ending IN ('retry', 'dead', 'crashed') AND ended_at >= %(lately)s),
-            date_part('epoch', avg(ended_at - started_at) FILTER (WHERE ending NOT IN ('running', 'left'))),
-            coalesce(sum(jobs) FILTER (WHERE started_at - ready_at > max_wait AND started_at >= %(since)s), 0)
-        FROM ({attempts()}) AS attempt LEFT JOIN dramatiq.declared_queue ON name = queue
-        GROUP BY queue, kind
-    """
-    return read(database, Record, sql, **vars(period), lately=lately, most=MOST_ATTEMPTS)
-
-
-def cells(database: Database, period: Period, steps: int) -> list[Cell]:
-    """Every attempt that ran or waited in a period. One that started after it has `first` = `steps`."""
-    place = "least(greatest(date_part('epoch', {} - %(since)s) / %(step)s, 0), %(steps)s)"
-    sql = f"""
-        SELECT queue, kind, floor(started)::integer, floor(ended)::integer, count(*),
-            sum(started), sum(ended), date_part('epoch', min(ready_at) - %(since)s) / %(step)s,
-            date_part('epoch', max(started_at - ready_at) FILTER (WHERE started_at >= %(since)s))
+        SELECT queue_name, kind, sum(done),
+            coalesce(sum(done) FILTER (WHERE starts_at >= %(lately)s), 0),
+            coalesce(sum(failed) FILTER (WHERE starts_at >= %(lately)s), 0),
+            sum(run_seconds) / nullif(sum(ended), 0), sum(late)
         FROM (
-            SELECT queue, kind, ready_at, started_at,
-                {place.format("started_at")} AS started, {place.format("ended_at")} AS ended
-            FROM ({attempts(later=True)}) AS attempt
-            WHERE ready_at < %(until)s AND started_at IS NOT NULL
-            OFFSET 0  -- Or each use of a column computes it again.
-        ) AS placed
-        GROUP BY 1, 2, 3, 4
+            {summaries(str(wide), "starts_at > %(first)s AND starts_at < %(seam)s")}
+            UNION ALL {summaries(str(narrow), "starts_at >= %(seam)s")}
+        ) AS summary
+        GROUP BY queue_name, kind
     """
-    step = (period.until - period.since).total_seconds() / steps
-    return read(database, Cell, sql, **vars(period), step=step, steps=steps, most=MOST_ATTEMPTS)
+    seam = int(lately) // wide * wide
+    return read_summaries(
+        database, known, Record, sql, first=int(since) - wide, lately=int(lately), seam=seam
+    )
+
+
+def cells(
+    database: Database, known: Coverage, since: float, until: float, width: int, stretch: int, steps: int
+) -> tuple[list[Cell], list[WaitCell]]:
+    """The summaries that overlap a period, added up by `stretch` seconds, and its long waits by step."""
+    sql = f"""
+        SELECT (
+            SELECT coalesce(json_agg(json_build_array(queue_name, kind, since, held, unheard, brief)), '[]')
+            FROM (
+                SELECT queue_name, kind, starts_at / %(stretch)s * %(stretch)s AS since,
+                    sum(thread_seconds) AS held, sum(unheard_seconds) AS unheard, max(brief_wait) AS brief
+                FROM {summaries("%(width)s", "starts_at >= %(from)s AND starts_at < %(to)s")} AS summary
+                GROUP BY 1, 2, 3
+            ) AS cell
+        ), (
+            SELECT coalesce(json_agg(json_build_array(queue_name, kind, step, earliest, longest)), '[]')
+            FROM (
+                SELECT queue_name, kind, min(ready_at) AS earliest, max(seconds) AS longest,
+                    width_bucket(ready_at + seconds, %(since)s::float8, %(until)s::float8, %(steps)s) - 1
+                        AS step
+                FROM {LONG_WAITS} AS wait GROUP BY queue_name, kind, step
+            ) AS cell
+        )
+    """
+
+    def make(summed: list[list[Any]], waits: list[list[Any]]) -> tuple[list[Cell], list[WaitCell]]:
+        return list(map(Cell._make, summed)), list(map(WaitCell._make, waits))
+
+    start, end = whole_periods(since, until, stretch)
+    parameters = window(since, until, width) | {"from": start, "to": end}
+    return read_summaries(database, known, make, sql, **parameters, stretch=stretch, steps=steps)[0]

@@ -1,15 +1,18 @@
-"""What bears on a few chosen waits. Times are in seconds since the epoch."""
+"""The longest waits: those that have ended, and those that go on. Times are in seconds since the epoch."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from typing import NamedTuple
 
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading import history
 from mainline_jobs.store.reading.backlog import Pile
-from mainline_jobs.store.reading.history import Period
-from mainline_jobs.store.reading.rows import read, read_one
+from mainline_jobs.store.reading.history import Coverage
+from mainline_jobs.store.reading.rows import read
+
+_MOST_TENANTS = 8  # Of one kind, among those whose waits have ended.
+_MOST_LANES = 200
+_MOST_OLD_JOBS = 500
+_WAIT = "queue_name, kind, ready_at, ready_at + seconds, unchosen, tenant, key_hash"
 
 
 @dataclass(frozen=True)
@@ -20,73 +23,123 @@ class Wait:
     kind: str
     since: float
     until: float
+    unchosen: float  # The seconds of it in which no pause applied to the job.
     tenant: str | None = None
-    key: str | None = None
+    key_hash: int | None = None  # Of its concurrency key.
+    ongoing: bool = False
 
     @property
     def seconds(self) -> float:
         return self.until - self.since
 
 
-@dataclass(frozen=True)
-class Circumstance:
-    """A pause, a limit, a group or a deploy, for as long as it stayed the same."""
+def ended(
+    database: Database, known: Coverage, since: float, until: float, width: int, queues: Collection[str]
+) -> list[Wait]:
+    """Of the waits that overlap a period, each kind's longest, and the worst of its worst-served tenants.
 
-    sort: str
-    name: str
-    since: float
-    until: float
-    amount: int = 0  # A limit, or a group's budget.
-    period: float = 0.0
-    queue: str | None = None
-    deploy: str | None = None
-    kinds: Collection[str] = ()
-
-
-class RunRow(NamedTuple):
-    """An attempt in the queue of a wait."""
-
-    kind: str
-    tenant: str | None
-    worker: str | None
-    started: float
-    ended: float
-    has_key: bool = False  # The one that the waiting job needs.
-
-
-def longest(database: Database, period: Period, queues: Collection[str], *, later: bool) -> list[Wait]:
-    """Each kind's longest wait that ended in a period or, cut off at its end, `later`."""
-    sql = f"""
-        WITH wait AS MATERIALIZED (
-            SELECT id, queue, kind, tenant, key, ready_at, least(started_at, %(until)s) - ready_at AS waited
-            FROM ({history.attempts(later=later)}) AS attempt
-            WHERE queue = ANY (%(queues)s) AND started_at >= %(since)s
-                AND ready_at < least(started_at, %(until)s)
-        )
-        SELECT DISTINCT ON (queue, kind) queue, kind, date_part('epoch', ready_at),
-            date_part('epoch', ready_at + waited), tenant, {history.KEY}
-        FROM wait JOIN (SELECT queue, kind, max(waited) AS waited FROM wait GROUP BY 1, 2) AS worst
-            USING (queue, kind, waited)
-        ORDER BY queue, kind, ready_at DESC
+    Each is whole, even if it began before the period or ended after it.
     """
-    return read(database, Wait, sql, **vars(period), queues=list(queues), most=history.MOST_ATTEMPTS)
+    # Arrays compare by their first item, so each `max` picks one whole wait without sorting them all.
+    sql = f"""
+        , of_tenant AS MATERIALIZED (
+            SELECT queue_name, kind, tenant,
+                max(ARRAY[unchosen, seconds, ready_at, key_hash]) AS worst,
+                max(ARRAY[seconds, unchosen, ready_at, key_hash]) AS longest
+            FROM {history.LONG_WAITS} AS wait WHERE queue_name = ANY (%(queues)s) GROUP BY 1, 2, 3
+        )
+        SELECT {_WAIT} FROM (
+            SELECT queue_name, kind, tenant, worst[1], worst[2], worst[3], worst[4]::integer FROM (
+                SELECT *, row_number() OVER (PARTITION BY queue_name, kind ORDER BY worst[1] DESC) AS place
+                FROM of_tenant
+            ) AS ranked
+            WHERE place <= {_MOST_TENANTS}
+            UNION (
+                SELECT DISTINCT ON (queue_name, kind)
+                    queue_name, kind, tenant, longest[2], longest[1], longest[3], longest[4]::integer
+                FROM of_tenant ORDER BY queue_name, kind, longest[1] DESC
+            )
+        ) AS wait (queue_name, kind, tenant, unchosen, seconds, ready_at, key_hash)
+    """
+    period = history.window(since, until, width)
+    return history.read_summaries(database, known, Wait, sql, **period, queues=list(queues))
 
 
-def of_oldest(database: Database, piles: Sequence[Pile], until: datetime) -> list[Wait]:
-    """The wait up to `until` of the oldest job in each pile of ready jobs, even if it has just left."""
-    oldest = """
-        SELECT tenant, concurrency_key FROM dramatiq.queue
-        WHERE queue_name = pile.queue AND kind = pile.kind AND run_at <= pile.ready_at
+def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]:
+    """The worst waits in piles of ready jobs, up to `now`.
+
+    A backlog may be too large to read. So it reads each pile's oldest job, the first job of each of its first
+    lanes, and its queue's oldest jobs whose tenants are not paused.
+    """
+    if not piles:
+        return []
+    job = "kind, tenant, concurrency_key AS key, greatest(run_at, sent_at, ready_again_at) AS ready_at"
+    ready = "state = 'queued' AND hold IS NULL"
+    lane = "priority, coalesce(tenant, '')"
+    of_pile = "queue_name = pile.queue AND kind = pile.kind"
+    oldest = f"""
+        SELECT tenant, concurrency_key AS key FROM dramatiq.queue
+        WHERE {of_pile} AND run_at <= pile.ready_at
             AND greatest(run_at, sent_at, ready_again_at) = pile.ready_at
     """
+    unpaused = f"""
+        SELECT {job} FROM dramatiq.queue
+        WHERE queue_name = line.queue AND coalesce(tenant, '') NOT IN (TABLE paused_tenant)
+    """
     sql = f"""
-        SELECT queue, kind, date_part('epoch', ready_at), date_part('epoch', %(until)s), job.*
-        FROM unnest(%(queues)s, %(kinds)s, %(holds)s::text[], %(times)s) AS pile (queue, kind, held, ready_at)
-        LEFT JOIN LATERAL (
-            {oldest} AND held IS NULL AND state = 'queued' AND hold IS NULL
-            UNION ALL {oldest} AND hold = held::dramatiq.hold
-            LIMIT 1
-        ) AS job ON true
+        WITH pile AS (
+            SELECT * FROM unnest(%(queues)s, %(kinds)s, %(holds)s::text[], %(times)s)
+                AS pile (queue, kind, held, ready_at)
+        ), paused_tenant AS MATERIALIZED (
+            SELECT name FROM dramatiq.paused WHERE scope = 'tenant'
+        ), candidate AS (
+            -- It counts even if it has just left.
+            SELECT queue, kind, tenant, key, ready_at FROM pile LEFT JOIN LATERAL (
+                {oldest} AND held IS NULL AND {ready}
+                UNION ALL {oldest} AND hold = held::dramatiq.hold LIMIT 1
+            ) AS job ON true
+            UNION ALL
+            SELECT queue, head.* FROM pile, LATERAL (
+                WITH RECURSIVE head (number, priority, name) AS (
+                    (
+                        SELECT 1, {lane}, {job} FROM dramatiq.queue WHERE {ready} AND {of_pile}
+                        ORDER BY {lane}, run_at LIMIT 1
+                    )
+                    UNION ALL
+                    SELECT number + 1, next.* FROM head, LATERAL (
+                        SELECT {lane}, {job} FROM dramatiq.queue
+                        WHERE {ready} AND {of_pile} AND ({lane}) > (head.priority, head.name)
+                        ORDER BY {lane}, run_at LIMIT 1
+                    ) AS next
+                    WHERE number < {_MOST_LANES}
+                )
+                SELECT kind, tenant, key, ready_at FROM head
+            ) AS head
+            WHERE held IS NULL
+            UNION ALL
+            SELECT queue, old.* FROM (SELECT DISTINCT queue, held FROM pile) AS line, LATERAL (
+                ({unpaused} AND held IS NULL AND {ready} AND tenant IS NOT NULL
+                    ORDER BY mtime LIMIT {_MOST_OLD_JOBS})
+                UNION ALL
+                ({unpaused} AND hold = held::dramatiq.hold AND run_at <= now()
+                    ORDER BY run_at LIMIT {_MOST_OLD_JOBS})
+            ) AS old
+        )
+        SELECT {_WAIT}, true FROM dramatiq.worst_waits((
+            SELECT array_agg(
+                (0, hashtext(key), 0, since, %(now)s - since, NULL, queue, kind, tenant)::dramatiq.long_wait
+            )
+            FROM (
+                SELECT *, date_part('epoch', ready_at) AS since, row_number() OVER (
+                    PARTITION BY queue, kind, tenant IN (TABLE paused_tenant) ORDER BY ready_at
+                ) AS place
+                FROM (
+                    SELECT DISTINCT ON (queue, kind, tenant) * FROM candidate
+                    ORDER BY queue, kind, tenant, ready_at
+                ) AS of_tenant
+            ) AS ranked
+            WHERE place <= 20 AND since < %(now)s
+        ))
     """
     return read(
         database,
@@ -98,86 +151,5 @@ def of_oldest(database: Database, piles: Sequence[Pile], until: datetime) -> lis
         kinds=[pile.kind for pile in piles],
         holds=[pile.hold for pile in piles],
         times=[pile.ready_at for pile in piles],
-        until=until,
+        now=now,
     )
-
-
-def recorded_since(database: Database) -> float:
-    sql = "SELECT date_part('epoch', coalesce(min(noted_at), 'infinity')) FROM dramatiq.circumstance"
-    return read_one(database, float, sql)
-
-
-def circumstances(database: Database, waits: Sequence[Wait], gone: Collection[str]) -> list[Circumstance]:
-    """Those that may have touched these waits. The groups that are `gone` end at their last heartbeat."""
-    what = "sort, name, amount, period, queue_name, deploy, kinds"
-    sql = f"""
-        SELECT sort, name, date_part('epoch', since), date_part('epoch', happened_at), coalesce(amount, 0),
-            coalesce(date_part('epoch', period), 0), queue_name, deploy, coalesce(kinds, '{{}}')
-        FROM (
-            SELECT *, lag(happened_at, 1, '-infinity') OVER (PARTITION BY {what} ORDER BY noted_at) AS since
-            FROM (
-                SELECT {what}, began, happened_at, noted_at FROM dramatiq.circumstance
-                WHERE noted_at >= to_timestamp(%(since)s)
-                UNION ALL
-                SELECT {what}, false, coalesce(
-                    (SELECT heartbeat_at FROM dramatiq.worker WHERE id = name AND id = ANY (%(gone)s)),
-                    'infinity'
-                ), 'infinity'
-                FROM dramatiq.present_circumstances()
-            ) AS change
-            WHERE sort = 'deploy' OR coalesce(queue_name, name) = ANY (%(names)s)
-        ) AS change
-        WHERE NOT began AND since < least(happened_at, to_timestamp(%(until)s))
-    """
-    return read(
-        database,
-        Circumstance,
-        sql,
-        since=min(wait.since for wait in waits),
-        until=max(wait.until for wait in waits),
-        names=list({name for wait in waits for name in (wait.queue, wait.kind, wait.tenant) if name}),
-        gone=list(gone),
-    )
-
-
-def runs(
-    database: Database, period: Period, waits: Sequence[Wait], before: Sequence[float], most_each: int
-) -> list[list[RunRow]]:
-    """For each wait, the attempts in its queue that ran meanwhile, the last to end first.
-
-    Those of its own kind go back further, by its seconds in `before`.
-    """
-    sql = f"""
-        SELECT number, kind, tenant, worker, date_part('epoch', started_at), date_part('epoch', ended_at),
-            CASE WHEN kind = its_kind AND its_key IS NOT NULL THEN {history.KEY} = its_key END IS TRUE
-        FROM (
-            SELECT number, its_kind, its_key, id, kind, tenant, key, worker, started_at, ended_at,
-                row_number() OVER (PARTITION BY number ORDER BY ended_at DESC) AS place
-            FROM ({history.attempts(later=True)}) AS attempt JOIN (
-                SELECT queue, kind, key, to_timestamp(since), to_timestamp(since - before),
-                    to_timestamp(until), number
-                FROM unnest(%(queues)s, %(kinds)s, %(keys)s::text[], %(starts)s, %(ends)s, %(before)s)
-                    WITH ORDINALITY AS wait (queue, kind, key, since, until, before, number)
-                OFFSET 0  -- Or the times are converted again for each attempt.
-            ) AS wait (queue, its_kind, its_key, since, own_since, until, number) USING (queue)
-            WHERE ending <> 'left' AND started_at < until
-                AND ended_at > CASE WHEN kind = its_kind THEN own_since ELSE since END
-        ) AS run
-        WHERE place <= %(most_each)s ORDER BY number, place
-    """
-    found: list[list[RunRow]] = [[] for _ in waits]
-    read(
-        database,
-        lambda number, *row: found[number - 1].append(RunRow(*row)),
-        sql,
-        **vars(period),
-        most=history.MOST_ATTEMPTS,
-        most_each=most_each,
-        queues=[wait.queue for wait in waits],
-        kinds=[wait.kind for wait in waits],
-        keys=[wait.key for wait in waits],
-        starts=[wait.since for wait in waits],
-        ends=[wait.until for wait in waits],
-        before=list(before),
-    )
-    return found

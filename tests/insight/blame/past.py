@@ -12,7 +12,7 @@ class Past:
 
     def __init__(self, database, ago=600, max_wait=5):
         self.database = database
-        self.start = fleet.now(database) - timedelta(seconds=ago)
+        self.start = fleet.now(database).replace(microsecond=0) - timedelta(seconds=ago)
         database.query("UPDATE dramatiq.circumstance SET noted_at = %s", [self.at(-1)])
         database.query(
             "INSERT INTO dramatiq.declared_queue VALUES ('work', 4, NULL, %s)", [timedelta(seconds=max_wait)]
@@ -42,7 +42,7 @@ class Past:
         )
 
     def pause(self, second, scope, name):
-        self.change(second, "INSERT INTO dramatiq.paused VALUES (%s, %s)", scope, name)
+        self.change(second, "INSERT INTO dramatiq.paused VALUES (%s, %s, %s)", scope, name, self.at(second))
 
     def resume(self, second, scope, name):
         self.change(second, "DELETE FROM dramatiq.paused WHERE scope = %s AND name = %s", scope, name)
@@ -68,12 +68,35 @@ class Past:
         )
         return id
 
+    def traffic(self, jobs, since, until, queue="other"):
+        """Jobs that took no time to speak of, and did not wait."""
+        self.database.query(
+            """
+            INSERT INTO dramatiq.queue (
+                message_id, queue_name, kind, state, worker, sent_at, run_at, started_at, mtime
+            )
+            SELECT gen_random_uuid(), %s, 'noise', 'done', 'w', at, at, at, at + '10 us'
+            FROM generate_series(0, %s - 1) AS n, LATERAL (SELECT %s + n * %s) AS job (at)
+            """,
+            [queue, jobs, self.at(since), timedelta(seconds=(until - since) / jobs)],
+        )
+
+    def summarise(self, second=None):
+        """As a worker would have at that time, or else up to the last whole second."""
+        sql = "SELECT dramatiq.summarise_until(coalesce(%s, date_trunc('second', now())))"
+        self.database.query(sql, [self.at(second)])
+
+    def forget_attempts(self):
+        """So that only the summaries are left to go by."""
+        self.summarise()
+        self.database.query("DELETE FROM dramatiq.queue WHERE state = 'done'; DELETE FROM dramatiq.attempt")
+
     def cancel(self, second, ids):
         self.change(second, "SELECT dramatiq.cancel(%s::uuid[])", ids)
 
     def lane(self, span=None, until=None):
         lanes = read_timeline(self.database, span and timedelta(seconds=span), self.at(until)).lanes
-        return lanes[0] if lanes else None
+        return next((lane for lane in lanes if lane.queue == "work"), None)
 
 
 def shares(causes):

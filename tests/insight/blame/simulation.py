@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 SECONDS = 500
 DURATIONS = {"scan": (8, 25), "export": (3, 10), "mail": (1, 2), "sync": (2, 6), "cron": (1, 1)}
@@ -18,11 +19,17 @@ class Turn:
     ended: int | None = None
     worker: str | None = None
     ending: str | None = None
+    last_heard: int | None = None  # From its worker, if that was killed.
     refusals: list = field(default_factory=list)  # For each second, the causes and their parts of it.
 
     @property
     def waited_until(self):
         return self.ready + len(self.refusals)
+
+    @cached_property
+    def unchosen(self):
+        """The seconds of its wait in which no pause applied."""
+        return sum(not any(cause.endswith("_paused") for cause in causes) for causes in self.refusals)
 
 
 @dataclass(eq=False)
@@ -190,6 +197,7 @@ class Simulation:
 
     def leave(self, name, ending, last_heard):
         for job in [job for job in self.running if job.turn.worker == name]:
+            job.turn.last_heard = last_heard
             self.end(job, ending)
         self.note("leave", name, last_heard)
 

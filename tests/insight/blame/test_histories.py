@@ -4,31 +4,10 @@ import re
 
 import pytest
 
-from mainline_jobs.insight import blame
 from mainline_jobs.insight.status import read_status
-from mainline_jobs.store import Database
-from mainline_jobs.web.app import build
 from tests.insight.blame.past import Past, shares
 
 ZOOMS = (None, 900, 3600, 21_600, 86_400, 604_800)
-
-
-@pytest.fixture
-def past(database):
-    return Past(database)
-
-
-@pytest.fixture
-def read(url):
-    """A page's text."""
-    client = build(Database(url), None, None, "river").test_client()
-
-    def read(path, **query):
-        response = client.get(path, query_string=query)
-        assert response.status_code == 200
-        return " ".join(re.sub(r"<(summary|svg).*?</\1>|<.*?>", "", response.text, flags=re.S).split())
-
-    return read
 
 
 def missed(database):
@@ -77,7 +56,7 @@ def test_a_kind_that_was_starved_is_not_hidden_by_a_longer_pause(past, read):
     past.job("cron", 1, 20, 21, tenant="globex")
     page = read("/timeline")
     assert "while mail was paused (100%)." in page
-    assert "That starved" not in page
+    assert "That starved cron for tenant globex." in page
     assert (
         "cron for tenant globex waited 19 s while "
         "its threads were held by scan for tenant acme (100%). starved" in page
@@ -94,7 +73,7 @@ def test_a_miss_stays_when_the_backlog_leaves_without_running(database, read, ho
 
     assert re.search(r"for 3 jobs, .* mail waited 11 s while its threads were held by scan", read("/"))
     for span in ZOOMS:
-        assert "work missed its max_wait Jobs waited up to 11 s" in read("/timeline", span=span)
+        assert "work missed its max_wait mail waited 11 s" in read("/timeline", span=span)
     # A queue does not answer for the time that a job spent in another.
     assert (
         database.query("SELECT 1 FROM dramatiq.job WHERE queue = 'zoo' AND ready_at < %s", [past.at(11)])
@@ -132,18 +111,64 @@ def test_a_wait_beside_free_threads_with_no_cause_on_record_says_so(past, databa
     assert missed(database).text.endswith("while nothing on record held it back (100%)")
 
 
-def test_what_is_too_much_to_read_is_not_guessed(past, database, monkeypatch):
-    monkeypatch.setattr(blame, "MOST_RUNS", 6)
-    monkeypatch.setattr(blame, "_FEWEST_RUNS", 1)
-    past.pause(0, "queue", "work")
+def test_a_paused_tenants_old_job_hides_nobody_during_or_after(past, database, read):
+    past.enter(0, "w", 1, ["export"])
+    for n in range(30):
+        past.pause(n / 100, "tenant", f"paused-{n}")
+        past.job("export", 1, tenant=f"paused-{n}")
+    past.job("export", 100, 100, 130, tenant="hog")
+    past.job("export", 101, 130, 131, tenant="served")
+    running = past.job("export", 131, 131, 131, tenant="hog")
+    database.query("UPDATE dramatiq.queue SET state = 'consumed', claim = 1 WHERE message_id = %s", [running])
+    past.job("export", 500, tenant="waiting")
+    past.summarise()
+
+    [queue] = read_status(database).queues
+    assert [(miss.tenant, miss.ongoing, miss.causes[0].reason) for miss in queue.misses[:3]] == [
+        ("waiting", True, "threads"),
+        ("served", False, "threads"),
+        ("paused-0", True, "tenant_paused"),
+    ]
+    for page in (read("/"), *(read("/timeline", span=span) for span in ZOOMS)):
+        held = "while its threads were held by export for tenant hog"
+        assert f"export for tenant served waited 29 s {held}" in page
+        assert re.search(rf"export for tenant waiting has waited \d+ s {held}", page)
+        assert re.search(r"while tenant paused-\d+ was paused \(100%\)", page)
+
+
+@pytest.mark.parametrize("how", ["ran", "cancelled"])
+def test_many_paused_tenants_whose_waits_end_together_hide_nobody(past, how):
+    past.enter(0, "w", 1, ["scan", "export"])
+    for n in range(30):
+        past.pause(n / 100, "tenant", f"paused-{n}")
+    past.job("scan", 80, 80, 100)
+    times = (100.5, 100.6) if how == "ran" else ()
+    ids = [past.job("export", 1, *times, tenant=f"paused-{n}") for n in range(30)]
+    ids.append(past.job("export", 81, *times, tenant="victim"))
+    if how == "cancelled":
+        past.cancel(99.5, ids)
+    past.change(99.9, "DELETE FROM dramatiq.paused")
+    past.summarise()
+
+    for span in ZOOMS:
+        assert [blame.wait.tenant for blame in past.lane(span).starved] == ["victim"]
+
+
+def test_zooming_into_the_start_of_a_wait_gives_the_same_answer(past):
     past.enter(0, "w", 1, ["scan", "cron"])
-    past.resume(10, "queue", "work")
-    for second in range(10, 100, 5):
-        past.job("scan", second, second, second + 5)
-    past.job("cron", 0, 100, 101)
-    assert shares(missed(database).causes) == pytest.approx(
-        {"queue_paused": 0.1, "not_read": 0.65, "threads scan": 0.25}, abs=0.001
-    )
+    past.pause(10, "queue", "work")
+    past.resume(12, "queue", "work")
+    past.job("scan", 5, 12, 40)
+    past.job("cron", 10, 40, 41)
+    past.summarise()
+
+    for span, until in ((3600, None), (1, 11), (0.2, 10.3), (2, 25), (1, 40.5)):
+        lane = past.lane(span, until)
+        assert lane.missed
+        assert lane.starved == [lane.blames[0]]
+        assert shares(lane.blames[0].causes) == pytest.approx(
+            {"threads scan": 28 / 30, "queue_paused": 2 / 30}, abs=1e-4
+        )
 
 
 def test_a_worker_that_died_and_was_never_rescued_serves_nobody(past, database):
@@ -161,6 +186,7 @@ def test_the_record_is_pruned_with_the_history_and_stays_true(past, database):
     past.cancel(40, [past.job("cron", 20)])
     past.job("cron", 0, 400, 401)
 
+    past.summarise()
     while database.query("SELECT dramatiq.prune('work', '400 s', 2)") == [(True,)]:
         pass
     assert database.query("SELECT count(*) FROM dramatiq.ended_wait") == [(0,)]

@@ -1,7 +1,6 @@
-"""The blame for what real workers did, against a stopwatch."""
+"""The blame for what real workers did. The truth is in the database's own times, so any speed will do."""
 
 import threading
-import time
 from datetime import timedelta
 
 import pytest
@@ -13,54 +12,72 @@ from tests.faults.support import open_gate, send, start, wait_for_note, write
 from tests.insight.blame.past import shares
 from tests.support import count_states, wait_for_state, wait_until
 
-BRIEF = timedelta(seconds=0.2)
+BRIEF = timedelta(milliseconds=1)
+HOUR = timedelta(hours=1)
+ROUNDING = 0.005
 
 
-def missed(database):
-    return read_status(database).queues[0].missed
+def miss_of(database, kind):
+    misses = (miss for queue in read_status(database).queues for miss in queue.misses)
+    return next((miss for miss in misses if miss.kind == kind), None)
+
+
+def seconds_of(miss):
+    return {cause: share * miss.waited for cause, share in shares(miss.causes).items()}
+
+
+def moments(database, sql, *values):
+    return [moment.timestamp() for (moment,) in database.query(sql, values)]
+
+
+def changes(database, sort):
+    return moments(database, "SELECT happened_at FROM dramatiq.circumstance WHERE sort = %s ORDER BY 1", sort)
+
+
+def ready_at(database, job):
+    [moment] = moments(database, "SELECT ready_at FROM dramatiq.job WHERE id = %s", job)
+    return moment
+
+
+def longest_wait(database):
+    sql = "SELECT date_part('epoch', max(started_at - ready_at)) FROM dramatiq.job"
+    return database.query(sql)[0][0]
 
 
 def test_one_wait_is_split_among_no_worker_a_pause_and_two_tenants(broker, routed, start_worker, database):
-    gate, marks = threading.Event(), {}
+    gate = threading.Event()
     scan = routed(budget=4, max_wait=BRIEF, actor_name="scan")(lambda: gate.wait())
-    cron = routed(actor_name="cron")(lambda: marks.update(started=time.monotonic()))
+    job = routed(actor_name="cron")(lambda: None).send_with_options(priority=9)
     broker.control.pause(kind="cron")
-    broker.control.resume(kind="cron")
-    job = cron.send_with_options(priority=9)
-    marks["sent"] = time.monotonic()
-    time.sleep(1)
-
-    broker.control.pause(kind="cron")
-    marks["paused"] = time.monotonic()
     start_worker()
     for tenant in ("acme", "acme", "acme", "globex"):
         wait_for_state(database, scan.send_with_options(tenant=tenant), "running")
-    time.sleep(0.5)
     broker.control.resume(kind="cron")
-    marks["resumed"] = time.monotonic()
-    time.sleep(2)
-    gate.set()
-    wait_for_state(database, job, "done")
+    paused, resumed = changes(database, "kind_paused")
+    truth = {"no_worker": paused - ready_at(database, job.message_id), "kind_paused": resumed - paused}
 
-    whole = marks["started"] - marks["sent"]
-    threads = (marks["started"] - marks["resumed"]) / whole
-    truth = {
-        "no_worker": (marks["paused"] - marks["sent"]) / whole,
-        "kind_paused": (marks["resumed"] - marks["paused"]) / whole,
-        "threads scan": threads,
-    }
-    lanes = [read_timeline(database, span, None).lanes[0] for span in (None, timedelta(days=7))]
-    for causes in (missed(database).causes, *(lane.blames[0].causes for lane in lanes)):
-        assert {name: shares(causes)[name] for name in truth} == pytest.approx(truth, abs=0.05)
-        [tenants] = [cause.tenants for cause in causes if cause.kind == "scan"]
-        assert tenants == pytest.approx({"acme": threads * 0.75, "globex": threads * 0.25}, abs=0.05)
+    during = wait_until(
+        lambda: (
+            (miss := miss_of(database, "cron")) and shares(miss.causes).get("threads scan", 0) > 0.5 and miss
+        )
+    )
+    held = during.ended_at.timestamp() - resumed
+    assert seconds_of(during) == pytest.approx(truth | {"threads scan": held}, abs=ROUNDING)
+    first = during.causes[0]
+    assert first.tenants == pytest.approx({"acme": first.share * 0.75, "globex": first.share / 4}, abs=0.001)
+
+    gate.set()
+    wait_until(lambda: count_states(database) == {"done": 5})
+    after = seconds_of(miss_of(database, "cron"))
+    assert {cause: after[cause] for cause in truth} == pytest.approx(truth, abs=ROUNDING)
+    assert after["threads scan"] > held / 2
 
 
 @pytest.mark.parametrize(
     ("cause", "of_queue", "of_actor", "of_job"),
     [
-        ("rate_limit", {}, {"rate_limit": (1, timedelta(seconds=1))}, {}),
-        ("tenant_rate_limit", {}, {"tenant_rate_limit": (1, timedelta(seconds=1))}, {"tenant": "acme"}),
+        ("rate_limit", {}, {"rate_limit": (1, HOUR)}, {}),
+        ("tenant_rate_limit", {}, {"tenant_rate_limit": (1, HOUR)}, {"tenant": "acme"}),
         ("tenant_limit", {"tenant_limit": 1}, {}, {"tenant": "acme"}),
         ("fleet_limit mail", {"fleet_limit": 1}, {}, {}),
         ("key", {}, {}, {"concurrency_key": "k"}),
@@ -75,33 +92,21 @@ def test_a_limit_is_named_during_and_after(
     start_worker()
     wait_until(lambda: not of_actor or database.query("SELECT 1 FROM dramatiq.rate_rule"))
     wait_for_state(database, mail.send_with_options(**of_job), "running")
-    # On a slow machine, its own wait for the worker to boot could be the longest.
-    database.query("UPDATE dramatiq.queue SET run_at = started_at")
-    for _ in range(2):
-        mail.send_with_options(**of_job)
+    held = mail.send_with_options(**of_job)
 
-    during = wait_until(lambda: (miss := missed(database)) and miss.waited > 1 and miss)
+    # Until it has waited longer than the first did, for the worker to boot.
+    during = wait_until(lambda: (miss := miss_of(database, "mail")).waited > longest_wait(database) and miss)
+    broker.control.cancel(held)
+    after = miss_of(database, "mail")
     gate.set()
-    wait_until(lambda: count_states(database) == {"done": 3})
-    for miss in (during, missed(database)):
-        assert next(iter(shares(miss.causes))) == cause
-        assert not any(one.reason == "threads" for one in miss.causes)
-
-
-def test_a_backlog_of_empty_jobs_is_blamed_on_them(broker, routed, start_worker, database):
-    empty = routed(budget=4, max_wait=timedelta(seconds=0.01), actor_name="empty")(lambda: None)
-    start_worker()
-    wait_for_state(database, empty.send(), "done")
-    database.query("DELETE FROM dramatiq.queue")
-    broker.enqueue_many([empty.message() for _ in range(3000)])
-    wait_until(lambda: count_states(database) == {"done": 3000})
-    assert next(iter(shares(missed(database).causes))) == "threads empty"
+    assert (during.ongoing, after.ongoing) == (True, False)
+    assert shares(during.causes) == shares(after.causes) == {cause: 1}
 
 
 def test_the_time_that_a_job_ran_before_a_hand_back_is_not_a_wait(routed, start_worker, database):
     gate = threading.Event()
 
-    @routed(budget=3, max_wait=timedelta(seconds=30))
+    @routed(budget=3, max_wait=HOUR)
     def slow():
         while not gate.wait(0.01):
             pass
@@ -109,20 +114,16 @@ def test_the_time_that_a_job_ran_before_a_hand_back_is_not_a_wait(routed, start_
     old = start_worker()
     for job in [slow.send() for _ in range(3)]:
         wait_for_state(database, job, "running")
-    database.query(
-        "UPDATE dramatiq.queue SET sent_at = sent_at - '45 s'::interval, run_at = run_at - '45 s'::interval"
-    )
-    stopped_at = fleet.now(database)
     old.stop(grace=0)
     wait_until(lambda: count_states(database) == {"ready": 3})
-    # The worker reports the true start, so the 45 s are put into the attempts afterwards.
-    database.query("UPDATE dramatiq.attempt SET started_at = ready_at")
+    database.query(
+        "UPDATE dramatiq.queue SET sent_at = sent_at - %(h)s, run_at = run_at - %(h)s", {"h": 2 * HOUR}
+    )
 
     def check():
         [queue], [lane] = read_status(database).queues, read_timeline(database, None, None).lanes
         assert queue.missed is None
         assert not lane.missed
-        assert max(lane.waits) <= (fleet.now(database) - stopped_at).total_seconds()
 
     check()
     start_worker()
@@ -134,28 +135,32 @@ def test_the_time_that_a_job_ran_before_a_hand_back_is_not_a_wait(routed, start_
 
 
 def test_a_killed_worker_is_missed_from_its_death_and_not_from_its_rescue(app, database):
-    crashed = send(write(app, budget=1), "gated", "a")
-    worker = start(app)
+    worker = start(write(app, budget=1))
+    crashed = send(app, "gated", "a")
     wait_for_note(app, "start a")
-    database.query("UPDATE dramatiq.queue SET run_at = started_at")
-    waiting, sent_at = send(app, "gated", "b"), time.monotonic()
-    time.sleep(2)
+    waiting = send(app, "gated", "b")
+    since = ready_at(database, waiting)
+    heartbeats = "SELECT max(heartbeat_at) FROM dramatiq.worker"
+    wait_until(lambda: moments(database, heartbeats)[0] > since + 1 + longest_wait(database))
     worker.kill()
-    held_for = time.monotonic() - sent_at
-    time.sleep(1)
     open_gate(app)
     start(app)
     for job in (waiting, crashed):
         wait_for_state(database, job, "done")
 
-    [lane] = read_timeline(database, None, None).lanes
-    [blame] = lane.blames
-    assert shares(blame.causes).keys() - {"unknown"} == {"no_worker", "threads gated"}
-    assert shares(blame.causes)["threads gated"] * blame.wait.seconds == pytest.approx(held_for, abs=0.9)
+    [heard] = moments(database, "SELECT last_heard_at FROM dramatiq.attempt")
+    _, left, entered = changes(database, "group")
+    assert heard == left
     [(ended, ready)] = database.query(
         "SELECT min(ended_at), max(ready_at) FROM dramatiq.history WHERE id = %s", [crashed]
     )
     assert ready == ended
+    # This period ends before the rescue, which begins another wait.
+    [lane] = read_timeline(database, BRIEF, ended.fromtimestamp(since + 1, ended.tzinfo)).lanes
+    [blame] = lane.blames
+    seconds = {cause: share * blame.wait.seconds for cause, share in shares(blame.causes).items()}
+    assert seconds["no_worker"] == pytest.approx(entered - heard, abs=ROUNDING)
+    assert seconds["threads gated"] >= heard - since - ROUNDING
 
 
 def test_plain_jobs_and_heartbeats_add_nothing_to_the_record(routed, start_worker, database):

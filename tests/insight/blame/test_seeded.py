@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter
+from functools import cache
 
 import pytest
 
+from mainline_jobs.insight import blame as blaming
 from mainline_jobs.insight.status import read_status
 from tests.insight.blame.past import Past, shares
 from tests.insight.blame.simulation import SECONDS, Simulation
@@ -12,6 +14,8 @@ from tests.insight.blame.simulation import SECONDS, Simulation
 SEEDS = (*range(5, 12), 24)  # In the last, a worker that has gone fills the fleet limit.
 MAX_WAIT = 5
 FIVE_POINTS = 0.05
+# Summaries know neither workers nor keys, so they are held only to naming the main cause.
+MAIN_CAUSE = 0.6
 
 
 def store(database, simulation, jitter):
@@ -30,9 +34,12 @@ def store(database, simulation, jitter):
         for number, turn in enumerate(job.turns[:-1]):
             database.query(
                 "INSERT INTO dramatiq.attempt (message_id, claim, attempt, queue_name, kind, tenant, worker, "
-                "ending, ready_at, started_at, ended_at) "
-                "VALUES (%s, %s, 1, 'work', %s, %s, %s, %s, %s, %s, %s)",
-                [ids[job], number, job.kind, job.tenant, turn.worker, turn.ending, *map(past.at, turn.times)],
+                "ending, ready_at, started_at, ended_at, last_heard_at) "
+                "VALUES (%s, %s, 1, 'work', %s, %s, %s, %s, %s, %s, %s, %s)",
+                [
+                    *(ids[job], number, job.kind, job.tenant, turn.worker, turn.ending),
+                    *map(past.at, (*turn.times, turn.last_heard)),
+                ],
             )
     for order, (second, deed, *details) in enumerate(simulation.log):
         second += order * 2e-6
@@ -61,61 +68,117 @@ def store(database, simulation, jitter):
     return past
 
 
-def true_longest(simulation, since, until):
-    """For each kind, its longest wait in a period, and the shares of each job that waited as long."""
+def true_misses(simulation, since, until):
+    """For each kind and tenant, its waits that touched a period and were as bad as any."""
     found = {}
     for job in simulation.jobs:
         for turn in job.turns:
-            if turn.waited_until >= since and (seconds := min(turn.waited_until, until) - turn.ready) > 0:
-                truth = Counter()
-                for number, parts in enumerate(turn.refusals):
-                    for cause, part in parts.items():
-                        truth[cause] += part * min(max(seconds - number, 0), 1) / seconds
-                found.setdefault(job.kind, {}).setdefault(seconds, []).append(truth)
-    return {kind: max(waits.items()) for kind, waits in found.items()}
+            if turn.waited_until >= since and turn.ready < until and len(turn.refusals) > MAX_WAIT:
+                found.setdefault((job.kind, job.tenant), []).append(turn)
+
+    def badness(turn):
+        return (True, turn.unchosen) if turn.unchosen > MAX_WAIT else (False, 0)
+
+    worst = {whose: max(map(badness, turns)) for whose, turns in found.items()}
+    return {whose: [turn for turn in found[whose] if badness(turn) == worst[whose]] for whose in found}
 
 
-def error(causes, truths):
+@cache
+def true_shares(turn):
+    seconds = Counter()
+    for causes in turn.refusals:
+        seconds.update(causes)
+    return Counter({cause: part / len(turn.refusals) for cause, part in seconds.items()})
+
+
+def error(causes, truth):
     told = shares(causes)
     told |= {f"{c.reason} {c.kind} {tenant}": share for c in causes for tenant, share in c.tenants.items()}
-    return min(max(abs(told.get(cause, 0) - truth[cause]) for cause in {*told, *truth}) for truth in truths)
+    return max(abs(told.get(cause, 0) - truth[cause]) for cause in {*told, *truth})
+
+
+def check_exactly(seconds, causes, turns):
+    errors = [error(causes, true_shares(turn)) for turn in turns if abs(len(turn.refusals) - seconds) < 0.03]
+    assert min(errors) < FIVE_POINTS, (seconds, causes, [true_shares(turn) for turn in turns])
+
+
+def check_roughly(seconds, causes, turns):
+    """A cause that had most of the wait is named first, unless the answer is that it is not known."""
+    truths = [true_shares(turn) for turn in turns if abs(len(turn.refusals) - seconds) < 0.03]
+    mains = [{cause for cause, share in truth.items() if share > MAIN_CAUSE} for truth in truths]
+    told = next(iter(shares(causes)))
+    assert any(not main or told in {*main, "no_detail"} for main in mains), (causes, truths)
+
+
+def check_zoom(past, simulation, span, until, check):
+    truths, lane = true_misses(simulation, until - span, until), past.lane(span, until)
+    blames = {(blame.wait.kind, blame.wait.tenant): blame for blame in lane.blames} if lane else {}
+    assert bool(truths) <= bool(lane and lane.missed)
+    for whose, turns in truths.items():
+        # With a hundredth of a second of jitter, a wait that is just on the target counts as past it.
+        if blames[whose].wait.unchosen != pytest.approx(MAX_WAIT, abs=0.03):
+            check(blames[whose].wait.seconds, blames[whose].causes, turns)
+
+
+def true_thread_seconds(simulation):
+    seconds = Counter()
+    for job in simulation.jobs:
+        for turn in job.turns:
+            if turn.started is not None:
+                seconds[job.kind] += (turn.last_heard or turn.ended) - turn.started
+    return seconds
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_blame_is_right_within_five_points_at_every_zoom(database, seed):
+def test_every_victim_is_named_with_the_right_causes_at_every_zoom(database, monkeypatch, seed):
     simulation, chance = Simulation(seed), random.Random(seed)
     past = store(database, simulation, chance)
+    # More traffic than an explanation may look through, all along in another queue.
+    monkeypatch.setattr(blaming, "MOST_SCANNED", 4000)
+    past.traffic(4100, 0, 900)
 
-    # Half seconds, so that no period's edge is within the jitter of a start.
-    zooms = [(span, chance.randrange(30, SECONDS) + 0.5) for span in (1, 10, 60, 200, 900) for _ in range(3)]
-    zooms += [(span, 900.5) for span in (3600, 21_600, 86_400, 604_800)]
-    for span, until in zooms:
-        truths = {k: v for k, v in true_longest(simulation, until - span, until).items() if v[0] > MAX_WAIT}
-        lane = past.lane(span, until)
-        blames = {blame.wait.kind: blame for blame in lane.blames} if lane else {}
-        assert bool(truths) <= bool(lane and lane.missed)
-        for kind, (seconds, candidates) in truths.items():
-            assert blames[kind].wait.seconds == pytest.approx(seconds, abs=0.02), (span, until, kind)
-            assert error(blames[kind].causes, candidates) < FIVE_POINTS, (
-                span,
-                until,
-                blames[kind],
-                candidates,
-            )
+    def zooms(*spans):
+        # Half seconds, so that no period's edge is within the jitter of a start.
+        return [(span, 900.5 if span > 900 else chance.randrange(30, SECONDS) + 0.5) for span in spans]
 
-    missed, truths = read_status(database).queues[0].missed, true_longest(simulation, 0, 900)
-    assert missed.waited == pytest.approx(max(seconds for seconds, _ in truths.values()), abs=0.02)
-    assert error(missed.causes, truths[missed.kind][1]) < FIVE_POINTS
-    assert error(past.lane().blames[0].causes, truths[past.lane().blames[0].wait.kind][1]) < FIVE_POINTS
+    for second in sorted(chance.sample(range(SECONDS), 3)):
+        past.summarise(second)
+    for span, until in zooms(1, 10, 60, 200, 86_400):
+        check_zoom(past, simulation, span, until, check_exactly)
+    past.summarise()
+    for span, until in zooms(1, 10, 60, 900, 3600, 21_600, 604_800):
+        check_zoom(past, simulation, span, until, check_exactly)
+
+    truths = true_misses(simulation, 0, 900)
+    [misses] = [queue.misses for queue in read_status(database).queues if queue.name == "work"]
+    assert len(misses) == min(len(truths), 5)
+    for miss in misses:
+        check_exactly(miss.waited, miss.causes, truths[miss.kind, miss.tenant])
+
+    past.forget_attempts()
+    for span, until in zooms(10, 200, 3600):
+        check_zoom(past, simulation, span, until, check_roughly)
+    drawn = {
+        kind: sum(threads) * 10 for kind, threads in past.lane(1200, 900).threads.items() if any(threads)
+    }
+    assert drawn == pytest.approx(true_thread_seconds(simulation), rel=0.02)
 
 
 def test_the_seeds_cover_every_cause_and_ending():
-    causes, endings = set(), set()
+    causes, endings, most_victims, hidden = set(), set(), 0, False
     for simulation in map(Simulation, SEEDS):
         endings |= {turn.ending for job in simulation.jobs for turn in job.turns}
-        for _, (truth, *_) in true_longest(simulation, 0, 900).values():
-            causes |= {cause.split()[0] for cause, share in truth.items() if share > 2 * FIVE_POINTS}
+        for turn, *_ in true_misses(simulation, 0, 900).values():
+            causes |= {cause.split()[0] for cause, share in true_shares(turn).items() if share > 0.1}
+        for second in range(0, SECONDS, 10):
+            now = {whose: turns[0] for whose, turns in true_misses(simulation, second, second + 1).items()}
+            starved = {whose for whose, turn in now.items() if turn.unchosen > MAX_WAIT}
+            paused = {kind for (kind, _), turn in now.items() if "tenant_paused" in true_shares(turn)}
+            most_victims = max(most_victims, len(starved))
+            hidden |= any(kind in paused and tenant != "acme" for kind, tenant in starved)
     assert endings == {"done", "interrupted", "crashed", None}
+    assert most_victims >= 5
+    assert hidden, "no tenant starved while another of its kind was paused"
     assert causes == {
         *("queue_paused", "kind_paused", "tenant_paused", "no_worker", "unknown_kind", "key", "threads"),
         *("rate_limit", "tenant_rate_limit", "tenant_limit", "fleet_limit"),

@@ -320,7 +320,15 @@ $$;
 CREATE FUNCTION dramatiq.delete_jobs(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 BEGIN
-    WITH deleted AS (DELETE FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL RETURNING message_id, state)
+    WITH deleted AS (
+        DELETE FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL
+        RETURNING message_id, state, queue_name, kind, tenant, worker, greatest(run_at, sent_at, ready_again_at) AS ready_at,
+            started_at, mtime
+    ), kept_for_summary AS (
+        INSERT INTO dramatiq.removed_attempt
+        SELECT queue_name, kind, tenant, worker, ready_at, started_at, mtime, 'done' FROM deleted
+        WHERE state = 'done' AND mtime >= (SELECT dramatiq.summarised_until())
+    )
     SELECT array_agg(message_id) INTO ids FROM deleted WHERE state = 'done';
     RETURN ids;
 END

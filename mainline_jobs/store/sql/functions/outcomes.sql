@@ -55,6 +55,7 @@ DECLARE
     for_stock boolean;
     unstarted uuid[];
     to_tell uuid[];
+    oldest dramatiq.attempt[];
 BEGIN
     -- A job that has crashed three times is claimed once more, only so that a worker can declare it dead.
     SELECT array_agg(place), array_agg(verdict.ending), array_agg(counted.crashes),
@@ -109,16 +110,24 @@ BEGIN
         ), recorded AS (
             INSERT INTO dramatiq.attempt (
                 message_id, claim, attempt, queue_name, kind, tenant, worker, ready_at, started_at, ended_at,
-                ending, error_type, error, traceback
+                ending, error_type, error, traceback, last_heard_at
             )
             SELECT id, greatest(claim, last + 1), attempt, queue_name, kind, tenant, worker, ready_at,
                 coalesce(moment - make_interval(secs => started_ago), started_at),
-                moment - make_interval(secs => coalesce(ended_ago, 0)), verdict, error_type, error, traceback
+                moment - make_interval(secs => coalesce(ended_ago, 0)), verdict, error_type, error, traceback,
+                -- Only a rescue does not know when the job ended.
+                CASE WHEN ended_ago IS NULL AND ending IN ('crashed', 'interrupted') THEN (
+                    SELECT least(heartbeat_at, moment) FROM dramatiq.worker AS w WHERE w.id = ended.worker
+                ) END
             FROM ended
+        ), removed AS (
+            DELETE FROM dramatiq.attempt WHERE ctid = ANY (ARRAY(
+                SELECT (SELECT ctid FROM dramatiq.attempt WHERE message_id = id AND claim = first) FROM ended WHERE count >= 50
+            ))
+            RETURNING attempt.*::dramatiq.attempt AS whole
         )
-        DELETE FROM dramatiq.attempt WHERE ctid = ANY (ARRAY(
-            SELECT (SELECT ctid FROM dramatiq.attempt WHERE message_id = id AND claim = first) FROM ended WHERE count >= 50
-        ));
+        SELECT array_agg(whole) INTO oldest FROM removed;
+        PERFORM dramatiq.keep_for_summary(oldest);
     END IF;
 
     PERFORM dramatiq.end_runs(places, endings, crash_counts, outcomes, moment);

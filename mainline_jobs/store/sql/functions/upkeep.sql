@@ -136,12 +136,15 @@ CREATE FUNCTION dramatiq.remove(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     done uuid[];
+    attempts dramatiq.attempt[];
 BEGIN
     PERFORM dramatiq.forget_steps(ids);
     done := dramatiq.delete_jobs(ids);
     INSERT INTO dramatiq.was_done (id_prefix, marks)
     SELECT left(id::text, 10), string_agg(dramatiq.mark_of(id), '') FROM unnest(done) AS id GROUP BY 1;
-    DELETE FROM dramatiq.attempt WHERE message_id = ANY (ids);
+    WITH deleted AS (DELETE FROM dramatiq.attempt WHERE message_id = ANY (ids) RETURNING attempt.*::dramatiq.attempt AS whole)
+    SELECT array_agg(whole) INTO attempts FROM deleted;
+    PERFORM dramatiq.keep_for_summary(attempts);
     DELETE FROM dramatiq.dependency WHERE child = ANY (ids);
 END
 $$;

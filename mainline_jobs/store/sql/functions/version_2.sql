@@ -80,6 +80,8 @@ $$;
 
 CREATE FUNCTION dramatiq.prune(of_queue text, keep interval, batch integer) RETURNS boolean
 LANGUAGE sql AS $$
+    -- Its workers have no duty of their own for this.
+    SELECT dramatiq.summarise();
     SELECT dramatiq.prune_queues(ARRAY[of_queue], keep, batch)
 $$;
 

@@ -95,7 +95,8 @@ WHEN (
 ) EXECUTE FUNCTION dramatiq.note_circumstances();
 
 -- Record the waits of those jobs that are ready, which are about to leave their queue with no attempt.
--- They are locked, so that none starts meanwhile.
+-- They are locked, so that none starts meanwhile. Each kind gets a row for each of its worst-served tenants, and the
+-- first of those counts all of its late jobs.
 CREATE FUNCTION dramatiq.end_waits(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -106,13 +107,23 @@ BEGIN
         FROM dramatiq.queue
         WHERE message_id = ANY (ids) AND state = 'queued' AND coalesce(hold IN ('time', 'key'), true)
         FOR NO KEY UPDATE
+    ), of_tenant AS (
+        SELECT DISTINCT ON (queue_name, kind, tenant) job.*,
+            count(*) FILTER (WHERE moment - ready_at > max_wait) OVER (PARTITION BY queue_name, kind) AS late
+        FROM job LEFT JOIN dramatiq.declared_queue ON name = queue_name
+        WHERE ready_at < moment AND kind IS NOT NULL
+        ORDER BY queue_name, kind, tenant, ready_at
+    ), ranked AS (
+        -- Paused tenants are ranked apart, so that they cannot crowd out the others.
+        SELECT *, row_number() OVER (PARTITION BY queue_name, kind ORDER BY ready_at, tenant) AS place,
+            row_number() OVER (
+                PARTITION BY queue_name, kind, tenant IN (SELECT name FROM dramatiq.paused) ORDER BY ready_at, tenant
+            ) AS place_among_alike
+        FROM of_tenant
     )
     INSERT INTO dramatiq.ended_wait (queue_name, kind, tenant, concurrency_key, ready_at, ended_at, late)
-    SELECT DISTINCT ON (queue_name, kind) queue_name, kind, tenant, concurrency_key, ready_at, moment,
-        count(*) FILTER (WHERE moment - ready_at > max_wait) OVER (PARTITION BY queue_name, kind)
-    FROM job LEFT JOIN dramatiq.declared_queue ON name = queue_name
-    WHERE ready_at < moment AND kind IS NOT NULL
-    ORDER BY queue_name, kind, ready_at;
+    SELECT queue_name, kind, tenant, concurrency_key, ready_at, moment, CASE place WHEN 1 THEN late ELSE 0 END
+    FROM ranked WHERE place_among_alike <= 5;
 END
 $$;
 
@@ -128,7 +139,8 @@ BEGIN
         RETURN false;
     END IF;
     DELETE FROM dramatiq.ended_wait WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM dramatiq.ended_wait WHERE ended_at < now() - keep ORDER BY ended_at LIMIT batch
+        SELECT ctid FROM dramatiq.ended_wait WHERE ended_at < least(now() - keep, (SELECT dramatiq.summarised_until()))
+        ORDER BY ended_at LIMIT batch
     ));
     GET DIAGNOSTICS waits = ROW_COUNT;
     -- The last of the old ones stays, to show since when the record is whole.

@@ -1,0 +1,96 @@
+-- Single attempts, as the summaries and the explanations of waits read them.
+
+-- Attempts that ended before this are in the summaries.
+CREATE FUNCTION dramatiq.summarised_until() RETURNS timestamptz
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce((SELECT until FROM dramatiq.summarised ORDER BY until DESC LIMIT 1), '-infinity')
+$$;
+
+-- Every running job. The older ones are found by their ids, so that the scan need not start among the dead index
+-- entries of every job since the last vacuum. It starts a little early, for claims that were slow to commit.
+CREATE FUNCTION dramatiq.running_jobs() RETURNS SETOF dramatiq.queue
+LANGUAGE sql STABLE AS $$
+    WITH known AS MATERIALIZED (
+        SELECT running, until - interval '10 s' AS before FROM dramatiq.summarised
+        WHERE running IS NOT NULL ORDER BY until DESC LIMIT 1
+    )
+    SELECT job.* FROM (SELECT DISTINCT queue_name FROM dramatiq.worker) AS served,
+        unnest('{false,true}'::boolean[]) AS flagged,
+        LATERAL (
+            SELECT * FROM dramatiq.queue
+            WHERE state = 'consumed' AND queue_name = served.queue_name AND cancelled = flagged
+                AND mtime >= coalesce((SELECT before FROM known), '-infinity')
+            OFFSET 0
+        ) AS job
+    UNION ALL
+    SELECT job.* FROM known, unnest(running) AS id,
+        LATERAL (SELECT * FROM dramatiq.queue WHERE message_id = id OFFSET 0) AS job
+    WHERE job.state = 'consumed' AND job.mtime < before
+$$;
+
+-- The attempts that are running or ended `since`, in one queue or in all, and of each sort the first `most` to end.
+--
+-- An attempt held a thread until `ended_at`. If its worker fell silent, that is the last heartbeat, and the job stayed
+-- claimed until `claimed_until`. Besides the usual endings there are 'running'; 'unheard', for a running job whose
+-- worker may have died; and 'left', for `jobs` late jobs that left their queue while they waited.
+-- Where `id` is set, the concurrency key and the cost are in that job's row.
+CREATE FUNCTION dramatiq.attempts_since(since timestamptz, of_queue text, most integer)
+RETURNS TABLE (
+    id uuid, queue_name text, kind text, tenant text, key text, worker text, ready_at timestamptz,
+    started_at timestamptz, ended_at timestamptz, claimed_until timestamptz, ending text, jobs integer, cost integer
+)
+LANGUAGE sql STABLE AS $$
+    (
+        SELECT NULL::uuid, queue_name, kind, tenant, concurrency_key, worker, greatest(run_at, sent_at, ready_again_at),
+            started_at, mtime, NULL::timestamptz, 'done', 1, cost
+        FROM dramatiq.queue WHERE of_queue IS NULL AND state = 'done' AND mtime >= since ORDER BY mtime LIMIT most
+    ) UNION ALL (
+        SELECT NULL, queue_name, kind, tenant, concurrency_key, worker, greatest(run_at, sent_at, ready_again_at),
+            started_at, mtime, NULL, 'done', 1, cost
+        FROM dramatiq.queue WHERE queue_name = of_queue AND coalesce(state = 'done', false) AND mtime >= since
+        ORDER BY mtime LIMIT most
+    ) UNION ALL SELECT * FROM (
+        (
+            SELECT message_id, queue_name COLLATE "C", kind COLLATE "C", tenant COLLATE "C", NULL COLLATE "C", worker,
+                ready_at, started_at,
+                CASE WHEN last_heard_at IS NULL THEN ended_at ELSE greatest(started_at, last_heard_at) END,
+                CASE WHEN last_heard_at IS NOT NULL THEN ended_at END, ending, 1, NULL::integer
+            FROM dramatiq.attempt WHERE ended_at >= since ORDER BY attempt.ended_at LIMIT most
+        ) UNION ALL (
+            SELECT NULL, queue_name, kind, tenant, NULL, worker, ready_at, started_at, ended_at, NULL, ending, 1, NULL::integer
+            FROM dramatiq.removed_attempt WHERE ended_at >= since ORDER BY ended_at LIMIT most
+        ) UNION ALL (
+            SELECT NULL, queue_name, kind, tenant, concurrency_key, NULL, ready_at, ended_at, ended_at, NULL, 'left', late, NULL
+            FROM dramatiq.ended_wait WHERE ended_at >= since ORDER BY ended_at LIMIT most
+        ) UNION ALL
+        SELECT NULL, queue_name, kind, tenant, concurrency_key, worker, greatest(run_at, sent_at, ready_again_at), started_at,
+            CASE
+                -- It may have no thread yet. Within a second it has started, or has been given back.
+                WHEN ahead AND started_at > now() - interval '1 s' THEN started_at
+                WHEN alive THEN greatest(started_at, now())
+                ELSE greatest(started_at, heartbeat_at)
+            END,
+            CASE WHEN alive IS NOT TRUE THEN now() END, CASE WHEN alive IS NULL THEN 'unheard' ELSE 'running' END, 1, cost
+        FROM dramatiq.running_jobs() AS job JOIN (
+            -- Behind a pooler there are no sessions to go by, so nobody knows whether a silent worker is alive.
+            SELECT id, heartbeat_at, CASE
+                WHEN heartbeat_at < now() - coalesce(silent_after, '90 s') THEN false
+                WHEN sessions IS NOT NULL THEN EXISTS (SELECT FROM dramatiq.sessions_of(w))
+                WHEN heartbeat_at >= now() - coalesce(stale_after, '4 s') THEN true
+            END AS alive
+            FROM dramatiq.worker AS w
+        ) AS holder ON holder.id = job.worker
+    ) AS other (id, queue_name)
+    WHERE of_queue IS NULL OR queue_name = of_queue
+$$;
+
+-- Attempts that are being deleted still count in the summaries.
+CREATE FUNCTION dramatiq.keep_for_summary(attempts dramatiq.attempt[]) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    INSERT INTO dramatiq.removed_attempt
+    SELECT queue_name, kind, tenant, worker, ready_at, started_at,
+        CASE WHEN last_heard_at IS NULL THEN ended_at ELSE greatest(started_at, last_heard_at) END, ending
+    FROM unnest(attempts) WHERE ended_at >= (SELECT dramatiq.summarised_until());
+END
+$$;
