@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 import dramatiq
 
-from mainline_jobs.errors import JobFinished, NoSuchJob, StepError
+from mainline_jobs.errors import ErasureIncomplete, JobFinished, NoSuchJob, StepError
 from tests.lifecycle import app
 from tests.lifecycle.programs import ACTIONS, EVENTS, SIGNALS, STEPS
 
@@ -204,6 +204,16 @@ class Client:
         action = "pause" if target in self.paused else "resume"
         self._witness.intends(action, scope, name)
         getattr(self._broker.control, action)(**{scope: name})
+
+    def erase(self, tenants=TENANTS, seconds=0):
+        """One that is incomplete leaves its tenant paused."""
+        tenant, count = self._random.choice(tenants), None
+        self._witness.intends("erase", tenant)
+        self.paused.add(("tenant", tenant))
+        with suppress(ErasureIncomplete):
+            count = self._broker.control.erase(tenant=tenant, timeout=timedelta(seconds=seconds))
+            self.paused.remove(("tenant", tenant))
+        self._witness.erased(tenant, count)
 
     def set_budget(self):
         queue, budget = self._random.choice(self._queues), self._random.choice([None, 1, 4])

@@ -54,6 +54,7 @@ class Scenario:
                 client.send_again,
                 client.remove_schedule,
                 self.retry_from,
+                self.erase,
             ),
             *(self.begin, self.begin, self.slow_trip, self.slow_trip, self.look_back, self.lag),
             *(
@@ -119,6 +120,11 @@ class Scenario:
     def retry_from(self):
         with self.world.site.watch.impatiently():
             self.client.retry_from()
+
+    def erase(self):
+        """Not while rows are locked, since it would pass over some, and the rules could not tell which."""
+        if not (self.records.contended or self.witness.locked):
+            self.client.erase()
 
     # The workers.
 

@@ -150,6 +150,12 @@ class Witness:
             schedule = Schedule(name, message.actor_name, queue, message.options, **options)
         self._on_commit(self._judge.ticks.set, name, label, schedule)
 
+    def erased(self, tenant, count):
+        self._records.paused.discard(("tenant", tenant))
+        if count is None:
+            self._records.paused.add(("tenant", tenant))
+        self._judge.expect(self._judge.erased, tenant, count)
+
     def rewound(self, id, number):
         self._judge.expect(self._judge.rewound, id, number)
 

@@ -110,6 +110,12 @@ def limits(record):
 
 def before_parent(record):
     given_up = {record.job_of(entry["id"]) for entry in record.events["discarding"]}
+    erased = {entry["tenant"] for entry in record.events["erasing"]}
+    given_up |= {
+        move["id"]
+        for move in record.events["move"]
+        if move["tenant"] in erased and move["becomes"] is None and not move["by_worker"]
+    }
     for id, parents in record.parents.items():
         for parent in map(record.job_of, parents):
             excused = parent in given_up or id in record.ancestors(parent) or id in record.folds
@@ -136,6 +142,24 @@ def wrong_signal(record):
             yield f"{entry['id']} took the signal {payload}, which was not for it"
 
 
+def not_erased(record):
+    """A job has surely been committed once it has moved again, or its send has been acknowledged."""
+    acknowledged = {id: entry["at"] for entry in record.events["sent"] for id in entry["ids"]}
+    merged = set(record.folds.values())  # These may have taken another send's tenant.
+    for erasure in record.events["erased"]:
+        for id, moves in list(record.moves.items()):
+            moves = [move for move in moves if move["at"] < erasure["at"]]
+            if not moves or id in merged or record.sendings[id] > 1:
+                continue
+            committed = min([acknowledged.get(id, inf), *(move["at"] for move in moves[1:])])
+            if (
+                committed < erasure["began"]
+                and moves[-1]["tenant"] == erasure["tenant"]
+                and moves[-1]["becomes"]
+            ):
+                yield f"{id} outlasted the erasure of its tenant at {erasure['at']:.1f}"
+
+
 CHECKS = (
     unanswered,
     rolled_back,
@@ -146,6 +170,7 @@ CHECKS = (
     before_parent,
     step_twice,
     wrong_signal,
+    not_erased,
 )
 
 
@@ -163,5 +188,6 @@ def figures(record):
         "sends": f"{sum(len(entry['ids']) for entry in events['sent']):,}; {len(record.folds):,} folded",
         "jobs": f"{moves[None, 'queued']:,}; {moves['queued', 'consumed']:,} claims, "
         f"{moves['rejected', 'queued']:,} retried, {moves['done', None]:,} removed once done",
+        "erasures": f"{len(events['erasing']):,}; {len(events['erased']):,} whole",
         "doctor": f"looked {len(events['examined']):,} times",
     }

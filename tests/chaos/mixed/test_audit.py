@@ -34,6 +34,7 @@ def record(entries):
 
 FOLD = [("folds", {"folds": [["b", "a"]]})]
 AFTER = [("after", {"id": "b", "parents": ["a"]})]
+ERASED = ("erased", {"tenant": "t", "began": 5.5})
 RUNNING = _STATES[:3]
 VIOLATIONS = {
     "unanswered: lost": sent("a"),
@@ -48,6 +49,7 @@ VIOLATIONS = {
     "limits: fleet": [entry for id in "abc" for entry in life(id, RUNNING, queue="capped")],
     "limits: tenant": [entry for id in "abc" for entry in life(id, RUNNING, queue="shared", tenant="t")],
     "before_parent": AFTER + life("b") + life("a"),
+    "not_erased": [*life("a", tenant="t"), ERASED],
     "step_twice: value": saw(1) + saw(2),
     "step_twice: rows": [("rows", {"rows": [["a", "write", 2]]})],
     "wrong_signal": [
@@ -61,6 +63,11 @@ ALLOWED = {
     "a key in turns": life("a", key="k") + life("b", key="k"),
     "a child after its parent": AFTER + life("a") + life("b"),
     "a discarded parent": [("discarding", {"id": "a"}), *AFTER, *life("b")],
+    "an erased parent": [
+        *(*AFTER, ("erasing", {"tenant": "t"})),
+        *life("a", [None, "queued", None], ran=False, tenant="t", by_worker=False),
+        *(*life("b"), ERASED),
+    ],
     "a retry from a step": [*saw(1), ("rewinding", {"id": "a"}), *saw(2)],
 }
 

@@ -62,7 +62,13 @@ class User:
             *(client.send_again, client.send_awaited_parent, client.set_schedule, client.remove_schedule),
             *(client.pause_or_resume, client.set_budget),
             *[partial(self._transact, client)] * 2,
+            partial(self._erase, client),
         ]
+
+    def _erase(self, client):
+        """Seldom, and only the smaller tenant, so that most jobs live long enough to meet other things."""
+        if self._random.random() < 0.25:
+            client.erase(["t"], seconds=2)
 
     def _jobs(self):
         rows = self._broker.database.query(
@@ -94,6 +100,8 @@ class User:
             self._ledger.write("signalling", id=details[0], payload=details[2])
         elif action == "discard":
             self._ledger.write("discarding", id=details[0])
+        elif action == "erase":
+            self._ledger.write("erasing", tenant=details[0])
         elif "from" in details:
             self._ledger.write("rewinding", id=details[0])
 
@@ -106,6 +114,10 @@ class User:
             self._ledger.write("sent", ids=ids, began=self._began)
         else:
             self._uncommitted += ids
+
+    def erased(self, tenant, count):
+        if count is not None:
+            self._ledger.write("erased", tenant=tenant, began=self._began)
 
     def may_write(self, name):
         return True

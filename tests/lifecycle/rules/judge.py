@@ -3,7 +3,7 @@
 import json
 
 from mainline_jobs.errors import NoSuchJob
-from tests.lifecycle.rules import operators, starts
+from tests.lifecycle.rules import erasure, operators, starts
 from tests.lifecycle.rules.records import FINISHED, SLACK, Job, Records, Row, label_of, require
 from tests.lifecycle.rules.steps import StepRules
 from tests.lifecycle.rules.ticks import TickRules
@@ -74,6 +74,9 @@ class Judge:
     def changed(self, *details):
         self._find_arrivals()  # A change folds its jobs first.
         operators.apply(self.records, self._before, *details)
+
+    def erased(self, tenant, count):
+        erasure.apply(self.records, self._before, self.ticks.schedules, tenant, count)
 
     def rewound(self, id, number):
         job = self.records.resolve(id)

@@ -18,6 +18,12 @@ def apply(records, before, action, ids, chosen, count, to=None):
     require(least <= count <= most, action, f"says that it changed {count} jobs, not {least} to {most}")
 
 
+def change_each(records, before, action, ids):
+    """For a change that is part of another, and so has no count of its own."""
+    for id in ids:
+        {"cancel": _cancel, "discard": _discard}[action](records, records.jobs[id], before[id], None)
+
+
 def _cancel(records, job, was, to):
     if was.phase in FINISHED:
         return False
