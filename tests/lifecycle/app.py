@@ -14,6 +14,9 @@ class Limits(NamedTuple):
 
 
 QUEUES = {"capped": Limits(3, fleet=2), "shared": Limits(3, tenant=2), "free": Limits(2)}
+# In seconds. One queue keeps its jobs for less than the workers' default, and one for more.
+KEEP = {"shared": 6, "free": 22}
+KEEP_DEAD = {"shared": 12}
 KINDS = {"a": "capped", "b": "capped", "c": "shared", "rated": "shared", "d": "free", "metered": "free"}
 RATE_PERIOD = 2.0
 RATES = {"rated": 2}
@@ -28,7 +31,13 @@ def declare(broker, stage, *, fair=True, schedule=None):
     """`schedule` has the options of the declared schedule, if there is to be one."""
     for name, limits in QUEUES.items():
         broker.registry.add_queue(
-            name, limits.budget, fleet_limit=limits.fleet, tenant_limit=limits.tenant, fair=fair
+            name,
+            limits.budget,
+            fleet_limit=limits.fleet,
+            tenant_limit=limits.tenant,
+            fair=fair,
+            keep=_span(KEEP.get(name)),
+            keep_dead=_span(KEEP_DEAD.get(name)),
         )
 
     def add(kind, queue, function, **options):
@@ -58,6 +67,10 @@ def declare(broker, stage, *, fair=True, schedule=None):
     add("callback", "free", callback)
     if schedule is not None:
         add("tick", "free", tick, every=timedelta(seconds=TICK_PERIOD), **schedule)
+
+
+def _span(seconds):
+    return seconds and timedelta(seconds=seconds)
 
 
 def message(broker, order, caller=None, **options):

@@ -3,6 +3,7 @@
 import json
 
 from mainline_jobs.errors import NoSuchJob
+from tests.lifecycle import app
 from tests.lifecycle.rules import erasure, operators, starts
 from tests.lifecycle.rules.records import FINISHED, SLACK, Job, Records, Row, label_of, require
 from tests.lifecycle.rules.steps import StepRules
@@ -274,8 +275,8 @@ class Judge:
     def _check_removal(self, job):
         records = self.records
         job.stored = False
-        if job.phase in ("done", "cancelled"):
-            require(records.clock.now - job.ended_at > self.keep - 2.5, job, "was pruned early")
+        if job.phase in FINISHED:
+            require(records.clock.now - job.ended_at > self._keep(job) - 2.5, job, "was pruned early")
             awaited = [child for child in records.live("waiting") if job.id in child.parents]
             awaited = [child for child in awaited if job.id not in child.seen_done | child.excused]
             require(job.phase == "done" or not awaited, job, "was pruned while a child waited for it")
@@ -286,6 +287,11 @@ class Judge:
             require(not job.has_run, job, "is a tick that had started, and is gone")
             sends = [send for send in job.absorbed if send.origin != "tick"]
             require(not sends, sends and sends[0], f"is gone with the tick {job}, which stood for it")
+
+    def _keep(self, job):
+        if job.phase == "dead":
+            return app.KEEP_DEAD.get(job.queue, float("inf"))
+        return app.KEEP.get(job.queue, self.keep)
 
     def _note_done_parents(self):
         for job in self.records.live():
@@ -299,7 +305,9 @@ class Judge:
         self.ticks.check_progress(locked)
         if any(group.in_touch_for > _PRUNING for group in self.records.groups) and not self.records.contended:
             for job in self.records.live("done"):
-                require(self.records.clock.now - job.ended_at < self.keep + _PRUNING, job, "is never pruned")
+                require(
+                    self.records.clock.now - job.ended_at < self._keep(job) + _PRUNING, job, "is never pruned"
+                )
 
     def forgive_delays(self):
         for waiting in (*self.records.live(), *self.ticks.schedules.values()):
