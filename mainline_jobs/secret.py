@@ -17,7 +17,9 @@ RULES = "secret_arguments"
 # Django's error pages look for much the same, but anywhere in a name, which would hide `author` too.
 _SECRET = re.compile(
     r"token|secret|passw|passphrase|passcode|signature|cookie|credential|authori[sz]ation|authentication"
-    r"|(key|keys|auth|pwd)(?![a-z])|(?<![a-z])(api|pass|dsn)(?![a-z])"
+    # An idempotency key only names a request, and is often the id of what that is about.
+    r"|(?<!idempotency)(?<!idempotency[_. -])keys?(?![a-z])"
+    r"|(auth|pwd)(?![a-z])|(?<![a-z])(api|pass|dsn)(?![a-z])"
 )
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
 

@@ -6,7 +6,7 @@ from datetime import datetime
 import click
 from rich.text import Text
 
-from mainline_jobs.cli.app import app_option, open_database
+from mainline_jobs.cli.app import app_option, app_was_typed, open_database
 from mainline_jobs.cli.audit import print_entries
 from mainline_jobs.cli.output import TextTable, console, duration, json_option, print_json, text
 from mainline_jobs.insight.contents import as_text
@@ -111,8 +111,8 @@ def _print(jobs: Sequence[ListedJob], now: datetime) -> None:
 @json_option
 @app_option
 def show(job: str, reveal: bool, as_json: bool) -> None:
-    """Show a job, with its arguments, attempts and tracebacks."""
-    detail = show_job(open_database(), job, whole=as_json, reveal=reveal)
+    """Show a job, with its arguments, attempts and tracebacks. With --app, the app's encoder decodes it."""
+    detail = show_job(open_database(), job, whole=as_json, reveal=reveal, with_app=app_was_typed())
     if as_json:
         print_json(detail)
         return

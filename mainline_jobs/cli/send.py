@@ -9,6 +9,7 @@ import click
 
 from mainline_jobs.cli.app import app_option, load_broker
 from mainline_jobs.sending.messages import assemble, clock, new_id
+from mainline_jobs.store import Connection, audit
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -54,7 +55,14 @@ def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: 
     given = {name: value for name, value in options.items() if value is not None}
     made = clock.milliseconds()
     message = assemble("", kind, tuple(args), kwargs, given, new_id(made), made)
-    click.echo(broker.enqueue(message, delay=None if delay is None else timedelta(seconds=delay)).message_id)
+
+    def enqueue(connection: Connection) -> str:
+        with broker.using(connection):
+            return broker.enqueue(
+                message, delay=None if delay is None else timedelta(seconds=delay)
+            ).message_id
+
+    click.echo(audit.record_send(broker.database, audit.entry("send", kind=kind), enqueue))
 
 
 def _value(text: str) -> object:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 from mainline_jobs import encoding
 from mainline_jobs.dramatiq_internals import Proxy
 from mainline_jobs.errors import StepError
+from mainline_jobs.masking.run import RunMask
 from mainline_jobs.model import NewJob, Outcome
 from mainline_jobs.sending.messages import assemble
 from mainline_jobs.steps import verdict
@@ -82,13 +83,28 @@ class Claim(Proxy):
         if self._interrupt is not None:
             self._interrupt(self.job)
 
+    @property
+    def secrets(self) -> RunMask:
+        if (known := vars(self).get("_secrets")) is None:
+            row, kind = self.row, self.journals.kinds.get(self.row.kind)
+            known = vars(self).setdefault(
+                "_secrets", RunMask(row.message, row.kind, kind.secret if kind else ())
+            )
+        return cast(RunMask, known)
+
+    def mask(self, text: str) -> str:
+        """The chain calls this for its log lines and spans."""
+        return self.secrets.text(text)
+
     def open_journal(self) -> Journal:
         if self.journal is not None:
             return self.journal
         if self.closed or self.job is None:
             raise StepError("a step was reached after its job had ended. Await what the job starts.")
         # Whatever ends a run sets scheduled_at, so a first run need not ask for stored steps.
-        new = Journal(self.journals, self.job, self.number, first_run=self.row.scheduled_at is None)
+        new = Journal(
+            self.journals, self.job, self.number, self.secrets, first_run=self.row.scheduled_at is None
+        )
         # In one operation, since a job's threads may reach their first steps together.
         opened: Journal = vars(self).setdefault("journal", new)
         self.job.review = partial(verdict.review, opened)
@@ -101,7 +117,7 @@ class Claim(Proxy):
                 "progress", ProgressReporter(database, writer, Fence(self.row.id, self.number))
             )
         assert self.progress is not None
-        self.progress.report(done, total, note)
+        self.progress.report(done, total, note and self.secrets.for_storing(note))
 
     def close(self, *, returned: bool = False, error: BaseException | None = None) -> None:
         """The job's own code has ended."""

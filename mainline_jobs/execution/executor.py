@@ -147,6 +147,7 @@ class Executor:
     def timed_out(self, stuck: Claim) -> Outcome:
         """The outcome that a stuck job would have, had its time limit been able to interrupt it."""
         claim = Claim(stuck.row, stuck.queue, stuck.number, stuck.clock, stuck.owner)
+        claim.journals = self.journals
         claim.open()
         claim.started = stuck.started
         try:
@@ -259,14 +260,17 @@ def outcome_of(claim: Claim) -> Outcome:
         ended,
         delay=delay,
         message=message,
-        failure=failures.of(claim.error if raised else None, claim.fault)
-        if ending in ("dead", "retry")
-        else None,
+        failure=_failure_of(claim, raised) if ending in ("dead", "retry") else None,
         result=result,
         result_ttl=result_ttl,
         # A job that returned and is dead all the same must not report its success.
         followers=() if ending == "dead" and claim.fault is not None and not raised else claim.followers,
     )
+
+
+def _failure_of(claim: Claim, raised: bool) -> Failure:
+    failure, mask = failures.of(claim.error if raised else None, claim.fault), claim.secrets.for_storing
+    return Failure(failure.type, mask(failure.message), mask(failure.traceback))
 
 
 def _give_up(retries_hook: Any) -> Hook:

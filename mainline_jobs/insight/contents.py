@@ -1,18 +1,21 @@
-"""A message or a result, for showing. It is only ever parsed as JSON: an app's decoder could run code."""
+"""A message or a result, for showing. An app's decoder could run code, so only `show --app` uses it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from mainline_jobs.batch import as_one_message
 from mainline_jobs.encoding import is_batch, sends_in, unwrap
-from mainline_jobs.insight.masking import Mask, NoMask
+from mainline_jobs.masking import Mask, NoMask
+from mainline_jobs.masking.decoding import decoded
 from mainline_jobs.model import MAX_DEPTH
 
 _SHOWN = 100_000  # Characters of a message or a result.
 _BEGINNING = 2000
 _NOT_JSON = object()
+
+Parse = Callable[[str], object]
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,11 @@ class Call:
 class Opened:
     """A stored message, with its secrets masked unless there is no `mask`."""
 
-    def __init__(self, stored: str | None, mask: Mask | None = None, *, steps_read: bool = True) -> None:
+    def __init__(
+        self, stored: str | None, parse: Parse, mask: Mask | None = None, *, steps_read: bool = True
+    ) -> None:
         self._stored = stored or ""
+        self._parse = parse
         self._revealed = mask is None
         self.mask = mask or NoMask(parse(self._stored))
         self.steps_read = steps_read  # Whether the mask has seen every one of the job's own steps.
@@ -56,11 +62,11 @@ class Opened:
         return found
 
     def result(self, stored: str, whole: bool) -> Contents:
-        value = parse(stored)
+        value = self._parse(stored)
         return self._contents(stored, value if value is _NOT_JSON else self.mask.result(value), whole)
 
     def step_value(self, sort: str, name: str, stored: str) -> Contents:
-        value = parse(stored)
+        value = self._parse(stored)
         if value is not _NOT_JSON:
             value = self.mask.step(name, value)
         match value:
@@ -73,22 +79,20 @@ class Opened:
             problem = "Written by the app's own encoder, so shown as stored."
             return Contents(problem=problem, beginning=stored[:_BEGINNING])
         if value is _NOT_JSON:
-            problem = "Written by the app's own encoder, so its secrets cannot be masked."
-            return Contents(problem=f"{problem} `show --reveal` prints it as stored.", beginning="")
+            problem = "Written by the app's own encoder. `show --app MODULE` decodes it."
+            return Contents(problem=problem, beginning="")
         if len(stored) > _SHOWN and not whole:
             problem = f"Only the beginning of {len(stored):,} characters. `show --json` prints them all."
             return Contents(problem=problem, beginning=as_text(value)[:_BEGINNING])
         return Contents(value)
 
 
-def named_values(sort: str, name: str, stored: str) -> Iterator[tuple[str, object]]:
-    """A step's value under each name that may say that it is secret: the step's, and its signal's."""
-    value = parse(stored)
-    match value:
-        case [str(signal), payload] if sort == "wait_for_any":
-            yield from ((name, payload), (signal, payload))
-        case _:
-            yield name, value
+def parse_with_app(stored: str) -> object:
+    """Through the app's own decoder. A signal's payload is JSON whatever the encoder."""
+    try:
+        return decoded(stored)
+    except Exception:
+        return parse(stored)
 
 
 def parse(stored: str) -> object:

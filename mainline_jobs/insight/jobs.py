@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mainline_jobs.errors import NoSuchJob
-from mainline_jobs.insight.contents import Contents, Opened
+from mainline_jobs.insight.contents import Contents, Opened, parse, parse_with_app
 from mainline_jobs.insight.job_facts import JobFacts, Why
 from mainline_jobs.insight.limits import TenantTurn
 from mainline_jobs.insight.line import jobs_ahead, place_in_lane
-from mainline_jobs.insight.masking import Mask
 from mainline_jobs.insight.opening import open_job
 from mainline_jobs.insight.queues import QueueFacts, gather, gather_with_history
 from mainline_jobs.insight.step_reasons import fatal_step
 from mainline_jobs.insight.steps import Course, label, read_course
 from mainline_jobs.insight.why import explain_job, explain_postponed
+from mainline_jobs.masking import Mask
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database, audit
 from mainline_jobs.store.reading import fleet, jobs, step_waits, steps, tenants
@@ -57,7 +57,7 @@ def find_job(database: Database, id: str) -> JobRow:
 
 def masked(job: JobRow, mask: Mask) -> JobRow:
     """A key is often made from an argument."""
-    unique, concurrency = (key and mask.text(key) for key in (job.unique_key, job.concurrency_key))
+    unique, concurrency = (key and mask.name(key) for key in (job.unique_key, job.concurrency_key))
     return replace(job, unique_key=unique, concurrency_key=concurrency)
 
 
@@ -103,23 +103,29 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         key_holder=jobs.key_holder(database, job) if ready and job.concurrency_key is not None else None,
         tenant_paused=fleet.is_paused(database, job.tenant),
         waits=[
-            replace(one, name=mask.text(one.name), signals=list(map(mask.text, one.signals))) for one in waits
+            replace(one, name=mask.name(one.name), signals=list(map(mask.name, one.signals))) for one in waits
         ],
         now=fleet.now(database),
         standing=step_waits.standing(database, job.id),
         fatal_step=label(fatal, mask) if fatal else None,
-        untaken=[mask.text(one.name) for one in untaken],
+        untaken=[mask.name(one.name) for one in untaken],
     )
     return explain_job(facts)
 
 
-def show_job(database: Database, id: str, *, whole: bool = False, reveal: bool = False) -> JobDetail:
-    """A long message or result is cut, unless the `whole` is asked for."""
+def show_job(
+    database: Database, id: str, *, whole: bool = False, reveal: bool = False, with_app: bool = False
+) -> JobDetail:
+    """A long message or result is cut, unless the `whole` is asked for.
+
+    `with_app` says that the app is loaded, and that its decoder may be used.
+    """
     job = find_job(database, id)
     if reveal:  # First, so that no secret is shown unless that has been recorded.
         audit.record(database, audit.entry("reveal", job=job.id))
     stored = jobs.contents(database, job.id)
-    opened = Opened(stored.message) if reveal else open_job(database, job.id, stored.message)
+    read = parse_with_app if with_app else parse
+    opened = Opened(stored.message, read) if reveal else open_job(database, job.id, stored.message, read)
     message, mask = opened.message(whole), opened.mask
     call = None if message.problem else opened.call
     course = read_course(database, job.id, opened, whole)

@@ -104,7 +104,7 @@ def _listed(job: JobRow, seen: Glimpse, opened: Opened) -> ListedJob:
     if seen.message is None:
         # It is too large to read for a list, so there is no telling what its error and keys give away.
         job = replace(job, unique_key=job.unique_key and "…", concurrency_key=job.concurrency_key and "…")
-    signals, events = (list(map(opened.mask.text, names or ())) for names in (seen.signals, seen.events))
+    signals, events = (list(map(opened.mask.name, names or ())) for names in (seen.signals, seen.events))
     if seen.message is None or not opened.steps_read:
         error, signals, events = error and "…", signals and ["…"], events and ["…"]
     arguments = line if len(line) <= _WIDTH else f"{line[: _WIDTH - 1]}…"
@@ -154,7 +154,7 @@ def _texts(database: Database, seen: Glimpse, opened: Opened) -> Iterator[str]:
         yield line
         yield re.sub(r'\\(["\\])', r"\1", line)  # As the arguments were before JSON quoted them.
     if opened.steps_read:
-        yield from map(opened.mask.text, [*(seen.signals or ()), *(seen.events or ())])
+        yield from map(opened.mask.name, [*(seen.signals or ()), *(seen.events or ())])
     if seen.error_type:
         error = opened.mask.text(seen.error or "") if opened.steps_read else ""
         yield f"{seen.error_type}: {error}"

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from mainline_jobs.insight.contents import Opened, named_values, parse
-from mainline_jobs.insight.masking import Mask, subject_ids
+from mainline_jobs.insight.contents import Opened, Parse, parse
+from mainline_jobs.masking import Mask, subject_ids
 from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet, jobs, steps
@@ -21,18 +21,22 @@ class _Reach(NamedTuple):
 _ALONE, _IN_A_LIST = _Reach(MAX_STEPS, 5_000_000), _Reach(1000, 100_000)
 
 
-def open_job(database: Database, id: str, message: str | None) -> Opened:
-    return _open(database, {id: message}, [id], _ALONE)[id]
+def open_job(database: Database, id: str, message: str | None, parse: Parse = parse) -> Opened:
+    return _open(database, {id: message}, [id], _ALONE, parse)[id]
 
 
 def open_listed(database: Database, glimpses: Collection[Glimpse]) -> dict[str, Opened]:
     """Of all that a list shows, only the error and the names that it waits for can quote the job's steps."""
     quoting = [seen.id for seen in glimpses if seen.error or seen.signals or seen.events]
-    return _open(database, {seen.id: seen.message for seen in glimpses}, quoting, _IN_A_LIST)
+    return _open(database, {seen.id: seen.message for seen in glimpses}, quoting, _IN_A_LIST, parse)
 
 
 def _open(
-    database: Database, stored: Mapping[str, str | None], with_steps: Collection[str], reach: _Reach
+    database: Database,
+    stored: Mapping[str, str | None],
+    with_steps: Collection[str],
+    reach: _Reach,
+    parse: Parse,
 ) -> dict[str, Opened]:
     messages = {id: parse(text or "") for id, text in stored.items()}
     subjects = {id: subject_ids(message) for id, message in messages.items()}
@@ -52,8 +56,8 @@ def _open(
     def opened(id: str) -> Opened:
         found = [step for job in (id, *subjects[id]) if job in values for step in values[job].values]
         subjects_read = all(is_read(subject, id) for subject in subjects[id])
-        named = [pair for step in found for pair in named_values(*step)]
+        named = [(sort, name, parse(value)) for sort, name, value in found]
         mask = Mask(messages[id], published, named, subjects_read)
-        return Opened(stored[id], mask, steps_read=id not in cut)
+        return Opened(stored[id], parse, mask, steps_read=id not in cut)
 
     return {id: opened(id) for id in stored}

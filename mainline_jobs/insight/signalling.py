@@ -12,7 +12,7 @@ def recording_signal(database: Database, job: str, name: str) -> Query:
     """The query to send a signal with. Its name may be made from one of the job's secrets."""
     check_step_name(name)
     for found in jobs.by_id(database, [job_id(job)]):
-        name = open_job(database, found.id, jobs.contents(database, found.id).message).mask.text(name)
+        name = open_job(database, found.id, jobs.contents(database, found.id).message).mask.name(name)
     entry = audit.entry("signal", job=job_id(job), name=name)
     return audit.recording(database.query, entry, when="answer = 'sent'")
 

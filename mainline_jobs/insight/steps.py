@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from mainline_jobs.insight.contents import Contents, Opened
-from mainline_jobs.insight.masking import Mask
 from mainline_jobs.insight.text import listed
+from mainline_jobs.masking import Mask
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import step_waits, steps
 from mainline_jobs.store.reading.steps import FailureRow, JobProgress, SignalRow, StepName, StepRow
@@ -60,7 +60,7 @@ class Course:
 
 
 def read_course(database: Database, id: str, opened: Opened, whole: bool) -> Course:
-    limit, text = None if whole else _SHOWN, opened.mask.text
+    limit, mask = None if whole else _SHOWN, opened.mask
     rows = steps.latest(database, id, limit, None if whole else _LARGEST)
     failures = steps.failures(database, id, limit)
     waits = step_waits.waiting_in(database, id) if rows else []
@@ -71,8 +71,10 @@ def read_course(database: Database, id: str, opened: Opened, whole: bool) -> Cou
         steps=shown,
         earlier_steps=max(stored - sum(step.started_at is not None for step in shown), 0),
         earlier_failures=max(failed - sum(len(step.failures) for step in shown), 0),
-        signals=[replace(one, name=text(one.name)) for one in steps.pending_signals(database, id, _SHOWN)],
-        progress=progress and replace(progress, note=progress.note and text(progress.note)),
+        signals=[
+            replace(one, name=mask.name(one.name)) for one in steps.pending_signals(database, id, _SHOWN)
+        ],
+        progress=progress and replace(progress, note=progress.note and mask.text(progress.note)),
         called=steps.children(database, id),
     )
 
@@ -98,7 +100,7 @@ def show_steps(
         sort = "run" if row.sort == "backoff" else row.sort
         return ShownStep(
             sort,
-            mask.text(row.name),
+            mask.name(row.name),
             row.occurrence,
             _MARKS.get(sort) or label(row.step, mask),
             state,
@@ -106,7 +108,7 @@ def show_steps(
             None if state == "unfinished" else row.due_at,
             row.ended_at if row.ending and state != "unfinished" else None,
             _value(row, opened),
-            list(map(mask.text, row.signals or ())),
+            list(map(mask.name, row.signals or ())),
             failed.get(row.step, []) if sort == "run" else [],
         )
 
@@ -116,7 +118,7 @@ def show_steps(
     return found + [
         ShownStep(
             "run",
-            mask.text(step.name),
+            mask.name(step.name),
             step.occurrence,
             label(step, mask),
             "unfinished",
@@ -129,7 +131,7 @@ def show_steps(
 
 
 def label(step: StepName, mask: Mask) -> str:
-    return step._replace(name=mask.text(step.name)).label
+    return step._replace(name=mask.name(step.name)).label
 
 
 def _state(row: StepRow, waits: bool) -> str:

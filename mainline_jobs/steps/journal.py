@@ -20,6 +20,7 @@ from dramatiq.middleware import Shutdown
 
 from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, MainlineError, StepError
 from mainline_jobs.failures import reasons
+from mainline_jobs.masking.run import RunMask
 from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.steps.cancellation import Cancellation
 from mainline_jobs.steps.history import StoredSteps, Unsure
@@ -48,16 +49,17 @@ _NO_HISTORY = StoredSteps({})
 
 
 class Journal:
-    def __init__(self, shared: Journals, job: Job, claim: int, first_run: bool) -> None:
+    def __init__(self, shared: Journals, job: Job, claim: int, secrets: RunMask, first_run: bool) -> None:
         self.shared = shared
         self.job = job
+        self.secrets = secrets
         self.database = shared.sender.writer.shards.home
         self.fence = Fence(job.id, claim)
         self.loaded = first_run
         self.history = _NO_HISTORY
         self.cancellation = Cancellation(self._is_replaying, job)
         self.transactions = OpenTransactions(self.database, shared.sender.writer.transactions.only_the_tests)
-        self.spans = Spans(shared.tracing, job.id) if shared.tracing else None
+        self.spans = Spans(shared.tracing, job.id, secrets) if shared.tracing else None
         self.stopped: BaseException | None = None  # What the run is unwinding with.
         self.unsettled: dict[int, Unsettled] = {}  # By position.
         self.final_errors: deque[BaseException] = deque(maxlen=100)
@@ -98,6 +100,8 @@ class Journal:
             last = max((max(step.began or 0, step.position or 0) for step in stored.values()), default=0)
             self.order = itertools.count(last + 1)
             self.history = StoredSteps(stored)
+            for key, step in stored.items():
+                self.secrets.note_step(key.sort, key.name, step.value)
             if cancelling:
                 self.cancellation.resume(told=any(step.ending == "cancelled" for step in stored.values()))
             self.loaded = True
@@ -202,6 +206,7 @@ class Journal:
         return error
 
     def note_failure(self, step: LiveStep, type: str, text: str, traceback: str) -> None:
+        text, traceback = map(self.secrets.for_storing, (text, traceback))
         self._failures.append(FailureRecord(*step.key[1:], next(self.order), type, text, traceback))
 
     @property

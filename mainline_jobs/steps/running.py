@@ -177,6 +177,7 @@ class StepRun:
                 value = restore_returned(name, self.fn, text)
         except MessageError as error:
             journal.stop(StoredValueError(f"step {error} A retry of the job runs the step again."))
+        journal.secrets.note_step("run", name, text)
         seconds, digests = round(perf_counter() - step.clock, 6), str(self._digests())
         return StepRecord(
             *journal.fence, name, occurrence, seconds, text, step.began, next(journal.order), digests
@@ -242,7 +243,7 @@ class StepRun:
             return None
         logger.warning(
             "Step %r of job %s failed with %s, and is tried again in %g s.",
-            *(self.step.key.name, journal.job.id, failure.type, seconds),
+            *(journal.secrets.text(self.step.key.name, is_name=True), journal.job.id, failure.type, seconds),
         )
         self.tries += 1
         return self._backoff(seconds)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from opentelemetry import context
 from opentelemetry.trace import Link, get_current_span, set_span_in_context
 
+from mainline_jobs.masking.run import RunMask
 from mainline_jobs.store.steps import StepKey
 from mainline_middleware.telemetry.tracing import Tracing, configured_tracing, mark_failed
 
@@ -18,20 +19,22 @@ def sender_context() -> str | None:
 
 
 class Spans:
-    def __init__(self, tracing: Tracing, job: str) -> None:
+    def __init__(self, tracing: Tracing, job: str, secrets: RunMask) -> None:
         self._tracing = tracing
         self._job = job
+        self._secrets = secrets
         self._links: list[Link] = []
 
     @contextmanager
     def around(self, key: StepKey) -> Iterator[None]:
+        name = self._secrets.text(key.name, is_name=True)
         attributes: dict[str, str | int] = {
             "messaging.message.id": self._job,
-            "step.name": key.name,
+            "step.name": name,
             "step.occurrence": key.occurrence,
             "step.sort": key.sort,
         }
-        span = self._tracing.tracer().start_span(f"step {key.name}", attributes=attributes, links=self._links)
+        span = self._tracing.tracer().start_span(f"step {name}", attributes=attributes, links=self._links)
         token = context.attach(set_span_in_context(span))
         try:
             yield

@@ -140,6 +140,7 @@ def look(
             continue
         children = _children(journal, step) if step.key.sort == "call" else ()
         ended[step] = StoredStep(state.ending, state.value, state.position, children=children)
+        journal.secrets.note_step(step.key.sort, step.key.name, state.value)
         journal.has_new_steps |= state.position is not None
         if journal.spans and step.key.sort not in ("backoff", "timer"):
             journal.spans.wait_ended(step.key, state.trace)

@@ -12,7 +12,7 @@ from inspect import iscoroutinefunction
 from typing import Any, Literal
 
 from mainline_jobs.errors import ConfigurationError
-from mainline_jobs.store.connection import Row
+from mainline_jobs.store.connection import Connection, Row
 from mainline_jobs.store.database import Database
 
 Query = Callable[[str, Sequence[object]], list[Row]]
@@ -91,7 +91,9 @@ class CallerConnection:
         self.query: Query
         self._connection = connection
         self._database = database
-        if hasattr(connection, "exec_driver_sql") or hasattr(connection, "get_bind"):
+        if isinstance(connection, Connection):  # One of ours, as the `send` command gives.
+            self.query = connection.query
+        elif hasattr(connection, "exec_driver_sql") or hasattr(connection, "get_bind"):
             self.query = self._query_sqlalchemy
         elif _is(connection, "psycopg", "Connection"):
             self.query = self._query_psycopg

@@ -5,6 +5,8 @@ from types import TracebackType
 
 from dramatiq.middleware import Interrupt, SkipMessage
 
+from .redaction import redacted
+
 _LONGEST_SNOOZE = timedelta(days=36_500)
 _SUMMARY_LENGTH = 300
 
@@ -49,11 +51,13 @@ def _checked(name: str, delay: timedelta) -> timedelta:
 
 
 def summary(error: BaseException) -> str:
-    """An error's type and text as one short line that is safe to print."""
+    """An error's type and text as one short line that is safe to print, without the job's secrets."""
     try:
         text = str(error)
     except BaseException:
         text = "(its __str__ failed)"
+    is_long = len(text) > 2 * _SUMMARY_LENGTH
+    text = redacted(text[: 2 * _SUMMARY_LENGTH] + "..." * is_long)
     if len(text) > _SUMMARY_LENGTH:
         text = text[:_SUMMARY_LENGTH] + "..."
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -12,6 +12,7 @@ from dramatiq.middleware import Shutdown
 
 from .errors import Cancelled
 from .interrupts import Interruptible, watchdog
+from .redaction import running
 
 
 class Job(Interruptible):
@@ -125,7 +126,7 @@ Layer = Callable[[Job, Proceed], object]
 AsyncProceed = Callable[[Job], Awaitable[object]]
 AsyncLayer = Callable[[Job, AsyncProceed], Awaitable[object]]
 
-current: ContextVar[Job | None] = ContextVar("mainline_job", default=None)
+current: ContextVar[Job | None] = running
 
 
 def current_job() -> Job | Any:

@@ -11,14 +11,20 @@ from dramatiq.middleware import Interrupt
 
 from .errors import TelemetryError, summary
 from .fibers import current_fiber, off_loop
+from .redaction import redacted_error
 
 
 class SafeLogger(logging.LoggerAdapter[logging.Logger]):
-    """A logger whose calls return even if the app's filters, handlers or formatters raise."""
+    """A logger whose calls return even if the app's filters, handlers or formatters raise.
+
+    An error that it logs while a job runs has that job's secrets masked.
+    """
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1  # The record names our caller, not this line.
         try:
+            if raised := kwargs.get("exc_info"):
+                kwargs["exc_info"] = _redacted(raised)
             if current_fiber() is None:
                 self.logger.log(level, msg, *args, **kwargs)
             elif self.logger.isEnabledFor(level):  # A handler may block, or a job may have leaked its lock.
@@ -29,6 +35,17 @@ class SafeLogger(logging.LoggerAdapter[logging.Logger]):
             with suppress(BaseException):
                 line = str(msg) % args if args else msg
                 sys.stderr.write(f"Logging failed with {summary(error)}. The line was: {line}\n")
+
+
+def _redacted(raised: Any) -> Any:
+    """Logging takes an error, a tuple with one, or True for the one that is being handled."""
+    if isinstance(raised, BaseException):
+        raised = (type(raised), raised, raised.__traceback__)
+    _, error, frames = raised if isinstance(raised, tuple) else sys.exc_info()
+    if error is None:
+        return None
+    shown = redacted_error(error)
+    return type(shown), shown, frames
 
 
 def safe_logger(name: str) -> SafeLogger:

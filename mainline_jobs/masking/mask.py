@@ -1,20 +1,19 @@
-"""Keeping a job's secrets out of whatever is shown of it."""
+"""Which of a job's values are secret, and the job's message, results and texts without them."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any, cast
-from urllib.parse import quote, quote_plus
 
+from mainline_jobs.masking.finder import MASK, SHORTEST, Finder, Parts
 from mainline_jobs.secret import RULES, hides_place, looks_secret
 
-MASK = "********"
-
-_OUR_OPTIONS = ("unique_key", "concurrency_key")  # They only look secret.
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)")
+_OUR_OPTIONS = ("unique_key", "concurrency_key", "idempotency_key")  # They only look secret.
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)([^\s/]{1,500})(?=@)")
 _JOB_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-# A shorter value would match unrelated text, and more values would make each text slow to mask.
-_SHORTEST, _MOST_VALUES = 3, 1000
+# What any traceback has, apart from its errors' own texts.
+_FRAME = re.compile(r"^(?:Traceback \(|During handling of|The above exception|  File |    ).*", re.MULTILINE)
+_MOST_VALUES = 1000  # More would make each text slow to mask.
 
 
 def subject_ids(message: object) -> list[str]:
@@ -30,8 +29,19 @@ def _subjects(message: object) -> Iterator[dict[str, Any]]:
             yield from _subjects(subject)
 
 
+def _leaves(value: object) -> Iterator[str]:
+    """The texts and whole numbers in a value, at any depth."""
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(part)
+    elif isinstance(value, str) or type(value) is int:
+        yield str(value)
+
+
 class Mask:
     """For one job. It learns the secrets in its message and steps, and hides them in its other texts too.
+
+    What an ordinary argument shows is no secret, even if a secret argument has the same value.
 
     A callback's `steps` include those of its subjects. Unless all of those were read, there is no telling
     what their errors and results give away, so these are hidden whole.
@@ -41,46 +51,72 @@ class Mask:
         self,
         message: object,
         published: Mapping[str, Collection[str]],
-        steps: Iterable[tuple[str, object]],
+        steps: Iterable[tuple[str, str, object]],
         subjects_read: bool,
     ) -> None:
         self._published = published
         self._values: set[str] = set()
+        self._finder: Finder | None = None
         self._names = self._rules(message).union(*map(self._rules, _subjects(message)))
         self._feeds_a_secret = self._next_step_hides_result(message)
-        by_name = self._by_name(self._without_outcomes(message, subjects_read), self._names)
-        for name, value in steps:
-            self._entries({name: value}, self._names)
-        # Only now, since a retry keeps its traceback among the message's options.
-        self.message = self._without_values(by_name)
+        self._message = self._by_name(self._without_outcomes(message, subjects_read), self._names)
+        for step in steps:
+            self.learn_step(*step)
 
-    def result(self, value: object) -> Any:
-        return MASK if self._feeds_a_secret else self._without_values(self._by_name(value, self._names))
-
-    def step(self, name: str, value: object) -> Any:
-        """A step's name counts as an argument's does."""
-        return self._without_values(self._entries({name: value}, self._names)[name])
-
-    def text(self, text: str) -> str:
-        text = _URL_PASSWORD.sub(rf"\1{MASK}", text) if "://" in text else text
-        # Only those that occur, since a long secret is slow to compile. A short one must be a whole word.
-        patterns = [
-            re.escape(way) if len(way) > 5 else rf"(?<![^\W_]){re.escape(way)}(?![^\W_])"
-            for way in self._spellings
-            if way in text
-        ]
-        return re.sub("|".join(patterns), MASK, text) if patterns else text
+    def learn_step(self, sort: str, name: str, value: object) -> None:
+        """A step's name counts as an argument's does, and so does that of its signal."""
+        match value:
+            case [str(signal), payload] if sort == "wait_for_any":
+                self._entries({name: payload, signal: payload}, self._names)
+            case _:
+                self._entries({name: value}, self._names)
 
     @cached_property
-    def _spellings(self) -> list[str]:
-        """Each secret in the ways that an error would quote it, the longest first."""
-        ways = {
-            way
-            for value in self._values
-            for raw in [value.encode(errors="replace")]
-            for way in (value, repr(value)[1:-1], ascii(value)[1:-1], quote(raw), quote_plus(raw))
-        }
-        return sorted(ways, key=len, reverse=True)
+    def message(self) -> Any:
+        match self._message:
+            case {"args": list(), "kwargs": dict(), "options": dict()}:
+                # A callback's arguments quote an error, and a retry keeps its traceback among the options.
+                in_arguments = partial(self._found_in, parts="all" if subject_ids(self._message) else "none")
+                hides: dict[str, Callable[[str], str]] = {
+                    "args": in_arguments,
+                    "kwargs": in_arguments,
+                    "options": self.text,
+                }
+                return self._message | {
+                    field: self._without_values(self._message[field], hide) for field, hide in hides.items()
+                }
+        return self._without_values(self._message, self.text)
+
+    def result(self, value: object) -> Any:
+        if self._feeds_a_secret:
+            return MASK
+        return self._without_values(self._by_name(value, self._names), self.text)
+
+    def step(self, name: str, value: object) -> Any:
+        return self._without_values(self._entries({name: value}, self._names)[name], self.text)
+
+    def text(self, text: str) -> str:
+        """For a text that may quote a secret in any way, such as an error."""
+        return self._found_in(text, "all")
+
+    def name(self, name: str) -> str:
+        """For a name or a key. It must stay of use, so a word that a secret also has is left in it."""
+        return self._found_in(name, "all but words")
+
+    def _found_in(self, text: str, parts: Parts) -> str:
+        if self._values:
+            if self._finder is None:
+                ordinary = self._ordinary_values()
+                self._finder = Finder(self._values - ordinary, ordinary)
+            text = self._finder.hide(text, parts)
+        return _URL_PASSWORD.sub(rf"\1{MASK}", text) if "://" in text else text
+
+    def _ordinary_values(self) -> set[str]:
+        """For a callback they are those of the first job, since the rest may be its error or its result."""
+        match [self._message, *_subjects(self._message)][-1]:
+            case {"args": list(args), "kwargs": dict(kwargs)}:
+                return set(_leaves([args, kwargs]))
+        return set()
 
     def _rules(self, message: object) -> set[str]:
         match message:
@@ -111,7 +147,8 @@ class Mask:
 
         copy, options = self._without_outcomes(subject, subjects_read), subject["options"]
         if "traceback" in options and not subjects_read:
-            copy = copy | {"options": options | {"traceback": self._hide(options["traceback"])}}
+            errors = _FRAME.sub("", str(options["traceback"])).splitlines()
+            copy = copy | {"options": options | {"traceback": self._hide(errors)}}
         return message | {"args": [copy, *map(shown, message["args"][1:])]}
 
     def _by_name(self, value: Any, names: set[str]) -> Any:
@@ -135,6 +172,8 @@ class Mask:
                 return self._entries(value, names)
             case list():
                 return [self._by_name(part, names) for part in value]
+            case str() if "://" in value:
+                self._hide([password for _, password in _URL_PASSWORD.findall(value)])
         return value
 
     def _entries(self, entries: dict[str, object], names: set[str]) -> dict[str, object]:
@@ -144,21 +183,24 @@ class Mask:
         }
 
     def _hide(self, value: object) -> str:
-        if isinstance(value, dict | list):
-            for part in value.values() if isinstance(value, dict) else value:
-                self._hide(part)
-        elif type(value) in (str, int) and len(str(value)) >= _SHORTEST and len(self._values) < _MOST_VALUES:
-            self._values.add(str(value)[:20_000])  # No error is stored with more.
+        for text in _leaves(value):
+            text = text[:20_000]  # No error is stored with more.
+            if len(text) >= SHORTEST and len(self._values) < _MOST_VALUES and text not in self._values:
+                self._values.add(text)
+                self._finder = None
         return MASK
 
-    def _without_values(self, value: object) -> Any:
+    def _without_values(self, value: object, hide: Callable[[str], str]) -> Any:
         match value:
             case str():
-                return self.text(value)
+                return hide(value)
             case dict():
-                return {name: self._without_values(part) for name, part in value.items()}
+                return {
+                    name if looks_secret(name) else self.name(name): self._without_values(part, hide)
+                    for name, part in value.items()
+                }
             case list():
-                return [self._without_values(part) for part in value]
+                return [self._without_values(part, hide) for part in value]
         return value
 
 
@@ -176,3 +218,6 @@ class NoMask(Mask):
 
     def text(self, text: str) -> str:
         return text
+
+    def name(self, name: str) -> str:
+        return name
