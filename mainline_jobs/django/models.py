@@ -8,14 +8,14 @@ from typing import ClassVar
 from django.db import models
 
 
-class _NoRows(models.Manager["Job"]):
+class _NoRows(models.Manager["JobPermissions"]):
     """For whatever reads every model, such as `dumpdata`."""
 
-    def get_queryset(self) -> "models.QuerySet[Job]":
+    def get_queryset(self) -> "models.QuerySet[JobPermissions]":
         return super().get_queryset().none()
 
 
-class Job(models.Model):
+class JobPermissions(models.Model):
     """It has no table. Read jobs with `broker.job`, or from the view `dramatiq.job`."""
 
     id = models.UUIDField(primary_key=True)
@@ -25,4 +25,6 @@ class Job(models.Model):
     class Meta:
         managed = False
         base_manager_name = "objects"
-        default_permissions = ("view", "change")
+        verbose_name = "job"
+        default_permissions = ()
+        permissions = (("view_job", "Can view jobs"), ("change_job", "Can control jobs"))
