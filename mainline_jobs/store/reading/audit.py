@@ -8,6 +8,10 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read
 
 _COLUMNS = "who, via, action, queue, kind, tenant, audit.job::text, name, filter, value, jobs, erased"
+_REACHED = """
+    SELECT entry AS id, min(at) AS reached_at FROM dramatiq.audit_job
+    WHERE job IN (%(job)s::uuid, (SELECT dramatiq.stands_for(%(job)s::uuid))) GROUP BY entry
+"""
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,11 @@ class AuditFilter:
 
 def entries(database: Database, wanted: AuditFilter, limit: int) -> list[AuditRow]:
     """The latest first. For a job, each has the time at which it reached that job."""
-    source, times = "dramatiq.audit", "at, last_at, times"
+    source, at = "dramatiq.audit", "at"
     if wanted.job is not None:
-        source = """(
-            SELECT entry AS id, min(at) AS first, max(at) AS last, count(*) AS reached FROM dramatiq.audit_job
-            WHERE job IN (%(job)s::uuid, (SELECT dramatiq.stands_for(%(job)s::uuid))) GROUP BY entry
-        ) AS link JOIN dramatiq.audit USING (id)"""
-        times = "first, last, least(reached, times)"
+        source, at = f"({_REACHED}) AS link JOIN dramatiq.audit USING (id)", "reached_at"
     sql = f"""
-        SELECT id, {times}, {_COLUMNS} FROM {source}
+        SELECT id, {at}, last_at, times, {_COLUMNS} FROM {source}
         WHERE (%(who)s IS NULL OR strpos(lower(who), lower(%(who)s)) > 0)
             AND (%(action)s IS NULL OR action = %(action)s)
             AND (%(tenant)s IS NULL OR tenant = %(tenant)s)

@@ -34,7 +34,7 @@ BEGIN
     SET last_at = moment, last_call = excluded.last_call, value = excluded.value, jobs = old.jobs + excluded.jobs,
         times = old.times + (old.last_call <> excluded.last_call)::integer
     RETURNING id INTO its_id;
-    INSERT INTO dramatiq.audit_job SELECT id, its_id, moment FROM unnest(changed) AS id;
+    INSERT INTO dramatiq.audit_job SELECT id, its_id, moment FROM unnest(changed) AS id ON CONFLICT DO NOTHING;
 END
 $$;
 

@@ -24,9 +24,9 @@ CREATE INDEX audit_at ON dramatiq.audit (at);
 
 -- The jobs that each entry changed. A row outlasts its job, so that it can tell who discarded that.
 CREATE TABLE dramatiq.audit_job (
-    job uuid NOT NULL,
-    entry bigint NOT NULL,
-    at timestamptz NOT NULL
+    job uuid,
+    entry bigint,
+    at timestamptz NOT NULL,  -- When the entry first reached the job.
+    PRIMARY KEY (job, entry)
 );
-CREATE INDEX audit_job_job ON dramatiq.audit_job (job);
 CREATE INDEX audit_job_at ON dramatiq.audit_job (at);
