@@ -42,7 +42,9 @@ def _make_pass(eraser: Eraser) -> Left:
     eraser.stop_work()
     eraser.remove_jobs()
     eraser.remove_records()
-    return eraser.left()
+    left = eraser.left()
+    eraser.remove_traces()
+    return left
 
 
 def _explain(left: Left, removed: int) -> str:

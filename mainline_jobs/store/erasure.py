@@ -89,6 +89,9 @@ class Eraser:
         )
         for table in _RECORDS:
             self._delete(table)
+
+    def remove_traces(self) -> None:
+        """What removing a job leaves behind, whoever removed it. So this follows the look for what is left."""
         while self._query(f"SELECT dramatiq.forget_unused_keys({_KEY_BATCH})") == [(True,)]:
             pass
         giving_way(self._database, "dramatiq.forget_last_outcomes()", {})

@@ -7,6 +7,7 @@ import dramatiq
 
 from mainline_jobs.model import Outcome
 from mainline_jobs.store import catalog, claims, rewinding, steps, workers
+from mainline_jobs.store.control import giving_way
 from mainline_jobs.worker.upkeep.scheduler import Scheduler
 from tests.store.plans.still_app import HOUR
 
@@ -160,7 +161,7 @@ def events(app):
     me, _ = app.groups["work"]
     app.waits_for_event.send(name := str(uuid.uuid4()))
     assert app.drain() == {"snoozed": 1}
-    app.alone("events").query(*steps.set_event(name, "null", None))
+    app.alone("events").query(*steps.set_event(name, "null", None, None))
     app.call(workers.rescue, me.id, judging=False, stale=HOUR, silent=HOUR)
     assert app.drain() == {"done": 1}
 
@@ -295,6 +296,27 @@ def pruning(app):
     app.calls.send("plain")
     app.drain()
     assert app.call(workers.prune, ["work"], NO_TIME, 2)
+
+
+@scenario
+def pruning_beside_a_longer_retention(app):
+    """The large table's done jobs are all in `work`, and are older than the other queues keep theirs."""
+    app.connection.query("INSERT INTO dramatiq.retention VALUES ('work', '30 days', false, '30 days')")
+    send(app.plain, queue="limited")
+    assert app.drain("limited")
+    app.call(workers.prune, ["work"], NO_TIME, 2)
+    app.connection.query("DELETE FROM dramatiq.retention")
+
+
+@scenario
+def a_batch_of_an_erasure(app):
+    """Finding a tenant's jobs reads the whole table, but holds no locks."""
+    parent = send(app.plain, tenant="erased", concurrency_key="erased", unique_key=uuid.uuid4())
+    child = send(app.plain, after=[parent])
+    call = "dramatiq.erase_jobs('erased', %(ids)s::uuid[], NULL)"
+    assert giving_way(app.alone("erase"), call, {"ids": [parent.message_id]}) == 1
+    assert not app.drain()
+    assert app.operate("discard", child) == 1
 
 
 @scenario
