@@ -91,7 +91,7 @@ class Eraser:
             self._delete(table)
 
     def remove_traces(self) -> None:
-        """What removing a job leaves behind, whoever removed it. So this follows the look for what is left."""
+        """What removing a job leaves behind, whoever removed it. So call this after `left`."""
         while self._query(f"SELECT dramatiq.forget_unused_keys({_KEY_BATCH})") == [(True,)]:
             pass
         giving_way(self._database, "dramatiq.forget_last_outcomes()", {})
