@@ -24,6 +24,7 @@ from dramatiq.threading import is_gevent_active
 from dramatiq_pg import PostgresBroker
 
 from mainline_jobs import routing
+from mainline_jobs.broker import finding
 from mainline_jobs.broker.awaiting import Actor, SentMessage, aget_result
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.ecosystem import anchor_among, follow_multiprocess_setting
@@ -153,7 +154,7 @@ class Broker(PostgresBroker):
             self.emit_after("declare_queue", queue_name)
 
     def enqueue(self, message: Message, *, delay: float | timedelta | None = None) -> Message:
-        """Store a job. If its unique key matches a waiting job, return that job's message instead."""
+        """Store a job. If it is merged into another at once, by a key, return that job's message instead."""
         if delay is not None:
             delay = milliseconds("delay", delay)
         return self._gather(message, delay) or self.sender.send(message, delay)
@@ -223,6 +224,13 @@ class Broker(PostgresBroker):
 
     async def ajob(self, job: Message | UUID | str) -> JobStatus:
         return await self.shards.current.in_thread(lambda: self.job(job))
+
+    def find(self, actor: finding.ActorOrKind, idempotency_key: str | int | UUID) -> Message:
+        """The message of the job that has this key. Raises NoSuchJob. It joins a transaction."""
+        return finding.find(self.sender.writer, actor, idempotency_key)
+
+    async def afind(self, actor: finding.ActorOrKind, idempotency_key: str | int | UUID) -> SentMessage[Any]:
+        return SentMessage.of(await finding.afind(self.sender.writer, actor, idempotency_key))
 
     def using(self, connection: object) -> Using:
         """Make the block's sends part of the transaction on `connection`. Also for `async with`."""

@@ -11,12 +11,22 @@ import dramatiq
 
 from mainline_jobs.errors import OptionError, nearest
 from mainline_jobs.model import MAX_KEY_BYTES, TYPED
-from mainline_jobs.options import ACTOR_ONLY, ALIASES, SEND_ONLY, check_priority, job_id, shared_options
+from mainline_jobs.options import (
+    ACTOR_ONLY,
+    ALIASES,
+    SEND_ONLY,
+    check_priority,
+    job_id,
+    milliseconds,
+    shared_options,
+)
 from mainline_jobs.routing import CALLBACKS
+from mainline_jobs.schedules import LONGEST
 from mainline_jobs.secret import RULES
 
 logger = logging.getLogger("mainline_jobs.broker")
 
+_QUIET_PERIODS = 10  # By default, how many a stream of debounced sends can put its job off for.
 _OURS = SEND_ONLY | {
     *CALLBACKS,
     *("args", "kwargs", "max_retries", "min_backoff", "max_backoff", "max_age", "time_limit"),
@@ -72,7 +82,7 @@ def _judge_undeclared(name: str) -> None:
         )
     if name.startswith("_"):  # A middleware's private note, such as Sentry's trace headers.
         return
-    for ours in sorted(_OURS):
+    for ours in sorted(_OURS - {"cost"}):  # Which is one slip from ordinary words, such as "host".
         if _one_slip_apart(name.lower().replace("_", ""), ours.replace("_", "")):
             raise OptionError(f"there is no send option {name!r}. Did you mean {ours!r}?")
     logger.warning(
@@ -96,9 +106,11 @@ def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
         plain["priority"] = check_priority(plain["priority"])
     if plain.get("run_at") is not None:
         plain["run_at"] = _run_at(plain["run_at"])
-    for name in ("unique_key", "concurrency_key"):
+    for name in ("unique_key", "concurrency_key", "idempotency_key"):
         if plain.get(name) is not None:
             plain[name] = check_key(name, plain[name])
+    if plain.get("debounce") is not None:
+        plain["debounce"] = _debounce(plain["debounce"])
     if plain.get("cost") is not None:
         plain["cost"] = _cost(plain["cost"])
     if isinstance(plain.get("eta"), datetime):
@@ -118,6 +130,23 @@ def _run_at(value: object) -> str:
         pass
     fix = "For a span of time, use delay." if isinstance(value, timedelta) else "Try datetime.now(UTC) + ..."
     raise OptionError(f"run_at is a datetime with a timezone, not {value!r}. {fix}")
+
+
+def _debounce(value: object) -> list[float]:
+    """The quiet period and the longest wait, in milliseconds."""
+    longest = LONGEST / timedelta(milliseconds=1)
+    match value:
+        case [first, second]:
+            quiet, at_most = milliseconds("debounce", first), milliseconds("debounce", second)
+        case _:
+            quiet = milliseconds("debounce", value)
+            at_most = min(_QUIET_PERIODS * quiet, longest)
+    if not 0 < quiet <= at_most <= longest:
+        raise OptionError(
+            "debounce is a quiet period above zero, or that and a longest wait that is no shorter, of up to "
+            f"100 years, such as (timedelta(seconds=30), timedelta(minutes=5)), not {value!r}."
+        )
+    return [quiet, at_most]
 
 
 def _cost(value: object) -> int:

@@ -16,7 +16,7 @@ from mainline_jobs.model import MAX_DEPTH, MEMBERS, NewJob, Terms
 from mainline_jobs.options import job_id
 from mainline_jobs.routing import CALLBACKS, Registry, is_kind_name
 from mainline_jobs.secret import RULES
-from mainline_jobs.sending import options, typed
+from mainline_jobs.sending import merging, options, typed
 from mainline_jobs.sending.messages import Message, assemble
 
 _CANONICAL_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
@@ -56,25 +56,28 @@ class Preparer:
         kind = self._kinds.get(message.actor_name)
         if kind is not None:
             kind.check_arguments(message.args, message.kwargs)
+            if kind.batch:
+                message = merging.with_its_list(message, kind.batch)
         priority = kind.priority if kind else 0
         id = message.message_id
         if not (type(id) is str and _CANONICAL_ID(id)):
             message = dataclasses.replace(message, message_id=(id := job_id(id)))
 
-        if not (message.options or delay):
+        if not (message.options or delay or (kind and kind.batch)):
             queue = self._routes.get(message.actor_name) or self._route(message.actor_name)
             if queue != message.queue_name:
                 message = dataclasses.replace(message, queue_name=queue)
             return message, priority, None
         queue = self._route(message.actor_name, message.options.get("queue"))
         plain = self._plain_options(message.actor_name, message.options, piped=piped, stored=stored or piped)
-        terms = self._terms(id, plain, delay)
+        merging.refuse_combinations(kind, plain, delay)
+        terms = merging.with_merging(self._terms(id, plain, delay), kind, message, plain)
         return (
             assemble(
                 queue, message.actor_name, message.args, message.kwargs, plain, id, message.message_timestamp
             ),
             priority if plain.get("priority") is None else plain["priority"],
-            terms,
+            terms if any(terms) else None,
         )
 
     def encode(self, message: Message, priority: int, terms: Terms | None) -> NewJob:
@@ -124,6 +127,7 @@ class Preparer:
             check(name, fields["options"].get("queue"), [*fields["args"], *results], fields["kwargs"])
             secret = {RULES: known.secret} if (known := self._kinds.get(name)) and known.secret else {}
             checked = self._plain_options(name, fields["options"], step + 1, stored=stored)
+            merging.refuse_combinations(known, checked)
             return fields | {"options": checked | secret}
 
         if (target := plain.get("pipe_target")) and not piped:
@@ -137,7 +141,7 @@ class Preparer:
                 check(plain[name], None, [None, None], {})
         return plain
 
-    def _terms(self, id: str, plain: dict[str, Any], delay: float | None) -> Terms | None:
+    def _terms(self, id: str, plain: dict[str, Any], delay: float | None) -> Terms:
         delay = delay or plain.get("delay")
         if delay and plain.get("run_at"):
             raise OptionError("the send has both delay and run_at. Keep one of them.")
@@ -151,7 +155,7 @@ class Preparer:
         after = [*(parent for parent, _ in plain.get("after") or ()), *map(job_id, members)]
         if id in after:
             raise OptionError("the job is after itself, so it could never run. Remove it from after.")
-        terms = Terms(
+        return Terms(
             delay=(delay or 0) / 1000,
             run_at=run_at,
             unique_key=plain.get("unique_key"),
@@ -159,8 +163,9 @@ class Preparer:
             after=after,
             copy_of=copy_of and job_id(copy_of),
             cost=plain.get("cost"),
+            idempotency_key=plain.get("idempotency_key"),
+            min_version=3 if merging.has_new_followers(plain, self._kinds) else None,
         )
-        return terms if any(terms) else None
 
 
 def _plain_message(message: object) -> Message:

@@ -70,6 +70,8 @@ def _options(kind: Kind) -> dict[str, object]:
         options["rate_count"], options["rate_period"] = kind.rate_limit
     if kind.tenant_rate_limit:
         options["tenant_rate_count"], options["tenant_rate_period"] = kind.tenant_rate_limit
+    if kind.batch:
+        options["batch_size"], options["batch_wait"] = kind.batch
     if kind.schedule:
         options["spec"], options["overlap"] = kind.schedule.spec, kind.schedule.overlap
     return options

@@ -77,10 +77,11 @@ def _in_use(database: Database) -> bool:
 
 
 def jobs(database: Database) -> list[Row]:
-    """With the sends that share a unique key folded, as a worker would have done."""
+    """With the sends that share a unique key or a batch folded, as a worker would have done."""
     return database.query(
         """
-        SELECT dramatiq.fold_jobs(array_agg(id)) FROM dramatiq.job WHERE unique_key IS NOT NULL;
+        SELECT dramatiq.fold_jobs(array_agg(message_id), 'operator') FROM dramatiq.queue
+        WHERE unique_key IS NOT NULL;
         SELECT message::text, id::text, kind, queue, tenant, state, attempt, priority, scheduled_at,
             greatest(run_at - clock_timestamp(), '0')
         FROM dramatiq.job ORDER BY sent_at, scheduled_at, id

@@ -16,6 +16,7 @@ TIMEOUT = 4.0
 LOCK_TIMEOUT = "55P03"  # The SQLSTATE.
 # Through text, for the drivers that want a list where the parameter is an array.
 _LISTS = "%s::text::uuid[], %s::text, %s::text, %s::text::integer[], %s::text"
+FIND = "SELECT message::text FROM dramatiq.job_with_key(%s::text, %s::text)"
 
 
 def as_json(jobs: Iterable[NewJob]) -> list[dict[str, object]]:

@@ -4,7 +4,7 @@ import json
 import warnings
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -15,12 +15,12 @@ import dramatiq.broker
 
 from mainline_jobs import encoding
 from mainline_jobs.broker import Broker
-from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
+from mainline_jobs.errors import ConfigurationError, MessageError, OptionError, RoutingError, nearest
 from mainline_jobs.kinds import Kind
 from mainline_jobs.options import job_id
 from mainline_jobs.sending.options import check_step_name
+from mainline_jobs.store import catalog, step_list
 from mainline_jobs.store import sandbox as store
-from mainline_jobs.store import step_list
 from mainline_jobs.store.callers import AsyncQuery, CallerConnection
 from mainline_jobs.testing.inline import InlineWorker, Run
 from mainline_middleware import Panic
@@ -84,7 +84,8 @@ class Sandbox:
             fields = encoding.decode(text)
             call = tuple(fields["args"]), fields["kwargs"]
             if kind := self.broker.kinds.get(name):
-                call = kind.restore(*call, fields["options"])
+                with suppress(MessageError):  # Then they are shown as stored, and the drain raises it.
+                    call = kind.restore(*call, fields["options"])
             columns += [*call, fields["options"]]
             jobs.append(SentJob(id, name, *columns))
         if actor is None:
@@ -247,6 +248,9 @@ def sandbox_in_place(broker: Broker, url: str, *, disposable: bool = False) -> I
         mock.patch("dramatiq.common.uniform", max),
     ):
         mark = store.take(broker.database, disposable=disposable)
+        # A trigger's dramatiq.send finds its route there.
+        declaration = broker.declarations.rebuild()
+        broker.database.retrying(lambda connection: catalog.announce(connection, declaration, booting=False))
         yield (sandbox := Sandbox(broker, url))
         for name in sorted(sandbox.unused_stubs):
             warnings.warn(f"No step.run was named {name!r}, so its stub was never called.", stacklevel=1)

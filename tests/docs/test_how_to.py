@@ -6,6 +6,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
+from uuid import uuid4
 
 import psycopg
 import pytest
@@ -80,6 +81,36 @@ def test_ordering_goes_by_priority_and_time(example, printed):
     assert printed() == ["Reset your password", "Welcome"]
     assert printed(ahead=13 * DAY) == ["How is it going?"]
     assert printed(ahead=DAY) == ["Your trial ends"]
+
+
+def test_idempotency_charges_a_resubmitted_order_once(example, printed):
+    page = example("idempotency")
+    first = page.submit(7)
+    assert printed() == ["charging for order 7"]
+    assert (page.submit(7), printed(), page.payment_state(7)) == (first, [], "done")
+
+
+def test_debounce_renders_only_the_last_revision(example, printed):
+    page = example("debounce")
+    for revision in range(3):
+        page.draft_saved(7, revision)
+        assert printed(ahead=MINUTE / 3) == []
+    assert printed(ahead=MINUTE / 3) == ["rendering revision 2 of draft 7"]
+
+
+def test_batches_store_several_views_in_one_call(example, printed):
+    page = example("batches")
+    for path in "/", "/about":
+        page.page_viewed(uuid4(), path)
+    assert printed(ahead=MINUTE) == ["storing ['/', '/about']"]
+
+
+def test_sql_welcomes_a_user_from_a_trigger(broker, example, printed, database):
+    example("sql")
+    database.retrying(broker.publish)  # The page's routes came after the sandbox had opened.
+    database.query(blocks("sql", "sql")[0])
+    database.query("INSERT INTO users VALUES (%s, 'acme')", [str(id := uuid4())])
+    assert printed(ahead=6 * MINUTE) == [f"welcome {id.hex}"]
 
 
 def test_unique_gathers_a_burst_of_changes_into_one_job(example, printed):

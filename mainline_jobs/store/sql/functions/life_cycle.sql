@@ -82,6 +82,58 @@ BEGIN
 END
 $$;
 
+-- Ready, parked or scheduled -> ready or scheduled, at the time that merging.sql has worked out for a debounced job. With
+-- a later send's message, it takes what goes with that send's arguments.
+CREATE FUNCTION dramatiq.debounce_jobs(sends dramatiq.merger[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    ids uuid[] := ARRAY(SELECT job FROM unnest(sends));
+BEGIN
+    UPDATE dramatiq.queue AS kept
+    SET run_at = send.run_at, due_by = send.due_by, scheduled_at = NULL, mtime = clock_timestamp(),
+        hold = CASE
+            WHEN hold IN ('parents', 'route') OR send.message IS NULL THEN hold
+            WHEN hold = 'key' AND send.run_at <= clock_timestamp()
+                AND (kept.tenant, kept.concurrency_key) IS NOT DISTINCT FROM (send.tenant, send.concurrency_key) THEN hold
+            ELSE dramatiq.hold_until(send.run_at)
+        END,
+        message = coalesce(send.message::json, kept.message),
+        last_sent_at = CASE WHEN send.message IS NULL THEN last_sent_at ELSE send.sent_at END,
+        tenant = CASE WHEN send.message IS NULL THEN kept.tenant ELSE send.tenant END,
+        concurrency_key = CASE WHEN send.message IS NULL THEN kept.concurrency_key ELSE send.concurrency_key END,
+        cost = CASE WHEN send.message IS NULL THEN kept.cost ELSE send.cost END,
+        min_version = 3  -- The message may have what version 2 would misread, whatever the last one had.
+    FROM unnest(sends) AS send
+    WHERE message_id = send.job AND message_id = ANY (ids);
+END
+$$;
+
+-- A batch's first send takes the messages of all.
+CREATE FUNCTION dramatiq.fill_batch(id uuid, joined json, all_items integer, all_cost integer) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE dramatiq.queue SET message = joined, items = all_items, cost = all_cost, min_version = 3, mtime = clock_timestamp()
+    WHERE message_id = id;
+END
+$$;
+
+-- Scheduled -> ready, for a batch or a debounced job that takes no more sends. It gives up its key.
+CREATE FUNCTION dramatiq.close_jobs(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    queues text[];
+BEGIN
+    WITH closed AS (
+        UPDATE dramatiq.queue
+        SET unique_key = NULL, hold = nullif(hold, 'time'), run_at = least(run_at, clock_timestamp()), mtime = clock_timestamp()
+        WHERE message_id = ANY (ids)
+        RETURNING queue_name
+    )
+    SELECT array_agg(queue_name) INTO queues FROM closed;
+    PERFORM dramatiq.wake_all(queues);
+END
+$$;
+
 -- RUNNING
 
 -- Ready -> running. Those after the first `free` are claimed ahead of a thread.
@@ -349,7 +401,7 @@ $$;
 CREATE FUNCTION dramatiq.reschedule_jobs(ids uuid[], times timestamptz[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE dramatiq.queue SET scheduled_at = coalesce(scheduled_at, run_at), run_at = due
+    UPDATE dramatiq.queue SET scheduled_at = coalesce(scheduled_at, run_at), run_at = due, due_by = due + (due_by - run_at)
     FROM unnest(ids, times) AS job (id, due) WHERE message_id = job.id;
 END
 $$;

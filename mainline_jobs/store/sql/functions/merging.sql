@@ -3,6 +3,9 @@
 -- A sender never waits for another, and keeps no lock on a committed job while its own transaction is open. It
 -- inserts a row, and leaves a note. The queue's workers fold the committed rows of a key into the oldest, when they
 -- read the note and again when they claim one. So a job starts after every send that it stands for has committed.
+--
+-- The job keeps the first send's message, or takes the last one's if it is debounced. batches.sql joins them all, and
+-- idempotency.sql merges a send into a job in any state.
 
 -- The job that a message's id stands for: its own, or the one that it was merged into.
 CREATE FUNCTION dramatiq.stands_for(id uuid) RETURNS uuid
@@ -36,33 +39,96 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- A send, and the locked job that will answer for it.
-CREATE TYPE dramatiq.merger AS (job uuid, send uuid, sent_at timestamptz, priority integer, run_at timestamptz);
+CREATE TYPE dramatiq.merger AS (
+    job uuid, send uuid, sent_at timestamptz, priority integer, run_at timestamptz,
+    -- If the send is debounced, the latest that it may run.
+    due_by timestamptz,
+    -- What a debounced job takes from its last send.
+    message text, tenant text, concurrency_key text, cost integer
+);
 
--- What merging means, whether a sender or a worker does it. The job keeps its own message, and takes the earliest
--- time and the most urgent priority. The sends' ids stand for it from now on.
+-- What merging means, whether a sender or a worker does it. The job takes the most urgent priority, and runs no later
+-- than any of the sends allows. The sends' ids stand for it from now on.
 CREATE FUNCTION dramatiq.merge_sends(mergers dramatiq.merger[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     ids uuid[];
     priorities integer[];
     times timestamptz[];
+    debounced uuid[];
 BEGIN
     WITH merged AS (
         INSERT INTO dramatiq.duplicate (message_id, job, sent_at) SELECT send, job, sent_at FROM unnest(mergers)
         ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at
     ), wanted AS (
-        SELECT most.*, queue_name, most.priority < kept.priority OR most.run_at < kept.run_at AS sooner FROM (
-            SELECT job, min(priority) AS priority, min(run_at) AS run_at, array_agg(send) AS sends
+        SELECT most.*, queue_name, most.priority < kept.priority OR most.run_at < kept.run_at AS sooner,
+            any_debounced OR kept.due_by IS NOT NULL AS is_debounced
+        FROM (
+            SELECT job, min(priority) AS priority, min(coalesce(due_by, run_at)) AS run_at, array_agg(send) AS sends,
+                bool_or(due_by IS NOT NULL) AS any_debounced
             FROM unnest(mergers) GROUP BY job
-        ) AS most, LATERAL (SELECT queue_name, priority, run_at FROM dramatiq.queue WHERE message_id = job OFFSET 0) AS kept
+        ) AS most, LATERAL (
+            SELECT queue_name, priority, run_at, due_by FROM dramatiq.queue WHERE message_id = job OFFSET 0
+        ) AS kept
     ), noted AS (
         -- Whether the sends have children can be told only once this has committed.
         INSERT INTO dramatiq.changed_parent SELECT queue_name, priority, 'matched', sends FROM wanted
     )
-    SELECT array_agg(job), array_agg(priority), array_agg(run_at) INTO ids, priorities, times FROM wanted WHERE sooner;
+    SELECT array_agg(job) FILTER (WHERE sooner), array_agg(priority) FILTER (WHERE sooner),
+        array_agg(run_at) FILTER (WHERE sooner), array_agg(job) FILTER (WHERE is_debounced)
+    INTO ids, priorities, times, debounced FROM wanted;
     IF ids IS NOT NULL THEN
         PERFORM dramatiq.hasten_jobs(ids, priorities, times);
     END IF;
+    IF debounced IS NOT NULL THEN
+        PERFORM dramatiq.take_last_sends(ARRAY(SELECT one FROM unnest(mergers) AS one WHERE one.job = ANY (debounced)));
+    END IF;
+END
+$$;
+
+-- Each job takes the message and the time of its last send, by when that was made and not by when it committed. It is
+-- never put off past the earliest `due_by`, nor past the time of a send or an operator that asked for no debouncing.
+CREATE FUNCTION dramatiq.take_last_sends(mergers dramatiq.merger[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH last AS (
+        SELECT DISTINCT ON (job) *, min(coalesce(due_by, run_at)) OVER (PARTITION BY job) AS earliest
+        FROM unnest(mergers) ORDER BY job, sent_at DESC, send DESC
+    ), changed AS (
+        SELECT last.*, kept.* FROM last, LATERAL (
+            SELECT last.message IS NOT NULL AND last.sent_at >= coalesce(last_sent_at, sent_at) AS is_later,
+                least(last.earliest, due_by, CASE WHEN due_by IS NULL OR forced THEN run_at END) AS deadline,
+                run_at AS old_run_at, queue_name, kind, CASE WHEN coalesce(hold = 'key', true) THEN concurrency_key END AS old_key
+            FROM dramatiq.queue WHERE message_id = last.job OFFSET 0
+        ) AS kept
+    ), noted AS (
+        -- Jobs may be parked behind one that now leaves its place in line.
+        INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
+        SELECT queue_name, kind, old_key, clock_timestamp() FROM changed WHERE is_later AND old_key IS NOT NULL
+    )
+    SELECT array_agg((
+        job, send, sent_at, priority, least(CASE WHEN is_later THEN run_at ELSE old_run_at END, deadline), deadline,
+        CASE WHEN is_later THEN replace(message, send::text, job::text) END, tenant, concurrency_key, cost
+    )::dramatiq.merger) INTO mergers FROM changed;
+    PERFORM dramatiq.debounce_jobs(mergers);
+END
+$$;
+
+-- Merge sends that have rows, which are locked and then go.
+CREATE FUNCTION dramatiq.fold_sends(mergers dramatiq.merger[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    folded uuid[] := ARRAY(SELECT send FROM unnest(mergers));
+    jobs uuid[] := ARRAY(SELECT job FROM unnest(mergers));
+BEGIN
+    PERFORM dramatiq.merge_sends(mergers);
+    -- What stood for these, or was sent to them, passes on too.
+    UPDATE dramatiq.duplicate SET job = jobs[array_position(folded, job)] WHERE job = ANY (folded);
+    PERFORM dramatiq.pass_signals(folded);
+    -- Not `remove`, which would delete a signal that has committed since. Its own note will pass that on.
+    PERFORM dramatiq.delete_jobs(folded);
+    DELETE FROM dramatiq.attempt WHERE message_id = ANY (folded);
+    DELETE FROM dramatiq.dependency WHERE child = ANY (folded);
 END
 $$;
 
@@ -86,20 +152,38 @@ DECLARE
     due timestamptz := coalesce(send.run_at, clock_timestamp() + make_interval(secs => coalesce(send.delay, 0)));
     found_id uuid;
     found_message text;
+    debounced boolean;
 BEGIN
     -- A claim skips a locked job. So senders do not share the lock, and take the newest row: one that finds it locked
     -- inserts another, and a stream of them cannot keep the oldest from starting.
-    SELECT message_id, message INTO found_id, found_message FROM dramatiq.queue AS job
+    SELECT message_id, message, due_by IS NOT NULL OR send.at_most IS NOT NULL INTO found_id, found_message, debounced
+    FROM dramatiq.queue AS job
     WHERE message_id = (
         SELECT id FROM dramatiq.newest_with_key(send.kind, send.unique_key, CASE WHEN alone THEN '-infinity' ELSE now() END)
     ) AND unique_key = send.unique_key AND NOT dramatiq.has_started(job) AND (alone OR dramatiq.is_own(xmin))
     FOR NO KEY UPDATE SKIP LOCKED;
     IF FOUND THEN
-        PERFORM dramatiq.merge_sends(ARRAY[
-            (found_id, send.id, clock_timestamp(), send.priority, greatest(due, clock_timestamp()))::dramatiq.merger
-        ]);
+        PERFORM dramatiq.merge_sends(ARRAY[(
+            found_id, send.id, clock_timestamp(), send.priority, greatest(due, clock_timestamp()),
+            clock_timestamp() + make_interval(secs => send.at_most),
+            CASE WHEN debounced THEN send.message END, send.tenant, send.concurrency_key, send.cost
+        )::dramatiq.merger]);
+    END IF;
+    IF debounced THEN
+        SELECT message INTO found_message FROM dramatiq.queue WHERE message_id = found_id;
     END IF;
     RETURN found_message;
+END
+$$;
+
+-- Whether a message was merged into a job that is unfinished, or that finished within the last `doubt` seconds.
+CREATE FUNCTION dramatiq.is_answered_for(id uuid, doubt float8) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM dramatiq.queue WHERE message_id = (SELECT job FROM dramatiq.duplicate WHERE message_id = id)
+            AND (state::text IN ('queued', 'consumed') OR doubt > 0 AND mtime > clock_timestamp() - make_interval(secs => doubt))
+    );
 END
 $$;
 
@@ -112,28 +196,42 @@ BEGIN
 END
 $$;
 
--- Fold each key's unstarted rows into its oldest, passing over any that is locked. Returns whether a key had several.
-CREATE FUNCTION dramatiq.fold_keys(kinds text[], keys text[]) RETURNS boolean
+-- Fold each key's unstarted rows into its oldest, passing over any that is locked. A key is given once for each row that
+-- the caller has in hand. The `occasion` is a 'claim', an 'operator' or 'upkeep'. Returns whether rows may be left.
+CREATE FUNCTION dramatiq.fold_keys(kinds text[], keys text[], occasion text DEFAULT 'claim') RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
+    -- A backlog is joined over several trips, so that outcomes and other kinds' claims go on meanwhile.
+    deadline timestamptz := CASE occasion WHEN 'operator' THEN 'infinity' ELSE clock_timestamp() + interval '25 ms' END;
+    batches_left boolean;
     mergers dramatiq.merger[];
-    folded uuid[];
 BEGIN
+    SELECT bool_or(dramatiq.fold_batches(kind, key, occasion, in_hand::integer, deadline)) INTO batches_left FROM (
+        SELECT kind, key, count(*) AS in_hand FROM unnest(kinds, keys) AS one (kind, key)
+        WHERE dramatiq.is_batch_key(key) GROUP BY kind, key
+    ) AS batch;
     SELECT array_agg(kind), array_agg(key) INTO kinds, keys FROM (
         SELECT DISTINCT kind, key FROM unnest(kinds, keys) AS one (kind, key)
-        WHERE (SELECT true FROM dramatiq.unstarted_with_key(kind, key) OFFSET 1 LIMIT 1)
+        WHERE NOT dramatiq.is_batch_key(key) AND (SELECT true FROM dramatiq.unstarted_with_key(kind, key) OFFSET 1 LIMIT 1)
     ) AS shared;
     IF keys IS NULL THEN
-        RETURN false;
+        RETURN coalesce(batches_left, false);
     END IF;
 
-    SELECT array_agg((oldest, id, sent_at, priority, run_at)::dramatiq.merger), array_agg(id) INTO mergers, folded FROM (
-        SELECT locked.*, first_value(id) OVER (PARTITION BY one.ordinality ORDER BY sent_at, id) AS oldest
+    SELECT array_agg((
+        oldest, id, last_sent_at, priority, run_at, due_by, CASE WHEN debounced AND is_last THEN message::text END,
+        tenant, concurrency_key, cost
+    )::dramatiq.merger) INTO mergers FROM (
+        SELECT locked.*, first_value(id) OVER whole AS oldest, bool_or(due_by IS NOT NULL) OVER whole AS debounced,
+            last_sent_at = max(last_sent_at) OVER whole AS is_last
         FROM unnest(kinds, keys) WITH ORDINALITY AS one (kind, key), LATERAL (
-            SELECT message_id AS id, sent_at, priority, run_at FROM dramatiq.queue AS job
+            SELECT message_id AS id, sent_at, coalesce(last_sent_at, sent_at) AS last_sent_at, priority, run_at, due_by,
+                message, tenant, concurrency_key, cost
+            FROM dramatiq.queue AS job
             WHERE job.kind = one.kind AND unique_key = one.key AND NOT dramatiq.has_started(job)
             ORDER BY sent_at LIMIT 1000 FOR UPDATE SKIP LOCKED
         ) AS locked
+        WINDOW whole AS (PARTITION BY one.ordinality ORDER BY sent_at, id ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)
     ) AS send
     -- Its edges go with it. A worker that has one locked may be about to wait for its row.
     WHERE id <> oldest AND (SELECT count(*) FROM dramatiq.dependency WHERE child = id)
@@ -142,26 +240,26 @@ BEGIN
         AND (SELECT count(*) FROM dramatiq.duplicate WHERE job = id)
         = (SELECT count(*) FROM (SELECT FROM dramatiq.duplicate WHERE job = id FOR UPDATE SKIP LOCKED) AS merged);
 
-    IF folded IS NOT NULL THEN
-        PERFORM dramatiq.merge_sends(mergers);
-        -- What stood for these, or was sent to them, passes on too.
-        UPDATE dramatiq.duplicate SET job = (mergers[array_position(folded, job)]).job WHERE job = ANY (folded);
-        PERFORM dramatiq.pass_signals(folded);
-        -- Not `remove`, which would delete a signal that has committed since. Its own note will pass that on.
-        PERFORM dramatiq.delete_jobs(folded);
-        DELETE FROM dramatiq.attempt WHERE message_id = ANY (folded);
-        DELETE FROM dramatiq.dependency WHERE child = ANY (folded);
+    IF mergers IS NOT NULL THEN
+        PERFORM dramatiq.fold_sends(mergers);
+        -- A job that takes a message has moved, so the claim passes over it. A stream of sends must not keep doing that.
+        IF occasion = 'claim' THEN
+            PERFORM dramatiq.close_jobs(array_agg(message_id)) FROM dramatiq.queue
+            WHERE message_id = ANY (ARRAY(SELECT DISTINCT job FROM unnest(mergers) WHERE message IS NOT NULL))
+                AND run_at <= clock_timestamp()
+            HAVING count(*) > 0;
+        END IF;
     END IF;
     RETURN true;
 END
 $$;
 
 -- The same for the keys of these jobs.
-CREATE FUNCTION dramatiq.fold_jobs(ids uuid[]) RETURNS boolean
+CREATE FUNCTION dramatiq.fold_jobs(ids uuid[], occasion text DEFAULT 'upkeep') RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
-        SELECT dramatiq.fold_keys(array_agg(kind), array_agg(unique_key)) FROM dramatiq.queue AS job
+        SELECT dramatiq.fold_keys(array_agg(kind), array_agg(unique_key), occasion) FROM dramatiq.queue AS job
         WHERE message_id = ANY (ids) AND coalesce(unique_key, '') <> '' AND NOT dramatiq.has_started(job)
     );
 END
@@ -177,7 +275,6 @@ BEGIN
     SELECT heir, id, number, name, payload, sent_at, trace FROM removed, LATERAL (
         SELECT message_id FROM dramatiq.queue
         WHERE message_id = (SELECT merged.job FROM dramatiq.duplicate AS merged WHERE merged.message_id = removed.job)
-       
     ) AS kept (heir)
     ORDER BY number
     ON CONFLICT DO NOTHING;
@@ -191,7 +288,7 @@ LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
     ids := dramatiq.jobs_behind(ids);
     PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND unique_key IS NOT NULL FOR NO KEY UPDATE;
-    PERFORM dramatiq.fold_jobs(ids);
+    PERFORM dramatiq.fold_jobs(ids, 'operator');
     RETURN dramatiq.jobs_behind(ids);
 END
 $$;

@@ -6,5 +6,10 @@ CREATE TYPE dramatiq.new_job AS (
     after json,
     -- For a group's callback, the id of the message that this job was copied from.
     copy_of uuid,
-    cost integer
+    cost integer, idempotency_key text,
+    -- If it is debounced, `delay` is the quiet period, and this the most seconds that it may wait.
+    at_most float8,
+    -- If its kind takes batches, `delay` is the longest wait for one.
+    items integer, batch_size integer,
+    min_version smallint
 );

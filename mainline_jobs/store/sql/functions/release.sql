@@ -24,13 +24,22 @@ CREATE FUNCTION dramatiq.release_due_jobs(of_queue text, since timestamptz) RETU
 LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
+    places tid[];
+    kinds text[];
+    keys text[];
 BEGIN
-    PERFORM dramatiq.release_jobs(ARRAY(
-        SELECT ctid FROM dramatiq.queue
+    SELECT array_agg(ctid), array_agg(kind) FILTER (WHERE batched), array_agg(unique_key) FILTER (WHERE batched)
+    INTO places, kinds, keys FROM (
+        SELECT ctid, kind, unique_key, batch_size IS NOT NULL AND unique_key IS NOT NULL AS batched FROM dramatiq.queue
         WHERE hold = 'time' AND queue_name = of_queue AND run_at BETWEEN since AND moment
         ORDER BY run_at LIMIT 1000
         FOR NO KEY UPDATE SKIP LOCKED
-    ));
+    ) AS due;
+    -- Sends that fill a batch are joined first, which spares writing each of them once more.
+    IF keys IS NOT NULL THEN
+        PERFORM dramatiq.fold_keys(kinds, keys, 'upkeep');
+    END IF;
+    PERFORM dramatiq.release_jobs(places);
 END
 $$;
 

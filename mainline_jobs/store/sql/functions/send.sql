@@ -86,15 +86,19 @@ BEGIN
     WITH inserted AS (
         INSERT INTO dramatiq.queue (
             message_id, queue_name, state, kind, priority, message, run_at, mtime, hold,
-            unique_key, concurrency_key, tenant, cost, sent_at
+            unique_key, concurrency_key, tenant, cost, due_by, items, batch_size, min_version, sent_at
         )
         SELECT id, queue, 'queued', kind, priority, message::json, due, clock_timestamp(),
             CASE WHEN json_array_length(after) > 0 THEN 'parents' ELSE dramatiq.hold_until(due) END,
-            unique_key, concurrency_key, tenant, cost,
+            key, concurrency_key, tenant, cost,
+            CASE WHEN at_most IS NOT NULL THEN due + make_interval(secs => at_most - delay) END, items, batch_size,
+            CASE WHEN cost IS NULL THEN min_version ELSE 3 END,  -- Version 2 knows no cost.
             -- The rows of a key are in the order of their sends, and not of their transactions.
-            CASE WHEN unique_key IS NULL THEN now() ELSE clock_timestamp() END
+            CASE WHEN key IS NULL THEN now() ELSE clock_timestamp() END
         FROM (
-            SELECT *, coalesce(run_at, clock_timestamp() + make_interval(secs => coalesce(delay, 0))) AS due
+            SELECT *, coalesce(run_at, clock_timestamp() + make_interval(secs => coalesce(delay, 0))) AS due,
+                CASE WHEN batch_size IS NULL THEN unique_key
+                    ELSE dramatiq.batch_key(batch_size, queue, priority, tenant, concurrency_key) END AS key
             FROM unnest(jobs) WITH ORDINALITY WHERE ordinality <> ALL (left_out)
         ) AS job
         ON CONFLICT (message_id) DO NOTHING
@@ -105,14 +109,21 @@ BEGIN
 END
 $$;
 
--- A job that met another row, by its id or its unique key. Returns whether it was stored after all, or else the
--- message of the waiting job that stands for it.
+-- A job that met another row, by its id or by a key. Returns whether it was stored after all, or else the
+-- message of the job that stands for it.
 CREATE FUNCTION dramatiq.send_again(
     job dramatiq.new_job, doubt float8, alone boolean, OUT stored boolean, OUT matched text
 )
 LANGUAGE plpgsql AS $$
 BEGIN
     stored := false;
+    IF job.idempotency_key IS NOT NULL THEN
+        matched := dramatiq.merge_repeat(job);
+    END IF;
+    -- Merged a second time, a message would add its items again, or bring back old arguments.
+    IF matched IS NOT NULL OR (num_nonnulls(job.at_most, job.batch_size) > 0 AND dramatiq.is_answered_for(job.id, doubt)) THEN
+        RETURN;
+    END IF;
     LOOP
         IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = job.id) THEN
             EXIT WHEN NOT dramatiq.forget_finished(ARRAY[job.id], doubt);
@@ -135,7 +146,10 @@ LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_pl
 #variable_conflict use_column
 DECLARE
     since timestamptz := CASE WHEN alone THEN '-infinity' ELSE now() END;
+    -- Under SERIALIZABLE, reading the keys would make it conflict with senders of other keys. A worker folds its rows.
+    may_read boolean := alone OR current_setting('transaction_isolation') <> 'serializable';
     mergeable bigint[] := '{}';
+    any_idempotent boolean := false;
     added uuid[] := '{}';
     inserted integer;
     job dramatiq.new_job;
@@ -148,9 +162,7 @@ DECLARE
     next integer := 1;
 BEGIN
     -- The jobs whose key has a row that they may merge into, or comes earlier in the batch, are left for the loop.
-    IF NOT alone AND current_setting('transaction_isolation') = 'serializable' THEN
-        NULL;  -- Reading the keys would make it conflict with senders of other keys. A worker folds its rows.
-    ELSIF cardinality(jobs) > 1 THEN
+    IF may_read AND cardinality(jobs) > 1 THEN
         mergeable := ARRAY(
             SELECT ordinality FROM (
                 SELECT ordinality, kind, unique_key,
@@ -159,9 +171,19 @@ BEGIN
             ) AS ranked
             WHERE rank > 1 OR (SELECT true FROM dramatiq.newest_with_key(kind, unique_key, since))
         );
-    ELSIF jobs[1].unique_key IS NOT NULL THEN
+    ELSIF may_read AND jobs[1].unique_key IS NOT NULL THEN
         PERFORM FROM dramatiq.newest_with_key(jobs[1].kind, jobs[1].unique_key, since);
         mergeable := CASE WHEN FOUND THEN '{1}' ELSE mergeable END;
+    END IF;
+    -- So are those that may be repeats, of a key or of a message that was merged.
+    IF cardinality(jobs) > 1 OR num_nonnulls(jobs[1].idempotency_key, jobs[1].at_most, jobs[1].batch_size) > 0 THEN
+        SELECT bool_or(idempotency_key IS NOT NULL), mergeable || array_agg(ordinality) FILTER (
+            WHERE may_read AND num_nonnulls(at_most, batch_size) > 0 AND ordinality <> ALL (mergeable)
+                AND (SELECT true FROM dramatiq.duplicate WHERE message_id = one.id)
+        ) INTO any_idempotent, mergeable FROM unnest(jobs) WITH ORDINALITY AS one;
+    END IF;
+    IF any_idempotent THEN
+        mergeable := mergeable || dramatiq.take_new_keys(jobs);
     END IF;
     IF cardinality(mergeable) < cardinality(jobs) THEN
         added := dramatiq.insert_jobs(jobs, mergeable);
@@ -186,7 +208,7 @@ BEGIN
             CONTINUE WHEN NOT again.stored;
             added := added || job.id;
         END IF;
-        IF job.unique_key IS NOT NULL THEN
+        IF job.unique_key IS NOT NULL OR job.batch_size IS NOT NULL THEN
             keyed := keyed || job.id;
             keyed_queue := job.queue;
         END IF;

@@ -1,5 +1,11 @@
 -- Jobs written by stock dramatiq-pg, before the migration or after it. Only theirs have no kind.
 
+-- Reading any field fails if the document holds a NUL or half a surrogate pair anywhere.
+CREATE FUNCTION dramatiq.readable(message json) RETURNS json
+LANGUAGE sql STABLE AS $$
+    SELECT regexp_replace(message::text, '\\u(0000|d[89a-f]..)', '\\u003f', 'gi')::json
+$$;
+
 CREATE FUNCTION dramatiq.adopted(job dramatiq.queue) RETURNS dramatiq.queue
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -16,8 +22,7 @@ BEGIN
         job.state := 'queued';
     END IF;
     BEGIN
-        -- Reading any field fails if the document holds a NUL or half a surrogate pair anywhere.
-        fields := regexp_replace(job.message::text, '\\u(0000|d[89a-f]..)', '\\u003f', 'gi');
+        fields := dramatiq.readable(job.message);
         job.kind := coalesce(left(fields ->> 'actor_name', 200), '');
         job.run_at := coalesce(to_timestamp((fields #>> '{options,eta}')::float8 / 1000), job.run_at);
         job.attempt := coalesce((fields #>> '{options,retries}')::integer, 0) + 1;
@@ -51,20 +56,75 @@ BEGIN
 END
 $$;
 
+-- The options of ours in a row that is inserted by hand or by a stock producer. A value of another type is taken for
+-- that producer's own. Those that an insert cannot honour are refused, since it must not ignore them.
+CREATE FUNCTION dramatiq.terms_of(job dramatiq.queue) RETURNS dramatiq.new_job
+LANGUAGE plpgsql AS $$
+DECLARE
+    options json := dramatiq.readable(job.message) -> 'options';
+    terms dramatiq.new_job;
+    reason text;
+BEGIN
+    IF json_typeof(options) IS DISTINCT FROM 'object' THEN
+        options := '{}';
+    END IF;
+    terms := json_populate_record(terms, (
+        SELECT coalesce(json_object_agg(key, value), '{}') FROM json_each(options)
+        WHERE key IN ('tenant', 'unique_key', 'concurrency_key', 'idempotency_key') AND json_typeof(value) IN ('string', 'number')
+            OR key IN ('priority', 'cost') AND value::text ~ '^-?[0-9]{1,9}$'
+    ));
+    terms.id := job.message_id;
+    terms.kind := job.kind;
+    terms.tenant := coalesce(job.tenant, terms.tenant);
+    terms.unique_key := coalesce(job.unique_key, terms.unique_key);
+    terms.concurrency_key := coalesce(job.concurrency_key, terms.concurrency_key);
+    terms.cost := coalesce(job.cost, terms.cost);
+    reason := coalesce(dramatiq.objection_to(terms), (
+        SELECT format('an insert into the table cannot honour its option %s. Call dramatiq.send', key) FROM json_each(options)
+        WHERE key IN ('debounce', 'after', 'run_at') AND json_typeof(value) <> 'null' LIMIT 1
+    ));
+    IF reason IS NOT NULL THEN
+        PERFORM dramatiq.refuse_send(job.kind, reason);
+    END IF;
+    RETURN terms;
+END
+$$;
+
 -- SECURITY DEFINER: a producer's role may have rights on the stock table alone.
 CREATE FUNCTION dramatiq.adopt() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    terms dramatiq.new_job;
 BEGIN
     -- The stock result backend upserts a row with no message, which must not replace the job's own.
     IF NEW.message IS NULL THEN
         RETURN dramatiq.adopted(NEW);
+    END IF;
+    IF NEW.unique_key IS NOT NULL OR NEW.message::text ~ '"(tenant|[a-z]+_key|priority|cost|debounce|after|run_at)"' THEN
+        NEW.kind := coalesce(left(dramatiq.readable(NEW.message) ->> 'actor_name', 200), '');
+        terms := dramatiq.terms_of(NEW);
+        IF terms.idempotency_key IS NOT NULL AND dramatiq.merge_repeat(terms) IS NOT NULL THEN
+            RETURN NULL;
+        END IF;
     END IF;
     -- The stock insert is an upsert, which would requeue a running job and leave our columns stale.
     PERFORM dramatiq.delete_jobs(ARRAY[NEW.message_id]);
     IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = NEW.message_id) THEN
         RETURN NULL;
     END IF;
-    RETURN dramatiq.adopted(NEW);
+    NEW := dramatiq.adopted(NEW);
+    IF terms.id IS NOT NULL THEN
+        NEW.tenant := terms.tenant;
+        NEW.concurrency_key := terms.concurrency_key;
+        NEW.cost := terms.cost;
+        NEW.priority := coalesce(terms.priority, NEW.priority);
+    END IF;
+    IF terms.unique_key IS NOT NULL AND NEW.state = 'queued' THEN
+        NEW.unique_key := terms.unique_key;
+        NEW.sent_at := clock_timestamp();
+        PERFORM dramatiq.note_keyed(NEW.queue_name, ARRAY[NEW.message_id]);
+    END IF;
+    RETURN NEW;
 END
 $$;
 

@@ -1,0 +1,113 @@
+"""`dramatiq.send`, and what an insert into the table does with our options."""
+
+import json
+from datetime import timedelta
+from uuid import UUID, uuid4
+
+import pytest
+
+from mainline_jobs import DatabaseError, current_job
+from mainline_jobs.testing import open_sandbox
+
+MINUTE = timedelta(minutes=1)
+
+
+@pytest.fixture
+def jobs(broker, url, routed, ran):
+    @routed(priority=3)
+    def work(value, id: UUID | None = None, text: str = ""):
+        ran.append((value, id, current_job().tenant))
+        return value
+
+    @routed("other", batch=(3, MINUTE))
+    def track(ids: list[UUID]):
+        ran.append(ids)
+
+    with open_sandbox(broker, url) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def send(database, jobs):
+    return lambda arguments: database.query(f"SELECT dramatiq.send({arguments})::text")[0][0]
+
+
+def test_a_job_is_routed_typed_and_has_its_options(broker, jobs, send, ran):
+    id = uuid4()
+    first = send(
+        f"""'work', json_build_array(1), json_build_object('id', '{id}'::uuid), tenant => 'a',
+        delay => '1 min', store_results => true, max_retries => 2, time_limit => '5 s'"""
+    )
+    send(f"'work', '[2]', queue => 'other', priority => -1, after => '{{{first}}}'")
+    one, two = jobs.sent()
+    assert (one.id, one.queue, one.priority, one.state, UUID(first).version) == (
+        first,
+        "work",
+        3,
+        "scheduled",
+        7,
+    )
+    assert (one.options["max_retries"], one.options["time_limit"]) == (2, 5000)
+    assert (two.queue, two.priority, two.state) == ("other", -1, "blocked")
+    jobs.drain(ahead=2 * MINUTE)
+    assert ran == [(1, id, "a"), (2, None, None)]
+    assert broker.job(first).result == 1
+
+
+def test_its_sends_merge_with_those_from_python(broker, jobs, send, ran):
+    work, track, ids = broker.actors["work"], broker.actors["track"], [uuid4(), uuid4()]
+    first = work.send_with_options(args=["once"], idempotency_key=7)
+    assert send("""'work', '["twice"]', idempotency_key => '7'""") == first.message_id
+    work.send_with_options(args=["early"], unique_key=7, debounce=MINUTE)
+    send("""'work', '["late"]', unique_key => '7', debounce => '1 min'""")
+    track.send(ids[:1])
+    send(f"'track', json_build_array(json_build_array('{ids[1]}'))")
+    jobs.drain("work", ahead=2 * MINUTE)
+    jobs.drain(ahead=MINUTE)
+    assert ran == [("once", None, None), ("late", None, None), ids]
+
+
+def test_a_send_that_could_not_work_is_refused_with_the_reason(jobs, send):
+    for arguments, reason in {
+        "'wrok'": "no route",
+        "NULL": "no route",
+        "'work', queue => 'nowhere'": "not declared",
+        "'work', '7'": "JSON array",
+        "'work', NULL": "JSON array",
+        "'work', '[]', '[]'": "JSON object",
+        "'work', tenant => ''": "1 to 1000 bytes",
+        "'work', unique_key => repeat('x', 1001)": "1 to 1000 bytes",
+        "'work', delay => '1 s', run_at => now()": "Keep one",
+        "'work', run_at => 'infinity'": "100 years",
+        "'work', after => '{NULL}'": "no NULL",
+        "'work', cost => 0": "at least 1",
+        "'work', max_retries => -1": "negative",
+        "'work', debounce => '1 s'": "needs a unique_key",
+        "'work', unique_key => 'k', debounce_at_most => '1 s'": "above zero",
+        "'work', unique_key => 'k', idempotency_key => 'k'": "a job of its own",
+        "'track', '[1]'": "one argument is a list",
+        "'track', '[[1, 2, 3, 4]]'": "3 items at most",
+        "'track', '[[1]]', delay => '1 s'": "share a batch",
+    }.items():
+        with pytest.raises(DatabaseError, match=reason):
+            send(arguments)
+    assert jobs.sent() == []
+
+
+def test_an_insert_honours_our_options_or_is_refused(database, jobs, ran):
+    def insert(value, **options):
+        id = str(uuid4())
+        message = {"actor_name": "work", "args": [value], "kwargs": {}, "options": options}
+        message |= {"queue_name": "work", "message_id": id, "message_timestamp": 1}
+        database.query(
+            "INSERT INTO dramatiq.queue (message_id, queue_name, message) VALUES (%s, 'work', %s)",
+            (id, json.dumps(message)),
+        )
+
+    for n in range(2):
+        insert(f"unique \0{n}", unique_key=7, tenant="a")
+        insert(f"once {n}", idempotency_key="k", priority=0, tenant={"the app's": "own"})
+    with pytest.raises(DatabaseError, match=r"cannot honour its option debounce. Call dramatiq.send"):
+        insert(1, unique_key=7, debounce=1000)
+    jobs.drain()
+    assert ran == [("once 0", None, None), ("unique \x000", None, "a")]
