@@ -36,6 +36,8 @@ class JobFacts:
     parents: Sequence[Relative] = ()  # The first few that are not done.
     unmet_parents: int = 0
     stalled: Sequence[Relative] = ()  # Its ancestors, or its last call's jobs, that need an operator.
+    # For each unsent ancestor that is a pipeline's later step, the step that the pipeline is at.
+    reached: Mapping[str, Relative] = field(default_factory=dict)
     key_holder: JobRow | None = None  # The job that has its key, or else one that will get it first.
     turn: TenantTurn | None = None
     tenant_paused: bool = False

@@ -10,6 +10,7 @@ from mainline_jobs.insight.job_facts import JobFacts, Why
 from mainline_jobs.insight.limits import TenantTurn
 from mainline_jobs.insight.line import jobs_ahead, place_in_lane
 from mainline_jobs.insight.opening import open_job
+from mainline_jobs.insight.pipelines import steps_reached
 from mainline_jobs.insight.queues import QueueFacts, gather, gather_with_history
 from mainline_jobs.insight.step_reasons import fatal_step
 from mainline_jobs.insight.steps import Course, label, read_course
@@ -52,6 +53,11 @@ def find_job(database: Database, id: str) -> JobRow:
         raise NoSuchJob(
             f"there is no job {job_id(id)} any more. It was done, and has been pruned or discarded."
         )
+    for step in steps_reached(database, [job_id(id)]).values():
+        raise NoSuchJob(
+            f"job {step.of} has not been sent yet. It is a later step of a pipeline, "
+            f"whose {step.kind} {step.id} is {step.state}."
+        )
     raise NoSuchJob.of(job_id(id))
 
 
@@ -84,6 +90,9 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
     stalled = (
         jobs.stalled_ancestors(database, job.id, 10) if blocked or any(one.children for one in waits) else []
     )
+    reached = steps_reached(database, [one.id for one in (*parents, *stalled) if one.state == "unsent"])
+    stalled = list({step.id: step for step in (reached.get(one.id, one) for one in stalled)}.values())
+    stalled = [one for one in stalled if one.state in ("dead", "cancelled", "unsent")]
     if job.state in ("retrying", "dead") and last_attempt and last_attempt.error_type == "ResultFailure":
         stalled = jobs.failed_calls(database, job.id, 10)
     fatal = None
@@ -100,6 +109,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         parents=[parent for parent in parents if parent.state != "done"],
         unmet_parents=jobs.unmet_parents(database, job.id) if blocked else 0,
         stalled=stalled,
+        reached=reached,
         key_holder=jobs.key_holder(database, job) if ready and job.concurrency_key is not None else None,
         tenant_paused=fleet.is_paused(database, job.tenant),
         waits=[

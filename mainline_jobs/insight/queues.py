@@ -47,17 +47,25 @@ class QueueFacts:
         """The groups that may yet start a job."""
         return [group for group in self.groups if group.health != "gone" and not group.stopping]
 
+    @cached_property
+    def failing(self) -> dict[str, TroubleRow]:
+        """The errors of the groups that cannot claim, by group."""
+        return {trouble.group: trouble for trouble in self.troubles if not trouble.claiming}
+
     @property
     def unable(self) -> TroubleRow | None:
         """One of its groups' errors, if there is any and no other group can claim."""
-        failing = {trouble.group: trouble for trouble in self.troubles if not trouble.claiming}
-        if all(group.id in failing for group in self.serving):
-            return next(iter(failing.values()), None)
+        if all(group.id in self.failing for group in self.serving):
+            return next(iter(self.failing.values()), None)
         return None
 
-    @property
+    @cached_property
     def threads(self) -> int:
-        return sum(group.budget for group in self.serving)
+        """Beside groups that can claim, the idle threads of one that cannot are not free for any job."""
+        failing = [] if self.unable else [group for group in self.serving if group.id in self.failing]
+        return sum(group.budget for group in self.serving if group not in failing) + len(
+            self.held_in(failing)
+        )
 
     @cached_property
     def on_threads(self) -> list[Running]:
@@ -166,18 +174,32 @@ def _gather(
     groups = _by_queue(fleet.workers(database))
     troubles = _by_queue(fleet.troubles(database))
     return {
-        name: QueueFacts(
-            settings.get(name) or Settings(name),
-            groups[name],
-            running[name],
-            piles[name],
-            records[name],
-            routes,
-            troubles[name],
+        name: _with_raised_budgets(
+            QueueFacts(
+                settings.get(name) or Settings(name),
+                groups[name],
+                running[name],
+                piles[name],
+                records[name],
+                routes,
+                troubles[name],
+            )
         )
         for name in sorted({*settings, *piles, *running, *records, *groups, *troubles})
         if only in (None, name)
     }
+
+
+def _with_raised_budgets(queue: QueueFacts) -> QueueFacts:
+    """A group uses a new budget at once, and reports it only with its next heartbeat."""
+    wanted = queue.settings.override or queue.settings.budget or 0
+    started = Counter(job.worker for job in queue.running if not job.ahead)
+
+    def up_to_date(group: GroupRow) -> GroupRow:
+        budget = min(wanted, group.max_budget or wanted)
+        return replace(group, budget=budget) if group.budget < min(budget, started[group.id]) else group
+
+    return replace(queue, groups=list(map(up_to_date, queue.groups)))
 
 
 def with_waiters(database: Database, queues: Sequence[QueueFacts]) -> list[QueueFacts]:

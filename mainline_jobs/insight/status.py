@@ -10,7 +10,7 @@ from mainline_jobs.insight.job_facts import Why
 from mainline_jobs.insight.misses import Miss, history_notes, read_misses
 from mainline_jobs.insight.queues import LATELY, QueueFacts, gather, gather_with_history, with_waiters
 from mainline_jobs.insight.threads import thread_notes
-from mainline_jobs.insight.why import explain_queue
+from mainline_jobs.insight.why import cannot_claim, explain_queue
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet, history
 from mainline_jobs.store.reading.history import Period
@@ -65,11 +65,12 @@ def read_status(database: Database) -> Status:
     queues = with_waiters(database, list(gathered.values()))
     known = history.coverage(database)
     misses = read_misses(database, known, period.since.timestamp(), queues)
+    lately = Period(fleet.working_since(database, max(period.since, period.until - LATELY)), period.until)
     return Status(
         period.until,
-        max(period.since, period.until - LATELY),
+        lately.since,
         period.since,
-        [_summarise(queue, period, misses[queue.name], history_notes(known)) for queue in queues],
+        [_summarise(queue, lately, misses[queue.name], history_notes(known)) for queue in queues],
         [route.kind for route in fleet.routes(database) if route.paused],
         fleet.paused_tenants(database),
         len({(group.host, group.pid) for queue in queues for group in queue.serving}),
@@ -92,16 +93,17 @@ def why_queue(database: Database, name: str) -> Why:
 
 
 def _summarise(
-    queue: QueueFacts, period: Period, misses: Sequence[Miss], notes: Sequence[str]
+    queue: QueueFacts, lately: Period, misses: Sequence[Miss], notes: Sequence[str]
 ) -> QueueStatus:
     settings, oldest, why = queue.settings, queue.oldest("ready"), explain_queue(queue)
     done = sum(record.done_lately for record in queue.records)
     failed = sum(record.failed_lately for record in queue.records)
-    minutes = max(min(LATELY, period.until - period.since), timedelta(seconds=1)) / timedelta(minutes=1)
+    minutes = max(lately.until - lately.since, timedelta(seconds=1)) / timedelta(minutes=1)
     stuck = sum(group.stuck for group in queue.serving)
     stranded = why.reason == "unknown_kind" or (not queue.serving and queue.left_running > 0)
-    stranded |= queue.unable is not None
+    stranded |= bool(queue.failing)
     stranded |= why.reason == "no_worker" and oldest is not None
+    errors = [cannot_claim(trouble).text for trouble in queue.failing.values()]
     return QueueStatus(
         name=queue.name,
         budget=settings.override or settings.budget,
@@ -129,5 +131,5 @@ def _summarise(
         missed=next(iter(misses), None),
         misses=misses,
         needs_attention=stranded or stuck > 0 or any(miss.ongoing for miss in misses),
-        notes=[*thread_notes(queue), *notes],
+        notes=[*thread_notes(queue), *(error for error in errors if error not in why.text), *notes],
     )

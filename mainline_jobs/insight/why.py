@@ -13,6 +13,7 @@ from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.step_reasons import REASONS, answer_command, cancelling_text, waits_text
 from mainline_jobs.insight.text import counted, duration, listed, moment, never_comes
 from mainline_jobs.store.reading.backlog import Pile
+from mainline_jobs.store.reading.fleet import TroubleRow
 from mainline_jobs.store.reading.jobs import JobRow, Postponed, Relative
 
 _NEEDS_AN_OPERATOR = {"dead": "is dead", "cancelled": "is cancelled", "unsent": "has not been sent yet"}
@@ -67,11 +68,13 @@ def explain_postponed(job: Postponed) -> Why:
 
 
 def explain_queue(queue: QueueFacts) -> Why:
-    """What holds up its oldest ready job that no paused tenant owns, or else what the queue is doing."""
+    """What holds up its oldest ready job that no pause holds, or else what the queue is doing."""
     oldest = queue.oldest("ready")
     if oldest is None:
         return _nothing_ready(queue)
     piles = sorted((pile for pile in queue.piles if pile.state == "ready"), key=lambda pile: -pile.age)
+    of_paused_kinds = [pile for pile in piles if queue.route(pile.kind).paused]
+    piles = [pile for pile in piles if pile not in of_paused_kinds]
     ready: Counter[str] = Counter()
     for pile in piles:
         ready[pile.kind] += pile.jobs - pile.paused if pile.hold != "key" else 0
@@ -85,13 +88,17 @@ def explain_queue(queue: QueueFacts) -> Why:
             parts[0] += (
                 f", {whose}" if awaiting.jobs >= queue.jobs["ready"] else f", {awaiting.jobs:,} {whose}"
             )
-    first = next((pile for pile in piles if pile.hold == "key" or ready[pile.kind]), None)
-    if first is None:
-        why = _stopped(queue, oldest.kind) or _paused_tenants(queue)
-        return replace(why, text="; ".join([*parts, why.text]))
-    if queue.paused_jobs:
-        parts.append(f"{queue.paused_jobs:,} cannot start because {_paused_tenants(queue).text}")
-    why = _holds_up(queue, first, ready)
+    pauses = []  # Each with the number of jobs that it holds.
+    if of_paused_kinds:
+        pauses.append((sum(pile.jobs for pile in of_paused_kinds), _paused_kinds(of_paused_kinds)))
+    if of_paused_tenants := sum(pile.paused for pile in piles):
+        pauses.append((of_paused_tenants, _paused_tenants(queue)))
+    if first := next((pile for pile in piles if pile.jobs > pile.paused), None):
+        why = _holds_up(queue, first, ready)
+    else:
+        why = _stopped(queue, None) if queue.settings.paused else None
+        why = why or pauses.pop()[1]
+    parts += [f"{jobs:,} cannot start because {pause.text}" for jobs, pause in pauses]
     return replace(why, text="; ".join([*parts, why.text]))
 
 
@@ -112,6 +119,14 @@ def _holds_up(queue: QueueFacts, pile: Pile, ready: Counter[str]) -> Why:
     if why.starts_in is None or (queue.awaiting.jobs and (rated or queue.settings.tenant_limit)):
         return replace(why, starts_in=None)  # When the last starts depends on whose each job is.
     return replace(why, text=f"{why.text}; the last should start in about {duration(why.starts_in)}")
+
+
+def _paused_kinds(piles: Sequence[Pile]) -> Why:
+    kind, *others = kinds = list(dict.fromkeys(pile.kind for pile in piles))
+    if others:
+        fix = "Run `mainline-jobs resume --kind KIND` for each."
+        return Why("paused", f"kinds {listed(kinds)} are paused", fix)
+    return Why("paused", f"kind {kind} is paused", f"Run `mainline-jobs resume --kind {quote(kind)}`.")
 
 
 def _paused_tenants(queue: QueueFacts) -> Why:
@@ -156,8 +171,7 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
     if kind is not None and queue.route(kind).paused:
         return Why("paused", f"kind {kind} is paused", f"Run `mainline-jobs resume --kind {quote(kind)}`.")
     if trouble := queue.unable:
-        text = f"the worker of {name} on {trouble.host}, pid {trouble.pid}, cannot claim: {trouble.error}"
-        return Why("cannot_claim", text, "Mend that, and it goes on by itself. Its log has more.")
+        return cannot_claim(trouble)
     if not queue.serving:
         fix = f"Run `mainline-jobs worker {typed} --app MODULE`."
         if queue.settings.budget is None and any(route.queue for route in queue.routes.values()):
@@ -174,6 +188,12 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
     return None
 
 
+def cannot_claim(trouble: TroubleRow) -> Why:
+    worker = f"the worker of {trouble.queue} on {trouble.host}, pid {trouble.pid}"
+    fix = "Mend that, and it goes on by itself. Its log has more."
+    return Why("cannot_claim", f"{worker}, cannot claim: {trouble.error}", fix)
+
+
 def _startable(queue: QueueFacts, jobs: Mapping[str, int]) -> dict[str, int]:
     return {kind: n for kind, n in jobs.items() if queue.may_start(kind)}
 
@@ -188,22 +208,30 @@ def _blocked(facts: JobFacts) -> Why:
     if not ids:
         why = _stopped(facts.queue, None) or Why("blocked", "a worker is about to release it")
         return replace(why, text=f"its parents are done; {why.text}")
-    stalled = [parent for parent in facts.parents if parent.state in _NEEDS_AN_OPERATOR]
-    named = [
-        f"{parent.kind or 'job'} {parent.id} {_NEEDS_AN_OPERATOR.get(parent.state, f'is {parent.state}')}"
-        for parent in stalled[:3] or facts.parents[:1]
-    ]
+    # A pipeline's later step needs nobody to send it. What matters is the step that the pipeline is at.
+    direct = [one for one in facts.parents if one.state in _NEEDS_AN_OPERATOR and one.id not in facts.reached]
+    named = [_parent_text(parent, facts.reached) for parent in direct[:3] or facts.parents[:1]]
     count = max(facts.unmet_parents, len(ids))
-    link = ":" if count == len(named) else ", of which" if stalled else "; for example,"
+    link = ":" if count == len(named) else ", of which" if direct else "; for example,"
     text = f"waiting for {counted(count, 'parent')}{link} {listed(named)}"
-    if not stalled and (stalled := list(facts.stalled)):
-        text += f"; further back, {_stalled(stalled)}"
-    fix = None
+    if further := [one for one in facts.stalled if one.id not in ids]:
+        text += f"; further back, {_stalled(further)}"
+    stalled, fix = [*direct, *further], None
     if failed := [parent.id for parent in stalled if parent.state != "unsent"]:
         fix = f"Run `mainline-jobs retry {' '.join(failed[:3])}`, or cancel this job."
     elif stalled:
-        fix = "A pipeline sends each step as its turn comes. If it is not one, send it or cancel this job."
+        fix = "No pipeline was found that would send it. If there is none, send it or cancel this job."
     return Why("blocked", text, fix, waits_for=ids, stalled_by=stalled)
+
+
+def _parent_text(parent: Relative, reached: Mapping[str, Relative]) -> str:
+    if (step := reached.get(parent.id)) is None:
+        standing = _NEEDS_AN_OPERATOR.get(parent.state, f"is {parent.state}")
+    elif step.state in _NEEDS_AN_OPERATOR:
+        standing = "is a later step of a pipeline"
+    else:
+        standing = f"is a later step of a pipeline, whose {step.kind} {step.id} is {step.state}"
+    return f"{parent.kind or 'job'} {parent.id} {standing}"
 
 
 def _in_steps(facts: JobFacts) -> Why:

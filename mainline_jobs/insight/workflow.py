@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from mainline_jobs.errors import OptionError
 from mainline_jobs.insight.jobs import JobDetail
-from mainline_jobs.options import job_id
+from mainline_jobs.insight.pipelines import later_steps, steps_reached
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import jobs
 
@@ -47,7 +45,12 @@ def read_workflow(database: Database, job: JobDetail) -> Workflow:
                     frontier.append(relative.id)
                 edges.append((relative.of, relative.id) if direction > 0 else (relative.id, relative.of))
 
-    steps = _pipeline(job.options)
+    unsent = [node.id for node in nodes.values() if node.state == "unsent"]
+    for id, at in steps_reached(database, unsent).items():
+        nodes.setdefault(at.id, Node(at.id, at.kind, at.state, nodes[id].level - 1))
+        edges.append((at.id, id))
+
+    steps = [Node(id, kind, "unsent", n) for n, (id, kind) in enumerate(later_steps(job.options), 1)]
     sent = {step.id: step.state for step in jobs.by_id(database, [step.id for step in steps])}
     previous = job.id
     for step in steps[:_DEPTH]:
@@ -55,17 +58,3 @@ def read_workflow(database: Database, job: JobDetail) -> Workflow:
         edges.append((previous, step.id))
         previous = step.id
     return Workflow(list(nodes.values()), edges, cut or len(steps) > _DEPTH)
-
-
-def _pipeline(options: Any) -> list[Node]:
-    """A pipeline's later steps travel inside the message, and are only sent as their turn comes."""
-    steps: list[Node] = []
-    while True:
-        match options:
-            case {"pipe_target": {"message_id": id, "actor_name": str(kind), "options": options}}:
-                try:
-                    steps.append(Node(job_id(id), kind, "unsent", len(steps) + 1))
-                except OptionError:
-                    return steps
-            case _:
-                return steps

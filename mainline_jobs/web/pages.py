@@ -125,11 +125,17 @@ def workers() -> str:
     for queue in queues:
         for job in queue.held_in(queue.alive):
             running[job.worker][job.kind] += 1
+    failing = {group: trouble for queue in queues for group, trouble in queue.failing.items()}
+    errors: dict[tuple[str, int, str], list[str]] = {}  # A process's groups mostly share one.
+    for trouble in failing.values():
+        errors.setdefault((trouble.host, trouble.pid, trouble.error), []).append(trouble.queue)
     return render_template(
         "workers.html",
+        failing=failing,
+        errors=errors,
         groups=groups,
         running=running,
-        unserved=[queue.name for queue in queues if not queue.serving],
+        unserved=[queue.name for queue in queues if not (queue.serving or queue.failing)],
         now=fleet.now(database()),
     )
 

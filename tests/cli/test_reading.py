@@ -31,6 +31,7 @@ def test_status_counts_threads_jobs_and_errors(routed, broker, start_worker, dat
     gate = threading.Event()
     divide = routed(budget=2, actor_name="divide", max_retries=0)(lambda by: 1 / by)
     hold = routed(actor_name="hold")(lambda: gate.wait())
+    began = time.monotonic()
     start_worker()
     for by in (0, 1, 1, 1):
         divide.send(by)
@@ -45,7 +46,7 @@ def test_status_counts_threads_jobs_and_errors(routed, broker, start_worker, dat
     assert (queue["threads_in_use"], queue["threads"], queue["workers"]) == (2, 2, 1)
     assert queue["held_by"] == {"hold": 2}
     assert queue["error_rate"] == 0.25
-    assert queue["done_per_minute"] == pytest.approx(3 / 5)
+    assert 3 * 60 / max(time.monotonic() - began, 1) <= queue["done_per_minute"] <= 3 * 60
     assert queue["oldest_ready_age"] > 0
     assert table.splitlines()[2].split()[:7] == ["work", "2/2", "1", "1", "1", "3", "1"]
 

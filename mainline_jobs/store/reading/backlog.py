@@ -22,7 +22,7 @@ class Pile:
     hold: str | None = None
     age: float = 0.0  # Since the first of them was ready: negative while it is not due.
     ready_at: datetime | None = None  # That moment.
-    paused: int = 0  # The jobs with no hold whose tenants are paused.
+    paused: int = 0  # The ready jobs whose tenants are paused.
     paused_tenants: Sequence[str] = field(default=(), hash=False)  # Two of them, or the only one twice.
 
 
@@ -41,6 +41,7 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
     names = fleet.paused_tenants(database)
     tenant = "tenant" if names else "NULL::text"
     paused = f"FILTER (WHERE {tenant} = ANY (%(paused)s::text[]))"
+    parked = f"FILTER (WHERE hold = 'key' AND {tenant} = ANY (%(paused)s::text[]))"
     sql = f"""
         SELECT lane.queue_name, 'ready', jobs, lane.kind, NULL, least(
             first.ready_at,
@@ -68,7 +69,8 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
         ) AS first ON true
 
         UNION ALL
-        SELECT queue, state, count(*), kind, hold::text, min(ready_at), 0, '{{}}'
+        SELECT queue, state, count(*), kind, hold::text, min(ready_at), count(*) {parked},
+            array_remove(ARRAY[min({tenant}) {parked}, max({tenant}) {parked}], NULL)
         FROM dramatiq.job
         WHERE hold IN ('parents', 'key', 'route') AND (%(queue)s IS NULL OR queue = %(queue)s)
         GROUP BY queue, state, kind, hold

@@ -211,3 +211,21 @@ def declared_routes(database: Database) -> dict[str, dict[str, str]]:
 def secrets(database: Database) -> dict[str, list[str]]:
     """The rules for masking each kind that has any."""
     return dict(database.query("SELECT kind, rules FROM dramatiq.secret"))
+
+
+def working_since(database: Database, earliest: datetime) -> datetime:
+    """When the first of the workers that have run since `earliest` started, but no earlier than that."""
+    sql = """
+        SELECT greatest(%(earliest)s, least(
+            (SELECT min(started_at) FROM dramatiq.worker WHERE heartbeat_at > %(earliest)s),
+            (
+                -- A group whose first record in the period is an ending was there before it.
+                SELECT min(CASE WHEN began THEN happened_at ELSE %(earliest)s END) FROM (
+                    SELECT DISTINCT ON (name) began, happened_at FROM dramatiq.circumstance
+                    WHERE sort = 'group' AND noted_at > %(earliest)s AND happened_at > %(earliest)s
+                    ORDER BY name, noted_at, began
+                ) AS first
+            )
+        ))
+    """
+    return read_one(database, lambda moment: cast(datetime, moment), sql, earliest=earliest)

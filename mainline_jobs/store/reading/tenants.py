@@ -13,6 +13,7 @@ _MOST_NAMED = 10
 _MOST_LANES = 300
 _READY = "state = 'queued' AND hold IS NULL"
 PAUSED = "SELECT name FROM dramatiq.paused WHERE scope = 'tenant'"
+_PAUSED_KINDS = "SELECT name FROM dramatiq.paused WHERE scope = 'kind'"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Awaiting:
     cut: bool = False  # Whether there are more.
     tenants: int = 0
     most: Mapping[str, int] = field(default_factory=dict)  # The tenants with the most jobs, in that order.
-    first: FirstJob | None = None  # The oldest job whose tenant is not paused.
+    first: FirstJob | None = None  # The oldest job whose tenant and kind are not paused.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Rival:
 
 
 def awaiting(database: Database, queues: Collection[str]) -> list[Awaiting]:
+    unpaused = f"tenant NOT IN ({PAUSED}) AND kind NOT IN ({_PAUSED_KINDS})"
     sql = f"""
         SELECT name, found.* FROM unnest(%(queues)s) AS name, LATERAL (
             WITH job AS MATERIALIZED (
@@ -58,10 +60,17 @@ def awaiting(database: Database, queues: Collection[str]) -> list[Awaiting]:
             SELECT sum(jobs)::integer, sum(jobs) = %(most)s, count(*), (
                 SELECT json_object_agg(tenant, jobs)
                 FROM (SELECT * FROM counted ORDER BY jobs DESC, tenant LIMIT {_MOST_NAMED}) AS most
-            ), (
+            ), coalesce((
                 SELECT json_build_array(kind, tenant, date_part('epoch', now() - ready_at)) FROM job
-                WHERE tenant NOT IN ({PAUSED}) ORDER BY ready_at LIMIT 1
-            )
+                WHERE {unpaused} ORDER BY ready_at LIMIT 1
+            ), CASE WHEN sum(jobs) = %(most)s THEN (
+                -- However many jobs a pause holds, they must not hide one that waits for another reason.
+                SELECT json_build_array(
+                    kind, tenant, date_part('epoch', now() - greatest(run_at, sent_at, ready_again_at))
+                )
+                FROM dramatiq.queue WHERE {_READY} AND tenant IS NOT NULL AND queue_name = name AND {unpaused}
+                ORDER BY mtime LIMIT 1
+            ) END)
             FROM counted HAVING count(*) > 0
         ) AS found
     """
