@@ -27,6 +27,10 @@ def nothing(*arguments: object) -> None:
     pass
 
 
+def count_items(items: list[int]) -> None:
+    assert len(items) <= 500
+
+
 def fail_once(n: int) -> None:
     if current_job().attempt == 1:
         raise ValueError(n)
@@ -49,6 +53,7 @@ answer = declare("answer", lambda n: n, store_results=True)
 flaky = declare("flaky", fail_once, **AT_ONCE)
 retrying = declare("retrying", ask_once)
 rated = declare("rated", nothing, tenant_rate_limit=(1, timedelta(hours=1)))
+tally = declare("tally", count_items, batch=(500, timedelta(seconds=1)))
 nap, other_nap = declare("nap", time.sleep), declare("other_nap", time.sleep)
 kinds = [declare(f"kind_{n}", nothing) for n in range(int(os.environ.get("KINDS", "0")))]
 apps = [declare(f"app_{n}", as_asked, **AT_ONCE) for n in range(20)]

@@ -11,6 +11,7 @@ from benchmarks.cost import cost
 from benchmarks.harness import Servers, percentile, rss_mib
 from benchmarks.history import history, history_cost, history_pooled, history_week
 from benchmarks.loads import bloat, loads, urgent
+from benchmarks.merging import merging
 from benchmarks.reading import reading
 from benchmarks.run import run_on
 from benchmarks.sending import terms
@@ -170,6 +171,7 @@ SCENARIOS = {
         transaction,
         terms,
         loads,
+        merging,
         urgent,
         bloat,
         newcomer,

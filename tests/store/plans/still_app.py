@@ -68,6 +68,9 @@ class StillApp:
         @declare()
         def plain(*given): ...
 
+        @declare(batch=(3, timedelta(0)))
+        def batched(items): ...
+
         @declare(store_results=True)
         def answers(*given):
             return 42

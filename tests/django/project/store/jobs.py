@@ -20,12 +20,18 @@ for kind in "stepwise", "compensating", "count_threads", "thread_write", "forks"
     registry.add_kind(kind, queue="quick")
 for kind in "hold", "ahold":
     registry.add_kind(kind, queue="slow")
+registry.add_kind("write_all", queue="quick")
 registry.add_kind("store.elsewhere.hidden", queue="quick")
 
 
 @actor(store_results=True, max_retries=0)
 def write(text):
     return Line.objects.create(text=text).text
+
+
+@actor(batch=(2, timedelta(minutes=1)))
+def write_all(texts: list[str]):
+    Line.objects.create(text=" ".join(texts))
 
 
 @actor(max_retries=0)

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from datetime import timedelta
 from unittest import mock
 
 from asgiref.sync import async_to_sync
@@ -9,7 +10,7 @@ from django.db import connection, transaction
 from django.test import TransactionTestCase
 from store import tasks
 from store.framework import exceptions
-from store.jobs import awrite, write
+from store.jobs import awrite, write, write_all
 from store.models import Line
 
 from mainline_jobs.django import broker
@@ -32,6 +33,28 @@ class TransactionTests(SandboxMixin, TransactionTestCase):
             transaction.on_commit(lambda: write.send("later"))
             assert self.sent() == []
         assert self.sent() == ["kept", "later"]
+
+    def test_merged_sends_and_those_from_sql_go_with_their_transaction(self):
+        def send(text):
+            write.send_with_options(args=[f"once {text}"], idempotency_key=1)
+            write.send_with_options(args=[f"last {text}"], unique_key=1, debounce=timedelta(minutes=1))
+            with connection.cursor() as cursor:
+                cursor.execute(
+                    "SELECT dramatiq.send('write_all', json_build_array(%s::json))", [f'["{text}"]']
+                )
+
+        with transaction.atomic():
+            with suppress(KeyError), transaction.atomic():
+                send("undone")
+                write_all.send(["undone"])
+                raise KeyError
+            send("a")
+            write_all.send(["b"])
+            send("c")
+            assert broker.find(write, 1).args == ("once a",)
+            assert self.sent() == []
+        self.jobs.drain("write", "write_all", ahead=timedelta(minutes=2))
+        assert sorted(Line.objects.values_list("text", flat=True)) == ["a b", "c", "last c", "once a"]
 
     def test_a_send_joins_a_transaction_that_is_managed_by_hand(self):
         transaction.set_autocommit(False)
