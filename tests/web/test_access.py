@@ -1,7 +1,7 @@
 import pytest
 
 from mainline_jobs import ConfigurationError
-from mainline_jobs.web import dashboard
+from mainline_jobs.web import Access, dashboard
 
 
 @pytest.fixture
@@ -67,6 +67,9 @@ def test_bad_input_is_explained(client):
         "/jobs?state=ded",
         "/jobs?kind=%00",
         "/jobs?before=2030-01-01",
+        "/audit?job=7",
+        "/audit?who=%00",
+        "/audit?before=x",
         "/timeline?span=nan",
         "/timeline?span=-1",
         "/timeline?until=1e99",
@@ -86,3 +89,38 @@ def test_a_missing_schema_is_explained_with_its_fix(empty_url):
     response = dashboard(empty_url, authorize=lambda request: True).test_client().get("/")
     assert response.status_code == 503
     assert "mainline-jobs migrate" in response.text
+
+
+def test_a_hook_names_the_user_and_may_make_them_read_only(url, routed, broker, database):
+    routed(actor_name="job")(lambda: None).send()
+    site = dashboard(
+        url, authorize=lambda request: Access(request.args["user"], "guest" in request.args["user"])
+    )
+    client = site.test_client()
+    assert 'method="post"' not in client.get("/?user=guest").text
+    assert 'method="post"' in client.get("/?user=ann").text
+    assert post(client, "/pause?user=guest", queue="work").status_code == 403
+    assert post(client, "/pause?user=<b>ann%00", queue="work").status_code == 303
+    broker.control.resume("work")
+    assert database.query("SELECT via FROM dramatiq.audit ORDER BY id") == [("dashboard",), ("code",)]
+    assert "&lt;b&gt;ann?" in client.get("/audit?user=guest").text
+
+
+@pytest.mark.parametrize("arguments", [(None,), ("",), ("ann", None)])
+def test_a_missing_user_or_right_is_an_error_and_not_an_operator(arguments):
+    with pytest.raises(TypeError):
+        Access(*arguments)
+
+
+def test_a_name_given_with_the_shared_password_is_marked_and_the_password_is_never_recorded(
+    url, routed, database
+):
+    routed(actor_name="job")(lambda: None).send()
+    client = dashboard(url, password="sesame").test_client()
+    client.set_cookie("mainline_csrf", "token")
+    for action, name in (("pause", "ann"), ("resume", "sesame")):
+        client.post(f"/{action}", data={"csrf_token": "token", "queue": "work"}, auth=(name, "sesame"))
+    assert database.query("SELECT who FROM dramatiq.audit ORDER BY id") == [
+        ("ann (shared password)",),
+        ("anonymous (shared password)",),
+    ]
