@@ -57,7 +57,7 @@ class Run:
         Control(self.database).resume("bench")
 
     def pause(self) -> None:
-        control.set_paused(self.database, "queue", "bench", True)
+        control.pause(self.database, "queue", "bench", None)
 
     def draining(self) -> bool:
         time.sleep(1)

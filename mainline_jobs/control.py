@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from uuid import UUID
 
 from mainline_jobs import erasure
@@ -10,6 +10,7 @@ from mainline_jobs.errors import MainlineError, NoSuchJob, OptionError, RoutingE
 from mainline_jobs.operators import acting_as
 from mainline_jobs.options import check_state, job_id
 from mainline_jobs.routing import Registry
+from mainline_jobs.schedules import LONGEST
 from mainline_jobs.sending.options import check_key
 from mainline_jobs.store import Database, control, rewinding
 from mainline_jobs.store.control import Action, Filter, Scope
@@ -42,12 +43,40 @@ class Control:
         """Name the person for whom the block acts, in the audit record."""
         return acting_as(user, "code")
 
-    def pause(self, queue: str | None = None, *, kind: str | None = None, tenant: Tenant = None) -> None:
-        """Start no more jobs of a queue, a kind or a tenant. Those that are running finish."""
-        control.set_paused(self._database, *self._one_of(queue, kind, tenant), paused=True)
+    def pause(
+        self,
+        queue: str | None = None,
+        *,
+        kind: str | None = None,
+        tenant: Tenant = None,
+        limit: str | None = None,
+        until: datetime | timedelta | None = None,
+    ) -> None:
+        """Start no more jobs of a queue, a kind, a tenant or a named limit. Those that are running finish.
 
-    def resume(self, queue: str | None = None, *, kind: str | None = None, tenant: Tenant = None) -> None:
-        control.set_paused(self._database, *self._one_of(queue, kind, tenant), paused=False)
+        It lasts until a resume, or with `until`, to that time or for that long. It never shortens a pause.
+        """
+        _check_until(until)
+        control.pause(self._database, *self._one_of(queue, kind, tenant, limit), until)
+
+    def resume(
+        self,
+        queue: str | None = None,
+        *,
+        kind: str | None = None,
+        tenant: Tenant = None,
+        limit: str | None = None,
+    ) -> None:
+        control.resume(self._database, *self._one_of(queue, kind, tenant, limit))
+
+    def set_tenant_limit(self, queue: str, tenant: str | int | UUID, n: int | None) -> None:
+        """Let one tenant run `n` jobs at once in a queue, in place of its tenant_limit. None undoes that."""
+        if n is not None and not (type(n) is int and 1 <= n < 2**31):
+            raise RoutingError(
+                f"a tenant cannot have a limit of {n!r}. Give a whole number of at least 1, "
+                "or None for the queue's own; to stop the tenant, pause it."
+            )
+        control.set_tenant_limit(self._database, self._known("queue", queue), check_key("tenant", tenant), n)
 
     def set_budget(self, queue: str, budget: int) -> None:
         """Override a queue's budget in every worker, until it is reset."""
@@ -156,9 +185,13 @@ class Control:
         )
         return control.change(self._database, action, chosen, to)
 
-    def _one_of(self, queue: str | None, kind: str | None, tenant: Tenant) -> tuple[Scope, str]:
-        if [queue, kind, tenant].count(None) != 2:
-            raise OptionError("give exactly one of a queue, a kind and a tenant.")
+    def _one_of(
+        self, queue: str | None, kind: str | None, tenant: Tenant, limit: str | None
+    ) -> tuple[Scope, str]:
+        if [queue, kind, tenant, limit].count(None) != 3:
+            raise OptionError("give exactly one of a queue, a kind, a tenant and a limit.")
+        if limit is not None:
+            return "limit", self._known("limit", limit)
         if queue is not None:
             return "queue", self._known("queue", queue)
         if kind is not None:
@@ -166,7 +199,8 @@ class Control:
         return "tenant", check_key("tenant", tenant)  # No tenant is declared, so any may be paused.
 
     def _known(self, scope: Scope, name: str, must_be_declared: bool = False) -> str:
-        names = {*(self._registry.queues if scope == "queue" else self._registry.routes)}
+        registry = self._registry
+        names = {*{"queue": registry.queues, "kind": registry.routes, "limit": registry.limits}[scope]}
         names |= control.declared(self._database, scope)
         plausible = isinstance(name, str) and name.isprintable() and not must_be_declared
         if name in names or (plausible and control.in_use(self._database, scope, name)):
@@ -175,6 +209,15 @@ class Control:
             "" if names else " No worker has run yet: start one, or run `mainline-jobs migrate --app MODULE`."
         )
         raise RoutingError(f"{scope} {name!r} is not declared.{nearest(name, names) or fix}")
+
+
+def _check_until(until: object) -> None:
+    """A time that has passed is no error, since it may come from another server's Retry-After."""
+    if isinstance(until, timedelta) and not timedelta(0) <= until <= LONGEST:
+        raise OptionError(f"a pause cannot last for {until!r}. For one with no end, leave `until` out.")
+    aware = isinstance(until, datetime) and until.utcoffset() is not None
+    if not (until is None or aware or isinstance(until, timedelta)):
+        raise OptionError(f"until is a timedelta, or a datetime with a timezone, not {until!r}.")
 
 
 def find_step(

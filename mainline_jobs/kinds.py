@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import dramatiq
 
-from mainline_jobs import encoding
+from mainline_jobs import encoding, limits
 from mainline_jobs.batch import batch_of
-from mainline_jobs.errors import MessageError, OptionError, nearest
+from mainline_jobs.errors import MessageError, OptionError, RoutingError, nearest
 from mainline_jobs.model import TYPED
-from mainline_jobs.options import SEND_ONLY, check_priority, rate_limit_of, shared_options
+from mainline_jobs.options import SEND_ONLY, check_priority, shared_options
 from mainline_jobs.schedules import schedule_of
 from mainline_jobs.secret import rules_for
 from mainline_middleware.coroutines import coroutine_function
@@ -24,23 +24,27 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Kind:
-    def __init__(self, actor: dramatiq.Actor[Any, Any]) -> None:
+    def __init__(self, actor: dramatiq.Actor[Any, Any], named_limits: Mapping[str, limits.Limit]) -> None:
+        self._named_limits = named_limits  # Its own may be declared later, by another module.
         self.actor = actor
         self.name = actor.actor_name
         try:
             actor.options.update(shared_options(actor.options))
             self.priority = check_priority(actor.priority)
-            self.rate_limit = rate_limit_of(actor.options, "rate_limit")
-            self.tenant_rate_limit = rate_limit_of(actor.options, "tenant_rate_limit")
+            self.rate_limit = limits.check_rate("rate_limit", actor.options.get("rate_limit"))
+            self.tenant_rate_limit = limits.check_rate(
+                "tenant_rate_limit", actor.options.get("tenant_rate_limit")
+            )
+            name = actor.options.get("limit")
+            self.limit_name = None if name is None else limits.check_limit_name(name)
             check_retry_rules(actor.options)
             self.secret = _secret_rules(actor)
             self._signature = _signature(actor)
             self.batch = batch_of(actor.options, self._signature)
         except OptionError as error:
             raise OptionError(f"actor {self.name!r}: {error}") from None
-        # Each as whether it is for each tenant, a count and seconds.
-        limits = ((False, self.rate_limit), (True, self.tenant_rate_limit))
-        self.rates = [(each, limit[0], limit[1].total_seconds()) for each, limit in limits if limit]
+        self._own_rules = limits.rate_rules(self.rate_limit)
+        self._own_rules += limits.rate_rules(self.tenant_rate_limit, per_tenant=True)
         self.schedule = schedule_of(f"actor {self.name!r}", actor.options)
         parameters = self._signature.parameters.values() if self._signature else ()
         self.positional = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
@@ -53,6 +57,20 @@ class Kind:
                     f"actor {self.name!r} is scheduled, so it must run without arguments. "
                     "Give them defaults; the tick is current_job().scheduled_at."
                 ) from None
+
+    @property
+    def limit(self) -> limits.Limit | None:
+        return self._named_limits.get(self.limit_name) if self.limit_name else None
+
+    @property
+    def rates(self) -> list[limits.Rule]:
+        """The rules of its own rate limits and of its named limit."""
+        return self._own_rules + limit.rules if (limit := self.limit) else self._own_rules
+
+    def check_cost(self, cost: int, tenant: bool = True) -> None:
+        if self.limit_name and self.limit is None:
+            raise RoutingError(limits.undeclared(self.name, self.limit_name, self._named_limits))
+        limits.check_cost(self.name, self.rates, cost, has_tenant=tenant)
 
     def check_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         shape = (len(args), *kwargs) if kwargs else len(args)

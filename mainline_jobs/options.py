@@ -15,6 +15,7 @@ from mainline_jobs.schedules import LONGEST
 
 ACTOR_ONLY = frozenset(
     {"secret", "batch", "cron", "timezone", "every", "catch_up", "overlap", "rate_limit", "tenant_rate_limit"}
+    | {"limit"}
 )
 SEND_ONLY = frozenset(
     {
@@ -68,6 +69,8 @@ def no_actor_option(name: str, known: Iterable[str]) -> str:
         fix = f" {meant} is an option of a send: pass it to send_with_options."
     elif name in ("budget", "fleet_limit", "max_wait", "tenant_limit", "fair"):
         fix = " It is an option of the queue: pass it to registry.add_queue."
+    elif name == "rate":
+        fix = " Use rate_limit, or to share it among kinds, registry.add_limit and limit=NAME."
     elif name in _FROM_CELERY:
         fix = f" {_FROM_CELERY[name]}"
     else:
@@ -95,18 +98,6 @@ def check_priority(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not -(2**31) < value < 2**31:
         raise OptionError(f"priority is a whole number within ±2**31, lower first, not {value!r}.")
     return int(value)
-
-
-def rate_limit_of(options: Mapping[str, Any], name: str) -> tuple[int, timedelta] | None:
-    match options.get(name):
-        case None:
-            return None
-        case (int(count), timedelta() as period) if 1 <= count < 2**31 and timedelta(0) < period <= LONGEST:
-            return int(count), period
-        case other:
-            raise OptionError(
-                f"{name} is a count and a period, such as (100, timedelta(minutes=1)), not {other!r}."
-            )
 
 
 def shared_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from typing import Any
 import dramatiq
 import dramatiq.broker
 
-from mainline_jobs.errors import ConfigurationError, RoutingError, nearest
+from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
+from mainline_jobs.limits import Limit, Rate, make_limit, undeclared
 from mainline_jobs.packages import Package
 
 # A channel name holds 63 bytes, and a queue's channel is dramatiq.<queue>.enqueue.
@@ -46,7 +47,7 @@ class Route:
 
 
 class Registry:
-    """Queues and routes, added at import time. There is no default queue."""
+    """Queues, routes and named limits, added at import time. There is no default queue."""
 
     def __init__(self) -> None:
         self._queues: dict[str, Queue] = {}
@@ -58,6 +59,8 @@ class Registry:
         self.renamed: Mapping[str, Route] = MappingProxyType(self._renamed)
         self.queues: Mapping[str, Queue] = MappingProxyType(self._queues)
         self.routes: Mapping[str, Route] = MappingProxyType(self._routes)
+        self._limits: dict[str, Limit] = {}
+        self.limits: Mapping[str, Limit] = MappingProxyType(self._limits)
         # Kept so that an app which swallows the error at import still fails the boot check.
         self.duplicates: list[str] = []
         self._awaiting_route: dict[str, list[dramatiq.Actor[Any, Any]]] = {}
@@ -168,6 +171,20 @@ class Registry:
         for actor in self._awaiting_route.pop(route.kind, ()):
             self.adopt(actor)
 
+    def add_limit(self, name: str, *, rate: Rate | None = None, concurrency: int | None = None) -> None:
+        """Declare a limit that the actors with `limit=name` share, across all queues and workers.
+
+        Their jobs' costs add up to no more than `rate` in any window, and `concurrency` of them run at once.
+        """
+        place = _caller()
+        try:
+            limit = make_limit(name, rate, concurrency, place)
+        except OptionError as error:
+            raise RoutingError(f"limit {name!r:.80} at {place}: {error}") from None
+        if first := self._limits.get(name):
+            raise self._duplicate(f"limit {name!r} is declared twice", f"at {first.place}", f"at {place}")
+        self._limits[name] = limit
+
     def adopt(self, actor: dramatiq.Actor[Any, Any]) -> None:
         """Give an actor its route's queue, now or once it has one. A library's cannot know the app's."""
         self.locate(actor.actor_name, module_of(actor.fn))
@@ -210,6 +227,7 @@ class Registry:
 
     def problems(self, broker: dramatiq.Broker) -> list[str]:
         found = [*self.duplicates, *self.unresolved(broker), *self.dead_routes(broker), *self.empty_queues()]
+        found += self.unused_limits(broker)
         if not self._queues and not found:
             found.append("no queue is declared. Declare one with registry.add_queue(name, budget=...).")
         return found
@@ -236,6 +254,8 @@ class Registry:
                     f"actor {kind!r} says queue {said!r}, but is routed to {route.queue!r} at "
                     f"{route.place}. Use mainline_jobs.actor, or queue_name=registry.queue_for({kind!r})."
                 )
+            if (limit := actor.options.get("limit")) and limit not in self._limits:
+                found.append(undeclared(kind, limit, self._limits))
             found += [
                 f"actor {kind!r} has {option}={target!r}, which is no actor's name."
                 + (nearest(target, broker.actors) or " Import the module that declares it.")
@@ -275,6 +295,14 @@ class Registry:
         return [
             f"queue {name!r}, declared at {queue.place}, has no kind. Route a kind to it, or remove it."
             for name, queue in self._queues.items()
+            if name not in used
+        ]
+
+    def unused_limits(self, broker: dramatiq.Broker) -> list[str]:
+        used = {actor.options.get("limit") for actor in broker.actors.values()}
+        return [
+            f"limit {name!r}, declared at {limit.place}, has no actor. Give one limit={name!r}, or remove it."
+            for name, limit in self._limits.items()
             if name not in used
         ]
 

@@ -140,7 +140,7 @@ class Broker(PostgresBroker):
             super().add_middleware(middleware)  # type: ignore[no-untyped-call]
 
     def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
-        self.kinds[actor.actor_name] = Kind(actor)
+        self.kinds[actor.actor_name] = Kind(actor, self.registry.limits)
         if type(actor) is dramatiq.Actor:
             actor.__class__ = Actor
         self.registry.adopt(actor)

@@ -31,6 +31,7 @@ COMMANDS = {
     "pause": "control",
     "resume": "control",
     "budget": "control",
+    "tenant-limit": "control",
     "audit": "audit",
     "plan": "plan",
     "doctor": "doctor",

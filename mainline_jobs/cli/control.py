@@ -1,8 +1,11 @@
 """The commands that change a running system."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 import click
@@ -13,7 +16,7 @@ from mainline_jobs.control import Control
 from mainline_jobs.errors import ConfigurationError, RoutingError
 from mainline_jobs.insight.changes import cancel_text, plan_retry, retry_caveat
 from mainline_jobs.insight.lists import filter_from
-from mainline_jobs.insight.pauses import pause_ended, pause_set
+from mainline_jobs.insight.pauses import pause_ended, pause_set, tenant_limit_set
 from mainline_jobs.insight.text import counted, printable
 from mainline_jobs.insight.threads import budget_set
 from mainline_jobs.options import job_id
@@ -137,26 +140,64 @@ def move(jobs: tuple[str, ...], **chosen: str | None) -> None:
     _change("Moved", "waiting or dead in another queue", Control.move, jobs, **chosen)
 
 
+def _pause_end(ctx: click.Context, option: click.Parameter, given: str | None) -> datetime | timedelta | None:
+    if given is None:
+        return None
+    with suppress(ValueError, OverflowError):
+        if span := re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h|d)", given):
+            return timedelta(seconds=float(span[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[span[2][0]])
+        if (time := datetime.fromisoformat(given)).tzinfo and time > datetime.now(UTC):
+            return time
+    raise click.BadParameter(
+        "Give a span, such as 30s, 10m, 2h or 1d, or a time to come with a timezone: 2030-01-31T02:00Z."
+    )
+
+
 @click.command()
 @click.argument("queue", required=False)
 @click.option("--kind", help="Pause this kind, in whichever queue.")
 @click.option("--tenant", help="Pause this tenant, in every queue.")
+@click.option("--limit", help="Pause every kind that shares this named limit.")
+@click.option(
+    "--until", callback=_pause_end, metavar="WHEN", help="End by itself: 10m, or 2030-01-31T02:00Z."
+)
 @app_option
-def pause(queue: str | None, kind: str | None, tenant: str | None) -> None:
-    """Start no more jobs of QUEUE, until it is resumed."""
-    _control(lambda control: control.pause(queue, kind=kind, tenant=tenant))
-    click.echo(pause_set(open_database(), queue, kind, tenant))
+def pause(
+    queue: str | None,
+    kind: str | None,
+    tenant: str | None,
+    limit: str | None,
+    until: datetime | timedelta | None,
+) -> None:
+    """Start no more jobs of QUEUE, until it is resumed. A pause never shortens one that is in force."""
+    _control(lambda control: control.pause(queue, kind=kind, tenant=tenant, limit=limit, until=until))
+    click.echo(pause_set(open_database(), queue, kind, tenant, limit))
 
 
 @click.command()
 @click.argument("queue", required=False)
 @click.option("--kind", help="Resume this kind.")
 @click.option("--tenant", help="Resume this tenant.")
+@click.option("--limit", help="Resume this named limit.")
 @app_option
-def resume(queue: str | None, kind: str | None, tenant: str | None) -> None:
+def resume(queue: str | None, kind: str | None, tenant: str | None, limit: str | None) -> None:
     """Undo a pause."""
-    _control(lambda control: control.resume(queue, kind=kind, tenant=tenant))
-    click.echo(pause_ended(queue, kind, tenant))
+    _control(lambda control: control.resume(queue, kind=kind, tenant=tenant, limit=limit))
+    click.echo(pause_ended(queue, kind, tenant, limit))
+
+
+@click.command("tenant-limit")
+@click.argument("queue")
+@click.argument("tenant")
+@click.argument("jobs", type=int, required=False)
+@click.option("--reset", is_flag=True, help="Go back to the queue's tenant_limit.")
+@app_option
+def tenant_limit(queue: str, tenant: str, jobs: int | None, reset: bool) -> None:
+    """Let TENANT run so many JOBS at once in QUEUE, in place of its tenant_limit. `status` lists them."""
+    if reset == (jobs is not None):
+        raise click.UsageError("Give either JOBS or --reset.")
+    _control(lambda control: control.set_tenant_limit(queue, tenant, jobs))
+    click.echo(tenant_limit_set(open_database(), queue, tenant, jobs))
 
 
 @click.command()

@@ -85,10 +85,7 @@ def _report(found: Status) -> RenderableType:
                 overflow.add(queue.name, *_counts(queue, others))
         parts = [_queues(found, ["ready", "dead"]), "", overflow, ""]
     parts += [note for queue in found.queues for note in _notes(queue)]
-    if found.paused_kinds:
-        parts.append(text(f"Paused kinds: {listed(found.paused_kinds, 10)}.", "yellow"))
-    if found.paused_tenants:
-        parts.append(text(f"Paused tenants: {listed(found.paused_tenants, 10)}.", "yellow"))
+    parts += _limits_and_pauses(found)
     for one in found.stalled_schedules:
         doctor = as_launched("`mainline-jobs doctor`")
         note = f"{counted(one.schedules, 'schedule')} of {one.kind} cannot tick: see {doctor}."
@@ -99,6 +96,18 @@ def _report(found: Status) -> RenderableType:
         f"done jobs and missed waits the last {duration(found.at - found.history_since)}."
     )
     return Group(*parts, text(footer, "dim"))
+
+
+def _limits_and_pauses(found: Status) -> Iterator[Text]:
+    for limit in found.limits:
+        yield text(f"{limit.text[0].upper()}{limit.text[1:]}.")
+    if own := [f"{one.tenant} ({one.most:,} in {one.queue})" for one in found.tenant_limits]:
+        yield text(f"Tenants with limits of their own: {listed(own, 10)}.")
+    ends = {(end.scope, end.name): f" (until {moment(end.until)})" for end in found.pause_ends}
+    limits = [limit.name for limit in found.limits if limit.paused]
+    for scope, names in (("kind", found.paused_kinds), ("tenant", found.paused_tenants), ("limit", limits)):
+        if shown := [name + ends.get((scope, name), "") for name in names]:
+            yield text(f"Paused {scope}s: {listed(shown, 10)}.", "yellow")
 
 
 def _queues(found: Status, states: list[str]) -> TextTable:

@@ -41,6 +41,7 @@ class JobFacts:
     key_holder: JobRow | None = None  # The job that has its key, or else one that will get it first.
     turn: TenantTurn | None = None
     tenant_paused: bool = False
+    cost: int = 1
     waits: Sequence[OpenWait] = ()
     untaken: Sequence[str] = ()  # The names of the first signals that no step has taken.
     standing: StepStanding = field(default_factory=StepStanding)

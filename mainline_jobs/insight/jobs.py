@@ -18,7 +18,7 @@ from mainline_jobs.insight.why import explain_job, explain_postponed
 from mainline_jobs.masking import Mask
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database, audit
-from mainline_jobs.store.reading import fleet, jobs, step_waits, steps, tenants
+from mainline_jobs.store.reading import fleet, jobs, limits, step_waits, steps, tenants
 from mainline_jobs.store.reading.audit import AuditFilter, AuditRow, entries
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
@@ -82,7 +82,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
     turn = None
     if ready and job.tenant:
         turn = TenantTurn(
-            job.tenant, place_in_lane(job, rivals), fleet.tenant_rates(database, job.kind, job.tenant)
+            job.tenant, place_in_lane(job, rivals), limits.tenant_rates(database, job.kind, job.tenant)
         )
     parents = jobs.parents(database, [job.id], _RELATIVES) if blocked else []
     waits = step_waits.waiting_in(database, job.id) if job.hold in ("time", "parents") else []
@@ -105,6 +105,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         queue=queue,
         ahead=jobs_ahead(queue, job, rivals),
         turn=turn,
+        cost=limits.cost_of(database, job.id) if ready else 1,
         last_attempt=last_attempt,
         parents=[parent for parent in parents if parent.state != "done"],
         unmet_parents=jobs.unmet_parents(database, job.id) if blocked else 0,

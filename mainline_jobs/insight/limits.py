@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from shlex import quote
 
 from mainline_jobs.insight.queues import QueueFacts
+from mainline_jobs.insight.shared_limits import use_text
 from mainline_jobs.insight.text import counted, duration, listed
 from mainline_jobs.store.reading.backlog import Running
-from mainline_jobs.store.reading.fleet import RateUse
+from mainline_jobs.store.reading.limits import RateUse, SharedLimit
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,16 @@ class TenantTurn:
     rates: Sequence[RateUse] = ()
 
 
-def binding_limit(queue: QueueFacts, kind: str, ahead: Mapping[str, int], turn: TenantTurn | None) -> Limit:
+def binding_limit(
+    queue: QueueFacts, kind: str, ahead: Mapping[str, int], turn: TenantTurn | None, cost: int | None = None
+) -> Limit:
     """The first limit that holds a job behind those `ahead`. It starts when the last of them lets it."""
     threads = _threads(queue, ahead)
-    limits = [_rate(kind, "", use, ahead.get(kind, 0)) for use in queue.route(kind).rates]
+    limits = [_rate(kind, "", use, ahead.get(kind, 0), cost) for use in queue.route(kind).rates]
+    if shared := queue.route(kind).limit:
+        limits.append(_shared(kind, shared, ahead, cost))
     if turn:
-        limits += [_rate(kind, turn.tenant, use, turn.ahead) for use in turn.rates]
+        limits += [_rate(kind, turn.tenant, use, turn.ahead, cost) for use in turn.rates]
         limits.append(_tenant_limit(queue, kind, turn))
     found = sorted(filter(None, limits), key=lambda one: (not one[1], -(one[0].starts_in or 0)))
     if not found:
@@ -59,20 +66,39 @@ def tenants_named(counts: Mapping[str, int], total: int | None = None) -> str:
     return "tenants " + listed(names + [f"{total - len(names):,} more"] * (total > len(names)), 4)
 
 
-def _rate(kind: str, tenant: str, use: RateUse, ahead: int) -> tuple[Limit, bool] | None:
+def _rate(kind: str, tenant: str, use: RateUse, ahead: int, cost: int | None) -> tuple[Limit, bool] | None:
     """The limit, if the job will meet it, and whether it is reached already."""
-    beyond = ahead - use.room
+    room = use.room_for(cost)
+    beyond = ahead - room
     if beyond < 0:
         return None
     text = f"{kind} is limited to {counted(use.count, 'start')} in {duration(use.period)}"
-    wait = (use.frees_in if use.used else use.period) + beyond // use.count * use.period
+    wait: float | None = (use.frees_in if use.used else use.period) + beyond // use.count * use.period
+    if max(use.usual_cost, cost or 1) > 1 or use.wanted > 1:
+        text = f"{kind} has used {use.used:,} of the {use.count:,} that it may in {duration(use.period)}"
+        wait = None  # It depends on each job's cost.
     if tenant:
-        return Limit("tenant_rate_limit", f"{text} for tenant {tenant}", starts_in=wait), not use.room
-    return Limit("rate_limit", text, starts_in=wait), not use.room
+        return Limit("tenant_rate_limit", f"{text} for tenant {tenant}", starts_in=wait), not room
+    return Limit("rate_limit", text, starts_in=wait), not room
+
+
+def _shared(
+    kind: str, limit: SharedLimit, ahead: Mapping[str, int], cost: int | None
+) -> tuple[Limit, bool] | None:
+    """When the job starts depends on what other queues' kinds want, so there is no estimate."""
+    room = 0 if kind in limit.line else limit.room_for(cost)
+    if sum(ahead.get(one, 0) for one in limit.kinds) < room:
+        return None
+    text = use_text(limit)
+    if cost and cost > 1 and limit.rates:
+        text += f", and this job costs {cost:,}"
+    if before := list(dict.fromkeys(takewhile(lambda one: one != kind, limit.line))):
+        text += f"; {listed(before)} {'has its turn' if len(before) == 1 else 'have their turns'} first"
+    return Limit("shared_limit", text, f"Raise the limit {limit.name} in registry.add_limit."), not room
 
 
 def _tenant_limit(queue: QueueFacts, kind: str, turn: TenantTurn) -> tuple[Limit, bool] | None:
-    limit = queue.settings.tenant_limit
+    limit = queue.settings.limit_of(turn.tenant)
     running = [job for job in queue.running if job.tenant == turn.tenant]
     if limit is None or len(running) + turn.ahead < limit:
         return None
@@ -81,7 +107,14 @@ def _tenant_limit(queue: QueueFacts, kind: str, turn: TenantTurn) -> tuple[Limit
     if running:
         text += f", with {counted(len(running), 'job')} running"
     starts_in = _estimate(queue, running, limit, {kind: turn.ahead} if turn.ahead else {})
-    return Limit("tenant_limit", text, "Raise the queue's tenant_limit.", starts_in), reached
+    command = f"`mainline-jobs tenant-limit {quote(queue.name)} {quote(turn.tenant)} JOBS`"
+    own = turn.tenant in queue.settings.own_limits
+    fix = (
+        f"The limit is its own: run {command}."
+        if own
+        else f"Raise the queue's tenant_limit, or run {command}."
+    )
+    return Limit("tenant_limit", text, fix, starts_in), reached
 
 
 def _threads(queue: QueueFacts, ahead: Mapping[str, int]) -> Limit:
@@ -91,10 +124,8 @@ def _threads(queue: QueueFacts, ahead: Mapping[str, int]) -> Limit:
     if by_fleet and fleet_limit is not None:
         threads, in_use = fleet_limit, min(len(queue.running), fleet_limit)
 
-    # Jobs that are over their kind's rate will let this one pass.
-    ahead = {
-        kind: min([count, *(use.room for use in queue.route(kind).rates)]) for kind, count in ahead.items()
-    }
+    # Jobs that are over their kind's limits will let this one pass.
+    ahead = {kind: int(min(count, queue.route(kind).room)) for kind, count in ahead.items()}
     # Threads that turn over fast are seldom all caught busy, but those free now go to the jobs ahead.
     if in_use + sum(ahead.values()) < threads:
         return Limit("ready", f"{name} has a free thread")

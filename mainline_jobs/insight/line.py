@@ -23,7 +23,7 @@ def jobs_ahead(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Count
     ahead: Counter[str] = Counter()
     equals = []
     for rival in rivals:
-        if rival.kind != job.kind and not all(use.room for use in queue.route(rival.kind).rates):
+        if rival.kind != job.kind and not queue.route(rival.kind).room:
             continue
         if rival.priority < job.priority:
             ahead[rival.kind] += rival.lanes * rival.jobs
@@ -70,7 +70,7 @@ def _by_shares(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Count
 
 def _starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lane]:
     """The lane of each job to start, as jobs end after their kinds' usual times."""
-    takes, limit = queue.durations, queue.settings.tenant_limit
+    takes = queue.durations
     usual = fmean(takes.values()) if takes else 1.0
     by_kind = Counter(job.kind for job in queue.on_threads)
     by_lane = Counter((job.kind, job.tenant or "") for job in queue.on_threads)
@@ -96,7 +96,8 @@ def _starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lane]:
         shares.add(lane)
 
     def lane_may(lane: Lane) -> bool:
-        return not (limit and lane.tenant and by_tenant[lane.tenant] >= limit)
+        limit = queue.settings.limit_of(lane.tenant)
+        return limit is None or by_tenant[lane.tenant] < limit
 
     now, threads = 0.0, min(queue.threads, queue.settings.fleet_limit or queue.threads)
     while True:

@@ -4,16 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
+from math import inf
 from typing import TypeVar
 
 from mainline_jobs.model import STATES
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import backlog, fleet, history, step_waits, tenants
+from mainline_jobs.store.reading import backlog, fleet, history, limits, step_waits, tenants
 from mainline_jobs.store.reading.backlog import Pile, Running
-from mainline_jobs.store.reading.fleet import GroupRow, RateUse, RouteRow, Settings, TroubleRow
+from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings, TroubleRow
 from mainline_jobs.store.reading.history import Period, Record
+from mainline_jobs.store.reading.limits import RateUse
 from mainline_jobs.store.reading.tenants import Awaiting
 
 RECENT = timedelta(hours=1)  # For missed targets, done jobs and how long a kind takes.
@@ -32,6 +34,7 @@ class QueueFacts:
     records: Sequence[Record] = ()
     routes: Mapping[str, RouteRow] = field(default_factory=dict)  # Of every queue: a job can be moved.
     troubles: Sequence[TroubleRow] = ()
+    pause_ends: Mapping[tuple[str, str], datetime] = field(default_factory=dict)  # By scope and name.
     # These three come from `with_waiters`.
     awaiting: Awaiting = field(default_factory=Awaiting)
     first_rates: Sequence[RateUse] = ()  # The tenant rate limits on the first job of `awaiting`.
@@ -116,9 +119,9 @@ class QueueFacts:
 
     @property
     def full_tenants(self) -> list[str]:
-        """Those that are at the tenant limit."""
-        limit, running = self.settings.tenant_limit, Counter(job.tenant for job in self.running)
-        return [tenant for tenant, jobs in running.items() if tenant and limit and jobs >= limit]
+        """Those that are at their limit."""
+        running = Counter(job.tenant for job in self.running if job.tenant)
+        return [tenant for tenant, jobs in running.items() if jobs >= (self.settings.limit_of(tenant) or inf)]
 
     @cached_property
     def durations(self) -> dict[str, float]:
@@ -143,7 +146,8 @@ class QueueFacts:
         return any(kind in group.kinds for group in self.serving)
 
     def may_start(self, kind: str) -> bool:
-        return self.knows(kind) and not self.route(kind).paused
+        route = self.route(kind)
+        return self.knows(kind) and not (route.paused or (route.limit and route.limit.paused))
 
 
 def gather(database: Database, only: str | None = None, *, count: bool = True) -> dict[str, QueueFacts]:
@@ -173,6 +177,7 @@ def _gather(
     running = _by_queue(backlog.running(database, only))
     groups = _by_queue(fleet.workers(database))
     troubles = _by_queue(fleet.troubles(database))
+    pause_ends = {(end.scope, end.name): end.until for end in limits.pause_ends(database)}
     return {
         name: _with_raised_budgets(
             QueueFacts(
@@ -183,6 +188,7 @@ def _gather(
                 records[name],
                 routes,
                 troubles[name],
+                pause_ends,
             )
         )
         for name in sorted({*settings, *piles, *running, *records, *groups, *troubles})
@@ -215,7 +221,7 @@ def with_waiters(database: Database, queues: Sequence[QueueFacts]) -> list[Queue
         first = awaiting[queue.name].first
         rates = []
         if first and queue.route(first.kind).rated_by_tenant:
-            rates = fleet.tenant_rates(database, first.kind, first.tenant)
+            rates = limits.tenant_rates(database, first.kind, first.tenant)
         return replace(queue, awaiting=awaiting[queue.name], first_rates=rates)
 
     return list(map(completed, queues))

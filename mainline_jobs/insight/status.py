@@ -9,11 +9,13 @@ from mainline_jobs.errors import RoutingError, nearest
 from mainline_jobs.insight.job_facts import Why
 from mainline_jobs.insight.misses import Miss, history_notes, read_misses
 from mainline_jobs.insight.queues import LATELY, QueueFacts, gather, gather_with_history, with_waiters
+from mainline_jobs.insight.shared_limits import LimitStatus, limit_status
 from mainline_jobs.insight.threads import thread_notes
 from mainline_jobs.insight.why import cannot_claim, explain_queue
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import fleet, history
+from mainline_jobs.store.reading import fleet, history, limits
 from mainline_jobs.store.reading.history import Period
+from mainline_jobs.store.reading.limits import OwnLimit, PauseEnd
 from mainline_jobs.store.reading.schedules import Stalled, stalled
 
 
@@ -58,6 +60,9 @@ class Status:
     paused_tenants: Sequence[str]
     workers: int
     stalled_schedules: Sequence[Stalled]
+    limits: Sequence[LimitStatus]
+    pause_ends: Sequence[PauseEnd]
+    tenant_limits: Sequence[OwnLimit]
 
 
 def read_status(database: Database) -> Status:
@@ -75,6 +80,9 @@ def read_status(database: Database) -> Status:
         fleet.paused_tenants(database),
         len({(group.host, group.pid) for queue in queues for group in queue.serving}),
         stalled(database),
+        [limit_status(limit, queues) for limit in limits.shared_limits(database)],
+        limits.pause_ends(database),
+        limits.own_limits(database),
     )
 
 

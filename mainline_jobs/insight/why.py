@@ -46,7 +46,7 @@ def _explain_state(facts: JobFacts) -> Why:
     why = _job_stopped(facts) or _keyed(job, facts.key_holder)
     if why is None:
         ahead = _startable(queue, facts.ahead)
-        why = Why(**vars(binding_limit(queue, job.kind, ahead, facts.turn)))
+        why = Why(**vars(binding_limit(queue, job.kind, ahead, facts.turn, facts.cost)))
         count = sum(ahead.values())
         place = f"{counted(count, 'job')} {'is' if count == 1 else 'are'} ahead" if count else "it is next"
         estimate = "" if why.starts_in is None else f"; expected to start in about {duration(why.starts_in)}"
@@ -116,7 +116,8 @@ def _holds_up(queue: QueueFacts, pile: Pile, ready: Counter[str]) -> Why:
     ahead = _startable(queue, ready - Counter([kind]))  # The last in line is not ahead of itself.
     why = Why(**vars(binding_limit(queue, kind, ahead, turn)))
     rated = any(queue.route(one).rated_by_tenant for one in ready)
-    if why.starts_in is None or (queue.awaiting.jobs and (rated or queue.settings.tenant_limit)):
+    limited = queue.settings.tenant_limit or queue.settings.own_limits
+    if why.starts_in is None or (queue.awaiting.jobs and (rated or limited)):
         return replace(why, starts_in=None)  # When the last starts depends on whose each job is.
     return replace(why, text=f"{why.text}; the last should start in about {duration(why.starts_in)}")
 
@@ -134,13 +135,15 @@ def _paused_tenants(queue: QueueFacts) -> Why:
     if others:
         fix = "Run `mainline-jobs resume --tenant TENANT` for each. `mainline-jobs status` lists them."
         return Why("paused", f"tenant {tenant} and others are paused", fix)
-    return _paused_tenant(tenant)
+    return _paused(queue, "tenant", tenant)
 
 
-def _paused_tenant(tenant: str) -> Why:
-    return Why(
-        "paused", f"tenant {tenant} is paused", f"Run `mainline-jobs resume --tenant {quote(tenant)}`."
-    )
+def _paused(queue: QueueFacts, scope: str, name: str) -> Why:
+    option = "" if scope == "queue" else f"--{scope} "
+    text, command = f"{scope} {name} is paused", f"`mainline-jobs resume {option}{quote(name)}`"
+    if until := queue.pause_ends.get((scope, name)):
+        return Why("paused", f"{text} until {moment(until)}", f"To end that sooner, run {command}.")
+    return Why("paused", text, f"Run {command}.")
 
 
 def _keyed(job: JobRow, other: JobRow | None) -> Why | None:
@@ -155,9 +158,9 @@ def _keyed(job: JobRow, other: JobRow | None) -> Why | None:
 
 def _job_stopped(facts: JobFacts) -> Why | None:
     if facts.tenant_paused and (tenant := facts.job.tenant):
-        return _paused_tenant(tenant)
+        return _paused(facts.queue, "tenant", tenant)
     if (why := _stopped(facts.queue, facts.job.kind)) is None and facts.standing.too_new:
-        text = f"the workers of {facts.queue.name} are of an older release, which would misread its steps"
+        text = f"the workers of {facts.queue.name} are of an older release, which would misread it"
         return Why("no_worker", text, "Deploy this release to them.")
     return why
 
@@ -167,9 +170,11 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
     name = queue.name
     typed = quote(name)  # A fix gets pasted into a shell, and a dramatiq-pg producer can choose any name.
     if queue.settings.paused:
-        return Why("paused", f"queue {name} is paused", f"Run `mainline-jobs resume {typed}`.")
+        return _paused(queue, "queue", name)
     if kind is not None and queue.route(kind).paused:
-        return Why("paused", f"kind {kind} is paused", f"Run `mainline-jobs resume --kind {quote(kind)}`.")
+        return _paused(queue, "kind", kind)
+    if kind is not None and (limit := queue.route(kind).limit) and limit.paused:
+        return _paused(queue, "limit", limit.name)
     if trouble := queue.unable:
         return cannot_claim(trouble)
     if not queue.serving:

@@ -60,11 +60,12 @@ class Declarations:
 
     def _size(self) -> tuple[int, ...]:
         # Nothing is ever taken out of these, but Dramatiq lets an app add an actor to a running worker.
-        return len(self._registry.queues), len(self._registry.routes), len(self._kinds)
+        registry = self._registry
+        return len(registry.queues), len(registry.routes), len(registry.limits), len(self._kinds)
 
 
 def _options(kind: Kind) -> dict[str, object]:
-    """By the names of their columns in `route` and `schedule`."""
+    """By the names of their columns in `route` and `schedule`. `reconcile_rules` reads the limit."""
     options: dict[str, object] = {"priority": kind.priority}
     if kind.rate_limit:
         options["rate_count"], options["rate_period"] = kind.rate_limit
@@ -72,6 +73,9 @@ def _options(kind: Kind) -> dict[str, object]:
         options["tenant_rate_count"], options["tenant_rate_period"] = kind.tenant_rate_limit
     if kind.batch:
         options["batch_size"], options["batch_wait"] = kind.batch
+    if limit := kind.limit:
+        rules = [(rule.most, timedelta(seconds=rule.seconds)) for rule in limit.rules]
+        options["limit"] = {"name": limit.name, "rules": rules}
     if kind.schedule:
         options["spec"], options["overlap"] = kind.schedule.spec, kind.schedule.overlap
     return options

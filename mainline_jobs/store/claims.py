@@ -11,6 +11,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypedDict
 
+from mainline_jobs.limits import Rule
 from mainline_jobs.model import Outcome
 from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.database import Database
@@ -83,7 +84,7 @@ class Request(NamedTuple):
     fair: bool = True
     fleet_limit: int | None = None
     tenant_limit: int | None = None
-    rates: Mapping[str, Sequence[tuple[bool, int, float]]] = {}  # By kind: per tenant, count and seconds.
+    rates: Mapping[str, Sequence[Rule]] = {}  # By kind.
     # The lanes to take from, in order, each with the time from which to read it and the most jobs to take.
     kinds: Sequence[str] = ()
     priorities: Sequence[int] = ()
@@ -100,6 +101,7 @@ class Request(NamedTuple):
     shared: bool = False  # Unless this is set, count them only if the look finds more than one lane.
     look: Look | None = None
     version: int = VERSION  # It is given no job that needs a later schema version.
+    tenants_here: Sequence[str] = ()  # Report these tenants' own limits, as well as those of the lanes'.
 
 
 class Looked(TypedDict):
@@ -125,10 +127,11 @@ class Report(TypedDict):
     began: float  # When the trip began and ended.
     now: float
     dropped: list[str]  # Outcomes whose claim no longer owned the job.
-    again: float | None  # Seconds until a job on hold may be ready.
+    again: float | None  # Seconds until a job on hold may be ready, or the queue's pause ends.
     behind: bool  # Some jobs on hold that are due were left for the next trip.
     held_seconds: float  # How long looking for them took.
     room: int  # How many jobs a pause and the fleet limit allowed.
+    own_limits: dict[str, int] | None  # By tenant. None if no tenant of the queue has a limit of its own.
     surprised: bool  # A careful look stopped the claim.
     cut: bool  # The claim stopped early, at a job that may not be prefetched or that would not fit.
     # For the request's lanes: their heads now (None if empty), their quotas within the limits, and their

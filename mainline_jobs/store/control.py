@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from mainline_jobs.errors import DatabaseUnavailable
@@ -13,7 +14,7 @@ from mainline_jobs.store.filter import Filter as Filter
 from mainline_jobs.store.sending import LOCK_TIMEOUT
 
 Action = Literal["cancel", "retry", "discard", "move"]
-Scope = Literal["queue", "kind", "tenant"]
+Scope = Literal["queue", "kind", "tenant", "limit"]
 
 # Small enough that a worker never waits long for a row that an operator's change has locked.
 BATCH = 1000
@@ -111,13 +112,43 @@ def _matching(database: Database, jobs: Filter, where: str) -> Iterator[list[str
         after = page[-1]
 
 
-def set_paused(database: Database, scope: Scope, name: str, paused: bool) -> None:
-    if paused:
-        sql = "INSERT INTO dramatiq.paused (scope, name) VALUES (%s, %s) ON CONFLICT DO NOTHING"
+def pause(database: Database, scope: Scope, name: str, until: datetime | timedelta | None) -> None:
+    """A span of time is from now, by the database's clock."""
+    end, value = "%s", None
+    if isinstance(until, timedelta):  # In seconds: a day of an interval is not always 24 hours.
+        end, value = (
+            "clock_timestamp() + make_interval(secs => %s)",
+            f"until {until.total_seconds():g} s later",
+        )
+    elif until is not None:
+        end, value = "%s::timestamptz", f"until {until.isoformat()}"
+    given = until.total_seconds() if isinstance(until, timedelta) else until
+    entry = _pause_entry("pause", scope, name, value)
+    database.query(f"SELECT dramatiq.set_pause(%s, %s, {end})" + _ANNOUNCE, (scope, name, given, entry))
+
+
+def resume(database: Database, scope: Scope, name: str) -> None:
+    sql = "DELETE FROM dramatiq.paused WHERE scope = %s AND name = %s"
+    database.query(sql + _ANNOUNCE, (scope, name, _pause_entry("resume", scope, name)))
+
+
+def _pause_entry(action: str, scope: Scope, name: str, value: str | None = None) -> str:
+    chosen: dict[str, Any] = {"name" if scope == "limit" else scope: name}
+    return audit.entry(f"{action} limit" if scope == "limit" else action, **chosen, value=value)
+
+
+def set_tenant_limit(database: Database, queue: str, tenant: str, most: int | None) -> None:
+    if most is None:
+        database.query(
+            "DELETE FROM dramatiq.tenant_limit WHERE queue_name = %s AND tenant = %s" + _ANNOUNCE,
+            (queue, tenant, audit.entry("reset tenant limit", queue=queue, tenant=tenant)),
+        )
     else:
-        sql = "DELETE FROM dramatiq.paused WHERE scope = %s AND name = %s"
-    chosen: dict[str, Any] = {scope: name}
-    database.query(sql + _ANNOUNCE, (scope, name, audit.entry("pause" if paused else "resume", **chosen)))
+        database.query(
+            "INSERT INTO dramatiq.tenant_limit VALUES (%s, %s, %s) "
+            "ON CONFLICT (queue_name, tenant) DO UPDATE SET most = excluded.most" + _ANNOUNCE,
+            (queue, tenant, most, audit.entry("set tenant limit", queue=queue, tenant=tenant, value=most)),
+        )
 
 
 def set_budget(database: Database, queue: str, budget: int | None) -> None:
@@ -135,18 +166,26 @@ def set_budget(database: Database, queue: str, budget: int | None) -> None:
 
 
 def declared(database: Database, scope: Scope) -> set[str]:
-    """The queues or kinds that workers have published."""
-    table = "name FROM dramatiq.declared_queue" if scope == "queue" else "kind FROM dramatiq.route"
+    """The queues, kinds or limits that workers have published."""
+    table = {
+        "queue": "name FROM dramatiq.declared_queue",
+        "kind": "kind FROM dramatiq.route",
+        "limit": "limit_name FROM dramatiq.rate_rule WHERE limit_name <> ''",
+    }[scope]
     return {name for (name,) in database.query(f"SELECT {table}")}
 
 
 def in_use(database: Database, scope: Scope, name: str) -> bool:
     """Whether any job, pause or override has this name, declared or not."""
+    jobs = "false" if scope == "limit" else f"EXISTS (SELECT FROM dramatiq.job WHERE {scope} = %(name)s)"
     [(found,)] = database.query(
         f"""
         SELECT EXISTS (SELECT FROM dramatiq.paused WHERE scope = %(scope)s AND name = %(name)s)
-            OR %(scope)s = 'queue' AND %(name)s IN (SELECT queue_name FROM dramatiq.budget_override)
-            OR EXISTS (SELECT FROM dramatiq.job WHERE {scope} = %(name)s)
+            OR %(scope)s = 'queue' AND %(name)s IN (
+                SELECT queue_name FROM dramatiq.budget_override
+                UNION SELECT queue_name FROM dramatiq.tenant_limit
+            )
+            OR {jobs}
         """,
         {"scope": scope, "name": name},
     )

@@ -21,6 +21,7 @@ _WAITERS = """
 _RECORDS = {
     "stored_schedule": _OWN,
     "attempt": _OWN,  # Those of a message that has since been sent again for another tenant.
+    "tenant_limit": _OWN,
     "event": f"{_OWN} AND NOT EXISTS ({_WAITERS})",
     "rate_start": r"right(kind, length(%(tenant)s) + 1) = E'\x1e' || %(tenant)s",
 }
@@ -123,7 +124,8 @@ class Eraser:
         self._query(
             """
             DELETE FROM dramatiq.paused WHERE scope = 'tenant' AND name = %(tenant)s;
-            DELETE FROM dramatiq.circumstance WHERE sort = 'tenant_paused' AND name = %(tenant)s;
+            DELETE FROM dramatiq.circumstance
+            WHERE sort IN ('tenant_paused', 'own_tenant_limit') AND name = %(tenant)s;
             SELECT pg_notify('dramatiq.control', '')
             """
         )

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.kinds import Kind
+from mainline_jobs.limits import Rule
 from mainline_jobs.store import address, schema
 from mainline_jobs.store.callers import AsyncQuery, CallerConnection
 from mainline_jobs.store.connection import Connection, Row
@@ -104,9 +105,9 @@ def release(connection: Connection, queues: Sequence[str]) -> bool:
 
 
 def next_wait(
-    connection: Connection, queues: Sequence[str], rates: Mapping[str, Sequence[tuple[bool, int, float]]]
+    connection: Connection, queues: Sequence[str], rates: Mapping[str, Sequence[Rule]]
 ) -> timedelta:
-    """How long until time alone may free a job of these kinds, each given with its rate limits."""
+    """How long until time alone may free a job of these kinds, each given with its limits."""
     [(seconds,)] = connection.query(
         """
         SELECT least(
@@ -114,25 +115,32 @@ def next_wait(
                 SELECT date_part('epoch', min(run_at) - clock_timestamp()) FROM dramatiq.queue
                 WHERE hold = 'time' AND %(rates)s::jsonb ? kind
             ), (
-                SELECT min(greatest(
-                    (dramatiq.rate_allows(kind, '', %(rates)s, 1)).wait,
-                    (dramatiq.rate_allows(kind, coalesce(tenant, ''), %(rates)s, 1)).wait,
-                    0
-                ))
-                FROM (
-                    SELECT DISTINCT kind, tenant FROM dramatiq.queue AS job
+                SELECT date_part('epoch', min(until) - clock_timestamp()) FROM dramatiq.pause
+            ), (
+                SELECT min(wait) FROM (
+                    SELECT DISTINCT ON (queue_name, kind, priority, tenant) kind, tenant, cost
+                    FROM dramatiq.queue
                     WHERE state = 'queued' AND hold IS NULL AND %(rates)s::jsonb -> kind <> '[]'
-                    AND NOT EXISTS (
-                        SELECT FROM dramatiq.paused
-                        WHERE (scope, name) IN (('queue', queue_name), ('kind', kind), ('tenant', tenant))
-                    ) AND queue_name = ANY (%(queues)s)
-                ) AS lane
+                        AND queue_name = ANY (%(queues)s)
+                    ORDER BY queue_name, kind, priority, tenant, run_at
+                ) AS first, dramatiq.rules_of(kind, coalesce(tenant, ''), %(rates)s),
+                    dramatiq.rate_wait(subject, count, period, coalesce(cost, 1))
             )
         )
         """,
         {"rates": json.dumps(rates), "queues": list(queues)},
     )
     return timedelta.max if seconds is None else timedelta(seconds=max(seconds, 1e-6))
+
+
+def drop_margins(connection: Connection) -> None:
+    """Limits allow for workers and calls that come a moment late. Here that would make runs differ."""
+    connection.query(
+        """
+        UPDATE dramatiq.limit_state SET line = '{}' WHERE line <> '{}';
+        UPDATE dramatiq.rate_start SET started_at = clock_timestamp() WHERE started_at > clock_timestamp()
+        """
+    )
 
 
 def skip(connection: Connection, span: timedelta) -> None:
@@ -144,6 +152,7 @@ def skip(connection: Connection, span: timedelta) -> None:
         UPDATE dramatiq.step SET due_at = due_at - %(span)s::interval WHERE ending IS NULL;
         UPDATE dramatiq.signal SET sent_at = sent_at - %(span)s::interval WHERE NOT taken;
         UPDATE dramatiq.event SET set_at = set_at - %(span)s::interval;
+        UPDATE dramatiq.paused SET until = until - %(span)s::interval WHERE until IS NOT NULL;
         UPDATE dramatiq.rate_start SET started_at = started_at - %(span)s::interval
         """,
         # In seconds: a day of an interval is not always 24 hours.

@@ -38,6 +38,7 @@ class InlineWorker:
         self._broker = broker
         self._connection = connection
         self._kinds = kinds
+        self._has_limits = any(kind.rates for kind in kinds)
         self._planners: dict[str, Planner] = {}
         self._clock = 0.0
         self._me = workers.Identity("")
@@ -109,6 +110,8 @@ class InlineWorker:
         # So much later that every look is due, which makes the order the same in each run of a test.
         now = self._clock = self._clock + 1000
         while True:
+            if self._has_limits:
+                sandbox.drop_margins(self._connection)
             request = planner.request(Request(*me, free=1), (), 1, now)
             rows, report = claims.trip(self._connection, request)
             due = planner.learn(request, rows, report, now)

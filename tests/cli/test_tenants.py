@@ -55,3 +55,22 @@ def test_control_takes_a_tenant_in_the_forms_that_a_send_does(jobs, broker, data
     assert database.query("SELECT scope, name FROM dramatiq.paused") == [("tenant", str(tenant))]
     with pytest.raises(OptionError, match="NUL"):
         broker.control.pause(tenant="\0")
+
+
+def test_a_tenants_own_limit_is_set_listed_and_reset(jobs, run):
+    assert run("tenant-limit", "work", "acme co", "3") == "Tenant acme co may run 3 jobs at once in work.\n"
+    assert "Tenants with limits of their own: acme co (3 in work)." in run("status")
+    assert "no job has that tenant" in run("tenant-limit", "work", "acne co", "1")
+    assert "either JOBS or --reset" in run("tenant-limit", "work", "7", exit_code=2)
+    run("tenant-limit", "work", "acne co", "--reset")
+    assert run("status", "--json")["tenant_limits"] == [{"queue": "work", "tenant": "acme co", "most": 3}]
+
+
+def test_a_pause_with_an_end_says_when_that_is(jobs, run):
+    until = "until 2100-01-31 02:00:00 UTC"
+    assert f"Paused tenant 7 {until}." in run("pause", "--tenant", "7", "--until", "2100-01-31T02:00Z")
+    assert until in run("pause", "--tenant", "7", "--until", "10m")
+    assert f"tenant 7 is paused {until}" in run("why", jobs["7"])
+    assert f"Paused tenants: 7 ({until})." in run("status")
+    for bad in ("10", "soon", "2100-01-31T02:00", "2001-01-31T02:00Z"):
+        assert "Give a span" in run("pause", "work", "--until", bad, exit_code=2)

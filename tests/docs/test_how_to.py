@@ -160,6 +160,26 @@ def test_limits_give_each_account_one_turn_and_let_ten_through_a_minute(example,
     assert printed(ahead=MINUTE) == ["pushed large 10", "pushed large 11", "pushed small 0"]
 
 
+def test_limits_share_a_services_tokens_among_kinds(example, printed):
+    page = example("limits")
+    page.ask(page.summarise, "x" * 300_000)
+    assert printed() == ["summarised 300000 characters"]
+    page.ask(page.reply, "x" * 40_000), page.ask(page.reply, "x" * 40_001)
+    assert printed() == ["replied to 40000 characters"]
+    assert printed(ahead=MINUTE) == ["replied to 40001 characters"]
+
+
+def test_limits_stop_every_kind_for_as_long_as_a_refusal_asks(example, printed):
+    page = example("limits")
+    answers = [SimpleNamespace(status_code=code, headers={"Retry-After": "60"}) for code in (200, 429)]
+    page.translate.fn.__globals__["call_llm"] = lambda text: answers.pop()
+    page.translate.send("hello")
+    assert printed() == []
+    page.ask(page.reply, "x")
+    assert printed(ahead=MINUTE / 2) == []
+    assert sorted(printed(ahead=MINUTE)) == ["replied to 1 characters", "translated hello"]
+
+
 def test_tenants_take_turns_and_are_limited_and_cancelled_apart(example, printed, database, broker, url):
     page = example("tenants")
     page.request_exports("acme", "abc")
@@ -172,6 +192,10 @@ def test_tenants_take_turns_and_are_limited_and_cancelled_apart(example, printed
         *("announced a to acme", "announced z to 7", "announced b to acme")
     }
     assert printed(ahead=MINUTE) == ["announced c to acme"]
+
+    for plan, limits in (("pro", [("acme", 8)]), ("free", [])):
+        page.change_plan("acme", plan)
+        assert database.query("SELECT tenant, most FROM dramatiq.tenant_limit") == limits
 
     page.request_exports("acme", "d")
     page.request_exports(7, "y")

@@ -27,7 +27,7 @@ JOBS_IN_A_ROUND = 100
 # Each of these has the tenant's name or data before the erasure, which the trial checks.
 FILLED = {
     *("queue", "attempt", "step", "step_failure", "signal", "called", "progress", "event"),
-    *("stored_schedule", "rate_start", "circumstance", "ended_wait", "audit"),
+    *("stored_schedule", "rate_start", "circumstance", "ended_wait", "audit", "tenant_limit"),
 }
 # These have them only for a moment. test_erasure.py holds each still, and erases it.
 FLEETING = {"changed_key", "postponed", "worker", "paused"}
@@ -37,7 +37,16 @@ SUMMARIES = {"summary", "long_wait", "removed_attempt"}
 IMPERSONAL = {
     "summarised",
     *("dependency", "duplicate", "changed_parent", "was_done", "audit_job", "must_roll_back"),
-    *("declaration", "declared_queue", "route", "rate_rule", "schedule", "lapsed_schedule", "secret"),
+    *(
+        "declaration",
+        "declared_queue",
+        "route",
+        "rate_rule",
+        "limit_state",
+        "schedule",
+        "lapsed_schedule",
+        "secret",
+    ),
     *("retention", "budget_override", "catalog_change", "trouble", "migration", "schema_state"),
 }
 
@@ -179,6 +188,7 @@ class Shop:
         broker.control.cancel(*ids("priority = 9"))
         broker.control.pause(tenant=tenant)
         broker.control.resume(tenant=tenant)
+        broker.control.set_tenant_limit(self.echo.queue_name, tenant, 1000)
         broker.set_event(f"paid {data}", data, tenant=tenant)
         for number in range(1 + rounds // 10):
             message = self.echo.message_with_options(args=[data], tenant=tenant)

@@ -10,9 +10,10 @@ from mainline_jobs.insight.line import jobs_ahead
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.why import explain_job
 from mainline_jobs.store.reading.backlog import Running
-from mainline_jobs.store.reading.fleet import GroupRow, RateUse, RouteRow, Settings
+from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings
 from mainline_jobs.store.reading.history import Record
 from mainline_jobs.store.reading.jobs import JobRow
+from mainline_jobs.store.reading.limits import RateUse
 from mainline_jobs.store.reading.tenants import Rival
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from mainline_jobs.model import Outcome
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, workers
 from mainline_jobs.worker.claiming.planner import Planner
@@ -48,3 +49,32 @@ def claim_one(connection, me, epoch, kind):
     *_, (rows, _, report) = Claimer(Queue(me.queue, 1), [kind]).trips(connection, me.id, epoch, 1)
     assert len(rows) == 1
     return report["claim"]
+
+
+class HandGroup:
+    """A group of the broker's app that claims and finishes jobs only when a test says so."""
+
+    def __init__(self, broker, queue):
+        self._database = broker.database
+        self._me = workers.Identity(queue)
+        self._claimer = Claimer(broker.registry.queues[queue], [])
+        self._claimer.planner = Planner(broker.registry.queues[queue], broker.kinds)
+        self._epoch = self._database.borrow(
+            lambda connection: workers.enter(connection, self._me, epoch=0, budget=1, routes={})
+        )
+        self.held = {}  # Each row's claim.
+
+    def claim(self, free=10):
+        """Returns the rows that it got."""
+        got = []
+        with self._database.connect() as connection:
+            trips = self._claimer.trips(connection, self._me.id, self._epoch, free, held=self.held)
+            for rows, _, report in trips:
+                self.held |= dict.fromkeys(rows, report["claim"])
+                got += rows
+        return got
+
+    def finish(self, *rows):
+        outcomes = [Outcome(row.id, self.held.pop(row), "done") for row in rows or list(self.held)]
+        request = claims.Request(self._me.id, self._epoch, self._me.queue)
+        self._database.borrow(lambda connection: claims.trip(connection, request, outcomes))

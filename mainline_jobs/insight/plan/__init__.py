@@ -17,13 +17,14 @@ from mainline_jobs.insight.plan.advice import (
     threads,
 )
 from mainline_jobs.insight.plan.history import History, assemble
+from mainline_jobs.insight.plan.omissions import not_modelled
 from mainline_jobs.insight.plan.proposal import Changes, Setup, count_workers, destinations, propose
 from mainline_jobs.insight.plan.replay import Flow, Rate, Replay, Rules
 from mainline_jobs.insight.queues import QueueFacts, gather
 from mainline_jobs.insight.text import counted, duration, listed
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import fleet
+from mainline_jobs.store.reading import fleet, limits
 from mainline_jobs.store.reading import plan as reading
 
 __all__ = ["Changes", "Plan", "QueuePlan", "Spread", "make_plan", "read_plan"]
@@ -67,7 +68,7 @@ def read_plan(database: Database, changes: Changes, within: timedelta | None = N
     facts, routes = gather(database), fleet.routes(database)
     rates: dict[str, list[Rate]] = {}
     tenant_rates: dict[str, list[Rate]] = {}
-    for rule in fleet.rate_rules(database):
+    for rule in limits.rate_rules(database):
         (tenant_rates if rule.per_tenant else rates).setdefault(rule.kind, []).append(
             (rule.count, rule.period)
         )
@@ -91,13 +92,17 @@ def read_plan(database: Database, changes: Changes, within: timedelta | None = N
         tenant_rates,
     )
     recorded = reading.attempts(database, within, MOST_ATTEMPTS)
-    capped = {name for name, queue in queues.items() if queue.tenant_limit}
+    capped = {
+        name for name, queue in facts.items() if queue.settings.tenant_limit or queue.settings.own_limits
+    }
+    sharing = {route.kind for route in routes if route.limit}
     limited = {
         Flow(one.queue, one.kind) for one in recorded if one.queue in capped or one.kind in tenant_rates
     }
-    history = assemble(recorded, reading.children(database), rates, limited)
+    history = assemble(recorded, reading.children(database), sharing.union(rates), limited)
     plan = make_plan(history, current, changes)
     plan.notes.extend(_notes_on_now(facts, changes))
+    plan.notes.extend(not_modelled(recorded, sharing, facts, rates.keys() | tenant_rates.keys()))
     return plan
 
 

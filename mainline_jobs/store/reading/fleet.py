@@ -1,13 +1,15 @@
 """The workers, and what they have published: queues, routes and schedules."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from math import inf
 from typing import Literal, cast
 
 from mainline_jobs.model import Timings
 from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading import limits
+from mainline_jobs.store.reading.limits import RateUse, SharedLimit
 from mainline_jobs.store.reading.rows import read, read_one
 
 
@@ -44,28 +46,10 @@ class Settings:
     paused: bool = False
     tenant_limit: int | None = None
     fair: bool = True
+    own_limits: Mapping[str, int] = field(default_factory=dict)  # By tenant.
 
-
-@dataclass(frozen=True)
-class RateRule:
-    kind: str
-    per_tenant: bool
-    count: int
-    period: float
-
-
-@dataclass(frozen=True)
-class RateUse:
-    """One rate limit, and how much of it is used."""
-
-    count: int
-    period: float
-    used: int = 0  # Starts within the last period.
-    frees_in: float = 0.0  # Until the first of them has left it.
-
-    @property
-    def room(self) -> int:
-        return self.count - self.used
+    def limit_of(self, tenant: str | None) -> int | None:
+        return self.own_limits.get(tenant, self.tenant_limit) if tenant else None
 
 
 @dataclass(frozen=True)
@@ -75,6 +59,13 @@ class RouteRow:
     paused: bool = False
     rates: Sequence[RateUse] = ()  # Several, while deploys disagree.
     rated_by_tenant: bool = False
+    limit: SharedLimit | None = None
+
+    @property
+    def room(self) -> float:
+        """About how many of its jobs its limits would let start now."""
+        shared = [self.limit.room_for(None)] if self.limit else []
+        return min([inf, *shared, *(use.room for use in self.rates)])
 
 
 @dataclass(frozen=True)
@@ -115,10 +106,13 @@ def workers(database: Database) -> list[GroupRow]:
 def settings(database: Database) -> list[Settings]:
     sql = """
         SELECT name, declared.budget, fleet_limit, date_part('epoch', max_wait), override.budget,
-            since IS NOT NULL, tenant_limit, fair IS NOT FALSE
+            since IS NOT NULL, tenant_limit, fair IS NOT FALSE, coalesce(own.limits, '{}')
         FROM dramatiq.declared_queue AS declared
         FULL JOIN dramatiq.budget_override AS override (name, budget) USING (name)
-        FULL JOIN (SELECT name, since FROM dramatiq.paused WHERE scope = 'queue') AS paused USING (name)
+        FULL JOIN (SELECT name, since FROM dramatiq.pause WHERE scope = 'queue') AS paused USING (name)
+        LEFT JOIN (
+            SELECT queue_name, json_object_agg(tenant, most) FROM dramatiq.tenant_limit GROUP BY queue_name
+        ) AS own (name, limits) USING (name)
     """
     return read(database, Settings, sql)
 
@@ -129,52 +123,24 @@ def routes(database: Database) -> list[RouteRow]:
         SELECT kind, queue_name, since IS NOT NULL,
             kind IN (SELECT kind FROM dramatiq.rate_rule WHERE per_tenant)
         FROM dramatiq.route
-        FULL JOIN (SELECT name, since FROM dramatiq.paused WHERE scope = 'kind') AS paused (kind) USING (kind)
+        FULL JOIN (SELECT name, since FROM dramatiq.pause WHERE scope = 'kind') AS paused (kind) USING (kind)
         ORDER BY kind
     """
-    rates = _rate_uses(database, None, "")
+    rates = limits.kind_rates(database)
+    shared = {kind: limit for limit in limits.shared_limits(database) for kind in limit.kinds}
     return [
-        RouteRow(kind, queue, paused, rates[kind], by_tenant)
+        RouteRow(kind, queue, paused, rates[kind], by_tenant, shared.get(kind))
         for kind, queue, paused, by_tenant in read(database, lambda *row: row, sql)
     ]
 
 
-def rate_rules(database: Database) -> list[RateRule]:
-    sql = "SELECT kind, per_tenant, count, date_part('epoch', period) FROM dramatiq.rate_rule"
-    return read(database, RateRule, sql)
-
-
-def tenant_rates(database: Database, kind: str, tenant: str) -> list[RateUse]:
-    return _rate_uses(database, kind, tenant)[kind]
-
-
-def _rate_uses(database: Database, kind: str | None, tenant: str) -> defaultdict[str, list[RateUse]]:
-    sql = """
-        SELECT kind, count, date_part('epoch', period), used,
-            coalesce(date_part('epoch', first + period - now()), 0)
-        FROM dramatiq.rate_rule AS rule, LATERAL (
-            SELECT count(*), min(started_at) FROM (
-                SELECT started_at FROM dramatiq.rate_start AS start
-                WHERE start.kind = dramatiq.rate_subject(rule.kind, %(tenant)s)
-                    AND started_at > now() - period
-                ORDER BY number DESC LIMIT rule.count
-            ) AS latest
-        ) AS rate (used, first)
-        WHERE per_tenant = (%(tenant)s <> '') AND kind = coalesce(%(kind)s, kind)
-    """
-    uses = defaultdict(list)
-    for name, *use in read(database, lambda *row: row, sql, kind=kind, tenant=tenant):
-        uses[name].append(RateUse(*use))
-    return uses
-
-
 def paused_tenants(database: Database) -> list[str]:
     """The latest to be paused first."""
-    return read(database, str, "SELECT name FROM dramatiq.paused WHERE scope = 'tenant' ORDER BY since DESC")
+    return read(database, str, "SELECT name FROM dramatiq.pause WHERE scope = 'tenant' ORDER BY since DESC")
 
 
 def is_paused(database: Database, tenant: str | None) -> bool:
-    sql = "SELECT EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'tenant' AND name = %(tenant)s)"
+    sql = "SELECT EXISTS (SELECT FROM dramatiq.pause WHERE scope = 'tenant' AND name = %(tenant)s)"
     return tenant is not None and read_one(database, bool, sql, tenant=tenant)
 
 

@@ -21,6 +21,8 @@ class Recorded(NamedTuple):
     priorities: list[int]
     keys: list[str | None]
     tenants: list[str]  # "" for none.
+    has_costs: bool = False
+    has_merges: bool = False  # Whether any of the jobs is a batch or was debounced.
 
 
 class Dependant(NamedTuple):
@@ -46,11 +48,11 @@ def attempts(database: Database, within: timedelta | None, most: int) -> list[Re
         ), ended AS (
             SELECT message_id, queue_name, kind, worker,
                 greatest(run_at, sent_at, ready_again_at) AS ready_at, started_at,
-                mtime AS ended_at, priority, concurrency_key, tenant
+                mtime AS ended_at, priority, concurrency_key, tenant, cost, false AS merged
             FROM dramatiq.queue WHERE state = 'done'
             UNION ALL
             SELECT message_id, a.queue_name, a.kind, a.worker, a.ready_at, a.started_at, a.ended_at,
-                job.priority, job.concurrency_key, job.tenant
+                job.priority, job.concurrency_key, job.tenant, job.cost, false
             FROM dramatiq.attempt AS a JOIN dramatiq.queue AS job USING (message_id)
         )
         SELECT queue_name, kind, worker,
@@ -60,7 +62,9 @@ def attempts(database: Database, within: timedelta | None, most: int) -> list[Re
             array_agg(date_part('epoch', greatest(ended_at, started_at))),
             array_agg(priority),
             array_agg(concurrency_key),
-            array_agg(coalesce(tenant, ''))
+            array_agg(coalesce(tenant, '')),
+            coalesce(max(cost) > 1, false),
+            bool_or(merged)
         FROM ended
         -- What dramatiq-pg's own workers ran has no start.
         WHERE ended_at > (SELECT moment FROM edge) AND started_at IS NOT NULL

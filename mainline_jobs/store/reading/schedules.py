@@ -62,7 +62,7 @@ def read_schedules(
             (spec ->> 'every')::float8, spec ->> 'catch_up', overlap, next_tick, last_tick, last_job::text,
             (SELECT state FROM dramatiq.job WHERE id = last_job),
             ARRAY(
-                SELECT scope FROM dramatiq.paused
+                SELECT scope FROM dramatiq.pause AS paused
                 WHERE (scope, paused.name) IN (('queue', queue), ('kind', kind), ('tenant', tenant))
                 ORDER BY scope
             ),

@@ -12,8 +12,8 @@ _MOST_READ = 10_000  # Jobs, shared among the queues.
 _MOST_NAMED = 10
 _MOST_LANES = 300
 _READY = "state = 'queued' AND hold IS NULL"
-PAUSED = "SELECT name FROM dramatiq.paused WHERE scope = 'tenant'"
-_PAUSED_KINDS = "SELECT name FROM dramatiq.paused WHERE scope = 'kind'"
+PAUSED = "SELECT name FROM dramatiq.pause WHERE scope = 'tenant'"
+_PAUSED_KINDS = "SELECT name FROM dramatiq.pause WHERE scope = 'kind'"
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def rivals(database: Database, job: JobRow, holding: Collection[str], full: Coll
         SELECT start.kind FROM dramatiq.rate_start AS start JOIN dramatiq.rate_rule AS rule
             ON per_tenant AND rule.kind = split_part(start.kind, E'\\x1e', 1)
         WHERE expires_at > now() AND started_at > now() - period
-        GROUP BY start.kind, rule.count, period HAVING count(*) >= rule.count
+        GROUP BY start.kind, rule.count, period HAVING sum(cost) >= rule.count
     """
     over_rate = read(database, str, sql)
     # The planner expects a lane for every tenant of every kind, too many to pass between parallel workers.

@@ -21,13 +21,13 @@ from mainline_jobs.worker.claiming.running_counts import RunningCounts
 class Allocation:
     """It is empty until `share_fairly` or `list_oldest` is called."""
 
-    def __init__(self, lanes: Lanes, priority_limit: float, tenant_limit: int | None, now: float) -> None:
+    def __init__(self, lanes: Lanes, priority_limit: float, now: float) -> None:
         self.quotas: dict[KnownLane, int] = {}  # In the order in which the database takes from them.
         self.turns: list[KnownLane] = []  # If lanes took turns, the lane of each job.
         self.next_kind_at = inf  # When the first kind that was passed over may start jobs again.
         self._lanes = lanes
         self._priority_limit = priority_limit
-        self._tenant_limit = tenant_limit
+        self._tenant_limit = lanes.tenant_limit
         self._now = now
         # The jobs that are claimed already. `_by_kind` and `_by_tenant` go on to count this trip's too.
         self._by_kind: Counter[str] = Counter()
@@ -146,4 +146,6 @@ class Allocation:
     def _lane_may(self, lane: Lane) -> bool:
         if lane in self._full_lanes or lane.tenant in self._lanes.full_tenants:
             return False
-        return not (self._tenant_limit and lane.tenant and self._by_tenant[lane.tenant] >= self._tenant_limit)
+        if not (self._tenant_limit and lane.tenant):
+            return True
+        return self._by_tenant[lane.tenant] < self._lanes.own_limits.get(lane.tenant, self._tenant_limit)

@@ -149,9 +149,9 @@ class LaneDiscovery:
         """Only tenants' jobs are indexed by arrival. For the others, a look tries their likely lanes."""
         lane = self._lanes.lane
         if self._kind_count != len(self._kinds):  # An app may declare an actor at any time.
-            kinds = list(self._kinds.values())
-            ours = [one for one in kinds if one.actor.queue_name == self._queue]
-            self._usual, self._kind_count = [lane(one.name, one.priority, "") for one in ours], len(kinds)
+            kinds = list(self._kinds.items())  # A kind is there under each of its former names too.
+            ours = [(name, one.priority) for name, one in kinds if one.actor.queue_name == self._queue]
+            self._usual, self._kind_count = [lane(*one, "") for one in ours], len(kinds)
         likely = [*self._usual, *(lane(*one, "") for one in self._emptied)]
         closed = {(one.kind, one.priority) for one in likely if not one.waiting}
         return [kind for kind, _ in closed], [priority for _, priority in closed]

@@ -32,13 +32,16 @@ class KnownLane(Lane):
 class KnownKind:
     lanes: dict[tuple[int, str], KnownLane] = field(default_factory=dict)  # By priority and tenant.
     open: set[KnownLane] = field(default_factory=set)
-    stopped_until: float = 0.0  # By its rate limit, or for ever by a pause.
+    stopped_until: float = 0.0  # By a rate or a named limit, or for ever by a pause.
     length: float = 0.0
 
 
 class Lanes:
-    def __init__(self, fair: bool) -> None:
+    def __init__(self, fair: bool, tenant_limit: int | None = None) -> None:
         self.fair = fair
+        # It is infinite in a queue that declares none, while some tenant has its own.
+        self.tenant_limit: float | None = tenant_limit
+        self.own_limits: dict[str, int] = {}  # Only of the tenants in the last request.
         self.kinds: defaultdict[str, KnownKind] = defaultdict(KnownKind)
         self.order = FairOrder()
         self.open_count = 0

@@ -24,19 +24,21 @@ class Planner:
     def __init__(self, queue: Queue, kinds: Mapping[str, Kind]) -> None:
         self._queue = queue
         self._kinds = kinds
-        self._limited = queue.fleet_limit is not None or queue.tenant_limit is not None
-        self._lanes = Lanes(queue.fair)
+        self._lanes = Lanes(queue.fair, queue.tenant_limit)
         self._discovery = LaneDiscovery(queue.name, kinds, self._lanes)
         self._others = RunningCounts()
         self._start_over = False
         self._surprised = False  # The last trip's look found an unexpected lane, and so it claimed nothing.
         self._last_served: KnownLane | None = None
+        self._capped: dict[
+            str, str
+        ] = {}  # The kinds met so far whose limit has a concurrency, with its name.
         # Every trip releases the jobs on hold that have come due. These say where that scan starts.
         self._release_look_back = LookBack(*tuning.LATE_COMMITS, share=tuning.SCAN_SHARE / 8)
         self._release_span = EVERYTHING
         self._released_until = BEGINNING
         # About the request that is under way.
-        self._allocation = Allocation(self._lanes, inf, None, 0.0)
+        self._allocation = Allocation(self._lanes, inf, 0.0)
         self._tenants_here: set[str] = set()
         self._changes_before = 0
         self._asked_at = 0.0
@@ -56,6 +58,9 @@ class Planner:
         for row, outcome in ends:
             if outcome.ending in ("returned", "interrupted"):
                 lanes.open(lanes.lane(row.kind, row.priority, row.tenant), row.run_at, first=False)
+            if self._capped and (limit := self._capped.get(row.kind)):
+                for kind in (kind for kind, name in self._capped.items() if name == limit):
+                    lanes.kinds[kind].stopped_until = 0.0  # The job has left a place free.
             if compete:
                 lanes.full_tenants.discard(row.tenant)
                 if outcome.started and outcome.ended:
@@ -75,16 +80,17 @@ class Planner:
             return bare._replace(held_since=held_since)
 
         lanes.end_rests(now)
-        compete = lanes.open_count > 1 or queue.tenant_limit is not None
-        mine = list(held) if compete or self._limited else []  # Only if needed, since there may be thousands.
-        self._tenants_here = {row.tenant for row in mine} if queue.tenant_limit else set()
+        limited = queue.fleet_limit is not None or lanes.tenant_limit is not None
+        compete = lanes.open_count > 1 or lanes.tenant_limit is not None
+        mine = list(held) if compete or limited else []  # Only if needed, since there may be thousands.
+        self._tenants_here = {row.tenant for row in mine} if lanes.tenant_limit else set()
         free = bare.free
         if queue.fleet_limit is not None:
             # Plan for as many as the limit is likely to allow, or the first lane would get all of those.
             free = min(free, max(queue.fleet_limit - len(mine) - others.total, 1))
-        count = others.due(now) if self._limited or queue.fair else None
+        count = others.due(now) if limited or queue.fair else None
 
-        allocation = Allocation(lanes, self._discovery.priority_limit(now), queue.tenant_limit, now)
+        allocation = Allocation(lanes, self._discovery.priority_limit(now), now)
         if not queue.fair:
             allocation.list_oldest(free + bare.ahead)
         # Never count twice in a row, since in a busy process every count may be stale by the next trip.
@@ -106,12 +112,15 @@ class Planner:
 
         self._allocation, self._changes_before, self._asked_at = allocation, lanes.changes, now
         kinds = [lane.kind for lane in quotas]
+        rates = {name: rules for name in set(kinds) if (rules := self._kinds[name].rates)}
+        self._capped |= {name: one.limit for name in rates for one in rates[name] if not one.seconds}
         return bare._replace(
             free=free,
             fair=queue.fair,
             fleet_limit=queue.fleet_limit,
             tenant_limit=queue.tenant_limit,
-            rates={name: rules for name in set(kinds) if (rules := self._kinds[name].rates)},
+            tenants_here=list(self._tenants_here),
+            rates=rates,
             kinds=kinds,
             priorities=[lane.priority for lane in quotas],
             tenants=[lane.tenant for lane in quotas],
@@ -122,7 +131,7 @@ class Planner:
             running_before=others.before,
             running_age=others.age(now),
             census=count,
-            shared=self._limited or compete,
+            shared=limited or compete,
             look=look,
         )
 
@@ -134,6 +143,8 @@ class Planner:
         self._released_until = request.held_since + releases.shortest if report["behind"] else report["began"]
         if report["census"]:
             self._others.learn(request.census, report["census"], self._asked_at, now)
+        if report["room"]:
+            self._note_own_limits(report["own_limits"])
         discovery.note_found(report["unparked"] or (), self._tenants_here, now, first=False)
         if request.look and report["look"]:
             discovery.learn(request.look, report["look"], report["began"], self._tenants_here, now)
@@ -157,6 +168,15 @@ class Planner:
         return min(
             next_release, discovery.next_look(now), lanes.next_rest_end(), self._allocation.next_kind_at
         )
+
+    def _note_own_limits(self, limits: dict[str, int] | None) -> None:
+        lanes = self._lanes
+        lanes.tenant_limit = self._queue.tenant_limit or (None if limits is None else inf)
+        before, lanes.own_limits = lanes.own_limits, limits or {}
+        for tenant in self._tenants_here:
+            if before.get(tenant) != lanes.own_limits.get(tenant):
+                lanes.full_tenants.discard(tenant)
+                lanes.changes += 1
 
     def _guess(self, look: Look) -> KnownLane | None:
         """With no lane open, the next job is most likely in the lane of the last one.

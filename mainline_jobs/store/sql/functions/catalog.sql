@@ -86,21 +86,7 @@ BEGIN
     SELECT wanted.* FROM jsonb_each(queues), jsonb_populate_record(NULL::dramatiq.declared_queue, value) AS wanted
     ON CONFLICT DO NOTHING;
 
-    WITH limited AS (
-        SELECT kind, rate_count, rate_period, tenant_rate_count, tenant_rate_period
-        FROM unnest(deploys) AS deploy, jsonb_each(body -> 'routes'),
-            jsonb_populate_record(NULL::dramatiq.route, value)
-        WHERE serves IS NOT NULL AND value ?| '{rate_count, tenant_rate_count}'
-    ), wanted AS (
-        SELECT kind, rule.* FROM limited, LATERAL (
-            VALUES (false, rate_count, rate_period), (true, tenant_rate_count, tenant_rate_period)
-        ) AS rule (per_tenant, count, period)
-        WHERE count IS NOT NULL
-    ), withdrawn AS (
-        DELETE FROM dramatiq.rate_rule
-        WHERE may_forget AND (kind, per_tenant, count, period) NOT IN (TABLE wanted)
-    )
-    INSERT INTO dramatiq.rate_rule TABLE wanted ON CONFLICT DO NOTHING;
+    PERFORM dramatiq.reconcile_rules(deploys, may_forget);
 
     routes := dramatiq.decided('routes', deploys);
     DELETE FROM dramatiq.route AS stored WHERE CASE

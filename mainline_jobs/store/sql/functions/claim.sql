@@ -7,8 +7,8 @@ CREATE TYPE dramatiq.lane AS (
     kind text, priority integer, tenant text, head timestamptz,
     -- How many jobs to take from it.
     quota integer,
-    -- Whether it is under a rate limit. If a pause or a limit stops it, for how many seconds (-1 if that is not
-    -- known), and whether its whole kind is stopped.
+    -- Whether it is under a rate or a named limit. If a pause or a limit stops it, for how many seconds (-1 if that is
+    -- not known), and whether its whole kind is stopped.
     rated boolean, wait float8, whole_kind boolean
 );
 
@@ -18,7 +18,7 @@ CREATE TYPE dramatiq.request AS (
     fair boolean, fleet_limit integer, tenant_limit integer, rates jsonb,
     kinds text[], priorities integer[], tenants text[], heads float8[], quotas integer[],
     held_since float8, horizon float8, running_since float8, running_age float8, running_before uuid[],
-    census text, shared boolean, look json, version integer
+    census text, shared boolean, look json, version integer, tenants_here text[]
 );
 
 -- Whether a worker may run a job. A suspect has been caught in two crashes, and a process runs only one at a time.
@@ -29,11 +29,11 @@ LANGUAGE sql IMMUTABLE AS $$
     SELECT (crashes <> 2 OR suspect_ok) AND (min_version IS NULL OR min_version <= coalesce(version, 2))
 $$;
 
--- When each of a lane's jobs came due.
+-- When each of a lane's jobs came due, and its cost.
 CREATE FUNCTION dramatiq.jobs_of(of_queue text, lane dramatiq.lane, suspect_ok boolean, version integer)
-RETURNS TABLE (run_at timestamptz)
+RETURNS TABLE (run_at timestamptz, cost integer)
 LANGUAGE sql STABLE AS $$
-    SELECT run_at FROM dramatiq.queue
+    SELECT run_at, cost FROM dramatiq.queue
     WHERE state = 'queued' AND hold IS NULL AND queue_name = of_queue AND kind = lane.kind
         AND priority = lane.priority AND coalesce(tenant, '') = lane.tenant AND run_at >= lane.head
         AND dramatiq.may_run(crashes, min_version, suspect_ok, version)
@@ -65,11 +65,10 @@ END
 $$;
 
 -- Lock each lane's oldest jobs, up to its quota. The first `free` of them may be any jobs. Up to `ahead` more are
--- prefetched, and those stop at the first job that is large, is under a rate limit or has been caught in a crash.
--- `cut` says that it stopped early. `places` are the locked rows.
+-- prefetched, and those stop at the first job that is large, is in a `rated` lane or has been caught in a crash.
+-- `cut` says that it stopped early. `places` are the locked rows. Of a rated lane it takes only the `admitted` ones.
 CREATE FUNCTION dramatiq.pick(
-    asked dramatiq.request, lanes dramatiq.lane[], free integer, OUT places tid[], OUT cut boolean,
-    OUT any_rated boolean
+    asked dramatiq.request, lanes dramatiq.lane[], admitted tid[], free integer, OUT places tid[], OUT cut boolean
 )
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -92,12 +91,13 @@ BEGIN
             ORDER BY run_at LIMIT lane.quota
             FOR UPDATE SKIP LOCKED
         ) AS job
+        WHERE NOT lane.rated OR place = ANY (admitted)
         LIMIT free + asked.ahead
     )
     SELECT array_agg(place), array_agg(NOT (suspect_or_large OR never_ahead OR rated)),
-        bool_or(has_key), bool_or(suspect_or_large), bool_or(rated),
+        bool_or(has_key), bool_or(suspect_or_large),
         array_agg(kind) FILTER (WHERE unique_key IS NOT NULL), array_agg(unique_key) FILTER (WHERE unique_key IS NOT NULL)
-    INTO places, plain, keyed, weighty, any_rated, unique_kinds, unique_keys FROM job;
+    INTO places, plain, keyed, weighty, unique_kinds, unique_keys FROM job;
     locked := cardinality(places);
 
     IF locked > free THEN
@@ -151,6 +151,9 @@ DECLARE
     free integer := asked.free;
     member boolean;
     closed boolean;  -- Nothing may be claimed.
+    paused_for float8;
+    has_own_limits boolean;
+    own_limits json;
     dropped uuid[] := '{}';
     ended record;
     released record;
@@ -162,6 +165,8 @@ DECLARE
     census json;
     surprised boolean := false;
     lanes dramatiq.lane[];
+    planned dramatiq.lane;
+    admitted tid[];
     picked record;
     cut boolean := false;
     token bigint;
@@ -169,10 +174,12 @@ DECLARE
     afterwards json;
 BEGIN
     -- The lock holds off this group's rescue or rejoin until the claim has committed and they can see it.
-    SELECT EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'queue' AND name = asked.queue) INTO closed
+    SELECT (SELECT wait FROM dramatiq.pause_of('queue', asked.queue)),
+        EXISTS (SELECT FROM dramatiq.tenant_limit WHERE queue_name = asked.queue)
+    INTO paused_for, has_own_limits
     FROM dramatiq.worker AS w WHERE w.id = asked.worker AND w.epoch = asked.epoch FOR KEY SHARE;
     member := FOUND;
-    closed := coalesce(closed, true) OR free + asked.ahead = 0;
+    closed := NOT member OR paused_for IS NOT NULL OR free + asked.ahead = 0;
 
     -- 1. Store the outcomes. A job that ends may pass its concurrency key to a parked one.
     IF cardinality(done_ids) > 0 THEN
@@ -192,6 +199,11 @@ BEGIN
     -- 3. Apply the fleet limit. In a queue that limits its running jobs, claims take turns under a lock.
     IF NOT closed THEN
         counting := asked.census IS NOT NULL;
+        IF has_own_limits THEN
+            asked.tenant_limit := coalesce(asked.tenant_limit, 2147483647);
+            SELECT coalesce(json_object_agg(name, most), '{}') INTO own_limits
+            FROM unnest(asked.tenants || asked.tenants_here) AS name, dramatiq.own_limit(asked.queue, name);
+        END IF;
         IF coalesce(asked.fleet_limit, asked.tenant_limit) IS NOT NULL THEN
             PERFORM pg_advisory_xact_lock(hashtext('dramatiq.fleet'), hashtext(asked.queue));
         END IF;
@@ -232,14 +244,19 @@ BEGIN
             lanes := dramatiq.in_arrival_order(asked, lanes, free + asked.ahead);
         END IF;
         lanes := dramatiq.within_limits(asked, lanes, claiming => true);
-        picked := dramatiq.pick(asked, lanes, free);
+        FOREACH planned IN ARRAY lanes LOOP
+            CONTINUE WHEN NOT planned.rated;
+            SELECT * INTO lanes, admitted FROM dramatiq.admit(asked, lanes);
+            EXIT;
+        END LOOP;
+        picked := dramatiq.pick(asked, lanes, admitted, free);
         cut := picked.cut;
 
         IF cardinality(picked.places) > 0 THEN
             moment := clock_timestamp();
             -- The time is never the same twice for one job, not even in a database restored from a dump.
             token := extract(epoch FROM moment) * 1000000;
-            IF picked.any_rated THEN
+            IF cardinality(admitted) > 0 THEN
                 PERFORM dramatiq.count_starts(asked, picked.places);
             END IF;
             RETURN QUERY SELECT * FROM dramatiq.start_jobs(picked.places, free, asked.worker, token, moment);
@@ -259,7 +276,8 @@ BEGIN
     -- 6. Report.
     message := json_build_object(
         'member', member, 'claim', token, 'now', date_part('epoch', clock_timestamp()), 'dropped', dropped,
-        'began', date_part('epoch', now()), 'again', released.again, 'behind', released.behind,
+        'began', date_part('epoch', now()), 'again', least(released.again, nullif(paused_for, -1)),
+        'behind', released.behind, 'own_limits', own_limits,
         'held_seconds', released.seconds, 'surprised', surprised,
         'room', CASE WHEN NOT closed THEN free + asked.ahead ELSE 0 END, 'cut', cut, 'lanes', afterwards,
         'unparked', CASE WHEN cardinality(unparked) > 0 THEN dramatiq.lanes_as_json(unparked) END,

@@ -47,11 +47,11 @@ CREATE FUNCTION dramatiq.is_open_to(of_queue text, for_tenant text) RETURNS bool
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM dramatiq.worker WHERE queue_name = of_queue AND NOT stopping)
-        AND NOT EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'queue' AND name = of_queue)
+        AND NOT EXISTS (SELECT FROM dramatiq.pause_of('queue', of_queue))
         AND NOT EXISTS (
-            SELECT FROM dramatiq.declared_queue
-            WHERE name = of_queue AND coalesce(fleet_limit, tenant_limit) IS NOT NULL AND (
-                SELECT count(*) >= fleet_limit OR count(*) FILTER (WHERE tenant = for_tenant) >= tenant_limit
+            SELECT FROM dramatiq.declared_queue LEFT JOIN dramatiq.own_limit(of_queue, for_tenant) ON true
+            WHERE name = of_queue AND coalesce(fleet_limit, most, tenant_limit) IS NOT NULL AND (
+                SELECT count(*) >= fleet_limit OR count(*) FILTER (WHERE tenant = for_tenant) >= coalesce(most, tenant_limit)
                 FROM dramatiq.running(of_queue, '-infinity', '{}')
             )
         );

@@ -21,8 +21,20 @@ $$;
 CREATE FUNCTION dramatiq.circumstances_of(rule dramatiq.rate_rule) RETURNS SETOF dramatiq.circumstance
 LANGUAGE sql STABLE AS $$
     SELECT * FROM jsonb_populate_record(NULL::dramatiq.circumstance, jsonb_build_object(
-        'sort', CASE WHEN rule.per_tenant THEN 'tenant_rate_limit' ELSE 'rate_limit' END,
-        'name', rule.kind, 'amount', rule.count, 'period', rule.period
+        'sort', CASE
+            WHEN rule.per_tenant THEN 'tenant_rate_limit' WHEN rule.limit_name = '' THEN 'rate_limit'
+            WHEN rule.period = '0' THEN 'shared_concurrency' ELSE 'shared_rate'
+        END,
+        -- A named limit has a row for each of its kinds.
+        'name', coalesce(nullif(rule.limit_name, ''), rule.kind), 'amount', rule.count, 'period', rule.period,
+        'kinds', CASE WHEN rule.limit_name <> '' THEN ARRAY[rule.kind] END
+    ))
+$$;
+
+CREATE FUNCTION dramatiq.circumstances_of(own dramatiq.tenant_limit) RETURNS SETOF dramatiq.circumstance
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM jsonb_populate_record(NULL::dramatiq.circumstance, jsonb_build_object(
+        'sort', 'own_tenant_limit', 'name', own.tenant, 'queue_name', own.queue_name, 'amount', own.most
     ))
 $$;
 
@@ -48,6 +60,7 @@ LANGUAGE sql STABLE AS $$
     SELECT one.* FROM dramatiq.paused AS source, dramatiq.circumstances_of(source) AS one
     UNION ALL SELECT one.* FROM dramatiq.declared_queue AS source, dramatiq.circumstances_of(source) AS one
     UNION ALL SELECT one.* FROM dramatiq.rate_rule AS source, dramatiq.circumstances_of(source) AS one
+    UNION ALL SELECT one.* FROM dramatiq.tenant_limit AS source, dramatiq.circumstances_of(source) AS one
     UNION ALL SELECT one.* FROM dramatiq.worker AS source, dramatiq.circumstances_of(source) AS one
     UNION ALL SELECT one.* FROM dramatiq.declaration AS source, dramatiq.circumstances_of(source) AS one
 $$;
@@ -64,6 +77,8 @@ BEGIN
         IF TG_OP = 'DELETE' OR NEW.last_outcomes IS NOT NULL OR NEW.epoch = 0 THEN
             ended_at := least(OLD.heartbeat_at, moment);
         END IF;
+    ELSIF TG_TABLE_NAME = 'paused' THEN
+        ended_at := least(OLD.until, moment);
     END IF;
     WITH was AS (SELECT * FROM dramatiq.circumstances_of(OLD) WHERE TG_OP <> 'INSERT'),
         will_be AS (SELECT * FROM dramatiq.circumstances_of(NEW) WHERE TG_OP <> 'DELETE')
@@ -82,6 +97,8 @@ FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
 CREATE TRIGGER limits_noted AFTER INSERT OR UPDATE OR DELETE ON dramatiq.declared_queue
 FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
 CREATE TRIGGER rate_noted AFTER INSERT OR UPDATE OR DELETE ON dramatiq.rate_rule
+FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
+CREATE TRIGGER own_limit_noted AFTER INSERT OR UPDATE OR DELETE ON dramatiq.tenant_limit
 FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
 CREATE TRIGGER deploy_noted AFTER INSERT OR DELETE ON dramatiq.declaration
 FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();

@@ -173,6 +173,7 @@ BEGIN
         RETURN;
     END IF;
     PERFORM dramatiq.stand_in();
+    PERFORM dramatiq.forget_ended_pauses();
     PERFORM dramatiq.tidy_catalog();
 END
 $$;

@@ -1,0 +1,298 @@
+import asyncio
+import threading
+import time
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import accumulate
+
+import psycopg
+import pytest
+
+from mainline_jobs import Broker, OptionError, Registry, RoutingError, actor
+from mainline_jobs.insight.jobs import find_job, why_job
+from mainline_jobs.insight.status import read_status, why_queue
+from mainline_jobs.store import claims, workers
+from mainline_jobs.testing import open_sandbox
+from tests.store.claiming import HandGroup, claim_now
+from tests.support import QUICK, count_states, state_of, wait_for_state, wait_until
+
+MINUTE, HOUR = timedelta(minutes=1), timedelta(hours=1)
+
+
+@pytest.fixture
+def share(broker, routed):
+    """Declare the limit "api", and kinds that share it, each in a queue of its own name."""
+
+    def share(*kinds, fn=lambda *args: None, **limit):
+        broker.registry.add_limit("api", **limit)
+        return [routed(kind, budget=3, actor_name=kind, limit="api")(fn) for kind in kinds]
+
+    return share
+
+
+def let_pass(database, seconds):
+    """For the starts that have been counted. Whoever waits is due to ask again."""
+    database.query(
+        """
+        UPDATE dramatiq.rate_start SET started_at = started_at - make_interval(secs => %s);
+        UPDATE dramatiq.limit_state SET line = coalesce(
+            (SELECT jsonb_object_agg(key, value || '{"wait": 0, "patience": 60}') FROM jsonb_each(line)), '{}'
+        )
+        """,
+        [seconds],
+    )
+
+
+def test_kinds_in_two_queues_keep_to_one_rate_and_one_concurrency_across_workers(
+    broker, database, share, start_worker
+):
+    changes = []
+
+    def work():
+        changes.append(1)
+        time.sleep(0.01)
+        changes.append(-1)
+
+    kinds = share("a", "b", fn=work, rate=(60, timedelta(seconds=0.3)), concurrency=2)
+    # The claims' own times: a finished job's started_at is its thread's, which load can delay.
+    database.query("""
+        CREATE TABLE start (at timestamptz, cost integer);
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN INSERT INTO start VALUES (NEW.started_at, NEW.cost); RETURN NULL; END';
+        CREATE TRIGGER note AFTER UPDATE ON dramatiq.queue
+        FOR EACH ROW WHEN (NEW.state = 'consumed') EXECUTE FUNCTION note()
+    """)
+    broker.enqueue_many(kinds[n % 2].message_with_options(cost=1 + n % 9) for n in range(45))
+    start_worker(), start_worker()
+    wait_until(lambda: count_states(database) == {"done": 45})
+    [(fullest,)] = database.query("""
+        SELECT sum(cost) OVER (ORDER BY at RANGE '0.3 s' PRECEDING) FROM start ORDER BY 1 DESC LIMIT 1
+    """)
+    assert fullest <= 60
+    assert max(accumulate(changes)) <= 2
+
+
+def test_a_rate_is_used_to_its_last_unit_and_frees_as_starts_leave_the_window(broker, database, share):
+    [a] = share("a", rate=(10, MINUTE))
+    group = HandGroup(broker, "a")
+    a.send_with_options(cost=4)
+    assert len(group.claim()) == 1
+    let_pass(database, 30)
+    for cost in (5, None, 4, 1):
+        a.send_with_options(cost=cost)
+    assert len(group.claim()) == 2
+    let_pass(database, 30.5)
+    assert group.claim() == []  # A start counts for a little longer than the period.
+    let_pass(database, 1)
+    assert len(group.claim()) == 1
+
+
+def test_cheap_jobs_of_another_queue_leave_room_for_a_costly_one(broker, database, share):
+    cheap, costly = share("cheap", "costly", rate=(10, MINUTE))
+    cheap_group, costly_group = HandGroup(broker, "cheap"), HandGroup(broker, "costly")
+    broker.enqueue_many(cheap.message() for _ in range(100))
+    for _ in range(10):
+        assert cheap_group.claim(1)
+        let_pass(database, 6)
+    waiting = costly.send_with_options(cost=8)
+    started = []
+    for _ in range(12):
+        started += [row.kind for row in costly_group.claim()]
+        let_pass(database, 6)
+        started += [row.kind for row in cheap_group.claim()]  # It always asks first for new room.
+    assert state_of(database, waiting) == "running"
+    assert started.index("costly") <= 2
+    assert started[-1] == "cheap"
+
+
+def test_a_tenants_cheap_jobs_do_not_keep_anothers_costly_one_waiting(broker, database, share):
+    [a] = share("a", rate=(10, MINUTE))
+    group = HandGroup(broker, "a")
+    broker.enqueue_many(a.message_with_options(tenant=n % 3) for n in range(100))
+    for _ in range(10):
+        assert group.claim(1)
+        let_pass(database, 6)
+    waiting = a.send_with_options(tenant="big", cost=8)
+    for _ in range(12):
+        group.finish()
+        group.claim()
+        let_pass(database, 6)
+    assert state_of(database, waiting) in ("running", "done")
+
+
+def test_kinds_take_turns_at_a_concurrency_although_one_always_asks_first(broker, database, share):
+    kinds = share("a", "b", "c", concurrency=1)
+    groups = [HandGroup(broker, kind.actor_name) for kind in kinds]
+    broker.enqueue_many(kind.message() for kind in kinds for _ in range(5))
+    started = []
+    for _ in range(7):
+        started += [row.kind for group in groups for row in group.claim()]
+        for group in groups:
+            group.finish()
+        let_pass(database, 0)
+    assert "".join(started[:4]) == "aabc"
+    assert {kind: started.count(kind) for kind in "bc"} == {"b": 2, "c": 2}
+
+
+def test_room_is_not_kept_for_a_job_that_has_been_cancelled(broker, database, share, start_worker):
+    cheap, costly = share("cheap", "costly", rate=(10, HOUR))
+    start_worker()
+    wait_for_state(database, cheap.send(), "done")
+    waiting = costly.send_with_options(cost=10)
+    wait_until(lambda: database.query("SELECT 1 FROM dramatiq.limit_state WHERE line ? 'costly costly'"))
+    behind = cheap.send()
+    assert "costly has its turn first" in why_job(database, find_job(database, behind)).text
+    broker.control.cancel(waiting)
+    wait_for_state(database, behind, "done")
+
+
+def test_a_job_that_a_deploy_has_made_too_costly_dies_and_says_why(broker, database, url, share):
+    [a] = share("a", rate=(100, MINUTE))
+    too_costly, behind = a.send_with_options(cost=80), a.send_with_options(cost=50)
+    lowered = Broker(url, registry=Registry(), timings=QUICK)
+    try:
+        lowered.registry.add_queue("a", budget=1)
+        lowered.registry.add_kind("a", queue="a")
+        lowered.registry.add_limit("api", rate=(50, MINUTE))
+        actor(lambda: None, actor_name="a", broker=lowered, limit="api")
+        assert [row.id for row in HandGroup(lowered, "a").claim()] == [behind.message_id]
+    finally:
+        lowered.close()
+    assert database.query("SELECT error_type FROM dramatiq.job WHERE state = 'dead'") == [("CostTooHigh",)]
+    assert (
+        "its cost is 80, and its rate limit now allows 50"
+        in why_job(database, find_job(database, too_costly)).text
+    )
+    broker.control.retry(too_costly)
+    let_pass(database, 62)
+    assert [row.id for row in HandGroup(broker, "a").claim()] == [too_costly.message_id]
+
+
+def test_a_job_that_only_one_of_two_deploys_allows_starts_in_an_empty_window(broker, database, share):
+    [a] = share("a", rate=(100, MINUTE))
+    database.query("INSERT INTO dramatiq.rate_rule VALUES ('a', false, 50, '1 min', 'api')")
+    group = HandGroup(broker, "a")
+    a.send(), a.send_with_options(cost=80)
+    assert len(group.claim()) == 1
+    let_pass(database, 62)
+    assert len(group.claim()) == 1
+
+
+def test_a_worker_that_does_not_declare_an_announced_limit_obeys_it(broker, database, share):
+    [a] = share("a", concurrency=2)
+    database.retrying(broker.publish)
+    broker.enqueue_many(a.message() for _ in range(5))
+    assert sum(map(len, claim_now(database, broker.registry.queues["a"], ["a"], free=5))) == 2
+
+
+def test_the_last_releases_workers_leave_a_job_with_a_cost(broker, database, share):
+    [a] = share("a", rate=(10, MINUTE))
+    a.send_with_options(cost=2)
+    me = workers.Identity("a")
+    with database.connect() as connection:
+        epoch = workers.enter(connection, me, epoch=0, budget=1, routes={})
+        lane = {"kinds": ["a"], "priorities": [0], "tenants": [""], "heads": [0.0], "quotas": [1]}
+        request = claims.Request(me.id, epoch, "a", free=1, **lane)
+        assert [len(claims.trip(connection, request._replace(version=n))[0]) for n in (None, 3)] == [0, 1]
+
+
+def test_a_cost_counts_against_a_kinds_own_rates_too(broker, url, routed, ran):
+    work = routed(actor_name="work", rate_limit=(10, MINUTE), tenant_rate_limit=(6, HOUR))(ran.append)
+    with open_sandbox(broker, url) as sandbox:
+        for tenant, cost in (("s", 4), ("s", 4), ("t", 6), (None, 7)):
+            work.send_with_options(args=[tenant], tenant=tenant, cost=cost)
+        sandbox.drain()
+        assert ran == ["s", "t"]
+        sandbox.drain(ahead=MINUTE)
+        assert ran == ["s", "t", None]
+        sandbox.drain(ahead=HOUR)
+        assert ran == ["s", "t", None, "s"]
+
+
+@dataclass
+class Prompt:
+    id: uuid.UUID
+
+
+def test_a_cost_is_kept_in_a_transaction_by_asend_and_with_typed_arguments(broker, url, share, ran):
+    def ask(prompt: Prompt) -> None:
+        ran.append(prompt)
+
+    [a] = share("a", fn=ask, rate=(10, MINUTE))
+    prompts = [Prompt(uuid.uuid4()) for _ in range(3)]
+    with open_sandbox(broker, url) as sandbox:
+        with psycopg.connect(url) as connection, broker.using(connection):
+            a.send_with_options(args=[prompts[0]], cost=6)
+        asyncio.run(a.asend_with_options(args=[prompts[1]], cost=6))
+        a.send_with_options(args=[prompts[2]], cost=6)
+        sandbox.drain()
+        for count in (1, 2, 3):
+            assert ran == prompts[:count]
+            sandbox.drain(ahead=MINUTE)
+
+
+def test_why_and_status_name_the_limit_and_its_use(broker, database, share, start_worker):
+    finish = threading.Event()
+    a, b = share("a", "b", fn=lambda: finish.wait(30), rate=(100, HOUR), concurrency=5)
+    start_worker()
+    wait_for_state(database, a.send_with_options(cost=70), "running")
+    waiting = b.send_with_options(cost=40)
+    use = "the limit api, of a and b, has used 70 of 100 in 60 min and has 1 of 5 jobs running"
+    wait_until(lambda: why_queue(database, "b").reason == "shared_limit")
+    assert use in why_queue(database, "b").text
+    assert f"{use}, and this job costs 40" in why_job(database, find_job(database, waiting)).text
+    [limit] = read_status(database).limits
+    assert (limit.used, limit.running, limit.ready, limit.text) == (70, 1, 1, use)
+    broker.control.pause(limit="api", until=HOUR)
+    why = why_job(database, find_job(database, waiting))
+    assert "limit api is paused until" in why.text
+    assert "resume --limit api" in why.fix
+    finish.set()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fix"),
+    [
+        ({}, "Give a rate, a concurrency or both"),
+        ({"rate": 100}, "a count and a period"),
+        ({"rate": (100, 60)}, "a count and a period"),
+        ({"concurrency": 0}, "at least 1"),
+        ({"concurrency": True}, "at least 1"),
+        ({"name": "", "concurrency": 1}, "printable characters"),
+        ({"name": "taken", "concurrency": 1}, "declared twice"),
+    ],
+)
+def test_a_senseless_limit_is_refused_where_it_is_declared(arguments, fix):
+    registry = Registry()
+    registry.add_limit("taken", concurrency=1)
+    with pytest.raises(RoutingError, match=fix) as caught:
+        registry.add_limit(**{"name": "api"} | arguments)
+    assert "test_named_limits.py" in str(caught.value)
+
+
+def test_what_could_never_work_is_refused_with_the_reason(broker, database, routed, share):
+    [rated] = share("rated", rate=(100, MINUTE))
+    broker.registry.add_limit("pool", concurrency=2)
+    broker.registry.add_limit("unused", concurrency=2)
+    pooled, plain = routed(actor_name="pooled", limit="pool")(print), routed(actor_name="plain")(print)
+    misspelt = routed(actor_name="misspelt", limit="apy")(print)
+    for kind, options, reason in [
+        (rated, {"cost": 101}, "could never start, since the limit 'api' allows 100 in 60 s"),
+        (pooled, {"cost": 2}, "has no rate"),
+        (plain, {"cost": 2}, "has no rate"),
+        (plain, {"limit": "api"}, "an option of the actor"),
+    ]:
+        with pytest.raises(OptionError, match=reason):
+            kind.send_with_options(**options)
+    with pytest.raises(OptionError, match="could never start"):
+        (plain.message() | rated.message_with_options(cost=101)).run()
+    with pytest.raises(RoutingError, match="Did you mean 'api'"):
+        misspelt.send_with_options(cost=1)
+    with pytest.raises(OptionError, match="one named limit"):
+        routed(actor_name="two", limit=["api", "pool"])(print)
+    with pytest.raises(RoutingError, match=r"(?s)limit='apy', which is not declared.*'unused'.*has no actor"):
+        broker.registry.check(broker)
+    with pytest.raises(RoutingError, match="Did you mean 'api'"):
+        broker.control.pause(limit="apy")
+    assert count_states(database) == {}
