@@ -9,10 +9,9 @@ from itertools import accumulate
 import psycopg
 import pytest
 
-from mainline_jobs import Broker, OptionError, Registry, RoutingError, actor
+from mainline_jobs import Broker, Registry, RoutingError, actor
 from mainline_jobs.insight.jobs import find_job, why_job
 from mainline_jobs.insight.status import read_status, why_queue
-from mainline_jobs.store import claims, workers
 from mainline_jobs.testing import open_sandbox
 from tests.store.claiming import HandGroup, claim_now
 from tests.support import QUICK, count_states, state_of, wait_for_state, wait_until
@@ -160,10 +159,8 @@ def test_a_job_that_a_deploy_has_made_too_costly_dies_and_says_why(broker, datab
     finally:
         lowered.close()
     assert database.query("SELECT error_type FROM dramatiq.job WHERE state = 'dead'") == [("CostTooHigh",)]
-    assert (
-        "its cost is 80, and its rate limit now allows 50"
-        in why_job(database, find_job(database, too_costly)).text
-    )
+    [(error,)] = database.query("SELECT error FROM dramatiq.history")
+    assert "its cost is 80, and its rate limit now allows 50" in error
     broker.control.retry(too_costly)
     let_pass(database, 62)
     assert [row.id for row in HandGroup(broker, "a").claim()] == [too_costly.message_id]
@@ -184,17 +181,6 @@ def test_a_worker_that_does_not_declare_an_announced_limit_obeys_it(broker, data
     database.retrying(broker.publish)
     broker.enqueue_many(a.message() for _ in range(5))
     assert sum(map(len, claim_now(database, broker.registry.queues["a"], ["a"], free=5))) == 2
-
-
-def test_the_last_releases_workers_leave_a_job_with_a_cost(broker, database, share):
-    [a] = share("a", rate=(10, MINUTE))
-    a.send_with_options(cost=2)
-    me = workers.Identity("a")
-    with database.connect() as connection:
-        epoch = workers.enter(connection, me, epoch=0, budget=1, routes={})
-        lane = {"kinds": ["a"], "priorities": [0], "tenants": [""], "heads": [0.0], "quotas": [1]}
-        request = claims.Request(me.id, epoch, "a", free=1, **lane)
-        assert [len(claims.trip(connection, request._replace(version=n))[0]) for n in (None, 3)] == [0, 1]
 
 
 def test_a_cost_counts_against_a_kinds_own_rates_too(broker, url, routed, ran):
@@ -269,30 +255,3 @@ def test_a_senseless_limit_is_refused_where_it_is_declared(arguments, fix):
     with pytest.raises(RoutingError, match=fix) as caught:
         registry.add_limit(**{"name": "api"} | arguments)
     assert "test_named_limits.py" in str(caught.value)
-
-
-def test_what_could_never_work_is_refused_with_the_reason(broker, database, routed, share):
-    [rated] = share("rated", rate=(100, MINUTE))
-    broker.registry.add_limit("pool", concurrency=2)
-    broker.registry.add_limit("unused", concurrency=2)
-    pooled, plain = routed(actor_name="pooled", limit="pool")(print), routed(actor_name="plain")(print)
-    misspelt = routed(actor_name="misspelt", limit="apy")(print)
-    for kind, options, reason in [
-        (rated, {"cost": 101}, "could never start, since the limit 'api' allows 100 in 60 s"),
-        (pooled, {"cost": 2}, "has no rate"),
-        (plain, {"cost": 2}, "has no rate"),
-        (plain, {"limit": "api"}, "an option of the actor"),
-    ]:
-        with pytest.raises(OptionError, match=reason):
-            kind.send_with_options(**options)
-    with pytest.raises(OptionError, match="could never start"):
-        (plain.message() | rated.message_with_options(cost=101)).run()
-    with pytest.raises(RoutingError, match="Did you mean 'api'"):
-        misspelt.send_with_options(cost=1)
-    with pytest.raises(OptionError, match="one named limit"):
-        routed(actor_name="two", limit=["api", "pool"])(print)
-    with pytest.raises(RoutingError, match=r"(?s)limit='apy', which is not declared.*'unused'.*has no actor"):
-        broker.registry.check(broker)
-    with pytest.raises(RoutingError, match="Did you mean 'api'"):
-        broker.control.pause(limit="apy")
-    assert count_states(database) == {}

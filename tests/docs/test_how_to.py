@@ -172,7 +172,7 @@ def test_limits_share_a_services_tokens_among_kinds(example, printed):
 def test_limits_stop_every_kind_for_as_long_as_a_refusal_asks(example, printed):
     page = example("limits")
     answers = [SimpleNamespace(status_code=code, headers={"Retry-After": "60"}) for code in (200, 429)]
-    page.translate.fn.__globals__["call_llm"] = lambda text: answers.pop()
+    page.ask.__globals__["call_llm"] = lambda text: answers.pop()
     page.translate.send("hello")
     assert printed() == []
     page.ask(page.reply, "x")

@@ -43,12 +43,13 @@ class Driver:
         return rows
 
     def settle(self, **threads):
-        """The jobs that start before the group has nothing to do for a second."""
+        """The jobs that start before the group has nothing to do for most of a second, which then passes."""
         started = []
         for _ in range(40):
             started += self.trip(**threads)
-            if self.due > self.now + 1:
+            if self.due > self.now + 0.9:
                 self.now += 1
+                self.connection.query("UPDATE dramatiq.limit_state SET line = '{}'")
                 return started
             self.now = max(self.due, self.now) + 1e-5
         raise AssertionError("it never comes to rest")

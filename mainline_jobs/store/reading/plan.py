@@ -48,11 +48,13 @@ def attempts(database: Database, within: timedelta | None, most: int) -> list[Re
         ), ended AS (
             SELECT message_id, queue_name, kind, worker,
                 greatest(run_at, sent_at, ready_again_at) AS ready_at, started_at,
-                mtime AS ended_at, priority, concurrency_key, tenant, cost, false AS merged
+                mtime AS ended_at, priority, concurrency_key, tenant, cost,
+                num_nonnulls(items, due_by) > 0 AS merged
             FROM dramatiq.queue WHERE state = 'done'
             UNION ALL
             SELECT message_id, a.queue_name, a.kind, a.worker, a.ready_at, a.started_at, a.ended_at,
-                job.priority, job.concurrency_key, job.tenant, job.cost, false
+                job.priority, job.concurrency_key, job.tenant, job.cost,
+                num_nonnulls(job.items, job.due_by) > 0
             FROM dramatiq.attempt AS a JOIN dramatiq.queue AS job USING (message_id)
         )
         SELECT queue_name, kind, worker,
