@@ -43,11 +43,11 @@ class Driver:
         return rows
 
     def settle(self, **threads):
-        """The jobs that start before the group has nothing to do for most of a second, which then passes."""
+        """The jobs that start before the group has nothing to do for half a second. Then a whole one passes."""
         started = []
         for _ in range(40):
             started += self.trip(**threads)
-            if self.due > self.now + 0.9:
+            if self.due > self.now + 0.5:
                 self.now += 1
                 self.connection.query("UPDATE dramatiq.limit_state SET line = '{}'")
                 return started
