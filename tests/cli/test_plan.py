@@ -97,3 +97,17 @@ def test_a_real_workers_history_keeps_its_retries_parents_keys_and_priorities(ro
     failed, retried, following = history.attempts
     assert (failed.after, retried.after.attempts, following.after.attempts) == (None, [failed], [retried])
     assert (failed.priority, following.key, history.workers) == (-3, "x", {"work": 1})
+
+
+def test_it_names_what_the_jobs_used_that_it_does_not_model(plan, burst, database):
+    assert "not modelled" not in plan().output
+    database.query(
+        """
+        INSERT INTO dramatiq.rate_rule
+        VALUES ('resize', false, 5, '0', 'gpu'), ('resize', false, 99, '1 s', '');
+        INSERT INTO dramatiq.tenant_limit VALUES ('media', 'acme', 1);
+        UPDATE dramatiq.queue SET cost = 2, items = 3
+        """
+    )
+    notes = [note for note in json.loads(plan("--json").stdout)["notes"] if "not modelled" in note]
+    assert [note.split()[0] for note in notes] == ["Named", "Costs", "Tenants'", "Batching"]

@@ -77,6 +77,7 @@ def test_a_full_group_with_nothing_to_claim_ahead_does_not_go_straight_back(driv
     limit_rate(database, 1)
     driver.send(None, None)
     driver.settle()
+    assert driver.trip() == []  # A second has passed, so it is refused afresh.
     for _ in range(2):
         driver.trip(free=0, ahead=8)
         assert driver.due > driver.now
