@@ -90,7 +90,13 @@ def explain_queue(queue: QueueFacts) -> Why:
             )
     pauses = []  # Each with the number of jobs that it holds.
     if of_paused_kinds:
-        pauses.append((sum(pile.jobs for pile in of_paused_kinds), _paused_kinds(of_paused_kinds)))
+        pauses.append((sum(pile.jobs for pile in of_paused_kinds), _paused_kinds(queue, of_paused_kinds)))
+    of_paused_limits: Counter[str] = Counter()
+    for pile in list(piles):
+        if (limit := queue.route(pile.kind).limit) and limit.paused:
+            of_paused_limits[limit.name] += pile.jobs
+            piles.remove(pile)
+    pauses += [(jobs, _paused(queue, "limit", name)) for name, jobs in of_paused_limits.items()]
     if of_paused_tenants := sum(pile.paused for pile in piles):
         pauses.append((of_paused_tenants, _paused_tenants(queue)))
     if first := next((pile for pile in piles if pile.jobs > pile.paused), None):
@@ -122,12 +128,12 @@ def _holds_up(queue: QueueFacts, pile: Pile, ready: Counter[str]) -> Why:
     return replace(why, text=f"{why.text}; the last should start in about {duration(why.starts_in)}")
 
 
-def _paused_kinds(piles: Sequence[Pile]) -> Why:
+def _paused_kinds(queue: QueueFacts, piles: Sequence[Pile]) -> Why:
     kind, *others = kinds = list(dict.fromkeys(pile.kind for pile in piles))
     if others:
         fix = "Run `mainline-jobs resume --kind KIND` for each."
         return Why("paused", f"kinds {listed(kinds)} are paused", fix)
-    return Why("paused", f"kind {kind} is paused", f"Run `mainline-jobs resume --kind {quote(kind)}`.")
+    return _paused(queue, "kind", kind)
 
 
 def _paused_tenants(queue: QueueFacts) -> Why:

@@ -234,6 +234,7 @@ def test_why_and_status_name_the_limit_and_its_use(broker, database, share, star
     why = why_job(database, find_job(database, waiting))
     assert "limit api is paused until" in why.text
     assert "resume --limit api" in why.fix
+    assert "limit api is paused until" in why_queue(database, "b").text
     finish.set()
 
 

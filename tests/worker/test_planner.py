@@ -43,7 +43,7 @@ class Driver:
         return rows
 
     def settle(self, **threads):
-        """The jobs that start before the group has nothing to do for half a second. Then a whole one passes."""
+        """The jobs that start before the group has nothing to do for half a second. Then one passes."""
         started = []
         for _ in range(40):
             started += self.trip(**threads)

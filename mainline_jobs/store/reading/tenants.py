@@ -13,7 +13,10 @@ _MOST_NAMED = 10
 _MOST_LANES = 300
 _READY = "state = 'queued' AND hold IS NULL"
 PAUSED = "SELECT name FROM dramatiq.pause WHERE scope = 'tenant'"
-_PAUSED_KINDS = "SELECT name FROM dramatiq.pause WHERE scope = 'kind'"
+_PAUSED_KINDS = """
+    SELECT name FROM dramatiq.pause WHERE scope = 'kind'
+    UNION SELECT kind FROM dramatiq.rate_rule JOIN dramatiq.pause ON scope = 'limit' AND name = limit_name
+"""
 
 
 @dataclass(frozen=True)
