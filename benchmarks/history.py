@@ -40,10 +40,11 @@ def _starvation(servers: Servers, *, pooled: bool) -> Figures:
         database = stack.enter_context(Database(url))
         run.worker()
         run.release_to(1)
-        sender = run.python(f"send_steadily({RATE}, {MINUTES * 60})")
+        sender = run.python(f"send_steadily({RATE}, {MINUTES * 60 + 15})")
+        due = time.monotonic() + MINUTES * 60
         time.sleep(MINUTES * 7)
         assert run.python("starve(20)").wait() == 0
-        time.sleep(max(MINUTES * 53 - 35, 22))
+        time.sleep(max(due - time.monotonic(), 22))
 
         # While the stream still runs.
         ready = run.value("SELECT date_part('epoch', min(ready_at)) FROM dramatiq.job WHERE kind = 'digest'")
@@ -98,7 +99,8 @@ def history_week(servers: Servers) -> Figures:
         run.database.query("ANALYZE", timeout=None)
         week = "/timeline?span=604800"
         assert read_page(run.database, week).count("missed its max_wait") == 30
-        took = statistics.median(seconds(lambda: read_page(run.database, week)) for _ in range(3))
+        client = build(run.database, None, None, "bench").test_client()
+        took = statistics.median(seconds(lambda: client.get(week)) for _ in range(3))
         return figures | {"a week of 30 queues and 90 kinds: s": took}
 
 

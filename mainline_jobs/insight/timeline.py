@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from mainline_jobs.insight.blame import Blame, explain_waits, worst_first
 from mainline_jobs.insight.queues import RECENT, QueueFacts, gather
@@ -30,7 +31,8 @@ class QueueTimeline:
     threads: Mapping[str, Sequence[float]]  # The mean number that each kind held, the busiest kind first.
     unheard: Sequence[float]  # Those that silent workers may or may not have held.
     started_after: Mapping[str, Mapping[int, float]]  # Each kind's longest wait that ended in a step.
-    waits: Sequence[float]  # The longest wait so far of any job that was waiting.
+    waits: Sequence[float]  # The longest wait so far of any job that was waiting,
+    paused_waits: Sequence[float]  # and apart from those, of any that mostly waited for a pause to end.
     longest: Mapping[str, float]  # Each kind's longest wait that touched the period, the longest first.
     blames: Sequence[Blame] = ()  # The worst waits, with their causes.
 
@@ -54,9 +56,10 @@ class QueueTimeline:
 
     @property
     def starved_alike(self) -> list[str]:
-        """Whose those were, if they had the same main cause as the first wait."""
+        """The kinds of those that had the same main cause as the first wait."""
         main = {one.waiter: (one.causes[0].reason, one.causes[0].kind) for one in self.blames if one.causes}
-        return [one.waiter for one in self.starved if main[one.waiter] == main[self.blames[0].waiter]]
+        alike = (one for one in self.starved if main[one.waiter] == main[self.blames[0].waiter])
+        return list(dict.fromkeys(one.wait.kind for one in alike))
 
 
 @dataclass(frozen=True)
@@ -80,23 +83,22 @@ class _Grid:
 
     since: float
     until: float
-    now: float
     width: int
 
-    @property
+    @cached_property
     def step(self) -> float:
         return (self.until - self.since) / STEPS
 
-    @property
+    @cached_property
     def stretch(self) -> int:
         return max(int(self.step / self.width), 1) * self.width
 
     def place(self, moment: float) -> float:
         return (moment - self.since) / self.step
 
-    def spread(self, since: float, seconds: float, steps: list[float]) -> None:
+    def spread(self, cell: Cell, seconds: float, steps: list[float]) -> None:
         """Add one stretch's thread time evenly to the steps that it covers."""
-        start, end = self.place(since), self.place(min(since + self.stretch, self.now))
+        start, end = self.place(cell.since), self.place(cell.until)
         for number in range(max(int(start), 0), min(math.ceil(end), STEPS) if end > start else 0):
             steps[number] += seconds / self.step * (min(end, number + 1) - max(start, number)) / (end - start)
 
@@ -118,7 +120,10 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
         cells[cell.queue].append(cell)
     for wait in waiting:
         lines[wait.queue].append(wait)
-        wait_cells[wait.queue].append(WaitCell(wait.queue, wait.kind, STEPS, wait.since, wait.seconds))
+        paused = wait.unchosen < wait.seconds / 2
+        wait_cells[wait.queue].append(
+            WaitCell(wait.queue, wait.kind, STEPS, wait.since, wait.seconds, paused)
+        )
     for wait_cell in ended:
         wait_cells[wait_cell.queue].append(wait_cell)
     lanes = [
@@ -176,7 +181,7 @@ def _grid(known: Coverage, since: float, until: float) -> _Grid:
     if width > max((until - since) / STEPS, 1):
         # Or part of a summary would be drawn as if all of it had happened there.
         since, until = history.whole_periods(since, until, width)
-    return _Grid(since, min(until, known.now), known.now, width)
+    return _Grid(since, min(until, known.now), width)
 
 
 def _lane(
@@ -184,34 +189,23 @@ def _lane(
 ) -> QueueTimeline:
     threads: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * STEPS)
     unheard = [0.0] * STEPS
+    waits = list(wait_cells)
+    for cell in cells:
+        grid.spread(cell, cell.thread_seconds, threads[cell.kind])
+        if cell.unheard_seconds:
+            grid.spread(cell, cell.unheard_seconds, unheard)
+        if cell.brief_wait is not None:
+            step = min(int(grid.place((cell.since + cell.until) / 2)), STEPS - 1)
+            waits.append(WaitCell(cell.queue, cell.kind, step, math.inf, max(cell.brief_wait, 0.0), False))
+
     started_after: defaultdict[str, dict[int, float]] = defaultdict(dict)
     longest: defaultdict[str, float] = defaultdict(float)
-
-    def note(kind: str, step: int, seconds: float) -> None:
-        longest[kind] = max(longest[kind], seconds)
-        if step < STEPS:
-            dots, step = started_after[kind], max(step, 0)
-            dots[step] = max(dots.get(step, 0.0), seconds)
-
-    for cell in cells:
-        grid.spread(cell.since, cell.thread_seconds, threads[cell.kind])
-        if cell.unheard_seconds:
-            grid.spread(cell.since, cell.unheard_seconds, unheard)
-        if cell.brief_wait is not None:
-            middle = grid.place(cell.since + grid.stretch / 2)
-            note(cell.kind, min(int(middle), STEPS - 1), max(cell.brief_wait, 0.0))
-    # With a slot past the end, for the waits that went on after the period.
-    ready = [math.inf] * (STEPS + 1)
-    for waited in wait_cells:
-        note(waited.kind, waited.step, waited.longest)
-        ready[max(waited.step, 0)] = min(ready[max(waited.step, 0)], grid.place(waited.earliest_ready))
-        threads.setdefault(waited.kind, [0.0] * STEPS)
-
-    line, oldest = [0.0] * STEPS, math.inf
-    for number in reversed(range(STEPS)):
-        oldest = min(oldest, ready[number + 1])
-        ended = (dots.get(number, 0.0) for dots in started_after.values())
-        line[number] = max(0.0, (number + 1 - oldest) * grid.step, *ended)
+    for wait in waits:
+        longest[wait.kind] = max(longest[wait.kind], wait.longest)
+        if wait.step < STEPS and not wait.paused:
+            dots, step = started_after[wait.kind], max(wait.step, 0)
+            dots[step] = max(dots.get(step, 0.0), wait.longest)
+    threads |= {kind: [0.0] * STEPS for kind in longest if kind not in threads}
 
     settings = queue.settings
     return QueueTimeline(
@@ -221,6 +215,21 @@ def _lane(
         dict(sorted(threads.items(), key=lambda item: -sum(item[1]))),
         unheard,
         dict(started_after),
-        line,
+        _line((wait for wait in waits if not wait.paused), grid),
+        _line((wait for wait in waits if wait.paused), grid),
         dict(sorted(longest.items(), key=lambda item: -item[1])),
     )
+
+
+def _line(waits: Iterable[WaitCell], grid: _Grid) -> list[float]:
+    """For each step, the longest that any of these had waited by then."""
+    # With a slot past the end, for the waits that went on after the period.
+    ready, line = [math.inf] * (STEPS + 1), [0.0] * (STEPS + 1)
+    for wait in waits:
+        step = max(wait.step, 0)
+        ready[step], line[step] = min(ready[step], wait.earliest_ready), max(line[step], wait.longest)
+    oldest = math.inf
+    for step in reversed(range(STEPS)):
+        oldest = min(oldest, ready[step + 1])
+        line[step] = max(line[step], grid.since + (step + 1) * grid.step - oldest)
+    return line[:STEPS]

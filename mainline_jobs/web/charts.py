@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 
 from mainline_jobs.insight.blame import Blame, words
 from mainline_jobs.insight.timeline import STEPS, QueueTimeline
@@ -57,6 +57,7 @@ class LaneChart:
     top_threads: int
     top_wait: float
     wait_line: str
+    paused_line: str  # It may run off the top, so that a long pause does not flatten the other waits.
     target_y: float | None
     late_area: str  # Between the target and the waits that passed it.
 
@@ -87,15 +88,17 @@ def thread_bar(held_by: Mapping[str, int], threads: int) -> list[ThreadMark]:
     return slots
 
 
-def lane_chart(lane: QueueTimeline) -> LaneChart:
+def lane_chart(lane: QueueTimeline, unknown: Sequence[tuple[float, float]]) -> LaneChart:
+    """`unknown` has the x and the width of each part of the period that is not known."""
     totals = [sum(step) for step in zip(*lane.threads.values(), lane.unheard, strict=True)]
     # Less a little, since a job that is claimed ahead overlaps the one before it.
     top_threads = max(lane.capacity, math.ceil(max(totals, default=0) - 0.5), 1)
     # At least a second, or waits of no consequence would fill the chart.
-    top_wait = _round_up(max(max(lane.waits) * 1.05, (lane.max_wait or 0) * 1.5 or 1))
+    shown = lane.waits if max(lane.waits) > (lane.max_wait or 1) else [*lane.waits, *lane.paused_waits]
+    top_wait = _round_up(max(max(shown) * 1.05, (lane.max_wait or 0) * 1.5 or 1))
 
     def wait_y(seconds: float) -> float:
-        return round(100 - seconds / top_wait * 100, 1)
+        return round(max(100 - seconds / top_wait * 100, 0), 1)
 
     def stacked(floor: Sequence[float], threads: Sequence[float]) -> list[float]:
         return [max(y - held / top_threads * 100, 0) for y, held in zip(floor, threads, strict=True)]
@@ -113,20 +116,42 @@ def lane_chart(lane: QueueTimeline) -> LaneChart:
         floor = roof
     unheard = _between(floor, stacked(floor, lane.unheard)) if any(lane.unheard) else ""
 
-    def points(at_least: float) -> str:
-        waits = (max(wait, at_least) for wait in lane.waits)
-        return " ".join(f"{(n + 0.5) * _STEP:.2f},{wait_y(wait)}" for n, wait in enumerate(waits))
+    def points(waits: Iterable[float]) -> list[str]:
+        return [f"{(n + 0.5) * _STEP:.2f},{wait_y(wait)}" for n, wait in enumerate(waits)]
 
-    target_y = None if lane.max_wait is None else wait_y(lane.max_wait)
-    late_area = (
-        "" if lane.max_wait is None else f"M{_STEP / 2:.2f},{target_y} {points(lane.max_wait)}V{target_y}Z"
+    # No wait on record is not the same as no wait.
+    known = [not any(x <= (n + 0.5) * _STEP <= x + width for x, width in unknown) for n in range(STEPS)]
+    wait_line = _line(
+        points(lane.waits), [sure or wait > 0 for sure, wait in zip(known, lane.waits, strict=True)]
     )
+    paused_line = _line(points(lane.paused_waits), [wait > 0 for wait in lane.paused_waits])
+    target_y, late_area = None, ""
+    if (target := lane.max_wait) is not None:
+        target_y, late = wait_y(target), points(max(wait, target) for wait in lane.waits)
+        late_area = f"M{_STEP / 2:.2f},{target_y} {' '.join(late)}V{target_y}Z"
     legend = {kind: palette[kind] for kind in (*lane.waited, *palette)}
     named = min(max(len(lane.waited) + 3, _LEGEND), _LONGEST_LEGEND)
     bars = [_bar(blame, palette) for blame in lane.blames]
     return LaneChart(
-        lane, bands, unheard, legend, named, bars, top_threads, top_wait, f"M{points(0)}", target_y, late_area
+        lane,
+        bands,
+        unheard,
+        legend,
+        named,
+        bars,
+        top_threads,
+        top_wait,
+        wait_line,
+        paused_line,
+        target_y,
+        late_area,
     )
+
+
+def _line(points: Sequence[str], drawn: Sequence[bool]) -> str:
+    """A path through the points that are drawn, with gaps for the others."""
+    runs = groupby(zip(points, drawn, strict=True), key=lambda point: point[1])
+    return "".join("M" + " ".join(point for point, _ in run) + "h0" for is_drawn, run in runs if is_drawn)
 
 
 def _bar(blame: Blame, palette: Mapping[str, str]) -> list[Part]:

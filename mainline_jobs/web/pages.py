@@ -56,11 +56,12 @@ def timeline() -> ResponseReturnValue:
         None if span is None else timedelta(seconds=span),
         None if until is None else datetime.fromtimestamp(until, UTC),
     )
+    unknown = charts.stretches(found.period, found.unknown)
     return render_template(
         "timeline.html",
         timeline=found,
-        charts=[charts.lane_chart(lane) for lane in found.lanes],
-        unknown=charts.stretches(found.period, found.unknown),
+        charts=[charts.lane_chart(lane, unknown) for lane in found.lanes],
+        unknown=unknown,
         ticks=charts.time_ticks(found.period),
         span=span,
         until=until,

@@ -124,9 +124,10 @@ def summaries(database: Database, known: Coverage, scopes: Sequence[Scope]) -> l
     sql = f"""
         SELECT number, kind, starts_at,
             -- The latest stored summary may end early, where the fresh ones begin.
-            least(starts_at + width, CASE WHEN starts_at < stored_until THEN stored_until ELSE %(now)s END),
+            least(starts_at + width, CASE WHEN starts_at < stored_until THEN stored_until ELSE now END),
             thread_seconds, started, tenants
-        FROM date_part('epoch', dramatiq.summarised_until()) AS stored_until, {_SCOPES},
+        FROM date_part('epoch', dramatiq.summarised_until()) AS stored_until,
+            date_part('epoch', now()) AS now, {_SCOPES},
             LATERAL {history.summaries("its_width", condition)} AS summary
     """
     found: list[list[Use]] = [[] for _ in scopes]
@@ -150,7 +151,7 @@ def summaries(database: Database, known: Coverage, scopes: Sequence[Scope]) -> l
             uses.append(Use(kind, None, since, until, threads=max(held, 0) / seconds, starts=starts))
 
     whole = [scope.in_whole_periods() for scope in scopes]
-    history.read_summaries(database, known, add, sql, **_columns(whole), now=known.now)
+    history.read_summaries(database, known, add, sql, **_columns(whole))
     return found
 
 

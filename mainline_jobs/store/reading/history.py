@@ -72,6 +72,7 @@ class Cell(NamedTuple):
     queue: str
     kind: str
     since: float
+    until: float
     thread_seconds: float
     unheard_seconds: float
     brief_wait: float | None  # The longest of those that were too brief to be kept one by one.
@@ -85,6 +86,7 @@ class WaitCell(NamedTuple):
     step: int
     earliest_ready: float
     longest: float
+    paused: bool  # Whether a pause explains most of each.
 
 
 def summaries(width: str, condition: str) -> str:
@@ -181,7 +183,10 @@ def cells(
     """The summaries that overlap a period, added up by `stretch` seconds, and its long waits by step."""
     sql = f"""
         SELECT (
-            SELECT coalesce(json_agg(json_build_array(queue_name, kind, since, held, unheard, brief)), '[]')
+            SELECT coalesce(json_agg(json_build_array(
+                queue_name, kind, since, least(since + %(stretch)s, (SELECT date_part('epoch', now()))),
+                held, unheard, brief
+            )), '[]')
             FROM (
                 SELECT queue_name, kind, starts_at / %(stretch)s * %(stretch)s AS since,
                     sum(thread_seconds) AS held, sum(unheard_seconds) AS unheard, max(brief_wait) AS brief
@@ -189,12 +194,14 @@ def cells(
                 GROUP BY 1, 2, 3
             ) AS cell
         ), (
-            SELECT coalesce(json_agg(json_build_array(queue_name, kind, step, earliest, longest)), '[]')
+            SELECT coalesce(json_agg(json_build_array(
+                queue_name, kind, step, earliest, longest, paused
+            )), '[]')
             FROM (
                 SELECT queue_name, kind, min(ready_at) AS earliest, max(seconds) AS longest,
                     width_bucket(ready_at + seconds, %(since)s::float8, %(until)s::float8, %(steps)s) - 1
-                        AS step
-                FROM {LONG_WAITS} AS wait GROUP BY queue_name, kind, step
+                        AS step, unchosen < seconds / 2 AS paused
+                FROM {LONG_WAITS} AS wait GROUP BY queue_name, kind, step, paused
             ) AS cell
         )
     """

@@ -10,7 +10,7 @@ from mainline_jobs.store.reading.history import Coverage
 from mainline_jobs.store.reading.rows import read
 
 _MOST_TENANTS = 8  # Of one kind, among those whose waits have ended.
-_MOST_LANES = 200
+_MOST_LANES, _FEWEST_LANES = 4000, 20  # Shared among the piles, and for each.
 _MOST_OLD_JOBS = 500
 _WAIT = "queue_name, kind, ready_at, ready_at + seconds, unchosen, tenant, key_hash"
 
@@ -111,7 +111,7 @@ def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]
                         WHERE {ready} AND {of_pile} AND ({lane}) > (head.priority, head.name)
                         ORDER BY {lane}, run_at LIMIT 1
                     ) AS next
-                    WHERE number < {_MOST_LANES}
+                    WHERE number < %(lanes)s
                 )
                 SELECT kind, tenant, key, ready_at FROM head
             ) AS head
@@ -152,4 +152,5 @@ def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]
         holds=[pile.hold for pile in piles],
         times=[pile.ready_at for pile in piles],
         now=now,
+        lanes=max(_MOST_LANES // len(piles), _FEWEST_LANES),
     )

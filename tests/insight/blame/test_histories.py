@@ -56,7 +56,10 @@ def test_a_kind_that_was_starved_is_not_hidden_by_a_longer_pause(past, read):
     past.job("cron", 1, 20, 21, tenant="globex")
     page = read("/timeline")
     assert "while mail was paused (100%)." in page
-    assert "That starved cron for tenant globex." in page
+    assert "That starved cron." in page
+    # Nor does the paused job's line, which is drawn apart.
+    assert max(past.lane().waits) == pytest.approx(19)
+    assert max(past.lane().paused_waits) > 590
     assert (
         "cron for tenant globex waited 19 s while "
         "its threads were held by scan for tenant acme (100%). starved" in page

@@ -124,7 +124,7 @@ def test_summaries_that_are_far_behind_say_so_and_catch_up(past, database, read,
     past.summarise(5)
     starve(past)
     assert "the summaries are" in read("/").lower()
-    assert re.search("Nothing is known yet .* work not known for the whole period", read("/timeline"))
+    assert re.search("Nothing is known yet .* work partly unknown", read("/timeline"))
 
     # The last release's workers do this too, as they prune.
     database.query("SELECT dramatiq.prune('work', '7 days', 1000)")

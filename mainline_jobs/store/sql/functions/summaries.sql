@@ -22,10 +22,11 @@ END
 $$;
 
 -- The summaries of each second from `since`, which is a whole second, to `until`, made from the single attempts.
--- Each row has either a summary or a long wait.
+-- Each row has either a summary or a long wait. The planner cannot tell how few groups the attempts make, and
+-- would sort them, which takes longer than hashing.
 CREATE FUNCTION dramatiq.summaries_between(since timestamptz, until timestamptz)
 RETURNS TABLE (summary dramatiq.summary, wait dramatiq.long_wait)
-LANGUAGE plpgsql STABLE SET jit = off SET work_mem = '64MB' SET enable_bitmapscan = off
+LANGUAGE plpgsql STABLE SET jit = off SET work_mem = '64MB' SET enable_bitmapscan = off SET enable_sort = off
 SET max_parallel_workers_per_gather = 0 AS $$
 #variable_conflict use_column
 DECLARE
