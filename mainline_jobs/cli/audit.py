@@ -41,7 +41,8 @@ def print_entries(found: Sequence[AuditRow], of_job: bool = False) -> None:
     table = TextTable("When", "Who", "Via", "Action", "On", ">Jobs")
     for entry in found:
         repeats = f" ({entry.times:,} times, until {moment(entry.last_at)})" if entry.times > 1 else ""
-        on = ", ".join(filter(None, (not of_job and entry.job and f"job {entry.job}", filter_text(entry))))
+        job = f"job {entry.job}" if entry.job and not of_job else None
+        on = ", ".join(filter(None, (job, filter_text(entry))))
         jobs = None if entry.jobs is None else f"{entry.jobs:,}"
         table.add(moment(entry.at), entry.who, entry.via, action_text(entry) + repeats, on or None, jobs)
     console().print(table)

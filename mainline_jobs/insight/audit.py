@@ -36,6 +36,6 @@ def filter_text(entry: AuditRow) -> str:
         named and f"{named:,} named jobs",
         *(f"{name} {value}" for name, value in chosen.items() if value is not None),
         same_message and "one message",
-        entry.erased and "an erased tenant",
+        "an erased tenant" if entry.erased else None,
     ]
     return ", ".join(filter(None, parts))

@@ -118,3 +118,16 @@ def test_a_callback_shows_no_secret_of_the_job_that_it_is_about(
     broker.control.discard(subject)
     assert not re.search(f"sesame-5|{CARD}|{INSIDE}", everything())
     assert "sesame-5678" in run("show", ids[0], "--reveal")
+
+
+@pytest.mark.parametrize("name", ["idempotency_key", "cache_key"])
+def test_an_order_that_is_also_a_key_can_be_found_and_signalled(routed, start_worker, database, run, name):
+    charge = routed(actor_name="charge")(lambda order, **more: step.wait_for(f"approval-{order}"))
+    id = charge.send_with_options(
+        kwargs={"order": "ORD-1", name: "ORD-1"}, idempotency_key="ORD-1"
+    ).message_id
+    start_worker()
+    wait_for_state(database, id, "scheduled")
+    assert [job["id"] for job in run("list", "--search", "ORD-1", "--json")] == [id]
+    assert ("********" in run("show", id)) == (name == "cache_key")
+    assert "approval-ORD-1" in build(database, None, None, "river").test_client().get(f"/jobs/{id}").text
