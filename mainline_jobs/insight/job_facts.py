@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from mainline_jobs.insight.limits import TenantTurn
 from mainline_jobs.insight.queues import QueueFacts
@@ -46,3 +46,4 @@ class JobFacts:
     untaken: Sequence[str] = ()  # The names of the first signals that no step has taken.
     standing: StepStanding = field(default_factory=StepStanding)
     fatal_step: str | None = None  # The label of the step whose final failure it died of.
+    kept_for: timedelta | None = None  # How long its queue keeps a job that has ended so, if it says.

@@ -18,7 +18,7 @@ from mainline_jobs.insight.why import explain_job, explain_postponed
 from mainline_jobs.masking import Mask
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database, audit
-from mainline_jobs.store.reading import fleet, jobs, limits, step_waits, steps, tenants
+from mainline_jobs.store.reading import fleet, jobs, limits, retention, step_waits, steps, tenants
 from mainline_jobs.store.reading.audit import AuditFilter, AuditRow, entries
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
@@ -100,6 +100,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         failures = steps.failures(database, job.id, _RELATIVES)
         fatal = fatal_step(last_attempt, failures, steps.failed_waits(database, job.id))
     untaken = steps.pending_signals(database, job.id, 3) if waits or job.state == "dead" else []
+    ended = job.state in ("done", "cancelled", "dead")
     facts = JobFacts(
         masked(job, mask),
         queue=queue,
@@ -119,6 +120,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         now=fleet.now(database),
         standing=step_waits.standing(database, job.id),
         fatal_step=label(fatal, mask) if fatal else None,
+        kept_for=retention.kept_for(database, job.state).get(job.queue) if ended else None,
         untaken=[mask.name(one.name) for one in untaken],
     )
     return explain_job(facts)

@@ -4,11 +4,19 @@ from dataclasses import replace
 from shlex import quote
 
 from mainline_jobs.insight.job_facts import JobFacts, Why
-from mainline_jobs.insight.text import duration, listed
+from mainline_jobs.insight.text import duration, exact_duration, listed
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow
 
 
 def not_waiting(facts: JobFacts) -> Why:
+    why, job = _running_or_ended(facts), facts.job
+    if facts.kept_for is None:
+        return why
+    span = exact_duration(facts.kept_for.total_seconds())
+    return replace(why, text=f"{why.text}; {job.queue} keeps {job.state} jobs for {span}")
+
+
+def _running_or_ended(facts: JobFacts) -> Why:
     job = facts.job
     ago = f"{duration(facts.now - job.changed_at)} ago"
     if job.state == "dead":

@@ -7,6 +7,8 @@ from datetime import timedelta
 import pytest
 
 from mainline_jobs import NoSuchJob, Registry, RoutingError, step
+from mainline_jobs.insight.jobs import find_job, why_job
+from mainline_jobs.insight.plan import Changes, read_plan
 from mainline_jobs.store import catalog, workers
 from mainline_jobs.testing import open_sandbox
 from tests.support import state_of
@@ -134,6 +136,24 @@ def test_what_depends_on_a_job_goes_by_its_queues_retention(broker, routed, data
         with pytest.raises(NoSuchJob):
             broker.job(merged)
         assert database.query("SELECT count(*) FROM dramatiq.duplicate") == [(0,)]
+
+
+def test_why_and_plan_say_what_a_queue_keeps(broker, routed, database, url):
+    broker.registry.add_queue("brief", 1, keep=DAY, keep_dead=30 * DAY)
+    old = routed(actor_name="old")(lambda: None)
+    divide = routed("brief", actor_name="divide", max_retries=0)(lambda by: 1 / by)
+    with open_sandbox(broker, url) as jobs:
+        database.retrying(broker.publish)
+        sent = [divide.send(0), divide.send(1), old.send()]
+        jobs.drain(raise_errors=False)
+    dead, done, plain = (why_job(database, find_job(database, one.message_id)).text for one in sent)
+    assert dead.endswith("; brief keeps dead jobs for 30 days")
+    assert done.endswith("; brief keeps done jobs for 1 day")
+    assert "keeps" not in plain
+    earlier = "UPDATE dramatiq.queue SET (run_at, sent_at) = (now() - %s, now() - %s) WHERE kind = 'old'"
+    database.query(earlier, [2 * DAY] * 2)
+    notes = read_plan(database, Changes()).notes
+    assert "brief keeps only 24 h of history, so its earlier load is unknown." in notes
 
 
 @pytest.mark.parametrize("setting", ["keep", "keep_dead"])

@@ -24,7 +24,7 @@ from mainline_jobs.insight.queues import QueueFacts, gather
 from mainline_jobs.insight.text import counted, duration, listed
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import fleet, limits
+from mainline_jobs.store.reading import fleet, limits, retention
 from mainline_jobs.store.reading import plan as reading
 
 __all__ = ["Changes", "Plan", "QueuePlan", "Spread", "make_plan", "read_plan"]
@@ -101,6 +101,11 @@ def read_plan(database: Database, changes: Changes, within: timedelta | None = N
     }
     history = assemble(recorded, reading.children(database), sharing.union(rates), limited)
     plan = make_plan(history, current, changes)
+    for name, keep in sorted(retention.kept_for(database, "done").items()):
+        if name in queues and plan.since and plan.until and keep < plan.until - plan.since:
+            plan.notes.append(
+                f"{name} keeps only {duration(keep)} of history, so its earlier load is unknown."
+            )
     plan.notes.extend(_notes_on_now(facts, changes))
     plan.notes.extend(not_modelled(recorded, sharing, facts, rates.keys() | tenant_rates.keys()))
     return plan
