@@ -54,6 +54,10 @@ flaky = declare("flaky", fail_once, **AT_ONCE)
 retrying = declare("retrying", ask_once)
 rated = declare("rated", nothing, tenant_rate_limit=(1, timedelta(hours=1)))
 tally = declare("tally", count_items, batch=(500, timedelta(seconds=1)))
+registry.add_limit("rate", rate=(1, timedelta(hours=1)))
+registry.add_limit("concurrency", concurrency=1)
+spender = declare("spender", nothing, limit="rate", priority=-1)
+holder = declare("holder", time.sleep, limit="concurrency", priority=-1)
 nap, other_nap = declare("nap", time.sleep), declare("other_nap", time.sleep)
 kinds = [declare(f"kind_{n}", nothing) for n in range(int(os.environ.get("KINDS", "0")))]
 apps = [declare(f"app_{n}", as_asked, **AT_ONCE) for n in range(20)]

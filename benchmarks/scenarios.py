@@ -10,6 +10,7 @@ from benchmarks.compare import Figures
 from benchmarks.cost import cost
 from benchmarks.harness import Servers, percentile, rss_mib
 from benchmarks.history import history, history_cost, history_pooled, history_week
+from benchmarks.limits import limit_waiters, token_limit
 from benchmarks.loads import bloat, loads, urgent
 from benchmarks.merging import merging
 from benchmarks.reading import reading
@@ -177,6 +178,8 @@ SCENARIOS = {
         newcomer,
         shares,
         crowds,
+        limit_waiters,
+        token_limit,
         reading,
         history,
         history_pooled,

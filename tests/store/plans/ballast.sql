@@ -55,7 +55,10 @@ SELECT 'other', 0, 'done', ARRAY[id, next, id, next] FROM many;
 INSERT INTO dramatiq.postponed (queue_name, jobs) SELECT 'other', to_json(name) FROM many;
 INSERT INTO dramatiq.rate_start (kind, number, started_at, expires_at)
 SELECT name, 1, now(), now() + interval '1 day' FROM many;
-INSERT INTO dramatiq.paused (scope, name) SELECT 'tenant', name FROM many;
+INSERT INTO dramatiq.limit_state SELECT name, 1, '{}', '{}' FROM many;
+INSERT INTO dramatiq.paused (scope, name, until)
+SELECT 'tenant', name, CASE WHEN n % 2 = 0 THEN now() + interval '1 day' END FROM many;
+INSERT INTO dramatiq.tenant_limit SELECT 'limited', name, 1 FROM many;
 INSERT INTO dramatiq.ended_wait (queue_name, kind, ready_at, ended_at, late) SELECT 'work', name, now(), now(), 0 FROM many;
 
 INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, ending)

@@ -52,6 +52,12 @@ def limited_jobs(app, count):
 
 
 @load
+def jobs_under_a_named_limit(app, count):
+    app.broker.enqueue_many(app.shares.message_with_options(cost=3) for _ in range(count))
+    return "work", count
+
+
+@load
 def keyed_jobs(app, count):
     keys = [uuid.uuid4() for _ in range(count)]
     app.broker.enqueue_many(

@@ -10,6 +10,7 @@ from mainline_jobs.store import catalog, claims, rewinding, steps, workers
 from mainline_jobs.store.control import giving_way
 from mainline_jobs.worker.upkeep.scheduler import Scheduler
 from tests.store.plans.still_app import HOUR
+from tests.support import wait_until
 
 SCENARIOS = {}
 NO_TIME = timedelta(0)
@@ -144,6 +145,36 @@ def limits(app):
     assert not app.claim("limited")
     app.operate("resume", tenant="two")
     assert app.drain("limited") + app.store(app.run(running), "limited") == {"done": 2}
+
+
+@scenario
+def named_limits(app):
+    for cost in (5, 7):
+        send(app.takes_turns, cost=cost)
+    running = app.claim()
+    assert not app.claim(wait=False)
+    app.store(app.run(running))
+    assert wait_until(app.drain) == {"done": 1}
+    too_costly = send(app.takes_turns)
+    app.connection.query(
+        "UPDATE dramatiq.queue SET cost = 2e9 WHERE message_id = %s", [too_costly.message_id]
+    )
+    assert not app.drain()
+    app.operate("discard", too_costly)
+
+
+@scenario
+def own_limits_and_pause_ends(app):
+    app.operate("set_tenant_limit", "work", "one", 1)
+    for until in (timedelta(milliseconds=1), None):
+        app.operate("pause", limit="shared", until=until)
+    for kind in (app.plain, app.shares):
+        send(kind, tenant="one")
+    assert app.drain() == {"done": 1}
+    app.operate("resume", limit="shared")
+    assert app.drain() == {"done": 1}
+    app.operate("set_tenant_limit", "work", "one", None)
+    app.operate("pause", tenant="brief", until=timedelta(milliseconds=1))
 
 
 @scenario

@@ -86,6 +86,15 @@ class StillApp:
         @declare("limited", rate_limit=(100_000, timedelta(seconds=1)), tenant_rate_limit=(100_000, HOUR))
         def rated(): ...
 
+        self.broker.registry.add_limit("shared", rate=(10**9, HOUR), concurrency=1000)
+        self.broker.registry.add_limit("narrow", rate=(10**9, HOUR), concurrency=1)
+
+        @declare(limit="shared")
+        def shares(): ...
+
+        @declare(limit="narrow")
+        def takes_turns(): ...
+
         @declare("ticking", every=HOUR)
         def hourly(): ...
 

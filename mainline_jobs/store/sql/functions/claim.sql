@@ -120,9 +120,15 @@ BEGIN
         END;
     END IF;
     cut := coalesce(cardinality(places) < locked, false);
-    -- A row that this removes or changes is no longer at its place, and so is not claimed.
     IF unique_keys IS NOT NULL THEN
-        PERFORM dramatiq.fold_keys(unique_kinds, unique_keys);
+        places := dramatiq.fold_picked(places, unique_kinds, unique_keys);
+        -- A batch that has grown costs more than was admitted, so it is left for the next claim.
+        IF cardinality(admitted) > 0 THEN
+            places := ARRAY(
+                SELECT place FROM unnest(places) AS place
+                WHERE place = ANY (admitted) OR (SELECT cost IS NULL FROM dramatiq.queue WHERE ctid = place)
+            );
+        END IF;
     END IF;
     IF keyed THEN
         places := dramatiq.grant_keys(places);
