@@ -12,7 +12,7 @@ from mainline_jobs.options import check_state, job_id
 from mainline_jobs.routing import Registry
 from mainline_jobs.schedules import LONGEST
 from mainline_jobs.sending.options import check_key
-from mainline_jobs.store import Database, control, rewinding
+from mainline_jobs.store import Database, catalog, control, rewinding
 from mainline_jobs.store.control import Action, Filter, Scope
 from mainline_jobs.store.reading.jobs import by_id
 from mainline_jobs.store.reading.steps import StepName
@@ -200,10 +200,13 @@ class Control:
 
     def _known(self, scope: Scope, name: str, must_be_declared: bool = False) -> str:
         registry = self._registry
-        names = {*{"queue": registry.queues, "kind": registry.routes, "limit": registry.limits}[scope]}
+        kinds = {**registry.routes, **registry.renamed}
+        names = {*{"queue": registry.queues, "kind": kinds, "limit": registry.limits}[scope]}
         names |= control.declared(self._database, scope)
         plausible = isinstance(name, str) and name.isprintable() and not must_be_declared
         if name in names or (plausible and control.in_use(self._database, scope, name)):
+            if scope == "kind":  # Any of a renamed kind's names will do.
+                return catalog.stored_kind(self._database, self._registry.oldest_name(name))
             return name
         fix = (
             "" if names else " No worker has run yet: start one, or run `mainline-jobs migrate --app MODULE`."

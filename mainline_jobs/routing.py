@@ -191,7 +191,10 @@ class Registry:
         route, said, broker = self._routes.get(actor.actor_name), actor.queue_name, actor.broker
         if route is None:
             self._awaiting_route.setdefault(actor.actor_name, []).append(actor)
-        elif route.queue != said:
+            return
+        if route.formerly and (add_names := getattr(broker, "add_former_names", None)):
+            add_names(route)
+        if route.queue != said:
             self._overruled[route.kind] = said
             actor.queue_name = route.queue
             broker.declare_queue(route.queue)
@@ -205,6 +208,10 @@ class Registry:
             hint = nearest(kind, self._routes, cutoff=0.8)
             fix = f" Route it with registry.add_kind({kind!r}, queue=...)."
             raise RoutingError(f"kind {kind!r} has no queue.{hint or fix}") from None
+
+    def oldest_name(self, kind: str) -> str:
+        route = self._routes.get(kind) or self._renamed.get(kind)
+        return route.formerly[0] if route and route.formerly else kind
 
     def declared(self, name: str) -> Queue:
         try:

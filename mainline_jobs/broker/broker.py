@@ -42,6 +42,7 @@ from mainline_jobs.execution.thread_needs import ThreadNeeds
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import ATTEMPTS, NewJob, Timings
+from mainline_jobs.names import Actors, Kinds
 from mainline_jobs.options import ACTOR_ONLY, job_id, milliseconds
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.prepare import Preparer
@@ -92,17 +93,18 @@ class Broker(PostgresBroker):
         self.metric_prefix = metric_prefix
         self.chain = Chain(prefix=metric_prefix)
         self.hooks = Hooks(self)
-        self.kinds: dict[str, Kind] = {}
+        self.kinds = Kinds(lambda: catalog.kind_names(self.shards.current))
         self._lent_groups: WeakSet[Group] = WeakSet()  # Those that run on Dramatiq's worker's threads.
         self._services: Services | None = None  # What those groups share.
         self._remove_check: Callable[[], None] = lambda: None
         self.metrics_address: str | None = None
         super().__init__(pool=self.database, results=False, middleware=[self.chain])  # type: ignore[no-untyped-call]
 
+        self.actors = Actors(self.kinds)
         self.actor_options = ActorOptions(self.actor_options | ACTOR_ONLY)
         preparer = Preparer(registry, self.kinds, self.actor_options)
         self.sender = Sender(preparer, Writer(self.shards), self.hooks)
-        self.schedules = Schedules(preparer, self.sender)
+        self.schedules = Schedules(preparer, self.sender, registry, self.kinds)
         self.declarations = catalog.Declarations(registry, self.kinds)
         self.executor = Executor(self.hooks, self.sender, self.kinds, timings)
         self.backend: Any = ResultStore(self.shards, self.kinds)
@@ -145,6 +147,14 @@ class Broker(PostgresBroker):
             actor.__class__ = Actor
         self.registry.adopt(actor)
         super().declare_actor(actor)  # type: ignore[no-untyped-call]
+        if route := self.registry.routes.get(actor.actor_name):
+            self.add_former_names(route)
+
+    def add_former_names(self, route: routing.Route) -> None:
+        """For a kind that has an actor, which may be declared before its route or after it."""
+        self.kinds.update(dict.fromkeys(route.formerly, self.kinds[route.kind]))
+        if route.kind in self.chain.async_kinds:
+            self.chain.async_kinds.update(route.formerly)
 
     def declare_queue(self, queue_name: str) -> None:
         """With no delay queue beside it: delays wait in the database."""
@@ -276,6 +286,7 @@ class Broker(PostgresBroker):
     def publish(self, connection: Connection, *, booting: bool = False) -> str | None:
         """Store the registry and route stock producers' jobs by it. Returns a report on any that are left."""
         catalog.announce(connection, self.declarations.rebuild(), booting=booting)
+        self.kinds.learn(catalog.kind_names(connection))
         publish_secrets(connection, {name: kind.secret for name, kind in self.kinds.items()})
         while catalog.route_strays(connection):
             pass

@@ -1,11 +1,10 @@
 """How one job is getting on, for an app to show."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mainline_jobs.errors import NoSuchJob
-from mainline_jobs.kinds import Kind, result_from
+from mainline_jobs.names import Kinds
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import step_waits, steps
@@ -27,7 +26,7 @@ class JobStatus:
     error_type: str | None  # What it died of, or will retry after.
 
 
-def status_of(database: Database, kinds: Mapping[str, Kind], job: object) -> JobStatus:
+def status_of(database: Database, kinds: Kinds, job: object) -> JobStatus:
     if (found := steps.summary(database, job_id(job))) is None:
         raise NoSuchJob.of(job_id(job))
     waiting = (
@@ -37,15 +36,13 @@ def status_of(database: Database, kinds: Mapping[str, Kind], job: object) -> Job
     )
     return JobStatus(
         found.id,
-        found.kind,
+        kinds.name_here(found.kind),
         found.state,
         found.attempt,
         found.tenant,
         step=next((wait.name for wait in waiting if wait.sort != "timer"), None),
         progress=steps.progress(database, found.id),
         children=steps.children(database, found.id),
-        result=result_from(kinds, found.kind, found.result)
-        if found.result and found.state == "done"
-        else None,
+        result=kinds.result(found.kind, found.result) if found.result and found.state == "done" else None,
         error_type=found.error_type,
     )

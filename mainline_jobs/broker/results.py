@@ -1,7 +1,6 @@
 """Dramatiq's results, kept in the job's own database and written with its outcome."""
 
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from dramatiq.results import ResultBackend, ResultFailure, ResultMissing, ResultTimeout
@@ -9,15 +8,16 @@ from dramatiq.results.backend import DEFAULT_TIMEOUT
 
 from mainline_jobs import encoding
 from mainline_jobs.execution.claim import Claim
-from mainline_jobs.kinds import Kind, result_from, result_text
+from mainline_jobs.kinds import result_text
 from mainline_jobs.model import Failure
+from mainline_jobs.names import Kinds
 from mainline_jobs.options import job_id, milliseconds
 from mainline_jobs.store import results
 from mainline_jobs.store.shards import Shards
 
 
 class ResultStore(ResultBackend):
-    def __init__(self, shards: Shards, kinds: Mapping[str, Kind]) -> None:
+    def __init__(self, shards: Shards, kinds: Kinds) -> None:
         super().__init__()
         self._shards = shards
         self._kinds = kinds
@@ -42,7 +42,7 @@ class ResultStore(ResultBackend):
         return self.value_of(found)
 
     def value_of(self, returned: results.Returned) -> Any:
-        value = result_from(self._kinds, returned.kind, returned.text)
+        value = self._kinds.result(returned.kind, returned.text)
         return value if encoding.is_typed(returned.text) else self.unwrap_result(value)
 
     def store_result(self, message: Any, result: Any, ttl: int) -> None:

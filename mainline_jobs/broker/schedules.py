@@ -13,7 +13,9 @@ import dramatiq
 from mainline_jobs import encoding
 from mainline_jobs.django_advice import zone_warning
 from mainline_jobs.errors import OptionError, nearest
+from mainline_jobs.names import Kinds
 from mainline_jobs.options import ALIASES, SEND_ONLY
+from mainline_jobs.routing import Registry
 from mainline_jobs.schedules import schedule_of
 from mainline_jobs.sending.messages import Message, new_id
 from mainline_jobs.sending.options import check_key
@@ -58,7 +60,9 @@ class StoredSchedule:
 class Schedules:
     """Each call joins the transaction of `broker.using`, as a send does."""
 
-    def __init__(self, preparer: Preparer, sender: Sender) -> None:
+    def __init__(self, preparer: Preparer, sender: Sender, registry: Registry, kinds: Kinds) -> None:
+        self._registry = registry
+        self._kinds = kinds
         self._preparer = preparer
         self._sender = sender
         self._writer = sender.writer
@@ -85,12 +89,22 @@ class Schedules:
         self, *, kind: ActorOrKind | None = None, tenant: Key | None = None
     ) -> builtins.list[StoredSchedule]:
         """The stored schedules, by name."""
-        return store.run(_select(kind, tenant), self._writer.query)
+        return store.run(self._select(kind, tenant), self._writer.query)
 
     async def alist(
         self, *, kind: ActorOrKind | None = None, tenant: Key | None = None
     ) -> builtins.list[StoredSchedule]:
-        return await store.arun(_select(kind, tenant), self._writer.aquery)
+        return await store.arun(self._select(kind, tenant), self._writer.aquery)
+
+    def _select(
+        self, kind: ActorOrKind | None, tenant: Key | None
+    ) -> store.Statements[builtins.list[StoredSchedule]]:
+        name = None if kind is None else check_key("kind", getattr(kind, "actor_name", kind))
+        rows = yield from store.select(
+            name and self._registry.oldest_name(name), None if tenant is None else check_key("tenant", tenant)
+        )
+        # A row that was chosen by kind has one of that kind's names, though this process may not know it.
+        return [_described(row, self._kinds.name_here(name or row.kind)) for row in rows]
 
     def _put(
         self, name: Key, message: Message | dramatiq.pipeline, options: ScheduleOptions
@@ -138,16 +152,8 @@ def _name(name: Key) -> str:
     return check_key("a schedule's name", name)
 
 
-def _select(kind: ActorOrKind | None, tenant: Key | None) -> store.Statements[list[StoredSchedule]]:
-    rows = yield from store.select(
-        None if kind is None else check_key("kind", getattr(kind, "actor_name", kind)),
-        None if tenant is None else check_key("tenant", tenant),
-    )
-    return [_described(row) for row in rows]
-
-
-def _described(row: store.StoredRow) -> StoredSchedule:
-    message: Message = dramatiq.Message(**encoding.decode(row.message))
+def _described(row: store.StoredRow, kind: str) -> StoredSchedule:
+    message: Message = dramatiq.Message(**encoding.decode(row.message) | {"actor_name": kind})
     cron, every = row.spec["cron"], row.spec["every"]
     return StoredSchedule(
         name=row.name,

@@ -21,10 +21,13 @@ def doctor(as_json: bool) -> None:
     """Check the schema, the workers and PostgreSQL, and say how to fix what is wrong.
 
     It exits with 3 if it finds an error, and with 0 if it finds only warnings. With --app, it also
-    compares the workers with that app.
+    compares the workers with that app, and the arguments of waiting jobs and schedules with its actors.
     """
-    registry = load_broker().registry if app_was_typed() else None
-    report = examine(find_database(), registry)
+    if app_was_typed():
+        broker = load_broker()
+        report = examine(find_database(), broker.registry, kinds=broker.kinds)
+    else:
+        report = examine(find_database())
     if as_json:
         print_json(report)
     else:

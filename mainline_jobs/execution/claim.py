@@ -61,8 +61,11 @@ class Claim(Proxy):
         self.clock = clock
         self.owner = owner
 
-    def open(self) -> None:
-        """Decode the message. The row has the last word on what operators and retries change."""
+    def open(self, kind: str | None = None) -> None:
+        """Decode the message. The row has the last word on what operators and retries change.
+
+        `kind` is this process's name for a kind that has several.
+        """
         row = self.row
         fields = encoding.decode(row.message)
         args, kwargs, options = fields["args"], fields["kwargs"], fields["options"]
@@ -72,7 +75,7 @@ class Claim(Proxy):
         if row.attempt > 1:
             options["retries"] = row.attempt - 1
         made = fields["message_timestamp"]
-        self.wrap(assemble(self.queue, row.kind, tuple(args), kwargs, options, row.id, made))
+        self.wrap(assemble(self.queue, kind or row.kind, tuple(args), kwargs, options, row.id, made))
         ready_at = row.run_at if row.run_at > row.sent_at else row.sent_at
         self.job = Job(self, row.attempt, row.scheduled_at or row.run_at, ready_at + self.clock)
         self.job.tenant = row.tenant or None

@@ -12,7 +12,6 @@ An async job may go through all of this in a fiber, on the event loop's thread. 
 block, or that runs the app's code, is made through `off_loop`.
 """
 
-from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import timedelta
 from math import ceil
@@ -28,8 +27,9 @@ from mainline_jobs.errors import MessageError, Misfits
 from mainline_jobs.execution.claim import Claim, WorkerCrashed
 from mainline_jobs.execution.misfits import set_aside
 from mainline_jobs.hooks import Hook, Hooks
-from mainline_jobs.kinds import Kind, result_text
+from mainline_jobs.kinds import result_text
 from mainline_jobs.model import CALLER, MAX_ERROR_BYTES, Ending, Failure, Outcome, Timings
+from mainline_jobs.names import Kinds
 from mainline_jobs.options import milliseconds
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.sender import Sender
@@ -46,7 +46,7 @@ _DECIDING = (Callbacks, GroupCallbacks, Pipelines, Results, Retries)
 
 
 class Executor:
-    def __init__(self, hooks: Hooks, sender: Sender, kinds: Mapping[str, Kind], timings: Timings) -> None:
+    def __init__(self, hooks: Hooks, sender: Sender, kinds: Kinds, timings: Timings) -> None:
         self.journals = Journals(sender, kinds, timings)
         self._kinds = kinds
         self._hooks = hooks
@@ -91,7 +91,7 @@ class Executor:
         """Decode the message, or return the outcome of one that cannot be decoded."""
         claim.journals = self.journals
         try:
-            claim.open()
+            claim.open(self._kinds[claim.row.kind].name)
         except Exception as error:
             # Only the type: a decoder's error quotes the message.
             reason = f"missing {error}" if isinstance(error, KeyError) else type(error).__name__
@@ -148,7 +148,7 @@ class Executor:
         """The outcome that a stuck job would have, had its time limit been able to interrupt it."""
         claim = Claim(stuck.row, stuck.queue, stuck.number, stuck.clock, stuck.owner)
         claim.journals = self.journals
-        claim.open()
+        claim.open(self._kinds.name_here(stuck.row.kind))
         claim.started = stuck.started
         try:
             raise TimeLimitExceeded("It ran past its time limit and could not be interrupted.")

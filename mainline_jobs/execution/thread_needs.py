@@ -56,6 +56,7 @@ class ThreadNeeds:
 
     def _blockers(self, kind: str) -> Iterator[object]:
         actor = self._hooks.broker.actors[kind]
+        kind = actor.actor_name  # The job may have a former name.
         if type(actor).__call__ is not dramatiq.Actor.__call__:
             yield actor
         elif not self._chain.wraps(actor):

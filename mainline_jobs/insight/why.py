@@ -181,6 +181,8 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
         return _paused(queue, "kind", kind)
     if kind is not None and (limit := queue.route(kind).limit) and limit.paused:
         return _paused(queue, "limit", limit.name)
+    if kind is not None and queue.route(kind).renaming and queue.serving:
+        return Why("renaming", f"kind {kind} is being renamed, and goes on once workers have moved its jobs")
     if trouble := queue.unable:
         return cannot_claim(trouble)
     if not queue.serving:

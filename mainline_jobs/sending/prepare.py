@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -11,13 +11,14 @@ import dramatiq
 
 from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError, OptionError, RoutingError
-from mainline_jobs.kinds import Kind
 from mainline_jobs.model import MAX_DEPTH, MEMBERS, NewJob, Terms
+from mainline_jobs.names import Kinds
 from mainline_jobs.options import job_id
 from mainline_jobs.routing import CALLBACKS, Registry, is_kind_name
 from mainline_jobs.secret import RULES
 from mainline_jobs.sending import merging, options, typed
 from mainline_jobs.sending.messages import Message, assemble
+from mainline_jobs.sending.oldest_names import under_oldest_names
 
 _CANONICAL_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
 
@@ -28,7 +29,7 @@ class Preparer:
     def __init__(
         self,
         registry: Registry,
-        kinds: Mapping[str, Kind],
+        kinds: Kinds,
         known_options: Collection[str],
     ) -> None:
         self._registry = registry
@@ -54,6 +55,9 @@ class Preparer:
         if tenant and "tenant" not in message.options:
             message = dataclasses.replace(message, options=message.options | {"tenant": tenant})
         kind = self._kinds.get(message.actor_name)
+        if kind is None or kind.name != message.actor_name:
+            message = dataclasses.replace(message, actor_name=self._kinds.name_here(message.actor_name))
+            kind = self._kinds.get(message.actor_name)
         if kind is not None:
             kind.check_arguments(message.args, message.kwargs)
             if kind.batch:
@@ -89,6 +93,9 @@ class Preparer:
             with suppress(OptionError):
                 terms = (terms or Terms())._replace(tenant=options.check_key("tenant", tenant))
         text = encoding.encode_message(message, kind.positional if kind else ())
+        if self._registry.renamed and (stored := under_oldest_names(message, self._registry)) is not message:
+            # For the second time, so that an error has the name that the caller knows.
+            message, text = stored, encoding.encode_message(stored)
         return NewJob(message.message_id, message.queue_name, message.actor_name, priority, text, terms)
 
     def plain(self, message: Message) -> Message:
@@ -98,7 +105,9 @@ class Preparer:
         # Here and not in a hook, whose error Dramatiq would log and drop.
         registry = self._registry
         if pinned is None:
-            return self._routes.setdefault(kind, registry.declared(registry.queue_for(kind)).name)
+            return self._routes.setdefault(
+                kind, registry.declared(registry.queue_for(self._kinds.name_here(kind))).name
+            )
         if not is_kind_name(kind):
             raise RoutingError(f"{kind!r} cannot be a kind. Give an actor's name.")
         return registry.declared(pinned).name

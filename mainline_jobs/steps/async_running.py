@@ -46,7 +46,10 @@ async def _sequencer(journal: Journal, sort: Sort, name: str) -> AsyncIterator[t
 
 async def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
     async with _sequencer(journal, sort, name) as (sequencer, branch):
-        digests = inputs.of_call(terms.messages, branch) if sort == "call" else Digests("", "", branch, {})
+        kinds = journal.shared.kinds
+        digests = (
+            inputs.of_call(terms.messages, branch, kinds) if sort == "call" else Digests("", "", branch, {})
+        )
         if sort in ("sleep", "call") and sequencer.made_in_cleanup():
             terms = terms._replace(cleaning_up=True)
         async with sequencer.step(sort, name, digests, terms.cleaning_up) as step:

@@ -14,8 +14,10 @@ from zlib import crc32
 
 import dramatiq
 
+from mainline_jobs.names import Kinds
 from mainline_middleware.digests import digest_of, id_of
 
+_KINDS = "@kinds"  # Among a call's arguments. No real argument can have this name.
 _IMMUTABLE = frozenset((str, int, bool, float, bytes, type(None)))
 
 # For each function's code, its digest, and the variables that it takes from the job's own functions.
@@ -52,7 +54,10 @@ class Digests:
     def difference(self, other: "Digests") -> str | None:
         """The place of an argument that both have, with different values. A deploy may add or remove one."""
         theirs = other.arguments
-        return next((at for at, digest in self.arguments.items() if theirs.get(at, digest) != digest), None)
+        for at, digest in self.arguments.items():
+            if theirs.get(at, digest) != digest and not (at == _KINDS and _same_kinds(digest, theirs[at])):
+                return "messages" if at == _KINDS else at
+        return None
 
 
 def of_run(
@@ -96,11 +101,19 @@ def note_scope(fn: Callable[..., object]) -> None:
         _read_code(fn)
 
 
-def of_call(messages: Iterable[dramatiq.Message[Any]], branch: str) -> Digests:
-    digest = 0
+def of_call(messages: Iterable[dramatiq.Message[Any]], branch: str, kinds: Kinds) -> Digests:
+    """The kinds are digested apart, each by all of its names, so that a deploy may rename one."""
+    digest, called = 0, dict[str, int]()
     for message in messages:
-        digest = crc32(digest_of(message).encode(), digest)
-    return Digests("", "", branch, {"messages": f"{digest:x}"})
+        which = called.setdefault(message.actor_name, len(called))
+        digest = crc32(f"{which} {digest_of(message)}".encode(), digest)
+    names = ",".join("|".join(sorted(map(_text_digest, kinds.all_names(name)))) for name in called)
+    return Digests("", "", branch, {"messages": f"{digest:x}", _KINDS: names or "-"})
+
+
+def _same_kinds(ours: str, theirs: str) -> bool:
+    pairs = zip(ours.split(","), theirs.split(","), strict=False)  # The messages' digest has their number.
+    return all(set(one.split("|")) & set(other.split("|")) for one, other in pairs)
 
 
 def may_change(fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> bool:

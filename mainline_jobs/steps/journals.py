@@ -1,10 +1,10 @@
 """What the journals of one broker's jobs share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from mainline_jobs.kinds import Kind
 from mainline_jobs.model import Timings
+from mainline_jobs.names import Kinds
 from mainline_jobs.sending.sender import Sender
 from mainline_jobs.steps.step_writer import StepWriter
 from mainline_middleware.telemetry.tracing import configured_tracing
@@ -15,7 +15,7 @@ class Journals:
     """The sandbox sets `threaded`, `replaying` and `stubs`."""
 
     sender: Sender
-    kinds: Mapping[str, Kind]
+    kinds: Kinds
     timings: Timings
     threaded: bool = True
     replaying: bool = False  # Whether a job starts again from the top after each step.

@@ -73,7 +73,11 @@ def check_children(name: str, messages: Iterable[Message]) -> list[Message]:
 
 def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
     """Return what the step gives if its wait is over, and otherwise suspend the job."""
-    digests = inputs.of_call(terms.messages, "") if sort == "call" else Digests("", "", "", {})
+    digests = (
+        inputs.of_call(terms.messages, "", journal.shared.kinds)
+        if sort == "call"
+        else Digests("", "", "", {})
+    )
     step = journal.reach(journal.number(sort, name), digests, sys.exception())
     if (ended := step.ended) is None:
         journal.check_same_path()
@@ -198,8 +202,9 @@ def _children(journal: Journal, step: LiveStep) -> list[ChildEnding]:
 def _result_of(journal: Journal, step: LiveStep, child: ChildEnding) -> object:
     if child.ending != "done":
         return _failure(child)
+    kinds = journal.shared.kinds
     try:
-        return child.result and result_from(journal.shared.kinds, child.kind, child.result)
+        return child.result and result_from(kinds, kinds.name_here(child.kind), child.result)
     except MessageError as error:
         journal.stop(StoredValueError(f"in step {step.key.name!r}, {error}"))
 

@@ -10,6 +10,7 @@ from typing import Any
 from mainline_jobs.kinds import Kind
 from mainline_jobs.routing import Registry
 from mainline_jobs.store.connection import Connection
+from mainline_jobs.store.database import Database
 
 Spec = dict[str, Any]
 
@@ -28,12 +29,13 @@ class Declaration:
             routes[name] = {"kind": name, "queue_name": route.queue, "priority": 0}
             if kind := kinds.get(name):
                 routes[name] |= _options(kind)
-                self.kinds_by_queue[route.queue].append(name)
+                self.kinds_by_queue[route.queue] += [name, *route.formerly]
         queues = {
             name: vars(queue) | {"queue_name": name, "place": None} for name, queue in registry.queues.items()
         }
+        formerly = {route.kind: route.formerly for route in registry.renamed.values()}
         self.body = json.dumps(
-            {"queues": queues, "routes": routes},
+            ({"formerly": formerly} if formerly else {}) | {"queues": queues, "routes": routes},
             sort_keys=True,
             ensure_ascii=False,
             default=lambda period: f"{period.total_seconds():f} seconds",
@@ -99,6 +101,26 @@ def reconcile(connection: Connection, firsts: Iterable[tuple[Spec, datetime]] = 
     """Bring the catalog into step. Returns the specs of new schedules whose first tick is not in `firsts`."""
     given = json.dumps([{"spec": spec, "tick": tick.isoformat()} for spec, tick in firsts])
     return [spec for (spec,) in connection.query("SELECT dramatiq.reconcile(%s)", [given])]
+
+
+def rename_some(connection: Connection) -> bool | None:
+    """Move a batch of what has another of a kind's names to its stored one.
+
+    Returns whether there is more, or None if no kind has been renamed.
+    """
+    more: bool | None = connection.query("SELECT dramatiq.rename_some()", timeout=30)[0][0]
+    return more
+
+
+def kind_names(source: Connection | Database) -> list[list[str]]:
+    """All the names of each kind that has been renamed."""
+    return [
+        names for (names,) in source.query("SELECT array_agg(name) FROM dramatiq.kind_name GROUP BY kind")
+    ]
+
+
+def stored_kind(database: Database, name: str) -> str:
+    return str(database.query("SELECT dramatiq.stored_kind(%s)", [name])[0][0])
 
 
 def route_strays(connection: Connection, batch: int = 2000) -> bool:

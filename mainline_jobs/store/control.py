@@ -169,7 +169,7 @@ def declared(database: Database, scope: Scope) -> set[str]:
     """The queues, kinds or limits that workers have published."""
     table = {
         "queue": "name FROM dramatiq.declared_queue",
-        "kind": "kind FROM dramatiq.route",
+        "kind": "kind FROM dramatiq.route UNION SELECT name FROM dramatiq.kind_name",
         "limit": "limit_name FROM dramatiq.rate_rule WHERE limit_name <> ''",
     }[scope]
     return {name for (name,) in database.query(f"SELECT {table}")}

@@ -160,7 +160,7 @@ def skip(connection: Connection, span: timedelta) -> None:
     )
 
 
-def schedules(connection: Connection, kinds: Sequence[Kind]) -> list[tuple[DueSchedule, bool]]:
+def schedules(connection: Connection, kinds: Mapping[str, Kind]) -> list[tuple[DueSchedule, bool]]:
     """These kinds' schedules, declared and stored, each with whether it has a tick that is being held."""
     declared = [
         {
@@ -169,8 +169,8 @@ def schedules(connection: Connection, kinds: Sequence[Kind]) -> list[tuple[DueSc
             "spec": k.schedule.spec,
             "overlap": k.schedule.overlap,
         }
-        for k in kinds
-        if k.schedule
+        for name, k in kinds.items()
+        if k.schedule and name == k.name
     ]
     rows = connection.query(
         """
@@ -181,7 +181,7 @@ def schedules(connection: Connection, kinds: Sequence[Kind]) -> list[tuple[DueSc
         SELECT name, kind, spec, overlap, next_tick, set_at::text, message, held_until IS NOT NULL
         FROM dramatiq.timetable WHERE kind = ANY (%s) ORDER BY stored, name
         """,
-        (json.dumps(declared), [kind.name for kind in kinds]),
+        (json.dumps(declared), list(kinds)),
     )
     return [(DueSchedule(*row), held) for *row, held in rows]
 

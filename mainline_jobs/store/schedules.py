@@ -30,6 +30,7 @@ class Template(NamedTuple):
 
 class StoredRow(NamedTuple):
     name: str
+    kind: str
     tenant: str | None
     message: str
     spec: dict[str, Any]
@@ -90,22 +91,28 @@ def delete(name: str) -> Statements[bool]:
 
 
 def select(kind: str | None, tenant: str | None) -> Statements[list[StoredRow]]:
-    chosen = {column: value for column, value in (("kind", kind), ("tenant", tenant)) if value is not None}
+    conditions = {
+        "kind = ANY ((SELECT dramatiq.names_of(%s::text))::text[])": kind,
+        "tenant = %s::text": tenant,
+    }
+    chosen = {condition: value for condition, value in conditions.items() if value is not None}
     sql = f"""
-        SELECT name, tenant, message, spec::text, overlap, date_part('epoch', next_tick),
+        SELECT name, kind, tenant, message, spec::text, overlap, date_part('epoch', next_tick),
             date_part('epoch', last_tick), last_job::text, error
         FROM dramatiq.stored_schedule
-        WHERE name > %s::text {"".join(f" AND {column} = %s::text" for column in chosen)}
+        WHERE name > %s::text {"".join(f" AND {condition}" for condition in chosen)}
         ORDER BY name LIMIT {_PAGE}
     """
     found: list[StoredRow] = []
     while True:
         rows = yield sql, (found[-1].name if found else "", *chosen.values())
-        for name, owner, message, spec, overlap, next_tick, last_tick, last_job, error in rows:
+        for name, its_kind, owner, message, spec, overlap, next_tick, last_tick, last_job, error in rows:
             ticks = (
                 datetime.fromtimestamp(next_tick, UTC),
                 last_tick and datetime.fromtimestamp(last_tick, UTC),
             )
-            found.append(StoredRow(name, owner, message, json.loads(spec), overlap, *ticks, last_job, error))
+            found.append(
+                StoredRow(name, its_kind, owner, message, json.loads(spec), overlap, *ticks, last_job, error)
+            )
         if len(rows) < _PAGE:
             return found

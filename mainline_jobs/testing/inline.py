@@ -1,6 +1,6 @@
 """A worker with no threads: it claims one job at a time and runs it in the caller's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import Context
 from dataclasses import replace
@@ -34,11 +34,11 @@ class Run(NamedTuple):
 
 
 class InlineWorker:
-    def __init__(self, broker: Broker, connection: Connection, kinds: Sequence[Kind]) -> None:
+    def __init__(self, broker: Broker, connection: Connection, kinds: Mapping[str, Kind]) -> None:
         self._broker = broker
         self._connection = connection
         self._kinds = kinds
-        self._has_limits = any(kind.rates for kind in kinds)
+        self._has_limits = any(kind.rates for kind in kinds.values())
         self._planners: dict[str, Planner] = {}
         self._clock = 0.0
         self._me = workers.Identity("")
@@ -71,7 +71,7 @@ class InlineWorker:
         return sandbox.next_wait(
             self._connection,
             list(self._broker.registry.queues),
-            {kind.name: kind.rates for kind in self._kinds},
+            {name: kind.rates for name, kind in self._kinds.items()},
         )
 
     def advance(self, now: datetime, span: timedelta) -> datetime:
@@ -105,7 +105,7 @@ class InlineWorker:
         if queue not in self._planners:
             # Jobs run one at a time, which is within any limit on running jobs.
             declared = replace(self._broker.registry.queues[queue], fleet_limit=None, tenant_limit=None)
-            self._planners[queue] = Planner(declared, {kind.name: kind for kind in self._kinds})
+            self._planners[queue] = Planner(declared, self._kinds)
         planner = self._planners[queue]
         # So much later that every look is due, which makes the order the same in each run of a test.
         now = self._clock = self._clock + 1000
@@ -130,5 +130,9 @@ class InlineWorker:
         # A skip is how the chain passes on a snooze or a cancellation, and is no error of the job's.
         raised = None if isinstance(claim.error, SkipMessage) else claim.error
         return Run(
-            row.id, row.kind, row.attempt, outcome.ending, raised if claim.fault is None else claim.fault
+            row.id,
+            self._kinds[row.kind].name,
+            row.attempt,
+            outcome.ending,
+            raised if claim.fault is None else claim.fault,
         )

@@ -87,7 +87,7 @@ class Sandbox:
                 with suppress(MessageError):  # Then they are shown as stored, and the drain raises it.
                     call = kind.restore(*call, fields["options"])
             columns += [*call, fields["options"]]
-            jobs.append(SentJob(id, name, *columns))
+            jobs.append(SentJob(id, self.broker.kinds.name_here(name), *columns))
         if actor is None:
             return jobs
         name = self._name(actor)
@@ -185,12 +185,13 @@ class Sandbox:
                     if len(runs) == ran:
                         self.now = worker.advance(self.now, min(wait, end - self.now))
 
-    def _kinds(self, only: Sequence[ActorOrKind]) -> list[Kind]:
+    def _kinds(self, only: Sequence[ActorOrKind]) -> dict[str, Kind]:
+        """Under their former names too."""
         kinds = self.broker.kinds
         for name in (names := [self._name(actor) for actor in only]):
             if name not in kinds:
                 raise RoutingError(f"kind {name!r} has no actor. Import the module that declares it.")
-        return [kinds[name] for name in dict.fromkeys(names or kinds)]
+        return {name: kind for name, kind in kinds.items() if not names or kind.name in names}
 
     def _name(self, actor: ActorOrKind) -> str:
         name = actor.actor_name if isinstance(actor, dramatiq.Actor) else actor
@@ -198,7 +199,7 @@ class Sandbox:
         if not isinstance(name, str) or name not in known:
             fix = nearest(name, known) or " Give an actor or its name."
             raise RoutingError(f"there is no kind {name!r}.{fix}")
-        return name
+        return self.broker.kinds.name_here(name)
 
     def _mismatch(self, expected: str, found: int) -> AssertionError:
         jobs = self.sent()

@@ -9,7 +9,7 @@ from mainline_jobs.store.workers import Depth, Orders, Trouble
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.connection_pool import ConnectionPool
 from mainline_jobs.worker.membership import Member
-from mainline_jobs.worker.upkeep.duties import DepthReader, Pruner, Reconciler, Rescuer, Tidier
+from mainline_jobs.worker.upkeep.duties import DepthReader, Pruner, Reconciler, Renamer, Rescuer, Tidier
 from mainline_jobs.worker.upkeep.duty_runner import Duty, DutyRunner
 from mainline_jobs.worker.upkeep.heartbeat import Heartbeat
 from mainline_jobs.worker.upkeep.listener import Listener
@@ -41,7 +41,8 @@ class Services:
             pool.connected,
             poll_now=lambda: self._polling.call_for(self._poll),
         )
-        self._reconcile = Reconciler().run
+        self._reconcile = Reconciler(then=lambda: self._repairing.call_for(self._rename)).run
+        self._rename = Renamer().run
         self._depths = DepthReader(self._queues)
 
         # Each runner can have a connection to itself, so a duty delays only those of the same runner.
@@ -53,6 +54,7 @@ class Services:
             self._poll: self._polling,
             self.heartbeat.run_if_late: self._polling,
             self._reconcile: self._repairing,
+            self._rename: self._repairing,
             Rescuer(self.heartbeat.contact, app.timings).run: self._repairing,
             self._depths.run: self._housekeeping,
             Pruner(self._queues, app.timings).run: self._housekeeping,

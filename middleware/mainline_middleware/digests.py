@@ -41,8 +41,8 @@ def _describe(value: Any, room: list[int]) -> str:
         return f"[{len(value)} {_describe_each(value, room)}]"
     if type(value) is dict and not value:
         return "{}"
-    if isinstance(value, dramatiq.Message):  # Each run gives it a new id.
-        return _describe((value.actor_name, value.args, value.kwargs), room)
+    if isinstance(value, dramatiq.Message):  # Each run gives it a new id, and a deploy may rename its kind.
+        return _describe((value.args, value.kwargs), room)
     if isinstance(value, Enum):
         return _describe(value.value, room)
     if isinstance(value, str | bytes):

@@ -307,3 +307,14 @@ def test_shards_each_keep_and_run_their_own_orders_jobs(tmp_path, empty_url, oth
         assert "add_tax" in app.run("show", id, MAINLINE_SHARD="us", MAINLINE_APP="shop").stdout
         assert "no app is given" in app.run("migrate", MAINLINE_SHARD="us").stderr
         assert "no shard is chosen" in app.run("worker", "--app", "shop").stderr
+
+
+def test_renaming_runs_the_jobs_of_both_names(example, printed, sandbox, url):
+    with closing(mainline_jobs.Broker(url, registry=mainline_jobs.Registry())) as old:
+        old.registry.add_queue("mail", budget=4)
+        old.registry.add_kind("mail_receipt", queue="mail")
+        mainline_jobs.actor(lambda order: None, actor_name="mail_receipt", broker=old).send(1)
+    page = example("renaming")
+    page.send_receipt.send(2, "sv")
+    assert len(sandbox.sent(page.send_receipt)) == 2
+    assert printed() == ["receipt for order 1 in en", "receipt for order 2 in sv"]

@@ -76,9 +76,8 @@ class TaskRunner(dramatiq.Middleware):
 
     def result(self, id: str) -> TaskResult[..., Any] | None:
         record = read_record(self._broker.sender.writer.query, id)
-        if record is None or record.kind not in self.tasks:
-            return None
-        return task_result(record, self.tasks[record.kind])
+        task = record and self.tasks.get(self._broker.kinds.look_up(record.kind))
+        return task_result(record, task) if record and task else None
 
     def _around_task(self, job: Job, proceed: Proceed) -> object:
         if job.kind not in self.tasks:

@@ -4,14 +4,15 @@ import re
 from dataclasses import dataclass
 
 from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, SchemaError
-from mainline_jobs.insight.doctor import fleet, jobs, server
+from mainline_jobs.insight.doctor import arguments, fleet, jobs, server
 from mainline_jobs.insight.doctor.finding import Finding
 from mainline_jobs.insight.doctor.server import Limits
 from mainline_jobs.insight.queues import gather
+from mainline_jobs.names import Kinds
 from mainline_jobs.routing import Registry
-from mainline_jobs.store import Database
-from mainline_jobs.store.reading import doctor, invariants, schedules
-from mainline_jobs.store.reading.fleet import GroupRow
+from mainline_jobs.store import Database, catalog
+from mainline_jobs.store.reading import doctor, invariants, schedules, waiting_messages
+from mainline_jobs.store.reading.fleet import GroupRow, under_every_name
 
 __all__ = ["CHECKS", "Diagnosis", "Finding", "Limits", "examine"]
 
@@ -23,6 +24,7 @@ CHECKS = {
     "schedules": "Every schedule can tick",
     "stranded": "No job is stranded by a removed queue or kind",
     "stuck": "Every waiting job has something that will wake it",
+    "arguments": "The app can run every waiting job and stored schedule",
     "routing": "The workers agree on routing",
     "connections": "There are connections to spare",
     "listen": "Notifications arrive",
@@ -40,13 +42,21 @@ class Diagnosis:
     findings: list[Finding]
 
 
-def examine(database: Database, registry: Registry | None = None, limits: Limits = Limits()) -> Diagnosis:  # noqa: B008
-    """With the app's `registry`, queues that no worker has declared count too, and so do its routes."""
+def examine(
+    database: Database,
+    registry: Registry | None = None,
+    limits: Limits = Limits(),  # noqa: B008 (it is frozen)
+    kinds: Kinds | None = None,
+) -> Diagnosis:
+    """With the app's `registry`, queues that no worker has declared count too, and so do its routes.
+
+    With its `kinds`, waiting jobs and stored schedules are compared with its actors.
+    """
     found: dict[str, list[Finding]] = {}
     try:
         found["database"] = list(server.writable(database))
         if not found["database"]:
-            _examine(database, registry, limits, found)
+            _examine(database, registry, kinds, limits, found)
     except (DatabaseError, DatabaseUnavailable) as error:
         problem = str(error)[0].upper() + str(error)[1:]
         fix = "Check that PostgreSQL is running, and that DATABASE_URL is right and its role has access."
@@ -54,12 +64,18 @@ def examine(database: Database, registry: Registry | None = None, limits: Limits
             fix = "Close idle sessions, or raise the limit on connections."
         found["database"] = [Finding("database", "error", problem, fix)]
     findings = [finding for check in CHECKS for finding in found.get(check, ())]
-    checks = {check: _verdict(found.get(check)) for check in CHECKS}
+    checks = {
+        check: _verdict(found.get(check)) for check in CHECKS if check != "arguments" or kinds is not None
+    }
     return Diagnosis("error" not in checks.values(), checks, findings)
 
 
 def _examine(
-    database: Database, registry: Registry | None, limits: Limits, found: dict[str, list[Finding]]
+    database: Database,
+    registry: Registry | None,
+    kinds: Kinds | None,
+    limits: Limits,
+    found: dict[str, list[Finding]],
 ) -> None:
     groups: list[_Serving] = []
     unserved: set[str] = set()
@@ -67,6 +83,8 @@ def _examine(
     if not found["schema"]:
         try:
             groups, unserved = _examine_fleet(database, registry, found)
+            if kinds is not None:
+                found["arguments"] = _examine_arguments(database, kinds, groups)
         except SchemaError as error:
             fix = "Restore it from a backup. `migrate` does not rebuild a version that it has applied."
             problem = f"Part of the schema has been removed or changed: {str(error).partition('. Run')[0]}."
@@ -94,7 +112,8 @@ def _examine_fleet(
     routes_of = [(f"worker {group.host}:{group.pid}", standing.routes) for group, standing in groups]
     if registry:
         declared = set(registry.queues)
-        in_app = {kind: route.queue for kind, route in registry.routes.items()}
+        in_app = {kind: route.queue for kind, route in (*registry.routes.items(), *registry.renamed.items())}
+        in_app = under_every_name(in_app, catalog.kind_names(database))
         routes_of.append(("the app", in_app))
         routes = dict(in_app)
 
@@ -109,6 +128,15 @@ def _examine_fleet(
     found["stuck"] = list(jobs.stuck(invariants.stuck(database)))
     found["routing"] = list(fleet.routing(routes_of))
     return groups, unserved
+
+
+def _examine_arguments(database: Database, kinds: Kinds, groups: list[_Serving]) -> list[Finding]:
+    kinds.learn(catalog.kind_names(database))
+    served = {kind for group, _ in groups for kind in group.kinds}
+    return [
+        *arguments.misfits("job", waiting_messages.of_jobs(database), kinds, served),
+        *arguments.misfits("schedule", waiting_messages.of_schedules(database), kinds, served),
+    ]
 
 
 def _verdict(findings: list[Finding] | None) -> str:

@@ -46,7 +46,8 @@ def schedules(stalled: Iterable[Stalled]) -> Iterator[Finding]:
         )
         fix = (
             f"See them with `mainline-jobs schedules --kind {shlex.quote(one.kind)}`. "
-            "Deploy an actor that fits them, or set or remove the stored ones."
+            "Deploy an actor that fits them, or set or remove the stored ones. "
+            f"If the kind was renamed, route its new name with formerly=[{one.kind!r}]."
         )
         yield Finding("schedules", "error", problem, fix)
 
@@ -78,6 +79,8 @@ def stranded(
             states = sorted({pile.state for pile in piles})
             discard = " and ".join(f"`mainline-jobs discard {chosen} --state {state}`" for state in states)
             fix = f"Deploy a worker that has {missing}, or delete them with {discard}."
+            if route is None:
+                fix += f" If the kind was renamed, route its new name with formerly=[{kind!r}]."
         jobs = counted(sum(pile.jobs for pile in piles), "job")
         yield Finding("stranded", "error", f"{jobs} of {kind} cannot start in queue {queue}, {cause}.", fix)
 

@@ -7,6 +7,7 @@ from math import inf
 from typing import Literal, cast
 
 from mainline_jobs.model import Timings
+from mainline_jobs.store.catalog import kind_names
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading import limits
 from mainline_jobs.store.reading.limits import RateUse, SharedLimit
@@ -60,6 +61,7 @@ class RouteRow:
     rates: Sequence[RateUse] = ()  # Several, while deploys disagree.
     rated_by_tenant: bool = False
     limit: SharedLimit | None = None
+    renaming: bool = False  # No job starts under this name, since workers are moving jobs to it or from it.
 
     @property
     def room(self) -> float:
@@ -118,19 +120,24 @@ def settings(database: Database) -> list[Settings]:
 
 
 def routes(database: Database) -> list[RouteRow]:
-    """Every kind that is routed or paused."""
+    """Every kind that is routed, is paused or is being renamed."""
     sql = """
         SELECT kind, queue_name, since IS NOT NULL,
-            kind IN (SELECT kind FROM dramatiq.rate_rule WHERE per_tenant)
+            kind IN (SELECT kind FROM dramatiq.rate_rule WHERE per_tenant),
+            renaming IS NOT NULL
         FROM dramatiq.route
         FULL JOIN (SELECT name, since FROM dramatiq.pause WHERE scope = 'kind') AS paused (kind) USING (kind)
+        FULL JOIN (
+            SELECT name COLLATE "default", true FROM dramatiq.kind_name
+            WHERE NOT may_start AND (name = kind OR next_page IS NOT NULL)
+        ) AS moving (kind, renaming) USING (kind)
         ORDER BY kind
     """
     rates = limits.kind_rates(database)
     shared = {kind: limit for limit in limits.shared_limits(database) for kind in limit.kinds}
     return [
-        RouteRow(kind, queue, paused, rates[kind], by_tenant, shared.get(kind))
-        for kind, queue, paused, by_tenant in read(database, lambda *row: row, sql)
+        RouteRow(kind, queue, paused, rates[kind], by_tenant, shared.get(kind), renaming)
+        for kind, queue, paused, by_tenant, renaming in read(database, lambda *row: row, sql)
     ]
 
 
@@ -167,11 +174,19 @@ def declared_routes(database: Database) -> dict[str, dict[str, str]]:
             """
         )
     )
+    renamed = kind_names(database)
+    declared = {digest: under_every_name(routes, renamed) for digest, routes in declared.items()}
     rows = database.query(
         "SELECT id, declaration, CASE WHEN digest IS NULL THEN routes ELSE '{}' END "
         "FROM dramatiq.worker LEFT JOIN dramatiq.declaration ON digest = declaration"
     )
     return {group: declared.get(digest) or own for group, digest, own in rows}
+
+
+def under_every_name(routes: dict[str, str], renamed: Sequence[Sequence[str]]) -> dict[str, str]:
+    return {
+        name: routes[known] for names in renamed for known in names if known in routes for name in names
+    } | routes
 
 
 def secrets(database: Database) -> dict[str, list[str]]:

@@ -53,7 +53,8 @@ def read_schedules(
 ) -> list[ScheduleRow]:
     """The declared ones, and then the stored ones, by name. `search` is any part of a name."""
     chosen = """
-        (%(kind)s::text IS NULL OR kind = %(kind)s) AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
+        (%(kind)s::text IS NULL OR kind = ANY ((SELECT dramatiq.names_of(%(kind)s))::text[]))
+        AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
         AND (%(search)s::text IS NULL OR strpos(lower(name), lower(%(search)s COLLATE "C")) > 0)
         AND (error IS NOT NULL OR NOT %(failing)s)
     """

@@ -73,10 +73,24 @@ class Tidier:
         return max(random.uniform(4, 6), (time.monotonic() - began) / _SHARE)
 
 
+class Renamer:
+    """It also runs after each repair of the catalog, which may have stopped a kind to rename it."""
+
+    def run(self, connection: Connection) -> float:
+        began = time.monotonic()
+        more = catalog.rename_some(connection)
+        took = time.monotonic() - began
+        if more:
+            return max(took / 4, 0.02)
+        # A job whose send was under way when the name changed waits for the next run.
+        return max(5.0 if more is None else 1.0, took / _SHARE)
+
+
 @dataclass
 class Reconciler:
     """Repairs the catalog. It runs only when a heartbeat has found that something changed."""
 
+    then: Callable[[], None] = lambda: None
     _rests_until: float = -inf
 
     def run(self, connection: Connection) -> float:
@@ -90,6 +104,7 @@ class Reconciler:
                 except Exception as error:  # Such as a zone that only a newer deploy's machines have.
                     logger.warning("Left the schedule %s to a worker that can read it: %r", spec, error)
             catalog.reconcile(connection, firsts)
+        self.then()
         # A tenth of the time at most, while many groups are entering.
         self._rests_until = began + 10 * (time.monotonic() - began)
         return inf

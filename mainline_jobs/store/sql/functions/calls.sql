@@ -39,7 +39,7 @@ BEGIN
     END IF;
     PERFORM dramatiq.put(jobs, 0, NULL, alone => false);
     INSERT INTO dramatiq.called (job, name, occurrence, position, child, kind, cleanup)
-    SELECT of_job, its_name, nth, ordinality, id, kind, cleaning_up FROM unnest(jobs) WITH ORDINALITY;
+    SELECT of_job, its_name, nth, ordinality, id, dramatiq.stored_kind(kind), cleaning_up FROM unnest(jobs) WITH ORDINALITY;
     -- They cannot end before this commits, so the edges need no check.
     INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, status, called)
     SELECT of_job, id, queue_name, priority, 'wait', true FROM dramatiq.queue, unnest(ids) AS id

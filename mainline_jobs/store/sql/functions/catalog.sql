@@ -75,6 +75,7 @@ BEGIN
         ),
         EXISTS (SELECT FROM live) AND NOT EXISTS (SELECT digest FROM live EXCEPT SELECT digest FROM dramatiq.declaration)
     INTO deploys, may_forget;
+    deploys := dramatiq.choose_names(deploys);
 
     PERFORM dramatiq.settle_retention(deploys);
     queues := dramatiq.decided('queues', deploys);
@@ -172,6 +173,10 @@ BEGIN
     UPDATE dramatiq.declaration SET expected_until = NULL WHERE expected_until < now();
     DELETE FROM dramatiq.lapsed_schedule WHERE good_until < now();
     DELETE FROM dramatiq.trouble WHERE good_until < now();
+    -- After a rollback there may be only the last release's workers, which do not call this themselves.
+    IF NOT EXISTS (SELECT FROM dramatiq.worker WHERE version >= 3) THEN
+        PERFORM dramatiq.rename_some();
+    END IF;
     PERFORM dramatiq.reconcile('[]');
 END
 $$;

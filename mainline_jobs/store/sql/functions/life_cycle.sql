@@ -397,6 +397,15 @@ BEGIN
 END
 $$;
 
+-- Jobs take their kind's stored name.
+CREATE FUNCTION dramatiq.rename_jobs(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE dramatiq.queue AS job SET kind = coalesce((SELECT kind FROM dramatiq.kind_name WHERE name = job.kind), kind)
+    WHERE message_id = ANY (ids);
+END
+$$;
+
 -- How the test sandbox makes time pass.
 CREATE FUNCTION dramatiq.reschedule_jobs(ids uuid[], times timestamptz[]) RETURNS void
 LANGUAGE plpgsql AS $$

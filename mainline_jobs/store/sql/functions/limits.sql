@@ -75,7 +75,14 @@ BEGIN
         RETURN lanes;
     END IF;
     SELECT l.kinds, l.tenants,
-        (SELECT jsonb_object_agg(kind, wait) FROM unnest(l.kinds) AS kind, dramatiq.pause_of('kind', kind)),
+        (
+            SELECT jsonb_object_agg(listed.kind, wait) FROM unnest(l.kinds) AS listed (kind), LATERAL (
+                SELECT wait FROM dramatiq.pause_of('kind', listed.kind)
+                UNION ALL
+                -- A kind also stops while it is being renamed.
+                SELECT -1 FROM dramatiq.kind_name WHERE name = listed.kind AND NOT may_start
+            ) AS stop
+        ),
         (SELECT jsonb_object_agg(tenant, wait) FROM unnest(l.tenants) AS tenant, dramatiq.pause_of('tenant', tenant)),
         ARRAY(SELECT kind FROM dramatiq.rate_rule WHERE kind = ANY (l.kinds))
     INTO kinds, tenants, stopped_kinds, paused_tenants, rated

@@ -8,7 +8,12 @@ FROM dramatiq.schedule
 UNION ALL
 SELECT name, true, kind,
     coalesce(queue_name, (SELECT route.queue_name FROM dramatiq.route WHERE route.kind = own.kind COLLATE "default")),
-    tenant, spec, overlap, next_tick, last_tick, last_job, error, held_until, set_at, message
+    tenant, spec, overlap, next_tick, last_tick, last_job,
+    -- No worker will try to tick it, so none would record this. A database with no routes has had no worker yet.
+    CASE WHEN EXISTS (SELECT FROM dramatiq.route) AND kind NOT IN (
+        SELECT kind FROM dramatiq.route UNION ALL SELECT name FROM dramatiq.kind_name JOIN dramatiq.route USING (kind)
+    ) THEN 'no worker knows that kind.' ELSE error END,
+    held_until, set_at, message
 FROM dramatiq.stored_schedule AS own;
 
 -- When the first schedule is due after `since`, in each lane of those that a group ticks: the declared ones of

@@ -47,6 +47,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
     added integer;
 BEGIN
+    IF (SELECT name FROM dramatiq.kind_name ORDER BY name LIMIT 1) IS NOT NULL THEN
+        kinds := array_to_string(ARRAY(SELECT dramatiq.stored_kind(string_to_table(kinds, E'\x1e'))), E'\x1e');
+    END IF;
     LOOP
         -- The commonest send has nothing to split.
         IF cardinality(ids) = 1 THEN
@@ -161,6 +164,9 @@ DECLARE
     related boolean := false;
     next integer := 1;
 BEGIN
+    IF (SELECT name FROM dramatiq.kind_name ORDER BY name LIMIT 1) IS NOT NULL THEN
+        jobs := dramatiq.under_stored_kinds(jobs);
+    END IF;
     -- The jobs whose key has a row that they may merge into, or comes earlier in the batch, are left for the loop.
     IF may_read AND cardinality(jobs) > 1 THEN
         mergeable := ARRAY(

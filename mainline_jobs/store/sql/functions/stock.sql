@@ -23,7 +23,7 @@ BEGIN
     END IF;
     BEGIN
         fields := dramatiq.readable(job.message);
-        job.kind := coalesce(left(fields ->> 'actor_name', 200), '');
+        job.kind := dramatiq.stored_kind(coalesce(left(fields ->> 'actor_name', 200), ''));
         job.run_at := coalesce(to_timestamp((fields #>> '{options,eta}')::float8 / 1000), job.run_at);
         job.attempt := coalesce((fields #>> '{options,retries}')::integer, 0) + 1;
     EXCEPTION WHEN data_exception THEN

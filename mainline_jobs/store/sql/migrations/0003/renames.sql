@@ -1,0 +1,14 @@
+-- Every name of each kind that has been renamed, including its present one. A row outlasts the `formerly` that made
+-- it, for the sake of old senders, old callbacks and a rollback.
+CREATE TABLE dramatiq.kind_name (
+    name text COLLATE "C" PRIMARY KEY,
+    -- The one of its names under which the kind's jobs are stored.
+    kind text COLLATE "C" NOT NULL,
+    -- Lower for an older name.
+    number bigint NOT NULL,
+    -- False for every name but the stored one, and for that one too until its keys and starts have been renamed.
+    may_start boolean NOT NULL,
+    -- How far the search of `queue` for jobs with this name has got. NULL once it is over.
+    next_page bigint
+);
+CREATE INDEX kind_name_kind ON dramatiq.kind_name (kind, number);
