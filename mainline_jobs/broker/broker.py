@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from datetime import datetime, timedelta
 from functools import partial
 from time import perf_counter
@@ -44,6 +45,7 @@ from mainline_jobs.kinds import Kind
 from mainline_jobs.model import ATTEMPTS, NewJob, Timings
 from mainline_jobs.names import Actors, Kinds
 from mainline_jobs.options import ACTOR_ONLY, job_id, milliseconds
+from mainline_jobs.sending.carrying import Carrier
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.sender import Sender
@@ -140,6 +142,18 @@ class Broker(PostgresBroker):
         self.middleware[:] = [old for old in self.middleware if old not in replaced]
         if not (before or after):
             super().add_middleware(middleware)  # type: ignore[no-untyped-call]
+
+    def carry(self, variable: ContextVar[Any]) -> None:
+        """Give each job, and all that follows from it, the value that `variable` had when it was sent."""
+        if not isinstance(variable, ContextVar):
+            raise ConfigurationError(
+                f"carry takes a contextvars.ContextVar, not a {type(variable).__name__}."
+            )
+        if self.sender.carrier is None:
+            self.sender.carrier = Carrier(self.executor.settling.get)
+            # Outermost but for the chain, so that other middleware sees the values too.
+            self.add_middleware(self.sender.carrier, after=Chain)
+        self.sender.carrier.add(variable)
 
     def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
         self.kinds[actor.actor_name] = Kind(actor, self.registry.limits)

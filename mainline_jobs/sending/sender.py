@@ -10,6 +10,7 @@ from mainline_jobs.hooks import Hooks
 from mainline_jobs.model import NewJob, Terms
 from mainline_jobs.sending.async_writer import AsyncWriter
 from mainline_jobs.sending.batches import AsyncBatches, Batches
+from mainline_jobs.sending.carrying import Carrier
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.shard_marks import check_parents, mark
@@ -22,6 +23,7 @@ class Sender:
         self._preparer = preparer
         self._hooks = hooks
         self.writer = writer
+        self.carrier: Carrier | None = None
         self._async_writer = AsyncWriter(writer)
 
     def prepare(
@@ -40,6 +42,8 @@ class Sender:
             tenant = job.tenant
         given = message
         message, priority, terms = self._preparer.check(message, delay, tenant, piped, stored)
+        if self.carrier is not None:
+            message = self.carrier.attach(message)
         if shard := self.writer.shards.name:
             check_parents(given, shard)
             mark(given, shard)

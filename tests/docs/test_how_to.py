@@ -309,6 +309,13 @@ def test_shards_each_keep_and_run_their_own_orders_jobs(tmp_path, empty_url, oth
         assert "no shard is chosen" in app.run("worker", "--app", "shop").stderr
 
 
+def test_context_reaches_the_job_that_a_job_sends(example, printed):
+    page = example("context")
+    page.place_order(7, "req-1")
+    page.fulfil.send(8)
+    assert sorted(printed()) == ["receipt for order 7, in request req-1", "receipt for order 8, in request -"]
+
+
 def test_renaming_runs_the_jobs_of_both_names(example, printed, sandbox, url):
     with closing(mainline_jobs.Broker(url, registry=mainline_jobs.Registry())) as old:
         old.registry.add_queue("mail", budget=4)
