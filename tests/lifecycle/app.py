@@ -23,6 +23,7 @@ RATES = {"rated": 2}
 TENANT_RATES = {"metered": 1}
 TICK_PERIOD = 3.0
 MAX_RETRIES = 2
+BATCH_SIZE, BATCH_WAIT, MOST_SENT_ITEMS = 5, 2.0, 2
 # jsonb would rewrite the number, reorder the keys and refuse the NUL.
 AWKWARD = {"z": 1e22, "a": "\0"}
 
@@ -54,6 +55,10 @@ def declare(broker, stage, *, fair=True, schedule=None):
     def callback(message, result):
         return programs.perform(stage, "callback", [])
 
+    def bulk(items):
+        stage.note("items", items)
+        return programs.perform(stage, "bulk", [["hold"], ["fail"]])
+
     def tick():
         return programs.perform(stage, "tick", [["run"], ["sleep", 1.0]])
 
@@ -65,6 +70,7 @@ def declare(broker, stage, *, fair=True, schedule=None):
         add(kind, queue, scripted, store_results=kind in ("b", "c"), result_ttl=1000, **rate)
     add("racer", "free", racer)
     add("callback", "free", callback)
+    add("bulk", "free", bulk, batch=(BATCH_SIZE, timedelta(seconds=BATCH_WAIT)))
     if schedule is not None:
         add("tick", "free", tick, every=timedelta(seconds=TICK_PERIOD), **schedule)
 

@@ -15,7 +15,8 @@ from tests.lifecycle.programs import ACTIONS, EVENTS, SIGNALS, STEPS
 
 OPTIONS = ("priority", "delay", "run_at", "unique_key", "concurrency_key", "tenant", "queue", "max_age")
 SHAPES = ("after", "unsent_parent", "pipeline", "group", "callbacks")
-FEATURES = (*OPTIONS, *SHAPES, *ACTIONS, *STEPS)
+MERGES = ("idempotency_key", "debounce", "batch")
+FEATURES = (*OPTIONS, *SHAPES, *MERGES, *ACTIONS, *STEPS)
 TENANTS = ("s", "s", "t")
 SCHEDULES = ("hourly", "nightly")
 
@@ -103,6 +104,34 @@ class Client:
             options[self._random.choice(["on_success", "on_failure"])] = "callback"
         return app.message(self._broker, self._order(without=without), **options)
 
+    def _merging_message(self):
+        """A send that may be merged in one of the other ways than by a unique key alone, or else any."""
+        choice = self._random.choice
+        if self._uses("batch"):
+            options = self._order(without=["delay", "run_at", "unique_key", "max_age"])["options"]
+            options = {
+                name: options[name] for name in ("priority", "concurrency_key", "tenant") if name in options
+            }
+            items = [next(self._labels) for _ in range(self._random.randint(1, app.MOST_SENT_ITEMS))]
+            # Most have no options, or few would share a batch.
+            options = choice([options, {}]) | {"queue": self._queues[0]}
+            return self._broker.actors["bulk"].message_with_options(args=[items], **options)
+        if self._uses("debounce"):
+            order = self._order(without=["delay", "run_at", "unique_key", "max_age"])
+            spans = choice([[300, 3000], [2000, 2000], [2000, 5000]])
+            return app.message(self._broker, order, unique_key=choice("ppq"), debounce=spans)
+        if self._uses("idempotency_key"):
+            message = self._message(without=["unique_key"])
+            message.options["idempotency_key"] = f"{message.options.get('tenant')} {choice('mmn')}"
+            if self._may_send(message):
+                return message
+        return self._message()
+
+    def _may_send(self, message):
+        """Invariant 15's exception: two transactions take turns at an idempotency key."""
+        key = message.options.get("idempotency_key")
+        return key is None or self._witness.may_write((message.actor_name, key))
+
     def _enqueue(self, messages):
         self._witness.intends("send", messages)
         if len(messages) == 1:
@@ -114,8 +143,8 @@ class Client:
     def send(self):
         if self._uses("group") and self._random.random() < 0.3:
             return self._send_group()
-        messages = [self._message() for _ in range(self._random.choice([1, 1, 1, 1, 2, 4]))]
-        if self._uses("pipeline"):
+        messages = [self._merging_message() for _ in range(self._random.choice([1, 1, 1, 1, 2, 4]))]
+        if self._uses("pipeline") and messages[0].actor_name != "bulk":
             messages[0] = dramatiq.pipeline([messages[0], self._message()], broker=self._broker).messages[0]
         self._enqueue(messages)
         self._sent += messages
@@ -131,7 +160,7 @@ class Client:
         self._sent += members
 
     def send_awaited_parent(self):
-        if self.unsent:
+        if self.unsent and self._may_send(self.unsent[0]):
             self._enqueue([self.unsent.pop(0)])
 
     def send_again(self):
@@ -140,7 +169,9 @@ class Client:
         plain = [
             message
             for message in self._sent
-            if message.message_id in stored and not {"unique_key", "pipe_target"} & message.options.keys()
+            if message.message_id in stored
+            and not {"unique_key", "idempotency_key", "pipe_target"} & message.options.keys()
+            and message.actor_name != "bulk"
         ]
         if plain:
             self._enqueue([self._random.choice(plain)])
@@ -229,6 +260,7 @@ class Client:
         choices = [
             (message.message_id, number, f"{action}-{number}")
             for message in self._sent[-30:]
+            if message.actor_name != "bulk"
             for number, (action, *_) in enumerate(message.args[1])
             if states.get(message.message_id, "done") != "done"
             and action in ("run", "write", "sleep", "call")

@@ -32,7 +32,7 @@ class Fatal(Exception):
 
 
 def perform(stage, label, script):
-    stage.note("began")
+    stage.note("began", label)
     try:
         for number, (action, *arguments) in enumerate(script):
             getattr(_Actions(stage, f"{action}-{number}"), action)(*arguments)
@@ -49,7 +49,7 @@ def perform(stage, label, script):
 async def perform_async(stage, label, script):
     """A script of one race: a call, a signal and a sleep side by side, of which the first to end wins."""
     [(_, orders, signal, seconds)] = script
-    stage.note("began")
+    stage.note("began", label)
     waits = {
         "call": step.acall("race-call", _messages(stage, orders), return_exceptions=True),
         "signal": step.await_for(signal),

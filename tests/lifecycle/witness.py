@@ -6,7 +6,7 @@ from datetime import datetime
 
 import dramatiq
 
-from tests.lifecycle.rules.records import FINISHED, Signal, Violation, label_of, require
+from tests.lifecycle.rules.records import FINISHED, NUMBERS, Signal, Violation, label_of, require
 from tests.lifecycle.rules.ticks import Schedule
 
 
@@ -96,7 +96,7 @@ class Witness:
                 options["after"] = [parent.args[0] for parent in options["after"]]
             if "pipe_target" in options:
                 options["pipe_target"] = self._describe(dramatiq.Message(**options["pipe_target"]))
-            label, script = detail.args
+            label, script = (*detail.args, None)[:2]
             return f"{label} {detail.actor_name} {options or ''} {script or ''}".strip().replace("'", "")
         return str(self._world.label(detail) if isinstance(detail, str) else detail)
 
@@ -111,7 +111,7 @@ class Witness:
     def sent(self, messages, callback=None):
         now = self._world.clock.now
         for message in messages:
-            self._on_commit(self._judge.sent, message.asdict(), now)
+            self._on_commit(self._judge.sent, message.asdict() | {"number": next(NUMBERS)}, now)
         if callback:
             members = [message.message_id for message in messages]
             self._on_commit(self._judge.sent, callback.asdict(), now, "send", members)

@@ -27,6 +27,8 @@ class Record:
         self.folds = {id: job for entry in events["folds"] for id, job in entry["folds"]}
         self.sendings = Counter(id for entry in events["sending"] for id in entry["ids"])
         self.parents = {entry["id"]: entry["parents"] for entry in events["after"]}
+        self.keys = {entry["id"]: entry["key"] for entry in events["once"]}
+        self.committed = {id for entry in events["sent"] for id in entry["ids"]}
         # These may run their steps again, by request.
         self.restarted = {entry["id"] for entry in events["rewinding"]}
         self.restarted |= {id for id, times in self.sendings.items() if times > 1}
@@ -54,6 +56,7 @@ def unanswered(record):
         for id in entry["ids"]:
             job = record.job_of(id)
             ran = any(at > entry["began"] for at in record.began[job]) or record.sendings[id] > 1
+            ran |= id in record.keys and bool(record.began[job])
             if not (ran or record.first(job, "rejected") < inf or record.was_discarded(job)):
                 yield f"the send {id} led to no run after it, and to no dead or cancelled job"
 
@@ -160,6 +163,41 @@ def not_erased(record):
                 yield f"{id} outlasted the erasure of its tenant at {erasure['at']:.1f}"
 
 
+def key_twice(record):
+    holders = {}
+    for move in record.events["move"]:
+        if (key := record.keys.get(move["id"])) and move["was"] is None:
+            if holders.setdefault(key, move["id"]) != move["id"]:
+                yield f"{move['id']} was stored while {holders[key]} had its idempotency key"
+        elif key and move["becomes"] is None:
+            holders.pop(key, None)
+
+
+def stale_arguments(record):
+    """A debounced job must not run with the arguments of a send that had returned before another was made."""
+    sends = [entry for entry in record.events["debounced"] if record.sendings[entry["id"]] == 1]
+    returned = {entry["label"]: entry["at"] for entry in sends}
+    labels = {entry["id"]: entry["details"][0] for entry in record.events["began"] if "details" in entry}
+    for entry in sends:
+        label = labels.get(job := record.job_of(entry["id"]))
+        if entry["id"] in record.committed and returned.get(label, inf) < entry["began"]:
+            yield f"{job} ran as {label}, though it stands for the later send {entry['label']}"
+
+
+def batches(record):
+    runs = {}
+    for entry in record.events["items"]:
+        id, [items] = entry["id"], entry["details"]
+        if runs.setdefault(id, items) != items:
+            yield f"{id} got {items}, and in an earlier run {runs[id]}"
+        elif len(items) > app.BATCH_SIZE or len(items) > len(set(items)):
+            yield f"{id} got too many items, or one twice: {items}"
+    for entry in record.events["batched"]:
+        items = runs.get(job := record.job_of(entry["id"]))
+        if items and entry["id"] in record.committed and not set(entry["items"]) <= set(items):
+            yield f"{job} stands for the send of {entry['items']}, and got {items}"
+
+
 CHECKS = (
     unanswered,
     rolled_back,
@@ -170,6 +208,9 @@ CHECKS = (
     before_parent,
     step_twice,
     wrong_signal,
+    key_twice,
+    stale_arguments,
+    batches,
     not_erased,
 )
 

@@ -34,7 +34,7 @@ class Stage:
         return True
 
     def note(self, event, *details):
-        if event in ("began", "finished", "saw", "took", "wrote"):
+        if event in ("began", "items", "finished", "saw", "took", "wrote"):
             self._ledger.write(event, id=current_job().id, details=details)
         return secrets.randbits(48)
 

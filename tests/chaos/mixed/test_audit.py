@@ -24,6 +24,10 @@ def saw(value):
     return [("saw", {"id": "a", "details": ["step", value]})]
 
 
+def items(*got):
+    return [("items", {"id": "a", "details": [list(got)]})]
+
+
 def record(entries):
     """Each entry comes a second after the last."""
     return Record(
@@ -35,6 +39,7 @@ def record(entries):
 FOLD = [("folds", {"folds": [["b", "a"]]})]
 AFTER = [("after", {"id": "b", "parents": ["a"]})]
 ERASED = ("erased", {"tenant": "t", "began": 5.5})
+ONCE = [("once", {"id": id, "key": "k"}) for id in "ab"]
 RUNNING = _STATES[:3]
 VIOLATIONS = {
     "unanswered: lost": sent("a"),
@@ -52,6 +57,18 @@ VIOLATIONS = {
     "not_erased": [*life("a", tenant="t"), ERASED],
     "step_twice: value": saw(1) + saw(2),
     "step_twice: rows": [("rows", {"rows": [["a", "write", 2]]})],
+    "key_twice": ONCE + life("a") + life("b"),
+    "stale_arguments": [
+        *(("sending", {"ids": [id]}) for id in "ab"),
+        ("debounced", {"id": "a", "label": "first", "began": 1}),
+        ("debounced", {"id": "b", "label": "last", "began": 2.5}),
+        *sent("b"),
+        *FOLD,
+        ("began", {"id": "a", "details": ["first"]}),
+    ],
+    "batches: other items in a retry": items(1) + items(1, 2),
+    "batches: too many": items(*range(6)),
+    "batches: lost": [("batched", {"id": "b", "items": [2]}), *sent("b"), *FOLD, *life("a"), *items(1)],
     "wrong_signal": [
         ("signalling", {"id": "b", "payload": 1}),
         ("took", {"id": "a", "details": ["", "", 1]}),
@@ -59,6 +76,8 @@ VIOLATIONS = {
 }
 ALLOWED = {
     "a merged send": sent("a") + sent("b") + FOLD + life("a"),
+    "a repeat of a job that has run": ONCE + life("a") + sent("b") + FOLD,
+    "a key again once its job is pruned": ONCE + life("a", [*_STATES, None]) + life("b"),
     "a discarded job": sent("a") + life("a", [None, "queued", None], ran=False, by_worker=False),
     "a key in turns": life("a", key="k") + life("b", key="k"),
     "a child after its parent": AFTER + life("a") + life("b"),

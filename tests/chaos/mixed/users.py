@@ -110,6 +110,14 @@ class User:
         for message in messages:
             if parents := [parent.message_id for parent in message.options.get("after", ())]:
                 self._ledger.write("after", id=message.message_id, parents=parents)
+            if (key := message.options.get("idempotency_key")) is not None:
+                self._ledger.write("once", id=message.message_id, key=f"{message.actor_name} {key}")
+            elif "debounce" in message.options:
+                self._ledger.write(
+                    "debounced", id=message.message_id, label=message.args[0], began=self._began
+                )
+            elif message.actor_name == "bulk":
+                self._ledger.write("batched", id=message.message_id, items=message.args[0])
         if self._uncommitted is None:
             self._ledger.write("sent", ids=ids, began=self._began)
         else:

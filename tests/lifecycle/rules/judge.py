@@ -4,7 +4,7 @@ import json
 
 from mainline_jobs.errors import NoSuchJob
 from tests.lifecycle import app
-from tests.lifecycle.rules import erasure, operators, starts
+from tests.lifecycle.rules import erasure, merging, operators, starts
 from tests.lifecycle.rules.records import FINISHED, SLACK, Job, Records, Row, label_of, require
 from tests.lifecycle.rules.steps import StepRules
 from tests.lifecycle.rules.ticks import TickRules
@@ -57,6 +57,7 @@ class Judge:
             elif job.phase != "unseen":
                 self._check_removal(job)
         self._note_done_parents()
+        merging.check_keys(records)
 
     # The causes.
 
@@ -181,7 +182,8 @@ class Judge:
             if job.phase == "unseen":
                 job.phase, job.row = "waiting", row
                 require(row.priority <= job.options.get("priority", 0), job, "has lost its priority")
-                require(row.tenant == job.options.get("tenant", row.tenant), job, "has another tenant")
+                own_tenant = row.tenant == job.options.get("tenant", row.tenant)
+                require(own_tenant or job.deadline, job, "has another tenant")
                 if job.origin == "tick":
                     self.ticks.check_tick(job)
             if self.ticks.shares_key(job):
@@ -209,11 +211,13 @@ class Judge:
         return job
 
     def _follow_fold(self, job):
-        other = self.records.jobs.get(self._stands_for(job.id)) if job.unique else None
+        other = self.records.jobs.get(self._stands_for(job.id)) if job.unique or job.once else None
         if other is None:
             # A worker may keep a follower for later, while another transaction has its id or its key.
             require(job.phase != "unseen" or job.origin == "follower", job, "was sent, and is not stored")
             return
+        if job.once:
+            return merging.follow_repeat(job, other)
         require(other.unique == job.unique, job, f"was folded into {other}, which has another key")
         require(not job.has_run, job, f"has run, and was then folded into {other}")
         require(not other.has_run, job, f"was folded into {other}, which has started")
@@ -224,7 +228,11 @@ class Judge:
         job.stored, job.into, other.owed = False, other.id, True
         other.absorbed += [job, *job.absorbed]
         other.signals += job.signals
+        if job.deadline:
+            return merging.debounce(other, job)
         other.earliest, other.due = min(other.earliest, job.earliest), min(other.due, job.due)
+        if job.sends:
+            merging.join(other, job)
 
     def _stands_for(self, id):
         try:

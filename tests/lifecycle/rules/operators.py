@@ -61,7 +61,7 @@ def _retry(records, job, was, to):
         child.may_return, child.cancelling, child.must_cancel = True, False, False
     if was.phase == "waiting":
         job.earliest = 0.0
-        if was.state not in ("scheduled", "retrying") or job.absorbed:
+        if was.state not in ("scheduled", "retrying") or job.absorbed or job.sends:
             if job.id in records.rows and records.rows[job.id].crashes == 0:
                 job.crashes = 0
             return None  # It counts if it was held until just now, or if this withdraws a cancel.

@@ -1,12 +1,16 @@
 """What the rules remember of each job. It all comes from what was asked, what ran, and `dramatiq.job`."""
 
+import itertools
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from tests.lifecycle import app
+
 FINISHED = ("done", "dead", "cancelled")
 # The database's clock runs on a little within a move, and the workers' stands still.
 SLACK = 0.1
+NUMBERS = itertools.count()  # They tell apart the sends of one moment.
 
 
 class Violation(AssertionError):
@@ -91,6 +95,8 @@ class Job:
     freed_key: bool = False  # Whether it did so until its claim.
     into: str | None = None  # The job that stands for it.
     absorbed: list["Job"] = field(default_factory=list)
+    deadline: float | None = None  # If it is debounced, the latest that it is due.
+    sends: list[tuple] = field(default_factory=list)  # If it is a batch, when each was made, and its items.
 
     parents: list[str] = field(default_factory=list)
     seen_done: set[str] = field(default_factory=set)  # Its parents that have been done while it waited.
@@ -124,11 +130,25 @@ class Job:
         self.parents = [_id_of(parent) for parent in options.get("after", ())]
         self.unique = (self.kind, options["unique_key"]) if "unique_key" in options else None
         self.turn = (self.kind, options["concurrency_key"]) if "concurrency_key" in options else None
+        self.once = (self.kind, options["idempotency_key"]) if "idempotency_key" in options else None
+        self.last_sent = (self.sent_at, self.message.get("number", 0))
         self.has_key = self.unique is not None
         self.due = self.sent_at + options.get("delay", 0) / 1000
         self.earliest = self.due if "delay" in options else 0.0
         if "run_at" in options:
             self.earliest = self.due = datetime.fromisoformat(options["run_at"]).timestamp()
+        if "debounce" in options:
+            self.due, self.deadline = (self.sent_at + span / 1000 for span in options["debounce"])
+            self.earliest = self.due
+        if self.kind == "bulk":
+            self.unique = tuple(map(options.get, ("queue", "tenant", "concurrency_key")))
+            self.unique += (options.get("priority", 0),)
+            self.sends = [(self.last_sent, self.message["args"][0])]
+            self.earliest = self.due = self.sent_at + app.BATCH_WAIT
+
+    @property
+    def items(self):
+        return [item for _, items in self.sends for item in items]
 
     def end(self, phase, now):
         self.phase, self.ended_at, self.wait = phase, now, None
@@ -152,7 +172,7 @@ class Job:
 def label_of(message):
     if message["actor_name"] in ("callback", "tick"):
         return message["actor_name"]
-    return message["args"][0]
+    return message["args"][0][0] if message["actor_name"] == "bulk" else message["args"][0]
 
 
 def _id_of(parent):

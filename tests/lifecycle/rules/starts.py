@@ -2,7 +2,9 @@
 
 import json
 
+from mainline_jobs import encoding
 from tests.lifecycle import app
+from tests.lifecycle.rules import merging
 from tests.lifecycle.rules.records import FINISHED, SLACK, require
 
 # A poll, an event's announcement and a note's delay fit into this many seconds.
@@ -78,19 +80,23 @@ def _check_start(records, job, row, trip):
     require(job.queue == trip.request.queue, job, "was claimed from another queue")
     paused = {("queue", job.queue), ("kind", job.kind), ("tenant", job.row.tenant)} & trip.paused
     require(not paused, job, "started in a pause")
-    require(now >= job.earliest - SLACK, job, "started before its time")
+    got = encoding.decode(row.message)
+    merging.check_start(job, got, now)
     require(not job.must_cancel, job, "started, and should have been cancelled")
     for id in job.parents:
         met = id in job.seen_done | job.excused | job.may_be_excused or records.leads_back(id, job)
         require(met, job, f"started before its parent {records.jobs.get(id, 'that is unsent')} was done")
     require(not (limit := limit_on(records, job, now)), job, f"started past {limit}")
     require((row.attempt, row.crashes) == (job.attempt, job.crashes), job, "has the wrong count of attempts")
-    got = json.loads(row.message)
     same = json.dumps([got["args"], got["kwargs"]]) == json.dumps([sent["args"], sent["kwargs"]])
-    require(same, job, "did not get the arguments that were sent")
+    require(same or job.sends, job, "did not get the arguments that were sent")
     if job.has_key and not trip.contended:
         twins = [other for other in records.live("waiting") if other.has_key and other.unique == job.unique]
-        require(twins == [job], job, f"started beside {twins[-1]}, which has the same unique key")
+        require(
+            twins == [job] or any(map(merging.may_be_passed_over, twins)),
+            job,
+            f"started beside {twins[-1]}, which has the same unique key",
+        )
 
 
 def check_order(records, trip, before, keep):
@@ -98,6 +104,8 @@ def check_order(records, trip, before, keep):
     for other in records.live("waiting"):
         was = before.get(other.id)
         if not was or was.held or was.phase != "waiting" or other.queue != trip.request.queue:
+            continue
+        if merging.may_be_passed_over(other):
             continue
         if other.turn or other.crashes == 2 or reason_to_wait(records, other, keep):
             continue

@@ -7,7 +7,10 @@ class StepRules:
     def __init__(self, records):
         self._records = records
 
-    def began(self, job, run):
+    def items(self, job, run, items):
+        require(items == job.items, job, f"was called with {items}, and not {job.items}")
+
+    def began(self, job, run, label):
         job.has_run, job.owed, job.wait = True, False, None
 
     def finished(self, job, run):

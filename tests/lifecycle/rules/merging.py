@@ -1,0 +1,51 @@
+"""What idempotency keys, debouncing and batches add to the merging of unique sends."""
+
+from tests.lifecycle import app
+from tests.lifecycle.rules.records import SLACK, require
+
+
+def follow_repeat(job, first):
+    require(first.once == job.once, job, f"was taken for a repeat of {first}, which has another key")
+    job.stored, job.into = False, first.id
+
+
+def check_keys(records):
+    holders = {}
+    for job in records.live():
+        if job.once and job.id in records.rows:
+            require(holders.setdefault(job.once, job) is job, job, "is a second job for its idempotency key")
+
+
+def debounce(kept, send):
+    """The job takes the last send's message and time, up to the earliest deadline."""
+    kept.deadline = min(kept.deadline, send.deadline)
+    if send.last_sent > kept.last_sent:
+        kept.last_sent, kept.message, kept.options = send.last_sent, send.message, send.options
+        kept.turn, kept.earliest, kept.due = send.turn, send.earliest, send.due
+    kept.earliest = 0.0 if kept.forced else min(kept.earliest, kept.deadline)
+    kept.due, kept.idle_since = min(kept.due, kept.deadline), None
+
+
+def join(kept, send):
+    kept.sends = sorted(kept.sends + send.sends)
+    require(len(kept.items) <= app.BATCH_SIZE, kept, "has more items than a batch may")
+    if len(kept.items) == app.BATCH_SIZE:
+        kept.due = 0.0
+
+
+def is_full(job):
+    """Whether the next send may have found no room."""
+    return len(job.items) + app.MOST_SENT_ITEMS > app.BATCH_SIZE
+
+
+def check_start(job, got, now):
+    if job.sends:
+        require(got["args"] == [job.items], job, f"got the items {got['args']}, and not {job.items}")
+    if job.deadline:
+        require(job.row.tenant == job.options.get("tenant"), job, "has another tenant than its last send")
+    require(now >= job.earliest - SLACK or (job.sends and is_full(job)), job, "started before its time")
+
+
+def may_be_passed_over(job):
+    """A claim that merges sends into a job leaves it for the next trip, and may close it to further ones."""
+    return bool(job.sends or (job.deadline and job.absorbed))
