@@ -20,7 +20,7 @@ $$;
 
 CREATE FUNCTION dramatiq.state_of(of_subject text) RETURNS SETOF dramatiq.limit_state
 LANGUAGE sql STABLE AS $$
-    SELECT * FROM dramatiq.limit_state WHERE subject = of_subject ORDER BY version DESC LIMIT 1
+    SELECT * FROM dramatiq.limit_state WHERE subject = of_subject COLLATE "default" ORDER BY version DESC LIMIT 1
 $$;
 
 CREATE FUNCTION dramatiq.running_under(of_subject text) RETURNS TABLE (id uuid)
@@ -47,7 +47,7 @@ DECLARE
 BEGIN
     SELECT * INTO old FROM dramatiq.state_of(of_subject);
     IF now_running IS NOT NULL OR old.line ?| leaving OR joining <> '{}' THEN
-        WITH replaced AS (DELETE FROM dramatiq.limit_state WHERE subject = of_subject AND version = old.version)
+        WITH replaced AS (DELETE FROM dramatiq.limit_state WHERE subject = of_subject COLLATE "default" AND version = old.version)
         INSERT INTO dramatiq.limit_state VALUES (
             of_subject, coalesce(old.version, 0) + 1, coalesce(now_running, old.running, '{}'),
             coalesce(old.line, '{}') - leaving || joining

@@ -14,7 +14,7 @@ LANGUAGE sql STABLE AS $$
     SELECT CASE
         WHEN until < statement_timestamp() + interval '2 s' THEN date_part('epoch', until - statement_timestamp()) ELSE -1
     END
-    FROM dramatiq.pause WHERE scope = its_scope AND name = its_name COLLATE "default" OFFSET 0
+    FROM dramatiq.pause WHERE scope = its_scope COLLATE "default" AND name = its_name COLLATE "default" OFFSET 0
 $$;
 
 -- Pause until `its_end`, or until a resume if that is NULL. Of two pauses the later end counts, so that a job which
