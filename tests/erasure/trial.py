@@ -35,19 +35,10 @@ FLEETING = {"changed_key", "postponed", "worker", "paused"}
 SUMMARIES = {"summary", "long_wait", "removed_attempt"}
 # These have only ids, counts, and what the app's code declares.
 IMPERSONAL = {
-    "summarised",
-    *("dependency", "duplicate", "changed_parent", "was_done", "audit_job", "must_roll_back"),
-    *(
-        "declaration",
-        "declared_queue",
-        "route",
-        "rate_rule",
-        "limit_state",
-        "schedule",
-        "lapsed_schedule",
-        "secret",
-    ),
-    *("retention", "budget_override", "catalog_change", "trouble", "migration", "schema_state"),
+    *("dependency", "duplicate", "changed_parent", "was_done", "audit_job", "limit_state", "must_roll_back"),
+    *("declaration", "declared_queue", "route", "rate_rule", "schedule", "lapsed_schedule", "secret"),
+    *("kind_name", "retention", "budget_override", "catalog_change", "trouble", "summarised"),
+    *("migration", "schema_state"),
 }
 
 
@@ -75,7 +66,9 @@ class Shop:
         for queue, budget in {"work": 8, "slow": 8, "idle": 1}.items():
             broker.registry.add_queue(queue, budget)
         self._add(self.echo, store_results=True)
-        self._add(self.metered, tenant_rate_limit=(10**6, DAY))
+        broker.registry.add_limit("vendor", rate=(10**6, DAY), concurrency=8)
+        self._add(self.metered, tenant_rate_limit=(10**6, DAY), limit="vendor")
+        self._add(self.gathers, "idle", batch=(2, DAY))
         self._add(self.dies, max_retries=0, on_failure="notified")
         self._add(self.retries, min_backoff=DAY, max_backoff=DAY)
         self._add(self.waits, "idle")
@@ -101,6 +94,9 @@ class Shop:
         raise ValueError(data)
 
     def waits(self, data):
+        pass
+
+    def gathers(self, items):
         pass
 
     def notified(self, message, result):
@@ -161,7 +157,10 @@ class Shop:
             dramatiq.pipeline([*several(1, self.echo), self.echo.message()], broker=self.broker).messages[0],
             *several(15, self.echo, delay=DAY),
             *several(10, self.echo, after=[dead, scheduled]),
-            *several(23, self.waits),
+            *several(20, self.waits),
+            *several(2, self.echo, idempotency_key=key),
+            *several(2, self.waits, unique_key=f"debounced {key}", debounce=DAY),
+            *(self.gathers.message_with_options(args=[[data]], tenant=tenant) for _ in range(2)),
             *several(5, self.waits, concurrency_key=key),
             *several(3, self.waits, unique_key=key),
             *several(3, self.waits, priority=9),
@@ -265,5 +264,5 @@ def run(broker, url, jobs):
         "seconds to erase": round(seconds, 1),
         "the other tenant's jobs run meanwhile": served,
         "their longest wait in seconds": round(longest_wait.total_seconds(), 2),
-        "tables dumped": len(after) - 1,
+        "tables that had the tenant": f"{len(leaks(before))} of {len(after) - 1}",
     }
