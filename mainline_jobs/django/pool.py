@@ -5,6 +5,7 @@ Django asks for each in `get_new_connection`, as it would ask its own pool, and 
 
 import functools
 import os
+import select
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,8 @@ logger = safe_logger("mainline_jobs.django")
 
 # For how many seconds a persistent connection is kept for the next job.
 _IDLE_FOR = 2.0
+# One that was in use this recently is taken to work, unless the server has said something since.
+_TRUSTED_FOR = 0.05
 # How often a waiting job wakes, which is when an interrupt can reach it.
 _WAKE_EVERY = 0.25
 # A wait is logged once it has lasted this long, but only once in the second interval.
@@ -141,9 +144,7 @@ class OrmPool:
                 idle = self._idle.pop()
             if idle.parameters == parameters:
                 with suppress(wrapper.Database.Error):  # The database may have restarted.
-                    idle.connection.autocommit = True
-                    with idle.connection.cursor() as cursor:
-                        cursor.execute("SELECT 1")
+                    _check(idle)
                     wrapper.close_at, wrapper.isolation_level = idle.close_at, idle.isolation_level
                     return idle.connection
             idle.connection.close()
@@ -170,6 +171,18 @@ class OrmPool:
                     return
                 due = self._idle[0].since + _IDLE_FOR
             time.sleep(max(due - time.monotonic(), 0.0))
+
+
+def _check(idle: _Idle) -> None:
+    """A round trip costs as much as a short job's own query, and a server that ends a session says so."""
+    if time.monotonic() - idle.since < _TRUSTED_FOR:
+        socket = select.poll()
+        socket.register(idle.connection.fileno(), select.POLLIN)
+        if not socket.poll(0):
+            return
+    idle.connection.autocommit = True
+    with idle.connection.cursor() as cursor:
+        cursor.execute("SELECT 1")
 
 
 # For code that runs for a job after it has ended, when there is no current job.

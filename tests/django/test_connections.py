@@ -3,13 +3,16 @@
 import json
 import signal
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from math import inf
 
 import psycopg
+import psycopg2
 import pytest
 
 from mainline_jobs import Registry
 from mainline_jobs.control import Control
+from mainline_jobs.django import pool
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.store import Database, free_slots
 from tests.django.test_worker import POOL, lines, migrate, send, wait_for
@@ -173,6 +176,19 @@ def test_no_thread_keeps_a_persistent_psycopg2_connection_from_the_next_job(proj
     project.worker("q0")
     wait_for(project, done=6)
     assert project.database.query("SELECT count(DISTINCT result::text) FROM dramatiq.job") == [(1,)]
+
+
+@pytest.mark.parametrize("driver", [psycopg, psycopg2])
+def test_a_connection_that_was_in_use_just_now_needs_no_query_unless_its_session_has_ended(
+    url, database, driver
+):
+    with closing(driver.connect(url)) as connection:
+        idle, pid = pool._Idle(connection, inf, None, None, None), connection.info.backend_pid
+        pool._check(idle)
+        assert database.query("SELECT query FROM pg_stat_activity WHERE pid = %s", [pid]) == [("",)]
+        database.query("SELECT pg_terminate_backend(%s, 30000)", [pid])
+        with pytest.raises(driver.Error):
+            pool._check(idle)
 
 
 def test_a_poolers_sessions_are_not_taken_for_a_shortage(url):
