@@ -72,7 +72,7 @@ async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
     """
     async with ThreadSensitiveContext() as context:
         if own_thread := waiting_thread.get():
-            SyncToAsync.context_to_thread_executor[context] = own_thread  # type: ignore[assignment]
+            SyncToAsync.context_to_thread_executor[context] = own_thread
             tenants.follow_in_coroutine()
         try:
             return await proceed(job)

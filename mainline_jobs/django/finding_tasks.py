@@ -1,12 +1,17 @@
 """Importing a project's tasks, so that their routes are sound whichever backend TASKS names."""
 
+import sys
+from collections.abc import Iterator
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 import django
 from django.conf import settings
-from django.utils.module_loading import autodiscover_modules, import_string
+from django.utils.module_loading import autodiscover_modules
 
 from mainline_jobs.django.wiring import project_broker
+from mainline_jobs.packages import Package
 
 _FRAMEWORKS = ("django.tasks.", "django_tasks.")
 
@@ -21,11 +26,14 @@ def find_tasks() -> None:
     if backends:
         autodiscover_modules("tasks")
     broker = project_broker()
-    for kind in list(broker.registry.routes):
-        if kind not in broker.actors and (task := _task_named(kind)) is not None:
-            from mainline_jobs.django.backend import adopt_task
+    named = [kind for kind in broker.registry.routes if kind not in broker.actors]
+    found = [_task_named(kind) for kind in named]
+    for package in list(broker.registry.packages.values()):
+        found += _tasks_in(package)
+    for task in filter(None, found):
+        from mainline_jobs.django.backend import adopt_task
 
-            adopt_task(task)
+        adopt_task(task)
 
 
 def _backends() -> list[str]:
@@ -36,16 +44,38 @@ def _backends() -> list[str]:
 
 
 def _task_named(kind: str) -> object | None:
-    if "." not in kind or not all(part.isidentifier() for part in kind.split(".")):
+    module, _, name = kind.rpartition(".")
+    found = getattr(_imported(module), name, None)
+    return found if _is_task(found) else None
+
+
+def _tasks_in(package: Package) -> Iterator[object]:
+    """Of its modules, only the one that is named is imported here. The routing check reports the others."""
+    _imported(package.name)
+    for path, module in list(sys.modules.items()):
+        if module is not None and package.covers("", path):
+            for name, found in vars(module).items():
+                if (
+                    _is_task(found)
+                    and found.module_path == (kind := f"{path}.{name}")
+                    and package.covers(kind, path)
+                ):
+                    yield found
+
+
+def _imported(module: str) -> ModuleType | None:
+    if not all(part.isidentifier() for part in module.split(".")):
         return None
     try:
-        found: object = import_string(kind)
-    except ImportError as error:
-        if isinstance(error, ModuleNotFoundError) and not f"{kind}.".startswith(f"{error.name}."):
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
             raise  # One of that module's own imports.
         return None  # The routing check reports a route that has no actor.
-    # Not isinstance: on Django 6, libraries such as Wagtail still make their tasks with django-tasks.
-    bases = type(found).__mro__
-    return (
-        found if any(b.__name__ == "Task" and b.__module__.startswith(_FRAMEWORKS) for b in bases) else None
+
+
+def _is_task(found: object) -> bool:
+    """Not isinstance: on Django 6, libraries such as Wagtail still make their tasks with django-tasks."""
+    return any(
+        base.__name__ == "Task" and base.__module__.startswith(_FRAMEWORKS) for base in type(found).__mro__
     )

@@ -102,8 +102,7 @@ def explain_queue(queue: QueueFacts) -> Why:
     if first := next((pile for pile in piles if pile.jobs > pile.paused), None):
         why = _holds_up(queue, first, ready)
     else:
-        why = _stopped(queue, None) if queue.settings.paused else None
-        why = why or pauses.pop()[1]
+        why = (_stopped(queue, None) if queue.settings.paused else None) or pauses.pop()[1]
     parts += [f"{jobs:,} cannot start because {pause.text}" for jobs, pause in pauses]
     return replace(why, text="; ".join([*parts, why.text]))
 

@@ -44,4 +44,9 @@ def test_tests_run_on_djangos_immediate_backend_and_serialized_rollback_leaks_no
         "backend = {'BACKEND': f'{name}.backends.immediate.ImmediateBackend', 'QUEUES': []}",
         "TASKS = dict.fromkeys(TASKS, backend)",
     )
+    (project.folder / "library.py").write_text(
+        "from store.framework import tasks\n@tasks.task\ndef tidy(): ..."
+    )
+    with (project.folder / "store" / "jobs.py").open("a") as file:
+        file.write("registry.add_package('library', queue='slow')\n")
     assert "Ran 2 tests" in project.manage("test", "suite.alone.SerializedWithImmediateTasks")
