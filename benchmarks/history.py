@@ -106,11 +106,8 @@ def history_week(servers: Servers) -> Figures:
 
 def history_cost(servers: Servers) -> Figures:
     """The database's CPU time for summarising a drained backlog, and the drain rate with and without."""
-    figures = {}
-    for name, jobs in (
-        ("plain", "each(300_000)"),
-        ("1,000 tenants", "each(100_000, tenant=lambda n: n % 1000)"),
-    ):
+    plain, figures = "each(250_000)", {}
+    for name, jobs in {"plain": plain, "1,000 tenants": "each(40_000, tenant=lambda n: n % 1000)"}.items():
         with run_on(servers) as run, run.database.connect() as connection:
             loads.prepared(run, jobs)
             # The worker skips its turns while this is held.
@@ -122,5 +119,4 @@ def history_cost(servers: Servers) -> Figures:
             took = cpu_seconds(backend) - before
             count = run.value("SELECT sum(done) FROM dramatiq.summary WHERE width = 1")
             figures[f"{name}: CPU to summarise a job, µs"] = took / count * 1e6
-        figures[f"{name}, summarised: jobs/s"] = loads.drain(servers, jobs)
-    return figures
+    return figures | {"plain, summarised: jobs/s": loads.drain(servers, plain)}

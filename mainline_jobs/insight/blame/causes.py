@@ -137,11 +137,11 @@ def _during(circumstances: Sequence[Circumstance]) -> list[Span]:
     return union((one.since, one.until) for one in circumstances)
 
 
-def _shared_limits(evidence: Evidence) -> dict[str | None, list[Span]]:
+def _shared_limits(evidence: Evidence) -> dict[str, list[Span]]:
     """When the job's kind was under each named limit."""
-    kind = evidence.wait.kind
-    rules = evidence.of("shared_rate", kind) + evidence.of("shared_concurrency", kind)
-    return {rule.deploy: _during([one for one in rules if one.deploy == rule.deploy]) for rule in rules}
+    rules = [one for one in evidence.circumstances if one.sort in ("shared_rate", "shared_concurrency")]
+    rules = [rule for rule in rules if evidence.wait.kind in rule.kinds]
+    return {rule.name: _during([one for one in rules if one.name == rule.name]) for rule in rules}
 
 
 def _rate_reached(evidence: Evidence, rates: Sequence[Circumstance], uses: Sequence[Use]) -> list[Span]:

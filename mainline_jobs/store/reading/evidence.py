@@ -22,7 +22,7 @@ class Circumstance:
     amount: int = 0  # A limit, or a group's budget.
     period: float = 0.0
     queue: str | None = None
-    deploy: str | None = None  # A group's, or for a kind's part in a shared limit, that limit's name.
+    deploy: str | None = None
     kinds: Collection[str] = ()
 
 
@@ -96,11 +96,17 @@ def circumstances(database: Database, waits: Sequence[Wait], gone: Collection[st
                 UNION ALL
                 SELECT {what}, false, coalesce(
                     (SELECT heartbeat_at FROM dramatiq.worker WHERE id = name AND id = ANY (%(gone)s)),
+                    -- A pause that has run out keeps its row until a worker tidies up.
+                    (
+                        SELECT until FROM dramatiq.paused
+                        WHERE scope = replace(sort, '_paused', '') AND name = present.name
+                    ),
                     'infinity'
                 ), 'infinity'
-                FROM dramatiq.present_circumstances()
+                FROM dramatiq.present_circumstances() AS present
             ) AS change
-            WHERE sort IN ('deploy', 'limit_paused') OR coalesce(queue_name, name) = ANY (%(names)s)
+            WHERE sort IN ('deploy', 'limit_paused', 'shared_rate', 'shared_concurrency')
+                OR coalesce(queue_name, name) = ANY (%(names)s)
         ) AS change
         WHERE NOT began AND since < least(happened_at, to_timestamp(%(until)s))
     """

@@ -91,7 +91,7 @@ def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]
             SELECT * FROM unnest(%(queues)s, %(kinds)s, %(holds)s::text[], %(times)s)
                 AS pile (queue, kind, held, ready_at)
         ), paused_tenant AS MATERIALIZED (
-            SELECT name FROM dramatiq.paused WHERE scope = 'tenant'
+            SELECT name FROM dramatiq.pause WHERE scope = 'tenant'
         ), candidate AS (
             -- It counts even if it has just left.
             SELECT queue, kind, tenant, key, ready_at FROM pile LEFT JOIN LATERAL (

@@ -157,6 +157,50 @@ def test_many_paused_tenants_whose_waits_end_together_hide_nobody(past, how):
         assert [blame.wait.tenant for blame in past.lane(span).starved] == ["victim"]
 
 
+@pytest.mark.parametrize("period", ["0", "1 min"])
+def test_a_named_limit_and_its_pause_are_named(past, database, period):
+    past.enter(0, "w", 2, ["summarise", "cron"])
+    past.change(0, "INSERT INTO dramatiq.rate_rule VALUES ('summarise', false, 1, %s, 'llm')", period)
+    past.pause(10, "limit", "llm")
+    past.resume(40, "limit", "llm")
+    past.job("summarise", 10, 50, 51)
+    assert missed(database).text.endswith(
+        "while the limit llm was paused (75%), "
+        "and threads were free, but summarise was under the shared limit llm (25%)"
+    )
+    assert past.lane().blames[0].wait.unchosen == pytest.approx(10)
+
+
+@pytest.mark.parametrize("tidied", [False, True])
+def test_a_pause_that_ran_out_explains_no_more_than_its_time(past, database, tidied):
+    past.pause(0, "kind", "cron")
+    past.change(1, "UPDATE dramatiq.paused SET until = %s", past.at(20))
+    past.job("cron", 10, 50, 51)
+    if tidied:
+        past.resume(60, "kind", "cron")
+    assert shares(missed(database).causes) == {"no_worker": 0.75, "kind_paused": 0.25}
+    assert past.lane().blames[0].wait.unchosen == pytest.approx(30)
+
+
+def test_a_tenants_own_limit_stands_in_for_the_queues(past, database):
+    past.enter(0, "w", 8, ["export"])
+    past.change(0, "UPDATE dramatiq.declared_queue SET tenant_limit = 1")
+    past.change(0.5, "INSERT INTO dramatiq.tenant_limit VALUES ('work', 'acme', 2)")
+    past.job("export", 1, 1, 50, tenant="acme")
+    past.job("export", 20, 20, 50, tenant="acme")
+    past.job("export", 10, 50, 51, tenant="acme")
+    assert shares(missed(database).causes) == {"tenant_limit": 0.75, "unknown": 0.25}
+
+
+def test_a_rate_that_a_few_costly_jobs_used_up_is_named(past, database):
+    past.enter(0, "w", 8, ["mail"])
+    past.limit_rate(0, "mail", 1000, 60)
+    for started in (1, 1, 61):
+        past.job("mail", 1, started, started + 1)
+    database.query("UPDATE dramatiq.queue SET cost = 400")
+    assert shares(missed(database).causes) == {"rate_limit": 1}
+
+
 def test_zooming_into_the_start_of_a_wait_gives_the_same_answer(past):
     past.enter(0, "w", 1, ["scan", "cron"])
     past.pause(10, "queue", "work")

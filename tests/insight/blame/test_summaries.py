@@ -188,6 +188,25 @@ def test_a_worker_skips_its_turn_while_another_is_summarising(past, database):
     assert database.query(SUMS)[0] == (1, 2, 0, 1, 23)
 
 
+def test_a_turn_costs_no_more_after_many_jobs_even_while_vacuum_is_held_off(past, database):
+    def buffers(second):
+        past.job("cron", second - 3, second - 2, second - 1)
+        sql = "EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT dramatiq.summarise_until(%s)"
+        plan = database.query(sql, [past.at(second)])[0][0][0]["Plan"]
+        return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
+
+    past.enter(0, "w", 2, ["cron"])
+    run(past, "scan", 0)
+    few = min(buffers(second) for second in (5, 10, 15))
+    with database.connect() as idle:
+        idle.query("BEGIN; SELECT pg_current_xact_id()")
+        past.traffic(5000, 20, 30, queue="work")
+        for change in ("state = 'consumed', claim = 1", "state = 'done', claim = NULL"):
+            database.query(f"UPDATE dramatiq.queue SET {change} WHERE kind = 'noise'")
+        past.summarise(100)
+        assert min(buffers(second) for second in (105, 110)) < few + 60
+
+
 def test_summaries_go_on_after_the_clock_is_set_back(past, database):
     past.summarise(4000)
     assert database.query("SELECT dramatiq.summarise()") == [(True,)]

@@ -2,8 +2,10 @@
 
 -- Attempts that ended before this are in the summaries.
 CREATE FUNCTION dramatiq.summarised_until() RETURNS timestamptz
-LANGUAGE sql STABLE AS $$
-    SELECT coalesce((SELECT until FROM dramatiq.summarised ORDER BY until DESC LIMIT 1), '-infinity')
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((SELECT until FROM dramatiq.summarised ORDER BY until DESC LIMIT 1), '-infinity');
+END
 $$;
 
 -- Every running job. The older ones are found by their ids, so that the scan need not start among the dead index

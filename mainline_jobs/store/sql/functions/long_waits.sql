@@ -1,11 +1,15 @@
 -- Which waits the history keeps. A wait that an operator chose, by pausing, never displaces one that nobody chose.
 
--- The names of the queues, kinds and tenants that have been paused at any time since then.
+-- The names of the queues, kinds and tenants that have been paused at any time since then. A named limit's
+-- pause stands for its kinds.
 CREATE FUNCTION dramatiq.paused_since(since timestamptz) RETURNS SETOF text
 LANGUAGE sql STABLE AS $$
-    SELECT name FROM dramatiq.paused
-    UNION
-    SELECT name FROM dramatiq.circumstance WHERE noted_at >= since AND right(sort, 7) = '_paused'
+    WITH pause AS (
+        SELECT name FROM dramatiq.paused
+        UNION
+        SELECT name FROM dramatiq.circumstance WHERE noted_at >= $1 AND right(sort, 7) = '_paused'
+    )
+    TABLE pause UNION SELECT kind FROM dramatiq.rate_rule WHERE limit_name IN (TABLE pause)
 $$;
 
 -- For how much of a time a pause applied to a job.
@@ -15,8 +19,11 @@ BEGIN
     RETURN (
         SELECT coalesce(sum(date_part('epoch', upper(part) - lower(part))), 0) FROM unnest((
             SELECT range_agg(tstzrange(least(since, until), until) * during)
-            FROM (VALUES ('queue', of_queue), ('kind', of_kind), ('tenant', of_tenant)) AS its (scope, name), LATERAL (
-                SELECT since, 'infinity' FROM dramatiq.paused
+            FROM (
+                VALUES ('queue', of_queue), ('kind', of_kind), ('tenant', of_tenant)
+                UNION SELECT 'limit', limit_name FROM dramatiq.rate_rule WHERE kind = of_kind COLLATE "default"
+            ) AS its (scope, name), LATERAL (
+                SELECT since, coalesce(until, 'infinity') FROM dramatiq.paused
                 WHERE scope = its.scope AND name = its.name COLLATE "default"
                 UNION ALL
                 SELECT coalesce((

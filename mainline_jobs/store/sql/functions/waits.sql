@@ -134,7 +134,8 @@ BEGIN
         -- Paused tenants are ranked apart, so that they cannot crowd out the others.
         SELECT *, row_number() OVER (PARTITION BY queue_name, kind ORDER BY ready_at, tenant) AS place,
             row_number() OVER (
-                PARTITION BY queue_name, kind, tenant IN (SELECT name FROM dramatiq.paused) ORDER BY ready_at, tenant
+                PARTITION BY queue_name, kind, (SELECT count(*) FROM dramatiq.pause_of('tenant', tenant COLLATE "default"))
+                ORDER BY ready_at, tenant
             ) AS place_among_alike
         FROM of_tenant
     )
