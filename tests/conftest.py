@@ -6,10 +6,10 @@ import pytest
 
 from mainline_jobs import Broker, Registry, actor
 from mainline_jobs.local import temporary_postgres
-from mainline_jobs.store import Database, migrate
+from mainline_jobs.store import Database
 from mainline_jobs.store.databases import scratch_database_on
 from mainline_jobs.worker import Worker
-from tests.support import QUICK, App
+from tests.support import QUICK, App, migrated_template
 
 # Taken out of the environment, so that no test can reach that database's own tables or a real collector.
 GIVEN_URL = os.environ.pop("DATABASE_URL", "")
@@ -58,11 +58,8 @@ def other_empty_url(other_server):
 
 @pytest.fixture(scope="session")
 def template(server_url):
-    """The name of a migrated database, since copying one is quicker than building the schema."""
-    with scratch_database_on(server_url) as url:
-        with Database(url) as database:
-            migrate(database)
-        yield database.parameters["dbname"]
+    with migrated_template(server_url) as name:
+        yield name
 
 
 @pytest.fixture

@@ -29,6 +29,15 @@ QUICK = Timings(
 COMMAND = [sys.executable, "-m", "mainline_jobs"]
 
 
+@contextmanager
+def migrated_template(server_url):
+    """The name of a migrated database, since copying one is quicker than building the schema."""
+    with scratch_database_on(server_url) as url:
+        with Database(url) as database:
+            migrate(database)
+        yield database.parameters["dbname"]
+
+
 def wait_until(condition, timeout=30, what=None):
     """The first true value of `condition`. The timeout is a backstop, never a measure."""
     deadline = time.monotonic() + timeout
