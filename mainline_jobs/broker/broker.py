@@ -25,14 +25,13 @@ from dramatiq.threading import is_gevent_active
 from dramatiq_pg import PostgresBroker
 
 from mainline_jobs import routing
-from mainline_jobs.broker import finding
 from mainline_jobs.broker.awaiting import Actor, SentMessage, aget_result
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.ecosystem import anchor_among, follow_multiprocess_setting
 from mainline_jobs.broker.groups import take_over_groups
 from mainline_jobs.broker.jobs import JobStatus, status_of
 from mainline_jobs.broker.results import ResultStore
-from mainline_jobs.broker.schedules import Schedules, renewed
+from mainline_jobs.broker.schedules import ActorOrKind, Schedules, renewed
 from mainline_jobs.control import Control, Tenant
 from mainline_jobs.dramatiq_internals import ActorOptions
 from mainline_jobs.errors import ConfigurationError, NoSuchJob
@@ -249,12 +248,12 @@ class Broker(PostgresBroker):
     async def ajob(self, job: Message | UUID | str) -> JobStatus:
         return await self.shards.current.in_thread(lambda: self.job(job))
 
-    def find(self, actor: finding.ActorOrKind, idempotency_key: str | int | UUID) -> Message:
+    def find(self, actor: ActorOrKind, idempotency_key: str | int | UUID) -> Message:
         """The message of the job that has this key. Raises NoSuchJob. It joins a transaction."""
-        return finding.find(self.sender.writer, actor, idempotency_key)
+        return self.sender.find(_kind_of(actor), idempotency_key)
 
-    async def afind(self, actor: finding.ActorOrKind, idempotency_key: str | int | UUID) -> SentMessage[Any]:
-        return SentMessage.of(await finding.afind(self.sender.writer, actor, idempotency_key))
+    async def afind(self, actor: ActorOrKind, idempotency_key: str | int | UUID) -> SentMessage[Any]:
+        return SentMessage.of(await self.sender.afind(_kind_of(actor), idempotency_key))
 
     def using(self, connection: object) -> Using:
         """Make the block's sends part of the transaction on `connection`. Also for `async with`."""
@@ -364,6 +363,10 @@ class Broker(PostgresBroker):
 
     def close(self) -> None:
         self.shards.close()
+
+
+def _kind_of(actor: ActorOrKind) -> str:
+    return actor.actor_name if isinstance(actor, dramatiq.Actor) else actor
 
 
 def _patch_for_a_worker() -> None:

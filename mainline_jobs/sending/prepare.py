@@ -101,6 +101,15 @@ class Preparer:
     def plain(self, message: Message) -> Message:
         return dramatiq.Message(**typed.plain_fields(message.asdict(), self._kinds))
 
+    def message_from(self, stored: str) -> Message:
+        """A job's message, with the name by which this process knows its kind."""
+        fields = encoding.decode(stored)
+        return dramatiq.Message(**fields | {"actor_name": self._kinds.name_here(fields["actor_name"])})
+
+    def stored_name(self, kind: str) -> str:
+        """The name that a kind's sends give to the database, which may not have seen a rename yet."""
+        return self._registry.oldest_name(options.check_key("kind", kind))
+
     def _route(self, kind: str, pinned: str | None = None) -> str:
         # Here and not in a hook, whose error Dramatiq would log and drop.
         registry = self._registry
@@ -125,6 +134,8 @@ class Preparer:
         if (tenant := plain.get("tenant")) is not None and "tenant" not in self._known_options:
             text = options.check_key("tenant", tenant)
             plain["tenant"] = tenant if type(tenant) is int else text
+        if (cost := plain.get("cost")) and (this := self._kinds.get(kind)):
+            this.check_cost(cost, tenant=tenant is not None)
 
         def check(name: str, pinned: str | None, args: list[object], kwargs: dict[str, Any]) -> None:
             self._route(name, pinned)

@@ -2,19 +2,19 @@
 
 from collections.abc import AsyncIterable, Callable, Iterable
 
-import dramatiq
-
-from mainline_jobs import encoding
-from mainline_jobs.errors import ConfigurationError, MessageError
+from mainline_jobs.errors import ConfigurationError, MessageError, NoSuchJob
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.model import NewJob, Terms
 from mainline_jobs.sending.async_writer import AsyncWriter
 from mainline_jobs.sending.batches import AsyncBatches, Batches
 from mainline_jobs.sending.carrying import Carrier
 from mainline_jobs.sending.messages import Message
+from mainline_jobs.sending.options import check_key
 from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.shard_marks import check_parents, mark
 from mainline_jobs.sending.writer import Writer
+from mainline_jobs.store.connection import Row
+from mainline_jobs.store.sending import FIND
 from mainline_middleware import current_job
 
 
@@ -65,17 +65,17 @@ class Sender:
         return self._preparer.plain(message)
 
     def send(self, message: Message, delay: float | None) -> Message:
-        """Returns the message as stored, or that of the waiting job whose unique key it matched."""
+        """Returns the message as stored, or that of the job that it was merged into at once."""
         message, job = self.prepare(message, delay)
         for match in self.writer.write([job]):
-            message = dramatiq.Message(**encoding.decode(match))
+            message = self._preparer.message_from(match)
         self._hooks.call("after_enqueue", message, delay)
         return message
 
     async def asend(self, message: Message, delay: float | None) -> Message:
         message, job = self.prepare(message, delay)
         if match := await self._async_writer.write(job):
-            message = dramatiq.Message(**encoding.decode(match))
+            message = self._preparer.message_from(match)
         self._hooks.call("after_enqueue", message, delay)
         return message
 
@@ -88,6 +88,23 @@ class Sender:
         batches = AsyncBatches(self._bulk_preparer(), messages)
         await self._async_writer.write_all(batches)
         return batches.count
+
+    def find(self, kind: str, key: object) -> Message:
+        """The message of the job that has this idempotency key."""
+        wanted = self._preparer.stored_name(kind), check_key("idempotency_key", key)
+        return self._found(self.writer.query(FIND, wanted), kind, key)
+
+    async def afind(self, kind: str, key: object) -> Message:
+        wanted = self._preparer.stored_name(kind), check_key("idempotency_key", key)
+        return self._found(await self.writer.aquery(FIND, wanted), kind, key)
+
+    def _found(self, rows: list[Row], kind: str, key: object) -> Message:
+        if not rows:
+            raise NoSuchJob(
+                f"no job of {kind!r} has the idempotency key {key!r:.80}. "
+                "It was never sent, was discarded, or finished long ago."
+            )
+        return self._preparer.message_from(rows[0][0])
 
     def announce(self, messages: Iterable[Message]) -> None:
         """Tell middleware of prepared messages that the caller has written."""

@@ -9,7 +9,7 @@ import dramatiq
 import psycopg
 import pytest
 
-from mainline_jobs import MessageError, OptionError, current_job, step
+from mainline_jobs import DatabaseError, MessageError, OptionError, current_job, step
 from mainline_jobs.testing import open_sandbox
 from tests.support import count_states, wait_until
 
@@ -119,6 +119,22 @@ def test_items_that_do_not_fit_the_annotation_fail_alone(broker, jobs, routed, r
         ("dead", "a", 2),
     }
     assert [type(run.error) for run in runs if run.error] == [MessageError]
+
+
+def test_a_batch_costs_what_its_sends_do_and_no_more_than_could_start(broker, url, routed, ran):
+    broker.registry.add_limit("tokens", rate=(100, MINUTE))
+    embed = routed(batch=(5, MINUTE), limit="tokens", actor_name="embed")(lambda items: ran.append(items))
+    with open_sandbox(broker, url) as jobs:
+        for n in range(4):
+            embed.send_with_options(args=[[n]], cost=40)
+        with pytest.raises(OptionError, match="could never start"):
+            embed.send_with_options(args=[[4]], cost=101)
+        with pytest.raises(DatabaseError, match="could never fit"):
+            broker.database.query("SELECT dramatiq.send('embed', '[[4]]', cost => 101)")
+        jobs.drain(ahead=0.9 * MINUTE)
+        assert ran == [[0, 1]]
+        jobs.drain(ahead=MINUTE)
+    assert ran == [[0, 1], [2, 3]]
 
 
 def test_an_operator_acts_on_the_whole_batch_by_any_of_its_ids(broker, jobs, track, ran):

@@ -63,7 +63,7 @@ def test_its_sends_merge_with_those_from_python(broker, jobs, send, ran):
     track.send(ids[:1])
     send(f"'track', json_build_array(json_build_array('{ids[1]}'))")
     jobs.drain("work", ahead=2 * MINUTE)
-    jobs.drain(ahead=MINUTE)
+    jobs.drain()
     assert ran == [("once", None, None), ("late", None, None), ids]
 
 

@@ -61,7 +61,7 @@ DECLARE
 BEGIN
     SELECT batch_size, tenant INTO size, whose FROM dramatiq.queue AS job
     WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job) ORDER BY sent_at LIMIT 1;
-    most_cost := 2147483647;
+    most_cost := coalesce(dramatiq.largest_cost(of_kind, whose), 2147483647);
     -- Most notes find room left. That is told without a lock, which a claim would skip, and so split the batch.
     IF size IS NULL OR occasion = 'upkeep' AND (
         SELECT sum(items) < size AND sum(stored) < most_bytes AND coalesce(sum(cost), 0) <= most_cost FROM (

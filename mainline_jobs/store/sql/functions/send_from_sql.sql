@@ -22,6 +22,8 @@ LANGUAGE sql STABLE AS $$
             WHEN job.idempotency_key IS NOT NULL AND job.unique_key IS NOT NULL
                 THEN 'an idempotency_key asks for a job of its own, and a unique_key lets another stand in. Keep one'
             WHEN job.cost < 1 THEN 'cost is at least 1'
+            WHEN job.cost IS NOT NULL AND job.cost > dramatiq.largest_cost(job.kind, job.tenant)
+                THEN format('a cost of %s could never fit its rate limit', job.cost)
         END
     )
 $$;
@@ -44,10 +46,10 @@ DECLARE
     parents json := (SELECT json_agg(json_build_array(parent, NULL)) FROM unnest(after) AS parent);
     reason text;
 BEGIN
-    SELECT * INTO route FROM dramatiq.route AS known WHERE known.kind = send.kind;
+    SELECT * INTO route FROM dramatiq.route AS known WHERE known.kind = dramatiq.stored_kind(send.kind);
     -- A UUID of version 7, as sending/messages.py makes.
     job.id := lpad(to_hex(made), 12, '0') || '7' || substr(replace(gen_random_uuid()::text, '-', ''), 14);
-    job.kind := kind;
+    job.kind := route.kind;
     job.queue := coalesce(queue, route.queue_name);
     job.priority := coalesce(priority, route.priority);
     job.tenant := tenant;

@@ -101,7 +101,7 @@ BEGIN
         RETURN dramatiq.adopted(NEW);
     END IF;
     IF NEW.unique_key IS NOT NULL OR NEW.message::text ~ '"(tenant|[a-z]+_key|priority|cost|debounce|after|run_at)"' THEN
-        NEW.kind := coalesce(left(dramatiq.readable(NEW.message) ->> 'actor_name', 200), '');
+        NEW.kind := dramatiq.stored_kind(coalesce(left(dramatiq.readable(NEW.message) ->> 'actor_name', 200), ''));
         terms := dramatiq.terms_of(NEW);
         IF terms.idempotency_key IS NOT NULL AND dramatiq.merge_repeat(terms) IS NOT NULL THEN
             RETURN NULL;
