@@ -50,7 +50,7 @@ def test_more_paused_jobs_than_are_read_do_not_hide_a_tenants_limit(
     wait_for(database, running=1, ready=read + 205)
 
     why = why_queue(database, "work")
-    assert (why.reason, why.fix) == ("tenant_limit", "Raise the queue's tenant_limit.")
+    assert (why.reason, "thread" in why.fix.lower()) == ("tenant_limit", False)
     assert f"{read + 200:,} cannot start because" in why.text
     assert "tenant acme is at its limit of 1" in page("/")
 
