@@ -59,7 +59,7 @@ def figures(history):
         "fleet limit": f"at most {capped} of {settings.FLEET_LIMIT} at once",
         "missed ticks": tally(excuse or "unexplained" for _, excuse in ticks.gaps(history, "tick_latest")),
         "stored ticks": f"{stored:,}",
-        "tenants": f"{len(tenants)}; at most {busiest} of {settings.TENANT_LIMIT} at once",
+        "tenants": f"{len(tenants)}; at most {busiest} at once",
         "async runs": tally(run.labels["async"] for run in history.runs if "async" in run.labels),
         "hostile jobs": tally(hostile),
         "beside them": f"waits up to {longest:.1f} s; {len(history.events['unhealthy'])} unhealthy reports",

@@ -11,23 +11,26 @@ from tests.chaos.fleet import SLOTS
 AUDITED = "(kind !~ '^tick_' OR scheduled_at < to_timestamp(%s) AND kind <> 'tick_dropped')"
 # A rate limit counts claims. This notes the time that each gives its job, apart from the product's own count.
 CLAIMS = """
-CREATE TABLE claimed (id uuid, kind text, tenant text, command text, at float8);
+CREATE TABLE claimed (id uuid, kind text, tenant text, command text, at float8, cost integer);
 CREATE FUNCTION note_claim() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO public.claimed VALUES (
         NEW.message_id, NEW.kind, NEW.tenant, current_setting('application_name'),
-        date_part('epoch', NEW.started_at)
+        date_part('epoch', NEW.started_at), coalesce(NEW.cost, 1)
     );
     RETURN NULL;
 END
 $$;
 CREATE TRIGGER note_claim AFTER UPDATE ON dramatiq.queue FOR EACH ROW
-WHEN (NEW.kind IN ('rated', 'tenant_rated', 'disputed') AND NEW.state = 'consumed' AND OLD.state = 'queued')
+WHEN (
+    NEW.kind IN ('rated', 'tenant_rated', 'disputed', 'cheap_call', 'costly_call')
+    AND NEW.state = 'consumed' AND OLD.state = 'queued'
+)
 EXECUTE FUNCTION note_claim();
 """
 CATALOG = {
     "routes": "SELECT kind, queue_name FROM dramatiq.route",
-    "rates": "SELECT kind, json_agg(ARRAY[count, date_part('epoch', period)]) "
+    "rates": "SELECT kind, json_agg(ARRAY[count, date_part('epoch', period)] ORDER BY period) "
     "FROM dramatiq.rate_rule GROUP BY kind",
     "periods": "SELECT kind, spec -> 'every' FROM dramatiq.schedule",
     "fleet_limits": "SELECT name, fleet_limit FROM dramatiq.declared_queue WHERE fleet_limit IS NOT NULL",

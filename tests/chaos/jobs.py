@@ -88,6 +88,7 @@ def options_of(deploy):
         "durable": {"max_retries": 1000},
         "refused": {"store_results": True},
     }
+    options |= {kind: {"limit": "api"} for kind in settings.SHARING}
     for kind, rate in settings.rates(deploy).items():
         options[kind] = {"rate_limit": limit(rate)}
     for kind, seconds in settings.periods(deploy).items():
@@ -104,6 +105,8 @@ def make_broker(url, ledger, deploy):
     }
     for queue, budget in settings.BUDGETS.items():
         broker.registry.add_queue(queue, budget=budget, **limits.get(queue, {}))
+    rate = settings.SHARED_RATE.starts, timedelta(seconds=settings.SHARED_RATE.seconds)
+    broker.registry.add_limit("api", rate=rate, concurrency=settings.SHARED_CONCURRENCY)
     orders = sagas.Sagas(broker, url)
     bodies = hostile.BODIES | {"durable": durable.Workflow(broker, url)}
     bodies |= {"saga": orders.blocking, "async_saga": orders.awaited}

@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from random import Random
 from threading import Lock
@@ -47,6 +47,8 @@ class Load:
             (self.commit, 10, 100),
             (self.roll_back, 0, 100),
             (self.pause, 20, 12),
+            (self.pause_for_a_while, 10, 8),
+            (self.share_a_limit, 33, 12),
             (self.cancel_waiting, 1, 30),
             (self.cancel_running, 1, 30),
             (self.tenant_capped, 20, 100),
@@ -240,6 +242,19 @@ class Load:
                 self._client.note(message, not_before=time.time())
             persist(self._broker.control.resume, **target)
 
+    def pause_for_a_while(self, random):
+        target, kind = random.choice([({"queue": "gate"}, "paused"), ({"limit": "api"}, "cheap_call")])
+        with self._one_pause:  # Or another errand's resume would end it.
+            end = time.time() + random.uniform(1, 3)
+            persist(self._broker.control.pause, **target, until=datetime.fromtimestamp(end, UTC))
+            self._client.send_many([self._client.message(kind) for _ in range(10)], not_before=end)
+            time.sleep(max(end - time.time(), 0))
+
+    def share_a_limit(self, random):
+        for kind, count, costs in (("cheap_call", 30, (1, 10)), ("costly_call", 3, (50, 150))):
+            message = partial(self._client.message, kind, seconds=0.05)
+            self._client.send_many([message({"cost": random.randint(*costs)}) for _ in range(count)])
+
     def cancel_waiting(self, random):
         message = self._client.message("endless", {"delay": 2000}, seconds=500)
         self._client.send(message, expect="cancelled", not_before=time.time() + 2)
@@ -251,12 +266,14 @@ class Load:
 
     def tenant_capped(self, random):
         """One tenant has a backlog, and the others come and go."""
+        for tenant, most in settings.OWN_TENANT_LIMITS.items():
+            persist(self._broker.control.set_tenant_limit, "tenants", tenant, most)
         for tenant, count in [("big", 10), (random.choice("abc"), 6), (random.getrandbits(32), 4)]:
             message = partial(self._client.message, "tenant_capped", {"tenant": tenant})
             self._client.send_many([message(seconds=random.uniform(0.02, 0.15)) for _ in range(count)])
 
     def tenant_rated(self, random):
-        tenants = random.sample(["big", "a", "b", "c"], 2) * 20
+        tenants = random.sample(["big", "c", "d", "e"], 2) * 20
         self._client.send_many(
             [self._client.message("tenant_rated", {"tenant": tenant}) for tenant in tenants]
         )

@@ -22,6 +22,9 @@ FLEET_LIMIT = 4
 TENANT_LIMIT = 2
 RATE = Rate(30, 3.0)
 TENANT_RATE = Rate(8, 2.0)
+OWN_TENANT_LIMITS = {"a": 1, "b": 3}
+# A named limit, and the kinds that share it. Its rate is of their costs.
+SHARED_RATE, SHARED_CONCURRENCY, SHARING = Rate(200, 2.0), 3, ("cheap_call", "costly_call")
 # It is never reached. A job under a rate limit is not claimed ahead, so each of its crashes is charged.
 POISON_RATE = Rate(100, 1)
 TICK = 2
@@ -39,8 +42,8 @@ KINDS = {
     "slow": ["slow", "endless"],
     "flow": ["flaky", "doomed", "snoozer", "step", "member", "callback", "fan_in_parent", "called"],
     "fleet": ["capped"],
-    "keys": ["keyed", "rated", "unique", "disputed"],
-    "gate": ["paused"],
+    "keys": ["keyed", "rated", "unique", "disputed", "cheap_call"],
+    "gate": ["paused", "costly_call"],
     "clock": ["tick_all", "tick_latest", "tick_retimed"],
     "calendar": ["tick_stored"],
     "tenants": ["tenant_capped", "tenant_rated"],
@@ -100,7 +103,8 @@ def catalog(deploy):
         "rates": {
             kind: [list(rate)]
             for kind, rate in (rates(deploy) | {"tenant_rated": TENANT_RATE, "poison": POISON_RATE}).items()
-        },
+        }
+        | {kind: [[SHARED_CONCURRENCY, 0], list(SHARED_RATE)] for kind in SHARING},
         "periods": periods(deploy),
         "fleet_limits": {"fleet": DEPLOYS[deploy].fleet_limit},
     }

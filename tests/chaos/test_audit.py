@@ -58,11 +58,11 @@ class Ledger:
             )
         return self
 
-    def claims(self, kind, count, span, tenant=None, command="a", lag=0):
+    def claims(self, kind, count, span, tenant=None, command="a", lag=0, cost=1):
         """Evenly over `span` seconds. With `lag`, the jobs all start together that long after the first."""
         for number in range(count):
             id, at = f"{tenant}-{number}", 10 + span * number / (count - 1)
-            self.add("claim", at, id=id, kind=kind, tenant=tenant, command=command)
+            self.add("claim", at, id=id, kind=kind, tenant=tenant, command=command, cost=cost)
             start = 10 + lag if lag else at
             self.sent(id).run(id, start, start, kind=kind, tenant=tenant)
         return self
@@ -160,6 +160,9 @@ VIOLATIONS = {
     "fleet_limit: one over": Ledger().jobs(settings.FLEET_LIMIT + 1, "capped"),
     "concurrency_key: two": Ledger().jobs(2, "keyed", key="k"),
     "tenant_limit: one over": Ledger().crowd("x", "x", "y", "x"),
+    "named_limit: a unit too much": Ledger().claims("costly_call", 3, 1.999, cost=67),
+    "named_limit: one too many": Ledger().jobs(4, "cheap_call"),
+    "tenant_limit: past its own": Ledger().crowd("a", "a"),
     "rate_limit: a millisecond early": Ledger().claims("rated", 31, 2.999),
     "rate_limit: claimed in time, started together": Ledger().claims("rated", 31, 3, lag=4),
     "rate_limit: a start with no claim": Ledger().job("j", 10, 11, "rated"),
@@ -244,6 +247,8 @@ ALLOWED = {
     "a retry": Ledger().sent(fails=1).run("j", 10, 11, how="failed").run("j", 12, 13, attempt=2),
     "a snooze": Ledger().twice(how="snoozed"),
     "a full fleet": Ledger().jobs(settings.FLEET_LIMIT, "capped"),
+    "a full named limit": Ledger().claims("costly_call", 3, 2, cost=100),
+    "a tenant at its own limit": Ledger().crowd("b", "b", "b"),
     "a full rate": Ledger().claims("rated", 31, 3),
     "two full tenants": Ledger().crowd("x", "x", "y", "y"),
     "two tenants at their rate": Ledger()

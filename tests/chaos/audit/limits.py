@@ -44,7 +44,7 @@ def by_tenant(history, *kinds):
 def tenant_limit(history):
     for tenant, runs in by_tenant(history, *settings.KINDS["tenants"]).items():
         for run, running in crowds(history, runs):
-            if running > settings.TENANT_LIMIT:
+            if running > settings.OWN_TENANT_LIMITS.get(tenant, settings.TENANT_LIMIT):
                 yield f"{run} made {running} at once for tenant {tenant!r}"
 
 
@@ -94,4 +94,19 @@ def disputed_limit(history):
     return _too_fast(history, "disputed", rate_of)
 
 
-CHECKS = (fleet_limit, concurrency_key, tenant_limit, rate_limit, tenant_rate_limit, disputed_limit)
+def named_limit(history):
+    for run, running in crowds(history, [run for run in history.runs if run.kind in settings.SHARING]):
+        if running > settings.SHARED_CONCURRENCY:
+            yield f"{run} made {running} at once"
+    window, (most, seconds) = [], settings.SHARED_RATE
+    for claim in history.events["claim"]:
+        if claim["kind"] in settings.SHARING:
+            window = [*(earlier for earlier in window if earlier["at"] > claim["at"] - seconds), claim]
+            if (cost := sum(one["cost"] for one in window)) > most:
+                yield f"{claim['kind']} {claim['id']} brought the cost within {seconds} s to {cost}"
+
+
+CHECKS = (
+    *(fleet_limit, concurrency_key, tenant_limit, rate_limit, tenant_rate_limit, disputed_limit),
+    named_limit,
+)
