@@ -55,6 +55,7 @@ class StoredSchedule:
     last_tick: datetime | None
     last_job: str | None
     error: str | None  # Why its next tick cannot be sent.
+    paused: bool = False  # If so, `next_tick` is the first that it misses.
 
 
 class Schedules:
@@ -70,13 +71,27 @@ class Schedules:
     def set(
         self, name: Key, message: Message | dramatiq.pipeline, **options: Unpack[ScheduleOptions]
     ) -> None:
-        """Send a copy of `message` at each tick, in place of whatever had this name."""
+        """Send a copy of `message` at each tick, in place of whatever had this name. A pause stays."""
         store.run(self._put(name, message, options), self._writer.query)
 
     async def aset(
         self, name: Key, message: Message | dramatiq.pipeline, **options: Unpack[ScheduleOptions]
     ) -> None:
         await store.arun(self._put(name, message, options), self._writer.aquery)
+
+    def pause(self, name: Key) -> bool:
+        """Send no more ticks. Returns False if it was paused already. The jobs that it has sent stay."""
+        return store.run(store.set_paused(_name(name), True), self._writer.query)
+
+    async def apause(self, name: Key) -> bool:
+        return await store.arun(store.set_paused(_name(name), True), self._writer.aquery)
+
+    def resume(self, name: Key) -> bool:
+        """Returns False if it was not paused. Its `catch_up` says which of the missed ticks are sent."""
+        return store.run(store.set_paused(_name(name), False), self._writer.query)
+
+    async def aresume(self, name: Key) -> bool:
+        return await store.arun(store.set_paused(_name(name), False), self._writer.aquery)
 
     def remove(self, name: Key) -> bool:
         """Returns whether there was such a schedule. The jobs that it has sent stay."""
@@ -127,6 +142,11 @@ class Schedules:
         for option in _ONCE_ONLY:
             if checked.options.get(option) is not None:
                 raise OptionError(f"{owner}: its message has {option}, but the schedule says when it runs.")
+        if terms and (terms.idempotency_key or terms.at_most or terms.batch_size):
+            raise OptionError(
+                f"{owner}: each tick is a job of its own, due at the tick, so its message cannot have an "
+                "idempotency_key or debounce, or be for an actor that takes batches."
+            )
         _, job = self._sender.encode(checked, priority, terms)
         # By its kind, since Python shows each text once, and there may be a schedule for each customer.
         if warning := zone_warning(f"a schedule of {job.kind!r}", options):
@@ -169,4 +189,5 @@ def _described(row: store.StoredRow, kind: str) -> StoredSchedule:
         last_tick=row.last_tick,
         last_job=row.last_job,
         error=row.error,
+        paused=row.paused,
     )

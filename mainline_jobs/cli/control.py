@@ -12,25 +12,30 @@ import click
 
 from mainline_jobs.cli.app import F, app_name, app_option, load_broker, open_database
 from mainline_jobs.cli.naming import as_launched
+from mainline_jobs.cli.orders import ask_and_give, give
 from mainline_jobs.control import Control
-from mainline_jobs.errors import ConfigurationError, RoutingError
+from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
 from mainline_jobs.insight.changes import cancel_text, plan_retry, retry_caveat
 from mainline_jobs.insight.lists import filter_from
-from mainline_jobs.insight.pauses import pause_ended, pause_set, tenant_limit_set
 from mainline_jobs.insight.text import counted, printable
-from mainline_jobs.insight.threads import budget_set
 from mainline_jobs.options import job_id
+from mainline_jobs.orders.jobs import offer_retry_from
+from mainline_jobs.orders.settings import SCOPES, Pause, Resume, SetBudget, SetTenantLimit
+from mainline_jobs.routing import Registry
+from mainline_jobs.sending.options import check_key
+from mainline_jobs.store import Database
+from mainline_jobs.store.control import Scope
 from mainline_jobs.store.reading.jobs import by_id
 from mainline_jobs.store.reading.step_waits import cancel_reach
 
 T = TypeVar("T")
 
 
-def _control(act: Callable[[Control], T]) -> T:
+def _with_names(act: Callable[[Database, Registry | None], T]) -> T:
     """Import the app only for a name that no worker has published, such as the next deploy's queue."""
     database = open_database()
     try:
-        return act(Control(database))
+        return act(database, None)
     except RoutingError as unknown:
         if app_name() is None:
             raise
@@ -38,7 +43,22 @@ def _control(act: Callable[[Control], T]) -> T:
             registry = load_broker().registry
         except ConfigurationError:
             raise unknown from None
-    return act(Control(database, registry))
+    return act(database, registry)
+
+
+def _control(act: Callable[[Control], T]) -> T:
+    return _with_names(lambda database, registry: act(Control(database, registry)))
+
+
+def _give(order: Pause | Resume | SetBudget | SetTenantLimit) -> None:
+    _with_names(lambda database, registry: give(database, replace(order, registry=registry)))
+
+
+def _one_of(queue: str | None, kind: str | None, tenant: str | None, limit: str | None) -> tuple[Scope, str]:
+    given = zip(SCOPES, (queue, kind, tenant, limit), strict=True)
+    if len(named := [(scope, name) for scope, name in given if name is not None]) != 1:
+        raise OptionError("give exactly one of a queue, --kind, --tenant and --limit.")
+    return named[0]
 
 
 def _choosing_jobs(command: F) -> F:
@@ -104,10 +124,7 @@ def _retry_from(job: str, step: str, yes: bool) -> None:
     click.echo(f"The job forgets {counted(len(plan.again), 'step')}, and nothing is undone. When reached:")
     for line in [*(f"  {label}: {what}" for label, what in plan.again), *plan.notes]:
         click.echo(printable(line))
-    if plan.forgets_work and not yes:
-        click.confirm("Go on? (--yes does not ask)", abort=True)
-    plan.carry_out(database)
-    click.echo(printable(f"Retried 1 job from step {plan.label!r}."))
+    ask_and_give(database, offer_retry_from(plan), yes)
 
 
 @click.command()
@@ -170,8 +187,7 @@ def pause(
     until: datetime | timedelta | None,
 ) -> None:
     """Start no more jobs of QUEUE, until it is resumed. A pause never shortens one that is in force."""
-    _control(lambda control: control.pause(queue, kind=kind, tenant=tenant, limit=limit, until=until))
-    click.echo(pause_set(open_database(), queue, kind, tenant, limit))
+    _give(Pause(*_one_of(queue, kind, tenant, limit), shown=None, until=until))
 
 
 @click.command()
@@ -182,8 +198,7 @@ def pause(
 @app_option
 def resume(queue: str | None, kind: str | None, tenant: str | None, limit: str | None) -> None:
     """Undo a pause."""
-    _control(lambda control: control.resume(queue, kind=kind, tenant=tenant, limit=limit))
-    click.echo(pause_ended(queue, kind, tenant, limit))
+    _give(Resume(*_one_of(queue, kind, tenant, limit), shown=None))
 
 
 @click.command("tenant-limit")
@@ -196,8 +211,7 @@ def tenant_limit(queue: str, tenant: str, jobs: int | None, reset: bool) -> None
     """Let TENANT run so many JOBS at once in QUEUE, in place of its tenant_limit. `status` lists them."""
     if reset == (jobs is not None):
         raise click.UsageError("Give either JOBS or --reset.")
-    _control(lambda control: control.set_tenant_limit(queue, tenant, jobs))
-    click.echo(tenant_limit_set(open_database(), queue, tenant, jobs))
+    _give(SetTenantLimit(check_key("tenant", tenant), shown=None, queue=queue, jobs=jobs))
 
 
 @click.command()
@@ -209,9 +223,4 @@ def budget(queue: str, threads: int | None, reset: bool) -> None:
     """Override QUEUE's budget in every worker, until it is reset."""
     if reset == (threads is not None):
         raise click.UsageError("Give either THREADS or --reset.")
-    if threads is None:
-        _control(lambda control: control.reset_budget(queue))
-        click.echo(f"{queue} has the registry's budget again.")
-    else:
-        _control(lambda control: control.set_budget(queue, threads))
-        click.echo(budget_set(open_database(), queue, threads))
+    _give(SetBudget(queue, shown=None, threads=threads))

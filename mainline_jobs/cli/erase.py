@@ -6,10 +6,9 @@ import click
 
 from mainline_jobs import erasure
 from mainline_jobs.cli.app import app_option, open_database
-from mainline_jobs.control import Control
-from mainline_jobs.insight.text import counted, printable
+from mainline_jobs.cli.orders import ask_and_give, give
+from mainline_jobs.orders.erasure import EraseTenant, offer_erasure
 from mainline_jobs.sending.options import check_key
-from mainline_jobs.store.erasure import counts_of
 
 
 @click.command()
@@ -26,16 +25,8 @@ from mainline_jobs.store.erasure import counts_of
 @app_option
 def erase(tenant: str, timeout: int, yes: bool) -> None:
     """Stop a tenant's work, and delete its jobs, schedules and name for good. It can be run again."""
-    database = open_database()
-    if not yes:
-        has = counts_of(database, check_key("tenant", tenant))
-        click.echo(
-            printable(
-                f"Tenant {tenant!r} has {counted(has.jobs, 'job')} ({has.running:,} running) and "
-                f"{counted(has.schedules, 'schedule')}. They are deleted with all of their records. "
-                "Jobs with steps get no time to compensate."
-            )
-        )
-        click.confirm("This cannot be undone. Go on? (--yes does not ask)", abort=True)
-    count = Control(database).erase(tenant=tenant, timeout=timedelta(seconds=timeout))
-    click.echo(f"Erased the tenant, with {counted(count, 'job')}.")
+    database, tenant, patience = open_database(), check_key("tenant", tenant), timedelta(seconds=timeout)
+    if yes:
+        give(database, EraseTenant(tenant, patience))
+    else:
+        ask_and_give(database, offer_erasure(database, tenant, patience))

@@ -14,6 +14,7 @@ from mainline_jobs.insight.jobs import JobDetail, find_job, show_job
 from mainline_jobs.insight.lists import ListedJob, filter_from, last_changed, read_page
 from mainline_jobs.insight.steps import Course, progress_text, states_text
 from mainline_jobs.insight.text import counted, either, ending_text, listed, moment, never_comes
+from mainline_jobs.insight.typing_slips import meant_filter, tidied
 from mainline_jobs.store.reading import failures, fleet
 from mainline_jobs.store.reading.lists import Place, Stretch
 
@@ -46,7 +47,8 @@ def list_command(
     limit: int, as_json: bool, search: str | None, before: str | None, **typed: str | None
 ) -> None:
     """List jobs, the latest to change first. With --search or --before, the latest to be sent."""
-    database, wanted, search = open_database(), filter_from(typed), (search or "").strip()
+    database = open_database()
+    wanted, search = meant_filter(database, filter_from(typed)), tidied(search or "")
     stopped_at = None
     if search or before:
         last = find_job(database, before) if before else None

@@ -11,7 +11,7 @@ from waitress.server import create_server
 
 from mainline_jobs.cli.app import app_option, load_broker_if_any
 from mainline_jobs.cli.naming import launcher_command
-from mainline_jobs.errors import ConfigurationError, DatabaseUnavailable
+from mainline_jobs.errors import ConfigurationError, DatabaseUnavailable, SchemaError
 from mainline_jobs.store import Database, schema
 from mainline_jobs.web.access import is_loopback
 from mainline_jobs.web.app import build
@@ -51,8 +51,9 @@ def web(host: str, port: int) -> None:
     with broker.database if broker else Database() as database:
         try:
             database.retrying(schema.check)
-        except DatabaseUnavailable as error:
+        except (DatabaseUnavailable, SchemaError) as error:
             # An outage is when people open the dashboard, and when Prometheus needs it to say so.
+            # A first deploy may start it before `migrate`, too.
             click.echo(f"Starting, although {error}", err=True)
     app = build(database, password, None, broker.metric_prefix if broker else "river", launcher_command())
     # Only here: where it is mounted, its routes would be counted among the host's own.

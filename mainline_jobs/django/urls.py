@@ -4,13 +4,15 @@ As in the admin, it is for staff: `view_job` lets them read, and `change_job` le
 With shards, the path names one: "admin/jobs/<shard>/".
 """
 
+import logging
 from functools import cache
 from io import BytesIO
 from typing import TYPE_CHECKING
 
+from django.contrib.auth.decorators import login_not_required
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
-from django.db import connections, transaction
+from django.db import InterfaceError, OperationalError, connections, transaction
 from django.http import Http404, HttpRequest, HttpResponse
 from django.urls import NoReverseMatch, re_path, reverse
 from django.views.decorators.csrf import csrf_exempt
@@ -21,6 +23,10 @@ from mainline_jobs.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from flask import Flask
+
+    from mainline_jobs.web import Access
+
+logger = logging.getLogger("mainline_jobs.django")
 
 _ACCESS = "mainline_jobs.access"  # A key of the WSGI environment, which no header can set.
 
@@ -51,22 +57,22 @@ def _alias(shard: object) -> str:
     return str(shard)
 
 
+@login_not_required  # It asks for the log-in itself, and has pages for when that fails.
 @csrf_exempt  # The dashboard checks a token of its own.
 def dashboard(request: HttpRequest, page: str = "", **outer: object) -> HttpResponse:
     from werkzeug import Response
 
-    from mainline_jobs.web import Access
-
-    if not request.user.is_authenticated:
-        return redirect_to_login(request.get_full_path(), _admin_login())
-    if not (request.user.is_active and getattr(request.user, "is_staff", False)):
-        raise PermissionDenied("The jobs dashboard is for staff.")
-    may_act = request.user.has_perm("mainline_jobs.change_job")
-    if not (may_act or request.user.has_perm("mainline_jobs.view_job")):
-        raise PermissionDenied("The jobs dashboard needs the permission mainline_jobs.view_job.")
+    root = request.path.removesuffix(page).rstrip("/")
+    try:
+        access = _access(request)
+    except (OperationalError, InterfaceError):  # Sessions and users are in a database too.
+        logger.warning("The jobs dashboard cannot read the user's session.", exc_info=True)
+        return _outage(request, root)
+    if access is None:
+        return _log_in(request, root)
     environ = request.META | {  # Under ASGI, META has no wsgi.* keys.
-        _ACCESS: Access(str(request.user.get_username()) or f"user {request.user.pk}", read_only=not may_act),
-        "SCRIPT_NAME": _for_wsgi(request.path.removesuffix(page).rstrip("/")),
+        _ACCESS: access,
+        "SCRIPT_NAME": _for_wsgi(root),
         "PATH_INFO": _for_wsgi(f"/{page}"),
         "wsgi.input": BytesIO(request.body),
         "wsgi.url_scheme": request.scheme,
@@ -79,6 +85,43 @@ def dashboard(request: HttpRequest, page: str = "", **outer: object) -> HttpResp
         else:
             response[name] = value
     return response
+
+
+def _access(request: HttpRequest) -> "Access | None":
+    """None for a visitor who is not logged in."""
+    from mainline_jobs.web import Access
+
+    if not request.user.is_authenticated:
+        return None
+    if not (request.user.is_active and getattr(request.user, "is_staff", False)):
+        raise PermissionDenied("The jobs dashboard is for staff.")
+    may_act = request.user.has_perm("mainline_jobs.change_job")
+    if not (may_act or request.user.has_perm("mainline_jobs.view_job")):
+        raise PermissionDenied("The jobs dashboard needs the permission mainline_jobs.view_job.")
+    return Access(str(request.user.get_username()) or f"user {request.user.pk}", read_only=not may_act)
+
+
+def _outage(request: HttpRequest, root: str) -> HttpResponse:
+    """It names no host and no error, since anyone may be asking."""
+    from mainline_jobs.web.doorstep import doorstep
+
+    reading = request.method != "POST"
+    title = "The database cannot be read" if reading else "Nothing was done"
+    message = "The database is unavailable, so your log-in could not be checked."
+    page, headers = doorstep(title, message, link=("Go to the overview", f"{root}/"), retry=reading)
+    return HttpResponse(page, status=503, headers=headers)
+
+
+def _log_in(request: HttpRequest, root: str) -> HttpResponse:
+    from mainline_jobs.web.doorstep import doorstep
+
+    if request.method != "POST":
+        return redirect_to_login(request.get_full_path(), _admin_login())
+    # A log-in drops the form, so it leads back to the form's page. The log-in view checks that address.
+    login = redirect_to_login(request.headers.get("Referer") or f"{root}/", _admin_login())
+    message = "Your session has ended. Log in, look at the page again, and then press the button."
+    page, headers = doorstep("Nothing was done", message, link=("Log in", login["Location"]), retry=False)
+    return HttpResponse(page, status=403, headers=headers)
 
 
 def _admin_login() -> str | None:

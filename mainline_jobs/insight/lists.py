@@ -24,7 +24,6 @@ SEARCH_FOR = timedelta(seconds=0.15)
 _LONGEST_SEARCH = 200  # Characters.
 _BATCH = 50  # How many of the jobs that a search has found are masked and checked together.
 _WIDTH = 80
-_AS_IN_A_TRACEBACK = re.compile(r"(?:[\w<>]+\.)*(\w+)(?::.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,9 @@ class Page:
 
 
 def filter_from(fields: Mapping[str, str | None]) -> Filter:
-    """From what someone typed. An error's type may be pasted from a traceback, with its module and text."""
-    state, queue, kind, tenant = (fields.get(name) or None for name in ("state", "queue", "kind", "tenant"))
-    error = (fields.get("error") or "").strip() or None
-    if error and (pasted := _AS_IN_A_TRACEBACK.fullmatch(error)):
-        error = pasted[1]
+    """With the names exactly as they are given. `meant_filter` forgives slips in those that were typed."""
+    names = ("state", "queue", "kind", "tenant", "error")
+    state, queue, kind, tenant, error = (fields.get(name) or None for name in names)
     check_state(state)
     for name in filter(None, (queue, kind, error, tenant)):
         if "\0" in name or name != name.encode(errors="replace").decode():

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from datetime import datetime
 
 from mainline_jobs import encoding
 from mainline_jobs.errors import JobFinished, MessageError, NoSuchJob
@@ -15,9 +16,9 @@ from mainline_jobs.store.sending import Statement
 from mainline_middleware import current_job
 
 
-def send(query: Query, job: object, name: str, payload: object, id: str | None = None) -> None:
-    """Sends with the same `id` make one signal."""
-    _check(job, name, query(*_signal(job, name, payload, id)))
+def send(query: Query, job: object, name: str, payload: object, for_wait: datetime | None = None) -> None:
+    """With `for_wait`, only a wait that began at that moment can take it."""
+    _check(job, name, query(*_signal(job, name, payload, for_wait)))
 
 
 async def asend(query: AsyncQuery, job: object, name: str, payload: object) -> None:
@@ -45,10 +46,10 @@ def parse(typed: str) -> object:
         ) from None
 
 
-def _signal(job: object, name: str, payload: object, id: str | None) -> Statement:
+def _signal(job: object, name: str, payload: object, for_wait: datetime | None) -> Statement:
     check_step_name(name)
     text = _payload(f"signal {name!r} cannot be sent", payload)
-    return steps.signal(id or str(uuid.uuid4()), job_id(job), name, text, sender_context())
+    return steps.signal(str(uuid.uuid4()), job_id(job), name, text, sender_context(), for_wait)
 
 
 def _event(name: str, payload: object, tenant: object) -> Statement:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
+from itertools import chain, islice
 from typing import Any, Literal
 
 from mainline_jobs.errors import DatabaseUnavailable
@@ -27,7 +28,10 @@ _JOBS_FOR = "dramatiq.jobs_for(%(batch)s::uuid[])"  # An id may be that of a sen
 _ANNOUNCE = "; SELECT pg_notify('dramatiq.control', ''), dramatiq.record_action(%s)"
 
 
-def change(database: Database, action: Action, jobs: Filter, to_queue: str | None = None) -> int:
+def change(
+    database: Database, action: Action, jobs: Filter, to_queue: str | None = None, most: int | None = None
+) -> int:
+    """With `most`, it goes no further than so many of the jobs that match."""
     entry = _entry(action, jobs, to_queue)
     if jobs.ids is not None and jobs == Filter(jobs.ids):
         # They are not looked up, since a parent that is only waited for has no row.
@@ -44,10 +48,12 @@ def change(database: Database, action: Action, jobs: Filter, to_queue: str | Non
     call = f"dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''}, %(entry)s)"
     given = vars(jobs) | {"to": to_queue, "entry": entry}
     total = 0
-    for page in pages:
-        for n in range(0, len(page) or 1, BATCH):  # A change that finds no jobs is recorded too.
-            total += giving_way(database, call, given | {"batch": page[n : n + BATCH]})
-    return total
+    found = islice(chain.from_iterable(pages), most)
+    batch = list(islice(found, BATCH))  # Even if it is empty: a change that finds no jobs is recorded too.
+    while True:
+        total += giving_way(database, call, given | {"batch": batch})
+        if not (batch := list(islice(found, BATCH))):
+            return total
 
 
 def _entry(action: Action, jobs: Filter, to_queue: str | None) -> str:

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.kinds import Kind
@@ -160,8 +161,14 @@ def skip(connection: Connection, span: timedelta) -> None:
     )
 
 
-def schedules(connection: Connection, kinds: Mapping[str, Kind]) -> list[tuple[DueSchedule, bool]]:
-    """These kinds' schedules, declared and stored, each with whether it has a tick that is being held."""
+class Timed(NamedTuple):
+    schedule: DueSchedule
+    held: bool  # Whether it has a tick that is being held.
+    paused: bool
+
+
+def schedules(connection: Connection, kinds: Mapping[str, Kind]) -> list[Timed]:
+    """These kinds' schedules, declared and stored."""
     declared = [
         {
             "kind": k.name,
@@ -178,12 +185,13 @@ def schedules(connection: Connection, kinds: Mapping[str, Kind]) -> list[tuple[D
         SELECT kind, queue_name, spec, overlap, now()
         FROM json_populate_recordset(NULL::dramatiq.schedule, %s)
         ON CONFLICT (kind) DO UPDATE SET spec = excluded.spec, overlap = excluded.overlap;
-        SELECT name, kind, spec, overlap, next_tick, set_at::text, message, held_until IS NOT NULL
+        SELECT name, kind, spec, overlap, next_tick, set_at::text, message,
+            held_until IS NOT NULL AND paused_at IS NULL, paused_at IS NOT NULL
         FROM dramatiq.timetable WHERE kind = ANY (%s) ORDER BY stored, name
         """,
         (json.dumps(declared), list(kinds)),
     )
-    return [(DueSchedule(*row), held) for *row, held in rows]
+    return [Timed(DueSchedule(*row), held, paused) for *row, held, paused in rows]
 
 
 def await_tick(connection: Connection, schedule: DueSchedule, tick: datetime) -> DueSchedule:

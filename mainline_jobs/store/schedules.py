@@ -1,4 +1,4 @@
-"""Setting, removing and listing stored schedules.
+"""Setting, pausing, removing and listing stored schedules.
 
 Each is a generator of statements that is sent their rows, so that it runs alike on our connections and on
 a caller's, blocking or not. The statements keep to the rules in `callers`.
@@ -9,7 +9,9 @@ from collections.abc import Generator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, TypeVar
 
+from mainline_jobs.errors import OptionError
 from mainline_jobs.schedules import Schedule
+from mainline_jobs.store import audit
 from mainline_jobs.store.callers import AsyncQuery, Query
 from mainline_jobs.store.connection import Row
 
@@ -39,6 +41,7 @@ class StoredRow(NamedTuple):
     last_tick: datetime | None
     last_job: str | None
     error: str | None
+    paused: bool
 
 
 def run(statements: Statements[T], query: Query) -> T:
@@ -62,7 +65,7 @@ async def arun(statements: Statements[T], query: AsyncQuery) -> T:
 
 
 def put(name: str, template: Template, schedule: Schedule) -> Statements[None]:
-    """Only a change of timing starts a schedule afresh, so setting it again loses no tick."""
+    """Only a change of timing starts a schedule afresh, so setting it again loses no tick. A pause stays."""
     [(now,)] = yield "SELECT date_part('epoch', clock_timestamp())", ()
     first = schedule.after(datetime.fromtimestamp(now, UTC))
     yield (
@@ -76,7 +79,8 @@ def put(name: str, template: Template, schedule: Schedule) -> Statements[None]:
         ON CONFLICT (name) DO UPDATE
         SET kind = excluded.kind, queue_name = excluded.queue_name, tenant = excluded.tenant,
             message = excluded.message, spec = excluded.spec, overlap = excluded.overlap,
-            set_at = excluded.set_at, held_until = NULL, error = NULL,
+            set_at = excluded.set_at, error = NULL,
+            held_until = CASE WHEN old.paused_at IS NOT NULL THEN old.held_until END,
             next_tick = CASE
                 WHEN old.spec - 'catch_up' = excluded.spec - 'catch_up' THEN old.next_tick
                 ELSE excluded.next_tick
@@ -84,6 +88,42 @@ def put(name: str, template: Template, schedule: Schedule) -> Statements[None]:
         """,
         (name, *template, json.dumps(schedule.spec), schedule.overlap, first.isoformat()),
     )
+
+
+def set_paused(name: str, paused: bool) -> Statements[bool]:
+    """Returns whether that changed anything.
+
+    A paused schedule keeps its next tick, so the worker that finds it after the pause deals with the missed
+    ticks as it would after downtime. But that worker cannot tell that they were missed, as "none" must know.
+    """
+    rows = yield (
+        "SELECT tenant, spec::text, date_part('epoch', clock_timestamp()) "
+        "FROM dramatiq.stored_schedule WHERE name = %s::text",
+        (name,),
+    )
+    if not rows:
+        raise OptionError(
+            f"there is no stored schedule {name!r}. `mainline-jobs schedules` lists them; "
+            "a declared one is paused with its kind."
+        )
+    [(tenant, spec, now)] = rows
+    skip_to = None
+    if not paused and (schedule := Schedule(**json.loads(spec))).catch_up == "none":
+        skip_to = schedule.after(datetime.fromtimestamp(now, UTC)).isoformat()
+    sql = """
+        WITH changed AS (
+            UPDATE dramatiq.stored_schedule
+            SET paused_at = CASE WHEN pausing THEN clock_timestamp() END, error = NULL,
+                held_until = CASE WHEN pausing THEN 'infinity'::timestamptz END,
+                next_tick = greatest(next_tick, CASE WHEN spec = seen THEN skip_to END)
+            FROM (VALUES (%s::boolean, %s::text::jsonb, %s::text::timestamptz))
+                AS given (pausing, seen, skip_to)
+            WHERE name = %s::text AND (paused_at IS NULL) = pausing RETURNING 1
+        )
+        SELECT dramatiq.record_action(%s::text::jsonb)::text FROM changed
+    """
+    entry = audit.entry("pause schedule" if paused else "resume schedule", name=name, tenant=tenant)
+    return bool((yield sql, (paused, spec, skip_to, name, entry)))
 
 
 def delete(name: str) -> Statements[bool]:
@@ -98,7 +138,7 @@ def select(kind: str | None, tenant: str | None) -> Statements[list[StoredRow]]:
     chosen = {condition: value for condition, value in conditions.items() if value is not None}
     sql = f"""
         SELECT name, kind, tenant, message, spec::text, overlap, date_part('epoch', next_tick),
-            date_part('epoch', last_tick), last_job::text, error
+            date_part('epoch', last_tick), last_job::text, error, paused_at IS NOT NULL
         FROM dramatiq.stored_schedule
         WHERE name > %s::text {"".join(f" AND {condition}" for condition in chosen)}
         ORDER BY name LIMIT {_PAGE}
@@ -106,13 +146,11 @@ def select(kind: str | None, tenant: str | None) -> Statements[list[StoredRow]]:
     found: list[StoredRow] = []
     while True:
         rows = yield sql, (found[-1].name if found else "", *chosen.values())
-        for name, its_kind, owner, message, spec, overlap, next_tick, last_tick, last_job, error in rows:
+        for name, its_kind, owner, message, spec, overlap, next_tick, last_tick, *rest in rows:
             ticks = (
                 datetime.fromtimestamp(next_tick, UTC),
                 last_tick and datetime.fromtimestamp(last_tick, UTC),
             )
-            found.append(
-                StoredRow(name, its_kind, owner, message, json.loads(spec), overlap, *ticks, last_job, error)
-            )
+            found.append(StoredRow(name, its_kind, owner, message, json.loads(spec), overlap, *ticks, *rest))
         if len(rows) < _PAGE:
             return found

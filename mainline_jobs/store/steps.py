@@ -5,6 +5,7 @@ Statements that take a `Query` also run on a caller's connection.
 
 import json
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Literal, NamedTuple, cast
 
 from mainline_jobs.model import NewJob
@@ -247,12 +248,14 @@ def doom(name: str) -> Statement:
     return "INSERT INTO dramatiq.must_roll_back VALUES (%s::text)", (name,)
 
 
-def signal(id: str, job: str, name: str, payload: str, trace: str | None) -> Statement:
+def signal(
+    id: str, job: str, name: str, payload: str, trace: str | None, for_wait: datetime | None = None
+) -> Statement:
     """Its row has 'sent', 'unknown', or the state of a job that has finished."""
     return (
         "SELECT dramatiq.send_signal(%s::text::uuid, %s::text::uuid, %s::text, %s::text::json, "
-        "%s::text::json)",
-        (id, job, name, payload, trace),
+        "%s::text::json, %s::text::timestamptz)",
+        (id, job, name, payload, trace, for_wait.isoformat() if for_wait else None),
     )
 
 

@@ -34,7 +34,12 @@ class Run(NamedTuple):
 
 
 class InlineWorker:
-    def __init__(self, broker: Broker, connection: Connection, kinds: Mapping[str, Kind]) -> None:
+    """`missed` has the first tick that each paused schedule has missed, and lasts from drain to drain."""
+
+    def __init__(
+        self, broker: Broker, connection: Connection, kinds: Mapping[str, Kind], missed: dict[str, datetime]
+    ) -> None:
+        self._missed = missed
         self._broker = broker
         self._connection = connection
         self._kinds = kinds
@@ -79,15 +84,30 @@ class InlineWorker:
         connection = self._connection
         schedules = sandbox.schedules(connection, self._kinds)
         # A tick that waited for the last one to end goes before time moves on.
-        if [row for row, held in schedules if held and self._tick(row, now)]:
+        if self.catch_up(now) or [row for row, held, _ in schedules if held and self._tick(row, now)]:
             return now
-        ticks = [(row, held, Schedule(**row.spec).after(now)) for row, held in schedules]
+        ticks = [(*one, Schedule(**one.schedule.spec).after(now)) for one in schedules]
         then = min([now + span, *(tick for *_, tick in ticks)])
         sandbox.skip(connection, then - now)
-        for row, held, tick in ticks:
-            if tick == then and not held:
+        for row, held, paused, tick in ticks:
+            if tick == then and paused:
+                self._missed.setdefault(row.name, tick)
+            elif tick == then and not held:
                 self._tick(sandbox.await_tick(connection, row, tick), tick)
         return then
+
+    def catch_up(self, now: datetime) -> bool:
+        """Send what resumed schedules missed, and return whether there was anything."""
+        if not self._missed:
+            return False
+        sent = False
+        for row, _, paused in sandbox.schedules(self._connection, self._kinds):
+            if row.set_at and not paused and (since := self._missed.pop(row.name, None)):
+                # Its timing may have been changed in the pause.
+                first = Schedule(**row.spec).after(since - timedelta.resolution)
+                if first <= now and row.spec["catch_up"] != "none":
+                    sent |= self._tick(sandbox.await_tick(self._connection, row, first), now)
+        return sent
 
     def _tick(self, schedule: DueSchedule, now: datetime) -> bool:
         jobs = send_ticks(self._connection, [schedule], self._broker.tick_job, now, watched_since=now)

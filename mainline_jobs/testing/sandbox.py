@@ -76,6 +76,7 @@ class Sandbox:
         self.url = url
         self.now = datetime.now(UTC)
         self.unused_stubs: set[str] = set()
+        self._missed_ticks: dict[str, datetime] = {}
 
     def sent(self, actor: ActorOrKind | None = None, /, *args: object, **kwargs: object) -> list[SentJob]:
         """The committed jobs in any state, oldest first: all, or an actor's with at least these arguments."""
@@ -164,8 +165,9 @@ class Sandbox:
             self.broker.database.connect() as connection,
             mock.patch.object(self.broker.executor.journals, "replaying", replay),
         ):
-            worker = InlineWorker(self.broker, connection, self._kinds(only))
+            worker = InlineWorker(self.broker, connection, self._kinds(only), self._missed_ticks)
             with worker.entered():
+                worker.catch_up(self.now)
                 while True:
                     # Asked before looking: the real clock goes on, and a job that came due between the look
                     # and the question would be neither run nor waited for.

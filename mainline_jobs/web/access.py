@@ -72,7 +72,7 @@ def guard(app: Flask, password: str | None, authorize: Authorize | None) -> None
         if request.method in ("GET", "HEAD"):
             return None
         if not may_act():
-            abort(403, "You may read this dashboard, but not change anything. Nothing was done.")
+            abort(403, "You may read this dashboard, but not change anything.")
         if not _is_from_our_page():
             abort(
                 403, "That change did not come from this dashboard's own page. Reload the page and try again."

@@ -16,9 +16,12 @@ from mainline_jobs.errors import (
     NoSuchJob,
 )
 from mainline_jobs.insight import contents, steps, text
+from mainline_jobs.orders.order import OutcomeUnknown
 from mainline_jobs.store import Database
 from mainline_jobs.web import access, actions, audit, charts, pages, prometheus
 from mainline_jobs.web.access import Authorize
+
+_UNDONE = "Nothing was done"
 
 
 def dashboard(
@@ -90,8 +93,21 @@ def _explain(error: MainlineError) -> ResponseReturnValue:
         code, title = 503, "The database cannot be read"
     # A page that could not be read keeps trying. The address of a change is no page to try.
     live = code == 503 and request.method == "GET"
+    if isinstance(error, OutcomeUnknown):
+        title = "The database was lost during the change"
+    # A statement that the database refused may have followed others that it took.
+    elif request.method == "POST" and not isinstance(error, DatabaseError):
+        title = _UNDONE
     return render_template("error.html", title=title, message=str(error), live=live), code
 
 
 def _explain_http(error: HTTPException) -> ResponseReturnValue:
-    return render_template("error.html", title=error.name, message=error.description), error.code or 500
+    code, title, message = error.code or 500, error.name, error.description
+    if code == 405:  # A log-in page leads back to a form's address, and drops the form.
+        title, message = (
+            _UNDONE,
+            "If you have just logged in, go back to the page and press its button again.",
+        )
+    elif request.method == "POST" and code < 500:
+        title = _UNDONE
+    return render_template("error.html", title=title, message=message), code

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from flask import abort
 
+from mainline_jobs.errors import OptionError
+
 T = TypeVar("T", int, float, datetime)
 
 EARLIEST, LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
@@ -31,3 +33,11 @@ def moment(fields: Mapping[str, str], name: str) -> datetime | None:
 def _in_utc(text: str) -> datetime:
     time = datetime.fromisoformat(text)
     return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def whole_number(fields: Mapping[str, str], name: str, what: str) -> int:
+    """As someone typed it, which a browser may pass on as 5.0 or 1e3. Its range is for its user to check."""
+    with suppress(ValueError):
+        if (number := float(fields.get(name, ""))).is_integer():
+            return int(number)
+    raise OptionError(f"{what} is a whole number, not {fields.get(name, '')[:50]!r}.")

@@ -2,25 +2,33 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from uuid import uuid4
 
 from flask import Blueprint, abort, current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
+from mainline_jobs.errors import NoSuchJob, OptionError
 from mainline_jobs.insight.changes import plan_retry
 from mainline_jobs.insight.failures import read_failures
-from mainline_jobs.insight.jobs import show_job
-from mainline_jobs.insight.lists import filter_from, read_page
+from mainline_jobs.insight.jobs import find_job, show_job
+from mainline_jobs.insight.lists import Page, filter_from, read_page
 from mainline_jobs.insight.queues import gather
 from mainline_jobs.insight.status import read_status
 from mainline_jobs.insight.timeline import read_timeline
+from mainline_jobs.insight.typing_slips import meant_filter, tidied
 from mainline_jobs.insight.workflow import read_workflow
 from mainline_jobs.model import STATES
 from mainline_jobs.options import job_id
+from mainline_jobs.orders.jobs import Verb, offer_for_jobs
+from mainline_jobs.orders.order import Offer
 from mainline_jobs.sending.options import check_key
 from mainline_jobs.store import Database
+from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading import fleet
+from mainline_jobs.store.reading.failures import FailureGroup
+from mainline_jobs.store.reading.listening import read_listening
 from mainline_jobs.store.reading.lists import Place, Stretch
 from mainline_jobs.store.reading.schedules import read_schedules
 from mainline_jobs.web import charts, fields, graph
@@ -30,6 +38,10 @@ blueprint = Blueprint("pages", __name__)
 _PAGE = 50
 _LONGEST = timedelta(days=366).total_seconds()
 _MOST_PAGES = 1_000_000
+_APPLIES_TO: dict[Verb, tuple[str, ...]] = {
+    "retry": ("dead", "cancelled", "retrying"),
+    "cancel": ("ready", "scheduled", "retrying", "blocked", "running"),
+}
 
 
 def database() -> Database:
@@ -73,19 +85,30 @@ def timeline() -> ResponseReturnValue:
 def jobs() -> ResponseReturnValue:
     if id := request.args.get("job"):
         return redirect(url_for(".job", id=job_id(id)))
-    now = fleet.now(database())
-    wanted, search = filter_from(request.args), request.args.get("search", "").strip()
+    search = tidied(request.args.get("search", ""))
+    with suppress(OptionError, NoSuchJob):  # Any other id may be in a job's arguments.
+        return redirect(url_for(".job", id=find_job(database(), search).id))
+    now, wanted = fleet.now(database()), meant_filter(database(), filter_from(request.args))
+    page = read_page(database(), wanted, _stretch(), _PAGE, search)
     chosen = {name: getattr(wanted, name) for name in ("state", "queue", "kind", "tenant", "error")}
     return render_template(
         "jobs.html",
-        page=read_page(database(), wanted, _stretch(), _PAGE, search),
+        page=page,
+        offers=_offers(page, replace(wanted, unchanged_since=now), search),
         wanted=chosen | {"search": search or None},
         states=STATES,
-        tenant_paused=fleet.is_paused(database(), wanted.tenant),
         queues=sorted(queue.name for queue in fleet.settings(database())),
         routes={route.kind: route for route in fleet.routes(database())},
         now=now,
     )
+
+
+def _offers(page: Page, wanted: Filter, search: str) -> list[Offer]:
+    count = page.total.jobs if page.total else len(page.jobs)
+    if count == len(page.jobs):  # Where the page lists them all, it can name them.
+        wanted = replace(wanted, ids=[job.id for job in page.jobs])
+    verbs = [verb for verb, states in _APPLIES_TO.items() if count and wanted.state in states]
+    return [offer_for_jobs(database(), verb, wanted, count, search=search) for verb in verbs]
 
 
 def _stretch() -> Stretch:
@@ -101,10 +124,11 @@ def _stretch() -> Stretch:
 @blueprint.get("/jobs/<id>")
 def job(id: str) -> str:
     # Before the job is read, since its buttons apply only if it has not changed since.
-    now, detail = fleet.now(database()), show_job(database(), id)
+    now, listening = fleet.now(database()), read_listening(database(), find_job(database(), id).id)
+    detail = show_job(database(), id)
     workflow = read_workflow(database(), detail)
     drawing = graph.draw(workflow) if workflow.edges else None
-    return render_template("job.html", job=detail, graph=drawing, now=now, signal_id=uuid4())
+    return render_template("job.html", job=detail, graph=drawing, now=now, listening=listening)
 
 
 @blueprint.get("/jobs/<id>/retry")
@@ -115,7 +139,14 @@ def retry_from(id: str) -> str:
 @blueprint.get("/failures")
 def failures() -> str:
     now = fleet.now(database())
-    return render_template("failures.html", failures=read_failures(database()), now=now)
+
+    def offer(group: FailureGroup, dead: int, remark: str, like: str | None = None) -> Offer:
+        jobs = Filter(
+            kind=group.kind, state="dead", error=group.error_type, error_as_in=like, unchanged_since=now
+        )
+        return offer_for_jobs(database(), "retry", jobs, dead, [remark] if remark else [])
+
+    return render_template("failures.html", failures=read_failures(database()), offer=offer, now=now)
 
 
 @blueprint.get("/workers")
@@ -143,20 +174,28 @@ def workers() -> str:
 
 @blueprint.get("/schedules")
 def schedules() -> str:
-    chosen = filter_from(request.args)
-    search = request.args.get("search", "").strip()
+    chosen = meant_filter(database(), filter_from(request.args))
+    search = tidied(request.args.get("search", ""))
     wanted = {
         "kind": chosen.kind,
         "tenant": chosen.tenant,
         "search": check_key("search", search) if search else None,
     }
     page = fields.bounded(request.args, "page", int, 1, _MOST_PAGES, f"from 1 to {_MOST_PAGES:,}") or 1
-    failing = bool(fields.bounded(request.args, "failing", int, 0, 1, "1 or 0"))
-    rows = read_schedules(database(), _PAGE + 1, offset=(page - 1) * _PAGE, failing=failing, **wanted)
+    if (only := request.args.get("only") or None) not in (None, "failing", "paused"):
+        abort(400, "The value of `only` must be failing or paused.")
+    rows = read_schedules(
+        database(),
+        _PAGE + 1,
+        offset=(page - 1) * _PAGE,
+        failing=only == "failing",
+        paused=only == "paused",
+        **wanted,
+    )
     return render_template(
         "schedules.html",
         schedules=rows[:_PAGE],
-        wanted=wanted | {"failing": 1 if failing else None},
+        wanted=wanted | {"only": only},
         page=page,
         more=len(rows) > _PAGE,
         now=fleet.now(database()),

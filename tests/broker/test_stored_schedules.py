@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 import uuid
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -13,12 +14,15 @@ import pytest
 from mainline_jobs import Snooze, actor, current_job
 from mainline_jobs.errors import MessageError, OptionError, RoutingError
 from mainline_jobs.insight.doctor import examine
+from mainline_jobs.store import workers
 from mainline_jobs.testing import open_sandbox
+from mainline_jobs.worker.upkeep.scheduler import Scheduler
 from tests.deploys import Deploy, StillGroup
 from tests.support import wait_until
 
 OFTEN = timedelta(seconds=0.1)
 HOUR = timedelta(hours=1)
+YEAR = timedelta(days=365)
 
 
 @pytest.fixture
@@ -202,6 +206,93 @@ def test_a_sandbox_ticks_stored_schedules_and_their_pipelines(broker, routed, di
         assert len(jobs.sent(digest)) == 2
         broker.schedules.remove("daily")
         assert jobs.drain(ahead=timedelta(days=1)) == []
+
+
+def tick(broker, database):
+    """Do a worker's ticking once, and return in how many seconds it would look again."""
+    database.retrying(broker.publish)
+    me = workers.Identity("work")
+    with database.connect() as connection:
+        workers.enter(connection, me, epoch=0, budget=1, routes={"digest": "work"})
+        scheduler = Scheduler(me.id, broker.tick_job, lambda connection: time.monotonic() - 86_400)
+        while (wait := scheduler.run(connection)) == 0:
+            pass
+        workers.leave(connection, me)
+    return wait
+
+
+def ticks_of(database, tenant):
+    return database.query("SELECT count(*) FROM dramatiq.job WHERE tenant = %s", [tenant])[0][0]
+
+
+@pytest.mark.parametrize(("catch_up", "sent"), [("latest", 1), ("all", 4), ("none", 0)])
+def test_one_paused_schedule_sends_nothing_and_resumes_as_catch_up_asks(
+    broker, digest, database, catch_up, sent
+):
+    def subscribe(tenant):
+        broker.schedules.set(
+            tenant, digest.message_with_options(tenant=tenant), every=YEAR, catch_up=catch_up
+        )
+
+    subscribe("ann"), subscribe("bob")
+    assert (broker.schedules.pause("ann"), broker.schedules.pause("ann")) == (True, False)
+    database.query("UPDATE dramatiq.stored_schedule SET next_tick = next_tick - 4 * interval '8760 hours'")
+    subscribe("ann")  # As an app does at every start.
+    tick(broker, database)
+    assert [one.paused for one in broker.schedules.list()] == [True, False]
+    assert ticks_of(database, "ann") == 0
+    assert ticks_of(database, "bob") > 0 or catch_up == "none"
+
+    assert (asyncio.run(broker.schedules.aresume("ann")), broker.schedules.resume("ann")) == (True, False)
+    assert broker.schedules.list()[0].next_tick > datetime.now(UTC) or catch_up != "none"
+    tick(broker, database)
+    assert ticks_of(database, "ann") == sent
+    assert database.query("SELECT action, name, tenant FROM dramatiq.audit ORDER BY id") == [
+        ("pause schedule", "ann", "ann"),
+        ("resume schedule", "ann", "ann"),
+    ]
+
+
+def test_a_pause_holds_when_the_last_releases_set_clears_the_hold(broker, digest, database):
+    broker.schedules.set("ann", digest.message_with_options(tenant="ann"), every=HOUR)
+    broker.schedules.pause("ann")
+    make_due(database)
+    database.query("UPDATE dramatiq.stored_schedule SET held_until = NULL, set_at = now()")
+    assert tick(broker, database) == float("inf")
+    assert ticks_of(database, "ann") == 0
+
+
+def test_a_pause_joins_a_transaction_ends_with_its_schedule_and_needs_a_known_name(broker, digest, url):
+    broker.schedules.set("ann", digest.message(), every=HOUR)
+    with psycopg.connect(url) as connection, broker.using(connection):
+        assert broker.schedules.pause("ann")
+        connection.rollback()
+    assert broker.schedules.pause("ann")
+    broker.schedules.remove("ann")
+    with pytest.raises(OptionError, match="no stored schedule 'ann'"):
+        broker.schedules.pause("ann")
+    broker.schedules.set("ann", digest.message(), every=HOUR)
+    assert not broker.schedules.list()[0].paused
+
+
+@pytest.mark.parametrize(
+    ("catch_up", "hours"), [("latest", [1, 4, 5]), ("all", [1, 2, 3, 4, 5]), ("none", [1, 5])]
+)
+def test_a_sandbox_pauses_a_schedule_and_catches_up_as_a_worker_does(
+    broker, routed, url, ran, catch_up, hours
+):
+    note = routed(actor_name="note")(lambda: ran.append(current_job().scheduled_at.hour))
+    with open_sandbox(broker, url) as jobs:
+        jobs.now = datetime(2030, 1, 1, tzinfo=UTC)
+        broker.schedules.set("hourly", note.message(), every=HOUR, catch_up=catch_up)
+        jobs.drain(ahead=HOUR)
+        broker.schedules.pause("hourly")
+        assert jobs.drain(ahead=3.5 * HOUR) == []
+        broker.schedules.resume("hourly")
+        jobs.drain()
+        assert ran == hours[:-1]
+        jobs.drain(ahead=HOUR)
+    assert ran == hours
 
 
 @pytest.mark.parametrize(("catch_up", "hours"), [("latest", [1, 1, 4]), ("all", [1, 1, 2, 3, 4])])

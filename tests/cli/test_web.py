@@ -2,10 +2,11 @@ import signal
 import socket
 import urllib.error
 import urllib.request
+from contextlib import closing
 
 import pytest
 
-from tests.support import COMMAND, wait_until
+from tests.support import COMMAND, App, wait_until
 
 
 def test_it_serves_loopback_holds_no_connection_and_stops_cleanly(app):
@@ -21,6 +22,15 @@ def test_it_serves_loopback_holds_no_connection_and_stops_cleanly(app):
     assert b'http_route="/"' in opener.open(f"{address}/metrics").read()
     web.signal(signal.SIGTERM)
     assert web.wait() == 0
+
+
+def test_it_starts_before_the_schema_is_there_and_says_what_to_do(tmp_path, empty_url):
+    with closing(App(tmp_path, empty_url)) as app:
+        web = app.start([*COMMAND, "web", "--port", "0"], MAINLINE_APP="")
+        address = web.wait_for_log(r"The dashboard is at (\S+)\n")[1]
+        with pytest.raises(urllib.error.HTTPError, match="503") as answer:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address)
+        assert b"mainline-jobs migrate" in answer.value.read()
 
 
 def test_another_address_needs_a_password(app):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 import dramatiq
 
-from mainline_jobs.errors import ErasureIncomplete, JobFinished, NoSuchJob, StepError
+from mainline_jobs.errors import ErasureIncomplete, JobFinished, NoSuchJob, OptionError, StepError
 from tests.lifecycle import app
 from tests.lifecycle.programs import ACTIONS, EVENTS, SIGNALS, STEPS
 
@@ -222,6 +222,14 @@ class Client:
             self._witness.intends("remove schedule", name)
             self._broker.schedules.remove(name)
             self._witness.schedule_set(name, None, None)
+
+    def pause_or_resume_schedule(self):
+        name, action = self._random.choice(SCHEDULES), self._random.choice(["pause", "resume"])
+        if self._witness.may_write(name):
+            self._witness.intends(f"{action} schedule", name)
+            with suppress(OptionError):  # There is none of that name.
+                getattr(self._broker.schedules, action)(name)
+                self._witness.schedule_paused(name, action == "pause")
 
     def pause_or_resume(self, target=None):
         choice = self._random.choice

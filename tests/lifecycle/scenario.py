@@ -42,6 +42,7 @@ class Scenario:
             now=lambda: world.clock.now,
         )
         by_app = [client.signal, client.set_event, client.set_schedule, client.send_awaited_parent]
+        by_app += [client.pause_or_resume_schedule]
         optional = [
             *(partial(self.by_app, operation) for operation in by_app),
             *(

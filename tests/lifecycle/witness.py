@@ -156,6 +156,9 @@ class Witness:
             self._records.paused.add(("tenant", tenant))
         self._judge.expect(self._judge.erased, tenant, count)
 
+    def schedule_paused(self, name, paused):
+        self._on_commit(self._judge.ticks.set_paused, name, paused)
+
     def rewound(self, id, number):
         self._judge.expect(self._judge.rewound, id, number)
 

@@ -53,7 +53,7 @@ def test_the_fix_for_a_final_failure_says_what_runs_again_and_runs_only_that(ope
         "  charge #2: runs again",
         "  apologise: runs again, though it was done",
         "If one of these undid an earlier step, as a refund undoes a charge, that stays undone.",
-        "Retried 1 job from step 'charge #2'.",
+        "Retried 1 job from step charge #2.",
     ]
     jobs.drain()
     assert ran[4:] == ["charge 2"]

@@ -139,13 +139,13 @@ def test_the_page_sends_a_signal_once_however_often_its_form_is_sent(database, j
     assert ran == [{"ok": True}]
 
 
-def test_a_form_that_is_sent_again_with_another_signal_sends_that_too(database, order):
+def test_one_sight_of_a_job_sends_one_signal_whatever_is_typed_next(database, order):
     client = build(database, None, None, "river").test_client()
     form = client.get(f"/jobs/{order}").text.partition('action="/signal"')[2].partition("</form>")[0]
     fields = dict(re.findall(r'name="(\w+)" value="([^"]*)"', form))
     for name, payload in (("a", "1"), ("a", "2"), ("b", "2"), ("b", "2")):
         client.post("/signal", data=fields | {"name": name, "payload": payload})
-    assert database.query("SELECT count(*) FROM dramatiq.signal") == [(3,)]
+    assert database.query("SELECT name, payload FROM dramatiq.signal") == [("a", 1)]
 
 
 @pytest.mark.parametrize("later_steps", [0, 1001])

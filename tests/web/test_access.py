@@ -118,8 +118,8 @@ def test_a_name_given_with_the_shared_password_is_marked_and_the_password_is_nev
     routed(actor_name="job")(lambda: None).send()
     client = dashboard(url, password="sesame").test_client()
     client.set_cookie("mainline_csrf", "token")
-    for action, name in (("pause", "ann"), ("resume", "sesame")):
-        client.post(f"/{action}", data={"csrf_token": "token", "queue": "work"}, auth=(name, "sesame"))
+    for scope, name in (({"queue": "work"}, "ann"), ({"kind": "job"}, "sesame")):
+        client.post("/pause", data={"csrf_token": "token"} | scope, auth=(name, "sesame"))
     assert database.query("SELECT who FROM dramatiq.audit ORDER BY id") == [
         ("ann (shared password)",),
         ("anonymous (shared password)",),

@@ -1,7 +1,6 @@
 """The dashboard in Chromium."""
 
 import re
-import shutil
 import socket
 import threading
 import time
@@ -13,7 +12,7 @@ import pytest
 import uvicorn
 from a2wsgi import WSGIMiddleware
 from flask import Flask, redirect
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.wrappers import Response
 
@@ -22,38 +21,10 @@ from mainline_jobs.web import dashboard
 from tests.faults.support import Proxy
 from tests.insight.blame.past import Past
 from tests.support import count_states, state_of, wait_for_state, wait_until
+from tests.web.browsing import press, refresh
 
 PAGES = ("/", "/timeline", "/jobs", "/failures", "/workers", "/schedules")
 HOSTILE = "\"'></title></pre><img id=planted src=x><script>document.title='planted'</script>{{7*7}}"
-
-expect.set_options(timeout=30_000)
-
-
-# Not for the session: while Playwright is open, no other test could start an event loop in this thread.
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "These tests need Chromium on the PATH."
-    with sync_playwright() as playwright:
-        rules = "--host-resolver-rules=MAP rebound.test 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=chromium, args=[rules, "--no-proxy-server"])
-
-
-@pytest.fixture
-def base(serve, site):
-    return serve(site)
-
-
-@pytest.fixture
-def page(browser, base):
-    problems = []
-    with browser.new_context(base_url=base, has_touch=True) as context:
-        page = context.new_page()
-        page.clock.install()
-        page.on("pageerror", problems.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
-        yield page
-    assert problems == []
 
 
 @pytest.fixture
@@ -73,14 +44,6 @@ def tab_to(page, target):
     pytest.fail(f"Tab never reached {target}")
 
 
-def refresh(page):
-    """Bring the page's next refresh forward, and wait until it has been answered."""
-    asked = []
-    page.once("request", lambda request: asked.append(request))
-    wait_until(lambda: page.clock.fast_forward(1000) or page.wait_for_timeout(30) or asked)
-    asked[0].response()
-
-
 def test_every_page_of_an_empty_database_says_what_will_appear(page):
     for path in PAGES:
         assert page.goto(path).ok
@@ -91,32 +54,32 @@ def test_a_queue_is_paused_and_given_a_budget_by_keyboard_alone(divide, database
     page.goto("/")
     page.keyboard.press("Tab")
     expect(page.get_by_role("link", name="Skip to content")).to_be_in_viewport()
-    tab_to(page, page.get_by_role("button", name="Pause: work"))
+    tab_to(page, page.get_by_label("Pause: work"))
+    for key in ("Enter", "Tab", "Tab"):
+        page.keyboard.press(key)
     with page.expect_navigation():
         page.keyboard.press("Enter")
     expect(page.get_by_role("status")).to_contain_text("Paused work")
     assert database.query("SELECT scope, name FROM dramatiq.paused") == [("queue", "work")]
 
-    tab_to(page, page.get_by_label("Budget of work"))
+    tab_to(page, page.get_by_label("Budget: work"))
     for key in ("Enter", "Tab", "Escape"):
         page.keyboard.press(key)
-    expect(page.get_by_label("Budget of work")).to_be_focused()
+    expect(page.get_by_label("Budget: work")).to_be_focused()
     for key in ("Enter", "Tab", "5", "Enter"):
         page.keyboard.press(key)
     expect(page.get_by_role("article", name="work")).to_contain_text("0 of 5 threads")
 
-    page.get_by_label("Budget of work").click()
-    page.get_by_role("button", name="Reset to 2").click()
+    press(page, "Budget: work", answer="Reset to 2")
     expect(page.get_by_role("article", name="work")).to_contain_text("0 of 2 threads")
-    page.get_by_role("button", name="Resume: work").click()
-    expect(page.get_by_role("status")).to_have_text("Resumed work.")
+    assert press(page, "Resume: work") == "Resumed work."
     assert database.query("SELECT 1 FROM dramatiq.paused") == []
 
 
 def test_the_overview_keeps_up_without_losing_the_focus(divide, broker, page):
     broker.control.pause("work")
     page.goto("/")
-    resume = page.get_by_role("button", name="Resume: work")
+    resume = page.get_by_label("Resume: work")
     resume.focus()
     divide.send(1)
 
@@ -179,11 +142,11 @@ def test_cancel_all_asks_about_the_filter_that_it_will_apply(routed, broker, dat
         job = routed(actor_name=kind)(lambda: None)
         broker.enqueue_many(job.message() for _ in range(count))
     broker.database.retrying(broker.publish)
-    kind, question = page.get_by_role("combobox", name="Kind"), page.locator(".menu p")
+    kind, question = page.get_by_role("combobox", name="Kind"), page.locator(".menu[open] p")
     page.goto("/jobs?state=ready")
     kind.select_option("drop")
     page.get_by_text("Cancel all").click()
-    expect(question).to_have_text("Cancel 5 ready jobs of every kind in every queue?")
+    expect(question).to_have_text("Cancel 5 ready jobs of every kind in every queue for every tenant?")
     expect(kind).to_have_value("")
 
     kind.select_option("drop")
@@ -194,7 +157,7 @@ def test_cancel_all_asks_about_the_filter_that_it_will_apply(routed, broker, dat
     page.go_forward()
     job.send()  # It was not among those shown.
     page.get_by_text("Cancel all").click()
-    expect(question).to_have_text("Cancel 3 ready jobs of kind drop?")
+    expect(question).to_have_text("Cancel 3 ready jobs of kind drop for every tenant?")
     page.get_by_role("button", name="Yes, cancel them").click()
     expect(page.get_by_role("status")).to_have_text("Cancelled 3 jobs.")
     assert count_states(database) == {"cancelled": 3, "ready": 3}
@@ -208,7 +171,7 @@ def test_a_banner_that_comes_or_goes_does_not_move_the_button_under_the_pointer(
     broker.database.retrying(broker.publish)
     broker.control.pause(kind="a")
     page.goto("/")
-    button = page.get_by_role("button", name="Pause: b", exact=True)
+    button = page.get_by_label("Pause: b", exact=True)
     button.hover()
     box = button.bounding_box()
     for change, kinds, banners in ((broker.control.resume, "a", 0), (broker.control.pause, "ac", 2)):
@@ -220,6 +183,7 @@ def test_a_banner_that_comes_or_goes_does_not_move_the_button_under_the_pointer(
 
     page.mouse.down()
     page.mouse.up()
+    page.get_by_role("button", name="Yes, pause it").click()
     expect(page.get_by_role("status")).to_contain_text("Paused b")
     assert database.query("SELECT name FROM dramatiq.paused WHERE scope = 'queue'") == [("b",)]
     page.clock.fast_forward(8000)
@@ -347,7 +311,7 @@ def test_another_site_cannot_make_a_change_even_with_a_planted_token(divide, dat
     page.goto(serve(Response(form, headers={"Set-Cookie": "mainline_csrf=planted"}, mimetype="text/html")))
     page.get_by_role("button").click()
 
-    expect(page.get_by_role("heading")).to_have_text("Forbidden")
+    expect(page.get_by_role("heading")).to_have_text("Nothing was done")
     assert database.query("SELECT 1 FROM dramatiq.paused") == []
 
 
@@ -362,9 +326,8 @@ def test_it_works_mounted_under_a_path_behind_its_password(divide, url, serve, b
         page = context.new_page()
         page.goto(f"{host}/admin/jobs/")
         expect(page.get_by_role("button", name="Live")).to_be_visible()
-        page.get_by_role("button", name="Pause: work").click()
 
-        expect(page.get_by_role("status")).to_contain_text("Paused work")
+        assert "Paused work" in press(page, "Pause: work")
         assert page.url == f"{host}/admin/jobs/"
 
 
@@ -397,8 +360,7 @@ def test_it_works_mounted_in_fastapi_behind_the_hosts_log_in(routed, url, page):
             page.goto(f"{host}/admin/jobs")
             assert page.url == f"{host}/login"
             page.goto(f"{host}/admin/jobs")
-            page.get_by_role("button", name="Pause: work").click()
-            expect(page.get_by_role("status")).to_contain_text("Paused work")
+            assert "Paused work" in press(page, "Pause: work")
             assert page.url == f"{host}/admin/jobs/"
             links = page.locator("[href], [src], [action]").evaluate_all(
                 "all => all.map(one => one.href ?? one.src ?? one.action)"
@@ -422,17 +384,16 @@ def test_a_tenant_is_found_paused_and_cancelled_alone(routed, database, page):
     page.goto("/jobs?state=ready")
     page.locator("td.tenant a").last.click()
     expect(page.get_by_label("Tenant", exact=True)).to_have_value(HOSTILE)
-    page.get_by_role("button", name="Pause tenant").click()
-    expect(page.get_by_role("button", name="Resume tenant")).to_be_visible()
+    press(page, f"Pause tenant: {HOSTILE}")
+    expect(page.get_by_text("Resume tenant…")).to_be_visible()
     page.get_by_text("Cancel all").click()
-    expect(page.locator(".menu p")).to_contain_text(f"in every queue for tenant {HOSTILE}?")
+    expect(page.locator(".menu[open] p")).to_contain_text(f"in every queue for tenant {HOSTILE}?")
     page.get_by_role("button", name="Yes, cancel them").click()
     expect(page.get_by_role("status")).to_have_text("Cancelled 2 jobs.")
     assert database.query("SELECT tenant FROM dramatiq.job WHERE state = 'ready'") == [("other",)]
 
     page.goto("/")
-    page.get_by_role("button", name="Resume tenant").click()
-    expect(page.get_by_role("status")).to_have_text(f"Resumed tenant {HOSTILE}.")
+    assert press(page, f"Resume tenant: {HOSTILE}") == f"Resumed tenant {HOSTILE}."
     assert database.query("SELECT 1 FROM dramatiq.paused") == []
 
 

@@ -2,12 +2,13 @@ import html
 import re
 import threading
 import uuid
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from urllib.parse import urlencode
 
 import dramatiq
 import pytest
 
+from mainline_jobs.testing import open_sandbox
 from tests.support import count_states, state_of, wait_for_state, wait_until
 
 TIMES = ["soon", "\0", "2030-13-01", "0001-01-01T00:00:00+23:59", "9999-12-31T23:59:59-23:59", "1e99"]
@@ -101,12 +102,83 @@ def test_failures_are_counted_by_job_and_split_by_message(site, routed, start_wo
     assert "storm OSError full 25,000 0 1,000" in page
     assert re.search("HTTPError mixed 2 different messages 2 \xd7 status 503 .* 1 \xd7 status 410", page)
 
+    # What the small group does not need goes to the large one.
+    monkeypatch.setattr("mainline_jobs.store.reading.failures._SAMPLE", 1003)
+    assert "sample" not in words(client, "/failures")
     monkeypatch.setattr("mainline_jobs.store.reading.failures._SAMPLE", 200)
     assert re.search(r"OSError full \(in a sample of \d+\) 25,000 0 1,000", words(client, "/failures"))
 
     [form] = [form for form in forms(client, "/failures") if form["count"] == "2"]
     client.post("/retry", data=form)
     assert [state_of(database, job) for job in (gone, *busy)] == ["dead", "ready", "ready"]
+
+
+def test_a_group_is_retried_by_its_exact_type_of_error(site, broker, routed, url, database):
+    @routed(max_retries=0)
+    def call(error):
+        raise type(error, (Exception,), {})("late")
+
+    with open_sandbox(broker, url) as jobs:
+        dotted, plain = call.send("Gateway.Timeout"), call.send("Timeout")
+        jobs.drain(raise_errors=False)
+    client = site.test_client()
+    for typed, found in {
+        "Gateway.Timeout": dotted,
+        "shop.gateway.timeout: late": dotted,
+        "socket.Timeout: late": plain,
+    }.items():
+        listed = re.findall('href="/jobs/(.*?)"', client.get("/jobs?" + urlencode({"error": typed})).text)
+        assert listed == [found.message_id], typed
+    [form] = [form for form in forms(client, "/failures") if form["error"] == "Gateway.Timeout"]
+    client.post("/retry", data=form)
+    assert [state_of(database, job) for job in (dotted, plain)] == ["ready", "dead"]
+
+
+def test_jobs_that_pass_their_backoff_in_a_pause_are_still_failing(site, broker, routed, url):
+    with open_sandbox(broker, url) as jobs:
+        routed(actor_name="call")(lambda: 1 / 0).send()
+        jobs.drain(raise_errors=False)
+        broker.control.pause(kind="call")
+        jobs.drain(ahead=timedelta(days=1))
+    page = words(site.test_client(), "/failures")
+    assert re.search("call kind paused ZeroDivisionError division by zero 1 1 ready", page)
+    assert "moved on" not in page
+
+
+@pytest.mark.parametrize("catch_up", ["latest", "all", "none"])
+def test_a_paused_schedule_shows_when_it_last_ran_and_leads_to_that_job(site, broker, routed, url, catch_up):
+    digest = routed(actor_name="digest")(lambda: None)
+    with open_sandbox(broker, url) as jobs:
+        jobs.now = datetime(2030, 1, 1, tzinfo=UTC)
+        broker.schedules.set(
+            "daily", digest.message(), cron="0 8 * * *", timezone="Asia/Tokyo", catch_up=catch_up
+        )
+        [run] = jobs.drain(ahead=timedelta(days=1))
+        broker.control.pause(kind="digest")
+        jobs.drain(ahead=timedelta(days=3))
+    client = site.test_client()
+    assert re.search("Wed 2030-01-02 08:00 JST done .* kind paused", words(client, "/schedules"))
+    assert re.findall('href="/jobs/(.*?)"', client.get("/schedules").text) == [run.id]
+
+
+def test_a_filter_finds_what_was_meant_and_keeps_apart_names_that_both_exist(site, broker, routed):
+    job = routed(actor_name="job")(lambda town: None)
+    ids = {
+        name: job.send_with_options(args=[name], tenant=name).message_id
+        for name in ("Öresund AB", "x", "x ", "X")
+    }
+    broker.schedules.set("ferry-Öresund", job.message("here"), every=timedelta(days=1))
+    client = site.test_client()
+
+    def found(**fields):
+        return re.findall('href="/jobs/(.*?)"', client.get("/jobs?" + urlencode(fields)).text)
+
+    for typed in ("Öresund AB ", "\xa0öresund\xa0ab", "O\u0308resund AB\u200b"):
+        assert found(tenant=typed, kind="Job ") == [ids["Öresund AB"]], typed
+    assert found(search="öresund\xa0ab\xa0") == [ids["Öresund AB"]]
+    assert [found(tenant=name) for name in ("x", "x ", "X")] == [[ids["x"]], [ids["x "]], [ids["X"]]]
+    assert "ferry-Öresund" in words(client, "/schedules?" + urlencode({"search": "öresund ", "kind": "job "}))
+    assert client.get(f"/jobs?search=+{ids['x'].upper()}").location == f"/jobs/{ids['x']}"
 
 
 def test_a_blocked_job_leads_to_its_dead_ancestor_however_far_back(site, routed, start_worker, database):
@@ -142,9 +214,8 @@ def test_a_budget_that_the_dramatiq_command_cannot_apply_is_not_confirmed(
     assert ("work has a budget of 6" in page) != limited
     assert ("but 1 worker cannot go above 2" in page) == limited
     assert ("1 worker cannot go above 2" in words(client, "/")) == limited
-    assert (
-        "has a budget of 1" in client.post("/budget", data=form | {"threads": 1}, follow_redirects=True).text
-    )
+    lower = form | {"threads": "1.0", "shown": 6}
+    assert "has a budget of 1" in client.post("/budget", data=lower, follow_redirects=True).text
 
 
 def test_schedules_give_the_clock_time_the_exact_period_and_a_paused_queue(
@@ -154,12 +225,11 @@ def test_schedules_give_the_clock_time_the_exact_period_and_a_paused_queue(
     routed(actor_name="sweep", every=timedelta(hours=10, minutes=30))(lambda: None)
     start_worker()
     wait_until(lambda: len(database.query("SELECT 1 FROM dramatiq.schedule")) == 2)
-    assert "paused" not in words(site.test_client(), "/schedules")
-    broker.control.pause("work")
     page = words(site.test_client(), "/schedules")
-
+    assert "paused" not in page
     assert re.search(r"Mon [-\d]+ 08:30 JST in ", page)
-    assert "every 10 h 30 min work queue paused" in page
+    broker.control.pause("work")
+    assert "every 10 h 30 min catch-up latest not yet queue paused" in words(site.test_client(), "/schedules")
 
 
 def test_the_schedules_page_finds_stored_schedules_and_shows_no_arguments(site, broker, routed):
@@ -172,9 +242,9 @@ def test_the_schedules_page_finds_stored_schedules_and_shows_no_arguments(site, 
     first, second = words(client, "/schedules"), words(client, "/schedules?page=2")
     assert (first.count("<b>weekly"), second.count("<b>weekly")) == (50, 10)
     assert "4242" not in first
-    assert "t7 tenant paused" in words(client, "/schedules?tenant=t7")
+    assert re.search("for t7 .* tenant paused", words(client, "/schedules?tenant=t7"))
     assert words(client, "/schedules?search=WEEKLY-1").count("<b>weekly") == 10
-    assert "No schedules match" in words(client, "/schedules?failing=1")
+    assert "No schedules match" in words(client, "/schedules?only=failing")
     assert client.get("/schedules?search=%00").status_code == 400
 
 
@@ -192,7 +262,7 @@ def test_the_schedules_page_finds_stored_schedules_and_shows_no_arguments(site, 
         ("/timeline?", "span", NUMBERS),
         ("/timeline?", "until", NUMBERS),
         ("/schedules?", "page", NUMBERS),
-        ("/schedules?", "failing", NUMBERS),
+        ("/schedules?", "only", ["x", "\0"]),
     ],
     ids=lambda value: value[:7] if isinstance(value, str) else "",
 )

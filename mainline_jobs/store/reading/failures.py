@@ -12,12 +12,15 @@ from mainline_jobs.store.reading.rows import read
 MOST_ATTEMPTS = 20_000
 # Each job's message takes a look-up, so the groups share this many. Every group gets at least a few.
 _SAMPLE, _LEAST_SAMPLE = 10_000, 40
-# The dead jobs and the retrying ones. Not from the view, whose states are slow to work out.
+# The dead jobs and those that wait to retry, even if their backoff is over, as in a pause. Not from the view,
+# whose states are slow to work out.
 _FAILING = """
-    SELECT message_id AS id, kind, error_type, attempt, mtime AS changed_at, state = 'rejected' AS dead
+    SELECT message_id AS id, kind, error_type, attempt, mtime AS changed_at, state = 'rejected' AS dead,
+        state = 'queued' AND (hold IS DISTINCT FROM 'time' OR run_at <= now()) AS ready
     FROM dramatiq.queue
-    WHERE error_type IS NOT NULL AND NOT cancelled
-        AND (state = 'rejected' OR hold = 'time' AND attempt > 1 AND run_at > now())
+    WHERE error_type IS NOT NULL AND NOT cancelled AND (
+        state = 'rejected' OR attempt > 1 AND (hold IN ('time', 'key') OR state = 'queued' AND hold IS NULL)
+    )
 """
 
 
@@ -30,6 +33,7 @@ class FailureGroup:
     spellings: list[str]  # Of that type. Case is ignored, as it is by the filter that retries a group.
     jobs: int
     dead: int
+    ready: int  # Those whose backoff is over, and that have yet to start again.
     attempts: int
     first_at: datetime
     last_at: datetime
@@ -60,14 +64,14 @@ def groups(database: Database) -> list[FailureGroup]:
     """The latest to fail first."""
     sql = f"""
         SELECT kind, min(error_type), array_agg(DISTINCT error_type), sum(jobs)::bigint,
-            sum(jobs * dead::integer)::bigint,
+            sum(jobs * dead::integer)::bigint, sum(jobs * ready::integer)::bigint,
             -- A retrying job's attempt is the one that comes next.
             sum(attempts - jobs * (NOT dead)::integer)::bigint, min(first_at), max(last_at)
         FROM (
             -- Apart, since only these aggregates can be worked out in parallel.
-            SELECT kind, error_type, dead, count(*) AS jobs, sum(attempt) AS attempts,
+            SELECT kind, error_type, dead, ready, count(*) AS jobs, sum(attempt) AS attempts,
                 min(changed_at) AS first_at, max(changed_at) AS last_at
-            FROM ({_FAILING}) AS job GROUP BY kind, error_type, dead
+            FROM ({_FAILING}) AS job GROUP BY kind, error_type, dead, ready
         ) AS part
         GROUP BY kind, lower(error_type) ORDER BY max(last_at) DESC, 1, 2
     """
@@ -76,7 +80,7 @@ def groups(database: Database) -> list[FailureGroup]:
 
 def variants(database: Database, of: Sequence[FailureGroup], most: int) -> list[Variant]:
     """The `most` commonest messages of each group, in the groups' order."""
-    share = max(_SAMPLE // max(len(of), 1), _LEAST_SAMPLE)
+    share = _share([group.jobs for group in of])
     wanted = [
         {"place": place, "kind": group.kind, "error_type": name, "one_in": math.ceil(group.jobs / share)}
         for place, group in enumerate(of)
@@ -102,6 +106,16 @@ def variants(database: Database, of: Sequence[FailureGroup], most: int) -> list[
         WHERE rank <= %(most)s ORDER BY place, rank
     """
     return read(database, Variant, sql, wanted=json.dumps(wanted), most=most)
+
+
+def _share(sizes: Sequence[int]) -> int:
+    """The most jobs to read in one group. What the small groups leave goes to the large ones."""
+    left = _SAMPLE
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := left // (len(sizes) - done)):
+            return max(share, _LEAST_SAMPLE)
+        left -= size
+    return _SAMPLE
 
 
 def recent(database: Database) -> list[RecentFailure]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading.names import loose_pattern
 from mainline_jobs.store.reading.rows import read
 
 # A live worker sends a tick within a heartbeat, or a few seconds when thousands are due at once.
@@ -26,8 +27,13 @@ class ScheduleRow:
     last_tick: datetime | None
     last_job: str | None
     last_state: str | None
-    paused: list[str]  # Which of its queue, kind and tenant are.
+    paused: list[str]  # Which of the schedule itself, its queue, its kind and its tenant are.
     error: str | None
+    paused_at: datetime | None  # Of the schedule itself.
+    # The latest tick that is known to have run. In a pause, `last_tick` may be a later one that only waits.
+    ran_tick: datetime | None
+    ran_job: str | None
+    ran_state: str | None  # None once that job has been removed.
 
 
 @dataclass(frozen=True)
@@ -47,35 +53,44 @@ def read_schedules(
     *,
     kind: str | None = None,
     tenant: str | None = None,
+    name: str | None = None,
     search: str | None = None,
     failing: bool = False,
+    paused: bool = False,
     offset: int = 0,
 ) -> list[ScheduleRow]:
-    """The declared ones, and then the stored ones, by name. `search` is any part of a name."""
+    """The declared ones, and then the stored ones, by name. `search` is any part of a name, in any case.
+
+    `name` and `paused` choose among the stored ones, since a declared one has no pause of its own.
+    """
     chosen = """
         (%(kind)s::text IS NULL OR kind = ANY ((SELECT dramatiq.names_of(%(kind)s))::text[]))
         AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
-        AND (%(search)s::text IS NULL OR strpos(lower(name), lower(%(search)s COLLATE "C")) > 0)
-        AND (error IS NOT NULL OR NOT %(failing)s)
+        AND (%(name)s::text IS NULL OR stored AND name = %(name)s)
+        AND (%(search)s::text IS NULL OR name ~ %(search)s)
+        AND (error IS NOT NULL OR NOT %(failing)s) AND (paused_at IS NOT NULL OR NOT %(paused)s)
     """
     sql = f"""
         SELECT name, stored, kind, queue, tenant, spec ->> 'cron', spec ->> 'timezone',
             (spec ->> 'every')::float8, spec ->> 'catch_up', overlap, next_tick, last_tick, last_job::text,
             (SELECT state FROM dramatiq.job WHERE id = last_job),
-            ARRAY(
+            CASE WHEN paused_at IS NOT NULL THEN '{{schedule}}'::text[] END || ARRAY(
                 SELECT scope FROM dramatiq.pause AS paused
                 WHERE (scope, paused.name) IN (('queue', queue), ('kind', kind), ('tenant', tenant))
                 ORDER BY scope
             ),
-            error
+            error, paused_at, CASE WHEN last_ran THEN last_tick ELSE ran_tick END, ran::text,
+            (SELECT state FROM dramatiq.job WHERE id = ran)
         FROM (
             SELECT * FROM dramatiq.timetable WHERE {chosen} ORDER BY stored, name
             LIMIT %(limit)s OFFSET %(offset)s
-        ) AS page
+        ) AS page, dramatiq.tick_has_run(last_job) AS last_ran,
+            dramatiq.stands_for(CASE WHEN last_ran THEN last_job ELSE ran_job END) AS ran
         ORDER BY stored, name
     """
-    narrowed = {"kind": kind, "tenant": tenant, "search": search, "failing": failing}
-    return read(database, ScheduleRow, sql, limit=limit, offset=offset, **narrowed)
+    narrowed = {"kind": kind, "tenant": tenant, "name": name, "failing": failing, "paused": paused}
+    pattern = None if search is None else loose_pattern(search)
+    return read(database, ScheduleRow, sql, limit=limit, offset=offset, search=pattern, **narrowed)
 
 
 def stalled(database: Database) -> list[Stalled]:
@@ -83,7 +98,7 @@ def stalled(database: Database) -> list[Stalled]:
     sql = """
         SELECT kind, queue, count(*), (min(ARRAY[name, error]))[1], (min(ARRAY[name, error]))[2]
         FROM dramatiq.timetable
-        WHERE error IS NOT NULL OR (next_tick < now() - %(overdue)s AND queue IS NULL)
+        WHERE error IS NOT NULL OR (next_tick < now() - %(overdue)s AND queue IS NULL AND paused_at IS NULL)
         GROUP BY kind, queue, error IS NULL ORDER BY kind
     """
     return read(database, Stalled, sql, overdue=OVERDUE)

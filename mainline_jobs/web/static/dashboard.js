@@ -4,8 +4,11 @@ import "./live.js";
 
 const main = document.querySelector("main");
 
-// A notice tells what happened at one moment, and the page goes on from there.
-setTimeout(() => document.querySelector(".notice")?.remove(), 8000);
+// A notice tells what happened at one moment, and the page goes on from there. A setback stays until a click,
+// since whoever missed it would take the change for made.
+const notice = document.querySelector(".notice");
+if (notice?.matches(".retrying")) addEventListener("click", () => notice.remove());
+else setTimeout(() => notice?.remove(), 8000);
 
 // The second click of a double click may land on the next page, and on another button.
 addEventListener("click", (event) => {
@@ -22,7 +25,8 @@ addEventListener("submit", (event) => {
 // A bulk change applies the filter that the page was loaded with, so the fields must show that one.
 const filters = main.querySelector(".filters");
 addEventListener("pageshow", (event) => (event.persisted ? location.reload() : filters?.reset()));
-main.addEventListener("toggle", (event) => event.target.open && filters?.reset(), true);
+const isBulk = (menu) => menu.open && menu.querySelector("[name=count]");
+main.addEventListener("toggle", (event) => isBulk(event.target) && filters?.reset(), true);
 filters?.addEventListener("input", () => main.querySelector(".menu[open]")?.removeAttribute("open"));
 
 // The server would refuse it too, but only once the page and what was typed are gone.

@@ -64,6 +64,9 @@ function replaceWith(fresh) {
   const scrolled = main.querySelector(".workflow")?.scrollLeft;
   const before = boxesOfControls();
   const aim = aimedAt(before);
+  // The filters follow from the address alone, and may hold text that has yet to be sent.
+  const filters = main.querySelector(".filters");
+  if (filters) fresh.querySelector(".filters")?.replaceWith(filters);
   main.replaceChildren(...fresh.childNodes);
   main.style.margin = "";
   if (aim && document.getElementById(aim[0])) keepInPlace(...aim);

@@ -60,7 +60,7 @@ class User:
             partial(client.change, self._random.choice(["cancel", "retry", "move"]), by_filter=True),
             *(client.signal, client.signal, client.set_event, client.retry_from),
             *(client.send_again, client.send_awaited_parent, client.set_schedule, client.remove_schedule),
-            *(client.pause_or_resume, client.set_budget),
+            *(client.pause_or_resume, client.pause_or_resume_schedule, client.set_budget),
             *[partial(self._transact, client)] * 2,
             partial(self._erase, client),
         ]
@@ -133,4 +133,4 @@ class User:
     def _ignore(self, *details, **more):
         """With several users at once, the answer to one says little. The record of moves has the rest."""
 
-    signalled = signal_refused = event_set = schedule_set = changed = rewound = _ignore
+    signalled = signal_refused = event_set = schedule_set = schedule_paused = changed = rewound = _ignore

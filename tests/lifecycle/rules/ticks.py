@@ -27,12 +27,21 @@ class TickRules:
     def __init__(self, records):
         self._records = records
         self.schedules = {}  # By the label of their jobs.
+        self._paused = set()  # Names. Setting a schedule again leaves it paused.
 
     def set(self, name, label, schedule):
+        if not any(old.active and old.name == name for old in self.schedules.values()):
+            self._paused.discard(name)  # The pause went when the schedule was removed or erased.
         for old in self.schedules.values():
             old.active &= old.name != name
         if schedule:
             self.schedules[label] = schedule
+
+    def set_paused(self, name, paused):
+        if paused:
+            self._paused.add(name)
+        else:
+            self._paused.discard(name)
 
     def shares_key(self, job):
         """Whether a tick may have been folded into this job unseen, and so have brought its time forward."""
@@ -41,6 +50,7 @@ class TickRules:
     def check_tick(self, job):
         schedule, tick = self.schedules[job.label], job.row.scheduled_at
         require(schedule.active, schedule, "ticked after it was replaced or removed")
+        require(schedule.name not in self._paused, schedule, "ticked while it was paused")
         require(tick <= self._records.clock.now + SLACK, schedule, "ticked early")
         if schedule.ticks and not job.unique:
             last = schedule.ticks[-1]
@@ -76,7 +86,7 @@ class TickRules:
             keyed = any(
                 one.name == schedule.name and "unique_key" in one.options for one in self.schedules.values()
             )
-            excused = earlier or keyed or scopes & records.paused or schedule.name in locked
+            excused = earlier or keyed or scopes & records.paused or schedule.name in locked | self._paused
             if excused or not schedule.active or schedule.queue not in served:
                 schedule.idle_since = None
             elif schedule.idle_since is None:

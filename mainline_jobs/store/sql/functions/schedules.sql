@@ -3,21 +3,21 @@
 CREATE VIEW dramatiq.timetable AS
 SELECT kind AS name, false AS stored, kind, queue_name AS queue, NULL AS tenant, spec,
     coalesce(overlap, true) AS overlap, next_tick, last_tick, last_job, error,
-    held_until, NULL::timestamptz AS set_at, NULL AS message
+    held_until, NULL::timestamptz AS set_at, NULL AS message, NULL::timestamptz AS paused_at, ran_tick, ran_job
 FROM dramatiq.schedule
 UNION ALL
 SELECT name, true, kind,
     coalesce(queue_name, (SELECT route.queue_name FROM dramatiq.route WHERE route.kind = own.kind COLLATE "default")),
     tenant, spec, overlap, next_tick, last_tick, last_job,
     -- No worker will try to tick it, so none would record this. A database with no routes has had no worker yet.
-    CASE WHEN EXISTS (SELECT FROM dramatiq.route) AND kind NOT IN (
+    CASE WHEN paused_at IS NULL AND EXISTS (SELECT FROM dramatiq.route) AND kind NOT IN (
         SELECT kind FROM dramatiq.route UNION ALL SELECT name FROM dramatiq.kind_name JOIN dramatiq.route USING (kind)
     ) THEN 'no worker knows that kind.' ELSE error END,
-    held_until, set_at, message
+    held_until, set_at, message, paused_at, ran_tick, ran_job
 FROM dramatiq.stored_schedule AS own;
 
 -- When the first schedule is due after `since`, in each lane of those that a group ticks: the declared ones of
--- its queue, the stored ones that are pinned to it, and the stored ones of each of its kinds.
+-- its queue, the stored ones that are pinned to it, and the stored ones of each of its kinds. A paused one is never due.
 CREATE FUNCTION dramatiq.schedule_lanes(me text, since timestamptz)
 RETURNS TABLE (lane text, of_name text, first_due timestamptz)
 LANGUAGE plpgsql AS $$
@@ -33,12 +33,12 @@ BEGIN
     IF (SELECT name FROM dramatiq.stored_schedule ORDER BY name LIMIT 1) IS NOT NULL THEN
         RETURN QUERY
         SELECT 'pinned', of_queue, (
-            SELECT due_at FROM dramatiq.stored_schedule
+            SELECT nullif(due_at, 'infinity') FROM dramatiq.stored_schedule
             WHERE queue_name = of_queue COLLATE "C" AND due_at > since ORDER BY due_at LIMIT 1
         )
         UNION ALL
         SELECT 'routed', known, (
-            SELECT due_at FROM dramatiq.stored_schedule
+            SELECT nullif(due_at, 'infinity') FROM dramatiq.stored_schedule
             WHERE queue_name IS NULL AND kind = known COLLATE "C" AND due_at > since ORDER BY due_at LIMIT 1
         )
         FROM dramatiq.worker, jsonb_object_keys(routes) AS known WHERE id = me;
@@ -110,8 +110,22 @@ CREATE TYPE dramatiq.ticking AS (
     following timestamptz, behind boolean, jobs json, error text
 );
 
+-- Whether a tick's job has started. In a pause, the last job may be one that has not, or that has been withdrawn.
+CREATE FUNCTION dramatiq.tick_has_run(of_job uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE SET enable_seqscan = off AS $$
+DECLARE
+    its_job uuid := dramatiq.stands_for(of_job);
+BEGIN
+    RETURN its_job IS NOT NULL AND coalesce(
+        (SELECT dramatiq.has_started(job) FROM dramatiq.queue AS job WHERE message_id = its_job),
+        (SELECT fate = 'done' FROM dramatiq.fate(its_job))
+    );
+END
+$$;
+
+-- `last_ran` says that the schedule's last job before this move has started.
 CREATE FUNCTION dramatiq.move_schedule(
-    t dramatiq.ticking, to_tick timestamptz, hold interval, problem text, sent json
+    t dramatiq.ticking, to_tick timestamptz, hold interval, problem text, sent json, last_ran boolean DEFAULT false
 ) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -121,12 +135,16 @@ BEGIN
     IF t.set_at IS NULL THEN
         UPDATE dramatiq.schedule
         SET next_tick = to_tick, held_until = clock_timestamp() + hold, error = problem,
-            last_tick = coalesce(tick, last_tick), last_job = coalesce(job, last_job)
+            last_tick = coalesce(tick, last_tick), last_job = coalesce(job, last_job),
+            ran_tick = CASE WHEN last_ran THEN last_tick ELSE ran_tick END,
+            ran_job = CASE WHEN last_ran THEN last_job ELSE ran_job END
         WHERE kind = t.name;
     ELSE
         UPDATE dramatiq.stored_schedule
         SET next_tick = to_tick, held_until = clock_timestamp() + hold, error = problem,
-            last_tick = coalesce(tick, last_tick), last_job = coalesce(job, last_job)
+            last_tick = coalesce(tick, last_tick), last_job = coalesce(job, last_job),
+            ran_tick = CASE WHEN last_ran THEN last_tick ELSE ran_tick END,
+            ran_job = CASE WHEN last_ran THEN last_job ELSE ran_job END
         WHERE name = t.name COLLATE "C";
     END IF;
 END
@@ -163,7 +181,7 @@ $$;
 --   unstarted   skipped, since the last tick has not started
 --   unfinished  skipped, since the last tick has not ended and they may not overlap
 --   paused      skipped, as catch_up asks of ticks in a pause
---   held        to be tried again
+--   held        to be tried again, or left until the schedule is resumed
 --   failed      the same, with an error on the schedule's row
 CREATE FUNCTION dramatiq.send_tick(t dramatiq.ticking) RETURNS text
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '50ms' AS $$
@@ -175,14 +193,19 @@ DECLARE
     answer text := 'sent';
 BEGIN
     IF t.set_at IS NULL THEN
-        SELECT kind, NULL::text AS tenant, coalesce(overlap, true) AS overlap, last_job INTO it FROM dramatiq.schedule
+        SELECT kind, NULL::text AS tenant, coalesce(overlap, true) AS overlap, last_job, false AS paused
+        INTO it FROM dramatiq.schedule
         WHERE kind = t.name AND spec = t.spec AND next_tick = t.seen FOR NO KEY UPDATE SKIP LOCKED;
     ELSE
-        SELECT kind, tenant, overlap, last_job INTO it FROM dramatiq.stored_schedule
+        SELECT kind, tenant, overlap, last_job, paused_at IS NOT NULL AS paused INTO it FROM dramatiq.stored_schedule
         WHERE name = t.name COLLATE "C" AND set_at = t.set_at AND next_tick = t.seen FOR NO KEY UPDATE SKIP LOCKED;
     END IF;
     IF NOT FOUND THEN
         RETURN 'taken';
+    ELSIF it.paused THEN
+        -- The worker read it just before the pause, or version 2's `set` has cleared its hold.
+        UPDATE dramatiq.stored_schedule SET held_until = 'infinity' WHERE name = t.name COLLATE "C";
+        RETURN 'held';
     END IF;
 
     IF of_queue IS NOT NULL THEN
@@ -230,7 +253,8 @@ BEGIN
         RETURN 'failed';
     END IF;
     PERFORM dramatiq.move_schedule(
-        t, t.following, CASE WHEN t.behind THEN interval '0' END, NULL, CASE answer WHEN 'sent' THEN t.jobs -> -1 END
+        t, t.following, CASE WHEN t.behind THEN interval '0' END, NULL, CASE answer WHEN 'sent' THEN t.jobs -> -1 END,
+        dramatiq.tick_has_run(it.last_job)
     );
     RETURN answer;
 END

@@ -6,12 +6,13 @@ CREATE TYPE dramatiq.step_wait AS (
 );
 
 -- The signal that a wait would take now. One that came after the timeout is left for the next wait, however late
--- the job runs.
+-- the job runs. One that was meant for another wait is never taken.
 CREATE FUNCTION dramatiq.next_signal(it dramatiq.step) RETURNS SETOF dramatiq.signal
 LANGUAGE sql STABLE AS $$
     SELECT first.* FROM unnest(CASE it.sort WHEN 'wait_for' THEN ARRAY[it.name] ELSE it.signals END) AS wanted, LATERAL (
         SELECT * FROM dramatiq.signal
         WHERE job = it.job AND name = wanted AND NOT taken AND sent_at <= coalesce(it.due_at, 'infinity')
+            AND coalesce(for_wait = it.started_at, true)
         ORDER BY number LIMIT 1
     ) AS first
     ORDER BY number LIMIT 1
@@ -113,7 +114,7 @@ $$;
 -- Returns 'sent', or else the state of a job that is done or cancelled, or 'unknown'. A dead job keeps the signal
 -- for its retry. A repeat with the same id is one signal.
 CREATE FUNCTION dramatiq.send_signal(
-    its_id uuid, to_job uuid, its_name text, its_payload json, its_trace json DEFAULT NULL
+    its_id uuid, to_job uuid, its_name text, its_payload json, its_trace json DEFAULT NULL, its_wait timestamptz DEFAULT NULL
 ) RETURNS text
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -128,8 +129,8 @@ BEGIN
     ELSIF target.state IN ('done', 'cancelled') THEN
         RETURN coalesce((SELECT 'sent' FROM dramatiq.signal WHERE job = target.id AND id = its_id), target.state);
     END IF;
-    INSERT INTO dramatiq.signal (job, id, name, payload, trace) VALUES (target.id, its_id, its_name, its_payload, its_trace)
-    ON CONFLICT DO NOTHING;
+    INSERT INTO dramatiq.signal (job, id, name, payload, trace, for_wait)
+    VALUES (target.id, its_id, its_name, its_payload, its_trace, its_wait) ON CONFLICT DO NOTHING;
     PERFORM dramatiq.note_waiters(ARRAY[target.id]);
     RETURN 'sent';
 END

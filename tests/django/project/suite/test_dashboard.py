@@ -4,6 +4,7 @@ from io import StringIO
 
 from django.contrib.auth.models import Permission, User
 from django.core.management import call_command
+from django.db import OperationalError, connection
 from django.test import Client, TestCase
 from django.urls import reverse
 from store.jobs import write
@@ -47,6 +48,28 @@ class DashboardTests(SandboxMixin, TestCase):
         assert self.jobs.assert_sent(write).state == "ready"
         assert self.client.post(address, form).status_code in (302, 303)
         assert self.jobs.assert_sent(write).state == "cancelled"
+
+    def test_a_button_says_that_nothing_was_done_after_the_session_or_without_the_database(self):
+        self.client.force_login(self.staff)
+        address, form = form_in(self.client.get(f"/staff/jobs/jobs/{self.job}").text, "Cancel")
+
+        def refuse(*statement):
+            raise OperationalError("no answer from db.internal")
+
+        with connection.execute_wrapper(refuse), self.assertLogs("mainline_jobs.django"):
+            page, lost = self.client.get("/staff/jobs/"), self.client.post(address, form)
+        assert (page.status_code, lost.status_code) == (503, 503)
+        assert 'http-equiv="refresh"' in page.text
+        assert "db.internal" not in page.text
+        assert self.client.get("/staff/jobs/").status_code == 200
+
+        self.client.logout()
+        ended = self.client.post(address, form, headers={"Referer": "/staff/jobs/jobs"})
+        assert 'href="/accounts/login/?next=/staff/jobs/jobs"' in ended.text
+        self.client.force_login(self.staff)
+        for answer in (lost, ended, self.client.get(address)):
+            assert "<h1>Nothing was done</h1>" in answer.text
+        assert self.jobs.assert_sent(write).state == "ready"
 
     def test_advice_goes_through_manage_py(self):
         self.client.force_login(self.staff)

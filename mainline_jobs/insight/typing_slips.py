@@ -1,0 +1,46 @@
+"""What someone meant by a name that they typed or pasted. A name that exists as typed is never changed."""
+
+import re
+import unicodedata
+from dataclasses import replace
+
+from mainline_jobs.store import Database
+from mainline_jobs.store.filter import Filter
+from mainline_jobs.store.reading import names
+from mainline_jobs.store.reading.names import Named
+
+_AS_IN_A_TRACEBACK = re.compile(r"(?P<type>[\w<>.]+)(?P<text>:.*)|[\w<>]+\.(?P<rest>[\w<>.]+)")
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff"))
+_OTHER_SPACE = re.compile(r"[^\S ]")
+
+
+def tidied(typed: str) -> str:
+    """With plain spaces only, and none at either end."""
+    return _OTHER_SPACE.sub(" ", typed.translate(_INVISIBLE)).strip()
+
+
+def folded(typed: str) -> str:
+    """The same for names that a reader would take for one."""
+    return unicodedata.normalize("NFC", " ".join(tidied(typed).split())).casefold()
+
+
+def meant(database: Database, sort: Named, typed: str | None) -> str | None:
+    """The one known name that it stands for, or else the text tidied."""
+    if not typed or names.exists(database, sort, typed):
+        return typed or None
+    if not (tidy := tidied(typed)):
+        return None
+    alike = names.alike(database, sort, tidy)
+    if sort == "error" and not alike and (pasted := _AS_IN_A_TRACEBACK.fullmatch(tidy)):
+        # A type's own name may have a dot, so its text goes first, and then one module at a time.
+        return meant(database, sort, pasted["type"] if pasted["text"] else pasted["rest"])
+    return alike[0] if len(alike) == 1 else tidy
+
+
+def meant_filter(database: Database, typed: Filter) -> Filter:
+    return replace(
+        typed,
+        kind=meant(database, "kind", typed.kind),
+        tenant=meant(database, "tenant", typed.tenant),
+        error=meant(database, "error", typed.error),
+    )

@@ -1,0 +1,42 @@
+"""Erasing a tenant."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from mainline_jobs.control import Control
+from mainline_jobs.insight.text import counted
+from mainline_jobs.orders.order import Offer, Order, Outcome
+from mainline_jobs.store import Database
+from mainline_jobs.store.erasure import counts_of
+
+
+@dataclass(frozen=True)
+class EraseTenant(Order):
+    """Its subject is the tenant and not the jobs that were counted, or it would leave some behind."""
+
+    tenant: str
+    timeout: timedelta
+    shown_empty: bool = False
+
+    @property
+    def subject(self) -> str:
+        return f"the tenant {self.tenant}"
+
+    def objection(self, database: Database) -> str | None:
+        if self.shown_empty and ((has := counts_of(database, self.tenant)).jobs or has.schedules):
+            return "the tenant had no jobs or schedules when you were asked, and has some now."
+        return None
+
+    def act(self, database: Database) -> Outcome:
+        count = Control(database).erase(tenant=self.tenant, timeout=self.timeout)
+        return Outcome(f"Erased the tenant, with {counted(count, 'job')}.")
+
+
+def offer_erasure(database: Database, tenant: str, timeout: timedelta) -> Offer:
+    has = counts_of(database, tenant)
+    question = (
+        f"Tenant {tenant!r} has {counted(has.jobs, 'job')} ({has.running:,} running) and "
+        f"{counted(has.schedules, 'schedule')}. They are deleted with all of their records, as are any that "
+        "it gets meanwhile. Jobs with steps get no time to compensate.\nThis cannot be undone. Go on?"
+    )
+    return Offer(EraseTenant(tenant, timeout, shown_empty=not (has.jobs or has.schedules)), question)

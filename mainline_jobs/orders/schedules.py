@@ -1,0 +1,63 @@
+"""Pausing and resuming one stored schedule."""
+
+from dataclasses import dataclass
+
+from mainline_jobs.insight.text import clock_time, listed
+from mainline_jobs.orders.order import Offer, Order, Outcome, nothing
+from mainline_jobs.store import Database, schedules
+from mainline_jobs.store.reading.schedules import ScheduleRow, read_schedules
+
+
+@dataclass(frozen=True)
+class SwitchSchedule(Order):
+    name: str
+    pausing: bool
+    shown: str | None = None  # None for an operator who was shown nothing.
+
+    @property
+    def subject(self) -> str:
+        return f"schedule {self.name}"
+
+    def objection(self, database: Database) -> str | None:
+        if self.shown is None:
+            return None
+        if not (found := read_schedules(database, 1, name=self.name)):
+            return f"the schedule {self.name} has been removed."
+        if (found[0].paused_at is not None) == self.pausing:
+            return self._needless
+        if _sight(found[0]) != self.shown:
+            return f"the schedule {self.name} has been changed, or paused again, since that page was shown."
+        return None
+
+    def act(self, database: Database) -> Outcome:
+        if not schedules.run(schedules.set_paused(self.name, self.pausing), database.query):
+            return nothing(self._needless)
+        if self.pausing:
+            return Outcome(f"Paused the schedule {self.name}. The jobs that it has sent stay.")
+        wider = [scope for row in read_schedules(database, 1, name=self.name) for scope in row.paused]
+        if wider:
+            still = f"its {listed(wider)} {'are' if wider[1:] else 'is'} still paused"
+            return Outcome(f"Resumed the schedule {self.name}, but {still}.", "partial")
+        return Outcome(f"Resumed the schedule {self.name}.")
+
+    @property
+    def _needless(self) -> str:
+        return f"the schedule {self.name} is {'paused already' if self.pausing else 'not paused'}."
+
+
+def _sight(row: ScheduleRow) -> str:
+    """Whose schedule it is, and what a resume would send. An app may `set` it unchanged at any time."""
+    return ascii((row.kind, row.tenant, row.catch_up, row.paused_at and row.paused_at.timestamp()))
+
+
+def offer_for_schedule(row: ScheduleRow) -> Offer:
+    order = SwitchSchedule(row.name, row.paused_at is None, _sight(row))
+    if order.pausing:
+        return Offer(order, f"Pause only the schedule {row.name}? Its sent jobs stay.", asks=False)
+    missed = {
+        "all": f"every tick that it has missed from {clock_time(row.next_tick, row.timezone)} on",
+        "latest": "the latest tick that it has missed, if any",
+        "none": "none of the ticks that it has missed",
+    }
+    question = f"Resume the schedule {row.name}? It sends {missed[row.catch_up]}."
+    return Offer(order, question, asks=row.catch_up == "all")

@@ -1,0 +1,52 @@
+"""Finding stored names whatever their case, their sort of space and their way of writing an accent."""
+
+import re
+import unicodedata
+from typing import Literal
+
+from mainline_jobs.store.database import Database
+from mainline_jobs.store.reading.rows import read, read_one
+
+Named = Literal["tenant", "kind", "error"]
+
+_SPACES = r"( |\t|\u00a0|\u202f|\u3000)"
+_SOURCES = {
+    "tenant": """
+        SELECT name COLLATE "C" FROM dramatiq.paused WHERE scope = 'tenant'
+        UNION ALL SELECT tenant FROM dramatiq.stored_schedule UNION ALL SELECT tenant FROM dramatiq.queue
+    """,
+    "kind": """
+        SELECT kind COLLATE "C" FROM dramatiq.route UNION ALL SELECT kind FROM dramatiq.stored_schedule
+        UNION ALL SELECT kind COLLATE "C" FROM dramatiq.queue
+    """,
+    # One branch for each index that has such jobs.
+    "error": """
+        SELECT error_type FROM dramatiq.queue WHERE state = 'rejected' AND NOT cancelled
+        UNION ALL SELECT error_type FROM dramatiq.queue WHERE hold = 'time'
+        UNION ALL SELECT error_type FROM dramatiq.queue WHERE state = 'queued' AND hold IS NULL
+    """,
+}
+
+
+def loose_pattern(text: str) -> str:
+    """A regular expression for PostgreSQL. It spells out each letter, since "C" folds only ASCII."""
+    return "".join(map(_either_way, unicodedata.normalize("NFC", " ".join(text.split()))))
+
+
+def _either_way(letter: str) -> str:
+    if letter == " ":
+        return f"{_SPACES}+"
+    cases = {letter, letter.lower(), letter.upper()}
+    ways = cases | {unicodedata.normalize("NFD", one) for one in cases}
+    return f"({'|'.join(map(re.escape, sorted(ways)))})"
+
+
+def exists(database: Database, sort: Named, name: str) -> bool:
+    sql = f"SELECT EXISTS (SELECT FROM ({_SOURCES[sort]}) AS known (name) WHERE name = %(name)s)"
+    return read_one(database, bool, sql, name=name)
+
+
+def alike(database: Database, sort: Named, name: str) -> list[str]:
+    """Up to two names that differ from this one only in those ways."""
+    sql = f"SELECT DISTINCT name FROM ({_SOURCES[sort]}) AS known (name) WHERE name ~ %(pattern)s LIMIT 2"
+    return read(database, str, sql, pattern=f"^{_SPACES}*{loose_pattern(name)}{_SPACES}*$")
