@@ -24,8 +24,17 @@ from mainline_jobs.store import Connection, audit
 @click.option("--priority", type=int, help="Lower runs first.")
 @click.option("--tenant", help="Whose job it is.")
 @click.option("--unique-key", metavar="KEY")
+@click.option(
+    "--debounce", type=float, metavar="S", help="With --unique-key, run once its sends are quiet for so long."
+)
+@click.option(
+    "--idempotency-key", metavar="KEY", help="If a job has this key, print its id and send nothing."
+)
 @click.option("--concurrency-key", metavar="KEY")
-def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: object) -> None:
+@click.option("--cost", type=int, help="What it counts for against a rate limit.")
+def send(
+    kind: str, arguments: tuple[str, ...], delay: float | None, debounce: float | None, **options: object
+) -> None:
     """Send a job of KIND, and print its id.
 
     Each argument is VALUE or NAME=VALUE. A value is read as JSON if it is JSON, and as text if not.
@@ -52,6 +61,7 @@ def send(kind: str, arguments: tuple[str, ...], delay: float | None, **options: 
             kwargs[name] = read(name, value)
         else:
             args.append(read(len(args), argument))
+    options["debounce"] = None if debounce is None else debounce * 1000
     given = {name: value for name, value in options.items() if value is not None}
     made = clock.milliseconds()
     message = assemble("", kind, tuple(args), kwargs, given, new_id(made), made)

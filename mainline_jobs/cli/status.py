@@ -134,7 +134,12 @@ def _counts(queue: QueueStatus, states: list[str]) -> list[Text]:
 def _notes(queue: QueueStatus) -> Iterator[Text]:
     for miss in queue.misses:
         yield text(f"{queue.name} {miss.text}.", "red" if miss.ongoing else "yellow")
-    if queue.paused or queue.needs_attention or (queue.jobs["ready"] and queue.why.reason != "ready"):
+    if (
+        queue.paused
+        or queue.needs_attention
+        or (queue.jobs["ready"] and queue.why.reason != "ready")
+        or queue.why.reason in ("batch", "debounce")
+    ):
         yield text(f"{queue.name}: {queue.why.text}.")
     if queue.held_by_tenants and queue.why.reason not in ("budget_full", "fleet_limit"):
         yield text(f"{queue.name} is running jobs for {tenants_named(queue.held_by_tenants)}.")

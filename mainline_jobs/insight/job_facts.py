@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 
 from mainline_jobs.insight.limits import TenantTurn
 from mainline_jobs.insight.queues import QueueFacts
+from mainline_jobs.store.reading.gathering import Gathering
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 from mainline_jobs.store.reading.step_waits import OpenWait, StepStanding
 
@@ -45,5 +46,6 @@ class JobFacts:
     waits: Sequence[OpenWait] = ()
     untaken: Sequence[str] = ()  # The names of the first signals that no step has taken.
     standing: StepStanding = field(default_factory=StepStanding)
+    gathering: Gathering | None = None  # If it is scheduled only because more sends may come.
     fatal_step: str | None = None  # The label of the step whose final failure it died of.
     kept_for: timedelta | None = None  # How long its queue keeps a job that has ended so, if it says.

@@ -18,7 +18,7 @@ from mainline_jobs.insight.why import explain_job, explain_postponed
 from mainline_jobs.masking import Mask
 from mainline_jobs.options import job_id
 from mainline_jobs.store import Database, audit
-from mainline_jobs.store.reading import fleet, jobs, limits, retention, step_waits, steps, tenants
+from mainline_jobs.store.reading import fleet, gathering, jobs, limits, retention, step_waits, steps, tenants
 from mainline_jobs.store.reading.audit import AuditFilter, AuditRow, entries
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
@@ -119,6 +119,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         ],
         now=fleet.now(database),
         standing=step_waits.standing(database, job.id),
+        gathering=gathering.of_job(database, job.id) if job.state == "scheduled" else None,
         fatal_step=label(fatal, mask) if fatal else None,
         kept_for=retention.kept_for(database, job.state).get(job.queue) if ended else None,
         untaken=[mask.name(one.name) for one in untaken],

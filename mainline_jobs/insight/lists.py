@@ -82,7 +82,11 @@ def read_page(database: Database, wanted: Filter, stretch: Stretch, size: int, s
         _check_names(database, wanted)
     onward = places[size - 1] if len(places) > size else stopped_at
     back = stretch.start and next(iter(places), stretch.start)
-    found = listed(database, [place.id for place in places[:size]])
+    shown = places[:size]
+    if search and stretch.start is None:
+        # These come first, and apart from the paging, since they may be older than a search would reach.
+        shown = list(dict.fromkeys([*lists.with_idempotency_key(database, wanted, search), *shown]))
+    found = listed(database, [place.id for place in shown])
     if stretch.newer:
         return Page(found[::-1], total, onward, back, stopped_at)
     return Page(found, total, back, onward, stopped_at)

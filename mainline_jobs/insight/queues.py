@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from mainline_jobs.model import STATES
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import backlog, fleet, history, limits, step_waits, tenants
+from mainline_jobs.store.reading import backlog, fleet, gathering, history, limits, step_waits, tenants
 from mainline_jobs.store.reading.backlog import Pile, Running
 from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings, TroubleRow
 from mainline_jobs.store.reading.history import Period, Record
@@ -38,7 +38,7 @@ class QueueFacts:
     # These three come from `with_waiters`.
     awaiting: Awaiting = field(default_factory=Awaiting)
     first_rates: Sequence[RateUse] = ()  # The tenant rate limits on the first job of `awaiting`.
-    # While none is ready, how many of its scheduled jobs wait for a signal, an event or children.
+    # While none is ready, how many of its scheduled jobs wait for a signal, an event, children or more sends.
     listening: Mapping[str, int] = field(default_factory=dict)
 
     @property
@@ -213,11 +213,11 @@ def with_waiters(database: Database, queues: Sequence[QueueFacts]) -> list[Queue
     names = [queue.name for queue in queues if queue.jobs["ready"]]
     awaiting = {one.queue: one for one in tenants.awaiting(database, names)} if names else {}
     idle = [queue.name for queue in queues if queue.jobs["scheduled"] and not queue.jobs["ready"]]
-    listening = step_waits.listening(database, idle)
+    listening, gathered = step_waits.listening(database, idle), gathering.counts(database, idle)
 
     def completed(queue: QueueFacts) -> QueueFacts:
         if queue.name not in awaiting:
-            return replace(queue, listening=listening.get(queue.name, {}))
+            return replace(queue, listening=listening.get(queue.name, {}) | gathered.get(queue.name, {}))
         first = awaiting[queue.name].first
         rates = []
         if first and queue.route(first.kind).rated_by_tenant:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import timedelta
 from shlex import quote
 
+from mainline_jobs.insight.gathering import still_gathering
 from mainline_jobs.insight.job_facts import JobFacts, Why
 from mainline_jobs.insight.limits import TenantTurn, binding_limit, tenants_named
 from mainline_jobs.insight.not_waiting import not_waiting, with_error
@@ -19,7 +20,13 @@ from mainline_jobs.store.reading.jobs import JobRow, Postponed, Relative
 _NEEDS_AN_OPERATOR = {"dead": "is dead", "cancelled": "is cancelled", "unsent": "has not been sent yet"}
 _LAST_CRASH = 3
 _ENDED = ("done", "dead", "cancelled")
-_AWAITED = {"signal": "a signal", "event": "an event", "children": "called jobs"}
+_AWAITED = {
+    "signal": "a signal",
+    "event": "an event",
+    "children": "called jobs",
+    "batch": "a batch to fill",
+    "debounce": "debounced sends to stop",
+}
 
 
 def explain_job(facts: JobFacts) -> Why:
@@ -293,6 +300,10 @@ def _stalled(jobs: Sequence[Relative]) -> str:
 
 def _not_due(facts: JobFacts) -> Why:
     job, last = facts.job, facts.last_attempt
+    if facts.gathering:
+        why = still_gathering(job.id, facts.gathering, facts.now)
+        stopped = _job_stopped(facts)
+        return Why(why.reason, f"{why.text}; also, {stopped.text}", stopped.fix) if stopped else why
     left = (job.run_at - facts.now).total_seconds()
     when = f"in {duration(left)}, at {moment(job.run_at)}"
     if last and last.ending == "snoozed":

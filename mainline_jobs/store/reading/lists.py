@@ -110,6 +110,19 @@ def candidates(
     return found
 
 
+def with_idempotency_key(database: Database, wanted: Filter, key: str) -> list[Place]:
+    """The job of each routed kind that has this key, however old it is."""
+    sql = f"""
+        SELECT sent_at, id::text FROM dramatiq.job WHERE id = ANY (ARRAY(
+            SELECT found.message_id
+            FROM (SELECT kind FROM dramatiq.route UNION SELECT %(kind)s::text) AS known,
+                dramatiq.job_with_key(known.kind, %(key)s) AS found
+        )) AND {wanted.where()}
+        ORDER BY sent_at DESC
+    """
+    return read(database, Place, sql, **vars(wanted), key=key)
+
+
 def _floor(database: Database, wanted: Filter, stretch: Stretch, limit: int) -> datetime | None:
     """A time since which the first `limit` done jobs of a stretch have all ended.
 
