@@ -9,9 +9,10 @@ from itertools import accumulate
 import psycopg
 import pytest
 
-from mainline_jobs import Broker, Registry, RoutingError, actor
+from mainline_jobs import Broker, OptionError, Registry, RoutingError, actor
 from mainline_jobs.insight.jobs import find_job, why_job
 from mainline_jobs.insight.status import read_status, why_queue
+from mainline_jobs.store import claims, workers
 from mainline_jobs.testing import open_sandbox
 from tests.store.claiming import HandGroup, claim_now
 from tests.support import QUICK, count_states, state_of, wait_for_state, wait_until
@@ -256,3 +257,54 @@ def test_a_senseless_limit_is_refused_where_it_is_declared(arguments, fix):
     with pytest.raises(RoutingError, match=fix) as caught:
         registry.add_limit(**{"name": "api"} | arguments)
     assert "test_named_limits.py" in str(caught.value)
+
+
+def test_the_last_releases_workers_leave_a_job_with_a_cost(broker, database, share):
+    [a] = share("a", rate=(10, MINUTE))
+    a.send_with_options(cost=2)
+    me = workers.Identity("a")
+    with database.connect() as connection:
+        epoch = workers.enter(connection, me, epoch=0, budget=1, routes={})
+        lane = {"kinds": ["a"], "priorities": [0], "tenants": [""], "heads": [0.0], "quotas": [1]}
+        request = claims.Request(me.id, epoch, "a", free=1, **lane)
+        assert [len(claims.trip(connection, request._replace(version=n))[0]) for n in (None, 3)] == [0, 1]
+
+
+def test_what_could_never_work_is_refused_with_the_reason(broker, database, routed, share):
+    [rated] = share("rated", rate=(100, MINUTE))
+    broker.registry.add_limit("pool", concurrency=2)
+    broker.registry.add_limit("unused", concurrency=2)
+    pooled, plain = routed(actor_name="pooled", limit="pool")(print), routed(actor_name="plain")(print)
+    misspelt = routed(actor_name="misspelt", limit="apy")(print)
+    for kind, options, reason in [
+        (rated, {"cost": 101}, "could never start, since the limit 'api' allows 100 in 60 s"),
+        (pooled, {"cost": 2}, "has no rate"),
+        (plain, {"cost": 2}, "has no rate"),
+        (plain, {"limit": "api"}, "an option of the actor"),
+    ]:
+        with pytest.raises(OptionError, match=reason):
+            kind.send_with_options(**options)
+    with pytest.raises(OptionError, match="could never start"):
+        (plain.message() | rated.message_with_options(cost=101)).run()
+    with pytest.raises(RoutingError, match="Did you mean 'api'"):
+        misspelt.send_with_options(cost=1)
+    with pytest.raises(OptionError, match="one named limit"):
+        routed(actor_name="two", limit=["api", "pool"])(print)
+    with pytest.raises(RoutingError, match=r"(?s)limit='apy', which is not declared.*'unused'.*has no actor"):
+        broker.registry.check(broker)
+    with pytest.raises(RoutingError, match="Did you mean 'api'"):
+        broker.control.pause(limit="apy")
+    assert count_states(database) == {}
+
+
+def test_a_batch_counts_for_the_cost_of_all_of_its_sends(broker, url, routed, ran):
+    broker.registry.add_limit("api", rate=(10, HOUR))
+    track = routed(actor_name="track", limit="api", batch=(100, MINUTE))(lambda items: ran.append(items))
+    with open_sandbox(broker, url) as sandbox:
+        for item in range(5):
+            with psycopg.connect(url) as connection, broker.using(connection):
+                track.send_with_options(args=[[item]], cost=3)
+        sandbox.drain(ahead=2 * MINUTE)
+        assert ran == [[0, 1, 2]]
+        sandbox.drain(ahead=HOUR)
+        assert ran == [[0, 1, 2], [3, 4]]
