@@ -4,6 +4,7 @@ import socketserver
 import tempfile
 import threading
 import time
+from itertools import accumulate
 from pathlib import Path
 
 from benchmarks.compare import Figures
@@ -42,12 +43,13 @@ class _Call(socketserver.StreamRequestHandler):
     server: MockApi
 
     def handle(self) -> None:
-        self.server.charge(int(self.rfile.readline()))
-        time.sleep(ANSWER_SECONDS)
+        if tokens := self.rfile.readline():  # The workers are killed at the end.
+            self.server.charge(int(tokens))
+            time.sleep(ANSWER_SECONDS)
 
 
 def drive_api(servers: Servers, period: float, windows: int) -> Figures:
-    """Each kind has a backlog. The use is that of whole windows, up to the first call beyond them."""
+    """Each kind has a backlog. Calls come in bursts, so the use is taken at its lowest in the last window."""
     with tempfile.TemporaryDirectory() as folder, MockApi(path := str(Path(folder, "api")), period) as api:
         threading.Thread(target=api.serve_forever, daemon=True).start()
         with run_on(servers) as run:
@@ -66,16 +68,17 @@ for name, costs in {COSTS}.items():
             while run.value("SELECT count(*) FROM dramatiq.worker") < 3 * len(COSTS):
                 time.sleep(0.1)
             assert run.python("broker.control.resume(limit='api')").wait() == 0
-            while sum(tokens for _, tokens in api.accepted) <= windows * TOKENS:
+            while not api.accepted or api.accepted[-1][0] - api.accepted[0][0] < windows * period:
                 time.sleep(0.1)
             sql = "SELECT kind, count(*) FROM dramatiq.job WHERE state = 'done' GROUP BY kind"
             done = dict(run.database.query(sql))
         api.shutdown()
-    total, first = 0, api.accepted[0][0]
-    ended = next(at for at, tokens in api.accepted if (total := total + tokens) > windows * TOKENS)
+    times = [(at - api.accepted[0][0]) / period for at, _ in api.accepted]
+    before = accumulate((tokens for _, tokens in api.accepted), initial=0)
+    use = min(used / (TOKENS * at) for at, used in zip(times, before, strict=False) if at > windows - 1)
     name = f"{TOKENS:,} tokens in {period:g} s"
     return {
-        f"{name}: % of the limit used": 100 * windows * period / (ended - first),
+        f"{name}: % of the limit used": 100 * use,
         f"{name}: refusals": api.refused,
         f"{name}: jobs of the kind that ran fewest": min(done.get(kind, 0) for kind in COSTS),
     }
