@@ -7,7 +7,7 @@ With shards, the path names one: "admin/jobs/<shard>/".
 import logging
 from functools import cache
 from io import BytesIO
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from django.contrib.auth.decorators import login_not_required
 from django.contrib.auth.views import redirect_to_login
@@ -22,6 +22,7 @@ from mainline_jobs.django.wiring import project_broker, project_databases
 from mainline_jobs.errors import ConfigurationError
 
 if TYPE_CHECKING:
+    from django.contrib.auth.models import PermissionsMixin
     from flask import Flask
 
     from mainline_jobs.web import Access
@@ -95,8 +96,9 @@ def _access(request: HttpRequest) -> "Access | None":
         return None
     if not (request.user.is_active and getattr(request.user, "is_staff", False)):
         raise PermissionDenied("The jobs dashboard is for staff.")
-    may_act = request.user.has_perm("mainline_jobs.change_job")
-    if not (may_act or request.user.has_perm("mainline_jobs.view_job")):
+    has_perm = cast("PermissionsMixin", request.user).has_perm
+    may_act = has_perm("mainline_jobs.change_job")
+    if not (may_act or has_perm("mainline_jobs.view_job")):
         raise PermissionDenied("The jobs dashboard needs the permission mainline_jobs.view_job.")
     return Access(str(request.user.get_username()) or f"user {request.user.pk}", read_only=not may_act)
 
