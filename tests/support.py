@@ -10,14 +10,15 @@ import textwrap
 import time
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from mainline_jobs import Timings
-from mainline_jobs.store import Database
+from mainline_jobs.store import Database, migrate
+from mainline_jobs.store.databases import scratch_database_on
 from mainline_jobs.supervisor.sessions import signal_session
 
 QUICK = Timings(

@@ -15,7 +15,7 @@ from mainline_jobs.store.reading.fleet import declared_routes
 from mainline_jobs.worker import Worker
 from tests.cli.in_process import command_fixture  # noqa: F401
 from tests.faults.support import Proxy, changed_url, pgbouncer
-from tests.support import QUICK, count_states, wait_until
+from tests.support import QUICK, count_states, migrated_template, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +23,12 @@ def server_url():
     """A server of its own, since the doctor sees every session on it."""
     with temporary_postgres() as server:
         yield server.url
+
+
+@pytest.fixture(scope="module")
+def template(server_url):
+    with migrated_template(server_url) as name:
+        yield name
 
 
 @pytest.fixture

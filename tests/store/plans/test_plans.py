@@ -5,6 +5,7 @@ import pytest
 from tests.store.plans.churn import churn
 from tests.store.plans.meter import metered_server
 from tests.store.plans.survey import survey
+from tests.support import migrated_template
 
 
 @pytest.fixture(scope="module")
@@ -16,6 +17,12 @@ def meter():
 @pytest.fixture(scope="module")
 def server_url(meter):
     return meter.url
+
+
+@pytest.fixture(scope="module")
+def template(server_url):
+    with migrated_template(server_url) as name:
+        yield name
 
 
 def test_no_statement_costs_more_on_large_tables_however_its_plan_was_made(meter, url):
