@@ -1,12 +1,15 @@
 """The history is complete however many jobs run or are removed, and says what it does not know."""
 
 import re
+import time
 from datetime import timedelta
 
 import pytest
 
 from mainline_jobs.insight.status import read_status
 from mainline_jobs.insight.timeline import read_timeline
+from mainline_jobs.model import Outcome
+from mainline_jobs.store import claims
 from mainline_jobs.store.reading import history
 from tests.erasure.trial import dump
 from tests.insight.blame.past import Past, shares
@@ -28,7 +31,8 @@ def starve(past):
 def run(past, kind, since, worker="w"):
     """A job that is still running."""
     sql = "UPDATE dramatiq.queue SET state = 'consumed', claim = 1 WHERE message_id = %s"
-    past.database.query(sql, [past.job(kind, since, since, since, worker)])
+    past.database.query(sql, [job := past.job(kind, since, since, since, worker)])
+    return job
 
 
 def test_a_starvation_shows_however_many_jobs_finish_just_afterwards(past, database, read):
@@ -83,6 +87,19 @@ def test_a_long_job_holds_its_thread_in_every_turn_while_it_runs(past):
     for second in (5, 30, 60):
         past.summarise(second)
     assert past.lane(120, 120).threads["scan"] == pytest.approx([1] * 120)
+
+
+@pytest.mark.parametrize("ending", ["done", "dead"])
+def test_an_outcome_that_an_outage_held_up_is_still_counted(past, database, ending):
+    past.enter(0, "w", 1, ["scan"])
+    job = run(past, "scan", 0)
+    past.summarise(580)
+    now = time.perf_counter()
+    outcome = Outcome(job, 1, ending, started=now - 600, ended=now - 300)
+    with database.connect() as connection:
+        claims.trip(connection, claims.Request("w", 1, "work"), [outcome])
+    [queue] = read_status(database).queues
+    assert (queue.jobs["done"], queue.error_rate) == ((1, 0) if ending == "done" else (0, 1))
 
 
 @pytest.mark.parametrize("rescued", [False, True])

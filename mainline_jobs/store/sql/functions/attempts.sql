@@ -96,3 +96,18 @@ BEGIN
     FROM unnest(attempts) WHERE ended_at >= (SELECT dramatiq.summarised_until());
 END
 $$;
+
+-- Outcomes that are stored so late that their time has been summarised, as after an outage. Their jobs showed as
+-- running then, so only their endings are still to be counted.
+CREATE FUNCTION dramatiq.count_late_outcomes(ids uuid[], endings text[], seconds_ago float8[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    summarised timestamptz := dramatiq.summarised_until();
+BEGIN
+    INSERT INTO dramatiq.removed_attempt (queue_name, kind, started_at, ended_at, ending)
+    SELECT queue_name, kind, moment, moment, ending FROM unnest(ids, endings, seconds_ago) AS outcome (id, ending, ago),
+        LATERAL (SELECT queue_name, kind FROM dramatiq.queue WHERE message_id = id OFFSET 0) AS job
+    WHERE ending <> 'returned' AND moment - make_interval(secs => ago) < summarised;
+END
+$$;

@@ -12,6 +12,11 @@ DECLARE
     done record := dramatiq.finish_jobs(ids, claims, started_ago, ended_ago);
 BEGIN
     PERFORM dramatiq.tell_children(done.finished, 'done');
+    -- The summaries stay a second behind.
+    IF 1000000 < ANY (ended_ago) THEN
+        PERFORM dramatiq.count_late_outcomes(array_agg(id), array_agg('done'::text), array_agg(ago / 1e6))
+        FROM unnest(ids, ended_ago) AS outcome (id, ago) WHERE id = ANY (done.finished);
+    END IF;
     unparked := CASE WHEN done.keys IS NULL THEN '{}' ELSE dramatiq.pass_keys(of_queue, done.kinds, done.keys) END;
     dropped := '{}';
     IF cardinality(done.finished) < cardinality(ids) THEN
@@ -55,6 +60,7 @@ DECLARE
     for_stock boolean;
     unstarted uuid[];
     to_tell uuid[];
+    any_late boolean;
     oldest dramatiq.attempt[];
 BEGIN
     -- A job that has crashed three times is claimed once more, only so that a worker can declare it dead.
@@ -65,8 +71,8 @@ BEGIN
         bool_or(verdict.ending NOT IN ('done', 'dead', 'cancelled')),
         bool_or(result IS NOT NULL AND substr(o.id::text, 15, 1) <> '7'),
         array_agg(o.id) FILTER (WHERE verdict.ending = 'returned' AND unique_key IS NOT NULL),
-        array_agg(o.id) FILTER (WHERE untold)
-    INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock, unstarted, to_tell
+        array_agg(o.id) FILTER (WHERE untold), bool_or(ended_ago > 1)
+    INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock, unstarted, to_tell, any_late
     FROM unnest(outcomes) AS o LEFT JOIN LATERAL (
         SELECT ctid AS place, kind, concurrency_key AS key, unique_key, crashes, cancelled, ahead,
             -- It was cancelled while it ran, and has steps, but has not had its Cancelled at one.
@@ -131,6 +137,9 @@ BEGIN
     END IF;
 
     PERFORM dramatiq.end_runs(places, endings, crash_counts, outcomes, moment);
+    IF any_late THEN
+        PERFORM dramatiq.count_late_outcomes(array_agg(id), endings, array_agg(ended_ago)) FROM unnest(outcomes);
+    END IF;
 
     IF 'snoozed' = ANY (endings) THEN
         PERFORM dramatiq.suspend(array_agg(id), array_agg(claim)) FROM unnest(outcomes) WITH ORDINALITY

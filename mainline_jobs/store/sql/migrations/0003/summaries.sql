@@ -40,7 +40,8 @@ CREATE TABLE dramatiq.long_wait (
 ALTER TABLE dramatiq.long_wait REPLICA IDENTITY FULL;
 CREATE INDEX long_wait_period ON dramatiq.long_wait (width, starts_at, ready_at);
 
--- Attempts whose job was removed before they had been summarised. They stay until then.
+-- Attempts whose job was removed before they had been summarised, and the endings of those that were stored too late
+-- for their own summary. They stay until the next.
 CREATE TABLE dramatiq.removed_attempt (
     queue_name text COLLATE "C",
     kind text COLLATE "C",
