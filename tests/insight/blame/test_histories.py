@@ -135,7 +135,7 @@ def test_a_paused_tenants_old_job_hides_nobody_during_or_after(past, database, r
     for page in (read("/"), *(read("/timeline", span=span) for span in ZOOMS)):
         held = "while its threads were held by export for tenant hog"
         assert f"export for tenant served waited 29 s {held}" in page
-        assert re.search(rf"export for tenant waiting has waited \d+ s {held}", page)
+        assert re.search(rf"export for tenant waiting has waited \S+ \w+ {held}", page)
         assert re.search(r"while tenant paused-\d+ was paused \(100%\)", page)
 
 

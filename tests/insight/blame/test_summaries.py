@@ -58,7 +58,7 @@ def test_a_backlog_too_large_to_read_is_blamed_from_the_summaries(past):
 def test_every_width_counts_each_attempt_once_however_the_turns_fall(past, database):
     starve(past)
     past.job("cron", 200, 200, 450.5)
-    for second in (10, 11, 20, 33, 34, 300, 450, 451):
+    for second in (10, 11, 20, 33, 34, 34, 300, 450, 451):
         past.summarise(second)
     assert database.query(SUMS) == [
         (width, 3, 0, 1, pytest.approx(273.5, abs=0.5)) for width in (1, 10, 120, 1800)

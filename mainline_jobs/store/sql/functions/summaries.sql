@@ -161,6 +161,9 @@ DECLARE
     latest timestamptz := dramatiq.summarised_until();
     known_since timestamptz := (SELECT since FROM dramatiq.summarised WHERE until = latest);
 BEGIN
+    IF moment <= latest THEN
+        RETURN;
+    END IF;
     -- One statement, so that each attempt is seen either as running or as ended.
     WITH fresh AS MATERIALIZED (
         SELECT * FROM dramatiq.summaries_between(latest, moment)
