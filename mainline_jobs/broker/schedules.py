@@ -22,6 +22,7 @@ from mainline_jobs.sending.options import check_key
 from mainline_jobs.sending.prepare import Preparer
 from mainline_jobs.sending.sender import Sender
 from mainline_jobs.store import schedules as store
+from mainline_middleware import current_job
 
 Key = str | int | uuid.UUID
 ActorOrKind = dramatiq.Actor[Any, Any] | str
@@ -138,7 +139,10 @@ class Schedules:
 
         given = message.messages[0] if isinstance(message, dramatiq.pipeline) else message
         # Middleware sees each tick's message when that is sent, and not this one.
-        checked, priority, terms = self._preparer.check(given, None)
+        setter = (
+            current_job()
+        )  # Its tenant is inherited, as by a send, so that an erasure finds the schedule.
+        checked, priority, terms = self._preparer.check(given, None, setter.tenant if setter else None)
         for option in _ONCE_ONLY:
             if checked.options.get(option) is not None:
                 raise OptionError(f"{owner}: its message has {option}, but the schedule says when it runs.")

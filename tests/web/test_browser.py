@@ -295,6 +295,43 @@ def test_hostile_text_stays_text_and_fits_a_phone(routed, start_worker, database
             expect(page.get_by_role("main")).to_contain_text("<img id=planted src=x>")
 
 
+CUT_OFF = """() => {
+    const isCut = (one) => {
+        const box = one.getBoundingClientRect();
+        const hidden = getComputedStyle(one).overflowX !== "visible" && one.scrollWidth > one.clientWidth + 1;
+        return box.width && (box.left < 0 || box.right > innerWidth || hidden);
+    };
+    for (const menu of document.querySelectorAll(".menu")) menu.open = true;
+    const parts = [...document.querySelectorAll("nav, table, p, form, .button")];
+    return parts.filter(isCut).map((one) => one.outerHTML);
+}"""
+
+
+def test_long_names_cut_nothing_off_and_every_paused_tenant_is_named(
+    routed, broker, start_worker, database, page
+):
+    gate, tenants = threading.Event(), [f"{number}-{'Öresundsbro' * 6}" for number in range(8)]
+    hold = routed("queue_" * 8, actor_name="hold_" * 10)(lambda: gate.wait())
+    ask = routed(actor_name="ask")(lambda: step.wait_for("approval_" * 8))
+    start_worker()
+    id = ask.send().message_id
+    wait_for_state(database, id, "scheduled")
+    wait_for_state(database, hold.send_with_options(tenant=tenants[0]), "running")
+    for tenant in tenants[1:]:
+        broker.control.pause(tenant=tenant, until=timedelta(hours=1))
+    message, zone = hold.message_with_options(tenant=tenants[0]), "America/Argentina/Buenos_Aires"
+    broker.schedules.set(tenants[0], message, cron="0 2 1 1 *", timezone=zone)
+    try:
+        for path in ("/schedules", "/jobs", f"/jobs?state=running&tenant={tenants[0]}", f"/jobs/{id}", "/"):
+            page.goto(path)
+            for width in (390, 900, 1280):
+                page.set_viewport_size({"width": width, "height": 700})
+                assert page.evaluate(CUT_OFF) == [], (path, width)
+        expect(page.get_by_role("list", name="Pauses").get_by_role("link")).to_have_text(tenants[:0:-1])
+    finally:
+        gate.set()
+
+
 def test_it_follows_the_systems_dark_mode(page):
     page.goto("/")
     brightness = {}
