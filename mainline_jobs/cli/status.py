@@ -108,6 +108,9 @@ def _limits_and_pauses(found: Status) -> Iterator[Text]:
     for scope, names in (("kind", found.paused_kinds), ("tenant", found.paused_tenants), ("limit", limits)):
         if shown := [name + ends.get((scope, name), "") for name in names]:
             yield text(f"Paused {scope}s: {listed(shown, 10)}.", "yellow")
+    if found.paused_schedules:
+        lists = as_launched("`mainline-jobs schedules --paused` lists them.")
+        yield text(f"Paused schedules: {found.paused_schedules:,}. {lists}", "yellow")
 
 
 def _queues(found: Status, states: list[str]) -> TextTable:

@@ -16,7 +16,7 @@ from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet, history, limits
 from mainline_jobs.store.reading.history import Period
 from mainline_jobs.store.reading.limits import OwnLimit, PauseEnd
-from mainline_jobs.store.reading.schedules import Stalled, stalled
+from mainline_jobs.store.reading.schedules import Stalled, count_paused, stalled
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Status:
     paused_tenants: Sequence[str]
     workers: int
     stalled_schedules: Sequence[Stalled]
+    paused_schedules: int
     limits: Sequence[LimitStatus]
     pause_ends: Sequence[PauseEnd]
     tenant_limits: Sequence[OwnLimit]
@@ -80,6 +81,7 @@ def read_status(database: Database) -> Status:
         fleet.paused_tenants(database),
         len({(group.host, group.pid) for queue in queues for group in queue.serving}),
         stalled(database),
+        count_paused(database),
         [limit_status(limit, queues) for limit in limits.shared_limits(database)],
         limits.pause_ends(database),
         limits.own_limits(database),

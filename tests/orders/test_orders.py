@@ -110,6 +110,8 @@ def test_a_command_says_when_it_found_nothing_to_do(routed, broker, url, databas
         )
     operator("schedules", "--pause", "daily")
     assert "schedule paused" in operator("schedules", "--paused").output
+    assert "Paused schedules: 1." in operator("status").output
+    assert "1 stored schedule is paused" in operator.page("/")
 
 
 def test_an_erasure_that_was_confirmed_as_empty_leaves_jobs_that_came_since(

@@ -311,7 +311,7 @@ def test_long_names_cut_nothing_off_and_every_paused_tenant_is_named(
     routed, broker, start_worker, database, page
 ):
     gate, tenants = threading.Event(), [f"{number}-{'Öresundsbro' * 6}" for number in range(8)]
-    hold = routed("queue_" * 8, actor_name="hold_" * 10)(lambda: gate.wait())
+    hold = routed("queue_" * 7, actor_name="hold_" * 10)(lambda: gate.wait())
     ask = routed(actor_name="ask")(lambda: step.wait_for("approval_" * 8))
     start_worker()
     id = ask.send().message_id

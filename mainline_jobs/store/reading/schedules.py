@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.names import loose_pattern
-from mainline_jobs.store.reading.rows import read
+from mainline_jobs.store.reading.rows import read, read_one
 
 # A live worker sends a tick within a heartbeat, or a few seconds when thousands are due at once.
 OVERDUE = timedelta(minutes=1)
@@ -91,6 +91,11 @@ def read_schedules(
     narrowed = {"kind": kind, "tenant": tenant, "name": name, "failing": failing, "paused": paused}
     pattern = None if search is None else loose_pattern(search)
     return read(database, ScheduleRow, sql, limit=limit, offset=offset, search=pattern, **narrowed)
+
+
+def count_paused(database: Database) -> int:
+    """The stored schedules that are paused themselves."""
+    return read_one(database, int, "SELECT count(paused_at) FROM dramatiq.stored_schedule")
 
 
 def stalled(database: Database) -> list[Stalled]:
