@@ -93,6 +93,12 @@ class Eraser:
 
     def remove_traces(self) -> None:
         """What removing a job leaves behind, whoever removed it. So call this after `left`."""
+        # A child may have committed, and found its parent there, while that parent's batch was under way.
+        self._in_batches(
+            "SELECT DISTINCT parent FROM dramatiq.dependency, dramatiq.erasure_of(parent) "
+            "WHERE status = 'wait'",
+            "dramatiq.discard(dramatiq.never_sent(%(batch)s::uuid[]))",
+        )
         while self._query(f"SELECT dramatiq.forget_unused_keys({_KEY_BATCH})") == [(True,)]:
             pass
         giving_way(self._database, "dramatiq.forget_last_outcomes()", {})

@@ -69,6 +69,34 @@ def test_others_jobs_that_wait_for_erased_ones_are_cancelled_unless_those_were_d
     assert [state_of(database, child) for child in children] == ["done", "done", "cancelled", "cancelled"]
 
 
+def test_a_child_that_commits_after_the_erasure_is_cancelled_too(broker, echo, jobs, database, url):
+    broker.enqueue(parent := theirs(echo, unique_key=1))
+    broker.enqueue(merged := theirs(echo, unique_key=1))
+    with closing(psycopg2.connect(url)) as caller:
+        with broker.using(caller):
+            children = [echo.send_with_options(after=[one]) for one in (parent, merged, echo.message())]
+        broker.control.erase(tenant=NAME)
+        caller.commit()
+    jobs.drain()
+    assert [state_of(database, child) for child in children] == ["cancelled", "cancelled", "blocked"]
+
+
+def test_a_child_that_found_its_parent_just_before_it_went_is_cancelled_too(
+    broker, echo, jobs, database, url
+):
+    broker.enqueue(parent := theirs(echo, delay=DAY))
+    with closing(psycopg2.connect(url)) as batch:
+        batch.cursor().execute(
+            "SELECT dramatiq.erase_jobs(%s, %s::uuid[], NULL)", (NAME, [parent.message_id])
+        )
+        child = echo.send_with_options(after=[parent])
+        database.query("SELECT dramatiq.release_held('work', '-infinity')")
+        batch.commit()
+    assert database.query("SELECT status FROM dramatiq.dependency") == [("wait",)]
+    broker.control.erase(tenant=NAME)
+    assert state_of(database, child) == "cancelled"
+
+
 def test_a_caller_sees_erased_children_as_discarded(broker, routed, echo, jobs, database, ran):
     @routed()
     def caller():

@@ -38,7 +38,7 @@ IMPERSONAL = {
     *("dependency", "duplicate", "changed_parent", "was_done", "audit_job", "limit_state", "must_roll_back"),
     *("declaration", "declared_queue", "route", "rate_rule", "schedule", "lapsed_schedule", "secret"),
     *("kind_name", "retention", "budget_override", "catalog_change", "trouble", "summarised"),
-    *("migration", "schema_state"),
+    *("erased_undone", "migration", "schema_state"),
 }
 
 

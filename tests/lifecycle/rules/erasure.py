@@ -12,6 +12,7 @@ def apply(records, before, schedules, tenant, count):
     if running:
         operators.change_each(records, before, "cancel", running)
     operators.change_each(records, before, "discard", removed)
+    records.erased |= {id for id in records.discarded if (job := records.resolve(id)) and job.id in removed}
     for job in records.live("unseen"):
         job.stored = job.options.get("tenant") != tenant  # A send that a worker had postponed.
     for schedule in schedules.values():

@@ -62,6 +62,7 @@ DECLARE
     done uuid[];
     running uuid[];
     matched uuid[];
+    erased uuid[];
     redirected uuid[];
     unsure uuid[] := '{}';
     edge record;
@@ -69,8 +70,9 @@ DECLARE
     callers uuid[];
 BEGIN
     SELECT array_agg(parent) FILTER (WHERE fate = 'done'), array_agg(parent) FILTER (WHERE fate = 'running'),
-        array_agg(parent) FILTER (WHERE fate = 'matched')
-    INTO done, running, matched
+        array_agg(parent) FILTER (WHERE fate = 'matched'),
+        array_agg(parent) FILTER (WHERE fate = 'unknown' AND (SELECT true FROM dramatiq.erasure_of(parent)))
+    INTO done, running, matched, erased
     -- Through an array, or a plan made for a small table would read an index whole for its order.
     FROM (SELECT DISTINCT unnest(ARRAY(SELECT parent FROM dramatiq.dependency WHERE ctid = ANY (places)))) AS one (parent),
         LATERAL (SELECT fate FROM dramatiq.fate(parent) OFFSET 0) AS known;
@@ -130,6 +132,9 @@ BEGIN
     END LOOP;
     IF matched IS NOT NULL THEN
         PERFORM dramatiq.tell_children(matched, 'done', of_queue);
+    END IF;
+    IF erased IS NOT NULL THEN
+        PERFORM dramatiq.tell_children(erased, 'discarded', of_queue);
     END IF;
     IF children IS NOT NULL AND dramatiq.unblock_jobs(children) THEN
         PERFORM dramatiq.wake(of_queue);

@@ -27,11 +27,27 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION dramatiq.remember_erased(ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO dramatiq.erased_undone (id_prefix, marks)
+    SELECT left(id::text, 10), string_agg(dramatiq.mark_of(id), '') FROM unnest(dramatiq.never_sent(ids)) AS id GROUP BY 1;
+END
+$$;
+
+-- A row if this job was erased before it was done. Its message may have been sent again since.
+CREATE FUNCTION dramatiq.erasure_of(id uuid) RETURNS TABLE (erased boolean)
+LANGUAGE sql STABLE AS $$
+    SELECT true FROM dramatiq.erased_undone
+    WHERE id_prefix = left(id::text, 10) AND position(dramatiq.mark_of(id) IN marks) > 0 LIMIT 1
+$$;
+
 -- Discard those of these jobs that are the tenant's and are not running. Returns how many.
 CREATE FUNCTION dramatiq.erase_jobs(of_tenant text, ids uuid[], entry jsonb) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     unsent uuid[];
+    merged_sends uuid[];
 BEGIN
     -- Edges before jobs, as `discard` locks them. Once locked, none can be folded into another tenant's job.
     PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
@@ -50,10 +66,13 @@ BEGIN
         DELETE FROM dramatiq.duplicate
         WHERE ctid = ANY (ARRAY(SELECT ctid FROM dramatiq.duplicate WHERE job = ANY (ids) FOR UPDATE SKIP LOCKED))
         RETURNING message_id, job
+    ), done AS (
+        INSERT INTO dramatiq.was_done (id_prefix, marks)
+        SELECT left(message_id::text, 10), string_agg(dramatiq.mark_of(message_id), '') FROM merged
+        WHERE (SELECT fate = 'done' FROM dramatiq.fate(job)) GROUP BY 1
     )
-    INSERT INTO dramatiq.was_done (id_prefix, marks)
-    SELECT left(message_id::text, 10), string_agg(dramatiq.mark_of(message_id), '') FROM merged
-    WHERE (SELECT fate = 'done' FROM dramatiq.fate(job)) GROUP BY 1;
+    SELECT array_agg(message_id) INTO merged_sends FROM merged;
+    PERFORM dramatiq.remember_erased(ids || unsent || merged_sends);
     DELETE FROM dramatiq.audit_job WHERE job = ANY (ids);
     PERFORM dramatiq.record_action(entry, counted => cardinality(ids));
     RETURN cardinality(ids);
@@ -115,7 +134,7 @@ BEGIN
     ) AS step (id)
     WHERE erased;
     IF ids IS NOT NULL THEN
-        PERFORM dramatiq.discard(dramatiq.never_sent(ids));
+        PERFORM dramatiq.discard(dramatiq.never_sent(ids)), dramatiq.remember_erased(ids);
     END IF;
     RETURN ids IS NOT NULL;
 END

@@ -132,6 +132,9 @@ BEGIN
     DELETE FROM dramatiq.was_done WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM dramatiq.was_done WHERE removed_at < now() - interval '1 year' LIMIT batch FOR UPDATE SKIP LOCKED
     ));
+    DELETE FROM dramatiq.erased_undone WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dramatiq.erased_undone WHERE removed_at < now() - interval '1 year' LIMIT batch FOR UPDATE SKIP LOCKED
+    ));
     DELETE FROM dramatiq.rate_start WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM dramatiq.rate_start WHERE expires_at < now() LIMIT batch FOR UPDATE SKIP LOCKED
     ));
