@@ -5,14 +5,16 @@ from tests.lifecycle.rules.records import require
 
 
 def apply(records, before, schedules, tenant, count):
-    """`before` has the rows as they were, and `count` is None if the erasure said that it was incomplete."""
+    """`before` has the rows as they were, and `count` is None if the erasure said that it was incomplete.
+
+    Returns the ids of the sends that will now never be done.
+    """
     rows = [row for row in before.values() if row.tenant == tenant]
     running = [row.id for row in rows if row.phase == "running"]
     removed = [row.id for row in rows if row.phase != "running"]
     if running:
         operators.change_each(records, before, "cancel", running)
     operators.change_each(records, before, "discard", removed)
-    records.erased |= {id for id in records.discarded if (job := records.resolve(id)) and job.id in removed}
     for job in records.live("unseen"):
         job.stored = job.options.get("tenant") != tenant  # A send that a worker had postponed.
     for schedule in schedules.values():
@@ -31,3 +33,10 @@ def apply(records, before, schedules, tenant, count):
     else:
         require(not running, f"the erasure of {tenant}", "is said to be whole while a job runs")
         require(count == len(removed), f"the erasure of {tenant}", f"counted {count} of {len(removed)} jobs")
+    return {id for id in records.discarded if (job := records.resolve(id)) and job.id in removed}
+
+
+def cancel_late_children(records, erased):
+    """Unlike a discard, an erasure also reaches the children that commit afterwards."""
+    for id in sorted({id for job in records.live() for id in erased.intersection(job.parents) - job.excused}):
+        operators.give_up_on(records, id)

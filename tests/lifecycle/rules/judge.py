@@ -30,6 +30,7 @@ class Judge:
         self._before = {}
         self._callbacks = {}  # A group's callback gets an id of its own, so it is known by its label.
         self._pending = []
+        self._erased = set()
 
     def expect(self, cause, *arguments, rows=None):
         """Something has committed. `rows` are those that it left, if more may have happened since."""
@@ -51,6 +52,7 @@ class Judge:
         for cause, arguments in causes:
             cause(*arguments)
         self._find_arrivals()
+        erasure.cancel_late_children(records, self._erased)
         for job in records.live():
             if job.id in rows:
                 self._compare(job, rows[job.id])
@@ -78,7 +80,7 @@ class Judge:
         operators.apply(self.records, self._before, *details)
 
     def erased(self, tenant, count):
-        erasure.apply(self.records, self._before, self.ticks.schedules, tenant, count)
+        self._erased |= erasure.apply(self.records, self._before, self.ticks.schedules, tenant, count)
 
     def rewound(self, id, number):
         job = self.records.resolve(id)

@@ -13,7 +13,7 @@ def apply(records, before, action, ids, chosen, count, to=None):
     rule = {"cancel": _cancel, "retry": _retry, "discard": _discard, "move": _move}[action]
     verdicts = [rule(records, job, before[job.id], to) for job in jobs]
     if action == "discard" and ids and not jobs:
-        verdicts = [_give_up_on(records, ids[0])]
+        verdicts = [give_up_on(records, ids[0])]
     least, most = verdicts.count(True), len(verdicts) - verdicts.count(False)
     require(least <= count <= most, action, f"says that it changed {count} jobs, not {least} to {most}")
 
@@ -104,11 +104,11 @@ def _discard(records, job, was, to):
     if was.phase != "done":
         job.endings.add("discarded")
         _cancel_children(job)
-        _give_up_on(records, job.id)
+        give_up_on(records, job.id)
     return True
 
 
-def _give_up_on(records, id):
+def give_up_on(records, id):
     """The children of any of its job's ids are cancelled, and run without it if they are retried."""
     if records.is_done(id):
         return False
