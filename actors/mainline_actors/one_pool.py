@@ -1,6 +1,7 @@
 """The app as it ran before it had queues, for the demo. MAINLINE_ONE_POOL chooses it."""
 
 import os
+from collections.abc import Iterable
 from datetime import timedelta
 
 from mainline_jobs import ConfigurationError, Registry, registry
@@ -20,8 +21,8 @@ class OnePool(Registry):
     def add_queue(self, name: str, budget: int, **limits: object) -> None:
         """The pool stands for every queue."""
 
-    def add_kind(self, kind: str, queue: str) -> None:
-        super().add_kind(kind, "shared")
+    def add_kind(self, kind: str, queue: str, *, formerly: Iterable[str] = ()) -> None:
+        super().add_kind(kind, "shared", formerly=formerly)
 
 
 def chosen_registry() -> Registry:

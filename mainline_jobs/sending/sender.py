@@ -42,7 +42,7 @@ class Sender:
             tenant = job.tenant
         given = message
         message, priority, terms = self._preparer.check(message, delay, tenant, piped, stored)
-        if self.carrier is not None:
+        if self.carrier is not None and not stored:  # A tick has no sender.
             message = self.carrier.attach(message)
         if shard := self.writer.shards.name:
             check_parents(given, shard)

@@ -254,6 +254,8 @@ def sandbox_in_place(broker: Broker, url: str, *, disposable: bool = False) -> I
         # A trigger's dramatiq.send finds its route there.
         declaration = broker.declarations.rebuild()
         broker.database.retrying(lambda connection: catalog.announce(connection, declaration, booting=False))
+        if broker.registry.renamed:  # Such a kind is stopped until a worker has found nothing left to rename.
+            broker.database.retrying(catalog.rename_some)
         yield (sandbox := Sandbox(broker, url))
         for name in sorted(sandbox.unused_stubs):
             warnings.warn(f"No step.run was named {name!r}, so its stub was never called.", stacklevel=1)

@@ -112,7 +112,7 @@ def test_each_send_has_the_value_of_its_moment_with_its_type(broker, url, routed
             within(value, broker.enqueue_many, [message])
             jobs.drain()
         within("r1", relay.send)
-        jobs.drain(ahead=timedelta(hours=1))
+        within("the test's", jobs.drain, ahead=timedelta(hours=1))
     assert ran == [*values, "the job's", "none"]
 
 

@@ -240,3 +240,17 @@ def test_callbacks_pipelines_schedules_results_and_calls_under_way_survive(
     reader = declare(sender).broker  # It has never been a worker.
     assert reader.job(direct).result == Receipt(7)
     assert reader.job(direct).kind == receipt.actor_name
+
+
+def test_an_idempotency_key_is_taken_under_every_name_that_the_kind_has_had(both, release, rename):
+    before, old, after, new = both()
+    first = old.send_with_options(idempotency_key=1)
+    assert new.send_with_options(idempotency_key=1).message_id == first.message_id
+    after.enter()
+    before.leave()
+    rename()
+    second = new.send_with_options(idempotency_key=2)
+    for actor in (old, new, release().add("new")):
+        repeats = [actor.send_with_options(idempotency_key=key).message_id for key in (1, 2)]
+        assert repeats == [first.message_id, second.message_id]
+        assert actor.broker.find(actor, 1).message_id == first.message_id
