@@ -23,12 +23,13 @@ RATES = {"rated": 2}
 TENANT_RATES = {"metered": 1}
 TICK_PERIOD = 3.0
 MAX_RETRIES = 2
+FORMERLY = "~"  # A kind's former name ends so. The rules go by the present one.
 BATCH_SIZE, BATCH_WAIT, MOST_SENT_ITEMS = 5, 2.0, 2
 # jsonb would rewrite the number, reorder the keys and refuse the NUL.
 AWKWARD = {"z": 1e22, "a": "\0"}
 
 
-def declare(broker, stage, *, fair=True, schedule=None):
+def declare(broker, stage, *, fair=True, schedule=None, renamed=False):
     """`schedule` has the options of the declared schedule, if there is to be one."""
     for name, limits in QUEUES.items():
         broker.registry.add_queue(
@@ -42,7 +43,7 @@ def declare(broker, stage, *, fair=True, schedule=None):
         )
 
     def add(kind, queue, function, **options):
-        broker.registry.add_kind(kind, queue)
+        broker.registry.add_kind(kind, queue, formerly=[kind + FORMERLY] if renamed else [])
         retries = {"max_retries": MAX_RETRIES, "min_backoff": 500, "max_backoff": 2000}
         actor(function, actor_name=kind, broker=broker, throws=programs.Fatal, **retries, **options)
 

@@ -8,6 +8,7 @@ from mainline_middleware import Job
 from tests.lifecycle import app, operations
 from tests.lifecycle.operations import Client, some
 from tests.lifecycle.programs import EVENTS
+from tests.lifecycle.renames import OldWorker
 from tests.lifecycle.rules.records import require
 from tests.lifecycle.rules.ticks import Schedule
 from tests.lifecycle.world import World
@@ -26,7 +27,8 @@ class Scenario:
         )
         kinds = [kind for kind, queue in app.KINDS.items() if queue in self.queues]
         declared = random.choice(_SCHEDULES) if "free" in self.queues and random.random() < 0.25 else None
-        broker = site.broker(fair=random.random() < 0.7, schedule=declared)
+        renamed = random.random() < 0.25
+        broker = site.broker(fair=random.random() < 0.7, schedule=declared, renamed=renamed)
         self.world = site.stage.world = world = World(site, broker, random, monkeypatch)
         self.records, self.witness = world.records, world.witness
         if declared:
@@ -79,6 +81,8 @@ class Scenario:
             self.wait: random.choice([1, 3]),
             self.mend: 2,
         }
+        if renamed:
+            self.weights[OldWorker(world).come_or_go] = random.choice([1, 3])
 
     def run(self):
         self.world.broker.publish(self.world.site.own, booting=True)

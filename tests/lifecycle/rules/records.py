@@ -36,16 +36,19 @@ class Row(NamedTuple):
     crashes: int
     worker: str | None
     ahead: bool
+    renaming: bool  # Its kind is stopped for a rename, or it has yet to get the stored name.
 
     @property
     def phase(self):
         return self.state if self.state in (*FINISHED, "running") else "waiting"
 
 
-ROWS = """
-    SELECT id::text, job.kind, job.queue, job.tenant, job.state, job.hold IS NOT NULL, job.priority,
+ROWS = f"""
+    SELECT id::text, rtrim(job.kind, '{app.FORMERLY}'), job.queue, job.tenant, job.state,
+        job.hold IS NOT NULL, job.priority,
         date_part('epoch', job.run_at), date_part('epoch', job.scheduled_at), job.attempt, job.crashes,
-        job.worker, stored.ahead
+        job.worker, stored.ahead,
+        job.kind IN (SELECT name FROM dramatiq.kind_name WHERE NOT may_start)
     FROM dramatiq.job JOIN dramatiq.queue AS stored ON message_id = id ORDER BY id
 """
 
@@ -123,7 +126,7 @@ class Job:
     endings: set[str] = field(default_factory=set)
 
     def __post_init__(self):
-        self.id, self.kind = self.message["message_id"], self.message["actor_name"]
+        self.id, self.kind = self.message["message_id"], self.message["actor_name"].rstrip(app.FORMERLY)
         self.options = options = self.message["options"]
         self.queue = options.get("queue") or self.message["queue_name"]
         self.label = label_of(self.message)
@@ -170,9 +173,9 @@ class Job:
 
 
 def label_of(message):
-    if message["actor_name"] in ("callback", "tick"):
-        return message["actor_name"]
-    return message["args"][0][0] if message["actor_name"] == "bulk" else message["args"][0]
+    if (kind := message["actor_name"].rstrip(app.FORMERLY)) in ("callback", "tick"):
+        return kind
+    return message["args"][0][0] if kind == "bulk" else message["args"][0]
 
 
 def _id_of(parent):

@@ -92,6 +92,8 @@ def _check_start(records, job, row, trip):
     require(same or job.sends, job, "did not get the arguments that were sent")
     if job.has_key and not trip.contended:
         twins = [other for other in records.live("waiting") if other.has_key and other.unique == job.unique]
+        # A send that was under way when the name changed is folded only once it has the new one.
+        twins = [other for other in twins if other is job or not (other.row and other.row.renaming)]
         require(
             twins == [job] or any(map(merging.may_be_passed_over, twins)),
             job,
@@ -103,14 +105,18 @@ def check_order(records, trip, before, keep):
     """A group that has just been told to look at everything takes the most urgent jobs, oldest first."""
     for other in records.live("waiting"):
         was = before.get(other.id)
-        if not was or was.held or was.phase != "waiting" or other.queue != trip.request.queue:
+        if not was or was.held or was.renaming or was.phase != "waiting" or other.queue != trip.request.queue:
             continue
         if merging.may_be_passed_over(other):
             continue
         if other.turn or other.crashes == 2 or reason_to_wait(records, other, keep):
             continue
         for row in trip.rows:
-            same_lane = (row.kind, row.priority, row.tenant or None) == (was.kind, was.priority, was.tenant)
+            same_lane = (row.kind.rstrip(app.FORMERLY), row.priority, row.tenant or None) == (
+                was.kind,
+                was.priority,
+                was.tenant,
+            )
             passed = was.priority < row.priority or (same_lane and was.run_at < row.run_at)
             require(not passed, records.jobs[row.id], f"started ahead of {other}")
 

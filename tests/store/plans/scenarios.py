@@ -365,6 +365,20 @@ def a_batch_of_an_erasure(app):
 
 
 @scenario
+def late_sends_of_a_renamed_kind(app):
+    """Workers go on looking for these after the rename, whose one search of the table is over."""
+    for options in ({}, {"concurrency_key": "renamed"}, {"unique_key": uuid.uuid4()}):
+        app.broker.enqueue(app.plain.message_with_options(queue="work", **options).copy(actor_name="was"))
+    app.connection.query(
+        "INSERT INTO dramatiq.kind_name VALUES ('was', 'plain', 1, false), ('plain', 'plain', 2, true)"
+    )
+    app.broker.enqueue(app.plain.message_with_options(queue="work").copy(actor_name="was"))
+    assert app.call(catalog.rename_some) is False
+    assert app.drain() == {"done": 4}
+    app.connection.query("DELETE FROM dramatiq.kind_name")
+
+
+@scenario
 def operators(app):
     parent = send(app.plain, concurrency_key="operated", unique_key=uuid.uuid4())
     child = send(app.plain, after=[parent, unsent := app.plain.message()])
