@@ -135,6 +135,15 @@ def test_kinds_take_turns_at_a_concurrency_although_one_always_asks_first(broker
     assert {kind: started.count(kind) for kind in "bc"} == {"b": 2, "c": 2}
 
 
+def test_two_kinds_that_start_in_one_claim_both_count_against_a_concurrency(broker, routed):
+    broker.registry.add_limit("api", concurrency=4)
+    kinds = [routed(actor_name=kind, limit="api")(print) for kind in "ab"]
+    broker.enqueue_many(kind.message() for kind in kinds for _ in range(5))
+    first, second = HandGroup(broker, "work"), HandGroup(broker, "work")
+    assert sorted(row.kind for row in first.claim(4)) == ["a", "a", "b", "b"]
+    assert second.claim() == []
+
+
 def test_room_is_not_kept_for_a_job_that_has_been_cancelled(broker, database, share, start_worker):
     cheap, costly = share("cheap", "costly", rate=(10, HOUR))
     start_worker()

@@ -40,13 +40,13 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- `now_running` is NULL to leave those as they are.
-CREATE FUNCTION dramatiq.change_limit(of_subject text, now_running uuid[], leaving text[], joining jsonb) RETURNS void
+CREATE FUNCTION dramatiq.change_limit(of_subject text, now_running uuid[], leaving text, joining jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     old dramatiq.limit_state;
 BEGIN
     SELECT * INTO old FROM dramatiq.state_of(of_subject);
-    IF now_running IS NOT NULL OR old.line ?| leaving OR joining <> '{}' THEN
+    IF now_running IS NOT NULL OR old.line ? leaving OR joining <> '{}' THEN
         WITH replaced AS (DELETE FROM dramatiq.limit_state WHERE subject = of_subject COLLATE "default" AND version = old.version)
         INSERT INTO dramatiq.limit_state VALUES (
             of_subject, coalesce(old.version, 0) + 1, coalesce(now_running, old.running, '{}'),
@@ -66,7 +66,7 @@ DECLARE
 BEGIN
     SELECT * INTO old FROM dramatiq.line_of(subject) WHERE waiter = me;
     seconds := coalesce(least(seconds, CASE WHEN seconds > 1 THEN 1 END), least(greatest((moment - old.since) / 4, 0.005), 0.5));
-    PERFORM dramatiq.change_limit(subject, NULL, '{}', jsonb_build_object(me, jsonb_build_object(
+    PERFORM dramatiq.change_limit(subject, NULL, me, jsonb_build_object(me, jsonb_build_object(
         'since', coalesce(old.since, moment), 'cost', its_cost, 'refused_at', moment, 'wait', seconds,
         -- One that came back late had no thread free. It gets longer next time, or it might never meet its turn.
         'patience', least(greatest(old.patience, 2 * (old.ago - old.wait), 1), 60)
@@ -94,15 +94,44 @@ BEGIN
 END
 $$;
 
--- Lock the oldest jobs of the `rated` lanes for as long as their limits have room, and cut the quotas to those.
+-- The first of a lane's jobs, with these costs, that a rule refuses. Of several rules it gives the narrowest, so that a
+-- job holds no place in a line while something else stops it. `running` and `given` are as in `admit`.
+CREATE FUNCTION dramatiq.first_refusal(
+    own jsonb, lane dramatiq.lane, me text, costs integer[], running jsonb, given jsonb
+) RETURNS TABLE (n bigint, subject text, per_tenant boolean, wait float8)
+LANGUAGE sql STABLE AS $$
+    SELECT n, subject, per_tenant, wait FROM dramatiq.rules_of(lane.kind, lane.tenant, own) AS rule, LATERAL (
+        -- Under a concurrency each job weighs 1.
+        SELECT coalesce(sum(weight), 0), coalesce(sum(weight) FILTER (WHERE ahead), 0) FROM (
+            SELECT CASE period WHEN 0 THEN 1 ELSE cost END AS weight, waiter, ago < wait + patience AS kept,
+                coalesce(since < min(since) FILTER (WHERE waiter = me) OVER (), true) AS ahead
+            FROM dramatiq.line_of(subject) WHERE NOT per_tenant
+        ) AS place WHERE kept AND waiter <> me
+    ) AS line (everyone, ahead), LATERAL (
+        -- After its first job, a kind is behind all of the others.
+        SELECT n, CASE WHEN n > 1 OR given ? subject THEN everyone ELSE ahead END + CASE period
+            WHEN 0 THEN (running ->> subject)::bigint + coalesce((given -> subject ->> 0)::bigint, 0) + n
+            ELSE coalesce((given -> subject ->> 1)::bigint, 0) + sum(cost) OVER (ORDER BY n) - greatest(cost - count, 0)
+        END
+        FROM unnest(costs) WITH ORDINALITY AS job (cost, n)
+    ) AS job (n, needed) LEFT JOIN dramatiq.rate_wait(subject, count, period, needed) ON true
+    WHERE needed > count OR wait IS NOT NULL
+    ORDER BY n, per_tenant DESC, limit_name, wait DESC NULLS LAST LIMIT 1
+$$;
+
+-- Lock the oldest jobs of the `rated` lanes, and cut the quotas to those that their limits have room for.
 CREATE FUNCTION dramatiq.admit(asked dramatiq.request, INOUT lanes dramatiq.lane[], OUT admitted tid[])
 LANGUAGE plpgsql AS $$
 DECLARE
     lane dramatiq.lane;
     me text;
-    job record;
-    refusal record;
+    rules record;
+    one text;
+    places tid[];
+    costs integer[];
     largest integer;
+    refusal record;
+    total bigint;
     -- By subject: the jobs that were running, and the jobs and the cost that this claim has added.
     running jsonb := '{}';
     given jsonb := '{}';
@@ -114,68 +143,65 @@ BEGIN
         lane := lanes[n];
         CONTINUE WHEN NOT lane.rated;
         me := asked.queue || ' ' || lane.kind;
-        lanes[n].quota := 0;
-        -- A tenant's count goes under its kind's lock.
-        IF NOT stopped ? lane.kind AND EXISTS (
-            SELECT FROM dramatiq.rules_of(lane.kind, lane.tenant, asked.rates) AS rule
-            WHERE NOT pg_try_advisory_xact_lock(hashtext('dramatiq.rate'), hashtext(split_part(rule.subject, E'\x1e', 1)))
-        ) THEN
-            stopped := stopped || jsonb_build_object(lane.kind, 0.005);
-        END IF;
+        places := '{}';
+        <<checking>>
+        BEGIN
+            -- None of these is prefetched, and one more than the free threads has `pick` say so.
+            EXIT checking WHEN stopped ? lane.kind OR cardinality(admitted) > asked.free;
+            -- A tenant's count goes under its kind's lock.
+            SELECT coalesce(array_agg(DISTINCT subject), '{}') AS subjects, array_agg(subject) FILTER (WHERE period = 0) AS at_once,
+                bool_and(pg_try_advisory_xact_lock(hashtext('dramatiq.rate'), hashtext(split_part(subject, E'\x1e', 1)))) AS locked
+            INTO rules FROM dramatiq.rules_of(lane.kind, lane.tenant, asked.rates);
+            IF NOT rules.locked THEN
+                stopped := stopped || jsonb_build_object(lane.kind, 0.005);
+                EXIT checking;
+            END IF;
+            FOREACH one IN ARRAY coalesce(rules.at_once, '{}') LOOP
+                CONTINUE WHEN running ? one;
+                running := running || jsonb_build_object(one, (SELECT count(*) FROM dramatiq.running_under(one)));
+            END LOOP;
 
-        IF NOT stopped ? lane.kind THEN
-            -- A statement of its own, so that it sees what each lock's last holder committed.
-            SELECT running || coalesce(jsonb_object_agg(subject, (SELECT count(*) FROM dramatiq.running_under(subject))), '{}')
-            INTO running FROM dramatiq.rules_of(lane.kind, '', asked.rates) WHERE period = 0 AND NOT running ? subject;
-            -- None of these is prefetched. One more than the free threads has `pick` say so.
-            FOR job IN
+            -- A full limit may admit only one, so no more than 64 are locked for it.
+            SELECT coalesce(array_agg(place), '{}'), array_agg(cost) INTO places, costs FROM (
                 SELECT ctid AS place, coalesce(cost, 1) AS cost FROM dramatiq.queue
                 WHERE state = 'queued' AND hold IS NULL AND queue_name = asked.queue AND kind = lane.kind
                     AND priority = lane.priority AND coalesce(tenant, '') = lane.tenant AND run_at >= lane.head
                     AND dramatiq.may_run(crashes, min_version, asked.suspect_ok, asked.version)
-                ORDER BY run_at LIMIT least(lane.quota, asked.free + 1) FOR UPDATE SKIP LOCKED
-            LOOP
-                largest := CASE WHEN job.cost > 1 THEN dramatiq.largest_cost(lane.kind, lane.tenant, asked.rates) END;
-                IF job.cost > largest THEN
-                    PERFORM dramatiq.reject_too_costly(asked, job.place, job.cost, largest);
-                    CONTINUE;
-                END IF;
+                ORDER BY run_at LIMIT least(lane.quota, asked.free + 1, 64) FOR UPDATE SKIP LOCKED
+            ) AS job;
+            largest := CASE WHEN 1 < ANY (costs) THEN dramatiq.largest_cost(lane.kind, lane.tenant, asked.rates) END;
+            IF largest < ANY (costs) THEN
+                PERFORM dramatiq.reject_too_costly(asked, place, cost, largest) FROM unnest(places, costs) AS job (place, cost)
+                WHERE cost > largest;
+                SELECT coalesce(array_agg(place), '{}'), array_agg(cost) INTO places, costs
+                FROM unnest(places, costs) AS job (place, cost) WHERE cost <= largest;
+            END IF;
 
-                -- The narrowest rule that refuses, so that a job holds no place in a line while something else stops it.
-                SELECT subject, per_tenant, wait, refuses, jsonb_object_agg(
-                    subject, jsonb_build_array(added.jobs + 1, added.cost + job.cost)
-                ) OVER () AS counted INTO refusal
-                FROM dramatiq.rules_of(lane.kind, lane.tenant, asked.rates) AS rule, LATERAL (
-                    SELECT coalesce((given -> subject ->> 0)::bigint, 0), coalesce((given -> subject ->> 1)::bigint, 0)
-                ) AS added (jobs, cost), LATERAL (
-                    -- After its first job, a kind is behind all of the others.
-                    SELECT added.jobs + count(*) + 1, added.cost + coalesce(sum(cost), 0) + least(job.cost, rule.count)
-                    FROM dramatiq.line_of(subject)
-                    WHERE NOT per_tenant AND waiter <> me AND ago < wait + patience
-                        AND (added.jobs > 0 OR since < ALL (SELECT since FROM dramatiq.line_of(subject) WHERE waiter = me))
-                ) AS needed (jobs, cost)
-                LEFT JOIN dramatiq.rate_wait(subject, count, period, needed.cost) ON true, LATERAL (
-                    SELECT wait IS NOT NULL
-                        OR count < CASE period WHEN 0 THEN (running ->> subject)::bigint + needed.jobs ELSE needed.cost END
-                ) AS verdict (refuses)
-                ORDER BY refuses DESC NULLS LAST, per_tenant DESC, limit_name, wait DESC NULLS LAST LIMIT 1;
-
-                IF refusal.refuses IS NOT TRUE THEN
-                    given := given || coalesce(refusal.counted, '{}');
-                    admitted := admitted || job.place;
-                    lanes[n].quota := lanes[n].quota + 1;
-                    CONTINUE;
-                END IF;
+            SELECT * INTO refusal FROM dramatiq.first_refusal(asked.rates, lane, me, costs, running, given);
+            IF FOUND THEN
+                places := places[:refusal.n - 1];
                 -- If this claim has taken the room itself, the next one finds out for how long.
-                IF refusal.per_tenant THEN
-                    lanes[n].wait := CASE WHEN NOT given ? refusal.subject THEN refusal.wait END;
+                IF refusal.n > 1 OR given ? refusal.subject THEN
+                    stopped := stopped || CASE WHEN refusal.per_tenant THEN '{}' ELSE jsonb_build_object(lane.kind, NULL) END;
+                ELSIF refusal.per_tenant THEN
+                    lanes[n].wait := refusal.wait;
                 ELSE
-                    stopped := stopped || jsonb_build_object(lane.kind, CASE WHEN NOT given ? refusal.subject
-                        THEN dramatiq.join_line(refusal.subject, me, job.cost, refusal.wait) END);
+                    stopped := stopped || jsonb_build_object(lane.kind, dramatiq.join_line(refusal.subject, me, costs[1], refusal.wait));
                 END IF;
-                EXIT;
+            END IF;
+            EXIT checking WHEN places = '{}';
+            total := 0;
+            FOR i IN 1..cardinality(places) LOOP
+                total := total + costs[i];
             END LOOP;
-        END IF;
+            FOREACH one IN ARRAY rules.subjects LOOP
+                given := given || jsonb_build_object(one, jsonb_build_array(
+                    coalesce((given -> one ->> 0)::bigint, 0) + cardinality(places), coalesce((given -> one ->> 1)::bigint, 0) + total
+                ));
+            END LOOP;
+        END;
+        admitted := admitted || places;
+        lanes[n].quota := cardinality(places);
         IF stopped ->> lane.kind IS NOT NULL THEN
             lanes[n].wait := stopped ->> lane.kind;
             lanes[n].whole_kind := true;
@@ -189,21 +215,29 @@ CREATE FUNCTION dramatiq.count_starts(asked dramatiq.request, places tid[]) RETU
 LANGUAGE plpgsql AS $$
 DECLARE
     used record;
+    previous text;
+    running uuid[];
     latest bigint;
 BEGIN
     FOR used IN
-        SELECT subject, limit_name, per_tenant, max(rule.count) AS count, max(period) AS period, bool_or(at_once) AS at_once,
-            array_agg(message_id) AS ids, array_agg(coalesce(cost, 1)) AS costs, sum(coalesce(cost, 1)) AS total,
-            array_agg(queue_name || ' ' || kind) AS waiters
-        FROM dramatiq.queue AS job, LATERAL (
+        -- A subject comes once for each kind that has it. The earlier kinds' jobs are not yet marked as running.
+        SELECT * FROM (
+            SELECT kind, subject.tenant, array_agg(message_id) AS ids, array_agg(coalesce(cost, 1)) AS costs, sum(coalesce(cost, 1)) AS total
+            FROM dramatiq.queue AS job, unnest(ARRAY['', job.tenant]) AS subject (tenant)
+            WHERE job.ctid = ANY (places) AND subject.tenant IS NOT NULL GROUP BY 1, 2
+        ) AS started, LATERAL (
             SELECT subject, limit_name, per_tenant, max(count) AS count, max(period) AS period, min(period) = 0 AS at_once
-            FROM dramatiq.rules_of(kind, coalesce(tenant, ''), asked.rates) GROUP BY 1, 2, 3
+            FROM dramatiq.rules_of(kind, tenant, asked.rates) WHERE per_tenant = (tenant <> '') GROUP BY 1, 2, 3
         ) AS rule
-        WHERE job.ctid = ANY (places) GROUP BY 1, 2, 3
+        ORDER BY subject
     LOOP
+        IF used.at_once AND used.subject IS DISTINCT FROM previous THEN
+            running := ARRAY(SELECT id FROM dramatiq.running_under(used.subject));
+            previous := used.subject;
+        END IF;
+        running := running || CASE WHEN used.at_once THEN used.ids END;
         IF NOT used.per_tenant THEN
-            PERFORM dramatiq.change_limit(used.subject, CASE WHEN used.at_once
-                THEN used.ids || ARRAY(SELECT id FROM dramatiq.running_under(used.subject)) END, used.waiters, '{}');
+            PERFORM dramatiq.change_limit(used.subject, CASE WHEN used.at_once THEN running END, asked.queue || ' ' || used.kind, '{}');
         END IF;
         CONTINUE WHEN used.period = 0;
         latest := coalesce((SELECT max(number) FROM dramatiq.rate_start WHERE kind = used.subject), 0);

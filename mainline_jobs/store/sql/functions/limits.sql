@@ -66,6 +66,8 @@ DECLARE
     rated text[];
     since timestamptz := to_timestamp(asked.running_since);
     long_running text[] := '{}';
+    -- For each lane.
+    tenant_waits float8[];
     room bigint[];
     tenants_given text[] := '{}';  -- An entry for each job.
     lane dramatiq.lane;
@@ -94,6 +96,19 @@ BEGIN
             UNION ALL
             SELECT wait FROM dramatiq.pause_of('limit', limit_name)
         ) AS stop (wait);
+        IF NOT claiming AND '' <> ANY (tenants) THEN
+            WITH rule AS MATERIALIZED (
+                SELECT kind, count, period FROM (SELECT DISTINCT unnest(kinds)) AS listed (kind),
+                    dramatiq.rules_of(kind, 'any tenant', asked.rates)
+                WHERE per_tenant
+            )
+            SELECT array_agg((
+                SELECT max(wait) FROM rule, LATERAL (
+                    SELECT cost FROM dramatiq.jobs_of(asked.queue, lanes[n], asked.suspect_ok, asked.version) ORDER BY run_at LIMIT 1
+                ) AS first, dramatiq.rate_wait(dramatiq.rate_subject(kind, tenants[n]), count, period, coalesce(cost, 1))
+                WHERE kind = kinds[n] AND tenants[n] <> ''
+            )) INTO tenant_waits FROM generate_subscripts(lanes, 1) AS n;
+        END IF;
     ELSIF coalesce(stopped_kinds, paused_tenants) IS NULL AND asked.tenant_limit IS NULL THEN
         RETURN lanes;
     END IF;
@@ -121,13 +136,7 @@ BEGIN
             lane.quota := least(lane.quota, room[cardinality(result) + 1] - cardinality(array_positions(tenants_given, lane.tenant)));
         END IF;
         lane.rated := lane.wait IS NULL AND lane.quota > 0 AND (lane.kind = ANY (rated) OR coalesce(asked.rates ? lane.kind, false));
-        IF lane.rated AND NOT claiming AND lane.tenant <> '' THEN
-            SELECT max(wait) INTO lane.wait
-            FROM dramatiq.rules_of(lane.kind, lane.tenant, asked.rates), LATERAL (
-                SELECT cost FROM dramatiq.jobs_of(asked.queue, lane, asked.suspect_ok, asked.version) ORDER BY run_at LIMIT 1
-            ) AS first, dramatiq.rate_wait(subject, count, period, coalesce(cost, 1))
-            WHERE per_tenant;
-        END IF;
+        lane.wait := coalesce(lane.wait, tenant_waits[cardinality(result) + 1]);
 
         IF lane.wait IS NOT NULL OR lane.quota < 0 THEN
             lane.quota := 0;
