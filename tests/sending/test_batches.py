@@ -1,6 +1,7 @@
 """An actor that takes batches is called with the lists of many sends, joined."""
 
 import asyncio
+import json
 import math
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -10,6 +11,7 @@ import psycopg
 import pytest
 
 from mainline_jobs import DatabaseError, MessageError, OptionError, current_job, step
+from mainline_jobs.store import workers
 from mainline_jobs.testing import open_sandbox
 from tests.support import count_states, wait_until
 
@@ -148,12 +150,25 @@ def test_an_operator_acts_on_the_whole_batch_by_any_of_its_ids(broker, jobs, tra
     assert ran == [[3, 4], [1, 2]]
 
 
-def test_a_batch_has_only_the_options_that_all_of_its_sends_share(broker, database, jobs, track):
+def test_a_batch_has_only_the_options_that_all_of_its_sends_share(broker, jobs, track):
     broker.actor_options |= {"request", "region"}
     for n in 1, 2:
         track.send_with_options(args=[[n]], request=n, region="eu")
     assert jobs.assert_sent(track, [1, 2]).options == {"region": "eu"}
-    assert database.query("SELECT min_version FROM dramatiq.queue") == [(3,)]
+
+
+def test_the_last_releases_workers_claim_no_send_to_a_batch(database, routed):
+    tally = routed(batch=(5, timedelta(0)), actor_name="tally")(lambda items: None)
+    tally.send([1])
+    tally.send([2])
+    me = workers.Identity("work")
+    with database.connect() as connection:
+        epoch = workers.enter(connection, me, epoch=0, budget=1, routes={})
+        request = {"worker": me.id, "epoch": epoch, "queue": "work", "free": 1, "ahead": 0, "fair": True}
+        request |= {"kinds": ["tally"], "priorities": [0], "tenants": [""], "heads": [0], "quotas": [1]}
+        sql = "SELECT count(id) FROM dramatiq.trip(%s, '{}', '{}', '{}', '{}', NULL)"
+        claimed = [connection.query(sql, [json.dumps(request | {"version": n})]) for n in (None, 3)]
+    assert claimed == [[(0,)], [(1,)]]
 
 
 def test_a_worker_joins_a_backlog_into_full_batches_in_order(

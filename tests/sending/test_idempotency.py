@@ -120,6 +120,8 @@ def test_what_would_hand_over_another_job_is_refused(broker, jobs, charge, route
     with pytest.raises(OptionError, match="non-empty"):
         send(charge, 2, "")
     message = charge.message_with_options(args=[1], idempotency_key=1)
+    with pytest.raises(OptionError, match="each tick"):
+        broker.schedules.set("daily", message, every=timedelta(days=1))
     routed(actor_name="caller")(lambda: step.call("charge", [message])).send()
     with pytest.raises(OptionError, match="somebody else's job"):
         jobs.drain("caller")

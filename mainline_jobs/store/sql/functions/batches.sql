@@ -46,6 +46,7 @@ DECLARE
     most_sends integer := at_least + 10001;  -- Past the largest batch.
     size integer;
     whose text;
+    since timestamptz;
     send record;
     part text;
     seen integer := 0;
@@ -59,14 +60,16 @@ DECLARE
     total_cost bigint := 0;
     due boolean := false;
 BEGIN
-    SELECT batch_size, tenant INTO size, whose FROM dramatiq.queue AS job
+    -- Only this scan steps over the dead entries of the key's earlier batches.
+    SELECT batch_size, tenant, sent_at INTO size, whose, since FROM dramatiq.queue AS job
     WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job) ORDER BY sent_at LIMIT 1;
     most_cost := coalesce(dramatiq.largest_cost(of_kind, whose), 2147483647);
     -- Most notes find room left. That is told without a lock, which a claim would skip, and so split the batch.
     IF size IS NULL OR occasion = 'upkeep' AND (
         SELECT sum(items) < size AND sum(stored) < most_bytes AND coalesce(sum(cost), 0) <= most_cost FROM (
             SELECT items, cost, pg_column_size(message) AS stored FROM dramatiq.queue AS job
-            WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job) ORDER BY sent_at LIMIT size
+            WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job) AND sent_at >= since
+            ORDER BY sent_at LIMIT size
         ) AS waiting
     ) THEN
         RETURN false;
@@ -74,7 +77,7 @@ BEGIN
 
     FOR send IN
         SELECT message_id AS id, sent_at, priority, run_at, items, cost, message FROM dramatiq.queue AS job
-        WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job)
+        WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job) AND sent_at >= since
         ORDER BY sent_at LIMIT most_sends FOR UPDATE SKIP LOCKED
     LOOP
         part := send.message;

@@ -112,7 +112,7 @@ $$;
 CREATE FUNCTION dramatiq.fill_batch(id uuid, joined json, all_items integer, all_cost integer) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE dramatiq.queue SET message = joined, items = all_items, cost = all_cost, min_version = 3, mtime = clock_timestamp()
+    UPDATE dramatiq.queue SET message = joined, items = all_items, cost = all_cost, mtime = clock_timestamp()
     WHERE message_id = id;
 END
 $$;

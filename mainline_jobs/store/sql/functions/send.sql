@@ -95,7 +95,8 @@ BEGIN
             CASE WHEN json_array_length(after) > 0 THEN 'parents' ELSE dramatiq.hold_until(due) END,
             key, concurrency_key, tenant, cost,
             CASE WHEN at_most IS NOT NULL THEN due + make_interval(secs => at_most - delay) END, items, batch_size,
-            CASE WHEN cost IS NULL THEN min_version ELSE 3 END,  -- Version 2 knows no cost.
+            -- Version 2 knows no cost, and cannot read what its own claim would join.
+            CASE WHEN cost IS NULL AND batch_size IS NULL THEN min_version ELSE 3 END,
             -- The rows of a key are in the order of their sends, and not of their transactions.
             CASE WHEN key IS NULL THEN now() ELSE clock_timestamp() END
         FROM (
@@ -161,6 +162,8 @@ DECLARE
     queues text[] := '{}';
     keyed uuid[] := '{}';
     keyed_queue text;
+    batch text;
+    last_batch text;
     related boolean := false;
     next integer := 1;
 BEGIN
@@ -215,7 +218,12 @@ BEGIN
             added := added || job.id;
         END IF;
         IF job.unique_key IS NOT NULL OR job.batch_size IS NOT NULL THEN
-            keyed := keyed || job.id;
+            -- Of several sends in a row to one batch, the last stands for all in the note.
+            batch := CASE WHEN job.batch_size IS NOT NULL THEN
+                ROW(job.kind, job.queue, job.priority, job.tenant, job.concurrency_key)::text
+            END;
+            keyed[cardinality(keyed) + CASE WHEN batch = last_batch THEN 0 ELSE 1 END] := job.id;
+            last_batch := batch;
             keyed_queue := job.queue;
         END IF;
     END LOOP;
