@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-_DECLARES_AN_ACTOR = re.compile(rb"^@(\w+\.)*(actor|task)\b", re.MULTILINE)
-_TESTS = re.compile(r"\.(tests?|test_\w*|conftest)(\.|$)")
+_DECLARES_AN_ACTOR = re.compile(rb"\n@(\w+\.)*(actor|task)\b")
+_TESTS = re.compile(r"tests?|test_\w*|conftest")
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,24 @@ class Package:
         module of a package is not safe.
         """
         for folder in getattr(sys.modules.get(self.name), "__path__", ()):
-            for path in sorted(Path(folder).rglob("*.py")):
-                parts = path.relative_to(folder).with_suffix("").parts
-                inner = "".join(f".{part}" for part in parts).removesuffix(".__init__")
-                module = self.name + inner
-                if module in sys.modules or _TESTS.search(inner) or not self.covers("", module):
-                    continue
-                if all(part.isidentifier() for part in parts) and _DECLARES_AN_ACTOR.search(
-                    path.read_bytes()
-                ):
+            for module, path in _modules_in(Path(folder), self.name):
+                wanted = module not in sys.modules and self.covers("", module)
+                if wanted and _DECLARES_AN_ACTOR.search(b"\n" + path.read_bytes()):
                     yield module
+
+
+def _modules_in(folder: Path, package: str) -> Iterator[tuple[str, Path]]:
+    """Without the tests. It does not go below a folder with no Python, such as one of translations."""
+    paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    if not any(path.suffix == ".py" for path in paths):
+        return
+    for path in paths:
+        if path.stem.isidentifier() and not _TESTS.fullmatch(path.stem):
+            module = f"{package}.{path.stem}".removesuffix(".__init__")
+            if path.suffix == ".py":
+                yield module, path
+            elif not path.suffix:
+                yield from _modules_in(path, module)
 
 
 def _is_within(package: str, kind: str, module: str) -> bool:
