@@ -82,6 +82,10 @@ class DatabaseSilent(DatabaseUnavailable):
     """The connection stayed open, and no answer came in time."""
 
 
+class OutcomeUnknown(DatabaseUnavailable):
+    """The database was lost during an operator's change, so some or all of that may have been made."""
+
+
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that suggests the closest known name, with a leading space, or nothing."""
     matches = difflib.get_close_matches(str(name), list(known), n=1, cutoff=cutoff)

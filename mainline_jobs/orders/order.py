@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
-from mainline_jobs.errors import DatabaseUnavailable
+from mainline_jobs.errors import DatabaseUnavailable, OutcomeUnknown
 from mainline_jobs.store import Database
 from mainline_jobs.store.taking_turns import alone_with
 
@@ -42,10 +42,6 @@ class Offer:
     order: Order
     question: str  # It says how wide the order reaches.
     asks: bool = True  # Only an order for one job or one schedule may go without an answer.
-
-
-class OutcomeUnknown(DatabaseUnavailable):
-    """The database was lost while an order was acting. Any other outage leaves everything as it was."""
 
 
 def carry_out(database: Database, order: Order) -> Outcome:

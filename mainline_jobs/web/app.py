@@ -14,9 +14,9 @@ from mainline_jobs.errors import (
     DatabaseUnavailable,
     MainlineError,
     NoSuchJob,
+    OutcomeUnknown,
 )
 from mainline_jobs.insight import contents, steps, text
-from mainline_jobs.orders.order import OutcomeUnknown
 from mainline_jobs.store import Database
 from mainline_jobs.web import access, actions, audit, charts, pages, prometheus
 from mainline_jobs.web.access import Authorize

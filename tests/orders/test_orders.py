@@ -7,9 +7,9 @@ from datetime import timedelta
 import pytest
 
 from mainline_jobs import step
-from mainline_jobs.errors import DatabaseUnavailable
+from mainline_jobs.errors import DatabaseUnavailable, OutcomeUnknown
 from mainline_jobs.orders.jobs import ChangeJobs
-from mainline_jobs.orders.order import OutcomeUnknown, carry_out
+from mainline_jobs.orders.order import carry_out
 from mainline_jobs.orders.signals import offer_signal
 from mainline_jobs.steps import signals
 from mainline_jobs.store.filter import Filter
