@@ -4,7 +4,7 @@ import click
 
 from mainline_jobs.cli.naming import as_launched
 from mainline_jobs.insight.text import printable
-from mainline_jobs.orders.order import Offer, Order, Outcome, carry_out
+from mainline_jobs.orders.order import Offer, Order, Receipt, carry_out
 from mainline_jobs.store import Database
 
 
@@ -17,10 +17,10 @@ def ask_and_give(database: Database, offer: Offer, yes: bool = False) -> None:
     """It fails if things have changed while the question was open."""
     if offer.asks and not yes:
         click.confirm(printable(f"{offer.question} (--yes does not ask)"), abort=True)
-    _tell(outcome := carry_out(database, offer.order))
-    if outcome.effect == "none":
+    _tell(receipt := carry_out(database, offer.order))
+    if receipt.effect == "none":
         raise click.exceptions.Exit(1)
 
 
-def _tell(outcome: Outcome) -> None:
-    click.echo(printable(as_launched(outcome.text)))
+def _tell(receipt: Receipt) -> None:
+    click.echo(printable(as_launched(receipt.text)))

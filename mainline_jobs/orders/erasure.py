@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from mainline_jobs.control import Control
 from mainline_jobs.insight.text import counted
-from mainline_jobs.orders.order import Offer, Order, Outcome
+from mainline_jobs.orders.order import Offer, Order, Receipt
 from mainline_jobs.store import Database
 from mainline_jobs.store.erasure import counts_of
 
@@ -27,9 +27,9 @@ class EraseTenant(Order):
             return "the tenant had no jobs or schedules when you were asked, and has some now."
         return None
 
-    def act(self, database: Database) -> Outcome:
+    def act(self, database: Database) -> Receipt:
         count = Control(database).erase(tenant=self.tenant, timeout=self.timeout)
-        return Outcome(f"Erased the tenant, with {counted(count, 'job')}.")
+        return Receipt(f"Erased the tenant, with {counted(count, 'job')}.")
 
 
 def offer_erasure(database: Database, tenant: str, timeout: timedelta) -> Offer:

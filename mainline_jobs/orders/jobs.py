@@ -9,7 +9,7 @@ from mainline_jobs.errors import NoSuchJob, StepError
 from mainline_jobs.insight.changes import RetryPlan, cancel_text, plan_retry
 from mainline_jobs.insight.jobs import JobDetail, find_job
 from mainline_jobs.insight.text import counted
-from mainline_jobs.orders.order import Offer, Order, Outcome, nothing
+from mainline_jobs.orders.order import Offer, Order, Receipt, nothing
 from mainline_jobs.store import Database, control
 from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading import lists
@@ -46,17 +46,17 @@ class ChangeJobs(Order):
             return f"the page asked about {counted(self.count, 'job')}, and {found:,} match now."
         return None if found else self._all_changed(database)
 
-    def act(self, database: Database) -> Outcome:
+    def act(self, database: Database) -> Receipt:
         reach = cancel_reach(database, self.jobs) if self.verb == "cancel" else CancelReach(0, 0)
         changed = control.change(database, self.verb, self.jobs, most=self.count)
         if changed == reach.cancelling == 0:
             return nothing(self._all_changed(database))
         text = cancel_text(changed, reach) if self.verb == "cancel" else f"Retried {counted(changed, 'job')}."
         if (missed := self.count - changed - reach.cancelling) > 0:
-            return Outcome(
+            return Receipt(
                 f"{text} {counted(missed, 'other')} had changed since the page was shown.", "partial"
             )
-        return Outcome(text, "whole" if changed else "none")
+        return Receipt(text, "whole" if changed else "none")
 
     def _all_changed(self, database: Database) -> str:
         if self._only:
@@ -83,14 +83,14 @@ class RetryFrom(Order):
             return str(error)
         return None if same else job_has_changed(database, self.job, "its steps were listed")
 
-    def act(self, database: Database) -> Outcome:
+    def act(self, database: Database) -> Receipt:
         try:
             plan = plan_retry(database, self.job, self.step)
             # A worker takes no turn with operators, so the change checks the time again under the job's lock.
             replace(plan, job=replace(plan.job, changed_at=self.changed_at)).carry_out(database)
         except StepError as error:
             return nothing(str(error))
-        return Outcome(f"Retried 1 job from step {plan.label}.")
+        return Receipt(f"Retried 1 job from step {plan.label}.")
 
 
 def job_has_changed(database: Database, id: str, since: str = "that page was shown") -> str:

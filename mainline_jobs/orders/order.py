@@ -10,13 +10,15 @@ from mainline_jobs.store.taking_turns import alone_with
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Receipt:
+    """What an order did, as its operator is told."""
+
     text: str
     effect: Literal["whole", "partial", "none"] = "whole"
 
 
-def nothing(reason: str) -> Outcome:
-    return Outcome(f"Nothing was done: {reason}", "none")
+def nothing(reason: str) -> Receipt:
+    return Receipt(f"Nothing was done: {reason}", "none")
 
 
 class Order(ABC):
@@ -32,7 +34,7 @@ class Order(ABC):
         """How its subject differs from what was shown, if it does."""
 
     @abstractmethod
-    def act(self, database: Database) -> Outcome: ...
+    def act(self, database: Database) -> Receipt: ...
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Offer:
     asks: bool = True  # Only an order for one job or one schedule may go without an answer.
 
 
-def carry_out(database: Database, order: Order) -> Outcome:
+def carry_out(database: Database, order: Order) -> Receipt:
     """Of two operators who act on the same sight at once, the second is told that nothing was done."""
     with alone_with(database, order.subject):
         if objection := order.objection(database):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mainline_jobs.insight.text import clock_time, listed
-from mainline_jobs.orders.order import Offer, Order, Outcome, nothing
+from mainline_jobs.orders.order import Offer, Order, Receipt, nothing
 from mainline_jobs.store import Database, schedules
 from mainline_jobs.store.reading.schedules import ScheduleRow, read_schedules
 
@@ -29,16 +29,16 @@ class SwitchSchedule(Order):
             return f"the schedule {self.name} has been changed, or paused again, since that page was shown."
         return None
 
-    def act(self, database: Database) -> Outcome:
+    def act(self, database: Database) -> Receipt:
         if not schedules.run(schedules.set_paused(self.name, self.pausing), database.query):
             return nothing(self._needless)
         if self.pausing:
-            return Outcome(f"Paused the schedule {self.name}. The jobs that it has sent stay.")
+            return Receipt(f"Paused the schedule {self.name}. The jobs that it has sent stay.")
         wider = [scope for row in read_schedules(database, 1, name=self.name) for scope in row.paused]
         if wider:
             still = f"its {listed(wider)} {'are' if wider[1:] else 'is'} still paused"
-            return Outcome(f"Resumed the schedule {self.name}, but {still}.", "partial")
-        return Outcome(f"Resumed the schedule {self.name}.")
+            return Receipt(f"Resumed the schedule {self.name}, but {still}.", "partial")
+        return Receipt(f"Resumed the schedule {self.name}.")
 
     @property
     def _needless(self) -> str:

@@ -13,7 +13,7 @@ from mainline_jobs.control import Control
 from mainline_jobs.insight.pauses import pause_ended, pause_set, tenant_limit_set
 from mainline_jobs.insight.text import counted, listed, moment
 from mainline_jobs.insight.threads import budget_set
-from mainline_jobs.orders.order import Offer, Order, Outcome, nothing
+from mainline_jobs.orders.order import Offer, Order, Receipt, nothing
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database
 from mainline_jobs.store.control import Scope
@@ -110,7 +110,7 @@ class Pause(_Pausing):
     until: timedelta | datetime | None = None
     registry: Registry | None = None
 
-    def act(self, database: Database) -> Outcome:
+    def act(self, database: Database) -> Receipt:
         before = self._pause(database)
         Control(database, self.registry).pause(**self._chosen, until=self.until)
         if before and self._pause(database) == before:
@@ -123,10 +123,10 @@ class Pause(_Pausing):
 class Resume(_Pausing):
     registry: Registry | None = None
 
-    def act(self, database: Database) -> Outcome:
+    def act(self, database: Database) -> Receipt:
         before = self._pause(database)
         Control(database, self.registry).resume(**self._chosen)
-        return Outcome(pause_ended(**self._chosen)) if before else nothing(f"{self.subject} is not paused.")
+        return Receipt(pause_ended(**self._chosen)) if before else nothing(f"{self.subject} is not paused.")
 
 
 @dataclass(frozen=True)
@@ -147,13 +147,13 @@ class SetBudget(Order):
         change = f"set to {override}" if override else "reset"
         return f"{self.subject} has been {change} since that page was shown."
 
-    def act(self, database: Database) -> Outcome:
+    def act(self, database: Database) -> Receipt:
         before, control = switches.overrides(database).get(self.queue), Control(database, self.registry)
         if self.threads is None:
             control.reset_budget(self.queue)
             if before is None:
                 return nothing(f"{self.queue} has the registry's budget already.")
-            return Outcome(f"{self.queue} has the registry's budget again.")
+            return Receipt(f"{self.queue} has the registry's budget again.")
         control.set_budget(self.queue, self.threads)
         if before == self.threads:
             return nothing(f"{self.subject} is set to {before} already.")
@@ -177,7 +177,7 @@ class SetTenantLimit(Order):
             return None
         return f"{self.subject} have changed since that page was shown."
 
-    def act(self, database: Database) -> Outcome:
+    def act(self, database: Database) -> Receipt:
         before = switches.own_limits(database, self.tenant).get(self.queue)
         Control(database, self.registry).set_tenant_limit(self.queue, self.tenant, self.jobs)
         if before == self.jobs:
@@ -186,9 +186,9 @@ class SetTenantLimit(Order):
         return _told(tenant_limit_set(database, self.queue, self.tenant, self.jobs))
 
 
-def _told(text: str) -> Outcome:
+def _told(text: str) -> Receipt:
     """Its sentence has a "but" when the change is stored and may not have the effect that was meant."""
-    return Outcome(text, "partial" if ", but " in text else "whole")
+    return Receipt(text, "partial" if ", but " in text else "whole")
 
 
 def _sight(pause: PauseRow | None) -> str:

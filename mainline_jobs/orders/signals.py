@@ -10,7 +10,7 @@ from mainline_jobs.insight.opening import open_job
 from mainline_jobs.insight.signalling import recording_signal
 from mainline_jobs.insight.text import either
 from mainline_jobs.insight.typing_slips import folded, tidied
-from mainline_jobs.orders.order import Offer, Order, Outcome, nothing
+from mainline_jobs.orders.order import Offer, Order, Receipt, nothing
 from mainline_jobs.steps import signals
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import jobs
@@ -36,7 +36,7 @@ class SendSignal(Order):
             return None
         return "the job has had another signal, or has left that wait, since that page was shown."
 
-    def act(self, database: Database) -> Outcome:
+    def act(self, database: Database) -> Receipt:
         # Workers and the app take no turns with operators. So the waits are checked as they are read here,
         # and the signal is addressed to one of them.
         listening = read_listening(database, self.job)
@@ -57,10 +57,10 @@ class SendSignal(Order):
             return nothing(str(error))
         sent = f"Sent the signal {mask.name(name)}"
         if dead:
-            return Outcome(f"{sent}, but the job is dead, and keeps it for its retry.", "partial")
+            return Receipt(f"{sent}, but the job is dead, and keeps it for its retry.", "partial")
         if not meant:
-            return Outcome(f"{sent}, but no step waits for it. The job keeps it for a later wait.", "partial")
-        return Outcome(f"{sent}.")
+            return Receipt(f"{sent}, but no step waits for it. The job keeps it for a later wait.", "partial")
+        return Receipt(f"{sent}.")
 
 
 def _meant(typed: str, names: Sequence[str], masked: Sequence[str]) -> list[int]:

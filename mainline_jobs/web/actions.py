@@ -9,7 +9,7 @@ from mainline_jobs.errors import MessageError
 from mainline_jobs.insight.text import printable
 from mainline_jobs.orders import jobs, schedules, signals
 from mainline_jobs.orders.jobs import RetryFrom
-from mainline_jobs.orders.order import Outcome, carry_out, nothing
+from mainline_jobs.orders.order import Receipt, carry_out, nothing
 from mainline_jobs.orders.settings import Switches
 from mainline_jobs.web import forms
 from mainline_jobs.web.access import set_cookie
@@ -27,16 +27,16 @@ def give(action: str) -> Response:
         order = forms.order_in(action, request.form)
         if isinstance(order, RetryFrom):
             page = url_for("pages.job", id=order.job)
-        outcome = carry_out(database(), order)
+        receipt = carry_out(database(), order)
     except MessageError as refusal:  # A signal's payload, which its page lets the operator type again.
-        outcome = nothing(str(refusal))
+        receipt = nothing(str(refusal))
     # Only the path, with one slash, so that it can never lead to another site.
     back = urlsplit(page or url_for("pages.overview"))
     location = "/" + back.path.lstrip("/\\") + (f"?{back.query}" if back.query else "")
     response = Response(status=303, headers={"Location": location})
-    text = printable(outcome.text).encode()
+    text = printable(receipt.text).encode()
     cut = text[:_LONGEST_NOTICE].decode(errors="ignore") + ("…" if text[_LONGEST_NOTICE:] else "")
-    set_cookie(response, _NOTICE, f"{outcome.effect}:{cut}", max_age=30)
+    set_cookie(response, _NOTICE, f"{receipt.effect}:{cut}", max_age=30)
     return response
 
 
@@ -60,13 +60,13 @@ def switches() -> Switches:
 
 
 @blueprint.app_template_global()
-def take_notice() -> Outcome | None:
+def take_notice() -> Receipt | None:
     # A page that is refreshing itself in another tab would take it, and never show it.
     g.notice = None if "X-Refresh" in request.headers else request.cookies.get(_NOTICE)
     if not g.notice:
         return None
     effect, _, text = g.notice.partition(":")
-    return Outcome(text, "whole" if effect == "whole" else "partial")
+    return Receipt(text, "whole" if effect == "whole" else "partial")
 
 
 @blueprint.after_app_request
