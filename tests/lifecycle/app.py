@@ -18,9 +18,12 @@ QUEUES = {"capped": Limits(3, fleet=2), "shared": Limits(3, tenant=2), "free": L
 KEEP = {"shared": 6, "free": 22}
 KEEP_DEAD = {"shared": 12}
 KINDS = {"a": "capped", "b": "capped", "c": "shared", "rated": "shared", "d": "free", "metered": "free"}
+KINDS |= {"asks": "shared", "answers": "free"}
 RATE_PERIOD = 2.0
 RATES = {"rated": 2}
 TENANT_RATES = {"metered": 1}
+LIMIT, SHARING = "api", ("asks", "answers")
+SHARED_RATE, SHARED_CONCURRENCY = 8, 2
 TICK_PERIOD = 3.0
 MAX_RETRIES = 2
 FORMERLY = "~"  # A kind's former name ends so. The rules go by the present one.
@@ -64,9 +67,11 @@ def declare(broker, stage, *, fair=True, schedule=None, renamed=False):
         return programs.perform(stage, "tick", [["run"], ["sleep", 1.0]])
 
     period = timedelta(seconds=RATE_PERIOD)
+    broker.registry.add_limit(LIMIT, rate=(SHARED_RATE, period), concurrency=SHARED_CONCURRENCY)
     for kind, queue in KINDS.items():
         rate = {"rate_limit": (RATES[kind], period)} if kind in RATES else {}
         rate |= {"tenant_rate_limit": (TENANT_RATES[kind], period)} if kind in TENANT_RATES else {}
+        rate |= {"limit": LIMIT} if kind in SHARING else {}
         # An outcome with a result takes another way through the database than one without.
         add(kind, queue, scripted, store_results=kind in ("b", "c"), result_ttl=1000, **rate)
     add("racer", "free", racer)

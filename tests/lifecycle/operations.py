@@ -16,7 +16,7 @@ from tests.lifecycle.programs import ACTIONS, EVENTS, SIGNALS, STEPS
 OPTIONS = ("priority", "delay", "run_at", "unique_key", "concurrency_key", "tenant", "queue", "max_age")
 SHAPES = ("after", "unsent_parent", "pipeline", "group", "callbacks")
 MERGES = ("idempotency_key", "debounce", "batch")
-FEATURES = (*OPTIONS, *SHAPES, *MERGES, *ACTIONS, *STEPS)
+FEATURES = ("cost", *OPTIONS, *SHAPES, *MERGES, *ACTIONS, *STEPS)
 TENANTS = ("s", "s", "t")
 SCHEDULES = ("hourly", "nightly")
 
@@ -67,6 +67,8 @@ class Client:
         if depth == 0 and "free" in self._queues and self._uses("race") and self._random.random() < 0.3:
             race = ["race", self._children(1), choice(SIGNALS), choice([1.0, 20.0])]
             return order | {"kind": "racer", "script": [race]}
+        if order["kind"] in app.SHARING and self._uses("cost"):
+            options["cost"] = choice([2, 3, 5, app.SHARED_RATE])
         actions = [name for name in (*ACTIONS, *STEPS) if self._uses(name) and name != "race"]
         self._random.shuffle(actions)
         actions = [name for name in actions if name != "call" or depth < 2][: choice([0, 1, 2, 3])]
@@ -231,14 +233,30 @@ class Client:
                 getattr(self._broker.schedules, action)(name)
                 self._witness.schedule_paused(name, action == "pause")
 
-    def pause_or_resume(self, target=None):
+    def _pause_target(self):
         choice = self._random.choice
         targets = [
             ("queue", choice(self._queues)),
             ("kind", choice(self._kinds)),
             ("tenant", choice(TENANTS)),
+            ("limit", app.LIMIT),
         ]
-        scope, name = target = target or choice([choice(targets), *sorted(self.paused)])
+        return choice(targets)
+
+    def pause_for_a_while(self):
+        # Between two of the simulation's milliseconds, so that each move is either in the pause or after it.
+        (scope, name), until = self._pause_target(), self._now() + self._random.choice([0.3, 1, 4]) + 0.0009
+        self._witness.intends("pause until", scope, name, until)
+        self._broker.control.pause(**{scope: name}, until=datetime.fromtimestamp(until, UTC))
+
+    def set_tenant_limit(self):
+        choice = self._random.choice
+        limit = choice(self._queues), choice(TENANTS), choice([None, 1, 1, 3])
+        self._witness.intends("tenant limit", *limit)
+        self._broker.control.set_tenant_limit(*limit)
+
+    def pause_or_resume(self, target=None):
+        scope, name = target = target or self._random.choice([self._pause_target(), *sorted(self.paused)])
         self.paused ^= {target}
         action = "pause" if target in self.paused else "resume"
         self._witness.intends(action, scope, name)

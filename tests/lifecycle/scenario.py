@@ -53,6 +53,8 @@ class Scenario:
             ),
             *(
                 client.pause_or_resume,
+                client.pause_for_a_while,
+                client.set_tenant_limit,
                 client.set_budget,
                 client.send_again,
                 client.remove_schedule,
@@ -278,6 +280,8 @@ class Scenario:
 
     def step_clock_back(self):
         self.world.say("the database's clock steps back")
+        # Or whether a pause that had just ended came back would depend on when workers last tidied up.
+        self.world.site.own.query("SELECT dramatiq.forget_ended_pauses()")
         self.records.step_clock_back(2)
 
     def mend(self):

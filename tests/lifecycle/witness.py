@@ -82,8 +82,13 @@ class Witness:
         where = [f"in {self._current.name}:"] if self._current else []
         for one in details[0] if action.startswith("send") else [details]:
             self._world.say(*where, action, self._describe(one))
-        if action in ("pause", "resume"):
-            self._records.paused ^= {details}
+        ends = self._records.pause_ends
+        if action == "resume":
+            ends.pop(details, None)
+        elif action in ("pause", "pause until"):
+            ends[details[:2]] = max(ends.get(details[:2], 0), details[2] if details[2:] else float("inf"))
+        elif action == "tenant limit":
+            self._records.own_limits[details[:2]] = details[2]
 
     def _describe(self, detail):
         if isinstance(detail, list | tuple):
@@ -151,9 +156,9 @@ class Witness:
         self._on_commit(self._judge.ticks.set, name, label, schedule)
 
     def erased(self, tenant, count):
-        self._records.paused.discard(("tenant", tenant))
-        if count is None:
-            self._records.paused.add(("tenant", tenant))
+        records = self._records
+        records.pause_ends["tenant", tenant] = float("inf") if count is None else 0
+        records.own_limits = {key: most for key, most in records.own_limits.items() if key[1] != tenant}
         self._judge.expect(self._judge.erased, tenant, count)
 
     def schedule_paused(self, name, paused):

@@ -91,7 +91,8 @@ def _keep_examining(database, ledger, ended):
 
 def _drain(broker, client):
     """Lift every pause, and give jobs what only the app or an operator can. Nothing else gets any help."""
-    for scope, names in {"queue": app.QUEUES, "kind": app.KINDS, "tenant": TENANTS}.items():
+    scopes = {"queue": app.QUEUES, "kind": app.KINDS, "tenant": TENANTS, "limit": [app.LIMIT]}
+    for scope, names in scopes.items():
         for name in names:
             broker.control.resume(**{scope: name})
     for queue in app.QUEUES:

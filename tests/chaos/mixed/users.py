@@ -61,6 +61,7 @@ class User:
             *(client.signal, client.signal, client.set_event, client.retry_from),
             *(client.send_again, client.send_awaited_parent, client.set_schedule, client.remove_schedule),
             *(client.pause_or_resume, client.pause_or_resume_schedule, client.set_budget),
+            client.pause_for_a_while,
             *[partial(self._transact, client)] * 2,
             partial(self._erase, client),
         ]

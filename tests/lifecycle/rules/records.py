@@ -191,10 +191,13 @@ class Records:
         self._before_step = 0.0
         self.jobs = {}
         self.rows = {}
-        self.paused = set()
+        self.pause_ends = {}
+        self.own_limits = {}  # By queue and tenant.
         self.discarded = set()
         self.events = {}  # Each one's payloads, with when they were committed.
         self.starts = []  # Each start's kind, tenant and time.
+        self.spent = []  # Each start's kind, cost and time.
+        self.asking = {}  # When a job of each queue, kind and cost last waited under a rate.
         self.groups = []
         # Some transaction other than a sender's is open, so that rows may be locked.
         self.contended = False
@@ -203,6 +206,7 @@ class Records:
         """A time that had come stays come."""
         for job in self.jobs.values():
             job.earliest = job.earliest if job.earliest > self.clock.now + SLACK else 0.0
+        self.pause_ends = {target: self.pause_ends[target] for target in self.paused}
         self._before_step = self.latest
         self.clock.step_back(seconds)
 
@@ -218,6 +222,10 @@ class Records:
         """The job that stands for a send, or None if it has not been committed."""
         job = self.jobs.get(id)
         return self.resolve(job.into) if job and job.into else job
+
+    @property
+    def paused(self):
+        return {target for target, end in self.pause_ends.items() if end > self.clock.now}
 
     def is_paused(self, job):
         return bool({("queue", job.queue), ("kind", job.kind), ("tenant", job.row.tenant)} & self.paused)

@@ -4,6 +4,7 @@ import json
 
 from mainline_jobs import encoding
 from tests.lifecycle import app
+from tests.lifecycle.rules import limits as named
 from tests.lifecycle.rules import merging
 from tests.lifecycle.rules.records import FINISHED, SLACK, require
 
@@ -19,25 +20,30 @@ def limit_on(records, job, now):
         return "its concurrency key"
     if limits.fleet and len(beside) >= limits.fleet:
         return "the fleet limit"
-    if limits.tenant and tenant and sum(other.row.tenant == tenant for other in beside) >= limits.tenant:
+    most = records.own_limits.get((job.queue, tenant)) or limits.tenant
+    if most and tenant and sum(other.row.tenant == tenant for other in beside) >= most:
         return "its tenant's limit"
     lately = [whose for kind, whose, at in records.starts if kind == job.kind and at > now - app.RATE_PERIOD]
     if len(lately) >= app.RATES.get(job.kind, float("inf")):
         return "its rate limit"
     if tenant and lately.count(tenant) >= app.TENANT_RATES.get(job.kind, float("inf")):
         return "its tenant's rate limit"
+    if named.passes_named_limit(records, job, now):
+        return "its named limit"
     return None
 
 
 def reason_to_wait(records, job, keep):
     """What may keep a waiting job from a free thread."""
     now = records.clock.now
-    if records.is_paused(job):
+    if records.is_paused(job) or (job.kind in app.SHARING and ("limit", app.LIMIT) in records.paused):
         return "a pause"
     if any(not records.is_done(id) and id not in job.excused for id in job.parents):
         return "a parent"
     if job.due > now - SLACK and not (job.wait and _wait_is_over(records, job, keep)):
         return "its time, or a step"
+    if named.awaits_its_turn(records, job, now - SLACK):
+        return "its turn at a limit"
     return limit_on(records, job, now - SLACK)
 
 
@@ -57,6 +63,7 @@ def _has_ended(child):
 def check_claim(records, trip):
     """Each of a trip's jobs, in turn, which is then running."""
     request, report = trip.request, trip.report
+    named.note_who_asks(records)
     jobs = [records.jobs.get(row.id) for row in trip.rows]
     for job, row in zip(jobs, trip.rows, strict=True):
         require(job and job.phase == "waiting", job or row.id, "was claimed, and was not waiting")
@@ -65,12 +72,13 @@ def check_claim(records, trip):
         job.claimed_after_cancel = job.cancelling
         job.freed_key, job.has_key = job.has_key, False
         records.starts.append((job.kind, job.row.tenant, report["began"]))
+        records.spent.append((job.kind, named.cost_of(job), report["began"]))
 
     ahead = [job for job in jobs if job.row.ahead]
     require(len(jobs) - len(ahead) <= request.free, trip.group, "claimed past its free threads")
     require(len(ahead) <= request.ahead, trip.group, "claimed further ahead than it asked")
     for job in ahead:
-        limited = app.QUEUES[job.queue].fleet or job.kind in app.RATES | app.TENANT_RATES
+        limited = app.QUEUES[job.queue].fleet or job.kind in (*app.RATES, *app.TENANT_RATES, *app.SHARING)
         require(not (limited or job.has_crashed), job, "was claimed ahead, which it must never be")
     require(sum(job.crashes == 2 for job in jobs) <= request.suspect_ok, trip.group, "claimed two suspects")
 
@@ -79,6 +87,7 @@ def _check_start(records, job, row, trip):
     now, sent = trip.report["now"], job.message
     require(job.queue == trip.request.queue, job, "was claimed from another queue")
     paused = {("queue", job.queue), ("kind", job.kind), ("tenant", job.row.tenant)} & trip.paused
+    paused |= {("limit", app.LIMIT)} & trip.paused if job.kind in app.SHARING else set()
     require(not paused, job, "started in a pause")
     got = encoding.decode(row.message)
     merging.check_start(job, got, now)
@@ -117,7 +126,9 @@ def check_order(records, trip, before, keep):
                 was.priority,
                 was.tenant,
             )
-            passed = was.priority < row.priority or (same_lane and was.run_at < row.run_at)
+            # A kind that a named limit has refused asks again a moment later, whatever its priority.
+            urgent = was.priority < row.priority and (was.kind == row.kind or was.kind not in app.SHARING)
+            passed = urgent or (same_lane and was.run_at < row.run_at)
             require(not passed, records.jobs[row.id], f"started ahead of {other}")
 
 
