@@ -61,6 +61,7 @@ def _retry(records, job, was, to):
         child.may_return, child.cancelling, child.must_cancel = True, False, False
     if was.phase == "waiting":
         job.earliest = 0.0
+        job.forced |= job.deadline is not None  # No later send puts it off again.
         if was.state not in ("scheduled", "retrying") or job.absorbed or job.sends:
             if job.id in records.rows and records.rows[job.id].crashes == 0:
                 job.crashes = 0

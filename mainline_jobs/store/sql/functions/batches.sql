@@ -15,20 +15,24 @@ LANGUAGE sql IMMUTABLE AS $$
     SELECT starts_with(key, E'\x1ebatch ')
 $$;
 
--- Make one job of locked sends, which all name the first as their job. Their messages are put side by side and not
--- parsed, so that any encoder's will do. encoding.py reads the result as one message.
-CREATE FUNCTION dramatiq.join_sends(sends dramatiq.merger[], messages text[], items integer, cost bigint, closed boolean)
-RETURNS void
+-- Make the first of these locked sends the job of all. Their messages are put side by side and not parsed, so that any
+-- encoder's will do. encoding.py reads the result as one message.
+CREATE FUNCTION dramatiq.join_sends(
+    sends uuid[], times timestamptz[], messages text[], items integer, cost bigint, closed boolean
+) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    jobs uuid[] := array_fill(sends[1], ARRAY[cardinality(sends) - 1]);
 BEGIN
     IF cardinality(sends) > 1 THEN
-        PERFORM dramatiq.fold_sends(sends[2:]);
+        PERFORM dramatiq.let_stand_for(sends[2:], jobs, times[2:]);
+        PERFORM dramatiq.drop_merged(sends[2:], jobs);
         PERFORM dramatiq.fill_batch(
-            sends[1].job, ('{"mainline:batch":[' || array_to_string(messages, ',') || ']}')::json, items, nullif(cost, 0)::integer
+            sends[1], ('{"mainline:batch":[' || array_to_string(messages, ',') || ']}')::json, items, nullif(cost, 0)::integer
         );
     END IF;
     IF closed THEN
-        PERFORM dramatiq.close_jobs(ARRAY[sends[1].job]);
+        PERFORM dramatiq.close_jobs(sends[:1]);
     END IF;
 END
 $$;
@@ -52,13 +56,14 @@ DECLARE
     seen integer := 0;
     any_closed boolean := false;
     -- The batch that is being filled.
-    sends dramatiq.merger[] := '{}';
+    sends uuid[] := '{}';
+    times timestamptz[] := '{}';
     messages text[] := '{}';
-    head uuid;
     total integer := 0;
     bytes bigint := 0;
     total_cost bigint := 0;
-    due boolean := false;
+    due timestamptz;
+    is_due boolean;
 BEGIN
     -- Only this scan steps over the dead entries of the key's earlier batches.
     SELECT batch_size, tenant, sent_at INTO size, whose, since FROM dramatiq.queue AS job
@@ -76,7 +81,7 @@ BEGIN
     END IF;
 
     FOR send IN
-        SELECT message_id AS id, sent_at, priority, run_at, items, cost, message FROM dramatiq.queue AS job
+        SELECT message_id AS id, sent_at, run_at, items, cost, message FROM dramatiq.queue AS job
         WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job) AND sent_at >= since
         ORDER BY sent_at LIMIT most_sends FOR UPDATE SKIP LOCKED
     LOOP
@@ -84,33 +89,33 @@ BEGIN
         IF starts_with(part, opening) THEN
             part := substr(left(part, -2), length(opening) + 1);
         END IF;
-        IF head IS NOT NULL AND (
+        IF total > 0 AND (
             total + send.items > size OR bytes + octet_length(part) > most_bytes OR total_cost + send.cost > most_cost
         ) THEN
-            PERFORM dramatiq.join_sends(sends, messages, total, total_cost, closed => true);
+            PERFORM dramatiq.join_sends(sends, times, messages, total, total_cost, closed => true);
             IF seen >= at_least AND clock_timestamp() > deadline THEN
                 RETURN true;
             END IF;
-            SELECT NULL, '{}', '{}', 0, 0, 0, false, true
-            INTO head, sends, messages, total, bytes, total_cost, due, any_closed;
+            SELECT '{}', '{}', '{}', 0, 0, 0, NULL, true
+            INTO sends, times, messages, total, bytes, total_cost, due, any_closed;
         END IF;
-        head := coalesce(head, send.id);
-        sends := sends || (head, send.id, send.sent_at, send.priority, send.run_at, NULL, NULL, NULL, NULL, NULL)::dramatiq.merger;
+        sends := sends || send.id;
+        times := times || send.sent_at;
         messages := messages || part;
         total := total + send.items;
         bytes := bytes + octet_length(part) + 1;
         total_cost := total_cost + coalesce(send.cost, 0);
-        due := due OR send.run_at <= clock_timestamp();
+        due := least(due, send.run_at);
         seen := seen + 1;
     END LOOP;
 
     IF seen = most_sends THEN
         RETURN true;
     END IF;
-    due := due AND occasion = 'claim';
+    is_due := occasion = 'claim' AND due <= clock_timestamp();
     -- A claim starts a send that is alone as it is.
-    IF (CASE WHEN cardinality(sends) > 1 THEN total >= size OR due OR occasion = 'operator' ELSE total >= size AND NOT due END) THEN
-        PERFORM dramatiq.join_sends(sends, messages, total, total_cost, closed => total >= size OR due);
+    IF (CASE WHEN cardinality(sends) > 1 THEN total >= size OR is_due OR occasion = 'operator' ELSE total >= size AND NOT is_due END) THEN
+        PERFORM dramatiq.join_sends(sends, times, messages, total, total_cost, closed => total >= size OR is_due);
         RETURN false;
     END IF;
     RETURN occasion = 'upkeep' AND NOT any_closed;

@@ -240,11 +240,8 @@ BEGIN
         array_agg(parent) FILTER (WHERE change = 'keyed')
     INTO done, matched, discarded, failed, waiters, keyed FROM note, unnest(parents) AS parent;
 
-    -- Rows may be left under another's lock, so a key that had several is looked at again.
-    IF keyed IS NOT NULL AND dramatiq.fold_jobs(keyed) THEN
-        PERFORM dramatiq.note_keyed(of_queue, array_agg(message_id), '20 ms') FROM dramatiq.queue
-        WHERE message_id = ANY (keyed) AND (SELECT true FROM dramatiq.unstarted_with_key(kind, unique_key) OFFSET 1 LIMIT 1)
-        HAVING count(*) > 0;
+    IF keyed IS NOT NULL THEN
+        PERFORM dramatiq.fold_noted(of_queue, keyed);
     END IF;
     IF matched IS NOT NULL THEN
         PERFORM dramatiq.tell_children(matched, 'done');

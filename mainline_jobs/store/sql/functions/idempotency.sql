@@ -74,9 +74,7 @@ BEGIN
             send.kind;
     END IF;
     IF first.message_id <> send.id THEN
-        PERFORM dramatiq.merge_sends(ARRAY[
-            (first.message_id, send.id, now(), first.priority, 'infinity', NULL, NULL, NULL, NULL, NULL)::dramatiq.merger
-        ]);
+        PERFORM dramatiq.let_stand_for(ARRAY[send.id], ARRAY[first.message_id], ARRAY[now()]);
     END IF;
     RETURN first.message;
 END

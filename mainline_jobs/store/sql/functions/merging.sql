@@ -47,8 +47,35 @@ CREATE TYPE dramatiq.merger AS (
     message text, tenant text, concurrency_key text, cost integer
 );
 
--- What merging means, whether a sender or a worker does it. The job takes the most urgent priority, and runs no later
--- than any of the sends allows. The sends' ids stand for it from now on.
+-- What every merge has in common: from now on, each send's id stands for its job.
+CREATE FUNCTION dramatiq.let_stand_for(sends uuid[], jobs uuid[], times timestamptz[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO dramatiq.duplicate (message_id, job, sent_at) SELECT unnest(sends), unnest(jobs), unnest(times)
+    ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at;
+    -- Whether the sends have children can be told only once this has committed.
+    INSERT INTO dramatiq.changed_parent SELECT queue_name, priority, 'matched', its_sends
+    FROM (SELECT job, array_agg(send) FROM (SELECT unnest(jobs), unnest(sends)) AS one (job, send) GROUP BY job) AS merged (job, its_sends),
+        LATERAL (SELECT queue_name, priority FROM dramatiq.queue WHERE message_id = job OFFSET 0) AS kept;
+END
+$$;
+
+-- Delete the locked rows of sends that have been merged into these jobs.
+CREATE FUNCTION dramatiq.drop_merged(sends uuid[], jobs uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- What stood for these, or was sent to them, passes on too.
+    UPDATE dramatiq.duplicate SET job = jobs[array_position(sends, job)] WHERE job = ANY (sends);
+    PERFORM dramatiq.pass_signals(sends);
+    -- Not `remove`, which would delete a signal that has committed since. Its own note will pass that on.
+    PERFORM dramatiq.delete_jobs(sends);
+    DELETE FROM dramatiq.attempt WHERE message_id = ANY (sends);
+    DELETE FROM dramatiq.dependency WHERE child = ANY (sends);
+END
+$$;
+
+-- What merging by a unique key means, whether a sender or a worker does it. The job takes the most urgent priority, and
+-- runs no later than any of the sends allows.
 CREATE FUNCTION dramatiq.merge_sends(mergers dramatiq.merger[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -57,32 +84,24 @@ DECLARE
     times timestamptz[];
     debounced uuid[];
 BEGIN
-    WITH merged AS (
-        INSERT INTO dramatiq.duplicate (message_id, job, sent_at) SELECT send, job, sent_at FROM unnest(mergers)
-        ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at
-    ), wanted AS (
-        SELECT most.*, queue_name, most.priority < kept.priority OR most.run_at < kept.run_at AS sooner,
-            any_debounced OR kept.due_by IS NOT NULL AS is_debounced
-        FROM (
-            SELECT job, min(priority) AS priority, min(coalesce(due_by, run_at)) AS run_at, array_agg(send) AS sends,
-                bool_or(due_by IS NOT NULL) AS any_debounced
-            FROM unnest(mergers) GROUP BY job
-        ) AS most, LATERAL (
-            SELECT queue_name, priority, run_at, due_by FROM dramatiq.queue WHERE message_id = job OFFSET 0
-        ) AS kept
-    ), noted AS (
-        -- Whether the sends have children can be told only once this has committed.
-        INSERT INTO dramatiq.changed_parent SELECT queue_name, priority, 'matched', sends FROM wanted
-    )
     SELECT array_agg(job) FILTER (WHERE sooner), array_agg(priority) FILTER (WHERE sooner),
         array_agg(run_at) FILTER (WHERE sooner), array_agg(job) FILTER (WHERE is_debounced)
-    INTO ids, priorities, times, debounced FROM wanted;
+    INTO ids, priorities, times, debounced FROM (
+        SELECT most.*, most.priority < kept.priority OR most.run_at < kept.run_at AS sooner,
+            any_debounced OR kept.due_by IS NOT NULL AS is_debounced
+        FROM (
+            SELECT job, min(priority) AS priority, min(coalesce(due_by, run_at)) AS run_at,
+                bool_or(due_by IS NOT NULL) AS any_debounced
+            FROM unnest(mergers) GROUP BY job
+        ) AS most, LATERAL (SELECT priority, run_at, due_by FROM dramatiq.queue WHERE message_id = job OFFSET 0) AS kept
+    ) AS wanted;
     IF ids IS NOT NULL THEN
         PERFORM dramatiq.hasten_jobs(ids, priorities, times);
     END IF;
     IF debounced IS NOT NULL THEN
         PERFORM dramatiq.take_last_sends(ARRAY(SELECT one FROM unnest(mergers) AS one WHERE one.job = ANY (debounced)));
     END IF;
+    PERFORM dramatiq.let_stand_for(array_agg(send), array_agg(job), array_agg(sent_at)) FROM unnest(mergers);
 END
 $$;
 
@@ -111,24 +130,6 @@ BEGIN
         CASE WHEN is_later THEN replace(message, send::text, job::text) END, tenant, concurrency_key, cost
     )::dramatiq.merger) INTO mergers FROM changed;
     PERFORM dramatiq.debounce_jobs(mergers);
-END
-$$;
-
--- Merge sends that have rows, which are locked and then go.
-CREATE FUNCTION dramatiq.fold_sends(mergers dramatiq.merger[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    folded uuid[] := ARRAY(SELECT send FROM unnest(mergers));
-    jobs uuid[] := ARRAY(SELECT job FROM unnest(mergers));
-BEGIN
-    PERFORM dramatiq.merge_sends(mergers);
-    -- What stood for these, or was sent to them, passes on too.
-    UPDATE dramatiq.duplicate SET job = jobs[array_position(folded, job)] WHERE job = ANY (folded);
-    PERFORM dramatiq.pass_signals(folded);
-    -- Not `remove`, which would delete a signal that has committed since. Its own note will pass that on.
-    PERFORM dramatiq.delete_jobs(folded);
-    DELETE FROM dramatiq.attempt WHERE message_id = ANY (folded);
-    DELETE FROM dramatiq.dependency WHERE child = ANY (folded);
 END
 $$;
 
@@ -202,7 +203,7 @@ CREATE FUNCTION dramatiq.fold_keys(kinds text[], keys text[], occasion text DEFA
 LANGUAGE plpgsql AS $$
 DECLARE
     -- A backlog is joined over several trips, so that outcomes and other kinds' claims go on meanwhile.
-    deadline timestamptz := CASE occasion WHEN 'operator' THEN 'infinity' ELSE clock_timestamp() + interval '25 ms' END;
+    deadline timestamptz := CASE occasion WHEN 'operator' THEN 'infinity' ELSE clock_timestamp() + interval '50 ms' END;
     batches_left boolean;
     mergers dramatiq.merger[];
 BEGIN
@@ -241,7 +242,8 @@ BEGIN
         = (SELECT count(*) FROM (SELECT FROM dramatiq.duplicate WHERE job = id FOR UPDATE SKIP LOCKED) AS merged);
 
     IF mergers IS NOT NULL THEN
-        PERFORM dramatiq.fold_sends(mergers);
+        PERFORM dramatiq.merge_sends(mergers);
+        PERFORM dramatiq.drop_merged(array_agg(send), array_agg(job)) FROM unnest(mergers);
         -- A job that takes a message has moved, so the claim passes over it. A stream of sends must not keep doing that.
         IF occasion = 'claim' THEN
             PERFORM dramatiq.close_jobs(array_agg(message_id)) FROM dramatiq.queue
@@ -262,6 +264,24 @@ BEGIN
         SELECT dramatiq.fold_keys(array_agg(kind), array_agg(unique_key), occasion) FROM dramatiq.queue AS job
         WHERE message_id = ANY (ids) AND coalesce(unique_key, '') <> '' AND NOT dramatiq.has_started(job)
     );
+END
+$$;
+
+-- Act on notes. Rows may be left under another's lock or in a backlog, so a key that had several is looked at again, by
+-- its newest row, which is the last to be folded.
+CREATE FUNCTION dramatiq.fold_noted(of_queue text, ids uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF dramatiq.fold_jobs(ids) THEN
+        PERFORM dramatiq.note_keyed(of_queue, array_agg(message_id), '20 ms') FROM (
+            SELECT DISTINCT ON (kind, unique_key) * FROM (
+                SELECT message_id, kind, unique_key, sent_at FROM dramatiq.queue WHERE message_id = ANY (ids) OFFSET 0
+            ) AS noted
+            ORDER BY kind, unique_key, sent_at DESC OFFSET 0
+        ) AS newest
+        WHERE (SELECT true FROM dramatiq.unstarted_with_key(kind, unique_key) OFFSET 1 LIMIT 1)
+        HAVING count(*) > 0;
+    END IF;
 END
 $$;
 
