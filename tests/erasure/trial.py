@@ -124,8 +124,7 @@ class Shop:
             self._until_cancelled(lambda: self.echo.send(data))
         finally:
             self.waits.send(data)
-            message = self.waits.message_with_options(args=[data], tenant=NAME)
-            self.broker.schedules.set(f"late {data}", message, every=DAY)
+            self.broker.schedules.set(f"late {data}", self.waits.message(data), every=DAY)
 
     def finishes_anyway(self, data):
         with suppress(Cancelled):
@@ -174,6 +173,9 @@ class Shop:
             sql = f"SELECT id::text FROM dramatiq.job WHERE tenant = %s AND {condition}"
             return [id for (id,) in database.query(sql, [tenant])]
 
+        # As its workers would, so that the number of jobs no longer changes.
+        while len(ids("kind = 'gathers'")) > rounds:
+            database.query("SELECT dramatiq.release_held('idle', '-infinity')")
         at_rest = """
             SELECT NOT EXISTS (SELECT FROM dramatiq.job WHERE queue = 'work' AND state = 'ready')
                 AND NOT EXISTS (SELECT FROM dramatiq.queue WHERE state = 'consumed')
@@ -249,7 +251,7 @@ def run(broker, url, jobs):
 
     found = leaks(after) | leaks(dump(url))
     assert not found, found
-    assert erased >= sum(states.values()) >= jobs
+    assert erased >= sum(states.values()) >= jobs, (erased, states)
     for table in FILLED:
         theirs = [sorted(re.findall(f"^.*{OTHER_DATA}.*$", one[table], re.M)) for one in (before, after)]
         assert theirs[0] == theirs[1], f"the other tenant's rows in {table} have changed"
