@@ -47,14 +47,13 @@ def change(
         pages = _matching(database, jobs, where)
     call = f"dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''}, %(entry)s)"
     given = vars(jobs) | {"to": to_queue, "entry": entry}
-    total: int = 0
+    total = 0
     found = islice(chain.from_iterable(pages), most)
     batch = list(islice(found, BATCH))  # Even if it is empty: a change that finds no jobs is recorded too.
     while True:
-        total += giving_way(database, call, given | {"batch": batch})
+        total += int(giving_way(database, call, given | {"batch": batch}))
         if not (batch := list(islice(found, BATCH))):
-            break
-    return total
+            return total
 
 
 def _entry(action: Action, jobs: Filter, to_queue: str | None) -> str:
