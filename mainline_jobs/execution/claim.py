@@ -89,10 +89,9 @@ class Claim(Proxy):
     @property
     def secrets(self) -> RunMask:
         if (known := vars(self).get("_secrets")) is None:
-            row, kind = self.row, self.journals.kinds.get(self.row.kind)
-            known = vars(self).setdefault(
-                "_secrets", RunMask(row.message, row.kind, kind.secret if kind else ())
-            )
+            kinds = self.journals.kinds
+            kind = kinds.get(kinds.name_here(self.row.kind))
+            known = vars(self).setdefault("_secrets", RunMask(self.row.message, kind.secret if kind else ()))
         return cast(RunMask, known)
 
     def mask(self, text: str) -> str:

@@ -21,9 +21,9 @@ _SMALL, _MOST_KEPT = 2000, 5_000_000
 class RunMask:
     """It reads nothing until there is a text to mask, which for most jobs is never."""
 
-    def __init__(self, stored_message: str, kind: str, rules: Collection[str]) -> None:
+    def __init__(self, stored_message: str, rules: Collection[str]) -> None:
         self._stored = stored_message
-        self._rules = {kind: rules}
+        self._rules = rules
         self._unread: deque[tuple[str, str, str]] = deque()
         self._kept = 0
         self._lock = threading.RLock()  # A job's threads may fail together.
@@ -51,7 +51,10 @@ class RunMask:
 
     @cached_property
     def _mask(self) -> Mask:
-        return Mask(decoded(self._stored), self._rules, (), subjects_read=False)
+        message = decoded(self._stored)
+        # The message has the name that it was sent under, which a rename does not change.
+        sent_as = message.get("actor_name") if isinstance(message, dict) else None
+        return Mask(message, {str(sent_as): self._rules}, (), subjects_read=False)
 
     @cached_property
     def _is_opaque(self) -> bool:

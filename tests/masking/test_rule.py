@@ -4,6 +4,7 @@ from random import Random
 import pytest
 
 from mainline_jobs.masking import Mask
+from mainline_jobs.masking.run import RunMask
 from tests.masking.quoting import ENCODINGS, ESCAPINGS, generate, given_away
 
 
@@ -61,6 +62,11 @@ def test_only_the_secret_is_hidden(secret, error, shown):
 def test_a_name_keeps_a_word_that_a_secret_also_has():
     mask = mask_of(token="approval-x8Fq2Lw9")
     assert [mask.name(name) for name in ("approval", "use x8Fq2L")] == ["approval", "use ********"]
+
+
+def test_a_workers_own_rules_hold_for_a_message_that_has_none_and_a_former_name():
+    stored = json.dumps({"actor_name": "former", "args": ["x8Fq2Lw9"], "kwargs": {}, "options": {}})
+    assert RunMask(stored, ["#0"]).text("refused x8Fq2Lw9") == "refused ********"
 
 
 def test_the_password_of_a_url_is_a_secret_on_its_own():
