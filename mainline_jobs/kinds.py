@@ -24,7 +24,9 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Kind:
-    def __init__(self, actor: dramatiq.Actor[Any, Any], named_limits: Mapping[str, limits.Limit]) -> None:
+    def __init__(
+        self, actor: dramatiq.Actor[Any, Any], named_limits: Mapping[str, limits.NamedLimit]
+    ) -> None:
         self._named_limits = named_limits  # Its own may be declared later, by another module.
         self.actor = actor
         self.name = actor.actor_name
@@ -59,7 +61,7 @@ class Kind:
                 ) from None
 
     @property
-    def limit(self) -> limits.Limit | None:
+    def limit(self) -> limits.NamedLimit | None:
         return self._named_limits.get(self.limit_name) if self.limit_name else None
 
     @property

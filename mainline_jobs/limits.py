@@ -22,7 +22,7 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Limit:
+class NamedLimit:
     name: str
     rate: Rate | None = None
     concurrency: int | None = None
@@ -62,12 +62,12 @@ def check_limit_name(name: object) -> str:
     )
 
 
-def make_limit(name: object, rate: object, concurrency: object, place: str) -> Limit:
+def make_limit(name: object, rate: object, concurrency: object, place: str) -> NamedLimit:
     if rate is None and concurrency is None:
         raise OptionError("it limits nothing. Give a rate, a concurrency or both.")
     if concurrency is not None and not (type(concurrency) is int and 1 <= concurrency < 2**31):
         raise OptionError(f"concurrency is a whole number of at least 1, not {concurrency!r}.")
-    return Limit(check_limit_name(name), check_rate("rate", rate), concurrency, place)
+    return NamedLimit(check_limit_name(name), check_rate("rate", rate), concurrency, place)
 
 
 def undeclared(kind: str, name: str, declared: Iterable[str]) -> str:

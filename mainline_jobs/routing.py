@@ -13,7 +13,7 @@ import dramatiq
 import dramatiq.broker
 
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
-from mainline_jobs.limits import Limit, Rate, make_limit, undeclared
+from mainline_jobs.limits import NamedLimit, Rate, make_limit, undeclared
 from mainline_jobs.packages import Package
 
 # A channel name holds 63 bytes, and a queue's channel is dramatiq.<queue>.enqueue.
@@ -59,8 +59,8 @@ class Registry:
         self.renamed: Mapping[str, Route] = MappingProxyType(self._renamed)
         self.queues: Mapping[str, Queue] = MappingProxyType(self._queues)
         self.routes: Mapping[str, Route] = MappingProxyType(self._routes)
-        self._limits: dict[str, Limit] = {}
-        self.limits: Mapping[str, Limit] = MappingProxyType(self._limits)
+        self._limits: dict[str, NamedLimit] = {}
+        self.limits: Mapping[str, NamedLimit] = MappingProxyType(self._limits)
         # Kept so that an app which swallows the error at import still fails the boot check.
         self.duplicates: list[str] = []
         self._awaiting_route: dict[str, list[dramatiq.Actor[Any, Any]]] = {}

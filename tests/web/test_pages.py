@@ -277,3 +277,15 @@ def test_a_time_in_an_address_may_be_in_any_zone(site, routed):
     id = routed(actor_name="job")(lambda: None).send().message_id
     for time in ("8000-01-01T00:00:00+23:59", "8000-01-01", "8000-01-01T00:00:00-00:00:01.5"):
         assert id in site.test_client().get("/jobs?" + urlencode({"before": time, "id": uuid.uuid4()})).text
+
+
+def test_the_overview_has_each_named_limits_use_and_its_pause(site, broker, database, routed, start_worker):
+    broker.registry.add_limit("api", rate=(100, timedelta(hours=1)), concurrency=3)
+    call = routed(actor_name="call", limit="api")(lambda: None)
+    start_worker()
+    wait_for_state(database, call.send_with_options(cost=70), "done")
+    waiting = call.send_with_options(cost=40)
+    client = site.test_client()
+    wait_until(lambda: "this job costs 40" in words(client, f"/jobs/{waiting.message_id}"))
+    broker.control.pause(limit="api", until=timedelta(hours=1))
+    assert re.search(r"api paused.* call 70 of 100 .* 0 of 3 1 ", words(client, "/"))

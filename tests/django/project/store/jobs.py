@@ -21,6 +21,8 @@ for kind in "stepwise", "compensating", "count_threads", "thread_write", "forks"
 for kind in "hold", "ahold":
     registry.add_kind(kind, queue="slow")
 registry.add_kind("write_all", queue="quick")
+registry.add_kind("spend", queue="quick")
+registry.add_limit("api", rate=(10, timedelta(minutes=1)))
 registry.add_kind("store.elsewhere.hidden", queue="quick")
 
 
@@ -32,6 +34,11 @@ def write(text):
 @actor(batch=(2, timedelta(minutes=1)))
 def write_all(texts: list[str]):
     Line.objects.create(text=" ".join(texts))
+
+
+@actor(limit="api")
+def spend(text):
+    Line.objects.create(text=text)
 
 
 @actor(max_retries=0)

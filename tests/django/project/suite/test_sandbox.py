@@ -10,7 +10,7 @@ from asgiref.sync import sync_to_async
 from django.core.management import CommandError, call_command
 from django.db import IntegrityError, connection
 from django.test import SimpleTestCase, TestCase, override_settings
-from store.jobs import awrite, flaky, nightly, relay, write
+from store.jobs import awrite, flaky, nightly, relay, spend, write
 from store.models import Line
 
 from mainline_jobs import ConfigurationError, DatabaseError
@@ -60,6 +60,16 @@ class SandboxTests(SandboxMixin, TestCase):
         self.jobs.drain()
         assert lines() == ["mine", "one", "two after 2"]
         assert message.get_result() == "one"
+
+    def test_a_named_limit_and_a_pauses_end_go_by_the_drains_time(self):
+        broker.control.set_tenant_limit("quick", "acme", 1)
+        broker.control.pause(limit="api", until=timedelta(minutes=1))
+        for text in ("one", "two"):
+            spend.send_with_options(args=[text], cost=6, tenant="acme")
+        self.jobs.drain()
+        for expected in ([], ["one"], ["one", "two"]):
+            assert lines() == expected
+            self.jobs.drain(ahead=timedelta(minutes=1))
 
     def test_what_an_async_job_sends_runs_too(self):
         relay.send()
