@@ -11,8 +11,10 @@ import psycopg
 import pytest
 
 from mainline_jobs import DatabaseError, MessageError, OptionError, current_job, step
+from mainline_jobs.routing import Queue
 from mainline_jobs.store import workers
 from mainline_jobs.testing import open_sandbox
+from tests.store.claiming import claim_now
 from tests.support import count_states, wait_until
 
 MINUTE = timedelta(minutes=1)
@@ -137,6 +139,18 @@ def test_a_batch_costs_what_its_sends_do_and_no_more_than_could_start(broker, ur
         assert ran == [[0, 1]]
         jobs.drain(ahead=MINUTE)
     assert ran == [[0, 1], [2, 3]]
+
+
+def test_a_batch_goes_on_filling_while_it_waits_for_its_concurrency_key(database, routed):
+    tally = routed(batch=(5, timedelta(0)), actor_name="tally")(lambda items: None)
+    for pair in [1, 2], [3, 4], [5, 6]:
+        for n in pair:
+            tally.send_with_options(args=[[n]], concurrency_key="one at a time")
+        claim_now(database, Queue("work", 2), ["tally"], 2)
+    assert database.query("SELECT state::text, items FROM dramatiq.queue ORDER BY sent_at") == [
+        ("consumed", 2),
+        ("queued", 4),
+    ]
 
 
 def test_an_operator_acts_on_the_whole_batch_by_any_of_its_ids(broker, jobs, track, ran):

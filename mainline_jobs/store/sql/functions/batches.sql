@@ -38,7 +38,7 @@ END
 $$;
 
 -- Join a key's sends into batches, oldest first, passing over any that is locked. A full batch is closed. One that has
--- room is joined only for an operator, or for a claim if it is due, which closes it too. This reads the first
+-- room is joined only for an operator, or for a claim if it is due. This reads the first
 -- `at_least` sends whatever the `deadline`. Returns whether it may have left a full batch.
 CREATE FUNCTION dramatiq.fold_batches(of_kind text, key text, occasion text, at_least integer, deadline timestamptz)
 RETURNS boolean
@@ -115,7 +115,10 @@ BEGIN
     is_due := occasion = 'claim' AND due <= clock_timestamp();
     -- A claim starts a send that is alone as it is.
     IF (CASE WHEN cardinality(sends) > 1 THEN total >= size OR is_due OR occasion = 'operator' ELSE total >= size AND NOT is_due END) THEN
-        PERFORM dramatiq.join_sends(sends, times, messages, total, total_cost, closed => total >= size OR is_due);
+        -- One whose cost has grown is left for the next claim, which a stream of sends must not keep doing.
+        PERFORM dramatiq.join_sends(
+            sends, times, messages, total, total_cost, closed => total >= size OR (is_due AND total_cost > 0)
+        );
         RETURN false;
     END IF;
     RETURN occasion = 'upkeep' AND NOT any_closed;
