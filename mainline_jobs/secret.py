@@ -1,7 +1,7 @@
 """Which of a kind's arguments are secret, in a form that tools can use without the app.
 
 A rule is the name of an argument or a key, `#1` for the second positional argument, `#1+` for that and all
-after it, or `**` for every keyword argument.
+after it, or `**` for every keyword argument. `#1=cache_key` goes with `#1` if that is only a plain key.
 """
 
 import functools
@@ -15,18 +15,29 @@ from mainline_jobs.errors import OptionError, nearest
 RULES = "secret_arguments"
 
 # Django's error pages look for much the same, but anywhere in a name, which would hide `author` too.
-_SECRET = re.compile(
+_CREDENTIAL = re.compile(
     r"token|secret|passw|passphrase|passcode|signature|cookie|credential|authori[sz]ation|authentication"
-    # An idempotency key only names a request, and is often the id of what that is about.
-    r"|(?<!idempotency)(?<!idempotency[_. -])keys?(?![a-z])"
+    r"|(access|api|encryption|master|private|signing|ssh)[_. -]?keys?(?![a-z])"
     r"|(auth|pwd)(?![a-z])|(?<![a-z])(api|pass|dsn)(?![a-z])"
 )
+# An idempotency key only names a request, and is often the id of what that is about.
+_KEY = re.compile(r"(?<!idempotency)(?<!idempotency[_. -])keys?(?![a-z])")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 @functools.lru_cache(maxsize=4096)
 def looks_secret(name: str) -> bool:
-    return _SECRET.search(_WORD_BREAK.sub("_", name).lower()) is not None
+    words = _words(name)
+    return bool(_CREDENTIAL.search(words) or _KEY.search(words))
+
+
+def is_plain_key(name: str, rules: Collection[str]) -> bool:
+    """Whether it is masked only for the word "key", as `cache_key` is. Its value may well be no secret."""
+    return looks_secret(name) and name not in rules and not _CREDENTIAL.search(_words(name))
+
+
+def _words(name: str) -> str:
+    return _WORD_BREAK.sub("_", name).lower()
 
 
 def rules_for(declared: object, parameters: Sequence[inspect.Parameter]) -> list[str]:
@@ -45,11 +56,20 @@ def rules_for(declared: object, parameters: Sequence[inspect.Parameter]) -> list
             match parameter.kind:
                 case parameter.POSITIONAL_ONLY | parameter.POSITIONAL_OR_KEYWORD:
                     rules.append(f"#{place}")
+                    if is_plain_key(parameter.name, declared):
+                        rules.append(f"#{place}={parameter.name}")
                 case parameter.VAR_POSITIONAL:
                     rules.append(f"#{place}+")
                 case parameter.VAR_KEYWORD:
                     rules.append("**")
     return rules
+
+
+def has_plain_key_at(rules: Collection[str], place: int) -> bool:
+    """A later deploy's rules may declare the name, or may not know where the secrets are."""
+    named = (rule.partition("=") for rule in rules)
+    plain = any(where == f"#{place}" and is_plain_key(name, rules) for where, _, name in named)
+    return plain and not hides_place(set(rules) - {f"#{place}"}, place)
 
 
 def hides_place(rules: Collection[str], place: int) -> bool:

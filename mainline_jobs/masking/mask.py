@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 from mainline_jobs.masking.finder import MASK, SHORTEST, Finder, Parts
-from mainline_jobs.secret import RULES, hides_place, looks_secret
+from mainline_jobs.secret import RULES, has_plain_key_at, hides_place, is_plain_key, looks_secret
 
 _OUR_OPTIONS = ("unique_key", "concurrency_key", "idempotency_key")  # They only look secret.
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)([^\s/]{1,500})(?=@)")
@@ -41,7 +41,8 @@ def _leaves(value: object) -> Iterator[str]:
 class Mask:
     """For one job. It learns the secrets in its message and steps, and hides them in its other texts too.
 
-    What an ordinary argument shows is no secret, even if a secret argument has the same value.
+    A declared secret or a credential is hidden even in an ordinary argument. A value that only may be secret,
+    such as a plain key's, is not if an ordinary argument shows it.
 
     A callback's `steps` include those of its subjects. Unless all of those were read, there is no telling
     what their errors and results give away, so these are hidden whole.
@@ -56,6 +57,7 @@ class Mask:
     ) -> None:
         self._published = published
         self._values: set[str] = set()
+        self._certain: set[str] = set()  # Those of them that no ordinary argument may show.
         self._finder: Finder | None = None
         self._names = self._rules(message).union(*map(self._rules, _subjects(message)))
         self._feeds_a_secret = self._next_step_hides_result(message)
@@ -107,7 +109,7 @@ class Mask:
         if self._values:
             if self._finder is None:
                 ordinary = self._ordinary_values()
-                self._finder = Finder(self._values - ordinary, ordinary)
+                self._finder = Finder(self._values - ordinary | self._certain, ordinary)
             text = self._finder.hide(text, parts)
         return _URL_PASSWORD.sub(rf"\1{MASK}", text) if "://" in text else text
 
@@ -136,19 +138,21 @@ class Mask:
         if (subject := next(_subjects(message), None)) is None:
             return message
 
+        hide = partial(self._hide, certain=False)
+
         def shown(outcome: object) -> object:
             match outcome:
                 case {"retries": int(), "max_retries": _, **rest} if not rest:
                     return outcome
                 case {"type": str(name), "message": str(text), **rest} if not rest:
-                    return {"type": name, "message": text if subjects_read else self._hide(text)}
+                    return {"type": name, "message": text if subjects_read else hide(text)}
             secret = not subjects_read or self._next_step_hides_result(subject)
-            return self._hide(outcome) if secret else outcome
+            return hide(outcome) if secret else outcome
 
         copy, options = self._without_outcomes(subject, subjects_read), subject["options"]
         if "traceback" in options and not subjects_read:
             errors = _FRAME.sub("", str(options["traceback"])).splitlines()
-            copy = copy | {"options": options | {"traceback": self._hide(errors)}}
+            copy = copy | {"options": options | {"traceback": hide(errors)}}
         return message | {"args": [copy, *map(shown, message["args"][1:])]}
 
     def _by_name(self, value: Any, names: set[str]) -> Any:
@@ -162,7 +166,9 @@ class Mask:
                 return {
                     **cast(dict[str, object], value),
                     "args": [
-                        self._hide(part) if hides_place(rules, place) else self._by_name(part, names)
+                        self._hide(part, certain=not has_plain_key_at(rules, place))
+                        if hides_place(rules, place)
+                        else self._by_name(part, names)
                         for place, part in enumerate(args)
                     ],
                     "kwargs": self._entries(kwargs, names | set(kwargs) if "**" in rules else names),
@@ -178,15 +184,19 @@ class Mask:
 
     def _entries(self, entries: dict[str, object], names: set[str]) -> dict[str, object]:
         return {
-            name: self._hide(part) if name in names or looks_secret(name) else self._by_name(part, names)
+            name: self._hide(part, certain=not is_plain_key(name, names))
+            if name in names or looks_secret(name)
+            else self._by_name(part, names)
             for name, part in entries.items()
         }
 
-    def _hide(self, value: object) -> str:
+    def _hide(self, value: object, *, certain: bool = True) -> str:
         for text in _leaves(value):
             text = text[:20_000]  # No error is stored with more.
-            if len(text) >= SHORTEST and len(self._values) < _MOST_VALUES and text not in self._values:
+            known = self._certain if certain else self._values
+            if len(text) >= SHORTEST and len(known) < _MOST_VALUES and text not in known:
                 self._values.add(text)
+                known.add(text)
                 self._finder = None
         return MASK
 
@@ -194,6 +204,8 @@ class Mask:
         match value:
             case str():
                 return hide(value)
+            case int() if self._certain and str(value) in self._certain and not isinstance(value, bool):
+                return MASK
             case dict():
                 return {
                     name if looks_secret(name) else self.name(name): self._without_values(part, hide)

@@ -1,3 +1,4 @@
+import inspect
 import json
 from random import Random
 
@@ -5,6 +6,7 @@ import pytest
 
 from mainline_jobs.masking import Mask
 from mainline_jobs.masking.run import RunMask
+from mainline_jobs.secret import RULES, rules_for
 from tests.masking.quoting import ENCODINGS, ESCAPINGS, generate, given_away
 
 
@@ -73,7 +75,34 @@ def test_the_password_of_a_url_is_a_secret_on_its_own():
     assert mask_of("postgres://me:p%40ss-9@db/shop").text("bad password p@ss-9") == "bad password ********"
 
 
-def test_what_an_ordinary_argument_shows_is_no_secret():
+@pytest.mark.parametrize("value", ["x8Fq2Lw9", 48213957])
+@pytest.mark.parametrize("by_place", [False, True])
+@pytest.mark.parametrize(
+    ("name", "declared", "declared_since", "shows"),
+    [
+        ("password", [], [], False),
+        ("token", [], [], False),
+        ("apikey", [], [], False),
+        ("privateKey", [], [], False),
+        ("pin", ["pin"], [], False),
+        ("cache_key", ["cache_key"], [], False),
+        ("cache_key", [], ["cache_key", "#0"], False),
+        ("cache_key", [], [], True),
+    ],
+)
+def test_only_a_plain_keys_value_shows_in_an_argument_that_repeats_it(
+    name, declared, declared_since, shows, by_place, value
+):
+    parameters = [inspect.Parameter(one, inspect.Parameter.POSITIONAL_OR_KEYWORD) for one in (name, "again")]
+    args, kwargs = ([value, value], {}) if by_place else ([], {name: value, "again": value})
+    options = {RULES: rules_for(declared, parameters)}
+    message = {"actor_name": "job", "args": args, "kwargs": kwargs, "options": options}
+    mask = Mask(message, {"job": declared_since}, (), True)
+    shown = [mask.message, mask.text(f"refused {value}"), mask.result([value])]
+    assert [str(one).count(str(value)) for one in shown] == [shows] * 3
+
+
+def test_what_an_ordinary_argument_shows_of_a_key_or_a_part_of_a_secret_is_left():
     mask = mask_of("ORD-1", {"customer": "acme-ltd"}, cache_key="ORD-1", token="acme-ltd/x8Fq2Lw9")
     assert mask.message["args"] == ["ORD-1", {"customer": "acme-ltd"}]
     assert mask.message["kwargs"] == {"cache_key": "********", "token": "********"}
