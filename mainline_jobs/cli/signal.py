@@ -35,7 +35,9 @@ def signal(job: str, name: str, payload: str) -> None:
 @app_option
 def event(name: str, payload: str, tenant: str | None) -> None:
     """Set the event for every step.wait_for_event(NAME). PAYLOAD is JSON, such as '{"ok": true}'."""
-    if signals.set_event(recording_event(open_database(), name), name, signals.parse(payload), tenant):
+    if signals.set_event(
+        recording_event(open_database(), name, tenant), name, signals.parse(payload), tenant
+    ):
         click.echo(f"Set the event {name!r}.")
     else:
         click.echo(f"The event {name!r} was set already, and keeps its first payload.")

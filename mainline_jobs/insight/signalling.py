@@ -17,6 +17,6 @@ def recording_signal(database: Database, job: str, name: str) -> Query:
     return audit.recording(database.query, entry, when="answer = 'sent'")
 
 
-def recording_event(database: Database, name: str) -> Query:
+def recording_event(database: Database, name: str, tenant: str | None) -> Query:
     """The query to set an event with. Only the first of a name has any effect."""
-    return audit.recording(database.query, audit.entry("set event", name=name), when="answer")
+    return audit.recording(database.query, audit.entry("set event", name=name, tenant=tenant), when="answer")

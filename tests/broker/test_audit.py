@@ -83,7 +83,7 @@ def test_each_command_is_recorded_with_no_argument_or_payload(jobs, work, broker
         ("move", None, None, "work", None, "other", 1),
         ("cancel", None, None, None, "acme", None, 1),
         ("retry", None, "other", None, None, None, 0),
-        ("discard", None, None, None, None, None, 1),
+        ("discard", None, None, None, "acme", None, 1),
         ("remove schedule", "nightly", None, None, "acme", None, None),
     ]
     assert set(audit("who via")) == {("ann", "command")}
@@ -164,6 +164,17 @@ def test_erasing_a_tenant_keeps_what_was_done_without_its_name(work, broker, dat
         ("pause", None, "other", None, False),
     ]
     assert run("audit").count("an erased tenant") == 3
+
+
+def test_a_discarded_job_and_an_event_are_found_and_erased_by_their_tenant(work, database, run, audit):
+    job = work.send_with_options(tenant="acme").message_id
+    run("discard", job)
+    run("event", "paid:INV-77", "--tenant", "acme")
+    assert audit("action", "--tenant", "acme") == [("discard",), ("set event",)]
+    run("signal", (other := work.send().message_id), "merge acme")
+    run("erase", "--tenant", "acme", "--yes")
+    assert audit("name tenant job")[:3] == [(None, None, None), (None, None, None), (None, None, other)]
+    assert database.query("SELECT job::text FROM dramatiq.audit_job") == [(other,)]
 
 
 def test_workers_remove_entries_after_400_days(work, broker, database, run, start_worker):

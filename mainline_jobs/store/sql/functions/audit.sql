@@ -1,5 +1,19 @@
 -- The audit record: who did what, and to how many jobs.
 
+-- With the tenant of the job that it names, so that erasing that tenant finds the entry even after the job has gone.
+CREATE FUNCTION dramatiq.with_tenant(entry jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    named uuid := entry ->> 'job';
+BEGIN
+    IF named IS NULL THEN
+        RETURN entry;
+    END IF;
+    named := dramatiq.stands_for(named);
+    RETURN jsonb_build_object('tenant', (SELECT tenant FROM dramatiq.queue WHERE message_id = named)) || entry;
+END
+$$;
+
 -- Record an action in the transaction that does it. `entry` comes from store/audit.py, and NULL records nothing.
 -- A change of many batches calls this in each, with the jobs that the batch `changed`, or else with only their number.
 -- Call it last, since it locks the entry's row.
@@ -18,8 +32,7 @@ BEGIN
     IF named IS NOT NULL THEN
         named := dramatiq.stands_for(named);
         changed := coalesce(changed, ARRAY[named]);
-        -- So that erasing the job's tenant finds the entry, even after the job has gone.
-        entry := jsonb_build_object('tenant', (SELECT tenant FROM dramatiq.queue WHERE message_id = named)) || entry;
+        entry := dramatiq.with_tenant(entry);
     END IF;
     -- A program may act very often, as when each job that meets a 429 pauses its limit. It gets one entry an hour.
     IF entry ? 'repeats' THEN
@@ -39,10 +52,12 @@ END
 $$;
 
 -- Take a tenant's name out of the record, with the job ids and other names that go with it. What was done stays.
--- The name may also be a word in another, such as the event "paid:acme". The key goes since it is a digest of them.
+-- The name may also be a word in another, such as the event "paid:acme". A job that is not the tenant's keeps such an
+-- entry. The key goes since it is a digest of the names.
 CREATE FUNCTION dramatiq.erase_from_audit(of_tenant text) RETURNS void
 LANGUAGE sql SET jit = off AS $$
-    UPDATE dramatiq.audit SET tenant = NULL, job = NULL, name = NULL, key = NULL, erased = true
+    DELETE FROM dramatiq.audit_job WHERE entry IN (SELECT id FROM dramatiq.audit WHERE tenant = of_tenant);
+    UPDATE dramatiq.audit SET tenant = NULL, job = CASE WHEN tenant IS NULL THEN job END, name = NULL, key = NULL, erased = true
     WHERE tenant = of_tenant OR tenant IS NULL AND strpos(name, of_tenant) > 0
         AND name ~ ('(?<![[:alnum:]])' || regexp_replace(of_tenant, '[!-/:-@[-`{-~]', '\\\&', 'g') || '(?![[:alnum:]])')
 $$;

@@ -175,6 +175,7 @@ BEGIN
     undone := undone || unsent;
     -- An edge that has not been checked yet may still name a send that was merged into the job.
     PERFORM dramatiq.abandon_children(undone || ARRAY(SELECT message_id FROM dramatiq.duplicate WHERE job = ANY (undone)));
+    entry := dramatiq.with_tenant(entry);
     PERFORM dramatiq.remove(doomed);
     PERFORM dramatiq.record_action(entry, doomed);
     RETURN coalesce(cardinality(doomed), 0);
