@@ -42,6 +42,10 @@ class Kinds(dict[str, Kind]):
         own = self.name_here(name)
         return {name, *(other for other in (*self, *self._remembered) if self.name_here(other) == own)}
 
+    def secret_rules(self) -> dict[str, list[str]]:
+        """By every name, since a message keeps the one that it was sent under."""
+        return {name: self[self.name_here(name)].secret for name in (*self, *self._remembered)}
+
     def result(self, name: str, text: str) -> Any:
         return result_from(self, self.look_up(name) if encoding.is_typed(text) else name, text)
 

@@ -34,7 +34,7 @@ from mainline_jobs.broker.results import ResultStore
 from mainline_jobs.broker.schedules import ActorOrKind, Schedules, renewed
 from mainline_jobs.control import Control, Tenant
 from mainline_jobs.dramatiq_internals import ActorOptions
-from mainline_jobs.errors import ConfigurationError, NoSuchJob
+from mainline_jobs.errors import ConfigurationError, NoSuchJob, RoutingError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.execution.executor import Executor
 from mainline_jobs.execution.expiry import Expiry
@@ -298,9 +298,11 @@ class Broker(PostgresBroker):
 
     def publish(self, connection: Connection, *, booting: bool = False) -> str | None:
         """Store the registry and route stock producers' jobs by it. Returns a report on any that are left."""
+        if reused := catalog.reused_names(connection, self.registry):
+            raise RoutingError(" ".join([*reused, catalog.REUSE_FIX]))
         catalog.announce(connection, self.declarations.rebuild(), booting=booting)
         self.kinds.learn(catalog.kind_names(connection))
-        publish_secrets(connection, {name: kind.secret for name, kind in self.kinds.items()})
+        publish_secrets(connection, self.kinds.secret_rules())
         while catalog.route_strays(connection):
             pass
         return describe_strays(catalog.strays(connection))

@@ -18,6 +18,8 @@ Spec = dict[str, Any]
 _BOOT = timedelta(minutes=1)
 _DEPLOY = timedelta(days=7)
 
+REUSE_FIX = "Give the newer kind a name that has not been used."
+
 
 class Declaration:
     """All that an app declares. Workers that run the same code have the same digest."""
@@ -117,6 +119,23 @@ def kind_names(source: Connection | Database) -> list[list[str]]:
     return [
         names for (names,) in source.query("SELECT array_agg(name) FROM dramatiq.kind_name GROUP BY kind")
     ]
+
+
+def reused_names(source: Connection | Database, registry: Registry) -> list[str]:
+    """A sentence for each renamed kind whose names the app gives to several kinds."""
+    routes, found = {**registry.routes, **registry.renamed}, []
+    for (names,) in source.query(
+        "SELECT array_agg(name ORDER BY number) FROM dramatiq.kind_name "
+        "GROUP BY kind HAVING NOT bool_or(merged) ORDER BY kind"
+    ):
+        kinds = {routes[name].kind: routes[name].place for name in names if name in routes}
+        if len(kinds) > 1:
+            routed = " and ".join(f"{kind!r} at {place}" for kind, place in kinds.items())
+            found.append(
+                f"{' and '.join(map(repr, names))} are names of one renamed kind, but the app routes "
+                f"{routed}. One would get the other's callbacks, schedules and idempotency keys."
+            )
+    return found
 
 
 def stored_kind(database: Database, name: str) -> str:

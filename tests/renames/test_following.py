@@ -7,8 +7,9 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from mainline_jobs import step
+from mainline_jobs import RoutingError, step
 from mainline_jobs.insight.doctor import examine
+from mainline_jobs.insight.jobs import show_job
 from mainline_jobs.insight.status import why_queue
 from mainline_jobs.store import claims
 from mainline_jobs.store.claims import BEGINNING, Request
@@ -172,18 +173,46 @@ def test_a_send_that_commits_after_the_rename_is_not_left_behind(both, database,
     assert claim(after, "new") == [message.message_id]
 
 
-def test_a_deploy_that_routes_both_names_has_two_kinds(both, release, database, rename):
-    before, _, after, new = both()
+@pytest.mark.parametrize("names", [["old"], ["old", "other"]])
+def test_a_former_name_cannot_go_to_another_kind(both, release, database, names):
+    before, _, after, _ = both()
     after.enter()
     before.leave()
-    rename()
-    message, reuser = new.send(), release()
+    reuser = release()
     reuser.add("new")
-    other = reuser.add("old")
-    reuser.enter()
+    reuser.add(names[-1], formerly=names[:-1])
+    with pytest.raises(RoutingError, match="'old' and 'new' are names of one renamed kind"):
+        reuser.enter()
+    assert stored_names(database) == {"old": "new", "new": "new"}
+    assert "names of one renamed kind" in str(examine(database, reuser.broker.registry))
+
+
+def test_a_new_secret_is_masked_in_jobs_of_a_name_that_formerly_has_dropped(both, release, database):
+    before, old, after, _ = both()
+    message = old.send("4111-1111")
+    after.enter()
+    before.leave()
+    later = release()
+    later.add("new", lambda card: None, secret=["card"])
+    later.enter()
+    assert "4111" not in str(show_job(database, message.message_id))
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+def test_a_merge_of_two_kinds_can_be_rolled_back(release, database, rename, rolling):
+    before, after = release(), release()
+    old, _ = before.add("old"), before.add("new")
+    new = after.add("new", formerly=["old"])
+    before.enter()
+    for change in (after.enter, before.leave) if rolling else (before.leave, after.enter):
+        change()
+    rename()
+    assert stored_names(database) == {"old": "new", "new": "new"}
+    message = new.send()
+    before.enter()
     after.leave()
     assert stored_names(database) == {}
-    assert [job_row(database, one)["kind"] for one in (message, other.send())] == ["new", "old"]
+    assert [job_row(database, one)["kind"] for one in (message, old.send())] == ["new", "old"]
 
 
 @pytest.mark.parametrize(

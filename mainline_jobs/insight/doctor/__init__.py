@@ -126,7 +126,9 @@ def _examine_fleet(
     )
     found["stranded"] = list(fleet.stranded(waiting, declared, routes, known) if declared else ())
     found["stuck"] = list(jobs.stuck(invariants.stuck(database)))
-    found["routing"] = list(fleet.routing(routes_of))
+    reused = catalog.reused_names(database, registry) if registry else ()
+    found["routing"] = [Finding("routing", "error", problem, catalog.REUSE_FIX) for problem in reused]
+    found["routing"] += fleet.routing(routes_of)
     return groups, unserved
 
 

@@ -80,7 +80,7 @@ LANGUAGE sql STABLE AS $$
         FROM named, unnest(deploys) WITH ORDINALITY AS deploy
         WHERE body -> 'routes' ? name OR (deploy.ordinality, name) IN (SELECT deploy, name FROM former)
     ), separate AS (
-        -- A deploy that routes two of the names has an actor for each, so they are not one kind.
+        -- A deploy that routes two of the names has an actor for each, as before a merge, so they are not one kind.
         SELECT name FROM (
             SELECT name, row_number() OVER (PARTITION BY deploy, family ORDER BY is_stored DESC, number) AS rank
             FROM known WHERE own
@@ -118,10 +118,12 @@ BEGIN
         PERFORM pg_advisory_xact_lock(hashtext('dramatiq.rename'), 0);
         WITH wanted AS (SELECT * FROM dramatiq.wanted_names(deploys)),
             dropped AS (DELETE FROM dramatiq.kind_name WHERE name NOT IN (SELECT name FROM wanted))
-        INSERT INTO dramatiq.kind_name AS old (name, kind, number, may_start, next_page)
-        SELECT name, kind, number, name = kind AND NOT is_new, CASE WHEN name <> kind THEN 0 END FROM wanted
+        INSERT INTO dramatiq.kind_name AS old (name, kind, number, may_start, next_page, merged)
+        SELECT name, kind, number, name = kind AND NOT is_new, CASE WHEN name <> kind THEN 0 END,
+            count((SELECT true FROM dramatiq.route WHERE route.kind = wanted.name)) OVER (PARTITION BY kind) > 1
+        FROM wanted
         ON CONFLICT (name) DO UPDATE
-        SET kind = excluded.kind, number = excluded.number,
+        SET kind = excluded.kind, number = excluded.number, merged = old.merged OR excluded.merged,
             may_start = CASE old.kind WHEN excluded.kind THEN old.may_start ELSE excluded.may_start END,
             next_page = CASE old.kind WHEN excluded.kind THEN old.next_page ELSE excluded.next_page END;
         PERFORM dramatiq.rename_settings(), pg_notify('dramatiq.control', '');

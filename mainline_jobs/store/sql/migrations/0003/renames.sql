@@ -9,6 +9,8 @@ CREATE TABLE dramatiq.kind_name (
     -- False for every name but the stored one, and for that one too until its keys and starts have been renamed.
     may_start boolean NOT NULL,
     -- How far the search of `queue` for jobs with this name has got. NULL once it is over.
-    next_page bigint
+    next_page bigint,
+    -- Whether `formerly` joined names that were routed as kinds of their own. A rollback may route them so again.
+    merged boolean NOT NULL DEFAULT false
 );
 CREATE INDEX kind_name_kind ON dramatiq.kind_name (kind, number);
