@@ -13,7 +13,7 @@ _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)([^\s/]{1,500})(?=@)")
 _JOB_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # What any traceback has, apart from its errors' own texts.
 _FRAME = re.compile(r"^(?:Traceback \(|During handling of|The above exception|  File |    ).*", re.MULTILINE)
-_MOST_VALUES = 1000  # More would make each text slow to mask.
+_MOST_VALUES = 1000  # More would make each text slow to mask, so those are found only where quoted whole.
 
 
 def subject_ids(message: object) -> list[str]:
@@ -57,7 +57,7 @@ class Mask:
     ) -> None:
         self._published = published
         self._values: set[str] = set()
-        self._certain: set[str] = set()  # Those of them that no ordinary argument may show.
+        self._certain: set[str] = set()  # The values that no ordinary argument may show.
         self._finder: Finder | None = None
         self._names = self._rules(message).union(*map(self._rules, _subjects(message)))
         self._feeds_a_secret = self._next_step_hides_result(message)
@@ -109,7 +109,9 @@ class Mask:
         if self._values:
             if self._finder is None:
                 ordinary = self._ordinary_values()
-                self._finder = Finder(self._values - ordinary | self._certain, ordinary)
+                self._finder = Finder(self._values - (ordinary - self._certain), ordinary)
+            if parts != "none" and len(self._values) >= _MOST_VALUES:
+                text = Finder([one for one in self._certain if one in text]).hide(text, "none")
             text = self._finder.hide(text, parts)
         return _URL_PASSWORD.sub(rf"\1{MASK}", text) if "://" in text else text
 
@@ -193,10 +195,11 @@ class Mask:
     def _hide(self, value: object, *, certain: bool = True) -> str:
         for text in _leaves(value):
             text = text[:20_000]  # No error is stored with more.
-            known = self._certain if certain else self._values
-            if len(text) >= SHORTEST and len(known) < _MOST_VALUES and text not in known:
-                self._values.add(text)
-                known.add(text)
+            if len(text) >= SHORTEST and text not in (self._certain if certain else self._values):
+                if certain:
+                    self._certain.add(text)
+                if len(self._values) < _MOST_VALUES:
+                    self._values.add(text)
                 self._finder = None
         return MASK
 

@@ -61,6 +61,12 @@ def test_only_the_secret_is_hidden(secret, error, shown):
     assert mask_of(password=secret).text(error) == shown
 
 
+def test_a_secret_is_hidden_however_many_its_job_has():
+    random = Random(0)
+    items = [{"password": random.randbytes(8).hex()} for _ in range(1500)]
+    assert mask_of(items).text(f"refused <{items[-1]['password']}>") == "refused <********>"
+
+
 def test_a_name_keeps_a_word_that_a_secret_also_has():
     mask = mask_of(token="approval-x8Fq2Lw9")
     assert [mask.name(name) for name in ("approval", "use x8Fq2L")] == ["approval", "use ********"]
