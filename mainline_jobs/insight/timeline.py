@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
 from mainline_jobs.insight.blame import Blame, explain_waits, worst_first
@@ -69,12 +69,18 @@ class Timeline:
     # The parts of the period from before the history begins, and from after its end if that is far behind.
     too_early: Period | None
     too_late: Period | None
+    # Where that end is. A wait is recorded once it has ended, so even an earlier period may then lack some.
+    behind_since: datetime | None
     lanes: Sequence[QueueTimeline]  # Those that missed their target first, then the busiest.
     quiet: Sequence[str]
 
     @property
     def unknown(self) -> list[Period]:
         return [part for part in (self.too_early, self.too_late) if part]
+
+    @property
+    def complete(self) -> bool:
+        return not (self.too_early or self.behind_since)
 
 
 @dataclass(frozen=True)
@@ -142,6 +148,7 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
         grid.width,
         _part(grid.since, min(known.since, grid.until)),
         _part(max(known.until, grid.since), grid.until),
+        datetime.fromtimestamp(known.until, UTC) if known.until < known.now else None,
         [replace(lane, blames=blames[lane.queue]) for lane in lanes],
         sorted(queues.keys() - blames.keys()),
     )

@@ -160,6 +160,8 @@ def active(
 def records(database: Database, known: Coverage, since: float, lately: float) -> list[Record]:
     # The narrowest summaries are read from `seam` on, so that the rates start at the right second.
     narrow, wide, *_ = known.kept
+    # Some are in the future once the clock has been set back.
+    recent = "starts_at >= %(seam)s AND starts_at <= date_part('epoch', now())::bigint"
     sql = f"""
         SELECT queue_name, kind, sum(done),
             coalesce(sum(done) FILTER (WHERE starts_at >= %(lately)s), 0),
@@ -167,7 +169,7 @@ def records(database: Database, known: Coverage, since: float, lately: float) ->
             sum(run_seconds) / nullif(sum(ended), 0), sum(late)
         FROM (
             {summaries(str(wide), "starts_at > %(first)s AND starts_at < %(seam)s")}
-            UNION ALL {summaries(str(narrow), "starts_at >= %(seam)s")}
+            UNION ALL {summaries(str(narrow), recent)}
         ) AS summary
         GROUP BY queue_name, kind
     """

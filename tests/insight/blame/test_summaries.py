@@ -142,6 +142,8 @@ def test_summaries_that_are_far_behind_say_so_and_catch_up(past, database, read,
     starve(past)
     assert "the summaries are" in read("/").lower()
     assert re.search("Nothing is known yet .* work partly unknown", read("/timeline"))
+    # A wait that began in an earlier period may have ended since.
+    assert "work partly unknown" in read("/timeline", span=3, until=past.at(4).timestamp())
 
     # The last release's workers do this too, as they prune.
     database.query("SELECT dramatiq.prune('work', '7 days', 1000)")
@@ -225,9 +227,11 @@ def test_a_turn_costs_no_more_after_many_jobs_even_while_vacuum_is_held_off(past
 
 
 def test_summaries_go_on_after_the_clock_is_set_back(past, database):
+    past.job("cron", 3000, 3000, 3001)
     past.summarise(4000)
     assert database.query("SELECT dramatiq.summarise()") == [(True,)]
     assert database.query("SELECT dramatiq.summarised_until() < now()") == [(True,)]
+    assert read_status(database).queues[0].done_per_minute == 0
 
 
 def test_workers_write_the_summaries(routed, start_worker, database, monkeypatch):
