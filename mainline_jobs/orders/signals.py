@@ -58,6 +58,8 @@ class SendSignal(Order):
         sent = f"Sent the signal {mask.name(name)}"
         if dead:
             return Receipt(f"{sent}, but the job is dead, and keeps it for its retry.", "partial")
+        if meant and read_listening(database, self.job).signals_sent > listening.signals_sent + 1:
+            return Receipt(f"{sent}, but another came meanwhile, and may have answered that wait.", "partial")
         if not meant:
             return Receipt(f"{sent}, but no step waits for it. The job keeps it for a later wait.", "partial")
         return Receipt(f"{sent}.")
