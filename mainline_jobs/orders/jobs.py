@@ -39,8 +39,6 @@ class ChangeJobs(Order):
         return self.jobs.ids[0] if self.jobs.ids and len(self.jobs.ids) == 1 else None
 
     def objection(self, database: Database) -> str | None:
-        # A job bears the time of its send and not of its commit, so one that committed late looks as old as
-        # those that were counted.
         found = lists.count(database, self.jobs).jobs
         if found > self.count:
             return f"the page asked about {counted(self.count, 'job')}, and {found:,} match now."

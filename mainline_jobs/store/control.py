@@ -39,12 +39,14 @@ def change(
     else:
         if jobs.ids is not None:
             jobs = replace(jobs, ids=giving_way(database, f"{_JOBS_FOR}::text[]", {"batch": list(jobs.ids)}))
-        where = jobs.where(_states_open_to(action, jobs))
+        states = _states_open_to(action, jobs)
+        pages = _matching(database, jobs, jobs.where(states))
+        # One batch may itself rewrite the jobs of the next, as by passing them a concurrency key.
+        where = replace(jobs, uncommitted=None).where(states)
         # The filter is applied again, since a job may have moved on since it was found. Under the lock, the
         # second of two changes at once sees the first. The other actions must lock a job's edges first.
         lock = "FOR NO KEY UPDATE" if action in ("retry", "cancel") else ""
         ids = f"ARRAY(SELECT id FROM dramatiq.job WHERE id = ANY (%(batch)s::uuid[]) AND {where} {lock})"
-        pages = _matching(database, jobs, where)
     call = f"dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''}, %(entry)s)"
     given = vars(jobs) | {"to": to_queue, "entry": entry}
     total = 0

@@ -31,6 +31,11 @@ _CONDITIONS = {
     "unchanged_since": (
         "changed_at <= %(unchanged_since)s AND (state <> 'ready' OR run_at <= %(unchanged_since)s)"
     ),
+    # A row bears the time of its writing and not of its commit, so only its transaction tells it apart.
+    "uncommitted": """NOT (
+        SELECT xmin = ANY (ids) OR age(xmin) BETWEEN 0 AND age(ids[cardinality(ids)])
+        FROM dramatiq.queue, CAST(%(uncommitted)s::text[] AS xid[]) AS ids WHERE message_id = job.id
+    )""",
 }
 
 
@@ -45,7 +50,8 @@ class Filter:
     error: str | None = None  # The type of error that the job died of, or is waiting to retry after.
     tenant: str | None = None
     error_as_in: str | None = None  # The id of a job whose latest error has the same message.
-    unchanged_since: datetime | None = None  # When an operator saw them.
+    unchanged_since: datetime | None = None  # When an operator saw them,
+    uncommitted: Sequence[str] | None = None  # and which transactions they could not see then.
 
     def conditions(self, among: Collection[str] = STATES) -> list[str]:
         """For each index that may hold matching jobs in these states, a condition on `dramatiq.job`."""

@@ -1,5 +1,6 @@
 """Orders as forms, and back again. Every POST of the dashboard is one of these."""
 
+import re
 import string
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -62,6 +63,7 @@ def _fields_of(order: Order) -> tuple[str, Mapping[str, object]]:
                 "job": list(jobs.ids or ()),
                 "like": jobs.error_as_in,
                 "shown_at": jobs.unchanged_since,
+                "uncommitted": jobs.uncommitted and " ".join(jobs.uncommitted),
                 "count": count,
             }
         case RetryFrom():
@@ -88,6 +90,7 @@ def _change_jobs(verb: Verb, form: Sent) -> Order:
         ids=ids or None,
         error_as_in=job_id(like) if like else None,
         unchanged_since=fields.moment(form, "shown_at"),
+        uncommitted=[str(int(id)) for id in re.findall(r"\d{1,10}", form.get("uncommitted", ""))] or None,
     )
     count = fields.bounded(form, "count", int, 1, 10**12, "the number of jobs")
     if jobs.state is None or jobs.unchanged_since is None or count is None:

@@ -26,7 +26,7 @@ from mainline_jobs.orders.order import Offer
 from mainline_jobs.sending.options import check_key
 from mainline_jobs.store import Database
 from mainline_jobs.store.filter import Filter
-from mainline_jobs.store.reading import fleet
+from mainline_jobs.store.reading import fleet, transactions
 from mainline_jobs.store.reading.failures import FailureGroup
 from mainline_jobs.store.reading.listening import read_listening
 from mainline_jobs.store.reading.lists import Place, Stretch
@@ -89,12 +89,13 @@ def jobs() -> ResponseReturnValue:
     with suppress(OptionError, NoSuchJob):  # Any other id may be in a job's arguments.
         return redirect(url_for(".job", id=find_job(database(), search).id))
     now, wanted = fleet.now(database()), meant_filter(database(), filter_from(request.args))
+    shown = replace(wanted, unchanged_since=now, uncommitted=transactions.uncommitted(database()))
     page = read_page(database(), wanted, _stretch(), _PAGE, search)
     chosen = {name: getattr(wanted, name) for name in ("state", "queue", "kind", "tenant", "error")}
     return render_template(
         "jobs.html",
         page=page,
-        offers=_offers(page, replace(wanted, unchanged_since=now), search),
+        offers=_offers(page, shown, search),
         wanted=chosen | {"search": search or None},
         states=STATES,
         queues=sorted(queue.name for queue in fleet.settings(database())),
@@ -106,7 +107,7 @@ def jobs() -> ResponseReturnValue:
 def _offers(page: Page, wanted: Filter, search: str) -> list[Offer]:
     count = page.total.jobs if page.total else len(page.jobs)
     if count == len(page.jobs):  # Where the page lists them all, it can name them.
-        wanted = replace(wanted, ids=[job.id for job in page.jobs])
+        wanted = replace(wanted, ids=[job.id for job in page.jobs], uncommitted=None)
     verbs = [verb for verb, states in _APPLIES_TO.items() if count and wanted.state in states]
     return [offer_for_jobs(database(), verb, wanted, count, search=search) for verb in verbs]
 
@@ -139,11 +140,10 @@ def retry_from(id: str) -> str:
 @blueprint.get("/failures")
 def failures() -> str:
     now = fleet.now(database())
+    shown = Filter(state="dead", unchanged_since=now, uncommitted=transactions.uncommitted(database()))
 
     def offer(group: FailureGroup, dead: int, remark: str, like: str | None = None) -> Offer:
-        jobs = Filter(
-            kind=group.kind, state="dead", error=group.error_type, error_as_in=like, unchanged_since=now
-        )
+        jobs = replace(shown, kind=group.kind, error=group.error_type, error_as_in=like)
         return offer_for_jobs(database(), "retry", jobs, dead, [remark] if remark else [])
 
     return render_template("failures.html", failures=read_failures(database()), offer=offer, now=now)

@@ -1,10 +1,13 @@
 """The rule holds when things happen at once, too."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 
+import psycopg
 import pytest
+from werkzeug.datastructures import MultiDict
 
 from mainline_jobs import step
 from mainline_jobs.errors import DatabaseUnavailable, OutcomeUnknown
@@ -57,7 +60,7 @@ def test_an_approval_that_the_app_overtakes_never_answers_the_next_wait(
         send(*arguments, **options)
 
     monkeypatch.setattr(signals, "send", overtaken)
-    carry_out(database, approval)
+    assert "but another came meanwhile" in carry_out(database, approval).text
     jobs.drain()
     assert [one.state for one in jobs.steps(approval.job)] == ["done", "done", "waiting"]
 
@@ -79,6 +82,28 @@ def test_a_change_stops_at_its_count_even_if_more_commit_after_its_check(routed,
     broker.enqueue_many(job.message() for _ in range(3))
     ChangeJobs("cancel", Filter(state="ready"), 2).act(database)
     assert count_states(database) == {"cancelled": 2, "ready": 1}
+
+
+@pytest.mark.parametrize("shown", [2, 52])
+def test_cancel_all_leaves_jobs_that_committed_late_though_others_made_room(
+    routed, broker, url, database, shown
+):
+    job, operator = routed(actor_name="job")(lambda late: None), Operator(url, database)
+    with psycopg.connect(url) as first, psycopg.connect(url) as last:
+        with broker.using(first):
+            job.send(True)
+            with first.transaction():  # A savepoint.
+                job.send(True)
+        counted = [job.send(False) for _ in range(shown)]
+        with broker.using(last):
+            job.send(True)
+        page = operator.site.get("/jobs?state=ready").text.partition('action="/cancel"')[2]
+    form = MultiDict(re.findall(r'name="(\w+)" value="([^"]*)"', page.partition("</form>")[0]))
+    broker.control.discard(counted[0])
+    notice = operator.submit("/cancel", form)
+    assert re.fullmatch(f"Cancelled {shown - 1} jobs?. 1 other had changed since the page was shown.", notice)
+    left = database.query("SELECT message -> 'args' ->> 0 FROM dramatiq.job WHERE state = 'ready'")
+    assert left == [("true",)] * 3
 
 
 def test_an_outage_during_a_change_is_not_reported_as_nothing(approval, database, monkeypatch):

@@ -4,7 +4,6 @@ from datetime import timedelta
 from types import SimpleNamespace
 from typing import NamedTuple
 
-import psycopg
 import pytest
 from playwright.sync_api import expect
 
@@ -180,19 +179,6 @@ def test_a_control_on_a_stale_page_does_nothing_and_says_so(make, shop, database
     page.goto(case.path)
     assert press(page, case.then or case.control, case.fill).startswith(case.done)
     assert stored(database) != before
-
-
-@pytest.mark.parametrize(("shown", "left"), [(1, {"cancelled": 1, "ready": 5}), (51, {"ready": 56})])
-def test_cancel_all_leaves_jobs_that_committed_after_the_page_was_shown(
-    shop, broker, url, database, page, shown, left
-):
-    broker.enqueue_many(shop.pay.message() for _ in range(shown))
-    with psycopg.connect(url) as connection, broker.using(connection):
-        broker.enqueue_many(shop.pay.message() for _ in range(5))
-        page.goto("/jobs?state=ready")
-    notice = press(page, "Cancel all: the jobs that match")
-    assert notice in ("Cancelled 1 job.", "Nothing was done: the page asked about 51 jobs, and 56 match now.")
-    assert count_states(database) == left
 
 
 def test_a_wide_pause_says_how_wide_it_is_and_a_tenants_reaches_its_exact_name(shop, database, page):
