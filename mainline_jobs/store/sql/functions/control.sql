@@ -64,6 +64,7 @@ DECLARE
         ORDER BY run_at FOR NO KEY UPDATE
     );
 BEGIN
+    PERFORM dramatiq.end_waits(chosen);  -- One that is overdue gets a new time too.
     PERFORM dramatiq.requeue_jobs(chosen, blocked => dramatiq.recheck_parents(chosen));
     PERFORM dramatiq.route_strays(cardinality(chosen));
     UPDATE dramatiq.called SET cancelled_along = false WHERE child = ANY (chosen) AND cancelled_along;

@@ -109,6 +109,8 @@ $$;
 -- never put off past the earliest `due_by`, nor past the time of a send or an operator that asked for no debouncing.
 CREATE FUNCTION dramatiq.take_last_sends(mergers dramatiq.merger[]) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    put_off uuid[];  -- Those that were due already.
 BEGIN
     WITH last AS (
         SELECT DISTINCT ON (job) *, min(coalesce(due_by, run_at)) OVER (PARTITION BY job) AS earliest
@@ -128,7 +130,11 @@ BEGIN
     SELECT array_agg((
         job, send, sent_at, priority, least(CASE WHEN is_later THEN run_at ELSE old_run_at END, deadline), deadline,
         CASE WHEN is_later THEN replace(message, send::text, job::text) END, tenant, concurrency_key, cost
-    )::dramatiq.merger) INTO mergers FROM changed;
+    )::dramatiq.merger), array_agg(job) FILTER (WHERE is_later AND old_run_at < least(sent_at, run_at, deadline))
+    INTO mergers, put_off FROM changed;
+    IF put_off IS NOT NULL THEN
+        PERFORM dramatiq.end_waits(put_off);
+    END IF;
     PERFORM dramatiq.debounce_jobs(mergers);
 END
 $$;
