@@ -166,14 +166,14 @@ def test_every_route_that_changes_anything_has_a_case(site):
 
 @pytest.mark.parametrize("make", CASES)
 def test_a_control_on_a_stale_page_does_nothing_and_says_so(make, shop, database, page):
-    case, posted = make(shop), []
-    page.on("request", lambda request: request.method == "POST" and posted.append(request.url))
+    case = make(shop)
     page.goto(case.path)
     page.evaluate("document.querySelector('#live')?.click()")
     case.colleague()
     before = stored(database)
-    assert press(page, case.control, case.fill).startswith("Nothing was done: ")
-    assert posted[0].endswith(route_of(make))
+    with page.expect_request(lambda request: request.method == "POST") as posted:
+        assert press(page, case.control, case.fill).startswith("Nothing was done: ")
+    assert posted.value.url.endswith(route_of(make))
     assert stored(database) == before
 
     page.goto(case.path)
