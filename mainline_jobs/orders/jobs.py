@@ -121,7 +121,8 @@ def offer_for_jobs(
         words.append(f"that failed with {jobs.error}")
     if search:
         words.append(f"that this page lists for {search}")
-    if verb == "cancel" and (with_steps := min(cancel_reach(database, jobs).with_steps, count)):
+    seen = replace(jobs, uncommitted=None)  # That takes a look-up for each job, and the page refreshes.
+    if verb == "cancel" and (with_steps := min(cancel_reach(database, seen).with_steps, count)):
         remarks = [
             *remarks,
             f"{with_steps:,} with steps will compensate, and cancel any jobs that they called.",
