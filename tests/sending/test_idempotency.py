@@ -127,6 +127,17 @@ def test_what_would_hand_over_another_job_is_refused(broker, jobs, charge, route
         jobs.drain("caller")
 
 
+def test_a_copy_of_a_message_cannot_give_its_job_a_second_key(broker, jobs, charge, ran):
+    first = send(charge, 1, "first")
+    broker.control.discard(send(charge, 0, "freed"))
+    for key in "new", "freed":
+        with pytest.raises(DatabaseError, match="Make a new message"):
+            broker.enqueue(first.copy(args=(2,), options={"idempotency_key": key}))
+        send(charge, 3, key)
+    jobs.drain()
+    assert ran == [1, 3, 3]
+
+
 def test_the_last_releases_workers_get_no_job_whose_follower_has_a_key(database, charge):
     for options in {}, {"idempotency_key": 1}:
         (charge.message(1) | charge.message() | charge.message_with_options(**options)).run()

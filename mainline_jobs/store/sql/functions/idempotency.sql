@@ -52,16 +52,17 @@ CREATE FUNCTION dramatiq.merge_repeat(send dramatiq.new_job) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
     keys uuid[] := dramatiq.ids_of_key(send.kind, send.idempotency_key);
-    last_job uuid;
+    seen dramatiq.duplicate;
     first dramatiq.queue;
 BEGIN
     LOOP
-        SELECT job INTO last_job FROM dramatiq.duplicate WHERE message_id = keys[1];
+        SELECT * INTO seen FROM dramatiq.duplicate WHERE message_id = keys[1];
         SELECT * INTO first FROM dramatiq.job_with_key(send.kind, send.idempotency_key);
         EXIT WHEN FOUND;
         -- Unless another sender has taken it meanwhile.
         INSERT INTO dramatiq.duplicate AS taken (message_id, job) VALUES (keys[1], send.id)
-        ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at WHERE taken.job = last_job;
+        ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at
+        WHERE (taken.job, taken.sent_at) = (seen.job, seen.sent_at);
         IF FOUND THEN
             INSERT INTO dramatiq.duplicate (message_id, job) SELECT unnest(keys[2:]), send.id
             ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at;

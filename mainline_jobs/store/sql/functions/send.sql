@@ -47,7 +47,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     added integer;
 BEGIN
-    IF (SELECT name FROM dramatiq.kind_name ORDER BY name LIMIT 1) IS NOT NULL THEN
+    -- Not `has_renames`: the table is mostly empty, and then opening its index is the larger part of the cost.
+    IF EXISTS (SELECT FROM dramatiq.kind_name) THEN
         kinds := array_to_string(ARRAY(SELECT dramatiq.stored_kind(string_to_table(kinds, E'\x1e'))), E'\x1e');
     END IF;
     LOOP
@@ -114,14 +115,14 @@ END
 $$;
 
 -- A job that met another row, by its id or by a key. Returns whether it was stored after all, or else the
--- message of the job that stands for it.
+-- message of the job that stands for it. If it was `tried`, any idempotency key of its was new.
 CREATE FUNCTION dramatiq.send_again(
-    job dramatiq.new_job, doubt float8, alone boolean, OUT stored boolean, OUT matched text
+    job dramatiq.new_job, doubt float8, alone boolean, tried boolean, OUT stored boolean, OUT matched text
 )
 LANGUAGE plpgsql AS $$
 BEGIN
     stored := false;
-    IF job.idempotency_key IS NOT NULL THEN
+    IF job.idempotency_key IS NOT NULL AND NOT tried THEN
         matched := dramatiq.merge_repeat(job);
     END IF;
     -- Merged a second time, a message would add its items again, or bring back old arguments.
@@ -130,6 +131,12 @@ BEGIN
     END IF;
     LOOP
         IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = job.id) THEN
+            -- That job would take this key too, and every send of the key would be dropped.
+            IF job.idempotency_key IS NOT NULL THEN
+                PERFORM dramatiq.refuse_send(
+                    job.kind, 'a job without its idempotency_key has its id. Make a new message, since a copy keeps the id'
+                );
+            END IF;
             EXIT WHEN NOT dramatiq.forget_finished(ARRAY[job.id], doubt);
         END IF;
         IF job.unique_key IS NOT NULL THEN
@@ -166,8 +173,9 @@ DECLARE
     last_batch text;
     related boolean := false;
     next integer := 1;
+    place bigint := 0;
 BEGIN
-    IF (SELECT name FROM dramatiq.kind_name ORDER BY name LIMIT 1) IS NOT NULL THEN
+    IF dramatiq.has_renames() THEN
         jobs := dramatiq.under_stored_kinds(jobs);
     END IF;
     -- The jobs whose key has a row that they may merge into, or comes earlier in the batch, are left for the loop.
@@ -200,6 +208,7 @@ BEGIN
     inserted := cardinality(added);
 
     FOREACH job IN ARRAY jobs LOOP
+        place := place + 1;
         related := related OR job.copy_of IS NOT NULL OR json_array_length(job.after) > 0;
         IF job.queue <> ALL (queues) THEN
             queues := queues || job.queue;
@@ -210,7 +219,7 @@ BEGIN
             -- It needs no note: a rival in a caller's transaction has one, and the claim will fold any other.
             CONTINUE WHEN alone AND num_nonnulls(job.delay, job.run_at, job.after) = 0;
         ELSE
-            again := dramatiq.send_again(job, doubt, alone);
+            again := dramatiq.send_again(job, doubt, alone, tried => place <> ALL (mergeable));
             IF again.matched IS NOT NULL THEN
                 RETURN QUERY SELECT job.id, again.matched;
             END IF;
