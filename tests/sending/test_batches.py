@@ -10,11 +10,11 @@ import dramatiq
 import psycopg
 import pytest
 
-from mainline_jobs import DatabaseError, MessageError, OptionError, current_job, step
+from mainline_jobs import DatabaseError, MessageError, OptionError, current_job, encoding, step
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import workers
 from mainline_jobs.testing import open_sandbox
-from tests.store.claiming import claim_now
+from tests.store.claiming import HandGroup, claim_now
 from tests.support import count_states, wait_until
 
 MINUTE = timedelta(minutes=1)
@@ -151,6 +151,40 @@ def test_a_batch_goes_on_filling_while_it_waits_for_its_concurrency_key(database
         ("consumed", 2),
         ("queued", 4),
     ]
+
+
+@pytest.mark.parametrize(("locked", "wait"), [(1, timedelta(milliseconds=5)), (3, timedelta(0))])
+def test_items_with_a_concurrency_key_do_not_pass_a_send_that_another_worker_has_locked(
+    broker, url, routed, locked, wait
+):
+    tally = routed(batch=(3, wait), actor_name="tally")(lambda items: None)
+    sends = {n: tally.send_with_options(args=[[n]], concurrency_key="k") for n in range(1, 9)}
+    broker.database.query("SELECT pg_sleep_until(max(run_at)) FROM dramatiq.queue")
+    group, started = HandGroup(broker, "work"), []
+
+    def run_what_can_start():
+        while rows := group.claim(1):
+            started.extend(encoding.decode(rows[0].message)["args"][0])
+            group.finish()
+
+    with psycopg.connect(url) as other:
+        other.execute(
+            "SELECT FROM dramatiq.queue WHERE message_id = %s FOR UPDATE", [sends[locked].message_id]
+        )
+        run_what_can_start()
+    run_what_can_start()
+    assert started == list(sends)
+
+
+def test_a_moved_batch_takes_the_sends_of_its_new_queue_and_not_of_its_old(broker, url, track, ran):
+    broker.registry.add_queue("other", budget=1)
+    with open_sandbox(broker, url) as jobs:
+        track.send_with_options(args=[[1, 2, 3]], queue="other")
+        broker.control.move(track.send([4, 5]), to="other")
+        track.send([6])
+        jobs.drain()
+        assert ran == [[1, 2, 3, 4, 5]]
+        assert [job.queue for job in jobs.sent()] == ["other", "work"]
 
 
 def test_an_operator_acts_on_the_whole_batch_by_any_of_its_ids(broker, jobs, track, ran):

@@ -37,9 +37,11 @@ BEGIN
 END
 $$;
 
--- Join a key's sends into batches, oldest first, passing over any that is locked. A full batch is closed. One that has
--- room is joined only for an operator, or for a claim if it is due. This reads the first
--- `at_least` sends whatever the `deadline`. Returns whether it may have left a full batch.
+-- Join a key's sends into batches, oldest first. A full batch is closed. One that has room is joined only for an
+-- operator, or for a claim if it is due. This reads the first `at_least` sends whatever the `deadline`. Returns whether
+-- it may have left a full batch.
+--
+-- It passes over a locked send, unless the sends have a concurrency key. Those keep their order, so it stops there.
 CREATE FUNCTION dramatiq.fold_batches(of_kind text, key text, occasion text, at_least integer, deadline timestamptz)
 RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -55,6 +57,7 @@ DECLARE
     part text;
     seen integer := 0;
     any_closed boolean := false;
+    at_gap boolean;
     -- The batch that is being filled.
     sends uuid[] := '{}';
     times timestamptz[] := '{}';
@@ -81,10 +84,15 @@ BEGIN
     END IF;
 
     FOR send IN
-        SELECT message_id AS id, sent_at, run_at, items, cost, message FROM dramatiq.queue AS job
+        SELECT message_id AS id, sent_at, run_at, items, cost, message, CASE WHEN concurrency_key IS NOT NULL THEN (
+            SELECT max(sent_at) FROM dramatiq.unstarted_with_key(of_kind, key) WHERE sent_at >= since AND sent_at < job.sent_at
+        ) END AS previous
+        FROM dramatiq.queue AS job
         WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job) AND sent_at >= since
         ORDER BY sent_at LIMIT most_sends FOR UPDATE SKIP LOCKED
     LOOP
+        at_gap := send.previous > coalesce(times[cardinality(times)], '-infinity');
+        EXIT WHEN at_gap;
         part := send.message;
         IF starts_with(part, opening) THEN
             part := substr(left(part, -2), length(opening) + 1);
@@ -119,14 +127,15 @@ BEGIN
         PERFORM dramatiq.join_sends(
             sends, times, messages, total, total_cost, closed => total >= size OR (is_due AND total_cost > 0)
         );
-        RETURN false;
+        RETURN coalesce(at_gap, false);
     END IF;
-    RETURN occasion = 'upkeep' AND NOT any_closed;
+    RETURN coalesce(at_gap, false) OR (occasion = 'upkeep' AND NOT any_closed);
 END
 $$;
 
 -- Fold the keys of the rows that a claim has locked, and return the places of those that it may start. A batch is
--- followed to its new place. Any other row that is removed or changed is no longer at its place, and so is not claimed.
+-- followed to its new place, but with a concurrency key it stays behind any earlier send that could not be joined. Any
+-- other row that is removed or changed is no longer at its place, and so is not claimed.
 CREATE FUNCTION dramatiq.fold_picked(places tid[], kinds text[], keys text[]) RETURNS tid[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -139,7 +148,11 @@ BEGIN
     END IF;
     PERFORM dramatiq.fold_keys(kinds, keys, 'claim');
     RETURN CASE WHEN batches IS NULL THEN places ELSE array_remove(ARRAY(
-        SELECT CASE WHEN id IS NULL THEN place ELSE (SELECT ctid FROM dramatiq.queue WHERE message_id = id) END
+        SELECT CASE WHEN id IS NULL THEN place ELSE (
+            SELECT ctid FROM dramatiq.queue AS job WHERE message_id = id AND (concurrency_key IS NULL OR (
+                SELECT true FROM dramatiq.unstarted_with_key(job.kind, job.unique_key) WHERE sent_at < job.sent_at LIMIT 1
+            ) IS NULL)
+        ) END
         FROM unnest(places, batches) AS picked (place, id)
     ), NULL) END;
 END

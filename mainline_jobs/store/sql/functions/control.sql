@@ -199,6 +199,9 @@ BEGIN
     UPDATE dramatiq.dependency SET queue_name = to_queue WHERE child = ANY (moved) AND status = 'met';
     -- News of their parents may be on its way to the old queue.
     PERFORM dramatiq.recheck_parents(moved);
+    -- They may fill a batch in the new one.
+    PERFORM dramatiq.note_keyed(to_queue, array_agg(message_id)) FROM dramatiq.queue
+    WHERE message_id = ANY (moved) AND dramatiq.is_batch_key(unique_key) HAVING count(*) > 0;
     PERFORM pg_notify('dramatiq.control', '');
     PERFORM dramatiq.record_action(entry, moved);
     RETURN cardinality(moved);

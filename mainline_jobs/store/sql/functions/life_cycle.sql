@@ -357,6 +357,9 @@ BEGIN
     WITH updated AS (
         UPDATE dramatiq.queue
         SET queue_name = to_queue,
+            -- Or it would go on taking the sends of the queue that it has left.
+            unique_key = CASE WHEN dramatiq.is_batch_key(unique_key)
+                THEN dramatiq.batch_key(batch_size, to_queue, priority, tenant, concurrency_key) ELSE unique_key END,
             ready_again_at = CASE state WHEN 'queued' THEN clock_timestamp() ELSE ready_again_at END,
             mtime = CASE state WHEN 'queued' THEN clock_timestamp() ELSE mtime END,
             hold = CASE hold WHEN 'route' THEN dramatiq.hold_until(run_at) ELSE hold END
