@@ -89,3 +89,14 @@ CREATE FUNCTION dramatiq.depth(of_queue text) RETURNS TABLE (state text, jobs bi
 LANGUAGE sql STABLE AS $$
     SELECT state, jobs, oldest_age FROM dramatiq.depths(ARRAY[of_queue])
 $$;
+
+-- Its test sandbox asks how long the next start must wait.
+CREATE FUNCTION dramatiq.rate_allows(
+    of_kind text, tenant text, own jsonb, wanted integer, OUT room integer, OUT wait float8
+)
+LANGUAGE sql AS $$
+    SELECT coalesce(min(n)::integer - 1, wanted), max(wait) FILTER (WHERE n = 1)
+    FROM dramatiq.rules_of(of_kind, tenant, own), generate_series(1, wanted) AS n
+        LEFT JOIN dramatiq.rate_wait(subject, count, period, n) ON true
+    WHERE per_tenant = (tenant <> '') AND period > 0 AND (n > count OR wait IS NOT NULL)
+$$;
