@@ -41,6 +41,12 @@ class DjangoDatabase(Database):
         return is_testing() and connections.settings[self.alias]["NAME"] != self._configured_name
 
     @property
+    def only_for_tests(self) -> bool:
+        """Whether the settings say that tests use this very database."""
+        settings = connections.settings[self.alias]
+        return bool(settings["TEST"]["NAME"] == settings["NAME"])
+
+    @property
     def role(self) -> str | None:
         role = connections.settings[self.alias]["OPTIONS"].get("assume_role")
         return str(role) if role else None
@@ -85,8 +91,7 @@ class DjangoDatabase(Database):
         """Django neither makes a test database for plain unittest.TestCases, nor guards the real one."""
         if not is_testing() or self.made_for_tests or self.alias in held_by_test():
             return
-        settings = connections.settings[self.alias]
-        if settings["TEST"]["NAME"] != settings["NAME"]:
+        if not self.only_for_tests:
             raise ConfigurationError(
                 f"no test database has been made for {self.alias!r}, so this test would reach the real jobs. "
                 "Make it a django.test.TestCase, or mark it django_db. If the database is only for tests, "

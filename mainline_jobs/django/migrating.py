@@ -11,7 +11,8 @@ from django.core.management import CommandError
 from django.core.management.commands import migrate
 from django.db.backends.base.operations import BaseDatabaseOperations
 
-from mainline_jobs.django.wiring import project_databases
+from mainline_jobs.django.database import DjangoDatabase
+from mainline_jobs.django.wiring import project_broker, project_databases
 from mainline_jobs.errors import MainlineError
 from mainline_jobs.store import sandbox, schema
 
@@ -29,6 +30,9 @@ def migrate_schema(using: str, verbosity: int, stdout: TextIO | None = None, **s
     try:
         with database:
             before = schema.migrate(database, report)
+            # The sandbox takes published routes as the sign of a real database, and would refuse it.
+            if not database.only_for_tests:
+                _publish_routes(database)
     except MainlineError as error:
         raise CommandError(f"Mainline Jobs: {error}") from None
     if before < schema.VERSION:
@@ -40,6 +44,15 @@ def empty_test_database(using: str, **signal: object) -> None:
     database = project_databases().get(using)
     if database and database.made_for_tests and not database.problem:
         sandbox.take(database, disposable=True)
+        _publish_routes(database)
+
+
+def _publish_routes(database: DjangoDatabase) -> None:
+    """A trigger's `dramatiq.send` needs them before any worker has started, or its table takes no writes."""
+    broker = project_broker()
+    # Unsound routes could move jobs to a queue that no worker will serve. The system check reports them.
+    if not broker.registry.problems(broker):
+        database.retrying(broker.publish)
 
 
 @functools.cache

@@ -124,6 +124,12 @@ def test_an_old_django_tasks_is_refused_with_the_version_needed(project):
     assert "django-tasks 0.12 or later, and 0.11.0 is installed" in project.manage("check", status=1)
 
 
+def test_sql_can_send_once_migrate_has_run(project):
+    project.manage("migrate")
+    project.database.query("SELECT dramatiq.send('write', json_build_array('from a trigger'))")
+    assert project.database.query("SELECT kind, queue FROM dramatiq.job") == [("write", "quick")]
+
+
 def test_the_procfile_goes_through_manage_py(project):
     (project.folder / "Procfile").write_text(
         "web: gunicorn\n"

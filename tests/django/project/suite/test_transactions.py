@@ -6,6 +6,7 @@ from datetime import timedelta
 from unittest import mock
 
 from asgiref.sync import async_to_sync
+from django.core.management import call_command
 from django.db import connection, transaction
 from django.test import TransactionTestCase
 from store import tasks
@@ -114,3 +115,14 @@ class WithoutTheSandbox(TransactionTestCase):
         assert broker.database.query("SELECT count(*) FROM dramatiq.job") == [(1,)]
 
     test_nor_this_one = test_no_job_outlasts_its_test
+
+
+class TriggerTests(TransactionTestCase):
+    """With no sandbox, which would publish the routes itself."""
+
+    def test_sql_can_send_in_any_test_and_after_a_flush(self):
+        for _ in range(2):
+            with connection.cursor() as cursor:
+                cursor.execute("SELECT dramatiq.send('write', json_build_array('from a trigger'))::text")
+                assert broker.job(cursor.fetchone()[0]).state == "ready"
+            call_command("flush", interactive=False)
