@@ -13,7 +13,7 @@ from django.contrib.auth.decorators import login_not_required
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
 from django.db import InterfaceError, OperationalError, connections, transaction
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import NoReverseMatch, re_path, reverse
 from django.views.decorators.csrf import csrf_exempt
 
@@ -79,7 +79,9 @@ def dashboard(request: HttpRequest, page: str = "", **outer: object) -> HttpResp
         "wsgi.url_scheme": request.scheme,
     }
     answer = Response.from_app(_site(_alias(outer.get("shard"))), environ, buffered=True)
-    response = HttpResponse(answer.get_data(), status=answer.status_code)
+    # Django's test client follows only a redirect of Django's own class.
+    response = HttpResponseRedirect(answer.location) if answer.location else HttpResponse()
+    response.status_code, response.content = answer.status_code, answer.get_data()
     for name, value in answer.headers:
         if name == "Set-Cookie":
             response.cookies.load(value)

@@ -46,7 +46,7 @@ class DashboardTests(SandboxMixin, TestCase):
         address, form = form_in(page, "Cancel")
         assert self.client.post(address, form | {"csrf_token": "another"}).status_code == 403
         assert self.jobs.assert_sent(write).state == "ready"
-        assert self.client.post(address, form).status_code in (302, 303)
+        assert "Cancelled 1 job" in self.client.post(address, form, follow=True).text
         assert self.jobs.assert_sent(write).state == "cancelled"
 
     def test_a_button_says_that_nothing_was_done_after_the_session_or_without_the_database(self):
