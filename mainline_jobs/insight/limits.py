@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from shlex import quote
 
@@ -46,10 +46,12 @@ def binding_limit(
         return threads
     # A limit that is yet to be reached is to blame only if there are threads to spare.
     limit, reached = found[0]
-    if not reached and len(queue.on_threads) >= min(
-        queue.threads, queue.settings.fleet_limit or queue.threads
-    ):
+    full = len(queue.on_threads) >= min(queue.threads, queue.settings.fleet_limit or queue.threads)
+    if full and not reached:
         limit = threads
+    elif full and threads.fix:  # Raising only the limit would start nothing.
+        fix = " ".join(filter(None, (limit.fix, f"It needs a thread too. {threads.fix}")))
+        limit = replace(limit, text=f"{limit.text}; also, {threads.text}", fix=fix)
     waits = [one.starts_in for one, _ in found]
     if limit is threads or threads.starts_in is not None:
         waits.append(threads.starts_in)

@@ -273,6 +273,22 @@ def test_the_place_in_line_is_the_order_in_which_the_jobs_then_start(
     assert why("work")["fix"] == "Run `mainline-jobs resume --tenant unpaid`."
 
 
+def test_a_limit_is_not_blamed_alone_while_every_thread_is_held(
+    routed, broker, start_worker, database, gate, why
+):
+    broker.registry.add_queue("work", budget=2, tenant_limit=2)
+    hold = routed(actor_name="hold")(lambda: gate.wait())
+    start_worker()
+    *_, last = [hold.send_with_options(tenant="large") for _ in range(3)]
+    wait_until(lambda: count_states(database) == {"running": 2, "ready": 1})
+
+    for answer in (why(last), why("work")):
+        assert answer["reason"] == "tenant_limit"
+        assert "also, all 2 threads of work are held by hold, for tenant large" in answer["text"]
+        assert "tenant-limit work large" in answer["fix"]
+        assert "budget work THREADS" in answer["fix"]
+
+
 def test_tenant_limit_while_threads_are_free(routed, broker, start_worker, database, gate, why, url):
     broker.registry.add_queue("work", budget=5, tenant_limit=2)
     hold = routed(actor_name="hold")(lambda: gate.wait())
