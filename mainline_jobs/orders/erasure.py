@@ -29,6 +29,11 @@ class EraseTenant(Order):
 
     def act(self, database: Database) -> Receipt:
         count = Control(database).erase(tenant=self.tenant, timeout=self.timeout)
+        if not count:  # A mistyped name must not pass for an erased customer.
+            return Receipt(
+                f"No job has the tenant {self.tenant!r}, so check the name if you expected some. "
+                "Any schedules and other records under that name were erased."
+            )
         return Receipt(f"Erased the tenant, with {counted(count, 'job')}.")
 
 
