@@ -79,8 +79,8 @@ def stranded(
             states = sorted({pile.state for pile in piles})
             discard = " and ".join(f"`mainline-jobs discard {chosen} --state {state}`" for state in states)
             fix = f"Deploy a worker that has {missing}, or delete them with {discard}."
-            if route is None:
-                fix += f" If the kind was renamed, route its new name with formerly=[{kind!r}]."
+            if route is None:  # First, since the other advice deletes jobs.
+                fix = f"If the kind was renamed, route its new name with formerly=[{kind!r}]. {fix}"
         jobs = counted(sum(pile.jobs for pile in piles), "job")
         yield Finding("stranded", "error", f"{jobs} of {kind} cannot start in queue {queue}, {cause}.", fix)
 
