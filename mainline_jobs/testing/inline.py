@@ -129,11 +129,17 @@ class InlineWorker:
         planner = self._planners[queue]
         # So much later that every look is due, which makes the order the same in each run of a test.
         now = self._clock = self._clock + 1000
+        seen: list[object] = []
         while True:
             if self._has_limits:
                 sandbox.drop_margins(self._connection)
             request = planner.request(Request(*me, free=1), (), 1, now)
             rows, report = claims.trip(self._connection, request)
+            if looked := report["look"]:
+                # In a test's transaction the same jobs count as arrivals at every look. Each time, that
+                # would make the planner try again for one whose cost does not fit its limit.
+                looked["arrivals"] = [one for one in looked["arrivals"] if one not in seen]
+                seen += looked["arrivals"]
             due = planner.learn(request, rows, report, now)
             if rows:
                 break
