@@ -25,7 +25,10 @@ from mainline_jobs.store import Connection, audit
 @click.option("--tenant", help="Whose job it is.")
 @click.option("--unique-key", metavar="KEY")
 @click.option(
-    "--debounce", type=float, metavar="S", help="With --unique-key, run once its sends are quiet for so long."
+    "--debounce",
+    type=click.FloatRange(0, 3e9),
+    metavar="S",
+    help="With --unique-key, run once its sends are quiet for so long.",
 )
 @click.option(
     "--idempotency-key", metavar="KEY", help="If a job has this key, print its id and send nothing."
@@ -40,8 +43,9 @@ def send(
     Each argument is VALUE or NAME=VALUE. A value is read as JSON if it is JSON, and as text if not.
     Where the actor annotates it as a str, a UUID, a date, a dataclass or the like, it is then made into one.
     """
-    if delay is not None and math.isnan(delay):
-        raise click.BadParameter("Give a number of seconds.", param_hint="--delay")
+    for option, seconds in (("--delay", delay), ("--debounce", debounce)):
+        if seconds is not None and math.isnan(seconds):
+            raise click.BadParameter("Give a number of seconds.", param_hint=option)
     broker = load_broker()
     args: list[object] = []
     kwargs = {}
@@ -61,7 +65,7 @@ def send(
             kwargs[name] = read(name, value)
         else:
             args.append(read(len(args), argument))
-    options["debounce"] = None if debounce is None else debounce * 1000
+    options["debounce"] = None if debounce is None else timedelta(seconds=debounce)
     given = {name: value for name, value in options.items() if value is not None}
     made = clock.milliseconds()
     message = assemble("", kind, tuple(args), kwargs, given, new_id(made), made)

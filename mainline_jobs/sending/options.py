@@ -138,9 +138,11 @@ def _debounce(value: object) -> list[float]:
     match value:
         case [first, second]:
             quiet, at_most = milliseconds("debounce", first), milliseconds("debounce", second)
-        case _:
+        case timedelta():
             quiet = milliseconds("debounce", value)
             at_most = min(_QUIET_PERIODS * quiet, longest)
+        case _:  # A bare number might mean seconds or milliseconds.
+            raise OptionError(f"debounce is a timedelta, such as timedelta(seconds=30), not {value!r}.")
     if not 0 < quiet <= at_most <= longest:
         raise OptionError(
             "debounce is a quiet period above zero, or that and a longest wait that is no shorter, of up to "

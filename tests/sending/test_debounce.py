@@ -139,6 +139,7 @@ def test_sends_that_commit_between_claims_cannot_keep_an_overdue_job_from_starti
         ({"debounce": timedelta(0)}, "above zero"),
         ({"debounce": (2 * MINUTE, MINUTE)}, "no shorter"),
         ({"debounce": "soon"}, "is a timedelta"),
+        ({"debounce": 30}, "is a timedelta"),
     ],
 )
 def test_a_senseless_debounce_is_refused(unconnected, options, reason):

@@ -67,9 +67,9 @@ def other_merges(app):
     key = uuid.uuid4()
     for _ in range(2):
         send(app.plain, idempotency_key=key)
-        send(app.plain, unique_key=key, debounce=1)
+        send(app.plain, unique_key=key, debounce=[1, 10])
     with app.own, app.broker.using(app.own):
-        send(app.plain, unique_key=key, debounce=1)
+        send(app.plain, unique_key=key, debounce=[1, 10])
         app.broker.enqueue_many(app.batched.message([n]) for n in range(5))
     app.call(lambda connection: connection.query("SELECT dramatiq.send('plain')"))
     assert app.broker.find(app.plain, key)
