@@ -8,6 +8,7 @@ import ast
 import linecache
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
 from traceback import walk_stack
@@ -47,7 +48,7 @@ def is_cleanup(code: CodeType, line: int) -> bool:
 def _cleanup_lines(filename: str) -> frozenset[int]:
     """From the source, since a `finally` that no exception has led to leaves no mark at run time."""
     try:
-        tree = ast.parse("".join(linecache.getlines(filename)))
+        tree = _parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
         return frozenset()
     lines: set[int] = set()
@@ -59,3 +60,11 @@ def _cleanup_lines(filename: str) -> frozenset[int]:
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):  # It may be called from anywhere.
             lines.difference_update(range(node.lineno, (node.end_lineno or 0) + 1))
     return frozenset(lines)
+
+
+def _parse(source: str) -> ast.Module:
+    # In early releases of Python 3.11 and 3.12, a parse fails if another thread parses at the same moment.
+    for _ in range(20):
+        with suppress(SystemError):
+            return ast.parse(source)
+    return ast.parse(source)
