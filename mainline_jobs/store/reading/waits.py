@@ -93,10 +93,10 @@ def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]
         ), paused_tenant AS MATERIALIZED (
             SELECT name FROM dramatiq.pause WHERE scope = 'tenant'
         ), candidate AS (
-            -- It counts even if it has just left.
+            -- It counts even if it has just left, and it may have been parked since its pile was read.
             SELECT queue, kind, tenant, key, ready_at FROM pile LEFT JOIN LATERAL (
                 {oldest} AND held IS NULL AND {ready}
-                UNION ALL {oldest} AND hold = held::dramatiq.hold LIMIT 1
+                UNION ALL {oldest} AND hold = coalesce(held, 'key')::dramatiq.hold LIMIT 1
             ) AS job ON true
             UNION ALL
             SELECT queue, head.* FROM pile, LATERAL (
