@@ -23,6 +23,7 @@ def _turn_fsync_off(url):
     """Creating and dropping a database for each test would mostly wait for the disk."""
     with Database(url).connect() as connection:
         connection.query_alone("ALTER SYSTEM SET fsync = off")
+        connection.query_alone("ALTER SYSTEM SET full_page_writes = off")
         connection.query("SELECT pg_reload_conf()")
 
 
@@ -58,8 +59,8 @@ def other_empty_url(other_server):
 
 @pytest.fixture(scope="session")
 def template(server_url):
-    with migrated_template(server_url) as name:
-        yield name
+    with migrated_template(server_url) as options:
+        yield options
 
 
 @pytest.fixture

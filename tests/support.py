@@ -32,11 +32,14 @@ COMMAND = [sys.executable, "-m", "mainline_jobs"]
 
 @contextmanager
 def migrated_template(server_url):
-    """The name of a migrated database, since copying one is quicker than building the schema."""
+    """The options of CREATE DATABASE that copy a migrated one, which is quicker than building the schema."""
     with scratch_database_on(server_url) as url:
         with Database(url) as database:
             migrate(database)
-        yield database.parameters["dbname"]
+            [(version,)] = database.query("SELECT current_setting('server_version_num')::integer")
+        yield f"TEMPLATE {database.parameters['dbname']}" + (
+            " STRATEGY FILE_COPY" if version >= 150000 else ""
+        )
 
 
 def wait_until(condition, timeout=30, what=None):

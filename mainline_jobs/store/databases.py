@@ -10,13 +10,13 @@ from mainline_jobs.store.database import Database
 
 
 @contextmanager
-def scratch_database_on(url: str, template: str = "template1") -> Iterator[str]:
-    """Create a database beside the one at `url`, as a copy of `template`, yield its URL, and drop it."""
+def scratch_database_on(url: str, options: str = "") -> Iterator[str]:
+    """Create a database beside the one at `url`, yield its URL, and drop it. `options` are SQL."""
     name = f"mainline_scratch_{uuid.uuid4().hex[:12]}"
     with Database(url) as server:
         try:
             with server.connect() as connection:
-                connection.query_alone(f"CREATE DATABASE {name} TEMPLATE {template}")
+                connection.query_alone(f"CREATE DATABASE {name} {options}")
         except DatabaseError as error:
             raise DatabaseError(
                 f"{error}. A scratch database needs a role with CREATEDB; "

@@ -226,11 +226,11 @@ def test_a_bad_order_is_refused_with_its_fix_and_changes_nothing(broker, databas
         (lambda: control.pause("wrok"), RoutingError, "Did you mean 'work'"),
         (lambda: control.pause(kind="wrok"), RoutingError, "Did you mean 'work'"),
         (lambda: control.pause("a\0"), RoutingError, "is not declared"),
-        (lambda: control.pause(), OptionError, "exactly one of a queue, a kind and a tenant"),
+        (lambda: control.pause(), OptionError, "exactly one of a queue, a kind, a tenant and a limit"),
         (
             lambda: control.resume("work", kind="work"),
             OptionError,
-            "exactly one of a queue, a kind and a tenant",
+            "exactly one of a queue, a kind, a tenant and a limit",
         ),
         (lambda: control.set_budget("work", 0), RoutingError, "to stop the queue, pause it"),
         (lambda: control.set_budget("work", 10**6), RoutingError, "from 1 to 10,000"),

@@ -10,6 +10,7 @@ import pytest
 
 from mainline_jobs import DatabaseUnavailable, step
 from mainline_jobs.local import temporary_postgres
+from mainline_jobs.store import Database, migrate
 from mainline_jobs.store.databases import scratch_database_on
 from tests.faults.machine import Machine
 from tests.support import count_states, wait_until
@@ -24,8 +25,10 @@ def machine():
 
 
 @pytest.fixture
-def empty_url(machine):
+def url(machine):
     with scratch_database_on(machine.server.url) as url:
+        with Database(url) as database:
+            migrate(database)
         yield url
         machine.free_disk()
         machine.offset_clock(0)

@@ -27,8 +27,8 @@ def server_url():
 
 @pytest.fixture(scope="module")
 def template(server_url):
-    with migrated_template(server_url) as name:
-        yield name
+    with migrated_template(server_url) as options:
+        yield options
 
 
 @pytest.fixture

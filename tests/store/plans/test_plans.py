@@ -21,8 +21,8 @@ def server_url(meter):
 
 @pytest.fixture(scope="module")
 def template(server_url):
-    with migrated_template(server_url) as name:
-        yield name
+    with migrated_template(server_url) as options:
+        yield options
 
 
 def test_no_statement_costs_more_on_large_tables_however_its_plan_was_made(meter, url):
