@@ -115,7 +115,7 @@ WHEN (
 -- They are locked, so that none starts meanwhile. Each kind gets a row for each of its worst-served tenants, and the
 -- first of those counts all of its late jobs.
 CREATE FUNCTION dramatiq.end_waits(ids uuid[]) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
