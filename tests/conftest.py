@@ -1,4 +1,6 @@
+import gc
 import os
+import shutil
 import signal
 
 import dramatiq
@@ -15,15 +17,21 @@ from tests.support import QUICK, App, migrated_template
 GIVEN_URL = os.environ.pop("DATABASE_URL", "")
 for name in [name for name in os.environ if name.startswith(("OTEL_", "MAINLINE_"))]:
     del os.environ[name]
-# A script's background commands start with Ctrl-C ignored, which every process of a test would inherit.
+# A background command may start with these ignored, which every process of a test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
-def _turn_fsync_off(url):
-    """Creating and dropping a database for each test would mostly wait for the disk."""
+def pytest_collection_finish():
+    """So that each full garbage collection does not walk every test and module again."""
+    gc.freeze()
+
+
+def _speed_up(url):
+    """A database for each test would mostly wait for the disk. tests/store/plans has JIT on."""
     with Database(url).connect() as connection:
-        connection.query_alone("ALTER SYSTEM SET fsync = off")
-        connection.query_alone("ALTER SYSTEM SET full_page_writes = off")
+        for setting in ("fsync", "full_page_writes", "jit"):
+            connection.query_alone(f"ALTER SYSTEM SET {setting} = off")
         connection.query("SELECT pg_reload_conf()")
 
 
@@ -33,7 +41,7 @@ def server_url():
         yield GIVEN_URL
     else:
         with temporary_postgres() as server:
-            _turn_fsync_off(server.url)
+            _speed_up(server.url)
             yield server.url
 
 
@@ -46,7 +54,7 @@ def empty_url(server_url):
 @pytest.fixture(scope="session")
 def other_server():
     with temporary_postgres() as server:
-        _turn_fsync_off(server.url)
+        _speed_up(server.url)
         yield server
 
 
@@ -147,6 +155,24 @@ def app(tmp_path, url):
     app = App(tmp_path, url)
     yield app
     app.close()
+
+
+# Not for the session: while Playwright is open, no other test could start an event loop in this thread.
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "These tests need Chromium on the PATH."
+    flags = [
+        "--host-resolver-rules=MAP rebound.test 127.0.0.1",
+        "--no-proxy-server",
+        # An emulated graphics card would take more time than the tests.
+        "--disable-gpu",
+        "--disable-software-rasterizer",
+    ]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
 @pytest.hookimpl(wrapper=True)

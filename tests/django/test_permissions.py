@@ -2,12 +2,11 @@
 
 import json
 import re
-import shutil
 import socket
 import sys
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from mainline_jobs.web.app import build
 from tests.support import wait_until
@@ -48,14 +47,6 @@ for name, codename in (("intern", None), ("reader", "view_job"), ("operator", "c
 print(json.dumps([waiting, dead, sessions]))
 """
 CONTROLS = "main form[method=post], main summary.button, main a[href*='/retry?']"
-
-
-@pytest.fixture
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "This test needs Chromium on the PATH."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
 
 
 def serve(project):

@@ -98,6 +98,7 @@ def test_a_job_that_never_comes_out_of_an_executors_map_is_interrupted(app):
             list(pool.map(lambda _: finished.append(time.sleep(0.01)), range(100 * PATIENCE)))
 
         assert outcomes(app, body, time_limit=100) == [TimeLimitExceeded]
+        pool.shutdown(cancel_futures=True)  # `map` leaves them if it is interrupted while it submits.
     assert len(finished) < 100 * PATIENCE
 
 

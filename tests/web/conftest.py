@@ -1,11 +1,10 @@
-import shutil
 import threading
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
 from jinja2 import FileSystemBytecodeCache
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Response
 
@@ -44,22 +43,6 @@ def serve():
     """Serve a WSGI app on a free loopback port, and return its URL."""
     with ExitStack() as servers:
         yield lambda app: servers.enter_context(serving(app))
-
-
-# Not for the session: while Playwright is open, no other test could start an event loop in this thread.
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "These tests need Chromium on the PATH."
-    flags = [
-        "--host-resolver-rules=MAP rebound.test 127.0.0.1",
-        "--no-proxy-server",
-        # An emulated graphics card would take more time than the tests.
-        "--disable-gpu",
-        "--disable-software-rasterizer",
-    ]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
 @pytest.fixture(scope="module")
