@@ -27,7 +27,8 @@ def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
             raise
         except BaseException as error:
             if isinstance(error, Retry | RateLimitExceeded):
-                logger.debug("Job asked for a retry: %s error=%s", _identify(job), summary(error))
+                if logger.logger.isEnabledFor(logging.DEBUG):  # A summary must be masked, which takes time.
+                    logger.debug("Job asked for a retry: %s error=%s", _identify(job), summary(error))
             elif _expected(error, job._options.get("throws") or actors[job.kind].options.get("throws")):
                 logger.info("Job failed as expected: %s error=%s", _identify(job), summary(error))
             else:
