@@ -19,7 +19,9 @@ def apply(records, before, schedules, tenant, count):
         job.stored = job.options.get("tenant") != tenant  # A send that a worker had postponed.
     for schedule in schedules.values():
         schedule.active &= schedule.options.get("tenant") != tenant
-    records.starts[:] = [(kind, None if whose == tenant else whose, at) for kind, whose, at in records.starts]
+    records.starts[:] = [
+        (kind, None if whose == tenant else whose, *at) for kind, whose, *at in records.starts
+    ]
 
     # A caller of another tenant no longer gets a result that it had yet to read.
     callers = []

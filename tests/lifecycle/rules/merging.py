@@ -33,17 +33,19 @@ def join(kept, send):
         kept.due = 0.0
 
 
-def is_full(job):
-    """Whether the next send may have found no room."""
-    return len(job.items) + app.MOST_SENT_ITEMS > app.BATCH_SIZE
+def is_full(job, jobs):
+    """Whether the next row may have found no room. If the clock was set back, that may be a joined batch."""
+    waiting = [one for one in jobs if one.phase == "waiting" and one.sends]
+    later = (len(one.items) for one in waiting if one.sent_at > job.sent_at)
+    return len(job.items) + max([app.MOST_SENT_ITEMS, *later]) > app.BATCH_SIZE
 
 
-def check_start(job, got, now):
+def check_start(job, got, now, jobs):
     if job.sends:
         require(got["args"] == [job.items], job, f"got the items {got['args']}, and not {job.items}")
     if job.deadline:
         require(job.row.tenant == job.options.get("tenant"), job, "has another tenant than its last send")
-    require(now >= job.earliest - SLACK or (job.sends and is_full(job)), job, "started before its time")
+    require(now >= job.earliest - SLACK or (job.sends and is_full(job, jobs)), job, "started before its time")
 
 
 def may_be_passed_over(job):

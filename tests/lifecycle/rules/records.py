@@ -195,7 +195,7 @@ class Records:
         self.own_limits = {}  # By queue and tenant.
         self.discarded = set()
         self.events = {}  # Each one's payloads, with when they were committed.
-        self.starts = []  # Each start's kind, tenant and time.
+        self.starts = []  # Each start's kind, tenant and time, and how far the clock had been set back.
         self.spent = []  # Each start's kind, cost and time.
         self.asking = {}  # When a job of each queue, kind and cost last waited under a rate.
         self.groups = []

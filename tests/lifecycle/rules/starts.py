@@ -12,8 +12,8 @@ from tests.lifecycle.rules.records import FINISHED, SLACK, require
 PATIENCE = 4.5
 
 
-def limit_on(records, job, now):
-    """The limit that one more start would pass."""
+def limit_on(records, job, now, really=False):
+    """The limit that one more start would pass: by the database's clock, or `really` in true time."""
     running, limits, tenant = records.live("running"), app.QUEUES[job.queue], job.row.tenant
     beside = [other for other in running if other.queue == job.queue]
     if job.turn and any(other.turn == job.turn for other in running):
@@ -23,7 +23,11 @@ def limit_on(records, job, now):
     most = records.own_limits.get((job.queue, tenant)) or limits.tenant
     if most and tenant and sum(other.row.tenant == tenant for other in beside) >= most:
         return "its tenant's limit"
-    lately = [whose for kind, whose, at in records.starts if kind == job.kind and at > now - app.RATE_PERIOD]
+    lately = [
+        whose
+        for kind, whose, at, set_back in records.starts
+        if kind == job.kind and at - really * (records.clock.steps_back - set_back) > now - app.RATE_PERIOD
+    ]
     if len(lately) >= app.RATES.get(job.kind, float("inf")):
         return "its rate limit"
     if tenant and lately.count(tenant) >= app.TENANT_RATES.get(job.kind, float("inf")):
@@ -71,7 +75,7 @@ def check_claim(records, trip):
         job.phase, job.owner, job.idle_since = "running", (trip.group, report["claim"]), None
         job.claimed_after_cancel = job.cancelling
         job.freed_key, job.has_key = job.has_key, False
-        records.starts.append((job.kind, job.row.tenant, report["began"]))
+        records.starts.append((job.kind, job.row.tenant, report["began"], records.clock.steps_back))
         records.spent.append((job.kind, named.cost_of(job), report["began"]))
 
     ahead = [job for job in jobs if job.row.ahead]
@@ -90,12 +94,12 @@ def _check_start(records, job, row, trip):
     paused |= {("limit", app.LIMIT)} & trip.paused if job.kind in app.SHARING else set()
     require(not paused, job, "started in a pause")
     got = encoding.decode(row.message)
-    merging.check_start(job, got, now)
+    merging.check_start(job, got, now, records.jobs.values())
     require(not job.must_cancel, job, "started, and should have been cancelled")
     for id in job.parents:
         met = id in job.seen_done | job.excused | job.may_be_excused or records.leads_back(id, job)
         require(met, job, f"started before its parent {records.jobs.get(id, 'that is unsent')} was done")
-    require(not (limit := limit_on(records, job, now)), job, f"started past {limit}")
+    require(not (limit := limit_on(records, job, now, really=True)), job, f"started past {limit}")
     require((row.attempt, row.crashes) == (job.attempt, job.crashes), job, "has the wrong count of attempts")
     same = json.dumps([got["args"], got["kwargs"]]) == json.dumps([sent["args"], sent["kwargs"]])
     require(same or job.sends, job, "did not get the arguments that were sent")
