@@ -21,7 +21,7 @@ from mainline_jobs.steps.policy import Policy
 from mainline_jobs.steps.transactions import Transaction
 from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store import steps
-from mainline_jobs.store.callers import CallerConnection, sqlstate
+from mainline_jobs.store.callers import CallerConnection, condition, sqlstate
 from mainline_jobs.store.steps import StepRecord, StoredStep
 from mainline_jobs.typed.function import dump_returned, restore_returned
 from mainline_middleware import Cancelled, Suspend, safe_logger, tame
@@ -258,6 +258,9 @@ class StepRun:
 
     def is_open(self, transaction: Transaction) -> bool:
         """After a failure in a transaction. The step's function may have ended that."""
+        # After a crash, the server may give this transaction's id to another, so its status proves nothing.
+        if condition(transaction.driver) == "broken":
+            return False
         journal = self.journal
         status = journal.patiently(lambda: steps.transaction_status(journal.database, transaction.id))
         if status == "committed":

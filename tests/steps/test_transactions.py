@@ -12,6 +12,7 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import sessionmaker
 
 from mainline_jobs import MessageError, StepError, step
+from mainline_jobs.store import steps
 from tests.support import endings, state_of, wait_for_state, wait_until
 
 DAY = timedelta(days=1)
@@ -41,6 +42,28 @@ def test_a_step_commits_or_rolls_back_with_its_writes(routed, broker, url, jobs,
 
     job.send()
     assert [run.ending for run in jobs.drain(ahead=DAY, raise_errors=False)] == ["retry", "retry", "done"]
+    assert debits() == [5]
+
+
+def test_a_step_whose_transaction_id_is_reused_after_a_crash_is_tried_again(
+    routed, broker, url, jobs, debits, ran, monkeypatch
+):
+    def debit_or_crash(connection):
+        ran.append(debit(connection, 5))
+        if len(ran) == 1:
+            monkeypatch.setattr(steps, "transaction_status", lambda database, id: "committed")
+            connection.cursor().execute("SELECT pg_terminate_backend(pg_backend_pid())")
+
+    @routed()
+    def job():
+        monkeypatch.setattr(steps, "transaction_status", true_status)
+        with closing(psycopg2.connect(url)) as connection, broker.using(connection):
+            step.run("debit", debit_or_crash, connection)
+            connection.commit()
+
+    true_status = steps.transaction_status
+    job.send()
+    assert [run.ending for run in jobs.drain(ahead=DAY, raise_errors=False)] == ["retry", "done"]
     assert debits() == [5]
 
 
