@@ -18,7 +18,7 @@ from typing import Protocol
 from mainline_jobs.store import Connection, Database
 from mainline_jobs.worker.outage import Outage
 
-# One Python process cannot keep more than this many busy. docs/workers.md gives the number to users.
+# One Python process cannot keep more than this many busy. docs/how-to/workers.md gives the number to users.
 MAX_CONNECTIONS = 8
 # Tasks whose last run failed may be stuck again, so together they get only this many.
 MAX_FOR_RETRIES = MAX_CONNECTIONS // 2

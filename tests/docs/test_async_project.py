@@ -1,4 +1,4 @@
-"""The FastAPI project of docs/async.md, copied from the page and run by the page's commands."""
+"""The FastAPI project of docs/how-to/async.md, copied from the page and run by the page's commands."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pytest
 from mainline_jobs.local import temporary_postgres
 from tests.support import App, count_states, wait_until
 
-PAGE = (Path(__file__).parents[2] / "docs" / "async.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "how-to" / "async.md").read_text()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The project of docs/django.md, copied from the page and run by the page's commands."""
+"""The project of docs/how-to/django.md, copied from the page and run by the page's commands."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from mainline_jobs.local import temporary_postgres
 from mainline_jobs.store import Database
 from tests.support import App, count_states, wait_until
 
-PAGE = (Path(__file__).parents[2] / "docs" / "django.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "how-to" / "django.md").read_text()
 
 
 @pytest.fixture

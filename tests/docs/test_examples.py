@@ -25,14 +25,14 @@ def python_in(text):
 def examples():
     """Each page's blocks of Python, by a name that a module can have."""
     pages = [
-        DOCS / "from-celery.md",
-        DOCS / "deploying.md",
+        DOCS / "how-to" / "from-celery.md",
+        DOCS / "how-to" / "deploying.md",
         DOCS / "how-to" / "steps.md",
         *DOCS.rglob("async*.md"),
         *DOCS.rglob("django*.md"),
     ]
     found = {"page_" + page.stem.replace("-", "_"): python_in(page.read_text()) for page in pages}
-    typed = (DOCS / "sending.md").read_text().partition("## Typed arguments")[2].partition("\n## ")[0]
+    typed = (DOCS / "how-to" / "sending.md").read_text().partition("## Typed arguments")[2].partition("\n## ")[0]
     return found | {"page_typed": python_in(typed)}
 
 

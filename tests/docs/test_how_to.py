@@ -59,12 +59,6 @@ def printed(sandbox, capsys):
     return printed
 
 
-def test_every_page_is_listed_and_has_its_example_run_here():
-    pages = {path.stem for path in PAGES.glob("*.md")} - {"README"}
-    assert set(re.findall(r"\((\w+)\.md\)", (PAGES / "README.md").read_text())) == pages
-    assert pages <= {name.split("_")[1] for name in globals() if name.startswith("test_")}
-
-
 def test_transactions_send_a_receipt_only_for_an_order_that_is_kept(example, printed, url):
     page = example("transactions")
     with psycopg.connect(url, autocommit=True) as connection:

@@ -1,4 +1,4 @@
-"""The recipe in docs/encryption.md."""
+"""The recipe in docs/how-to/encryption.md."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ from mainline_jobs.cli import main
 from mainline_jobs.web.app import build
 from tests.support import wait_for_state
 
-PAGE = Path(__file__).parents[2] / "docs/encryption.md"
+PAGE = Path(__file__).parents[2] / "docs/how-to/encryption.md"
 CARD, TOKEN = "4111-2222-3333", "tok_" + "x8Fq2Lw9"
 
 

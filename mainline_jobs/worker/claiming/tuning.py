@@ -6,7 +6,7 @@ They trade speed against delay and memory. None of them sets the order of jobs, 
 # PREFETCHING
 
 # How much work is prefetched for each thread. A new job waits this long behind it, whatever its priority.
-# docs/guarantees.md gives users this number and the next two.
+# docs/explanation/guarantees.md gives users this number and the next two.
 PREFETCH_SECONDS = 0.012
 # A prefetched job that has not started by then goes back to the queue. This must be well above
 # PREFETCH_SECONDS, and below the 50 ms for which `count_running` in limits.sql takes a worker to be
@@ -23,7 +23,7 @@ PREFETCH_PAUSE = 0.5
 # A batch of up to this many outcomes is never split, since they cost about as much as another trip would.
 UNSPLIT_OUTCOMES = 24
 # How long outcomes gather between trips while half of the prefetched jobs still wait. The threads must not
-# run out meanwhile, so this is under half of PREFETCH_SECONDS. docs/guarantees.md gives it to users.
+# run out meanwhile, so this is under half of PREFETCH_SECONDS. docs/explanation/guarantees.md gives it to users.
 GATHER_SECONDS = 0.004
 # A job's length is estimated by a moving average over about this many jobs.
 AVERAGED_JOBS = 16
