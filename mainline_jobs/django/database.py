@@ -11,7 +11,7 @@ from mainline_jobs.django.runner import held_by_test, is_testing
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store import Connection, Database, address
 from mainline_jobs.store.database import PATIENCE
-from mainline_jobs.store.lent import LentConnection
+from mainline_jobs.store.test_connection import ConnectionOfTest
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class DjangoDatabase(Database):
     def connect(self) -> Connection:
         if is_testing():
             if self.problem is None and (held := held_by_test().get(self.alias)):
-                return LentConnection(held.connection)
+                return ConnectionOfTest(held.connection)
             # On a thread, because Django refuses to connect from one that runs an event loop.
             with ThreadPoolExecutor(1) as thread:
                 thread.submit(self._ask_the_test).result()

@@ -5,7 +5,7 @@ import queue
 from collections.abc import AsyncIterator, Iterator
 
 from mainline_jobs.model import NewJob
-from mainline_jobs.sending.shuttle import Shuttle
+from mainline_jobs.sending.async_batcher import AsyncBatcher
 from mainline_jobs.sending.writer import Writer
 from mainline_jobs.store import Database, sending
 from mainline_jobs.store.database import share
@@ -14,19 +14,19 @@ from mainline_jobs.store.database import share
 class AsyncWriter:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._shuttles: dict[tuple[asyncio.AbstractEventLoop, str, Database], Shuttle] = {}
+        self._batchers: dict[tuple[asyncio.AbstractEventLoop, str, Database], AsyncBatcher] = {}
 
     async def write(self, job: NewJob) -> str | None:
         """Returns the waiting job's message, if this one matched its unique key."""
         if query := await self._writer.transactions.acurrent():
             return next(iter(await sending.asend_on(query, [job])), None)
         key = asyncio.get_running_loop(), share(), self._writer.database
-        if (shuttle := self._shuttles.get(key)) is None:
-            shuttle = self._shuttles[key] = Shuttle(self._writer.database, self._writer.doubts)
-            for old in list(self._shuttles):
+        if (batcher := self._batchers.get(key)) is None:
+            batcher = self._batchers[key] = AsyncBatcher(self._writer.database, self._writer.unconfirmed)
+            for old in list(self._batchers):
                 if old[0].is_closed():
-                    self._shuttles.pop(old, None)
-        return await shuttle.write(job)
+                    self._batchers.pop(old, None)
+        return await batcher.write(job)
 
     async def write_all(self, batches: AsyncIterator[list[NewJob]]) -> None:
         """All of the batches or none."""

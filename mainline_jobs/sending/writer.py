@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.model import NewJob
 from mainline_jobs.sending.batches import Batches
-from mainline_jobs.sending.doubts import Doubts
 from mainline_jobs.sending.transactions import Transactions
+from mainline_jobs.sending.unconfirmed_sends import UnconfirmedSends
 from mainline_jobs.store import Connection, Database, sending
 from mainline_jobs.store.connection import Row
 from mainline_jobs.store.shards import Shards
@@ -22,7 +22,7 @@ class Writer:
         self.shards = shards
         self.transactions = Transactions(shards)
         self._notified: dict[tuple[Database, str], float] = {}
-        self.doubts = Doubts()
+        self.unconfirmed = UnconfirmedSends()
 
     @property
     def database(self) -> Database:
@@ -61,7 +61,7 @@ class Writer:
         first, database = jobs[0], self.database
 
         def write(connection: Connection) -> list[str]:
-            doubt = self.doubts.begin(first.id)()
+            doubt = self.unconfirmed.begin(first.id)()
             if len(jobs) > 1:
                 return sending.send(connection, jobs, doubt)
             now = time.monotonic()
@@ -70,7 +70,7 @@ class Writer:
             return sending.send_one(connection, first, doubt, notify)
 
         matches = database.retrying(write)
-        self.doubts.end(first.id)
+        self.unconfirmed.end(first.id)
         return matches
 
     def write_batches(self, first: list[NewJob], rest: Iterable[list[NewJob]]) -> None:
@@ -78,7 +78,7 @@ class Writer:
             sending.begin(connection)
             try:
                 sending.send_batches(
-                    connection, itertools.chain([first], rest), self.doubts.begin(first[0].id)
+                    connection, itertools.chain([first], rest), self.unconfirmed.begin(first[0].id)
                 )
             except DatabaseUnavailable as error:
                 return error  # Past the retries: a generator cannot be replayed.
@@ -86,4 +86,4 @@ class Writer:
 
         if error := self.database.retrying(write):
             raise error
-        self.doubts.end(first[0].id)
+        self.unconfirmed.end(first[0].id)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from mainline_jobs.errors import MainlineError
 from mainline_jobs.store.database import Database
-from mainline_jobs.store.lent import LentConnection
+from mainline_jobs.store.test_connection import ConnectionOfTest
 
 _PATIENCE = 30.0  # Seconds.
 
@@ -17,7 +17,7 @@ def alone_with(database: Database, subject: str) -> Iterator[None]:
     It belongs to a transaction and not to the session, as a pooler needs. No worker or sender asks for it.
     """
     with database.connect() as connection:
-        if isinstance(connection, LentConnection):  # All that a test does is in one transaction already.
+        if isinstance(connection, ConnectionOfTest):  # All that a test does is in one transaction already.
             yield
             return
         connection.query("BEGIN")

@@ -32,7 +32,9 @@ def examples():
         *DOCS.rglob("django*.md"),
     ]
     found = {"page_" + page.stem.replace("-", "_"): python_in(page.read_text()) for page in pages}
-    typed = (DOCS / "how-to" / "sending.md").read_text().partition("## Typed arguments")[2].partition("\n## ")[0]
+    typed = (
+        (DOCS / "how-to" / "sending.md").read_text().partition("## Typed arguments")[2].partition("\n## ")[0]
+    )
     return found | {"page_typed": python_in(typed)}
 
 

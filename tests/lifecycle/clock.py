@@ -33,7 +33,14 @@ _SQL = f"""
 """
 _SET = "SELECT setval('clock.move', setval('clock.reading', %s))"
 # The modules whose decisions depend on the time. The others only measure it, or wait for real things.
-_TIMED = ("worker.", "execution.", "store.claims", "sending.messages", "sending.writer", "sending.doubts")
+_TIMED = (
+    "worker.",
+    "execution.",
+    "store.claims",
+    "sending.messages",
+    "sending.writer",
+    "sending.unconfirmed_sends",
+)
 
 
 def install(connection):

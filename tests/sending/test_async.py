@@ -16,7 +16,7 @@ from dramatiq.brokers.stub import StubBroker
 from dramatiq.results import ResultFailure, ResultMissing, ResultTimeout
 
 from mainline_jobs import Broker, DatabaseError, DatabaseUnavailable, MessageError, Registry, actor
-from mainline_jobs.sending import shuttle
+from mainline_jobs.sending import async_batcher
 from mainline_jobs.store import database as pool
 from mainline_jobs.store import sending
 from mainline_jobs.testing import open_sandbox
@@ -127,7 +127,7 @@ def test_a_plain_send_whose_message_is_in_an_open_transaction_waits_alone(broker
 
 
 def test_a_send_gives_up_on_a_lock_in_the_end(broker, url, work, monkeypatch):
-    monkeypatch.setattr(shuttle, "LOCK_PATIENCE", 0.1)
+    monkeypatch.setattr(async_batcher, "LOCK_PATIENCE", 0.1)
     with closing(psycopg.connect(url)) as connection:
         with broker.using(connection):
             held = work.send(1)

@@ -23,7 +23,7 @@ PREFETCH_PAUSE = 0.5
 # A batch of up to this many outcomes is never split, since they cost about as much as another trip would.
 UNSPLIT_OUTCOMES = 24
 # How long outcomes gather between trips while half of the prefetched jobs still wait. The threads must not
-# run out meanwhile, so this is under half of PREFETCH_SECONDS. docs/explanation/guarantees.md gives it to users.
+# run out meanwhile, so this is under half of PREFETCH_SECONDS. The guarantees page gives it to users.
 GATHER_SECONDS = 0.004
 # A job's length is estimated by a moving average over about this many jobs.
 AVERAGED_JOBS = 16

@@ -15,7 +15,7 @@ from mainline_jobs.store.connection import Connection, Parameters, Row, error_fo
 _turn = threading.RLock()
 
 
-class LentConnection(Connection):
+class ConnectionOfTest(Connection):
     """On a psycopg2 or psycopg 3 connection, which it never commits or closes."""
 
     def __init__(self, theirs: Any) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, SchemaError
 from mainline_jobs.model import NewJob
 from mainline_jobs.sending.batches import BATCH_BYTES, LARGEST_BATCH
-from mainline_jobs.sending.doubts import Doubts
+from mainline_jobs.sending.unconfirmed_sends import UnconfirmedSends
 from mainline_jobs.store import Connection, Database, sending
 
 # Trips under way at once. Sends gather while all of them are out, so trips grow with the load.
@@ -26,15 +26,15 @@ class _Rider(NamedTuple):
     since: float
 
 
-class Shuttle:
+class AsyncBatcher:
     """For one event loop, and one share of the connections.
 
     It runs on callbacks and has no task, so that no sender's cancellation can strand the others.
     """
 
-    def __init__(self, database: Database, doubts: Doubts) -> None:
+    def __init__(self, database: Database, unconfirmed: UnconfirmedSends) -> None:
         self._database = database
-        self._doubts = doubts
+        self._unconfirmed = unconfirmed
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[_Rider] = deque()
         self._trips = 0
@@ -42,14 +42,14 @@ class Shuttle:
     async def write(self, job: NewJob) -> str | None:
         """Returns once the job is durable, with the waiting job's message if it matched a unique key."""
         rider = _Rider(job, self._loop.create_future(), time.monotonic())
-        if job.id in self._doubts:
+        if job.id in self._unconfirmed:
             self._travel([rider])  # Alone, since a trip has one doubt for all of its jobs.
         else:
             if not self._waiting:
                 self._loop.call_soon(self._depart)  # After the other tasks that are ready have had a turn.
             self._waiting.append(rider)
         match = await rider.stored
-        self._doubts.end(job.id)
+        self._unconfirmed.end(job.id)
         return match
 
     def _depart(self) -> None:
@@ -76,7 +76,7 @@ class Shuttle:
             trip.add_done_callback(partial(self._arrive, riders, counted))
 
     def _store(self, jobs: list[NewJob], connection: Connection) -> Matches | None:
-        doubt = min(self._doubts.begin(job.id)() for job in jobs)
+        doubt = min(self._unconfirmed.begin(job.id)() for job in jobs)
         refusal = None
         try:
             if (matches := sending.send_shared(connection, jobs, doubt)) is not None:
@@ -85,7 +85,7 @@ class Shuttle:
             refusal = error
         if not doubt:  # It is certain that nothing was stored, so the next try is a first one.
             for job in jobs:
-                self._doubts.end(job.id)
+                self._unconfirmed.end(job.id)
         if refusal:
             raise refusal
         return None

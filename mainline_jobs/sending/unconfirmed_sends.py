@@ -11,7 +11,7 @@ def _none() -> float:
     return 0.0
 
 
-class Doubts:
+class UnconfirmedSends:
     """A send is known by its first job's id."""
 
     def __init__(self) -> None:
