@@ -62,7 +62,10 @@ def answer_command(id: str, waits: Sequence[OpenWait]) -> str | None:
     for wait in waits:
         if wait.signals:
             name = quote(wait.signals[0]) if len(wait.signals) == 1 else "NAME"
-            return f"Run `mainline-jobs signal {id} {name} PAYLOAD`."
+            # Without --step, the command answers only the job's first wait for that signal.
+            is_first = wait.sort == "wait_for" and wait.occurrence == 1
+            step = "" if is_first else f" --step {quote(StepName(wait.name, wait.occurrence).label)}"
+            return f"Run `mainline-jobs signal {id} {name} PAYLOAD{step}`."
         if wait.sort == "wait_for_event":
             return f"Run `mainline-jobs event {quote(wait.name)} PAYLOAD`."
     return None

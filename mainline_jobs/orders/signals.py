@@ -3,18 +3,22 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from shlex import quote
 
 from mainline_jobs.errors import JobFinished, NoSuchJob
 from mainline_jobs.insight.jobs import find_job
 from mainline_jobs.insight.opening import open_job
 from mainline_jobs.insight.signalling import recording_signal
+from mainline_jobs.insight.steps import label
 from mainline_jobs.insight.text import either
 from mainline_jobs.insight.typing_slips import folded, tidied
+from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.orders.order import Offer, Order, Receipt, nothing
 from mainline_jobs.steps import signals
 from mainline_jobs.store import Database
-from mainline_jobs.store.reading import jobs
+from mainline_jobs.store.reading import jobs, steps
 from mainline_jobs.store.reading.listening import Listening, read_listening
+from mainline_jobs.store.reading.steps import StepRow
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,61 @@ class SendSignal(Order):
         if not meant:
             return Receipt(f"{sent}, but no step waits for it. The job keeps it for a later wait.", "partial")
         return Receipt(f"{sent}.")
+
+
+@dataclass(frozen=True)
+class AnswerWait(Order):
+    """The `signal` command's order. It answers the wait that `step` names, or the first wait for `name`.
+
+    A command cannot know what its operator has seen, so its command line has to identify the wait. Otherwise
+    the second of two operators who both approve would approve the job's next wait.
+    """
+
+    job: str
+    name: str
+    payload: object
+    step: str | None = None
+
+    @property
+    def subject(self) -> str:
+        return f"job {self.job}"
+
+    def objection(self, database: Database) -> str | None:
+        return None  # `act` checks, because it must address the signal to the same wait that it checked.
+
+    def act(self, database: Database) -> Receipt:
+        # Open waits are read first. One that opens between the two reads is then refused, not mistaken.
+        listening = read_listening(database, self.job)
+        open_waits = set(zip(listening.names, listening.began, strict=True))
+        waits = [row for row in steps.latest(database, self.job, None, 0) if self._is_awaited_by(row)]
+        mask = open_job(database, self.job, jobs.contents(database, self.job).message).mask
+        still_open = [row for row in waits if not row.ending and (self.name, row.started_at) in open_waits]
+        chosen = next(
+            (row for row in waits if self.step in (None, row.step.label, label(row.step, mask))), None
+        )
+        signal = f"the signal {mask.name(self.name)!r}"
+
+        if chosen is None and self.step is not None:
+            problem = f"the job has no step {self.step!r} that waits for {signal}."
+        elif chosen is None and self._is_pending(database):
+            problem = f"the job has {signal} already, and keeps it for its first wait."
+        elif chosen is not None and chosen not in still_open:
+            problem = f"step {label(chosen.step, mask)!r} has been answered, or no longer waits."
+        else:
+            query = recording_signal(database, self.job, self.name)
+            signals.send(query, self.job, self.name, self.payload, chosen.started_at if chosen else None)
+            return Receipt(f"Sent {self.name!r}.")
+
+        if still_open:
+            step = quote(label(still_open[0].step, mask))
+            return nothing(f"{problem} To answer the wait that is open now, give --step {step}.")
+        return nothing(f"{problem} To leave a signal for the job's next wait, use --any-wait.")
+
+    def _is_awaited_by(self, row: StepRow) -> bool:
+        return row.name == self.name if row.sort == "wait_for" else self.name in (row.signals or ())
+
+    def _is_pending(self, database: Database) -> bool:
+        return any(one.name == self.name for one in steps.pending_signals(database, self.job, MAX_STEPS))
 
 
 def _meant(typed: str, names: Sequence[str], masked: Sequence[str]) -> list[int]:
