@@ -45,6 +45,9 @@ def _print(report: Diagnosis) -> None:
         for finding in findings:
             table.add(text(finding.severity, _STYLES[finding.severity]), text(finding.problem, "bold"))
             table.add("", f"Fix: {as_launched(finding.fix)}")
+    if "arguments" not in report.checks:
+        note = "Waiting jobs' arguments are checked only with --app MODULE"
+        table.add(text("skipped", _STYLES["skipped"]), text(note, "dim"))
     errors = sum(finding.severity == "error" for finding in report.findings)
     out = console()
     out.print(table)

@@ -147,6 +147,14 @@ def test_stranded_jobs_are_found_and_the_fix_cures_them(deploy, database, comman
     assert (findings(database, "stranded"), count_states(database)) == ([], left)
 
 
+def test_doctor_does_not_vouch_for_jobs_that_the_app_has_no_actor_for(routed, command, url):
+    routed(actor_name="forgotten")(lambda: None).send()
+    with_app = command("doctor", "--app", "shop", DATABASE_URL=url).output
+    assert "1 job of forgotten cannot start" in with_app
+    assert "can run every waiting job" not in with_app
+    assert "arguments are checked only with --app" in command("doctor", DATABASE_URL=url).output
+
+
 def test_workers_that_disagree_on_a_route_are_found(deploy, database):
     deploy({"a": "one", "b": "one"})
     deploy({"a": "one", "b": "two"})

@@ -24,7 +24,8 @@ CHECKS = {
     "schedules": "Every schedule can tick",
     "stranded": "No job is stranded by a removed queue or kind",
     "stuck": "Every waiting job has something that will wake it",
-    "arguments": "The app can run every waiting job and stored schedule",
+    # This says nothing of kinds that have no actor anywhere. `stranded` and `schedules` report those.
+    "arguments": "The app's actors accept the arguments of their waiting jobs and stored schedules",
     "routing": "The workers agree on routing",
     "connections": "There are connections to spare",
     "listen": "Notifications arrive",
