@@ -1,7 +1,9 @@
 """The audit record, in words."""
 
+import re
 from collections.abc import Mapping
 
+from mainline_jobs.insight.text import exact_duration
 from mainline_jobs.options import job_id
 from mainline_jobs.sending.options import check_key
 from mainline_jobs.store.reading.audit import AuditFilter, AuditRow
@@ -17,14 +19,17 @@ def audit_filter(typed: Mapping[str, str | None], before: int | None = None) -> 
 
 def action_text(entry: AuditRow) -> str:
     """Such as "set budget to 6" or "signal approve"."""
-    to = (
-        ""
-        if entry.value is None
-        else entry.value
-        if entry.value.startswith("until ")
-        else f"to {entry.value}"
-    )
-    return " ".join(filter(None, (entry.action, entry.name, to)))
+    return " ".join(filter(None, (entry.action, entry.name, _value_text(entry))))
+
+
+def _value_text(entry: AuditRow) -> str:
+    if entry.value is None:
+        return ""
+    if not entry.action.startswith("pause"):
+        return f"to {entry.value}"
+    # A pause's value is "until TIME", or "for N s".
+    length = re.fullmatch(r"for (\S+) s", entry.value)
+    return f"for {exact_duration(float(length[1]))}" if length else entry.value
 
 
 def filter_text(entry: AuditRow) -> str:

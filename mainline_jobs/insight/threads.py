@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.text import counted
-from mainline_jobs.store import Database
-from mainline_jobs.store.reading import fleet
 from mainline_jobs.store.reading.fleet import GroupRow
 
 
@@ -17,23 +15,11 @@ def thread_notes(queue: QueueFacts) -> Iterator[str]:
     if queue.left_running:
         rescuer = "another worker" if queue.serving else "the next worker to start"
         yield f"a worker that has gone left {counted(queue.left_running, 'job')}, for {rescuer} to take back"
-    if shortfall := _shortfall(queue.serving, queue.settings.override):
+    if shortfall := budget_shortfall(queue.serving, queue.settings.override):
         yield shortfall
 
 
-def budget_set(database: Database, queue: str, threads: int) -> str:
-    """What an operator is told after overriding a budget."""
-    serving = [
-        group
-        for group in fleet.workers(database)
-        if group.queue == queue and group.health != "gone" and not group.stopping
-    ]
-    if shortfall := _shortfall(serving, threads):
-        return f"{queue} has its override, but {shortfall}."
-    return f"{queue} has a budget of {threads} in each worker."
-
-
-def _shortfall(groups: Sequence[GroupRow], override: int | None) -> str | None:
+def budget_shortfall(groups: Sequence[GroupRow], override: int | None) -> str | None:
     limits = [group.max_budget for group in groups if group.max_budget and group.max_budget < (override or 0)]
     if not limits:
         return None

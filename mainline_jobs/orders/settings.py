@@ -10,14 +10,13 @@ from functools import cached_property
 from typing import Any
 
 from mainline_jobs.control import Control
-from mainline_jobs.insight.pauses import pause_ended, pause_set, tenant_limit_set
-from mainline_jobs.insight.text import counted, listed, moment
-from mainline_jobs.insight.threads import budget_set
+from mainline_jobs.insight.text import counted, listed, moment, printable
+from mainline_jobs.insight.threads import budget_shortfall
 from mainline_jobs.orders.order import Offer, Order, Receipt, nothing
 from mainline_jobs.routing import Registry
 from mainline_jobs.store import Database
-from mainline_jobs.store.control import Scope
-from mainline_jobs.store.reading import switches
+from mainline_jobs.store.control import Scope, has_jobs
+from mainline_jobs.store.reading import fleet, switches
 from mainline_jobs.store.reading.switches import PauseRow
 
 SCOPES: tuple[Scope, ...] = ("queue", "kind", "tenant", "limit")
@@ -93,6 +92,11 @@ class _Pausing(Order):
     def _chosen(self) -> dict[str, Any]:
         return {scope: self.name if scope == self.scope else None for scope in SCOPES}
 
+    @property
+    def _label(self) -> str:
+        prefix = {"tenant": "tenant ", "limit": "the limit "}.get(self.scope, "")
+        return printable(prefix + self.name)
+
     def _pause(self, database: Database) -> PauseRow | None:
         return Switches(database).pauses.get((self.scope, self.name))
 
@@ -113,10 +117,14 @@ class Pause(_Pausing):
     def act(self, database: Database) -> Receipt:
         before = self._pause(database)
         Control(database, self.registry).pause(**self._chosen, until=self.until)
-        if before and self._pause(database) == before:
+        after = self._pause(database)
+        if before and after == before:
             end = f", until {moment(before.until)}" if before.until else ""
             return nothing(f"{self.subject} is paused already{end}.")
-        return _told(pause_set(database, **self._chosen))
+        text = f"Paused {self._label}" + (f" until {moment(after.until)}" if after and after.until else "")
+        if self.scope == "tenant" and not has_jobs(database, self.name):
+            return _tenant_has_no_jobs(text)
+        return Receipt(f"{text}. Its running jobs will finish.")
 
 
 @dataclass(frozen=True)
@@ -126,7 +134,7 @@ class Resume(_Pausing):
     def act(self, database: Database) -> Receipt:
         before = self._pause(database)
         Control(database, self.registry).resume(**self._chosen)
-        return Receipt(pause_ended(**self._chosen)) if before else nothing(f"{self.subject} is not paused.")
+        return Receipt(f"Resumed {self._label}.") if before else nothing(f"{self.subject} is not paused.")
 
 
 @dataclass(frozen=True)
@@ -157,7 +165,14 @@ class SetBudget(Order):
         control.set_budget(self.queue, self.threads)
         if before == self.threads:
             return nothing(f"{self.subject} is set to {before} already.")
-        return _told(budget_set(database, self.queue, self.threads))
+        serving = [
+            group
+            for group in fleet.workers(database)
+            if group.queue == self.queue and group.health != "gone" and not group.stopping
+        ]
+        if shortfall := budget_shortfall(serving, self.threads):
+            return Receipt(f"{self.queue} has its override, but {shortfall}.", "partial")
+        return Receipt(f"{self.queue} has a budget of {self.threads} in each worker.")
 
 
 @dataclass(frozen=True)
@@ -183,12 +198,16 @@ class SetTenantLimit(Order):
         if before == self.jobs:
             limit = f"a limit of {before:,}" if before else "no limit of its own"
             return nothing(f"the tenant {self.tenant} has {limit} in {self.queue} already.")
-        return _told(tenant_limit_set(database, self.queue, self.tenant, self.jobs))
+        tenant = f"Tenant {printable(self.tenant)}"
+        if self.jobs is None:
+            return Receipt(f"{tenant} has no limit of its own in {self.queue} any more.")
+        text = f"{tenant} may run {counted(self.jobs, 'job')} at once in {self.queue}"
+        return Receipt(f"{text}.") if has_jobs(database, self.tenant) else _tenant_has_no_jobs(text)
 
 
-def _told(text: str) -> Receipt:
-    """Its sentence has a "but" when the change is stored and may not have the effect that was meant."""
-    return Receipt(text, "partial" if ", but " in text else "whole")
+def _tenant_has_no_jobs(done: str) -> Receipt:
+    """Warn of a possible typo. Tenants are not declared, so we cannot refuse a misspelt one."""
+    return Receipt(f"{done}, but no job has that tenant now.", "partial")
 
 
 def _sight(pause: PauseRow | None) -> str:

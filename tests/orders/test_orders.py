@@ -13,6 +13,7 @@ from mainline_jobs import step
 from mainline_jobs.errors import DatabaseUnavailable, OutcomeUnknown
 from mainline_jobs.orders.jobs import ChangeJobs
 from mainline_jobs.orders.order import carry_out
+from mainline_jobs.orders.settings import Pause, SetTenantLimit
 from mainline_jobs.orders.signals import offer_signal
 from mainline_jobs.steps import signals
 from mainline_jobs.store.filter import Filter
@@ -75,6 +76,43 @@ def test_a_signal_is_sent_by_the_name_that_the_page_masks(routed, jobs, url, dat
     assert "horse" not in notice + str(form)
     jobs.drain()
     assert state_of(database, id) == "done"
+
+
+def test_a_repeated_signal_command_never_answers_the_next_wait(approval, jobs, url, database):
+    operator = Operator(url, database)
+
+    def approve(*options):
+        return operator("signal", approval.job, "approve", *options)
+
+    assert [approve().exit_code for _ in range(2)] == [0, 1]
+    jobs.drain()
+    for late in approve(), approve("--step", "approve"), approve("--step", "approve #3"):
+        assert (late.exit_code, "give --step 'approve #2'" in late.output) == (1, True)
+    assert database.query("SELECT count(*) FROM dramatiq.signal") == [(1,)]
+
+    advice = operator.json("why", approval.job)["fix"].replace("PAYLOAD", "true")
+    assert [operator.follow(advice).exit_code for _ in range(2)] == [0, 1]
+    jobs.drain()
+    assert state_of(database, approval.job) == "done"
+
+
+def test_only_any_wait_leaves_a_second_signal_for_a_job_that_has_not_started(routed, jobs, url, database):
+    id = routed(actor_name="pay")(lambda: [step.wait_for("approve") for _ in range(2)]).send().message_id
+    operator = Operator(url, database)
+    codes = [operator("signal", id, "approve", *options).exit_code for options in ([], [], ["--any-wait"])]
+    assert codes == [0, 1, 0]
+    jobs.drain()
+    assert state_of(database, id) == "done"
+
+
+@pytest.mark.parametrize(("sent_for", "effect"), [("small, but loyal", "whole"), ("another", "partial")])
+def test_an_orders_effect_does_not_depend_on_the_words_in_a_tenants_name(
+    routed, broker, database, sent_for, effect
+):
+    routed(actor_name="job")(lambda: None).send_with_options(tenant=sent_for)
+    database.retrying(broker.publish)
+    orders = Pause("tenant", "small, but loyal", None), SetTenantLimit("small, but loyal", None, "work", 2)
+    assert [carry_out(database, order).effect for order in orders] == [effect] * 2
 
 
 def test_a_change_stops_at_its_count_even_if_more_commit_after_its_check(routed, broker, database):
