@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from mainline_jobs.errors import MainlineError
 from mainline_jobs.insight.queues import QueueFacts, gather
 from mainline_jobs.store import Database
+from mainline_middleware.telemetry import instruments
 
 logger = logging.getLogger(__name__)
 
@@ -44,29 +45,27 @@ def read_within(database: Database, seconds: float) -> Queues | None:
 class Gauges(Collector):
     def __init__(self, queues: Queues | None, prefix: str) -> None:
         self.queues = queues
-        self.prefix = prefix.replace(".", "_")
+        self.prefix = prefix
 
     def describe(self) -> list[GaugeMetricFamily]:
         """With no names to claim, it cannot clash with an app's own collectors."""
         return []
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        up = (f"{self.prefix}_database_up", "Whether the database could be read for this scrape.")
+        up, workers, running = (
+            GaugeMetricFamily(one.prometheus_name(self.prefix), one.description, labels=one.labels)
+            for one in (instruments.DATABASE_UP, instruments.QUEUE_WORKERS, instruments.QUEUE_RUNNING)
+        )
+        up.add_metric([], int(self.queues is not None))
         if (queues := self.queues) is None:
-            yield GaugeMetricFamily(*up, value=0)
+            yield up
             return
-        workers = GaugeMetricFamily(
-            f"{self.prefix}_queue_workers", "Live workers that serve the queue.", labels=["queue"]
-        )
-        running = GaugeMetricFamily(
-            f"{self.prefix}_queue_running", "Threads held, across all workers.", labels=["queue", "kind"]
-        )
         for name, queue in queues.items():
             workers.add_metric([name], len(queue.serving))
             idle = {kind: 0 for kind, route in queue.routes.items() if route.queue == name}
             for kind, threads in (idle | queue.in_use).items():
                 running.add_metric([name, kind], threads)
-        yield from (GaugeMetricFamily(*up, value=1), workers, running)
+        yield from (up, workers, running)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Prometheus and Grafana configuration, written from the registry."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -37,7 +37,7 @@ def render(
         "metrics_path": json.dumps(f"{url.path}/metrics"),
         "discovery_url": json.dumps(f"{url.geturl()}/discovery"),
         "login": json.dumps(login),
-        "registry": "\n".join(line for queue in queues for line in _declare(queue, prefix)),
+        "registry": "\n".join(_registry_rules(list(queues), prefix)),
     }
     texts = {
         name: _Template((files(__name__) / name).read_text(encoding="utf-8")).substitute(values)
@@ -63,14 +63,19 @@ def write(folder: Path, texts: dict[str, str]) -> None:
         ) from None
 
 
-def _declare(queue: Queue, prefix: str) -> list[str]:
-    facts = {"declared": 1, "max_wait_seconds": queue.max_wait and queue.max_wait.total_seconds()}
-    return [
-        f"      - {{record: queue:{prefix}_{fact}, expr: vector({value}), "
-        f"labels: {{queue: {json.dumps(queue.name)}}}}}"
-        for fact, value in facts.items()
-        if value
-    ]
+def _registry_rules(queues: Collection[Queue], prefix: str) -> Iterator[str]:
+    """The lines of the recording rules that tell Prometheus which queues exist, and their targets."""
+
+    def rule(name: str, queue: Queue, value: float) -> str:
+        labels = f"{{queue: {json.dumps(queue.name)}}}"
+        return f"      - {{record: queue:{prefix}_{name}, expr: vector({value}), labels: {labels}}}"
+
+    yield "      # 1 for each `queue` in the registry."
+    yield from (rule("declared", queue, 1) for queue in queues)
+    yield "      # The `max_wait` of each `queue` that has one."
+    for queue in queues:
+        if queue.max_wait:
+            yield rule("max_wait_seconds", queue, queue.max_wait.total_seconds())
 
 
 def _dashboard_url(text: str) -> SplitResult:

@@ -1,25 +1,28 @@
 # @mark
 groups:
-  # One group, so that each alert sees what was recorded in the same evaluation.
+  # The rules are in one group, so that each alert sees what was recorded in the same evaluation.
+  # The comment above each rule is also its description in the docs.
   - name: mainline-jobs
     rules:
-      # The registry.
 @registry
 
-      # Every worker of a queue reports its depth and age, and so does every dashboard: max, never sum.
+      # Jobs by `queue` and `state`. Every worker and dashboard reports the same count, so this is their maximum.
       - record: queue:@{prefix}_depth
         expr: max by (queue, state) (@{prefix}_queue_depth)
+      # How long the oldest ready job has waited, by `queue`.
       - record: queue:@{prefix}_oldest_age_seconds
         expr: max by (queue) (@{prefix}_queue_oldest_age_seconds)
+      # Jobs running, by `queue` and `kind`.
       - record: queue_kind:@{prefix}_running
         expr: max by (queue, kind) (@{prefix}_queue_running)
-      # As the database counts them or, while the dashboard cannot say, as Prometheus does.
+      # Live workers, by `queue`. While the dashboard cannot count them, these are the ones that Prometheus scrapes.
       - record: queue:@{prefix}_workers
         expr: >-
           max by (queue) (@{prefix}_queue_workers)
           or count by (queue) (@{prefix}_job_stuck)
           or queue:@{prefix}_declared * 0
-      # A counter first appears with its first jobs already counted, which increase() alone would miss.
+      # Attempts in the last 5 minutes, by `queue`, `kind` and `status`. It includes the jobs that a counter had
+      # already counted when it first appeared, which `increase()` alone would miss.
       - record: queue_kind:@{prefix}_attempts:increase5m
         expr: >-
           sum by (queue, kind, status) (
@@ -27,6 +30,7 @@ groups:
             or increase(@{prefix}_job_count_total[5m])
           )
 
+      # A queue's oldest ready job is older than its `max_wait`. The text names the kinds that hold its threads.
       - alert: MainlineWaitTargetMissed
         expr: queue:@{prefix}_oldest_age_seconds > on (queue) queue:@{prefix}_max_wait_seconds
         for: 1m
@@ -40,7 +44,8 @@ groups:
             {{- else }}No job is known to hold its threads.{{ end }}
             Run `mainline-jobs why {{ $labels.queue }}`.
 
-      # Without the database, workers can be neither counted nor discovered, and starting one would not help.
+      # A queue in the registry has no live worker. It is silent while the database is down, when workers
+      # cannot be counted and starting one would not help.
       - alert: MainlineNoWorker
         expr: >-
           queue:@{prefix}_workers == 0 and on (queue) queue:@{prefix}_declared
@@ -51,6 +56,7 @@ groups:
           summary: "{{ $labels.queue }} has no live worker."
           description: Start one with `mainline-jobs worker {{ $labels.queue }}`.
 
+      # Over 10% of a kind's attempts in 5 minutes failed.
       - alert: MainlineErrors
         expr: >-
           sum by (queue, kind) (queue_kind:@{prefix}_attempts:increase5m{status="error"})
@@ -61,6 +67,7 @@ groups:
           summary: "{{ $labels.kind }} failed in {{ humanizePercentage $value }} of its attempts over 5 minutes."
           description: The dashboard's failures page groups them by error.
 
+      # A queue has dead jobs. It fires until they are retried or discarded.
       - alert: MainlineDeadJobs
         expr: max by (queue) (queue:@{prefix}_depth{state="dead"}) > 0
         for: 1m
@@ -70,6 +77,7 @@ groups:
           description: >-
             Run `mainline-jobs list --queue {{ $labels.queue }} --state dead`, then retry or discard them.
 
+      # A job is past its time limit and cannot be interrupted.
       - alert: MainlineStuckThreads
         expr: sum by (queue, instance) (@{prefix}_job_stuck) > 0
         for: 1m
@@ -78,6 +86,7 @@ groups:
           summary: "{{ $labels.queue }} has threads held by jobs that cannot be interrupted: {{ $value }}."
           description: Restart the worker at {{ $labels.instance }} to free them.
 
+      # Prometheus cannot scrape the dashboard.
       - alert: MainlineDashboardDown
         expr: absent(up{job="mainline-dashboard"} == 1)
         for: 1m
@@ -86,6 +95,7 @@ groups:
           summary: Prometheus cannot scrape the dashboard.
           description: New workers go undiscovered, and a queue without workers has no depth. Start `mainline-jobs web`.
 
+      # The dashboard cannot read the database within half of the scrape's timeout, or 5 seconds if that is less.
       - alert: MainlineDatabaseDown
         expr: max(@{prefix}_database_up) == 0
         for: 1m
@@ -94,6 +104,7 @@ groups:
           summary: The dashboard cannot read the database.
           description: Run `mainline-jobs doctor`.
 
+      # Prometheus cannot reach a live worker.
       - alert: MainlineWorkerNotScraped
         expr: max by (instance) (up{job="mainline-workers"}) == 0
         for: 2m

@@ -4,6 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mainline_jobs.web import dashboard
 from mainline_middleware import metrics_app
+from mainline_middleware.telemetry import instruments
 from tests.support import wait_until
 
 
@@ -69,3 +70,12 @@ def test_discovery_keeps_hosts_on_loopback_apart(site, routed, start_worker, dat
     )
     found = {entry["labels"]["host"]: entry["targets"] for entry in site.test_client().get("/discovery").json}
     assert found == {here: ["127.0.0.1:9464"], "box": ["box:9464"]}
+
+
+def test_the_dashboard_serves_the_series_and_labels_that_the_reference_lists(site, routed, broker):
+    routed("listed", actor_name="job")(lambda: None)
+    broker.database.retrying(broker.publish)
+    families = text_string_to_metric_families(site.test_client().get("/metrics").text)
+    served = {sample.name: set(sample.labels) for family in families for sample in family.samples}
+    listed = {one.prometheus_name("river"): set(one.labels) for one in instruments.DASHBOARD}
+    assert listed.items() <= served.items()

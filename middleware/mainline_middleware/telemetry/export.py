@@ -20,6 +20,8 @@ from opentelemetry.sdk import metrics as sdk
 from prometheus_client.core import HistogramMetricFamily
 
 from ..errors import TelemetryError
+from . import instruments
+from .instruments import Instrument
 from .queues import QueueReading, Source, read_all
 from .resource import resource, sdk_disabled
 from .series import ATTEMPTS, BOUNDS, STATUSES, Histogram, HttpSeries, JobSeries, KindSeries, Table
@@ -28,7 +30,6 @@ _SCOPE = "mainline_middleware"
 # Labels come from the registry, not from traffic, so the SDK's cap of 2,000 series could only lose some.
 _SERIES_LIMIT = 1_000_000
 _BUCKETS = [*map(str, BOUNDS), "+Inf"]
-_HTTP_LABELS = ["http_request_method", "http_response_status_code", "http_route"]
 
 
 class Exporter:
@@ -64,22 +65,18 @@ class Exporter:
 
     def _create_instruments(self, prefix: str, jobs: JobSeries) -> None:
         meter = self._provider.get_meter(_SCOPE)
-        meter.create_observable_counter(
-            f"{prefix}.job.count", [partial(_counts, jobs)], description="Attempts that have ended."
-        )
-        meter.create_observable_up_down_counter(
-            f"{prefix}.job.active", [partial(self._active, jobs)], description="Jobs running in this process."
-        )
-        meter.create_observable_gauge(
-            f"{prefix}.queue.depth", [self._depths], description="Jobs in the queue, by state."
-        )
-        for name, field, unit, description in (
-            ("queue.budget", "budget", "", "The queue's threads in one worker process."),
-            ("queue.oldest_age", "oldest_age", "s", "How long the oldest ready job has waited."),
-            ("job.stuck", "stuck", "", "Jobs that are past their time limit and cannot be interrupted."),
-        ):
-            callback = partial(self._gauge, field)
-            meter.create_observable_gauge(f"{prefix}.{name}", [callback], unit, description)
+        gauge = meter.create_observable_gauge
+        observed: list[tuple[Instrument, Callable[..., object], Callable[..., object]]] = [
+            (instruments.JOB_COUNT, meter.create_observable_counter, partial(_counts, jobs)),
+            (instruments.JOB_ACTIVE, meter.create_observable_up_down_counter, partial(self._active, jobs)),
+            (instruments.QUEUE_DEPTH, gauge, self._depths),
+            (instruments.QUEUE_BUDGET, gauge, partial(self._gauge, "budget")),
+            (instruments.QUEUE_OLDEST_AGE, gauge, partial(self._gauge, "oldest_age")),
+            (instruments.JOB_STUCK, gauge, partial(self._gauge, "stuck")),
+        ]
+        for instrument, create, callback in observed:
+            unit = "s" if instrument.unit == "seconds" else ""
+            create(instrument.otel_name(prefix), [callback], unit, instrument.description)
 
     def _active(self, jobs: JobSeries, _: CallbackOptions) -> list[Observation]:
         active = Counter({reading.queue: 0 for reading in self._readings if reading.budget is not None})
@@ -97,8 +94,7 @@ class Exporter:
         return [Observation(value, {"queue": queue}) for queue, value in values if value is not None]
 
     def _histograms(self) -> Iterator[HistogramMetricFamily]:
-        requests = self.http.copy()
-        yield _family("http.server.request.duration", "How long requests took.", _HTTP_LABELS, requests)
+        yield _family(instruments.HTTP_DURATION, "", self.http.copy())
         for prefix, jobs in self._jobs.items():
             kinds = jobs.copy().items()
             durations = {
@@ -107,10 +103,8 @@ class Exporter:
                 for status in STATUSES
             }
             waits = {(kind, queue): series.wait for (queue, kind), series in kinds}
-            yield _family(
-                f"{prefix}.job.duration", "How long attempts ran.", ["kind", "queue", "status"], durations
-            )
-            yield _family(f"{prefix}.job.wait", "How long ready jobs waited.", ["kind", "queue"], waits)
+            yield _family(instruments.JOB_DURATION, prefix, durations)
+            yield _family(instruments.JOB_WAIT, prefix, waits)
 
     def describe(self) -> list[prometheus_client.Metric]:
         """Claim no names: the registry would refuse an app's own bridge, which also has a target_info."""
@@ -124,14 +118,14 @@ class Exporter:
         with self.lock:
             self._readings = readings
             if readings and not self._jobs:
-                self.job_series("river")
+                self.job_series(instruments.DEFAULT_PREFIX)
             return [*self._bridge.collect(), *(family for family in self._histograms() if family.samples)]
 
 
-def _family(
-    name: str, description: str, labels: list[str], all_series: dict[Any, Histogram]
-) -> HistogramMetricFamily:
-    family = HistogramMetricFamily(name.replace(".", "_"), description, labels=labels, unit="seconds")
+def _family(instrument: Instrument, prefix: str, all_series: dict[Any, Histogram]) -> HistogramMetricFamily:
+    """The keys of `all_series` are label values, in the order of the instrument's labels."""
+    name = instrument.prometheus_name(prefix)
+    family = HistogramMetricFamily(name, instrument.description, labels=instrument.labels, unit="seconds")
     for values, series in all_series.items():
         counts, total = series.buckets[:], series.sum
         if any(counts):
