@@ -26,9 +26,9 @@ from dramatiq_pg import PostgresBroker
 
 from mainline_jobs import routing
 from mainline_jobs.broker.awaiting import Actor, SentMessage, aget_result
+from mainline_jobs.broker.composition import patch_composition
 from mainline_jobs.broker.consumer import Consumer
 from mainline_jobs.broker.ecosystem import anchor_among, follow_multiprocess_setting
-from mainline_jobs.broker.groups import take_over_groups
 from mainline_jobs.broker.jobs import JobStatus, status_of
 from mainline_jobs.broker.results import ResultStore
 from mainline_jobs.broker.schedules import ActorOrKind, Schedules, renewed
@@ -111,7 +111,7 @@ class Broker(PostgresBroker):
         self.backend: Any = ResultStore(self.shards, self.kinds)
         self.thread_needs = ThreadNeeds(self.hooks, self.chain, self.backend)
         self.add_middleware(Results(backend=self.backend))
-        take_over_groups()
+        patch_composition()
         if middleware is None:
             middleware = [Expiry(), Callbacks(), Pipelines(), Retries(max_retries=ATTEMPTS - 1)]
         for one in middleware:

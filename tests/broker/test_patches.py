@@ -39,12 +39,15 @@ print(json.dumps([name for name, value in before.items() if after.get(name) is n
 """
 
 
-def test_a_process_that_only_sends_is_left_alone_but_for_dramatiqs_groups(app):
+def test_a_process_that_only_sends_is_left_alone_but_for_dramatiqs_pipelines_and_groups(app):
     write(app)
     (app.folder / "web.py").write_text(SENDER)
     web = app.start([sys.executable, "web.py"])
     assert web.wait() == 0, web.log
-    assert json.loads(web.log.splitlines()[-1]) == ["dramatiq.composition.group.run"]
+    assert json.loads(web.log.splitlines()[-1]) == [
+        "dramatiq.composition.pipeline.run",
+        "dramatiq.composition.group.run",
+    ]
 
 
 def test_a_jobs_program_gets_the_environment_that_it_would_get_outside_a_job(app, mode):

@@ -199,6 +199,18 @@ def test_a_child_whose_parent_finishes_during_the_senders_transaction_runs(
 
 
 @pytest.mark.dramatiq
+@pytest.mark.dramatiq
+def test_a_pipeline_waits_for_the_longer_of_two_delays_of_either_type(broker, url, step, ran):
+    hour = timedelta(hours=1)
+    with open_sandbox(broker, url) as jobs:
+        for own, given in (hour, None), (None, hour), (hour, 1000), (1000, hour):
+            (step.message_with_options(args=["first"], delay=own) | step.message("second")).run(delay=given)
+        jobs.drain(ahead=0.9 * hour)
+        assert ran == []
+        jobs.drain(ahead=0.2 * hour)
+    assert sorted(ran) == ["first"] * 4 + ["second"] * 4
+
+
 def test_after_takes_pipelines_and_groups_and_works_on_their_steps(step, ran, drain):
     late = step.send_with_options(args=["late"], delay=timedelta(hours=1))
     pipeline = (step.message("first") | step.message_with_options(args=["second"], after=[late])).run()
