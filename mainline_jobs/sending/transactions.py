@@ -40,6 +40,12 @@ class Transactions:
                 return block.caller
         if self.ambient and (connection := self.ambient()) is not None:
             return CallerConnection(connection, self.shards.current)
+        if block and block.owner is not None:
+            # Sent by itself, the job could run before the block commits, and would survive its rollback.
+            raise ConfigurationError(
+                "this thread or task was started in a broker.using block, but cannot share that block's "
+                "blocking connection. Make the call in the block itself, or after the block has ended."
+            )
         return None
 
     async def acurrent(self) -> AsyncQuery | None:

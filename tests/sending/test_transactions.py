@@ -172,8 +172,7 @@ def test_a_savepoint_takes_back_only_its_own_sends(broker, database, url, work):
 def test_only_this_thread_joins_and_only_inside_the_innermost_block(broker, database, url, work):
     with closing(psycopg.connect(url)) as outer, psycopg.connect(url) as inner:
         with broker.using(outer):
-            # With a copy of this context, as a thread gets from asyncio.to_thread.
-            thread = threading.Thread(target=contextvars.copy_context().run, args=[work.send, "thread"])
+            thread = threading.Thread(target=contextvars.Context().run, args=[work.send, "thread"])
             thread.start()
             thread.join()
             with broker.using(inner):
@@ -184,20 +183,25 @@ def test_only_this_thread_joins_and_only_inside_the_innermost_block(broker, data
     assert sent == [("afterwards",), ("inner",), ("thread",)]
 
 
-def test_only_this_task_joins(broker, database, url, work):
+def test_a_task_or_thread_started_in_an_open_block_cannot_send_outside_it(broker, database, url, work):
     async def send(value):
         work.send(value)
 
     async def main(connection):
         sibling = asyncio.create_task(send("sibling"))
         with broker.using(connection):
-            await asyncio.gather(sibling, asyncio.create_task(send("child")))
+            await sibling
+            for child in asyncio.create_task(send("task")), asyncio.to_thread(work.send, "thread"):
+                with pytest.raises(ConfigurationError, match="in the block itself"):
+                    await child
             await send("own")
+            later = asyncio.create_task(send("later"))
+        await later
 
     with closing(psycopg.connect(url)) as connection:
         asyncio.run(main(connection))
     sent = database.query("SELECT message -> 'args' ->> 0 FROM dramatiq.job ORDER BY 1")
-    assert sent == [("child",), ("sibling",)]
+    assert sent == [("later",), ("sibling",)]
 
 
 def test_a_blocking_send_joins_an_async_session_only_in_run_sync(broker, database, url, work):
