@@ -36,22 +36,22 @@ def send(actor, value, debounce=10 * MINUTE, **options):
     return actor.send_with_options(args=[value], unique_key="k", debounce=debounce, **options)
 
 
-def test_each_send_puts_the_job_off_and_the_last_gives_its_arguments_and_tenant(broker, jobs, work, ran):
+def test_each_send_puts_the_job_off_and_the_last_gives_its_arguments(broker, jobs, work, ran):
     first = work.message_with_options(args=[1], unique_key="k", debounce=10 * MINUTE, tenant="a")
     broker.enqueue(first)
     jobs.drain(ahead=9 * MINUTE)
-    second = work.message_with_options(args=[2], unique_key="k", debounce=10 * MINUTE)
+    second = work.message_with_options(args=[2], unique_key="k", debounce=10 * MINUTE, tenant="a")
     broker.enqueue(second)
     jobs.drain(ahead=9 * MINUTE)
     day = date(2030, 1, 31)
-    last = asyncio.run(work.asend_with_options(args=[day], unique_key="k", debounce=10 * MINUTE, tenant="b"))
+    last = asyncio.run(work.asend_with_options(args=[day], unique_key="k", debounce=10 * MINUTE, tenant="a"))
     assert (last.message_id, last.args) == (first.message_id, ("2030-01-31",))
     broker.enqueue_many([first, second])  # As after a lost reply.
     jobs.drain(ahead=9 * MINUTE)
     assert ran == []
     jobs.drain(ahead=2 * MINUTE)
     assert ran == [day]
-    assert first.get_result() == second.get_result() == "b"
+    assert first.get_result() == second.get_result() == "a"
 
 
 @pytest.mark.parametrize(("debounce", "run"), [(10 * MINUTE, 14), ((10 * MINUTE, 25 * MINUTE), 3)])

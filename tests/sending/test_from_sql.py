@@ -1,9 +1,11 @@
 """`dramatiq.send`, and what an insert into the table does with our options."""
 
 import json
+from collections import Counter
 from datetime import timedelta
 from uuid import UUID, uuid4
 
+import psycopg
 import pytest
 
 from mainline_jobs import DatabaseError, current_job
@@ -67,6 +69,43 @@ def test_its_sends_merge_with_those_from_python(broker, jobs, send, ran):
     assert ran == [("once", None, None), ("late", None, None), ids]
 
 
+def test_a_cost_is_taken_for_any_sort_of_rate_as_soon_as_it_is_published(broker, database, routed):
+    broker.registry.add_limit("tokens", rate=(10, MINUTE))
+    broker.registry.add_limit("slots", concurrency=10)
+    rates = {"rate_limit": (10, MINUTE), "tenant_rate_limit": (10, MINUTE), "limit": "tokens"}
+    for option, value in rates.items():
+        routed(actor_name=option, **{option: value})(lambda: None)
+    routed(actor_name="unrated", limit="slots")(lambda: None)
+    database.retrying(broker.publish)
+    for kind in rates:
+        database.query("SELECT dramatiq.send(%s, cost => 2)", [kind])
+    with pytest.raises(DatabaseError, match="has no rate"):
+        database.query("SELECT dramatiq.send('unrated', cost => 2)")
+    assert database.query("SELECT cost FROM dramatiq.queue") == [(2,)] * 3
+
+
+@pytest.mark.parametrize("debounce", [None, MINUTE])
+def test_sends_of_a_key_merge_only_within_a_tenant_however_they_are_made(
+    broker, database, url, jobs, ran, debounce
+):
+    def messages(value):
+        options = {"args": [value], "unique_key": "k", "debounce": debounce}
+        return [broker.actors["work"].message_with_options(**options, tenant=one) for one in ("a", 7, None)]
+
+    for message in messages("first"):
+        broker.enqueue(message)
+    broker.enqueue_many(messages("bulk"))
+    with psycopg.connect(url) as connection, broker.using(connection):
+        broker.enqueue_many(messages("transaction"))
+    for tenant in "a", "7", None:
+        sql = """SELECT dramatiq.send('work', '["last"]', tenant => %s, unique_key => 'k', debounce => %s)"""
+        database.query(sql, [tenant, debounce])
+    assert database.query("SELECT DISTINCT unique_key FROM dramatiq.job") == [("k",)]
+    jobs.drain(ahead=2 * MINUTE)
+    kept = "last" if debounce else "first"
+    assert Counter(ran) == Counter((kept, None, tenant) for tenant in ("a", "7", None))
+
+
 def test_a_send_that_could_not_work_is_refused_with_the_reason(jobs, send):
     for arguments, reason in {
         "'wrok'": "no route",
@@ -81,6 +120,7 @@ def test_a_send_that_could_not_work_is_refused_with_the_reason(jobs, send):
         "'work', run_at => 'infinity'": "100 years",
         "'work', after => '{NULL}'": "no NULL",
         "'work', cost => 0": "at least 1",
+        "'work', cost => 2": "has no rate",
         "'work', max_retries => -1": "negative",
         "'work', debounce => '1 s'": "needs a unique_key",
         "'work', unique_key => 'k', debounce_at_most => '1 s'": "above zero",
@@ -107,7 +147,8 @@ def test_an_insert_honours_our_options_or_is_refused(database, jobs, ran):
     for n in range(2):
         insert(f"unique \0{n}", unique_key=7, tenant="a")
         insert(f"once {n}", idempotency_key="k", priority=0, tenant={"the app's": "own"})
+    insert("another tenant's", unique_key=7, tenant="b")
     with pytest.raises(DatabaseError, match=r"cannot honour its option debounce. Call dramatiq.send"):
         insert(1, unique_key=7, debounce=1000)
     jobs.drain()
-    assert ran == [("once 0", None, None), ("unique \x000", None, "a")]
+    assert ran == [("once 0", None, None), ("unique \x000", None, "a"), ("another tenant's", None, "b")]

@@ -185,7 +185,7 @@ class Judge:
                 job.phase, job.row = "waiting", row
                 require(row.priority <= job.options.get("priority", 0), job, "has lost its priority")
                 own_tenant = row.tenant == job.options.get("tenant", row.tenant)
-                require(own_tenant or job.deadline, job, "has another tenant")
+                require(own_tenant, job, "has another tenant")
                 if job.origin == "tick":
                     self.ticks.check_tick(job)
             if self.ticks.shares_key(job):

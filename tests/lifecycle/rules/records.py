@@ -131,7 +131,7 @@ class Job:
         self.queue = options.get("queue") or self.message["queue_name"]
         self.label = label_of(self.message)
         self.parents = [_id_of(parent) for parent in options.get("after", ())]
-        self.unique = (self.kind, options["unique_key"]) if "unique_key" in options else None
+        self.unique = unique_of(self.kind, options)
         self.turn = (self.kind, options["concurrency_key"]) if "concurrency_key" in options else None
         self.once = (self.kind, options["idempotency_key"]) if "idempotency_key" in options else None
         self.last_sent = (self.sent_at, self.message.get("number", 0))
@@ -170,6 +170,11 @@ class Job:
 
     def __str__(self):
         return self.label if self.tick is None else f"{self.label}@{self.tick % 1000:g}"
+
+
+def unique_of(kind, options):
+    """What the sends that may be merged by a unique key have in common."""
+    return (kind, options.get("tenant"), options["unique_key"]) if "unique_key" in options else None
 
 
 def label_of(message):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tests.lifecycle import app
-from tests.lifecycle.rules.records import SLACK, Job, require
+from tests.lifecycle.rules.records import SLACK, Job, require, unique_of
 from tests.lifecycle.rules.starts import PATIENCE
 
 
@@ -45,7 +45,9 @@ class TickRules:
 
     def shares_key(self, job):
         """Whether a tick may have been folded into this job unseen, and so have brought its time forward."""
-        return job.unique in [(one.kind, one.options.get("unique_key")) for one in self.schedules.values()]
+        return job.has_key and job.unique in [
+            unique_of(one.kind, one.options) for one in self.schedules.values()
+        ]
 
     def check_tick(self, job):
         schedule, tick = self.schedules[job.label], job.row.scheduled_at

@@ -7,6 +7,15 @@
 -- The job keeps the first send's message, or takes the last one's if it is debounced. batches.sql joins them all, and
 -- idempotency.sql merges a send into a job in any state.
 
+-- The value of the column `unique_key` for a send. Each tenant has its own keys, so that one tenant's send is never
+-- dropped in favour of another's job. The tenant is hashed so that the key fits an index entry. The view `job`
+-- removes this prefix of 28 characters again.
+CREATE FUNCTION dramatiq.scoped_key(key text, tenant text) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN key IS NULL OR tenant IS NULL THEN key
+        ELSE E'\x1etenant ' || encode(substr(sha256(convert_to(tenant, 'UTF8')), 1, 15), 'base64') || key END
+$$;
+
 -- The job that a message's id stands for: its own, or the one that it was merged into.
 CREATE FUNCTION dramatiq.stands_for(id uuid) RETURNS uuid
 LANGUAGE plpgsql STABLE AS $$
@@ -157,6 +166,7 @@ CREATE FUNCTION dramatiq.merge_at_once(send dramatiq.new_job, alone boolean) RET
 LANGUAGE plpgsql AS $$
 DECLARE
     due timestamptz := coalesce(send.run_at, clock_timestamp() + make_interval(secs => coalesce(send.delay, 0)));
+    send_key text := dramatiq.scoped_key(send.unique_key, send.tenant);
     found_id uuid;
     found_message text;
     debounced boolean;
@@ -166,8 +176,8 @@ BEGIN
     SELECT message_id, message, due_by IS NOT NULL OR send.at_most IS NOT NULL INTO found_id, found_message, debounced
     FROM dramatiq.queue AS job
     WHERE message_id = (
-        SELECT id FROM dramatiq.newest_with_key(send.kind, send.unique_key, CASE WHEN alone THEN '-infinity' ELSE now() END)
-    ) AND unique_key = send.unique_key AND NOT dramatiq.has_started(job) AND (alone OR dramatiq.is_own(xmin))
+        SELECT id FROM dramatiq.newest_with_key(send.kind, send_key, CASE WHEN alone THEN '-infinity' ELSE now() END)
+    ) AND unique_key = send_key AND NOT dramatiq.has_started(job) AND (alone OR dramatiq.is_own(xmin))
     FOR NO KEY UPDATE SKIP LOCKED;
     IF FOUND THEN
         PERFORM dramatiq.merge_sends(ARRAY[(

@@ -102,7 +102,7 @@ BEGIN
             CASE WHEN key IS NULL THEN now() ELSE clock_timestamp() END
         FROM (
             SELECT *, coalesce(run_at, clock_timestamp() + make_interval(secs => coalesce(delay, 0))) AS due,
-                CASE WHEN batch_size IS NULL THEN unique_key
+                CASE WHEN batch_size IS NULL THEN dramatiq.scoped_key(unique_key, tenant)
                     ELSE dramatiq.batch_key(batch_size, queue, priority, tenant, concurrency_key) END AS key
             FROM unnest(jobs) WITH ORDINALITY WHERE ordinality <> ALL (left_out)
         ) AS job
@@ -182,14 +182,15 @@ BEGIN
     IF may_read AND cardinality(jobs) > 1 THEN
         mergeable := ARRAY(
             SELECT ordinality FROM (
-                SELECT ordinality, kind, unique_key,
-                    row_number() OVER (PARTITION BY unique_key COLLATE "C", kind COLLATE "C" ORDER BY ordinality) AS rank
+                SELECT ordinality, kind, dramatiq.scoped_key(unique_key, tenant) AS unique_key, row_number() OVER (
+                    PARTITION BY unique_key COLLATE "C", kind COLLATE "C", tenant COLLATE "C" ORDER BY ordinality
+                ) AS rank
                 FROM unnest(jobs) WITH ORDINALITY WHERE unique_key IS NOT NULL
             ) AS ranked
             WHERE rank > 1 OR (SELECT true FROM dramatiq.newest_with_key(kind, unique_key, since))
         );
     ELSIF may_read AND jobs[1].unique_key IS NOT NULL THEN
-        PERFORM FROM dramatiq.newest_with_key(jobs[1].kind, jobs[1].unique_key, since);
+        PERFORM FROM dramatiq.newest_with_key(jobs[1].kind, dramatiq.scoped_key(jobs[1].unique_key, jobs[1].tenant), since);
         mergeable := CASE WHEN FOUND THEN '{1}' ELSE mergeable END;
     END IF;
     -- So are those that may be repeats, of a key or of a message that was merged.

@@ -88,6 +88,9 @@ BEGIN
             THEN 'it can wait for 100 years at most'
         WHEN array_ndims(after) > 1 OR array_position(after, NULL) IS NOT NULL THEN 'after is a list of ids, with no NULL'
         WHEN max_retries < 0 OR least(time_limit, max_age) < '0' THEN 'max_retries, time_limit and max_age cannot be negative'
+        WHEN cost >= 1 AND num_nonnulls(route.rate_count, route.tenant_rate_count) = 0 AND NOT EXISTS (
+            SELECT FROM dramatiq.rate_rule AS rule WHERE rule.kind = route.kind AND rule.period > '0'
+        ) THEN 'it has no rate, so a cost would have no effect. Give the actor a limit that has a rate, or a rate_limit'
         WHEN route.batch_size IS NOT NULL THEN CASE
             WHEN num_nonnulls(
                 delay, run_at, parents, unique_key, at_most, idempotency_key, max_retries, time_limit, max_age, store_results

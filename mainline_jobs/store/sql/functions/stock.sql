@@ -120,7 +120,7 @@ BEGIN
         NEW.priority := coalesce(terms.priority, NEW.priority);
     END IF;
     IF terms.unique_key IS NOT NULL AND NEW.state = 'queued' THEN
-        NEW.unique_key := terms.unique_key;
+        NEW.unique_key := dramatiq.scoped_key(terms.unique_key, terms.tenant);
         NEW.sent_at := clock_timestamp();
         PERFORM dramatiq.note_keyed(NEW.queue_name, ARRAY[NEW.message_id]);
     END IF;

@@ -24,7 +24,9 @@ SELECT
     worker,
     CASE WHEN state IN ('queued', 'rejected') AND NOT cancelled THEN error_type END AS error_type,
     -- Not through has_started, which a role that may only read could not call.
-    CASE WHEN started_at IS NULL AND batch_size IS NULL THEN unique_key END AS unique_key,
+    CASE WHEN started_at IS NULL AND batch_size IS NULL THEN
+        CASE WHEN starts_with(unique_key, E'\x1etenant ') THEN substr(unique_key, 29) ELSE unique_key END  -- See scoped_key.
+    END AS unique_key,
     concurrency_key,
     sent_at,
     coalesce(scheduled_at, run_at) AS scheduled_at,
