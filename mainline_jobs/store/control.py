@@ -126,7 +126,7 @@ def pause(database: Database, scope: Scope, name: str, until: datetime | timedel
     if isinstance(until, timedelta):  # In seconds: a day of an interval is not always 24 hours.
         end, value = (
             "clock_timestamp() + make_interval(secs => %s)",
-            f"until {until.total_seconds():g} s later",
+            f"for {until.total_seconds():.15g} s",
         )
     elif until is not None:
         end, value = "%s::timestamptz", f"until {until.isoformat()}"

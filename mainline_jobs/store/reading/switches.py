@@ -18,6 +18,12 @@ def pauses(database: Database) -> list[PauseRow]:
     return read(database, PauseRow, "SELECT scope, name, since, until FROM dramatiq.pause")
 
 
+def find_pause(database: Database, scope: str, name: str) -> PauseRow | None:
+    """Return the pause that is in force on one queue, kind, tenant or named limit, if there is one."""
+    sql = "SELECT scope, name, since, until FROM dramatiq.pause WHERE scope = %(scope)s AND name = %(name)s"
+    return next(iter(read(database, PauseRow, sql, scope=scope, name=name)), None)
+
+
 def overrides(database: Database) -> dict[str, int]:
     return dict(database.query("SELECT queue_name, budget FROM dramatiq.budget_override"))
 
