@@ -84,7 +84,7 @@ class AsyncStepRun(StepRun):
                 if ended.ending == "rolled_back":
                     with suppress(Exception):  # If this fails, the transaction cannot commit either.
                         if query := await joining.acaller(self.journal):
-                            await query(*steps.doom(name))
+                            await query(*steps.forbid_commit(name))
                 await sequencer.replay(self.step, ended)
                 return self.replay(ended)
             backoff = self.stored_backoff()
@@ -113,7 +113,7 @@ class AsyncStepRun(StepRun):
     async def _try(self) -> Any:
         try:
             query = await joining.acaller(self.journal)
-            return await (self._run_with(query) if query else self._run_apart())
+            return await (self._run_in_transaction(query) if query else self._run_without_transaction())
         except BaseException as error:
             if self._turn is not None:
                 self._turn.future.cancel()
@@ -122,7 +122,7 @@ class AsyncStepRun(StepRun):
                 raise
             raise _Failed(error) from None
 
-    async def _run_apart(self) -> Any:
+    async def _run_without_transaction(self) -> Any:
         journal, sequencer = self.journal, self._sequencer
         if journal.has_to_settle:
             await sequencer.to_its_end(partial(journal.go_on, self.step))
@@ -131,7 +131,7 @@ class AsyncStepRun(StepRun):
         self._write = sequencer.in_thread(partial(journal.write, record))
         return value
 
-    async def _run_with(self, query: AsyncQuery) -> Any:
+    async def _run_in_transaction(self, query: AsyncQuery) -> Any:
         block = self.journal.shared.sender.writer.transactions.block.get()
         # Savepoints nest, so the steps of one transaction run one at a time.
         async with block.one_step if block else nullcontext():
@@ -178,7 +178,7 @@ class AsyncStepRun(StepRun):
                     return await value if inspect.isawaitable(value) else value
         except TimeoutError as error:
             if limit.expired():
-                raise self.too_slow() from error
+                raise self.time_limit_error() from error
             raise
         finally:
             inside.reset(token)

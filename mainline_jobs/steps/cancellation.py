@@ -41,9 +41,9 @@ class Cancellation:
             self._job.cancelled = True
             self._begin()
 
-    def resume(self, told: bool) -> None:
+    def resume(self, delivered: bool) -> None:
         """The job was cancelled before this run."""
-        if not (self._known or told):
+        if not (self._known or delivered):
             self.before_run = True
             self._begin()
         self._known = True
@@ -51,17 +51,17 @@ class Cancellation:
     def overdue_at(self, *, in_step: bool) -> float:
         return self._since + (STEP_GRACE if in_step else GRACE)
 
-    def tell(self) -> None:
+    def deliver(self) -> None:
         """What the job does from here on is compensation, which may wait, fail and be retried."""
         self._known, self.due, self.unreported = True, False, True
         self._job.cancelled = False
         if self._job.interruption is Cancelled:
             self._job.carry_on()
 
-    def landed(self) -> bool:
+    def resolve_interrupt(self) -> bool:
         """An interrupted job has reached a step. Returns whether the interrupt was raised before that."""
         if raised := self._job.carry_on():
-            self.tell()
+            self.deliver()
         else:
             self.due = True
         return raised

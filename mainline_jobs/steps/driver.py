@@ -58,9 +58,11 @@ class Driver:
         self.in_step: dict[Task, asyncio.Future[Any] | None] = {}  # Each with what it awaits from us.
         self.running: set[Task] = set()  # Those that are in a step's function, or in the database for it.
         self.stepped: WeakKeyDictionary[Task, Counter[tuple[Sort, str]]] = WeakKeyDictionary()
-        self.to_tell: set[Task] = set()  # Those whose step would raise the job's cancellation.
-        self.cut_short: set[Task] = set()  # Those whose running step it has interrupted.
-        self.unsure: list[asyncio.Future[None]] = []  # Calls that wait to learn which stored step they are.
+        self.cancellable: set[Task] = set()  # Those whose step would raise the job's cancellation.
+        self.interrupted_steps: set[Task] = set()  # Those whose running step it has interrupted.
+        self.ambiguous: list[
+            asyncio.Future[None]
+        ] = []  # Calls that wait to learn which stored step they are.
         self.starting: list[asyncio.Future[None]] = []  # New steps that wait to start.
         self.writes: set[asyncio.Future[Any]] = set()
         self._last_turn = perf_counter()
@@ -115,11 +117,15 @@ class Driver:
         first = self.turns.first()
         if first and first.ready and not self.turns.is_early(first):
             return self._give(first)
-        if self.unsure and self._at_rest():
-            _allow(self.unsure)
+        if self.ambiguous and self._at_rest():
+            _allow(self.ambiguous)
             return 0.0
         self.starting = [one for one in self.starting if not one.done()]
-        if journal.cancellation.due and self.to_tell and not (self.starting and journal.history.behind):
+        if (
+            journal.cancellation.due
+            and self.cancellable
+            and not (self.starting and journal.history.is_replaying)
+        ):
             if first is None:
                 return self._cancel()
         elif self.starting:
@@ -140,7 +146,7 @@ class Driver:
                 return inf
             journal.check_same_path()
         held_until = self._last_turn + _FAILURE_TRAVELS
-        if journal.unsettled and not self._at_rest() and perf_counter() < held_until:
+        if journal.pending_endings and not self._at_rest() and perf_counter() < held_until:
             return held_until
         if journal.shared.replaying and not (self.running or self.turns.first()):
             await self.to_its_end(partial(journal.go_on, None))
@@ -151,7 +157,7 @@ class Driver:
     def _when_blocked(self, first: Turn) -> float:
         if self.turns.is_early(first):
             # Other tasks' running steps cannot lead to a step that only this ending's own task can reach.
-            own = self._journal.history.first_unreached_is_behind(first.step.digests)
+            own = self._journal.history.first_unreached_is_in_same_task(first.step.digests)
             awaited = Awaited.TIME if self.running and not own else self._awaited()
             if awaited is Awaited.OUTSIDE and perf_counter() > self._last_turn + _ORDER_PATIENCE:
                 self._out_of_order = True
@@ -177,16 +183,18 @@ class Driver:
         if self.running or not self._at_rest():
             if perf_counter() < (overdue_at := cancellation.overdue_at(in_step=bool(self.running))):
                 return overdue_at
-            if self._journal.history.behind and not self.running:
+            if self._journal.history.is_replaying and not self.running:
                 return inf
         # It stays due until one of them has raised it, since a step's function may swallow its interruption.
-        told = [task for task in self.in_step if task in self.to_tell and self._tell(task)]
-        self.to_tell.difference_update(told)
-        return 0.0 if told else inf
+        delivered = [
+            task for task in self.in_step if task in self.cancellable and self._deliver_cancellation(task)
+        ]
+        self.cancellable.difference_update(delivered)
+        return 0.0 if delivered else inf
 
-    def _tell(self, task: Task) -> bool:
+    def _deliver_cancellation(self, task: Task) -> bool:
         if task in self.running:
-            self.cut_short.add(task)
+            self.interrupted_steps.add(task)
             return task.cancel()
         if (awaited := self.in_step[task]) is None or awaited.done():
             return False

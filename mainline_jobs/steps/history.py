@@ -1,7 +1,8 @@
-"""What earlier runs of a job stored, and which stored step each of this run's calls is.
+"""The steps that earlier runs stored, and matching each of this run's calls to one of them.
 
-A step is known by its name, and by how many steps of that name came before it. Its digests only check that: a
-call whose arguments differ from the stored step's gets the stored step that has them, or is refused.
+A step is identified by its name and its occurrence (first of that name, second, and so on). Digests of its
+arguments check the match. A call whose arguments differ from the stored step's is matched to another stored
+step that has those arguments, or else the job fails with StepError.
 """
 
 from collections import defaultdict
@@ -15,28 +16,31 @@ from mainline_jobs.store.steps import Sort, StepKey, StoredStep
 _Unreached = dict[int, Digests | None]
 
 
-class Unsure(Exception):
-    """Which stored step a call is depends on those that the job's other tasks will reach."""
+class AmbiguousStep(Exception):
+    """The call cannot be matched until the job's other tasks have reached their steps."""
 
 
 class StoredSteps:
+    """A job's stored steps, and which of them this run has reached."""
+
     def __init__(self, stored: Mapping[StepKey, StoredStep]) -> None:
         self.stored = stored
-        # Those that this run has yet to reach, by sort and name, and then by occurrence.
+        # The steps that this run has yet to reach, by sort and name, and then by occurrence.
         self._unreached: defaultdict[tuple[Sort, str], _Unreached] = defaultdict(dict)
-        # The occurrences of a name that each task stored, and those with the same arguments. The first is
-        # last.
+        # A name's occurrences, indexed by the task that stored them and by their arguments. Each list is in
+        # descending order, so that the earliest can be popped.
         self._by_branch: defaultdict[object, list[int]] = defaultdict(list)
         self._by_arguments: defaultdict[object, list[int]] = defaultdict(list)
-        # Those that handled an error from outside any step, and that this run has yet to reach, by place.
+        # The unreached steps that ran while the job handled an error from outside any step, each with its
+        # place in the run.
         self.after_own_errors: dict[StepKey, int] = {}
         self._by_place: dict[int, StepKey] = {}
-        self._given: set[StepKey] = set()
+        self._matched: set[StepKey] = set()
         self._last_new: dict[tuple[Sort, str], int] = {}
         # The functions of stored steps that this run has reached with another function.
         self._replaced: set[tuple[str, str]] = set()
         self._functions: set[tuple[str, str]] = set()
-        # Those that took part in the order, with the one that began first at the end.
+        # The steps that an async replay waits for, with the earliest at the end of the list.
         self._awaited: list[tuple[int, StepKey]] = []
         for key, step in sorted(stored.items(), reverse=True):
             digests = Digests.parse(step.inputs) if step.inputs else None
@@ -55,57 +59,61 @@ class StoredSteps:
         self._last = max(ordered, key=lambda key: stored[key].began or 0, default=None)
 
     @property
-    def behind(self) -> bool:
+    def is_replaying(self) -> bool:
         """Whether this run has yet to reach the last step that is stored."""
-        return self._last is not None and self._last not in self._given
+        return self._last is not None and self._last not in self._matched
 
-    def match(self, key: StepKey, digests: Digests | None, *, sure: bool) -> StepKey:
-        """The key of the step that this call is, given the one that it has by its turn.
+    def match(self, key: StepKey, digests: Digests | None, *, must_decide: bool) -> StepKey:
+        """Return the key of the step that this call is. `key` is the one that counting calls gave it.
 
-        Unless the caller is `sure` that no other task is on its way to a stored step, it may raise Unsure.
+        If the answer depends on other tasks, this raises AmbiguousStep. The caller then waits until those
+        tasks are idle, and calls again with `must_decide`.
         """
         if (unreached := self._unreached.get(key[:2])) is None:
             return key
         if digests is not None:
-            key = self._by_digests(key, digests, unreached, sure)
+            key = self._by_digests(key, digests, unreached, must_decide)
             self._check_function(key, digests, unreached.get(key.occurrence))
         unreached.pop(key.occurrence, None)
-        self._given.add(key)
+        self._matched.add(key)
         self.after_own_errors.pop(key, None)
         return key
 
     def has_another_at(self, place: int) -> bool:
-        """Whether an earlier run had a step there that this run has not reached."""
-        return place in self._by_place and self._by_place[place] not in self._given
+        """Whether an earlier run had a step at this place in its order, which this run has not reached."""
+        return place in self._by_place and self._by_place[place] not in self._matched
 
     def first_unreached(self) -> int | None:
-        """When the earliest of the stored steps that this run has yet to reach began."""
-        while self._awaited and self._awaited[-1][1] in self._given:
+        """The position at which the earliest unreached step began, or None if all have been reached."""
+        while self._awaited and self._awaited[-1][1] in self._matched:
             self._awaited.pop()
         return self._awaited[-1][0] if self._awaited else None
 
-    def first_unreached_is_behind(self, digests: Digests | None) -> bool:
-        """Whether that step is of this call's task, which cannot reach it until the call has ended."""
+    def first_unreached_is_in_same_task(self, digests: Digests | None) -> bool:
+        """Whether that step belongs to this call's task, which cannot reach it until this call ends."""
         if digests is None or self.first_unreached() is None:
             return False
         inputs = self.stored[self._awaited[-1][1]].inputs
         return bool(inputs and Digests.parse(inputs).same_task(digests))
 
-    def pass_over(self, position: int) -> None:
-        """Stop expecting the steps that began before this.
-
-        A deploy has removed those that were not reached.
-        """
+    def skip_before(self, position: int) -> None:
+        """Stop waiting for unreached steps that began before this position. A deploy has removed them."""
         while self._awaited and self._awaited[-1][0] < position:
             self._awaited.pop()
 
-    def _by_digests(self, key: StepKey, digests: Digests, unreached: _Unreached, sure: bool) -> StepKey:
-        """Tasks that await other things than steps reach theirs in no fixed order, so a turn is not proof."""
+    def _by_digests(
+        self, key: StepKey, digests: Digests, unreached: _Unreached, must_decide: bool
+    ) -> StepKey:
+        """Choose the occurrence by the call's task and arguments.
+
+        Counting calls is not enough, because tasks that also await other things reach their steps in a
+        different order in each run.
+        """
         if key.occurrence in unreached and unreached[key.occurrence] is None:
             return key
         own = _first(self._by_branch.get((*key[:2], digests.branch), []), unreached)
         equal = _first(self._by_arguments.get(_call(key, digests), []), unreached)
-        if key not in self.stored and key not in self._given and not (own and digests.branch):
+        if key not in self.stored and key not in self._matched and not (own and digests.branch):
             return key
         for occurrence in filter(None, (own, equal)):
             if (
@@ -114,14 +122,16 @@ class StoredSteps:
                 and not other.difference(digests)
             ):
                 return key._replace(occurrence=occurrence)
-        if not sure:
-            raise Unsure
-        # The last is a search, for a step that a deploy has also given a new argument.
+        if not must_decide:
+            raise AmbiguousStep
+        # Try the counted occurrence, and then one with equal arguments. Last, search them all, since a deploy
+        # may have added an argument.
         for occurrence in chain(
             [key.occurrence, equal or 0], reversed(unreached) if digests.arguments else ()
         ):
             other = unreached.get(occurrence)
-            # With no step in its own place, it was lost in a crash, and its task's later ones are not for it.
+            # If nothing is stored for this call in its task, a crash lost its record. It must not take the
+            # record of a later call in the same task.
             if other and not other.difference(digests) and (own or not other.same_task(digests)):
                 return key._replace(occurrence=occurrence)
         if own and (other := unreached[own]):
@@ -131,13 +141,16 @@ class StoredSteps:
                 "items of a loop in a step, and make what differs from run to run, such as the time or "
                 "a token, inside the step's function. Then retry the job."
             )
-        while key in self.stored or key in self._given:
+        while key in self.stored or key in self._matched:
             self._last_new[key[:2]] = self._last_new.get(key[:2], 0) + 1
             key = key._replace(occurrence=self._last_new[key[:2]])
         return key
 
     def _check_function(self, key: StepKey, digests: Digests, stored: Digests | None) -> None:
-        """A deploy may change a function. If the old one turns up too, it has added or removed a step."""
+        """Allow a deploy to change a step's function, but not to shift the steps of one name.
+
+        If the old function is called under that name too, the deploy has added or removed a step.
+        """
         mine = (key.name, digests.function)
         changed = stored is not None and stored.function != digests.function
         if mine in self._replaced or (changed and mine in self._functions):

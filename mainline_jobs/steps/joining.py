@@ -63,14 +63,14 @@ def prevent_commit(journal: Journal) -> None:
     """For a run that is being suspended. Its code may catch that, and go on to commit half a transaction."""
     with suppress(Exception):  # Then the transaction cannot commit either.
         if (record := journal.transactions.uncommitted()) and (connection := caller(journal)):
-            connection.query(*steps.doom(record.name))
+            connection.query(*steps.forbid_commit(record.name))
 
 
 async def aprevent_commit(journal: Journal) -> None:
     for transaction in list(journal.transactions.by_id.values()):
         if transaction.records and transaction.query:
             with suppress(Exception):
-                await transaction.query(*steps.doom(transaction.records[-1].name))
+                await transaction.query(*steps.forbid_commit(transaction.records[-1].name))
 
 
 def _only_the_tests(journal: Journal) -> bool:

@@ -1,8 +1,11 @@
-"""One run of a job, and the rule that keeps its replays exact: what a job has gone on from is final.
+"""The record of one run of a job, and the rule that keeps replays exact.
 
-A value is stored before the job sees it. Any other ending (a failure, a cancellation, a timeout, a rollback)
-is kept in memory, and stored just before the job's next step starts. If the attempt ends first, nothing has
-come of it, so the next attempt tries that step again. The methods that use the database block.
+The rule is that an ending is final once the job has gone on from it to another step. A step's value is stored
+before the job sees it. Any other ending (a failure, a cancellation, a timeout or a rollback) is *pending*: it
+stays in memory, and is stored just before the job's next step starts. If the attempt ends first, no later
+step has depended on that ending, so the next attempt tries the step again.
+
+The methods that use the database block.
 """
 
 import itertools
@@ -23,10 +26,10 @@ from mainline_jobs.failures import reasons
 from mainline_jobs.masking.run import RunMask
 from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.steps.cancellation import Cancellation
-from mainline_jobs.steps.history import StoredSteps, Unsure
+from mainline_jobs.steps.history import AmbiguousStep, StoredSteps
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journals import Journals
-from mainline_jobs.steps.live_step import LiveStep, Unsettled
+from mainline_jobs.steps.live_step import LiveStep, PendingEnding
 from mainline_jobs.steps.spans import Spans
 from mainline_jobs.steps.transactions import CommitInDoubt, OpenTransactions, Transaction
 from mainline_jobs.store import steps
@@ -43,12 +46,14 @@ from mainline_middleware import Cancelled, Job, Suspend
 
 T = TypeVar("T")
 
-# A larger value is written alone, so that no other step waits for it.
+# A value larger than this is written alone, so that it does not delay a batch of other jobs' steps.
 _SHARED_BYTES = 64_000
 _NO_HISTORY = StoredSteps({})
 
 
 class Journal:
+    """Numbers a run's steps, finds their stored endings, and stores new ones."""
+
     def __init__(self, shared: Journals, job: Job, claim: int, secrets: RunMask, first_run: bool) -> None:
         self.shared = shared
         self.job = job
@@ -60,17 +65,20 @@ class Journal:
         self.cancellation = Cancellation(self._is_replaying, job)
         self.transactions = OpenTransactions(self.database, shared.sender.writer.transactions.only_the_tests)
         self.spans = Spans(shared.tracing, job.id, secrets) if shared.tracing else None
-        self.stopped: BaseException | None = None  # What the run is unwinding with.
-        self.unsettled: dict[int, Unsettled] = {}  # By position.
+        self.stopped: BaseException | None = None  # The exception that is ending the run, if any.
+        self.pending_endings: dict[int, PendingEnding] = {}  # Keyed by position.
         self.final_errors: deque[BaseException] = deque(maxlen=100)
-        self.spent: deque[BaseException] = deque(maxlen=100)  # Of steps that have used up their own retries.
-        self.own_loop = threading.Lock()  # Held by a step on an event loop that the job has made.
-        self.has_timed_out = False  # Whether the job has abandoned a step, or had a timeout as one.
+        # Errors of steps that have used up their own retries.
+        self.exhausted_errors: deque[BaseException] = deque(maxlen=100)
+        self.own_loop = threading.Lock()  # Locked during a step on an event loop that the job made itself.
+        # Whether one of the job's asyncio timeouts has fired, or a step's task was cancelled.
+        self.has_timed_out = False
         self.has_new_steps = False  # Whether this run has stored an ending.
         self.order = itertools.count(1)  # Numbers the steps' beginnings and endings.
         self._failures: deque[FailureRecord] = deque()
-        # A test may have lent us the job's own connection, whose rollback would take these with it.
-        self._lent_writes: list[tuple[list[EndingRecord], list[FailureRecord]]] = []
+        # In the sandbox we may be writing on the job's own connection, where a rollback would undo these
+        # writes. So `close` repeats them.
+        self._sandbox_writes: list[tuple[list[EndingRecord], list[FailureRecord]]] = []
         self._writer = shared.writer
         self._counts: dict[tuple[Sort, str], int] = {}
         self._reached = self._new = 0
@@ -79,7 +87,7 @@ class Journal:
         self._closed = False
 
     def number(self, sort: Sort, name: str) -> StepKey:
-        """Each call takes the next number of its name, however it ends."""
+        """Return a call's key. Each call takes the next number for its name, however the call ends."""
         if self._closed:
             raise StepError(f"step {name!r} was reached after its job had ended. Await what the job starts.")
         with self._numbering:
@@ -87,6 +95,7 @@ class Journal:
         return StepKey(sort, name, occurrence)
 
     def load(self) -> None:
+        """Read what earlier runs stored, unless that has been done."""
         with self._storing:
             if self.loaded:
                 return
@@ -103,7 +112,9 @@ class Journal:
             for key, step in stored.items():
                 self.secrets.note_step(key.sort, key.name, step.value)
             if cancelling:
-                self.cancellation.resume(told=any(step.ending == "cancelled" for step in stored.values()))
+                self.cancellation.resume(
+                    delivered=any(step.ending == "cancelled" for step in stored.values())
+                )
             self.loaded = True
 
     def reach(
@@ -112,31 +123,33 @@ class Journal:
         digests: Digests | None = None,
         handled: BaseException | None = None,
         *,
-        sure: bool = True,
+        must_decide: bool = True,
     ) -> LiveStep:
-        """Find what is stored of a call that has been numbered.
+        """Match a numbered call to its stored step, or begin a new step if it has none.
 
-        `handled` is the error that the job is handling there. `StoredSteps.match` explains `sure`.
+        `handled` is the exception that the job is handling at the call. `StoredSteps.match` explains
+        `must_decide`.
         """
         if not self.loaded:
             self.load()
         if self.stopped is not None or self.job.interruption is not None:
             self.check_running()
-        stored, after_own_error = None, handled is not None and self._is_own(handled)
+        stored, after_own_error = None, handled is not None and self._is_own_error(handled)
         if self.history.stored:
-            doubtful = after_own_error and not sure and key not in self.history.stored
-            if doubtful and self.history.has_another_at(self._reached + 1):
-                raise Unsure  # That step may be another task's, which is on its way to it.
+            is_ambiguous = after_own_error and not must_decide and key not in self.history.stored
+            if is_ambiguous and self.history.has_another_at(self._reached + 1):
+                raise AmbiguousStep  # Another task may be on its way to that stored step.
             try:
                 with self._numbering:
-                    key = self.history.match(key, digests, sure=sure)
+                    key = self.history.match(key, digests, must_decide=must_decide)
             except StepError as error:
                 self.stop(error)
             stored = self.history.stored.get(key)
         if digests is not None:
             digests.place = self._reached = self._reached + 1
         if stored is None and handled is not None and digests is not None and after_own_error:
-            # An earlier run went on from here, so this error is new, and must not set off a compensation.
+            # An earlier run got past this point without the error. So the error is new, and it ends the
+            # attempt instead of starting a compensation.
             if self.history.has_another_at(digests.place) and not self.history.after_own_errors:
                 self.stop(handled)
             digests.after_own_error = True
@@ -150,11 +163,11 @@ class Journal:
         return LiveStep(key, digests, (stored and stored.began) or next(self.order), stored)
 
     def check_same_path(self, *, ended: bool = False) -> None:
-        """Before a new step, or when the job has `ended`.
+        """Fail a run that has skipped a step which handled an error from outside any step.
 
-        One that has undone its work must not go on as before.
-
-        A step that comes before the one that is missing was lost in a rollback, or added by a deploy.
+        An earlier run may have refunded an order in an `except` block, so this run must not go on to ship it.
+        This is called before each new step, and when the job has `ended`. A new step at an earlier place is
+        allowed, because it was lost in a rollback or added by a deploy.
         """
         for key, place in self.history.after_own_errors.items():
             if not ended and self._reached < place:
@@ -165,21 +178,22 @@ class Journal:
                 "step."
             )
 
-    def _is_own(self, error: BaseException) -> bool:
-        """Whether it comes from the job's own code, and not from a step."""
+    def _is_own_error(self, error: BaseException) -> bool:
+        """Whether the error comes from the job's own code, and not from a step."""
         of_steps = {
-            id(one) for one in (*self.final_errors, *(held.error for held in self.unsettled.values()))
+            id(one)
+            for one in (*self.final_errors, *(pending.error for pending in self.pending_endings.values()))
         }
         stored = (Cancelled, CancelledError) if self.has_timed_out else Cancelled
         return not any(id(one) in of_steps or isinstance(one, stored) for one in reasons(error))
 
     def check_running(self) -> None:
-        """No step starts while the run unwinds, whatever the job's code has caught."""
+        """Raise again whatever is ending the run, so that no step starts even if the job has caught it."""
         if self.stopped is not None:
             raise self.stopped
         interrupt = self.job.interruption
         if interrupt is Cancelled and (self.cancellation.interrupted or not self.history.stored):
-            if self.cancellation.landed():
+            if self.cancellation.resolve_interrupt():
                 self.hold(LiveStep(StepKey("cancel", "", 1), None, next(self.order), None), "cancelled")
         elif interrupt is not None:
             raise interrupt
@@ -192,54 +206,59 @@ class Journal:
         stored_error: str | None = None,
         position: int | None = None,
     ) -> None:
-        """Keep an ending until the job goes on from it. `error` is what the job is about to get."""
+        """Keep an ending pending until the job's next step. `error` is what the step is about to raise."""
         inputs, seconds = str(step.digests) if step.digests else None, perf_counter() - step.clock
         record = EndingRecord(
             *step.key, step.began, position or next(self.order), inputs, ending, seconds, error=stored_error
         )
-        self.unsettled[record.position] = Unsettled(record, error)
+        self.pending_endings[record.position] = PendingEnding(record, error)
 
     def cancelled(self, step: LiveStep, position: int | None = None) -> Cancelled:
-        """The error with which this step tells the job of its cancellation."""
-        self.cancellation.tell()
+        """Deliver the job's cancellation at this step, and return the error for the step to raise."""
+        self.cancellation.deliver()
         self.hold(step, "cancelled", error := Cancelled(), position=position)
         return error
 
     def note_failure(self, step: LiveStep, type: str, text: str, traceback: str) -> None:
+        """Add to the step's list of failures for operators, which is written with the next endings."""
         text, traceback = map(self.secrets.for_storing, (text, traceback))
         self._failures.append(FailureRecord(*step.key[1:], next(self.order), type, text, traceback))
 
     @property
     def has_to_settle(self) -> bool:
-        return bool(self.unsettled or self._failures or self.transactions.by_id)
+        return bool(self.pending_endings or self._failures or self.transactions.by_id)
 
     def go_on(
         self, step: LiveStep | None, current: Transaction | None = None, lost: Iterable[StepRecord] = ()
     ) -> None:
-        """Make all that the job has seen final, before it starts `step` or is suspended.
+        """Store the pending endings, which makes them final, before `step` starts or the job is suspended.
 
-        `current` is the step's own transaction, and `lost` has the steps that a savepoint there has rolled
-        back.
+        `current` is the transaction that the step is in. `lost` has the earlier steps of that transaction
+        which were rolled back to a savepoint.
         """
         with self._storing:
             name, digests = (step.key.name, step.digests) if step else ("", None)
             try:
                 lost = [*lost, *self.patiently(lambda: self.transactions.settle(current, name, digests))]
             except CommitInDoubt:
-                # From the top, the committed steps are replayed, and their commit does not fail.
+                # Run the job again from the top. Steps that did commit are then replayed, so the job does not
+                # repeat their writes.
                 self.stop(Suspend(timedelta(0)))
-            seen = list(self.unsettled.values()) if step is None or step.follows is None else step.follows
-            seen = [one for one in seen if one.record.position in self.unsettled]
+            seen = (
+                list(self.pending_endings.values()) if step is None or step.follows is None else step.follows
+            )
+            seen = [one for one in seen if one.record.position in self.pending_endings]
             self._store([*map(_rolled_back, lost), *(one.record for one in seen)])
             self.final_errors += [one.error for one in seen if one.error is not None]
             for one in seen:
-                self.unsettled.pop(one.record.position, None)
+                self.pending_endings.pop(one.record.position, None)
 
     def suspend(self, delay: timedelta, waits: Iterable[LiveStep]) -> NoReturn:
-        """End the run until one of these is over."""
+        """End the run. The job runs again after `delay`, or as soon as one of `waits` is over."""
         if self.has_to_settle:
             self.go_on(None)
-        # A transaction is rolled back for a step's backoff as it is for a job's, and tried again as a whole.
+        # A backoff may begin inside a transaction. As in a retry of the job, the transaction is rolled back
+        # and later tried again as a whole.
         waiting = [step for step in waits if step.key.sort not in ("backoff", "timer")]
         if waiting and (record := self.transactions.uncommitted()):
             self.refuse(
@@ -249,19 +268,21 @@ class Journal:
         self.stop(Suspend(delay))
 
     def start_again_if_replaying(self) -> None:
-        """For the sandbox, which can run a job again from the top as soon as it has stored anything."""
+        """For the sandbox's `drain(replay=True)`: restart the job as soon as it has stored anything."""
         if self.shared.replaying and self.has_new_steps and not self.transactions.uncommitted():
             self.stop(Suspend(timedelta(0)))
 
     def write(self, record: StepRecord) -> None:
+        """Store a step's value, in a batch with other jobs' steps if possible."""
         if not (self._writer and len(record.value) <= _SHARED_BYTES and self._writer.write(record)):
             self.patiently(lambda: self.database.query(*steps.record_one(record)))
         self.has_new_steps = True
 
     def patiently(self, work: Callable[[], T]) -> T:
-        """Wait out an outage for as long as the claim may last: failing would run the step again.
+        """Call `work`, and retry it through a database outage for as long as the claim may last.
 
-        An error ends the attempt, since the job must not take it for the failure of its step.
+        Giving up sooner would run a finished step again. Any other database error ends the attempt, so that
+        the job cannot mistake it for a failure of its step.
         """
         deadline = time.monotonic() + self.shared.timings.silent.total_seconds()
         while True:
@@ -276,54 +297,63 @@ class Journal:
                 self.stop(error)
 
     def stop(self, error: BaseException) -> NoReturn:
-        """End the run with this, unless it is ending with something else already."""
+        """End the run with this error. If the run is already ending, the first error is raised again."""
         if self.stopped is None:
             self.stopped = error
         raise self.stopped
 
     def refuse(self, problem: str) -> NoReturn:
+        """End the run with a StepError, which makes the job dead."""
         self.stop(StepError(problem))
 
     def stop_if_fenced_out(self, error: BaseException) -> None:
-        """The job was rescued and may be running elsewhere, so this run ends as an interrupted one does."""
+        """End the run as a shutdown would if the claim is lost, since the job may be running elsewhere."""
         if steps.is_fenced_out(error, self.fence):
             self.stop(Shutdown())
 
     def close(self, *, returned: bool, hopeless: bool) -> None:
-        """The job's own code has ended. One that returned has gone on from everything.
+        """Store what is left once the job's own code has ended.
 
-        A step that has used up its own retries gets no more from the job's, but one from an operator's.
+        If the job `returned`, all of its pending endings are final. If it raised, only the failures of steps
+        that used up their own retries are, so that the job's retries do not run those steps again. If the job
+        is `hopeless` (about to be dead) even those are left out, so that an operator's retry does run them.
         """
         self._closed = True
         self.cancellation.close()
-        spent = [] if hopeless else [id(error) for error in self.spent]
-        endings = [record for record, error in self.unsettled.values() if returned or id(error) in spent]
-        for stored, failures in self._lent_writes:
+        exhausted_errors = [] if hopeless else [id(error) for error in self.exhausted_errors]
+        endings = [
+            record
+            for record, error in self.pending_endings.values()
+            if returned or id(error) in exhausted_errors
+        ]
+        for stored, failures in self._sandbox_writes:
             endings += stored
             self._failures += failures
         if endings or self._failures or self.cancellation.unreported:
-            # The outcome matters more than these, which no later step depends on.
+            # No later step depends on these, so a failure to store them must not change the job's outcome.
             with suppress(MainlineError, Shutdown, Suspend):
                 self._store(endings)
-        # Their tracebacks lead back here, and would keep the job's frames alive in a cycle.
-        self.unsettled.clear()
+        # These errors' tracebacks refer to the journal, and that cycle would keep the job's frames alive.
+        self.pending_endings.clear()
         self.final_errors.clear()
-        self.spent.clear()
+        self.exhausted_errors.clear()
         self.stopped = None
 
     def _store(self, endings: list[EndingRecord]) -> None:
-        failures, told = list(self._failures), self.cancellation.unreported
-        if endings or failures or told:
-            self.patiently(lambda: steps.record_endings(self.database, self.fence, endings, failures, told))
+        failures, delivered = list(self._failures), self.cancellation.unreported
+        if endings or failures or delivered:
+            self.patiently(
+                lambda: steps.record_endings(self.database, self.fence, endings, failures, delivered)
+            )
             if not self.shared.threaded:
-                self._lent_writes.append((endings, failures))
+                self._sandbox_writes.append((endings, failures))
             for _ in failures:
                 self._failures.popleft()
-            self.cancellation.unreported &= not told
+            self.cancellation.unreported &= not delivered
             self.has_new_steps |= bool(endings)
 
     def _is_replaying(self) -> bool:
-        return not self.loaded or self.history.behind
+        return not self.loaded or self.history.is_replaying
 
 
 def _rolled_back(record: StepRecord) -> EndingRecord:

@@ -8,7 +8,7 @@ from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.store.steps import EndingRecord, StepKey, StoredStep
 
 
-class Unsettled(NamedTuple):
+class PendingEnding(NamedTuple):
     """An ending that the job has seen and not gone on from, with the error that it got."""
 
     record: EndingRecord
@@ -25,7 +25,7 @@ class LiveStep:
     stored: StoredStep | None
     clock: float = field(default_factory=perf_counter)
     # For an awaited one, the endings that were unsettled when it was let start. It settles no later one.
-    follows: list[Unsettled] | None = None
+    follows: list[PendingEnding] | None = None
     finished: bool = False  # For an awaited one, whether it has an ending that is stored or being stored.
 
     @property

@@ -1,4 +1,4 @@
-"""step.run: call a function and store what it returns, alone or in the caller's transaction."""
+"""`step.run`: call a function and store its result, by itself or in the caller's transaction."""
 
 import inspect
 import sys
@@ -35,7 +35,7 @@ _NO_TRANSACTION = "25P01"
 
 
 class StepRun:
-    """One call of step.run. `async_running.py` has its awaited twin."""
+    """One call of `step.run`. The subclass in `async_running.py` is for `step.arun`."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class StepRun:
         self.policy = policy
         self.fn, self.args, self.kwargs = fn, args, kwargs
         self.step: LiveStep
-        self.tries = 0  # How many times it has failed and been given another try.
+        self.tries = 0  # How many of the step's own retries it has used.
 
     def run(self, name: str) -> Any:
         journal = self.journal
@@ -59,9 +59,9 @@ class StepRun:
         self.step = step = journal.reach(journal.number("run", name), digests, handled := sys.exception())
         if (ended := step.stored) is not None:
             if ended.ending == "rolled_back":
-                with suppress(Exception):  # If this fails, the transaction cannot commit either.
+                with suppress(Exception):  # If this statement fails, the transaction cannot commit anyway.
                     if caller := joining.caller(journal):
-                        caller.query(*steps.doom(name))
+                        caller.query(*steps.forbid_commit(name))
             return self.replay(ended)
         backoff = None
         if journal.history.stored:
@@ -69,8 +69,9 @@ class StepRun:
             backoff = self.stored_backoff()
         cancellation = journal.cancellation
         while True:
-            # Before its last stored step, the job may be outside the `try` that compensates.
-            if cancellation.due and not journal.history.behind and not cleanup.is_cleaning_up():
+            # The cancellation waits until the replay is over. Before that, the job may not yet be inside the
+            # `try` block that compensates.
+            if cancellation.due and not journal.history.is_replaying and not cleanup.is_cleaning_up():
                 raise journal.cancelled(step)
             if backoff is not None:
                 waiting.wait_out(journal, *backoff)
@@ -97,7 +98,7 @@ class StepRun:
         return value
 
     def _run_in(self, caller: CallerConnection) -> Any:
-        """In a savepoint, so that a step which fails leaves no writes, as in its replays."""
+        """Run the step in a savepoint, so that a failed step leaves no writes, just as its replay does."""
         journal = self.journal
         try:
             transaction, lost = joining.join(journal, caller)
@@ -145,6 +146,7 @@ class StepRun:
         return value
 
     def _around(self) -> ExitStack:
+        """The step's span and time limit, as one context manager."""
         journal, limit = self.journal, self.policy.time_limit
         if limit is not None and not journal.job.in_own_thread:
             journal.refuse(
@@ -155,22 +157,22 @@ class StepRun:
         if journal.spans is not None:
             stack.enter_context(journal.spans.around(self.step.key))
         if limit is not None:
-            stack.enter_context(journal.job.limited(limit / 1000, self.too_slow()))
+            stack.enter_context(journal.job.limited(limit / 1000, self.time_limit_error()))
         return stack
 
-    # The rest is shared with the awaited twin.
+    # AsyncStepRun uses the methods below too.
 
-    def too_slow(self) -> TimeoutError:
+    def time_limit_error(self) -> TimeoutError:
         return TimeoutError(
             f"step {self.step.key.name!r} ran past its time limit of {self.policy.time_limit:,.0f} ms"
         )
 
     def record(self, value: object) -> tuple[StepRecord, Any]:
-        """With the value as a later run will see it."""
+        """Return the step's record, and its value as a replay will see it, after a trip through JSON."""
         journal, step = self.journal, self.step
         _, name, occurrence = step.key
         if (interrupt := journal.job.interruption) is not None and interrupt is not Cancelled:
-            raise interrupt  # The function caught it, so what it returned may be half done.
+            raise interrupt  # The function caught the interrupt, so its work may be half done.
         try:
             if (text := encoding.encode_scalar(value)) is None:
                 text = dump_returned(name, self.fn, value)
@@ -188,6 +190,7 @@ class StepRun:
         self.journal.has_new_steps = True
 
     def replay(self, ended: StoredStep) -> Any:
+        """Return the stored value, or raise the stored error."""
         journal, name = self.journal, self.step.key.name
         if ended.value is not None:
             assert self.step.digests is not None
@@ -215,7 +218,7 @@ class StepRun:
         )
 
     def stored_backoff(self) -> tuple[LiveStep, WaitTerms] | None:
-        """The backoff that an earlier run left the step in, if any."""
+        """The backoff that the step was in when an earlier run was suspended, if any."""
         stored = self.journal.history.stored.get(self.step.key._replace(sort="backoff"))
         if stored is None:
             return None
@@ -223,9 +226,10 @@ class StepRun:
         return self._backoff(0)
 
     def backoff_after(self, error: BaseException) -> tuple[LiveStep, WaitTerms] | None:
-        """The wait before the step's next try, or None if the job is to get this error."""
+        """Note a failure. Returns the wait before the next try, or None if the job is to get the error."""
         journal = self.journal
-        if steps.lacks_job(error, journal.fence):  # Taken for a lost claim, it would start again without end.
+        # If this were treated as a lost claim, the job would start again for ever.
+        if steps.lacks_job(error, journal.fence):
             journal.refuse(
                 f"step {self.step.key.name!r} is in a transaction on a database that does not have its job. "
                 "Give broker.using a connection to the job's own, or connect inside the step's function."
@@ -235,7 +239,7 @@ class StepRun:
             journal.stop(error)
         if journal.stopped is not None or journal.job.interruption is not None:
             journal.check_running()  # The function has turned an interrupt into another error.
-        if isinstance(error, SkipMessage):  # Such as Snooze, which is for the job.
+        if isinstance(error, SkipMessage):  # For example Snooze, which applies to the whole job.
             return None
         failure = failures.describe(tame(error))
         journal.note_failure(self.step, failure.type, failure.message, failure.traceback)
@@ -249,15 +253,15 @@ class StepRun:
         return self._backoff(seconds)
 
     def fail(self, error: BaseException, position: int | None = None) -> None:
-        """The job is about to get this error."""
+        """Make this error the step's pending ending, just before it is raised to the job."""
         self.step.digests = self._digests()
         self.journal.hold(self.step, "failed", error, stored_errors.dump(tame(error)), position)
-        # Its own retries are used up, or ruled out, so the job's attempts must not try it again.
+        # The step's own options allow no further try, so the job's retries must not give it one.
         if self.policy.retries and not isinstance(error, SkipMessage):
-            self.journal.spent.append(error)
+            self.journal.exhausted_errors.append(error)
 
     def is_open(self, transaction: Transaction) -> bool:
-        """After a failure in a transaction. The step's function may have ended that."""
+        """Whether the transaction is still open after a failure. The step's function may have ended it."""
         # After a crash, the server may give this transaction's id to another, so its status proves nothing.
         if condition(transaction.driver) == "broken":
             return False
@@ -285,6 +289,7 @@ class StepRun:
         return backoff, WaitTerms(timedelta(seconds=seconds), tries=self.tries)
 
     def _digests(self) -> Digests:
+        """The call's digests, without any argument that the function has changed in place."""
         before = self.step.digests
         assert before is not None
         if not (before.arguments and inputs.may_change(self.fn, self.args, self.kwargs)):

@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 
 from mainline_jobs.steps.cleanup import in_cleanup, is_cleanup
 from mainline_jobs.steps.driver import Driver, JobCancelled
-from mainline_jobs.steps.history import Unsure
+from mainline_jobs.steps.history import AmbiguousStep
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.live_step import LiveStep
+from mainline_jobs.steps.task_cancellation import TasksToCancel
 from mainline_jobs.steps.turns import Turn
-from mainline_jobs.steps.untold import UntoldTasks
 from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store.steps import Sort, StoredStep
 from mainline_middleware import Cancelled
@@ -39,10 +39,10 @@ class Sequencer:
         self._loop = asyncio.get_running_loop()
         self._driver = driver = Driver(journal, tasks)
         self.notice, self.in_thread, self.to_its_end = driver.notice, driver.in_thread, driver.to_its_end
-        self._untold: UntoldTasks | None = None
+        self._to_cancel: TasksToCancel | None = None
         self._finished = False
         tasks.observer = self
-        journal.cancellation.delegate = self._will_tell
+        journal.cancellation.delegate = self._will_deliver
         context = copy_context()
         context.run(watched.set, None)
         self._driving = context.run(self._loop.create_task, self._driver.drive())
@@ -75,31 +75,31 @@ class Sequencer:
                 await asyncio.sleep(0)  # It may not have reached the task yet, and the check would forget it.
             self._check_running()
             try:
-                step = journal.reach(key, digests, handled, sure=False)
-            except Unsure:
+                step = journal.reach(key, digests, handled, must_decide=False)
+            except AmbiguousStep:
                 # Another task may yet reach the stored step, which would make this a new one.
-                self._driver.unsure.append(rest := self._loop.create_future())
+                self._driver.ambiguous.append(rest := self._loop.create_future())
                 await self._await(rest)
                 step = journal.reach(key, digests, handled)
-            if not (cleaning_up or step.ended) and self._untold and self._untold.take(task):
+            if not (cleaning_up or step.ended) and self._to_cancel and self._to_cancel.take(task):
                 await self.turn(turn := self._driver.turns.add(step, next(journal.order)))
                 raise journal.cancelled(step, turn.position)
             if not cleaning_up:
-                self._driver.to_tell.add(task)
+                self._driver.cancellable.add(task)
             try:
                 yield step
             except (asyncio.CancelledError, JobCancelled) as error:
-                told = isinstance(error, JobCancelled) or (
-                    task in self._driver.cut_short and not task.uncancel()
+                delivered = isinstance(error, JobCancelled) or (
+                    task in self._driver.interrupted_steps and not task.uncancel()
                 )
-                self._driver.cut_short.discard(task)
+                self._driver.interrupted_steps.discard(task)
                 journal.has_timed_out = True
                 if self._driver.timeouts.final:
                     journal.final_errors.append(error)  # asyncio raises its TimeoutError from this.
-                if self._is_ending() or (step.finished and not told):
+                if self._is_ending() or (step.finished and not delivered):
                     raise
                 turn = self._driver.turns.add(step, next(journal.order))
-                if told:
+                if delivered:
                     await self.turn(turn)
                     raise journal.cancelled(step, turn.position) from None
                 try:
@@ -108,15 +108,15 @@ class Sequencer:
                     journal.hold(step, "abandoned", position=turn.position)
                 raise
         except Cancelled:
-            if self._untold is None:
-                self._untold = UntoldTasks([one for one in self._tasks.all() if one is not task])
-            self._untold.take(task)
+            if self._to_cancel is None:
+                self._to_cancel = TasksToCancel([one for one in self._tasks.all() if one is not task])
+            self._to_cancel.take(task)
             raise
         finally:
-            if task in self._driver.cut_short:  # Its function has swallowed the interruption.
-                self._driver.cut_short.remove(task)
+            if task in self._driver.interrupted_steps:  # Its function has swallowed the interruption.
+                self._driver.interrupted_steps.remove(task)
                 task.uncancel()
-            self._driver.to_tell.discard(task)
+            self._driver.cancellable.discard(task)
             del self._driver.in_step[task]
             self.notice()
 
@@ -125,7 +125,7 @@ class Sequencer:
         """Around a new step's work, which is not the job's own code, since a replay leaves it out."""
         self._driver.starting.append(allowed := self._loop.create_future())
         await self._await(allowed)
-        step.follows = list(self._journal.unsettled.values())
+        step.follows = list(self._journal.pending_endings.values())
         self._driver.running.add(task := _current_task())
         token = watched.set(None)
         try:
@@ -253,7 +253,7 @@ class Sequencer:
         if self._finished:
             raise asyncio.CancelledError
 
-    def _will_tell(self) -> bool:
+    def _will_deliver(self) -> bool:
         """Called from another thread. A cancelled job is not interrupted while it has steps or clean-up."""
         self._loop.call_soon_threadsafe(self.notice)
         try:

@@ -28,13 +28,13 @@ class Turns:
         self._count = itertools.count()
 
     @cached_property
-    def _older(self) -> dict[StepKey, int]:
+    def _version_2_order(self) -> dict[StepKey, int]:
         """Version 2 stored no positions. Its endings come first, in the order of their times."""
         return {key: n for n, key in enumerate(self._journal.history.stored)}
 
     def add(self, step: LiveStep, position: int | None, *, ready: bool = True) -> Turn:
         turn = Turn(step, position or 0, asyncio.get_running_loop().create_future(), ready)
-        rank = self._older.get(step.key, 0) if position is None else 0
+        rank = self._version_2_order.get(step.key, 0) if position is None else 0
         heapq.heappush(self._line, (turn.position, rank * 2**32 + next(self._count), turn))
         return turn
 
@@ -59,7 +59,7 @@ class Turns:
             for entry in self._line
             if entry[2].step.began > early.position and not entry[2].future.done()
         ]
-        if added and not self._journal.history.first_unreached_is_behind(early.step.digests):
+        if added and not self._journal.history.first_unreached_is_in_same_task(early.step.digests):
             return min(added)[2]
-        self._journal.history.pass_over(early.position)
+        self._journal.history.skip_before(early.position)
         return early

@@ -33,16 +33,20 @@ def review(journal: Journal, error: BaseException | None) -> None:
 
 def is_hopeless(journal: Journal, error: BaseException) -> bool:
     """Whether every later attempt would fail in the same way."""
-    final = {id(one) for one in (*journal.final_errors, *journal.spent)}
+    final = {id(one) for one in (*journal.final_errors, *journal.exhausted_errors)}
     cancellation = journal.cancellation
     # A cancelled job that fails after its last step has no step to be told at, and must not go on retrying.
     # But one that is handling an earlier failure may be on its way to a step that compensates.
-    untold = (
-        cancellation.due and cancellation.before_run and not (journal.history.behind or journal.unsettled)
+    undelivered = (
+        cancellation.due
+        and cancellation.before_run
+        and not (journal.history.is_replaying or journal.pending_endings)
     )
-    if untold and not any(id(one) in final for one in _handled_during(error)):
+    if undelivered and not any(id(one) in final for one in _handled_during(error)):
         return True
-    fresh = {id(held) for _, held in journal.unsettled.values()} - {id(one) for one in journal.spent}
+    fresh = {id(pending) for _, pending in journal.pending_endings.values()} - {
+        id(one) for one in journal.exhausted_errors
+    }
     return any(isinstance(one, StepError) or id(one) in final for one in reasons(error, fresh))
 
 

@@ -1,6 +1,6 @@
-"""A job's steps, signals, events and progress.
+"""The queries for a job's steps, signals, events and progress.
 
-Statements that take a `Query` also run on a caller's connection.
+A function that returns a `Statement` only builds it, so that it can also run on the app's own connection.
 """
 
 import json
@@ -19,19 +19,26 @@ Sort = Literal[
 StepEnding = Literal["done", "failed", "timeout", "cancelled", "abandoned", "rolled_back"]
 TransactionStatus = Literal["in progress", "committed", "aborted", "ours"]
 
-# Not as ASCII: a database in another encoding refuses an escape for what it would take as it is.
+# Non-ASCII text is not escaped, because a database that is not UTF-8 rejects some escapes for characters that
+# it accepts unescaped.
 _dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _CALL_TIMEOUT = 300.0
 
 
 class StepKey(NamedTuple):
+    """Identifies a step in its job. `occurrence` counts the steps of that sort and name, from 1."""
+
     sort: Sort
     name: str
     occurrence: int
 
 
 class StoredStep(NamedTuple):
-    """`began`, `position` and `inputs` are None in what version 2 stored."""
+    """A step's row. `began`, `position` and `inputs` are None in rows that schema version 2 stored.
+
+    One counter for each job numbers its steps' beginnings (`began`) and endings (`position`), so that a
+    replay can repeat their order. `inputs` is the text of the call's `Digests`.
+    """
 
     ending: StepEnding | None  # None while the job waits in it.
     value: str | None = None
@@ -45,6 +52,8 @@ class StoredStep(NamedTuple):
 
 
 class Fence(NamedTuple):
+    """A job and the claim that runs it. The database rejects a write once that claim has lost the job."""
+
     job: str
     claim: int
 
@@ -64,7 +73,7 @@ class StepRecord(NamedTuple):
 
 
 class EndingRecord(NamedTuple):
-    """A step that has ended otherwise. It is stored only once the job goes on from it."""
+    """A step that ended without a value to keep. It is stored only when the job reaches another step."""
 
     sort: Sort
     name: str
@@ -90,6 +99,8 @@ class FailureRecord(NamedTuple):
 
 
 class WaitRequest(NamedTuple):
+    """One wait, as the SQL type `dramatiq.step_wait`."""
+
     sort: Sort
     name: str
     occurrence: int
@@ -99,11 +110,12 @@ class WaitRequest(NamedTuple):
     inputs: str | None = None
     signals: Sequence[str] | None = None
     tries: int | None = None
-    afresh: bool = False  # For a call, whether a child that failed may yet be retried.
+    # For a call: check its failed children again, since an operator may have retried them.
+    afresh: bool = False
 
 
 class WaitState(NamedTuple):
-    place: int  # Among the waits that were asked about.
+    place: int  # Its index in the list of requests.
     ending: StepEnding | None
     value: str | None
     position: int | None
@@ -130,7 +142,7 @@ class ChildEnding(NamedTuple):
 
 
 def is_fenced_out(error: BaseException, fence: Fence) -> bool:
-    """By its text, which is all that the drivers' errors have in common."""
+    """Whether the claim has lost its job. This reads the text, which is all that drivers' errors share."""
     texts = [text for text in error.args if isinstance(text, str)]
     return any(f"this claim no longer owns job {fence.job}" in text for text in texts)
 
@@ -141,12 +153,12 @@ def lacks_job(error: BaseException, fence: Fence) -> bool:
 
 
 def is_forced_rollback(error: BaseException) -> bool:
-    """Whether this is the error of a commit that `doom` has made fail."""
+    """Whether this error is from a commit that `forbid_commit` made fail."""
     return "was rolled back in an earlier run" in str(error)
 
 
 def load(database: Database, job: str) -> tuple[dict[StepKey, StoredStep], bool]:
-    """A job's steps in the order in which they ended, and whether it is to be told of a cancellation."""
+    """Return a job's steps in the order in which they ended, and whether the job has been cancelled."""
     sql = """
         SELECT cancelling, sort, name, occurrence, ending, value::text, position, began, inputs, error::text,
             tries, coalesce(date_part('epoch', coalesce(ended_at, now()) - step.started_at), 0)
@@ -162,7 +174,7 @@ def load(database: Database, job: str) -> tuple[dict[StepKey, StoredStep], bool]
 
 
 def record_many(connection: Connection, records: Sequence[StepRecord]) -> list[int]:
-    """Returns the places of those whose claim is late."""
+    """Store many jobs' steps. Returns the indexes of the records whose claim has lost its job."""
     jobs, claims, names, occurrences, seconds, values, began, positions, inputs = zip(*records, strict=True)
     [(late,)] = connection.query(
         "SELECT dramatiq.record_steps(%s,%s,%s,%s,%s,%s,%s,%s,%s)",
@@ -182,7 +194,7 @@ def record_many(connection: Connection, records: Sequence[StepRecord]) -> list[i
 
 
 def _array(items: Iterable[object]) -> str:
-    """As a literal: psycopg2 would adapt, and PostgreSQL parse, each item on its own."""
+    """Build an array literal. With a list, psycopg2 would adapt and PostgreSQL parse each item apart."""
     return "{" + ",".join(map(str, items)) + "}"
 
 
@@ -191,7 +203,7 @@ def _records(records: Iterable[EndingRecord | FailureRecord | WaitRequest | Prog
 
 
 def record_one(record: StepRecord, transaction: str | None = None) -> Statement:
-    """With `transaction`, it has no row, and stores nothing, unless it runs in the transaction of that id."""
+    """Store one step. Given a `transaction` id, it stores and returns nothing in any other transaction."""
     return (
         "SELECT dramatiq.record_step(%s::text::uuid, %s::bigint, %s::text, %s::integer, %s::float8, "
         "%s::text::json, %s::boolean, %s::bigint, %s::bigint, %s::text) "
@@ -205,14 +217,15 @@ def record_endings(
     fence: Fence,
     endings: Iterable[EndingRecord],
     failures: Iterable[FailureRecord],
-    told: bool,
+    delivered: bool,
 ) -> None:
-    arguments = (*fence, _records(endings), _records(failures), told)
+    """Store pending endings and failures. `delivered` says that the job has been given its Cancelled."""
+    arguments = (*fence, _records(endings), _records(failures), delivered)
     database.query("SELECT dramatiq.record_endings(%s, %s, %s, %s, %s)", arguments, _CALL_TIMEOUT)
 
 
 def begin(fence: Fence) -> Statement:
-    """Before a step runs in a caller's transaction. Its row has the transaction's id."""
+    """Check the claim before a step runs in the app's transaction. The row has the transaction's id."""
     return (
         "SELECT pg_current_xact_id()::text, dramatiq.begin_step(%s::text::uuid, %s::bigint, '', NULL)",
         fence,
@@ -220,7 +233,7 @@ def begin(fence: Fence) -> Statement:
 
 
 def missing(records: Sequence[StepRecord]) -> Statement:
-    """Its rows have the places of those of one job's records that are not there."""
+    """Select the indexes of the records that are not in the database. All must be of one job."""
     return (
         """
         SELECT ordinality - 1 FROM json_array_elements(%s::text::json) WITH ORDINALITY AS wanted (key)
@@ -234,7 +247,7 @@ def missing(records: Sequence[StepRecord]) -> Statement:
 
 
 def transaction_status(database: Database, id: str) -> TransactionStatus:
-    """It is "ours" where a test has lent us the connection that its own transaction is on."""
+    """What became of a transaction. It is "ours" if we are inside it, on a test's own connection."""
     sql = """
         SELECT CASE WHEN id = pg_current_xact_id_if_assigned() THEN 'ours' ELSE pg_xact_status(id) END
         FROM CAST(%s AS xid8) AS id
@@ -243,8 +256,8 @@ def transaction_status(database: Database, id: str) -> TransactionStatus:
     return cast(TransactionStatus, status)
 
 
-def doom(name: str) -> Statement:
-    """After it, its transaction can only be rolled back."""
+def forbid_commit(name: str) -> Statement:
+    """Make the transaction's commit fail. A rollback to an earlier savepoint undoes this too."""
     return "INSERT INTO dramatiq.must_roll_back VALUES (%s::text)", (name,)
 
 
@@ -268,9 +281,11 @@ def set_event(name: str, payload: str, trace: str | None, tenant: str | None) ->
 def wait(
     database: Database, fence: Fence, waits: Sequence[WaitRequest], next_position: int | None
 ) -> list[WaitState]:
-    """Those that end take the positions from `next_position` on. If any ends, others may be left out.
+    """Begin any of these waits that are new, and return their states.
 
-    With a position, `waits` is all that the run waits for. Without one, its other waits are left as they are.
+    Waits that end are numbered from `next_position`. Once one has ended, others may be left out of the
+    result. With a position, `waits` must be all that the run waits for, and the job's other waits stop waking
+    it. Without one, its other waits are left alone.
     """
     sql = "SELECT * FROM dramatiq.await_steps(%s, %s, %s, %s)"
     rows = database.query(sql, (*fence, _records(waits), next_position), _CALL_TIMEOUT)
@@ -293,7 +308,7 @@ def begin_call(
 def child_endings(
     database: Database, job: str, only: StepKey | None = None
 ) -> dict[StepKey, list[ChildEnding]]:
-    """How the children of each of a job's calls ended, or of `only` one."""
+    """How the children of each of a job's calls ended, or with `only`, those of one call."""
     sql = f"""
         SELECT name, occurrence, child::text, kind, ending, result::text, error_type, error
         FROM dramatiq.called WHERE job = %s {"AND (name, occurrence) = (%s, %s)" if only else ""}

@@ -13,7 +13,7 @@ from mainline_middleware.awaited import package_of, suspended_frames
 Task = asyncio.Task[Any]
 
 
-class UntoldTasks:
+class TasksToCancel:
     def __init__(self, tasks: list[Task]) -> None:
         """`tasks` are its other tasks at the moment when the job first gets Cancelled."""
         self._awaiting = {
