@@ -1,7 +1,9 @@
-"""Erasing a tenant while workers run.
+"""Erases a tenant while workers run.
 
-The tenant is paused first. Each pass then removes all of it that can go, and looks for what is left. A
-running job keeps its row until it has stopped, so that a later pass finds whatever it still stores or sends.
+The tenant is paused first. Each pass then removes all of its rows that can go, and checks what is left.
+
+A running job keeps its row until it has stopped, so that a later pass finds whatever it still stores or
+sends. We cannot refuse such late sends instead, because nothing may remember an erased tenant's name.
 """
 
 import time
@@ -17,7 +19,7 @@ _NAMED = 5  # How many jobs an error names.
 
 
 def erase(database: Database, tenant: str, timeout: timedelta) -> int:
-    """Returns how many jobs it removed. `timeout` is for the waiting that follows the first pass."""
+    """Return how many jobs were removed. `timeout` limits the waiting that follows the first pass."""
     if not isinstance(timeout, timedelta) or timeout < timedelta(0):
         raise OptionError(f"timeout is a timedelta of zero or more, not {timeout!r:.80}.")
     if (job := current_job()) and job.tenant == tenant:
@@ -48,7 +50,7 @@ def _make_pass(eraser: Eraser) -> Left:
 
 
 def _explain(left: Left, removed: int) -> str:
-    """Without the tenant's name, since the text may be stored as a job's error."""
+    """Say what is in the way. The text leaves out the tenant's name, since it may be stored as an error."""
     sentences = [f"the tenant is not yet erased, and stays paused. Jobs removed so far: {removed:,}."]
     if left.running:
         sentences.append(

@@ -19,7 +19,7 @@ class OnePool(Registry):
         super().add_queue("shared", budget=36, max_wait=timedelta(seconds=1), fair=order == "fair")
 
     def add_queue(self, name: str, budget: int, **limits: object) -> None:
-        """The pool stands for every queue."""
+        """Ignore the app's queues, since every kind goes to the shared one."""
 
     def add_kind(self, kind: str, queue: str, *, formerly: Iterable[str] = ()) -> None:
         super().add_kind(kind, "shared", formerly=formerly)

@@ -40,7 +40,7 @@ def release_status_poll(release_id: int | None = None) -> None:
 def _record(release_id: int, review: dict[str, Any]) -> None:
     with transaction() as db:
         db.execute(
-            # A slower poll's older answer must not undo a verdict.
+            # A slower poll's older answer must not undo the review's result.
             "UPDATE mainline.releases SET state = %s WHERE id = %s AND state IN ('draft', 'in_review')",
             (review["state"], release_id),
         )

@@ -7,11 +7,8 @@ import dramatiq
 from mainline_actors.one_pool import chosen_registry
 from mainline_jobs import Broker, actor
 
-__all__ = [
-    "actor",
-    "broker",
-    "registry",
-]  # Actors import these from here, so their routes exist before they do.
+# The actors' modules import these from here, so that the routes are declared before the actors.
+__all__ = ["actor", "broker", "registry"]
 
 registry = chosen_registry()  # The global one, except in the demo.
 broker = Broker(registry=registry)
@@ -35,7 +32,8 @@ registry.add_queue("signing", budget=4, max_wait=timedelta(seconds=30))
 registry.add_kind("signing_provision", queue="signing")
 registry.add_kind("signing_health_check", queue="signing")
 
-# Alone, so that its failure loop takes two threads at most, however many workers run.
+# This kind has its own queue, so that when it keeps failing it takes two threads at most, however many
+# workers run.
 registry.add_queue("signing_refresh", budget=2, fleet_limit=2)
 registry.add_kind("profile_auto_refresh", queue="signing_refresh")
 

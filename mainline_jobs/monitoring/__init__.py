@@ -13,7 +13,7 @@ from mainline_jobs.routing import Queue
 
 __all__ = ["render", "write"]
 
-# A file that lacks this is someone's own, and is never overwritten.
+# A file without this line was written or taken over by the user, and is never overwritten.
 MARK = "Written by `mainline-jobs monitoring`, which overwrites this file while this line is in it."
 
 
@@ -24,7 +24,7 @@ class _Template(Template):
 def render(
     queues: Iterable[Queue], prefix: str, dashboard: str, password_file: Path | None = None
 ) -> dict[str, str]:
-    """Each file's name and text."""
+    """Return the text of each configuration file, by the file's name."""
     prefix = prefix.replace(".", "_")
     url = _dashboard_url(dashboard)
     # JSON is YAML too, so json.dumps quotes whatever comes from outside.
@@ -47,6 +47,7 @@ def render(
 
 
 def write(folder: Path, texts: dict[str, str]) -> None:
+    """Write the files into `folder`. If any of them exists and lacks our mark, write none."""
     try:
         for path in (folder / name for name in texts):
             if path.exists() and MARK.encode() not in path.read_bytes():
@@ -85,7 +86,7 @@ def _dashboard_url(text: str) -> SplitResult:
     except ValueError:
         usable = False
     if not usable or "@" in text or url.query or url.fragment:
-        # Not repeated, since it may hold a password.
+        # The error does not quote the URL, since it may hold a password.
         raise ConfigurationError(
             "the dashboard's URL cannot be used. Give one like http://127.0.0.1:8642, "
             "and any password with --password-file."

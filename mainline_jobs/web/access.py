@@ -1,4 +1,4 @@
-"""Who may look, who may act, and the proof that a change came from one of our own pages."""
+"""The dashboard's authentication, read-only access, CSRF check and security headers."""
 
 import hmac
 import ipaddress
@@ -16,13 +16,22 @@ from mainline_jobs.operators import acting_as
 
 @dataclass(frozen=True)
 class Access:
-    """What `authorize` may return: the user's name for the audit record, and whether they may only read."""
+    """What a dashboard's `authorize` function returns to let a named user in.
+
+    Attributes:
+        user: The user's name, for the audit record.
+        read_only: If True, the user sees no buttons, and the server refuses their changes.
+
+    Raises:
+        TypeError: `user` is not a name, or `read_only` is not a bool.
+    """
 
     user: str
     read_only: bool = False
 
     def __post_init__(self) -> None:
-        # Or a session with no user would be let in, and a lookup that gave None would grant the right to act.
+        # Without these checks, a session with no user would be let in, and a permission lookup that returned
+        # None would grant the right to act.
         if not (isinstance(self.user, str) and self.user.strip()):
             raise TypeError("Access takes the user's name, as a string. To keep someone out, return False.")
         if not isinstance(self.read_only, bool):
@@ -50,12 +59,12 @@ def is_loopback(host: str) -> bool:
 
 
 def guard(app: Flask, password: str | None, authorize: Authorize | None) -> None:
-    """With neither a password nor a hook, only this machine's own browsers get in."""
+    """Install the checks on `app`. With neither a password nor `authorize`, only local browsers get in."""
 
     @app.before_request
-    def admit() -> AnyResponse | None:
+    def check_access() -> AnyResponse | None:
         login = request.authorization
-        if password and not _same(password, login.password if login else None):
+        if password and not _equals_secret(password, login.password if login else None):
             challenge = {"WWW-Authenticate": 'Basic realm="Mainline Jobs", charset="UTF-8"'}
             return Response("The dashboard needs its password.\n", 401, challenge, "text/plain")
         answer = authorize(request) if authorize else True
@@ -68,7 +77,7 @@ def guard(app: Flask, password: str | None, authorize: Authorize | None) -> None
                 "Use http://localhost, or set MAINLINE_DASHBOARD_PASSWORD to serve other names and proxies."
             )
             return Response(f"This dashboard has no password. {advice}\n", 403, mimetype="text/plain")
-        g.access = answer if isinstance(answer, Access) else Access(_unnamed(password))
+        g.access = answer if isinstance(answer, Access) else Access(_default_user(password))
         if request.method in ("GET", "HEAD"):
             return None
         if not may_act():
@@ -94,7 +103,7 @@ def guard(app: Flask, password: str | None, authorize: Authorize | None) -> None
         return str(g.setdefault("token", request.cookies.get(_TOKEN) or secrets.token_urlsafe()))
 
     @app.after_request
-    def protect(response: Response) -> Response:
+    def add_security_headers(response: Response) -> Response:
         response.headers.update(_HEADERS)
         response.headers.setdefault("Cache-Control", "no-store")
         if "token" in g and g.token != request.cookies.get(_TOKEN):
@@ -109,8 +118,11 @@ def set_cookie(response: Response, name: str, value: str, max_age: int | None = 
     )
 
 
-def _unnamed(password: str | None) -> str:
-    """Anyone who has the password can give any name with it, so the record says where the name came from."""
+def _default_user(password: str | None) -> str:
+    """Return the audit record's name for a user whom `authorize` did not name.
+
+    Anyone with the shared password can give any name with it, so such a name is marked.
+    """
     if not password:
         return "anonymous"
     name = (request.authorization and request.authorization.username) or ""
@@ -118,7 +130,8 @@ def _unnamed(password: str | None) -> str:
 
 
 def _is_local() -> bool:
-    # Any site can point its own name at 127.0.0.1, and a proxy on this machine lets the world in.
+    # The Host header is checked because any site can point its own name at 127.0.0.1 (DNS rebinding).
+    # Forwarded requests are refused because a proxy on this machine would let anyone in.
     proxied = any(name in request.headers for name in ("Forwarded", "X-Forwarded-For", "X-Real-IP"))
     try:
         return not proxied and is_loopback(urlsplit(f"//{request.host}").hostname or "")
@@ -127,11 +140,12 @@ def _is_local() -> bool:
 
 
 def _is_from_our_page() -> bool:
-    # Cookies ignore ports, so another app on this host could plant the token. The browser's word settles it.
+    # Cookies ignore ports, so another app on this host could plant the token. The browser's Sec-Fetch-Site
+    # header rules that out.
     same_origin = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
     token = request.cookies.get(_TOKEN, "")
-    return same_origin and bool(token) and _same(token, request.form.get("csrf_token"))
+    return same_origin and bool(token) and _equals_secret(token, request.form.get("csrf_token"))
 
 
-def _same(secret: str, given: str | None) -> bool:
+def _equals_secret(secret: str, given: str | None) -> bool:
     return hmac.compare_digest(secret.encode(errors="replace"), (given or "").encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""The changes. Each is a POST of an order, which leads back to its page with a line on what happened."""
+"""The dashboard's POSTs. Each carries out an order, and redirects to its page with a notice of the result."""
 
 from functools import partial
 from urllib.parse import urlsplit
@@ -18,19 +18,21 @@ from mainline_jobs.web.pages import database
 blueprint = Blueprint("actions", __name__)
 
 _NOTICE = "mainline_notice"
-_LONGEST_NOTICE = 900  # Bytes. A cookie may spell each with four, and a browser drops one of over 4,096.
+# In bytes. A cookie may escape each byte as four, and browsers drop a cookie of over 4,096.
+_LONGEST_NOTICE = 900
 
 
-def give(action: str) -> Response:
+def submit_order(action: str) -> Response:
     page = request.referrer
     try:
         order = forms.order_in(action, request.form)
         if isinstance(order, RetryFrom):
             page = url_for("pages.job", id=order.job)
         receipt = carry_out(database(), order)
-    except MessageError as refusal:  # A signal's payload, which its page lets the operator type again.
+    # A signal's payload is invalid. Going back to the page lets the operator type it again.
+    except MessageError as refusal:
         receipt = nothing(str(refusal))
-    # Only the path, with one slash, so that it can never lead to another site.
+    # Keep only the referrer's path, with one leading slash, so that the redirect cannot lead to another site.
     back = urlsplit(page or url_for("pages.overview"))
     location = "/" + back.path.lstrip("/\\") + (f"?{back.query}" if back.query else "")
     response = Response(status=303, headers={"Location": location})
@@ -41,7 +43,7 @@ def give(action: str) -> Response:
 
 
 for action in forms.READERS:
-    blueprint.add_url_rule(f"/{action}", action, partial(give, action), methods=["POST"])
+    blueprint.add_url_rule(f"/{action}", action, partial(submit_order, action), methods=["POST"])
 
 blueprint.add_app_template_global(forms.form_of)
 for offer in (
@@ -61,7 +63,7 @@ def switches() -> Switches:
 
 @blueprint.app_template_global()
 def take_notice() -> Receipt | None:
-    # A page that is refreshing itself in another tab would take it, and never show it.
+    # A background refresh in another tab must not consume the notice, since it would never show it.
     g.notice = None if "X-Refresh" in request.headers else request.cookies.get(_NOTICE)
     if not g.notice:
         return None

@@ -1,4 +1,4 @@
-"""Putting the dashboard together."""
+"""Builds the dashboard's Flask app, and its error pages."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ from mainline_jobs.store import Database
 from mainline_jobs.web import access, actions, audit, charts, pages, prometheus
 from mainline_jobs.web.access import Authorize
 
-_UNDONE = "Nothing was done"
+_NOTHING_DONE = "Nothing was done"
 
 
 def dashboard(
@@ -31,10 +31,23 @@ def dashboard(
     authorize: Authorize | None = None,
     metric_prefix: str = "river",
 ) -> Flask:
-    """The dashboard as a WSGI app, on `url` or DATABASE_URL.
+    """Return the dashboard as a WSGI app, to mount in your own.
 
-    `authorize(request)` returns an `Access` or True to let a request in, or a response such as a redirect to
-    a log-in page. Given both it and a password, both must pass.
+    It connects to the database for each request and holds no connection between them, so it starts and stays
+    up while the database is down. Changes are POSTs with a CSRF token, and pages allow no inline script and
+    no framing.
+
+    Args:
+        url: The database. The default is `DATABASE_URL`.
+        password: A password for HTTP basic authentication, with any user name.
+        authorize: A function that is given each `flask.Request`. It returns an `Access` or True to let the
+            request in, or a response such as `flask.redirect("/login")`. Anything else gets a 403. It runs
+            outside your own app, so read your session from `request.cookies` or `request.environ`. If there
+            is a password too, both must pass.
+        metric_prefix: The broker's `metric_prefix`, for the series at `/metrics`.
+
+    Raises:
+        ConfigurationError: Neither `password` nor `authorize` was given.
     """
     if not password and authorize is None:
         raise ConfigurationError(
@@ -51,7 +64,10 @@ def build(
     metric_prefix: str,
     command: str | None = None,
 ) -> Flask:
-    """`command` is what a framework's users type in place of `mainline-jobs`."""
+    """Build the app. Unlike `dashboard`, this allows no password, and then serves only local browsers.
+
+    `command` is what pages show in place of `mainline-jobs`, such as Django's management command.
+    """
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = 100_000
     app.config["METRIC_PREFIX"] = metric_prefix
@@ -91,23 +107,26 @@ def _explain(error: MainlineError) -> ResponseReturnValue:
         code, title = 404, "No such job"
     elif isinstance(error, DatabaseUnavailable | DatabaseError | ConfigurationError):
         code, title = 503, "The database cannot be read"
-    # A page that could not be read keeps trying. The address of a change is no page to try.
+    # An error page reloads itself until the database is back, but not after a POST, which must not be
+    # repeated.
     live = code == 503 and request.method == "GET"
     if isinstance(error, OutcomeUnknown):
         title = "The database was lost during the change"
-    # A statement that the database refused may have followed others that it took.
+    # After a DatabaseError we cannot say that nothing was done, because earlier statements may have
+    # committed.
     elif request.method == "POST" and not isinstance(error, DatabaseError):
-        title = _UNDONE
+        title = _NOTHING_DONE
     return render_template("error.html", title=title, message=str(error), live=live), code
 
 
 def _explain_http(error: HTTPException) -> ResponseReturnValue:
     code, title, message = error.code or 500, error.name, error.description
-    if code == 405:  # A log-in page leads back to a form's address, and drops the form.
+    # After a log-in, the browser returns to the form's address with a GET, and without the form.
+    if code == 405:
         title, message = (
-            _UNDONE,
+            _NOTHING_DONE,
             "If you have just logged in, go back to the page and press its button again.",
         )
     elif request.method == "POST" and code < 500:
-        title = _UNDONE
+        title = _NOTHING_DONE
     return render_template("error.html", title=title, message=message), code

@@ -20,6 +20,8 @@ _TICKS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7
 
 @dataclass(frozen=True)
 class ThreadMark:
+    """One rectangle in the bar that shows who holds a queue's threads."""
+
     x: float
     width: float
     kind: str | None  # None for free threads.
@@ -28,7 +30,7 @@ class ThreadMark:
 
 @dataclass(frozen=True)
 class Band:
-    """One kind in a lane."""
+    """One kind in a queue's chart: SVG paths for the threads that it held and for its waits."""
 
     kind: str
     colour: str
@@ -38,7 +40,7 @@ class Band:
 
 @dataclass(frozen=True)
 class Part:
-    """One cause of a wait."""
+    """One cause of a wait, as a segment of the bar under a chart."""
 
     x: float
     width: float
@@ -48,12 +50,14 @@ class Part:
 
 @dataclass(frozen=True)
 class LaneChart:
+    """Everything that the Timeline draws for one queue. The lines and areas are SVG paths."""
+
     lane: QueueTimeline
     bands: Sequence[Band]
     unheard_area: str  # On top of the bands: the threads that silent workers may have held.
     legend: Mapping[str, str]  # Each kind's colour. Those that waited come first.
-    named: int  # How many of them are shown before the rest are folded away.
-    bars: Sequence[Sequence[Part]]  # For each of the lane's blames.
+    named: int  # How many of the legend's kinds are shown before the rest are folded away.
+    bars: Sequence[Sequence[Part]]  # A bar of causes for each wait that is explained.
     top_threads: int
     top_wait: float
     wait_line: str
@@ -63,7 +67,7 @@ class LaneChart:
 
 
 def colours(kinds: Iterable[str]) -> dict[str, str]:
-    """A kind has the same colour everywhere, unless an earlier one has taken it. The rest share grey."""
+    """Choose each kind's colour from a hash of its name, or the next free one. Past eight, kinds are grey."""
     chosen: dict[str, str] = {}
     for kind in kinds:
         start = zlib.crc32(kind.encode())
@@ -73,7 +77,7 @@ def colours(kinds: Iterable[str]) -> dict[str, str]:
 
 
 def thread_bar(held_by: Mapping[str, int], threads: int) -> list[ThreadMark]:
-    """A slot for each thread or, where there are too many to see, for each kind."""
+    """Return a rectangle for each thread or, if there are too many threads to see, for each kind."""
     palette = colours(held_by)
     runs: list[tuple[str | None, int]] = [*held_by.items(), (None, threads - sum(held_by.values()))]
     if threads <= _MOST_SLOTS:
@@ -91,9 +95,9 @@ def thread_bar(held_by: Mapping[str, int], threads: int) -> list[ThreadMark]:
 def lane_chart(lane: QueueTimeline, unknown: Sequence[tuple[float, float]]) -> LaneChart:
     """`unknown` has the x and the width of each part of the period that is not known."""
     totals = [sum(step) for step in zip(*lane.threads.values(), lane.unheard, strict=True)]
-    # Less a little, since a job that is claimed ahead overlaps the one before it.
+    # Half a thread is subtracted, because a prefetched job briefly overlaps the one before it.
     top_threads = max(lane.capacity, math.ceil(max(totals, default=0) - 0.5), 1)
-    # At least a second, or waits of no consequence would fill the chart.
+    # The scale reaches at least a second, or trivial waits would fill the chart.
     shown = lane.waits if max(lane.waits) > (lane.max_wait or 1) else [*lane.waits, *lane.paused_waits]
     top_wait = _round_up(max(max(shown) * 1.05, (lane.max_wait or 0) * 1.5 or 1))
 
@@ -104,7 +108,8 @@ def lane_chart(lane: QueueTimeline, unknown: Sequence[tuple[float, float]]) -> L
         return [max(y - held / top_threads * 100, 0) for y, held in zip(floor, threads, strict=True)]
 
     bands, floor = [], [100.0] * STEPS
-    # The colours go by turns to those that were blamed, those that waited and those that were busiest.
+    # There are few colours, so they go in turn to the kinds that caused waits, that waited, and that were
+    # busiest.
     blamed = [cause.kind for blame in lane.blames for cause in blame.causes[:3] if cause.kind]
     turns = chain.from_iterable(zip_longest(blamed, lane.waited, lane.threads))
     palette = colours(dict.fromkeys(kind for kind in turns if kind is not None))
@@ -119,7 +124,7 @@ def lane_chart(lane: QueueTimeline, unknown: Sequence[tuple[float, float]]) -> L
     def points(waits: Iterable[float]) -> list[str]:
         return [f"{(n + 0.5) * _STEP:.2f},{wait_y(wait)}" for n, wait in enumerate(waits)]
 
-    # No wait on record is not the same as no wait.
+    # The line has a gap where the history is missing, since a line at zero would claim that nothing waited.
     known = [not any(x <= (n + 0.5) * _STEP <= x + width for x, width in unknown) for n in range(STEPS)]
     wait_line = _line(
         points(lane.waits), [sure or wait > 0 for sure, wait in zip(known, lane.waits, strict=True)]
@@ -170,20 +175,21 @@ def _bar(blame: Blame, palette: Mapping[str, str]) -> list[Part]:
 
 
 def _between(floor: Sequence[float], roof: Sequence[float]) -> str:
+    """Return the SVG path of the area between two stepped lines."""
     there = "".join(f"V{y:.1f}H{(n + 1) * _STEP:.2f}" for n, y in enumerate(roof))
     back = "".join(f"V{y:.1f}H{n * _STEP:.2f}" for n, y in reversed(list(enumerate(floor))))
     return f"M0 {floor[0]:.1f}{there}{back}Z"
 
 
 def _round_up(seconds: float) -> float:
-    """To a figure that reads well in the unit that it will be shown in."""
+    """Round up to a figure that reads well in the unit that it will be shown in."""
     unit = 3600 if seconds > 7200 else 60 if seconds > 100 else 1
     power: float = 10 ** math.floor(math.log10(seconds / unit))
     return next(n * power * unit for n in (1, 1.5, 2, 3, 4, 5, 6, 8, 10, 15) if n * power * unit >= seconds)
 
 
 def stretches(period: Period, parts: Iterable[Period]) -> list[tuple[float, float]]:
-    """The x and the width of each part of a period. None is too narrow to see."""
+    """Return the x and the width of each part of a period, widened where it would be too narrow to see."""
     found = []
     for part in parts:
         width = max(part.seconds / period.seconds * 100, _STEP)

@@ -1,4 +1,4 @@
-"""The page for a visitor whom the app that mounts the dashboard cannot identify just now."""
+"""A self-contained error page, for when the app that mounts the dashboard cannot identify the visitor."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 
 def doorstep(title: str, message: str, *, link: tuple[str, str], retry: bool) -> tuple[str, dict[str, str]]:
-    """The page and its headers. It holds its own style, since such a visitor may fetch nothing else."""
+    """Return the page and its headers. The style is inline, since the visitor may not fetch static files."""
     style = (files("mainline_jobs.web") / "static/page.css").read_text("utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     templates = Environment(loader=PackageLoader("mainline_jobs.web"), autoescape=True)

@@ -1,4 +1,4 @@
-"""Numbers and times from an address or a form. An empty one is None, and an unusable one ends in a 400."""
+"""Parses numbers and times from a URL or a form. An empty value is None, and a bad one gives a 400."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -36,7 +36,7 @@ def _in_utc(text: str) -> datetime:
 
 
 def whole_number(fields: Mapping[str, str], name: str, what: str) -> int:
-    """As someone typed it, which a browser may pass on as 5.0 or 1e3. Its range is for its user to check."""
+    """Parse a typed whole number, which a browser may send as 5.0 or 1e3. The caller checks its range."""
     with suppress(ValueError):
         if (number := float(fields.get(name, ""))).is_integer():
             return int(number)

@@ -1,4 +1,7 @@
-"""Orders as forms, and back again. Every POST of the dashboard is one of these."""
+"""Turns an order into a form's hidden fields, and a posted form back into an order.
+
+An order is an operator's change, together with what the page showed them (see `mainline_jobs.orders`).
+"""
 
 import re
 import string
@@ -24,12 +27,12 @@ from mainline_jobs.steps import signals
 from mainline_jobs.store.control import Scope
 from mainline_jobs.web import fields
 
-Sent = MultiDict[str, str]
+Posted = MultiDict[str, str]
 
-# A browser rewrites line breaks in a field, and a page spells out other control characters. Either would
-# make a name another one, so hidden fields are percent-encoded.
-_PLAIN = " " + string.punctuation.replace("%", "")
-_TYPED = ("name", "payload", "threads", "jobs", "seconds")
+# Hidden fields are percent-encoded. Otherwise a name could come back changed, because browsers rewrite line
+# breaks in a field, and our pages escape other control characters.
+_NOT_ENCODED = " " + string.punctuation.replace("%", "")
+_TYPED_BY_USER = ("name", "payload", "threads", "jobs", "seconds")
 
 
 class Form(NamedTuple):
@@ -42,7 +45,7 @@ def form_of(order: Order) -> Form:
     return Form(
         action,
         [
-            (name, quote(one.isoformat() if isinstance(one, datetime) else str(one), _PLAIN))
+            (name, quote(one.isoformat() if isinstance(one, datetime) else str(one), _NOT_ENCODED))
             for name, value in given.items()
             for one in (value if isinstance(value, list) else [value])
             if one is not None
@@ -50,8 +53,10 @@ def form_of(order: Order) -> Form:
     )
 
 
-def order_in(action: str, form: Sent) -> Order:
-    decoded = [(name, text if name in _TYPED else unquote(text)) for name, text in form.items(multi=True)]
+def order_in(action: str, form: Posted) -> Order:
+    decoded = [
+        (name, text if name in _TYPED_BY_USER else unquote(text)) for name, text in form.items(multi=True)
+    ]
     return READERS[action](MultiDict(decoded))
 
 
@@ -83,7 +88,7 @@ def _fields_of(order: Order) -> tuple[str, Mapping[str, object]]:
     raise TypeError(f"{type(order).__name__} has no form")
 
 
-def _change_jobs(verb: Verb, form: Sent) -> Order:
+def _change_jobs(verb: Verb, form: Posted) -> Order:
     ids, like = [job_id(id) for id in form.getlist("job")], form.get("like")
     jobs = replace(
         filter_from(form),
@@ -98,55 +103,59 @@ def _change_jobs(verb: Verb, form: Sent) -> Order:
     return ChangeJobs(verb, jobs, count)
 
 
-def _retry_from(form: Sent) -> Order:
+def _retry_from(form: Posted) -> Order:
     if (changed_at := fields.moment(form, "changed_at")) is None:
         abort(400, "That form does not say how it showed the job. Reload the page and try again.")
     return RetryFrom(job_id(form["job"]), form["step"], changed_at)
 
 
-def _signal(form: Sent) -> Order:
+def _signal(form: Posted) -> Order:
     return SendSignal(job_id(form["job"]), _shown(form), form["name"], signals.parse(form["payload"]))
 
 
-def _pause(form: Sent) -> Order:
+def _pause(form: Posted) -> Order:
     seconds = fields.bounded(form, "seconds", int, 1, 366 * 86_400, "from a second to a year")
     return Pause(*_paused_thing(form), _shown(form), None if seconds is None else timedelta(seconds=seconds))
 
 
-def _resume(form: Sent) -> Order:
+def _resume(form: Posted) -> Order:
     return Resume(*_paused_thing(form), _shown(form))
 
 
-def _paused_thing(form: Sent) -> tuple[Scope, str]:
+def _paused_thing(form: Posted) -> tuple[Scope, str]:
     if len(scopes := [scope for scope in SCOPES if scope in form]) != 1:
         abort(400, f"That form must name exactly one of: {', '.join(SCOPES)}.")
     return scopes[0], _name(form, scopes[0])
 
 
-def _budget(form: Sent) -> Order:
+def _budget(form: Posted) -> Order:
     threads = None if "reset" in form else fields.whole_number(form, "threads", "a budget")
     return SetBudget(_name(form, "queue"), _shown(form), threads)
 
 
-def _tenant_limit(form: Sent) -> Order:
+def _tenant_limit(form: Posted) -> Order:
     jobs = None if "reset" in form else fields.whole_number(form, "jobs", "a tenant's limit")
     return SetTenantLimit(_name(form, "tenant"), _shown(form), _name(form, "queue"), jobs)
 
 
-def _switch_schedule(pausing: bool, form: Sent) -> Order:
+def _switch_schedule(pausing: bool, form: Posted) -> Order:
     return SwitchSchedule(_name(form, "schedule"), pausing, _shown(form))
 
 
-def _name(form: Sent, field: str) -> str:
+def _name(form: Posted, field: str) -> str:
     return check_key(field, form[field])
 
 
-def _shown(form: Sent) -> str:
-    """Never None, which would have the order go unchecked. An empty one showed no pause and no override."""
+def _shown(form: Posted) -> str:
+    """Return the state that the page showed, which the order checks before it acts.
+
+    It is never None, which would skip that check. An empty text means that the page showed no pause or
+    override.
+    """
     return form.get("shown", "")
 
 
-READERS: dict[str, Callable[[Sent], Order]] = {
+READERS: dict[str, Callable[[Posted], Order]] = {
     "retry": partial(_change_jobs, "retry"),
     "cancel": partial(_change_jobs, "cancel"),
     "retry-from": _retry_from,

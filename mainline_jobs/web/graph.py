@@ -1,4 +1,4 @@
-"""Where a workflow's jobs and arrows go, in pixels: a column for each level, each centred."""
+"""Lays out a workflow's jobs and arrows in pixels, with a centred column for each level."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class Drawing:
     height: int
     boxes: Sequence[tuple[Node, int, int]]
     arrows: Sequence[str]
-    cut: bool
+    cut: bool  # Whether the workflow has more jobs than are drawn.
     box: tuple[int, int] = (_WIDTH, _HEIGHT)
 
 
@@ -42,7 +42,7 @@ def draw(workflow: Workflow) -> Drawing:
 
 
 def _levels(workflow: Workflow) -> dict[str, int]:
-    """Each job's column: further out than first found, where a longer path leads to it."""
+    """Return each job's column. A job moves outwards if needed, so that every arrow points to the right."""
     levels = {node.id: node.level for node in workflow.nodes}
     for _ in workflow.nodes:  # Bounded, since jobs can be sent to wait for each other.
         for earlier, later in workflow.edges:
@@ -54,7 +54,7 @@ def _levels(workflow: Workflow) -> dict[str, int]:
 
 
 def _direct(edges: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Without the edges that two others imply, which would be drawn through the job between."""
+    """Drop each edge that two others imply, since it would be drawn through the job between them."""
     after = defaultdict(set)
     for earlier, later in edges:
         after[earlier].add(later)

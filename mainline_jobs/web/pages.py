@@ -61,7 +61,8 @@ def timeline() -> ResponseReturnValue:
     until = fields.bounded(request.args, "until", float, 1, fields.LATEST.timestamp(), "seconds since 1970")
     now = fleet.now(database())
     if until is not None and until > now.timestamp():
-        # Or the address would name another period each time that it was opened.
+        # A time in the future is replaced by now, so that the URL shows the same period whenever it is
+        # opened.
         return redirect(url_for(".timeline", span=span, until=math.floor(now.timestamp() * 1000) / 1000))
     found = read_timeline(
         database(),
@@ -86,7 +87,8 @@ def jobs() -> ResponseReturnValue:
     if id := request.args.get("job"):
         return redirect(url_for(".job", id=job_id(id)))
     search = tidied(request.args.get("search", ""))
-    with suppress(OptionError, NoSuchJob):  # Any other id may be in a job's arguments.
+    # A job's id opens that job. Any other text, or an unknown id, is searched for in the arguments.
+    with suppress(OptionError, NoSuchJob):
         return redirect(url_for(".job", id=find_job(database(), search).id))
     now, wanted = fleet.now(database()), meant_filter(database(), filter_from(request.args))
     shown = replace(wanted, unchanged_since=now, uncommitted=transactions.uncommitted(database()))
@@ -105,14 +107,16 @@ def jobs() -> ResponseReturnValue:
 
 
 def _offers(page: Page, wanted: Filter, search: str) -> list[Offer]:
+    """Return the bulk actions, such as Retry all, that apply to the listed jobs."""
     count = page.total.jobs if page.total else len(page.jobs)
-    if count == len(page.jobs):  # Where the page lists them all, it can name them.
+    if count == len(page.jobs):  # If the page lists every match, its buttons act on exactly those ids.
         wanted = replace(wanted, ids=[job.id for job in page.jobs], uncommitted=None)
     verbs = [verb for verb, states in _APPLIES_TO.items() if count and wanted.state in states]
     return [offer_for_jobs(database(), verb, wanted, count, search=search) for verb in verbs]
 
 
 def _stretch() -> Stretch:
+    """Read from the URL which page of the list to show."""
     before, after = (fields.moment(request.args, name) for name in ("before", "after"))
     time, id = before or after, request.args.get("id")
     if time and id and not (before and after):
@@ -124,7 +128,8 @@ def _stretch() -> Stretch:
 
 @blueprint.get("/jobs/<id>")
 def job(id: str) -> str:
-    # Before the job is read, since its buttons apply only if it has not changed since.
+    # The time is read before the job, because the page's buttons act only if the job has not changed since
+    # then.
     now, listening = fleet.now(database()), read_listening(database(), find_job(database(), id).id)
     detail = show_job(database(), id)
     workflow = read_workflow(database(), detail)
@@ -158,7 +163,8 @@ def workers() -> str:
         for job in queue.held_in(queue.alive):
             running[job.worker][job.kind] += 1
     failing = {group: trouble for queue in queues for group, trouble in queue.failing.items()}
-    errors: dict[tuple[str, int, str], list[str]] = {}  # A process's groups mostly share one.
+    # The queues that have each error. A process's groups usually fail with the same one.
+    errors: dict[tuple[str, int, str], list[str]] = {}
     for trouble in failing.values():
         errors.setdefault((trouble.host, trouble.pid, trouble.error), []).append(trouble.queue)
     return render_template(

@@ -20,7 +20,8 @@ def metrics() -> Response:
     timeout = request.headers.get("X-Prometheus-Scrape-Timeout-Seconds", _SCRAPE_TIMEOUT, type=float)
     queues = gauges.read_within(database(), min(_SCRAPE_TIMEOUT, timeout) / 2)
     with gauges.registered(queues, current_app.config["METRIC_PREFIX"]):
-        # They are removed afterwards, or an app that mounts the dashboard would report them as its own.
+        # The gauges are removed after the scrape, or an app that mounts the dashboard would serve them as its
+        # own.
         stop = watch_queues(partial(_readings, queues or {}))
         try:
             return Response.force_type(metrics_app(), request.environ)  # type: ignore[arg-type,return-value]
@@ -29,7 +30,7 @@ def metrics() -> Response:
 
 
 def _readings(queues: gauges.Queues) -> list[QueueReading]:
-    """The budget is left to the workers: summed over them, it is the queue's threads."""
+    """Return each queue's depth and age. Only workers report a budget, so that budgets can be summed."""
     readings = []
     for name, queue in queues.items():
         depth = {state: jobs for state, jobs in queue.jobs.items() if state not in ("done", "cancelled")}
@@ -40,14 +41,15 @@ def _readings(queues: gauges.Queues) -> list[QueueReading]:
 
 @blueprint.get("/discovery")
 def discovery() -> Response:
-    # Each once, since a process has one address whatever its number of queues.
+    # A process has one address however many queues it serves, so duplicates are dropped.
     processes = dict.fromkeys(
         (group.host, group.metrics_address)
         for group in fleet.workers(database())
         if group.health != "gone" and group.metrics_address
     )
     on_loopback = {host for host, address in processes if _is_loopback(address)}
-    # Loopback reaches one host only. Where several use it, Prometheus is taken to be beside the dashboard.
+    # Prometheus can reach only its own host's loopback. If workers on several hosts listen on loopback, we
+    # assume that Prometheus is on the dashboard's host.
     local = on_loopback.pop() if len(on_loopback) == 1 else socket.gethostname()
     return jsonify(
         [
@@ -58,7 +60,11 @@ def discovery() -> Response:
 
 
 def _target(host: str, address: str, local: str) -> str:
-    """Another host's loopback is listed by its name, so that the scrape fails and raises the alert."""
+    """Return the address that Prometheus should scrape for one worker.
+
+    A worker on another host's loopback is listed by its host's name, so that the scrape fails and raises an
+    alert.
+    """
     listens_on, _, port = address.rpartition(":")
     by_name = listens_on in ("0.0.0.0", "[::]") or (_is_loopback(address) and host != local)
     return f"{host}:{port}" if by_name else address

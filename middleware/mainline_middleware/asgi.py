@@ -15,15 +15,22 @@ Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 
-# What nginx logs for a client that left before the answer. Such a request is not the server's failure.
+# The status recorded when a client leaves early, as in nginx. It keeps such requests out of the 5xx counts.
 _CLIENT_LEFT = 499
 
 
 class AsgiMetrics:
-    """`HttpMetrics` for ASGI: `app.add_middleware(AsgiMetrics)`, or `app = AsgiMetrics(app)`.
+    """ASGI middleware that times each request, and traces it if tracing is on.
 
-    The route templates of FastAPI, Starlette and Django are found by themselves. For other frameworks,
-    `route(scope)` returns the template, or None; it is called once the app has answered.
+    Use it as `app.add_middleware(AsgiMetrics)` or `app = AsgiMetrics(app)`.
+
+    Args:
+        app: The ASGI app to wrap.
+        route: A function from the scope to the route's template, or to None for a path that matched no route.
+            It is called once the app has answered. FastAPI, Starlette and Django do not need one.
+
+    Raises:
+        TelemetryError: The `OTEL_*` variables cannot be used.
     """
 
     def __init__(
@@ -38,7 +45,7 @@ class AsgiMetrics:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        arrived = dict(scope)  # Routers change the scope as they descend.
+        arrived = dict(scope)  # A copy, because nested routers change the scope.
 
         def find_route() -> str | None:
             return self.route(scope) if self.route else _known_route(self.app, arrived, scope)
@@ -62,7 +69,7 @@ class AsgiMetrics:
                 measurement.answered(_CLIENT_LEFT if client_left else event["status"])
             try:
                 await send(event)
-            except OSError:  # How a server of ASGI 2.4 says that the client has left.
+            except OSError:  # Since ASGI 2.4, this is how the server says that the client has left.
                 client_left = True
                 raise
             if event["type"] == "http.response.body" and not event.get("more_body"):
@@ -125,6 +132,10 @@ class _MetricsPage:
 
 
 def asgi_metrics_app() -> Any:
-    """An ASGI app that answers with this process's metrics, to mount at `/metrics`."""
+    """Return an ASGI app that serves this process's metrics, to mount at `/metrics`.
+
+    Raises:
+        TelemetryError: The `OTEL_*` variables cannot be used.
+    """
     exporter()
     return _MetricsPage()

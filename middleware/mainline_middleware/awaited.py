@@ -1,4 +1,7 @@
-"""What a suspended task waits for. asyncio has no public way to ask, so this reads its future and frames."""
+"""Finds out what a suspended asyncio task is waiting for.
+
+asyncio has no public way to ask, so this reads the task's private attributes and its frames.
+"""
 
 import asyncio
 import gc
@@ -9,23 +12,23 @@ from typing import Any
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
-# The top-level packages that declare actors. They are the app's even if they are installed.
+# The top-level packages that declare actors. They count as app code even when they are in site-packages.
 app_packages: set[str] = set()
 
 
 class Awaited(IntEnum):
-    """In order of how surely it will end by itself."""
+    """What a task can be waiting for. The higher the value, the surer the wait is to end by itself."""
 
-    TASKS = 1
+    TASKS = 1  # Other tasks of the same job.
     LOCK = 2  # Or a semaphore, queue, event or future of the app's, which another job may share.
     OUTSIDE = 3  # A socket, a thread or a library.
-    TIME = 4
+    TIME = 4  # A sleep, or only its next turn on the loop.
 
 
 def awaited_by(task: asyncio.Task[Any]) -> tuple[Awaited, list[Any] | None]:
-    """With the futures that it waits for, if those may be tasks.
+    """Return the sort of thing that `task` waits for and, for `Awaited.TASKS`, the futures themselves.
 
-    `as_completed` does not tell, and gives None.
+    The list is None inside `as_completed`, which does not reveal its tasks.
     """
     future = task._fut_waiter  # type: ignore[attr-defined]
     if future is None or future.done():
@@ -54,7 +57,7 @@ def awaited_by(task: asyncio.Task[Any]) -> tuple[Awaited, list[Any] | None]:
 
 
 def parts_of(future: Any) -> list[Any]:
-    """The futures inside a gather or a shield."""
+    """Return the futures inside a `gather` or a `shield`, or an empty list for any other future."""
     return getattr(future, "_children", None) or [
         cell.cell_contents
         for callback, _ in future._callbacks or ()
@@ -69,6 +72,7 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_the_apps(frame: FrameType) -> bool:
+    """Whether the frame runs the app's own code, and not the standard library's or an installed package's."""
     package = package_of(frame)
     return package != "mainline_jobs" and (
         package in app_packages or not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
@@ -76,10 +80,11 @@ def is_the_apps(frame: FrameType) -> bool:
 
 
 def suspended_frames(awaitable: Any) -> list[FrameType]:
-    """Outermost first."""
+    """Return the frames of a suspended coroutine and of all that it awaits, outermost first."""
     frames = []
     while awaitable is not None:
-        if type(awaitable).__name__.startswith("async_generator_a"):  # It does not name its generator.
+        # An `asend` or `athrow` object has no attribute that leads to its generator.
+        if type(awaitable).__name__.startswith("async_generator_a"):
             awaitable = gc.get_referents(awaitable)[0]
         if frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None):
             frames.append(frame)

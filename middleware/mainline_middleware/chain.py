@@ -1,7 +1,8 @@
-"""One Dramatiq middleware that runs each job inside really nested layers.
+"""The Dramatiq middleware that runs each job inside nested layers.
 
-Dramatiq's hooks come in before and after pairs, either half of which can be skipped, so they only
-say here which job is next. Everything that must balance happens around the actor's function.
+Dramatiq may skip either hook of a before and after pair, so the chain's hooks only note which job is next.
+Work that must always be undone, such as raising the gauge of active jobs, is done in a wrapper around the
+actor's function.
 """
 
 import functools
@@ -23,7 +24,7 @@ from .coroutines import AsyncFunction, Task, coroutine_function, in_event_loop
 from .interrupts import watchdog
 from .job import AsyncLayer, Job, Layer, Proceed, current
 from .layers.controlled import controlled
-from .layers.endings import conclude, endings
+from .layers.endings import apply_ending, endings
 from .layers.log import log
 from .layers.metrics import metrics
 from .layers.recovery import recovery
@@ -35,17 +36,45 @@ from .telemetry.server import serve_metrics
 from .telemetry.tracing import configured_tracing, flush_traces
 
 _TIME_LIMIT = 600_000
-# Dramatiq deletes `eta` when a delayed message comes due; this copy keeps the delay out of the wait.
+# Dramatiq deletes `eta` when a delayed message comes due. We copy it to this option, so that the delay is not
+# measured as waiting time.
 _DUE = "due_timestamp"
 
-# All kinds, none, or those named.
+# True for all kinds, False for none, or a collection of names.
 Kinds = bool | Container[str]
 
 
 class Chain(dramatiq.Middleware):
-    """Trace → Recovery → Metrics → Log → your layers → Controlled → the actor.
+    """The Dramatiq middleware that gives every job its metrics, log line, span and time limit.
 
-    `prefix` starts every instrument's name. `time_limit` is the default for actors, in milliseconds.
+    `mainline_jobs.Broker` installs one as `broker.chain`. It also works on any other Dramatiq broker. Calling
+    an actor directly, as `my_actor(1)`, passes through no layer. A job passes through these, outermost first:
+
+    | Layer | What it does |
+    |---|---|
+    | Trace | Opens a span under the sender's, if tracing is on |
+    | Recovery | Turns `SystemExit` or another `BaseException` into a `Panic` |
+    | Metrics | Records the attempt, however it ends |
+    | Log | Writes one line to the logger `mainline_middleware.jobs` |
+    | Your layers | See `add_layer` |
+    | Controlled | Applies cancellation, the time limit and shutdown |
+
+    The log line is at `ERROR` for a failure, with the traceback and up to 300 characters of the error's text.
+    It is at `INFO` for an error listed in `throws`, and for a job that was cancelled, skipped or handed back.
+    It is at `DEBUG` for a job that is done, snoozed, or raised `Retry` or `RateLimitExceeded`, and for those
+    handed back after a stopping worker's first hundred.
+
+    The chain reads two options, from the message or else the actor. `time_limit` is in milliseconds. With
+    `notify_shutdown=True`, a job is interrupted as soon as its worker starts to stop.
+
+    Args:
+        prefix: The start of every metric's name: lower-case words joined by `_` or `.`.
+        time_limit: The default time limit in milliseconds, ten minutes unless given. It may be
+            `float("inf")`.
+
+    Raises:
+        ValueError: `time_limit` is not a positive number.
+        TelemetryError: `prefix` or the `OTEL_*` variables cannot be used.
     """
 
     def __init__(self, *, prefix: str = "river", time_limit: float = _TIME_LIMIT) -> None:
@@ -64,19 +93,28 @@ class Chain(dramatiq.Middleware):
         self._series = exporter().job_series(prefix)
         self._tracing = configured_tracing()
         if self._tracing is not None:
-            # The class has no such hook, so that without tracing a broker can skip it for every send.
+            # The hook is set on the instance, so that without tracing there is no hook for a send to call.
             vars(self)["before_enqueue"] = MethodType(trace_send, self._tracing)
         self._run = self._nest()
 
     @property
     def actor_options(self) -> set[str]:
+        """The actor options that the chain reads."""
         return {"time_limit", "notify_shutdown"}
 
     def add_layer(self, layer: Layer, *, needs_thread: Kinds = True) -> None:
-        """Run every job through `layer(job, proceed)`, inside the layers added before it.
+        """Run every job through `layer(job, proceed)`, inside the layers that were added before it.
 
-        With `needs_thread=False` it promises not to block or use thread-locals, and an async job may run it
-        on the event loop. It may also be given the kinds for which it does need a thread.
+        What the layer returns or raises is how the job ends. It runs in the job's thread and outside the time
+        limit, and it is never interrupted.
+
+        Args:
+            layer: A function that calls `proceed(job)` and returns the result.
+            needs_thread: Whether an async job must hold a thread for this layer. Pass False if the layer
+                neither blocks nor uses thread-locals, or a collection of the kinds for which it does.
+
+        Raises:
+            TypeError: `layer` is not callable, or is an `async def`.
         """
         if not callable(layer):
             raise TypeError(f"A layer is called as layer(job, proceed), and {layer!r} is not callable.")
@@ -86,7 +124,14 @@ class Chain(dramatiq.Middleware):
         self._run = self._nest()
 
     def add_async_layer(self, layer: AsyncLayer) -> None:
-        """Run every async job through `await layer(job, proceed)`, in the job's own task."""
+        """Run every async job through `await layer(job, proceed)`, in the job's task and time limit.
+
+        Args:
+            layer: An `async def` that returns `await proceed(job)`. Blocking actors do not pass through it.
+
+        Raises:
+            TypeError: `layer` is not callable.
+        """
         if not callable(layer):
             raise TypeError(f"A layer is called as layer(job, proceed), and {layer!r} is not callable.")
         self._async_layers.append(layer)
@@ -135,7 +180,7 @@ class Chain(dramatiq.Middleware):
             limit = job._options.get("time_limit") or actor.options.get("time_limit") or self.time_limit
             job.is_async = is_async
             job._call = (innermost, args, kwargs, limit)
-            context = copy_context()  # So that no later job sees what this one sets.
+            context = copy_context()  # A copy, so that no later job sees the variables that this one sets.
             if DECIMAL in context:
                 separate_decimal(context)
             return context.run(self._run, job)
@@ -161,7 +206,7 @@ class Chain(dramatiq.Middleware):
         job = current.get()
         if job is not None and job.message is message:
             try:
-                conclude(broker, job)
+                apply_ending(broker, job)
             finally:
                 current.reset(job._token)
 
@@ -172,9 +217,10 @@ class Chain(dramatiq.Middleware):
         serve_metrics()
 
     def before_worker_boot(self, broker: Broker, worker: object) -> None:
-        """Go first, so that our after hooks run last, and take over from the stock interrupters.
+        """Move to the front of the middleware, and replace Dramatiq's TimeLimit and ShutdownNotifications.
 
-        Their interrupts can land anywhere in the thread, the layers' own bookkeeping included.
+        At the front, our after hooks run last. Those two are replaced because their interrupts can be raised
+        anywhere in the thread, even in the layers' own bookkeeping.
         """
         patch_for_jobs()
         self._boot_context = copy_context()
@@ -221,7 +267,7 @@ def _bind(layer: Callable[..., object], proceed: Proceed) -> Proceed:
 
 
 def _call_directly(actor: Actor[Any, Any], fn: AsyncFunction, /, *args: Any, **kwargs: Any) -> object:
-    """Return the result to ordinary code, and something to await to a coroutine, which must not block."""
+    """Call an async actor as a plain function. A coroutine gets an awaitable, and other code the result."""
     if in_event_loop():
         return fn(*args, **kwargs)
     job = current.get()
@@ -230,14 +276,17 @@ def _call_directly(actor: Actor[Any, Any], fn: AsyncFunction, /, *args: Any, **k
 
 
 def _log_safely(middleware: Any) -> None:
-    """Dramatiq's Retries logs before it sends the retry, so a log handler that raised would lose the job."""
+    """Give one of Dramatiq's own middleware a logger that cannot raise.
+
+    Retries logs before it sends the retry, so a log handler that raised would lose the job.
+    """
     logger = getattr(middleware, "logger", None)
     if isinstance(logger, logging.Logger) and logger.name.startswith("dramatiq."):
         middleware.logger = SafeLogger(logger)
 
 
 def _job_from(message: MessageProxy) -> Job:
-    """For brokers that keep no record of a job beside its message."""
+    """Build the Job from the message's options, for a broker that does not supply one."""
     options = message.options
     due = max(options.get(name) or 0 for name in ("eta", _DUE, "requeue_timestamp"))
     scheduled = max(due, message.message_timestamp) / 1000

@@ -1,4 +1,4 @@
-"""What it takes for every job to start from the context variables that the worker booted with."""
+"""Helpers that let every job start from the context variables that the worker booted with."""
 
 import decimal
 from contextvars import Context, ContextVar, copy_context
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def _decimal_variable() -> ContextVar[Any]:
-    """The variable that holds the decimal settings has no name to import, but `getcontext` sets it."""
+    """Find the context variable of `decimal`'s settings. It cannot be imported, but `getcontext` sets it."""
     empty = Context()
     empty.run(decimal.getcontext)
     [variable] = empty
@@ -17,7 +17,7 @@ DECIMAL = _decimal_variable()
 
 
 def inherit(boot: Context) -> None:
-    """Give a new thread, which starts with no variables, those of `boot` that it has not set itself."""
+    """Copy the variables of `boot` into the current thread, except those that the thread has set itself."""
     own = copy_context()
     for variable, value in boot.items():
         if variable not in own:
@@ -25,5 +25,5 @@ def inherit(boot: Context) -> None:
 
 
 def separate_decimal(context: Context) -> None:
-    """The decimal settings are changed in place, so a copy of a context needs a copy of them too."""
+    """Give `context` its own `decimal` settings. They are mutable, so a copied context would share them."""
     context.run(decimal.setcontext, context[DECIMAL].copy())

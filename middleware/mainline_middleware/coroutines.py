@@ -16,12 +16,13 @@ from .waiting_thread import WaitingThread, waiting_thread
 AsyncFunction = Callable[..., Coroutine[Any, Any, object]]
 
 _DRAMATIQ_ADAPTER = async_to_sync(asyncio.sleep).__code__
-# A thread that waits on a lock receives no interrupt, so a direct call comes up for one this often.
+# A thread that is blocked on a lock cannot receive an interrupt, so a direct call of an async actor wakes
+# this often, in seconds.
 _INTERRUPT_CHECK = 0.05
 
 
 def coroutine_function(fn: Any) -> AsyncFunction | None:
-    """The `async def` behind an actor's function, which Dramatiq has wrapped for its AsyncIO middleware."""
+    """Return the `async def` that Dramatiq has wrapped as an actor's function, or None for a blocking one."""
     return fn.__wrapped__ if getattr(fn, "__code__", None) is _DRAMATIQ_ADAPTER else None
 
 
@@ -34,10 +35,10 @@ def in_event_loop() -> bool:
 
 
 class Task:
-    """One coroutine on the loop, in a copy of the context of the thread that starts it.
+    """Runs one coroutine on the shared loop, in a copy of the starting thread's context.
 
-    `name` is what the log calls it, should it block the loop. With `lend_thread`, the thread that waits
-    for it makes calls for it meanwhile, and so must never be interrupted.
+    `name` identifies it in the warning about a blocked loop. With `lend_thread`, the waiting thread makes
+    blocking calls for the coroutine (see `WaitingThread`), so that thread must never be interrupted.
     """
 
     def __init__(
@@ -54,7 +55,8 @@ class Task:
         self._task: asyncio.Task[None] | None = None
         self._cancelled = False
         self._result: object = None
-        self._error: BaseException | None = asyncio.CancelledError()  # Stays if it never gets to start.
+        # This remains the outcome if the task is cancelled before it starts.
+        self._error: BaseException | None = asyncio.CancelledError()
         self._fiber = current_fiber()
         self._thread = WaitingThread() if lend_thread and self._fiber is None and not under_gevent() else None
         if self._fiber is None:
@@ -79,7 +81,7 @@ class Task:
         self._loop.call_soon_threadsafe(self._cancel)
 
     def run(self) -> object:
-        """Start it and wait, from a thread that may itself be interrupted."""
+        """Start the coroutine and wait for its result. If the waiting thread is interrupted, cancel it."""
         try:
             self.start()
             while not self.wait(_INTERRUPT_CHECK):
@@ -96,7 +98,8 @@ class Task:
         try:
             raise self._error
         finally:
-            self._error = None  # Or its traceback would keep the job's frames alive in a cycle.
+            # Otherwise the traceback would keep the job's frames alive in a reference cycle.
+            self._error = None
 
     def _start(self) -> None:
         if not self._cancelled:
@@ -121,4 +124,5 @@ class Task:
             self._error = None
         except BaseException as error:  # asyncio would let SystemExit stop the loop.
             self._error = error
-        watched.set(None)  # Or its reference to this task would leave each job to the garbage collector.
+        # This breaks a reference cycle, which would leave every job for the garbage collector to free.
+        watched.set(None)

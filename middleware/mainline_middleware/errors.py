@@ -12,22 +12,35 @@ _SUMMARY_LENGTH = 300
 
 
 class TelemetryError(Exception):
-    """Metrics or tracing could not be set up."""
+    """Metrics or tracing could not be set up. The text names the setting to change."""
 
 
 class Panic(Exception):
-    """A job raised SystemExit or another BaseException, which is this error's cause.
+    """The error of a job that raised `SystemExit` or another `BaseException`, which is its `__cause__`.
 
-    It also stands in for an error that cannot be printed or inspected at all.
+    It is an ordinary failure, so the retry options apply. It also replaces an error that cannot be printed or
+    inspected at all.
     """
 
 
 class Cancelled(Interrupt):
-    """Raised inside a running job when it is cancelled."""
+    """Raised inside a running job when it is cancelled.
+
+    It is a `BaseException`, so `except Exception` lets it through. The job is not retried, whatever its
+    clean-up raises. A job with steps may catch it to compensate.
+    """
 
 
 class Snooze(SkipMessage):
-    """Raise it in a job to run the job again after `delay`, without using an attempt."""
+    """Raise it in a job or a layer to run the job again later, without using an attempt.
+
+    Args:
+        delay: How long to wait, from zero to 100 years.
+
+    Raises:
+        TypeError: `delay` is not a `timedelta`.
+        ValueError: `delay` is out of range.
+    """
 
     def __init__(self, delay: timedelta) -> None:
         self.delay = _checked("Snooze", delay)
@@ -35,7 +48,17 @@ class Snooze(SkipMessage):
 
 
 class Suspend(BaseException):
-    """A snooze that `except Exception` cannot swallow, for code that jobs call. It may be subclassed."""
+    """A snooze that `except Exception` cannot swallow, for use in code that jobs call.
+
+    It may be subclassed. If several tasks of a `TaskGroup` raise it, the shortest delay counts.
+
+    Args:
+        delay: How long to wait, from zero to 100 years.
+
+    Raises:
+        TypeError: `delay` is not a `timedelta`.
+        ValueError: `delay` is out of range.
+    """
 
     def __init__(self, delay: timedelta) -> None:
         self.delay = _checked("Suspend", delay)
@@ -65,7 +88,7 @@ def summary(error: BaseException) -> str:
 
 
 def from_the_job(frames: TracebackType | None) -> TracebackType | None:
-    """Without the frames of the worker and the chain, which are the same for every job and slow to print."""
+    """Drop a traceback's leading worker and chain frames. They are always the same, and slow to print."""
     machinery = ("mainline_jobs.", "mainline_middleware.", "dramatiq.")
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(machinery):
         frames = frames.tb_next

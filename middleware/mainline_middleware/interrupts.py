@@ -1,9 +1,11 @@
-"""Raising an exception inside a running job, and nowhere else.
+"""Raises an exception inside a running job, and nowhere else.
 
-A job is *armed* while its `_target` names what runs it: a thread's id, a greenlet, or a task on an
-event loop. A sender writes `_interrupt` and then reads `_target`; the job writes `_target` and then
-reads `_interrupt`. So one of them always sees the other, and a job that nobody interrupts takes no lock.
-`interrupt_delivery` chooses the exact moment, and `programs` ends what the job has started.
+While a job's own code runs, its `_target` is whatever runs it: a thread's id, a greenlet or a `Task`. To
+interrupt the job, a sender writes `_interrupt` and then reads `_target`. The job writes `_target` and then
+reads `_interrupt`. So one of them always sees the other's write, and a job that nobody interrupts takes no
+lock.
+
+`interrupt_delivery` chooses the exact moment, and `programs` ends the programs that the job has started.
 """
 
 import _thread
@@ -21,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 from dramatiq.middleware import Interrupt, TimeLimitExceeded
 
 from .coroutines import Task
-from .interrupt_delivery import PATIENCE, Delivery, running_frame
+from .interrupt_delivery import WAIT_FOR_APP_CODE, Delivery, running_frame
 from .logs import safe_logger
 from .native import native, under_gevent
 
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 
 logger = safe_logger(__name__)
 
-# How soon an interrupt that has not landed is tried again.
+# After how many seconds the watchdog tries again to deliver a pending interrupt.
 _RETRY = 0.01
 _LONGEST_SLEEP = 3600.0
 
@@ -41,34 +43,35 @@ class Interruptible:
     __slots__ = ("_deadline", "_delivery", "_interrupt", "_last_deadline", "_programs", "_target")
 
     _deadline: float
-    _delivery: Delivery | None  # The latest.
+    _delivery: Delivery | None  # The latest attempt to raise `_interrupt`.
     _interrupt: type[Interrupt] | None
-    _last_deadline: float  # The job's own, while a block has a shorter one.
+    _last_deadline: float  # The job's own deadline, while `limited` has set a shorter one.
     _programs: "tuple[Programs, ...]"
     _target: Any
 
     def interrupt(self, interrupt: type[Interrupt]) -> None:
+        """Raise `interrupt` in the job, and end the programs that it has started."""
         # A job that has ended keeps the programs that it chose to leave running.
-        doomed = () if self._target is None else self._programs
-        for programs in doomed:
-            programs.condemn()
+        to_end = () if self._target is None else self._programs
+        for programs in to_end:
+            programs.close()
         with watchdog.lock:
             self._interrupt = interrupt
             target = self._target
-            if target is not None:  # It may have started its first program since.
-                seen, doomed = doomed, self._programs
-                for programs in doomed[len(seen) :]:
-                    programs.condemn()
+            if target is not None:  # The job may have started a program since the check above.
+                seen, to_end = to_end, self._programs
+                for programs in to_end[len(seen) :]:
+                    programs.close()
             if isinstance(target, Task):
                 target.cancel()
             elif target is not None:
                 if target == watchdog.current_target():
                     raise interrupt  # The job is interrupting itself.
                 watchdog.deliver(self, target, interrupt)
-        # Only now, so that the job sees its interrupt and not a program that failed.
-        for programs in doomed:
+        # Programs are signalled last, so that the job sees its interrupt and not a program that failed.
+        for programs in to_end:
             programs.terminate()
-            watchdog.kill_in_time(programs)
+            watchdog.schedule_kill(programs)
 
     @property
     def interruption(self) -> type[Interrupt] | None:
@@ -76,7 +79,7 @@ class Interruptible:
         return self._interrupt
 
     def carry_on(self) -> bool:
-        """Forget the job's interrupt, which a broker has dealt with. Returns whether it had been raised."""
+        """Clear the job's interrupt, so that the job can go on. Returns whether it had been raised."""
         with watchdog.lock:
             delivery, self._interrupt, self._delivery = self._delivery, None, None
             if delivery is None or delivery.done:
@@ -105,23 +108,23 @@ class Interruptible:
         finally:
             if self._interrupt is TimeLimitExceeded and perf_counter() < own:
                 self.carry_on()
-                watchdog.forgive(self)
+                watchdog.watch_again(self)
 
     @property
     def in_own_thread(self) -> bool:
-        """Whether the caller is what an interrupt would be raised in."""
+        """Whether the caller is the thread or greenlet that runs the job's own code."""
         return bool(self._target == watchdog.current_target())
 
     def innermost_frame(self) -> FrameType | None:
-        """Where a blocking job is now, for another thread or greenlet to look at."""
+        """Return the frame that a blocking job is in now, for another thread or greenlet to inspect."""
         target = self._target
         return running_frame(target) if isinstance(target, int) else getattr(target, "gr_frame", None)
 
     def _open_programs(self) -> "Programs":
-        """Where to note a program that the job starts now."""
+        """Return the set in which to record a program that the job is about to start."""
         from .programs import Programs  # A worker whose jobs start no program does not load psutil.
 
-        if not self._programs or self._programs[-1].condemned:
+        if not self._programs or self._programs[-1].closed:
             added = (Programs(),)  # Made first, so that no other thread runs in the middle of the `+=`.
             self._programs += added
         if self._interrupt is not None:
@@ -129,9 +132,12 @@ class Interruptible:
         return self._programs[-1]
 
     def _take_pending_interrupt(self) -> None:
-        """Nothing would end a program that started now, and no interrupt reaches a wait for it."""
+        """Raise a pending interrupt now, before the job starts a program.
+
+        Nothing would end that program, and no interrupt could reach the job while it waited for it.
+        """
         try:
-            watchdog.lock.acquire()  # Its sender has finished by then.
+            watchdog.lock.acquire()  # Once we have the lock, the interrupt's sender has finished.
         finally:
             watchdog.lock.release()
         if (delivery := self._delivery) is not None and delivery.wanted() and not delivery.done:
@@ -140,11 +146,11 @@ class Interruptible:
 
 
 class Watchdog:
-    """One real thread that sleeps until the earliest deadline.
+    """Enforces time limits and retries pending interrupts, from one real thread.
 
-    A job adds itself to `running`, and wakes the thread only if its deadline comes before `wake_at`.
-    That time is kept when its job ends early. So with a ten-minute limit, however many jobs run, the
-    thread wakes once in ten minutes.
+    The thread sleeps until `wake_at`. A job adds itself to `running`, and wakes the thread only if its own
+    deadline is earlier. `wake_at` is not moved when a job ends early, so with a ten-minute limit the thread
+    wakes once in ten minutes, however many jobs run.
     """
 
     def __init__(self) -> None:
@@ -186,8 +192,8 @@ class Watchdog:
                 if self._alarm.locked():
                     self._alarm.release()
 
-    def forgive(self, job: Interruptible) -> None:
-        """Watch a job again whose deadline has been put back."""
+    def watch_again(self, job: Interruptible) -> None:
+        """Resume watching a job whose shorter limit has expired, and which has its own deadline back."""
         self._expired.discard(job)
         self.wake_by(0.0)
 
@@ -222,8 +228,8 @@ class Watchdog:
             else:
                 self.wake_by(programs.kill_at)
 
-    def kill_in_time(self, programs: "Programs") -> None:
-        """A job that waits for a program which ignores SIGTERM cannot kill that program itself."""
+    def schedule_kill(self, programs: "Programs") -> None:
+        """Send SIGKILL at `kill_at`. The job cannot, if it is waiting for a program that ignores SIGTERM."""
         self._exiting.add(programs)
         self.wake_by(programs.kill_at)
 
@@ -232,8 +238,8 @@ class Watchdog:
         if (earlier := self._deliveries.get(job)) is not None:
             earlier.done = True
         # A job whose program is about to be ended must see its interrupt, and not a program that failed.
-        patience = 0.0 if any(programs.were_running for programs in job._programs) else PATIENCE
-        job._delivery = delivery = Delivery(interrupt, lambda: job._target == self.current_target(), patience)
+        wait = 0.0 if any(programs.were_running for programs in job._programs) else WAIT_FOR_APP_CODE
+        job._delivery = delivery = Delivery(interrupt, lambda: job._target == self.current_target(), wait)
         if isinstance(target, int):
             delivery.try_thread(target)
         else:
@@ -253,7 +259,7 @@ class Watchdog:
                     delivery.try_thread(target)
                 else:
                     self._hub.loop.run_callback_threadsafe(_throw_from_hub, job, delivery)
-                    # The job may be computing, and so holding the hub.
+                    # If the job is computing, the hub never runs that callback. A signal handler still runs.
                     _thread.interrupt_main(signal.SIGURG)
                 self.wake_by(perf_counter() + _RETRY)
 

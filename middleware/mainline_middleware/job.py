@@ -16,11 +16,26 @@ from .redaction import running
 
 
 class Job(Interruptible):
-    """`scheduled` is in epoch seconds; `ready` is the `perf_counter()` at which the job became ready.
+    """One attempt at a job. `current_job()` returns it, and each layer is given it.
 
-    The underscored attributes belong to this package's layers.
+    The worker makes these; an app never does.
+
+    Attributes:
+        id: The job's id, which is its message's.
+        kind: The actor's name.
+        queue: The queue's name.
+        attempt: The number of this attempt, from 1.
+        tenant: The job's tenant as text, or None.
+        cancelled: Whether someone has cancelled the job.
+        is_async: Whether the actor is an `async def`.
+        message: Dramatiq's message.
+        ending: `"snoozed"`, `"cancelled"` or `"interrupted"` (by a shutdown) once the job has ended that way,
+            and otherwise None. Middleware sees these endings in `after_skip_message`, with `message.failed`
+            set so that no result is stored.
+        snooze: The delay that a snoozed job asked for.
     """
 
+    # The underscored attributes are shared with this package's layers.
     __slots__ = (
         "_call",
         "_options",
@@ -49,6 +64,7 @@ class Job(Interruptible):
     _token: "Token[Job | None]"
 
     def __init__(self, message: MessageProxy, attempt: int, scheduled: float, ready: float) -> None:
+        # `scheduled` is in epoch seconds, and `ready` is the `perf_counter()` at which the job became ready.
         self.id: str = message.message_id
         self.kind: str = message.actor_name
         self.queue: str = message.queue_name
@@ -56,10 +72,11 @@ class Job(Interruptible):
         self.message = message
         self.ready = ready
         self.cancelled = False
-        # A broker sets this for a job that cannot be called, so that every layer sees it fail.
+        # A broker sets this for a job that cannot be called. It is raised in place of the call, so that every
+        # layer sees the job fail.
         self.refusal: Exception | None = None
-        # A broker sets this to have the last word on the job's ending. It is given what the job raised, if
-        # anything, and may raise something else.
+        # A broker sets this to override how the job ends. It is called with what the job raised, or None, and
+        # may raise something else.
         self.review: Callable[[BaseException | None], None] | None = None
         self.ending: Literal["snoozed", "cancelled", "interrupted"] | None = None
         self.snooze: timedelta | None = None  # The delay that a snoozed job asked for.
@@ -78,10 +95,22 @@ class Job(Interruptible):
 
     @property
     def scheduled_at(self) -> datetime:
+        """When the job was due, in UTC."""
         return datetime.fromtimestamp(self._scheduled, UTC)
 
     def progress(self, done: float, total: float | None = None, note: str | None = None) -> None:
-        """Say how far the job has got. It never blocks: a broker that keeps progress writes the latest."""
+        """Report how far the job has got, for `show`, the dashboard and `broker.job`.
+
+        It never blocks. The worker stores the latest report in the background, and other brokers ignore it.
+
+        Args:
+            done: How much is done.
+            total: How much there is in all, if that is known.
+            note: A short text to show beside the figures.
+
+        Raises:
+            TypeError: A number is not finite, or `note` is not text.
+        """
         try:
             usable = isfinite(done) and (total is None or isfinite(total))
         except (TypeError, OverflowError):
@@ -104,7 +133,7 @@ class Job(Interruptible):
         self.interrupt(Shutdown)
 
     def shut_down_quietly(self) -> None:
-        """The same, logged only at DEBUG: a line for each of thousands takes longer than they have to end."""
+        """Like `shut_down`, but logged only at DEBUG. Logging thousands of jobs would outlast the grace."""
         self._quiet = True
         self.shut_down()
 
@@ -122,16 +151,20 @@ class Job(Interruptible):
 
 
 Proceed = Callable[[Job], object]
+"""The rest of the chain. A layer calls it to run the job, and it returns or raises what the job does."""
 Layer = Callable[[Job, Proceed], object]
+"""A function `layer(job, proceed)`, for `Chain.add_layer`."""
 AsyncProceed = Callable[[Job], Awaitable[object]]
+"""The rest of the chain, which an async layer awaits."""
 AsyncLayer = Callable[[Job, AsyncProceed], Awaitable[object]]
+"""An `async def layer(job, proceed)`, for `Chain.add_async_layer`."""
 
 current: ContextVar[Job | None] = running
 
 
 def current_job() -> Job | Any:
-    """The job that this thread, greenlet or task is running, or None outside one.
+    """Return the `Job` that this thread, greenlet or task is running, or None outside a job.
 
-    The annotation has Any in place of None, so that a job's own code need not check for it.
+    The annotation has `Any` in place of None, so that a job's own code need not check for it.
     """
     return current.get()

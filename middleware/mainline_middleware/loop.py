@@ -1,6 +1,7 @@
-"""The process's one event loop, and the watch for a coroutine that blocks it.
+"""The process's event loop, its thread pools, and the monitor that reports a job which blocks it.
 
-There is one loop because a module's async engine or client belongs to the loop that first used it.
+All queues share one loop, because a module-level async engine or client belongs to the loop that first used
+it.
 """
 
 import asyncio
@@ -13,19 +14,20 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
+from . import redaction
 from .fibers import Fiber, resumed
 from .interrupt_delivery import running_frame
 from .logs import safe_logger
 from .native import ThreadLatch, native, native_sleep, under_gevent
 from .tasks import ReportingLoop, watched
-from .thread_pool import ThreadPool, call_and_clean_up, fulfil
+from .thread_pool import ThreadPool, call_and_clean_up, call_into_future
 
 logger = safe_logger(__name__)
 
 # The loop is blocked once one task has held it for this many seconds.
 _BLOCKED_AFTER = 1.0
-_LOOK_EVERY = 0.25
-# For each queue's `to_thread`: as many as asyncio gives a whole loop.
+_CHECK_EVERY = 0.25
+# The size of each queue's pool for `to_thread`. It is what asyncio gives a whole loop.
 _THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 
@@ -38,10 +40,11 @@ class Owner(NamedTuple):
 
 owner: ContextVar[Owner | None] = ContextVar("mainline_task_owner", default=None)
 
-# Each may wrap a call that a task is passing to one of its queue's threads. It runs in the task's context.
+# Hooks that wrap each call that a task passes to its queue's threads. A hook runs in the task's context.
 around_thread_call: list[Callable[[Callable[[], Any]], Callable[[], Any]]] = []
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By pid: a forked child has not got the loop's thread.
+# Keyed by pid, because a forked child does not inherit the loop's thread.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
 _this_thread = threading.local()
 
 
@@ -57,14 +60,17 @@ def shared_loop() -> asyncio.AbstractEventLoop:
 
 
 def running_for(loop: asyncio.AbstractEventLoop) -> object:
-    """The job, or else the task, whose code the loop is running at this moment. Any thread may ask."""
+    """Return the job whose code the loop is running now, or the task if it has no job. Any thread may ask."""
     return (task := asyncio.current_task(loop)) and _name_of(task)
 
 
 def stand_aside() -> AbstractContextManager[None]:
-    """For a wait on other jobs. If the caller has one of `to_thread`'s few threads, they get another."""
+    """Wrap a wait for other jobs. If the caller is a `to_thread` thread, its pool grows by one meanwhile.
+
+    Otherwise the waiters could fill the pool, and keep out the jobs that they are waiting for.
+    """
     pool: ThreadPool | None = getattr(_this_thread, "pool", None)
-    return nullcontext() if pool is None else pool.one_more()
+    return nullcontext() if pool is None else pool.extra_thread()
 
 
 def _name_of(task: asyncio.Task[Any]) -> object:
@@ -75,14 +81,14 @@ def _name_of(task: asyncio.Task[Any]) -> object:
 def _run_loop(made: ThreadLatch) -> None:
     try:
         # It is made here because gevent ties a selector to the thread that makes it.
-        loop = _GreenletLoop() if under_gevent() else ReportingLoop()
+        loop = _GreenletLoop() if under_gevent() else _Loop()
         loop.set_default_executor(_GreenletExecutor() if under_gevent() else _QueueExecutors())
-        watch = _Watch(loop)
+        monitor = _BlockingMonitor(loop)
         first = _loops.setdefault(os.getpid(), loop) is loop
     finally:
         made.open()
     if first:
-        native("start_new_thread")(watch.run, ())
+        native("start_new_thread")(monitor.run, ())
     while first:
         try:
             loop.run_forever()
@@ -91,10 +97,25 @@ def _run_loop(made: ThreadLatch) -> None:
     loop.close()
 
 
-class _GreenletLoop(ReportingLoop):
-    """Under gevent, an executor's threads are greenlets in the loop's own thread.
+class _Loop(ReportingLoop):
+    def default_exception_handler(self, context: dict[str, Any]) -> None:
+        """Mask asyncio's report of a task's unretrieved error, which it may log long after the job ended."""
+        task = context.get("future")
+        job = getattr(getattr(task, "owner", None), "name", None)
+        if not hasattr(getattr(job, "message", None), "mask"):
+            return super().default_exception_handler(context)
+        token = redaction.running.set(job)
+        try:
+            super().default_exception_handler(context | {"future": redaction.redacted(repr(task))})
+        finally:
+            redaction.running.reset(token)
 
-    From Python 3.13, asyncio takes them for the loop itself, and would not wake it for their results.
+
+class _GreenletLoop(_Loop):
+    """The loop under gevent, where an executor's threads are greenlets in the loop's own thread.
+
+    From Python 3.13, asyncio mistakes them for the loop itself, and would not wake the loop for their
+    results.
     """
 
     def __init__(self) -> None:
@@ -108,8 +129,8 @@ class _GreenletLoop(ReportingLoop):
         return schedule(callback, *args, context=context)
 
 
-class _Watch:
-    """Logs the job that blocks the loop."""
+class _BlockingMonitor:
+    """Logs the job that blocks the loop. It also tags each new task with its job, in order to name it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -123,8 +144,8 @@ class _Watch:
 
     def _create_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         task = asyncio.Task(coroutine, loop=loop, **options)
-        # On the task itself. A weak dictionary would keep it for ever, since its job's error leads back to
-        # it.
+        # This is stored on the task. A weak dictionary would never drop the entry, because a job's error
+        # refers back to its task.
         task.owner = owner.get()  # type: ignore[attr-defined]
         if (tasks := watched.get()) is not None:
             tasks.note_task(task)
@@ -132,28 +153,28 @@ class _Watch:
 
     def run(self) -> None:
         while True:
-            native_sleep(_LOOK_EVERY)
-            if (holder := self._holder()) is not None:
-                self._follow(holder)
+            native_sleep(_CHECK_EVERY)
+            if (running := self._running()) is not None:
+                self._report_if_blocking(running)
 
-    def _holder(self) -> asyncio.Task[Any] | Fiber | None:
+    def _running(self) -> asyncio.Task[Any] | Fiber | None:
         return asyncio.current_task(self._loop) or resumed.get(self._thread)
 
-    def _follow(self, holder: asyncio.Task[Any] | Fiber) -> None:
-        turned: list[None] = []
-        self._loop.call_soon_threadsafe(turned.append, None)
+    def _report_if_blocking(self, running: asyncio.Task[Any] | Fiber) -> None:
+        loop_ran: list[None] = []
+        self._loop.call_soon_threadsafe(loop_ran.append, None)
 
-        def holds_loop() -> bool:
-            return not turned and self._holder() is holder
+        def still_blocking() -> bool:
+            return not loop_ran and self._running() is running
 
-        # Looks are counted, not seconds, so that a process that was frozen blames nobody when it wakes.
-        for _ in range(round(_BLOCKED_AFTER / _LOOK_EVERY)):
-            native_sleep(_LOOK_EVERY)
-            if not holds_loop():
+        # We count checks and not seconds, so that a process that was suspended blames no job when it resumes.
+        for _ in range(round(_BLOCKED_AFTER / _CHECK_EVERY)):
+            native_sleep(_CHECK_EVERY)
+            if not still_blocking():
                 return
-        self._report(holder.name if isinstance(holder, Fiber) else _name_of(holder))
-        while holds_loop():
-            native_sleep(_LOOK_EVERY)
+        self._report(running.name if isinstance(running, Fiber) else _name_of(running))
+        while still_blocking():
+            native_sleep(_CHECK_EVERY)
 
     def _report(self, name: object) -> None:
         # Under gevent, a blocking call switches away from the loop's greenlet, which keeps the frame.
@@ -193,11 +214,11 @@ class _QueueExecutors(ThreadPoolExecutor):
 
 
 class _GreenletExecutor(ThreadPoolExecutor):
-    """The same under gevent, with a greenlet for each call. A pool's idle ones would hang the exit."""
+    """The executor under gevent, with a new greenlet for each call. Idle pooled ones would hang the exit."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         from gevent import spawn
 
         future: Future[Any] = Future()
-        spawn(fulfil, future, partial(fn, *args, **kwargs))
+        spawn(call_into_future, future, partial(fn, *args, **kwargs))
         return future

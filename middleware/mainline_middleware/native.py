@@ -25,7 +25,7 @@ def native_sleep(seconds: float) -> None:
 
 
 class ThreadLatch:
-    """Opened once by one real thread, and waited for by another."""
+    """A one-time event, which one real thread opens and another waits for."""
 
     def __init__(self) -> None:
         self._lock = native("allocate_lock")()
@@ -41,7 +41,10 @@ class ThreadLatch:
 
 
 class GreenletLatch:
-    """Opened from the loop's real thread, which may touch the hub only through an async watcher."""
+    """A one-time event, which the loop's real thread opens and a greenlet waits for.
+
+    Another thread may touch gevent's hub only through an async watcher.
+    """
 
     def __init__(self) -> None:
         from gevent import get_hub

@@ -1,10 +1,13 @@
-"""The changes to the standard library that running jobs needs. A process that only sends gets none."""
+"""Applies the patches to the standard library that jobs need. A process that only sends gets none.
+
+docs/reference/patches.md lists every patch that the library makes.
+"""
 
 from .layers.log import job_fields
-from .logs import label_records
-from .program_tracking import follow_programs
+from .logs import patch_records
+from .program_tracking import track_programs
 
-_pending = [lambda: label_records(job_fields), follow_programs]
+_pending = [lambda: patch_records(job_fields), track_programs]
 
 
 def patch_for_jobs() -> None:

@@ -1,7 +1,8 @@
-"""Noting which job starts which program.
+"""Records which job starts which program.
 
-The operating system knows only that the worker started it, and Python's audit events carry no pid. So
-`subprocess.Popen`, which `subprocess.run` and asyncio use too, is wrapped. Outside a job it acts as before.
+The operating system knows only that the worker started it, and Python's audit events carry no pid. So we wrap
+`os.system` and `subprocess.Popen`, which `subprocess.run` and asyncio use too. Outside a job they act as
+before.
 """
 
 import ctypes
@@ -23,15 +24,15 @@ def _marked(env: Mapping[Any, Any] | None, mark: Mapping[str, str]) -> dict[Any,
 
 
 def _inherited_environment() -> dict[str, str]:
-    """What a program gets by default. `os.environ` misses the changes of `os.putenv` and of C code."""
-    # No Python code runs while this reads the array, so no other thread can have Python move it.
+    """Read the process's real environment. `os.environ` misses the changes of `os.putenv` and of C code."""
+    # No bytecode runs while this line reads the array, so no other Python thread can reallocate it meanwhile.
     entries = list(takewhile(bool, _environ)) if _environ else []
     pairs = (os.fsdecode(entry).partition("=") for entry in entries)
     return {name: value for name, equals, value in pairs if name and equals}
 
 
-def follow_programs() -> None:
-    """Call this once. What a test has replaced with a mock is left as it is."""
+def track_programs() -> None:
+    """Wrap `subprocess.Popen` and `os.system`, unless a test has mocked them. Call this only once."""
     if isinstance(subprocess.Popen, type):
         _wrap_popen()
     if inspect.isbuiltin(os.system):
@@ -49,8 +50,8 @@ def _wrap_popen() -> None:
         if (job := current.get()) is None:
             return popen(*args, **kwargs)
         programs = job._open_programs()
-        # Even an environment that is spelled out gets the mark. Nothing else finds what a shell starts just
-        # before an interrupt kills it.
+        # The variable is added even when the caller passes `env`. It is the only way to find a program that a
+        # shell started just before an interrupt killed the shell.
         if len(args) > env_position:
             args = (
                 *args[:env_position],
@@ -75,7 +76,7 @@ def _wrap_system() -> None:
     def system_for_job(command: Any) -> int:
         if current.get() is None:
             return system(command)
-        # C's `system` never tells the shell's pid. This returns the same wait status.
+        # C's `system` does not reveal the shell's pid, so we use subprocess and return the same wait status.
         code = subprocess.call(os.fspath(command), shell=True, close_fds=False)
         return code << 8 if code >= 0 else -code
 

@@ -17,31 +17,39 @@ _TIME_TO_EXIT = 1.0
 
 
 class Programs:
-    """What a job started before an interrupt. Its clean-up's programs go into another of these."""
+    """The programs that a job started before one interrupt, with their descendants.
+
+    An interrupt closes the set. Programs that the job's clean-up starts afterwards go into a new one, so that
+    they are not ended with these.
+    """
 
     def __init__(self) -> None:
-        # A psutil Process knows when its pid has been reused, so no stranger is ever signalled.
+        # A psutil Process detects that its pid has been reused, so we never signal an unrelated process.
         self._known: dict[int, Process] = {}
         self._prune_at = 64
         self.mark = {_MARK: uuid.uuid4().hex}
-        self.condemned = False
-        self.were_running = False  # When they were condemned.
+        self.closed = False
+        self.were_running = False  # Whether any of them was running when the set was closed.
         self.kill_at = inf
 
     def add(self, pid: int) -> None:
         with suppress(psutil.Error, OSError):
             self._known[pid] = Process(pid)
-        # It was being started as the interrupt came. Killed before the job has been sent that, it would let
-        # the job carry on, and even succeed.
+        # If the set has already been signalled, this program was starting as the interrupt came. We must not
+        # kill it any earlier: the job would not have its interrupt yet, and might go on and succeed.
         if self.kill_at < inf:
             self.send(signal.SIGKILL)
         elif len(self._known) > self._prune_at:
             self._known = {pid: known for pid, known in self._known.copy().items() if known.is_running()}
             self._prune_at = 2 * len(self._known) + 64
 
-    def condemn(self) -> None:
-        """Note the whole tree now: an interrupted `subprocess.run` kills a shell and orphans its children."""
-        self.condemned = True
+    def close(self) -> None:
+        """Close the set, and record every descendant now.
+
+        An interrupted `subprocess.run` kills its shell, after which the shell's children cannot be traced to
+        it.
+        """
+        self.closed = True
         self.were_running = bool(self._find())
 
     def terminate(self) -> None:
@@ -50,8 +58,8 @@ class Programs:
             self.send(signal.SIGTERM)
 
     def end(self) -> None:
-        """Return once they have gone, so that the job's next attempt does not run beside them."""
-        self.condemned = True
+        """End the programs and wait for them to go, so that the next attempt does not run beside them."""
+        self.closed = True
         self.terminate()
         while self._find() and time.perf_counter() < self.kill_at:
             time.sleep(0.02)
@@ -63,7 +71,7 @@ class Programs:
                 process.send_signal(number)
 
     def _find(self) -> list[Process]:
-        """Those still running in the worker's session, with their descendants, parents first."""
+        """Return the live programs in the worker's session, with their descendants, parents first."""
         session, found = os.getsid(0), []
         children: dict[int, list[Process]] = {}
         for pid in psutil.pids():

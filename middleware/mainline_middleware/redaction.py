@@ -1,6 +1,6 @@
-"""Keeping the running job's secrets out of our own log lines and spans.
+"""Keeps the running job's secrets out of log records and spans.
 
-Only a broker knows what is secret. One that does gives its messages a method `mask(text)`.
+Only the broker knows what is secret. A broker that supports masking gives its messages a method `mask(text)`.
 """
 
 import traceback
@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-# `job.current` is this, with its type. It is made here because that module logs.
+# The current job. `job.current` is the same variable with a precise type. It is defined here because
+# importing `job` would be circular.
 running: ContextVar[Any] = ContextVar("mainline_job", default=None)
 
 _LONGEST_TEXT, _MOST_ERRORS = 20_000, 100

@@ -1,8 +1,8 @@
-"""Making an exception safe to test, print and inspect.
+"""Makes an exception safe to test, print and inspect.
 
-Dramatiq's middleware, `logging` and `traceback` all assume that an exception is truthy, and that
-`str`, `isinstance` and `getattr` do not raise on it. One that breaks this would lose its job's retry or
-its `on_failure`, so it is mended once, where it leaves the job.
+Dramatiq's middleware, `logging` and `traceback` all assume that an exception is truthy, and that `str`,
+`isinstance` and `getattr` do not raise on it. An exception that breaks this would lose its job's retry or its
+`on_failure`, so the chain repairs it once, as it leaves the job.
 """
 
 from contextlib import suppress
@@ -18,16 +18,26 @@ _TRACEBACK = vars(BaseException)["__traceback__"]
 
 
 def tame(error: BaseException) -> BaseException:
-    """The same error, with it and its causes mended in place. If that fails, a `Panic` that names it."""
+    """Repair an exception that is falsy, or whose `__str__`, `__repr__` or `__getattr__` raises.
+
+    The chain does this to whatever a job raises, before any middleware sees it. A faulty exception, or a
+    faulty cause of it, becomes an instance of a safe subclass with the same name.
+
+    Args:
+        error: Any exception. A well-behaved one is left as it is.
+
+    Returns:
+        The same exception, or a `Panic` that names it if its class cannot be subclassed.
+    """
     pending, seen = [error], set()
     while pending:
         if id(each := pending.pop()) in seen:
             continue
         seen.add(id(each))
-        if not _behaves(each):
+        if not _is_safe(each):
             with suppress(BaseException):
-                _mend(each)
-            if not _behaves(each):
+                _repair(each)
+            if not _is_safe(each):
                 panic = Panic(summary(error)).with_traceback(_TRACEBACK.__get__(error))
                 panic.__suppress_context__ = True
                 return panic
@@ -37,7 +47,7 @@ def tame(error: BaseException) -> BaseException:
     return error
 
 
-def _behaves(error: BaseException) -> bool:
+def _is_safe(error: BaseException) -> bool:
     try:
         str(error), repr(error), error.__class__, error.__traceback__, error.__cause__
         getattr(error, "an_attribute_that_no_error_has", None)
@@ -47,8 +57,8 @@ def _behaves(error: BaseException) -> bool:
         return False
 
 
-def _mend(error: BaseException) -> None:
-    """Move it to a subclass of the same name, which `except`, `throws` and the job's history take for it."""
+def _repair(error: BaseException) -> None:
+    """Change the error's class to a safe subclass of the same name, which `except` still matches."""
     original: Any = type(error)
     if original.__module__ == "builtins":  # Its class cannot change, and only its contents can be at fault.
         error.args = tuple(_printed(str, argument) for argument in error.args)

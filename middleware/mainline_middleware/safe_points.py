@@ -1,4 +1,4 @@
-"""Whether an exception that was raised in a frame, at its present instruction, could leak a lock."""
+"""Tells whether raising an exception at a frame's current instruction could leak a lock or cut a clean-up."""
 
 import dis
 import functools
@@ -17,7 +17,7 @@ _JUMPS = frozenset(dis.hasjrel)
 
 
 def is_safe(frame: FrameType) -> bool:
-    """Whether the job is in its own code, and is not cleaning up. An interrupt waits a moment for this."""
+    """Whether the job is in app code, outside any clean-up block. An interrupt briefly waits for this."""
     return not in_library(frame) and not any(
         outer.f_lineno in _cleanup_lines(outer.f_code)
         for outer, _ in walk_stack(frame)
@@ -26,7 +26,7 @@ def is_safe(frame: FrameType) -> bool:
 
 
 def is_unsafe(frame: FrameType) -> bool:
-    """Whether a lock is being taken or released just now. An interrupt waits for as long as that lasts."""
+    """Whether a lock is being taken or released. An interrupt waits for as long as this is true."""
     package = package_of(frame)
     return (
         (package in ("logging", "threading") and LOCKING.search(frame.f_code.co_name) is not None)
@@ -37,7 +37,11 @@ def is_unsafe(frame: FrameType) -> bool:
 
 
 def is_near_a_lock(frame: FrameType) -> bool:
-    """From Python 3.13, what is sent to a computing thread lands one call later than where it was seen."""
+    """Whether the frame is in a standard module that may take a lock in its very next call.
+
+    From Python 3.13, an exception sent to a busy thread is raised one call later than where we saw the
+    thread.
+    """
     return package_of(frame) in ("logging", "queue", "threading") and not _WAITING.search(
         frame.f_code.co_name
     )
@@ -49,7 +53,7 @@ def in_library(frame: FrameType) -> bool:
 
 
 def library_frames(innermost: FrameType) -> Iterator[FrameType]:
-    """Those that must return before the job is in its own code again."""
+    """Yield the frames that must return before the job is in app code again."""
     for frame, _ in walk_stack(innermost):
         if not in_library(frame) or package_of(frame) == __package__:
             return
@@ -58,7 +62,10 @@ def library_frames(innermost: FrameType) -> Iterator[FrameType]:
 
 @functools.lru_cache(maxsize=256)
 def _calls_of_enter(code: CodeType) -> frozenset[int]:
-    """Python 3.14 can raise after `with lock:` has taken the lock, and before the block protects it."""
+    """Return the offsets at which a `with` calls `__enter__`.
+
+    Python 3.14 can raise there after `with lock:` has taken the lock, and before the block protects it.
+    """
     return frozenset(
         call.offset
         for load, call in pairwise(dis.get_instructions(code))
@@ -68,7 +75,10 @@ def _calls_of_enter(code: CodeType) -> frozenset[int]:
 
 @functools.lru_cache(maxsize=256)
 def _calls_of_acquire(code: CodeType) -> frozenset[int]:
-    """A thread that waits in `lock.acquire()` would get its interrupt with the lock, and before the `try`."""
+    """Return the offsets of the calls of `.acquire()`.
+
+    A thread that waits there would get its interrupt just after taking the lock, and before its `try`.
+    """
     offsets, calling = set(), False
     for instruction in dis.get_instructions(code):
         if calling and instruction.opname in ("PRECALL", "CALL"):

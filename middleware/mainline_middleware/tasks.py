@@ -1,8 +1,11 @@
-"""An async job's own tasks and timers, for a broker that replays jobs.
+"""Tracks an async job's own tasks and timers, so that its steps can be replayed in the same order.
 
-Such a broker must know when a job has finished reacting to something, when it has nothing to do but wait, and
-which timeouts it has set. The event loop reports to `JobTasks`, and the broker attaches an `Observer`.
-Tasks and timers that libraries make for themselves, such as a pool's, are left out.
+The code that replays steps must know when a job has finished reacting to a step's result, when it has nothing
+to do but wait, and which timeouts it has set. The event loop reports to the job's `JobTasks`, and the replay
+code attaches an `Observer` to that. Tasks and timers that libraries make for themselves, such as a connection
+pool's, are left out.
+
+asyncio has no public way to list a job's tasks and timers, so this reads some of its private attributes.
 """
 
 import asyncio
@@ -26,11 +29,13 @@ _ASYNCIO = ("asyncio", "anyio", "async_timeout", "contextlib")
 
 
 class Observer(Protocol):
+    """What the replay code implements in order to follow one job."""
+
     def notice(self) -> None:
-        """The job's own code is about to run."""
+        """Called when one of the job's callbacks has been scheduled, so its code is about to run."""
 
     def takes(self, timer: "Timer") -> bool:
-        """A timer's time has come. Returns whether the observer will fire it."""
+        """Called when a timer is due. Returns True if the observer will fire it later, in its turn."""
 
     async def finish(self) -> None:
         """The job's coroutine has ended. The job ends when this returns."""
@@ -51,13 +56,14 @@ class Timer:
         return not (self.fired or self.handle.cancelled())
 
     def fire(self) -> None:
+        """Schedule the timer's callback now, whether or not its time has come."""
         if self.pending:
             self.fired = True
             context = self.handle._context  # type: ignore[attr-defined]
             asyncio.get_running_loop().call_soon(self.call, context=context)
 
     def call(self) -> None:
-        """In its own context."""
+        """Run the callback. The caller must already be in the timer's context."""
         self.fired = True
         if self.handle.cancelled():
             return
@@ -68,13 +74,17 @@ class Timer:
 
 @dataclass
 class _Branch:
-    path: str  # Made from its place among its parent's tasks, so it is the same in each run.
-    handled: BaseException | None = None
+    """What is known of one of a job's tasks."""
+
+    path: str  # Identifies the task by its position among its parent's tasks, which is the same in each run.
+    handled: BaseException | None = None  # See `JobTasks.handled`.
     made_at: tuple[tuple[CodeType, int], ...] = ()
-    children: int = 0
+    children: int = 0  # How many tasks it has made.
 
 
 class JobTasks:
+    """The tasks and timers of one run of an async job."""
+
     def __init__(self, root: asyncio.Task[Any] | None) -> None:
         assert root is not None
         self.root = root  # The task that runs the actor.
@@ -89,11 +99,11 @@ class JobTasks:
 
     @cached_property
     def new_timers(self) -> WeakValueDictionary[int, Timer]:
-        """In the order in which they were set. Cancelling a timer's handle drops the last reference to it."""
+        """The job's timers, oldest first. A cancelled one drops out, since only its handle refers to it."""
         return WeakValueDictionary()
 
     def branch(self) -> str:
-        """The current task's path. One that a library made becomes the job's by asking."""
+        """Return the current task's path. If a library made the task, it counts as the job's from now on."""
         return self._current().path
 
     def handled(self) -> BaseException | None:
@@ -105,7 +115,10 @@ class JobTasks:
         return self._current().made_at
 
     def awaited(self, firsts: Iterable[asyncio.Task[Any]], known: Container[asyncio.Task[Any]]) -> Awaited:
-        """The surest to end by itself of what these tasks wait for, through any others but those `known`."""
+        """Return the highest `Awaited` among what the tasks in `firsts` are waiting for.
+
+        A wait for other tasks is followed into those tasks, except for the ones in `known`.
+        """
         surest, seen, pending = Awaited.TASKS, set(), list[Any](firsts)
         while pending and surest < Awaited.TIME:
             if (one := pending.pop()) in seen or one in known or one.done():
@@ -124,6 +137,7 @@ class JobTasks:
         return list(self._branches)
 
     def note_task(self, task: asyncio.Task[Any]) -> None:
+        """Record a new task as the job's, unless a library made it for its own use."""
         caller, in_set_order = self._caller()
         if caller is None:
             return
@@ -140,13 +154,13 @@ class JobTasks:
         self._branches[task] = _Branch(f"{path:x}", handled, (*{*parent.made_at, *lines},))
 
     def timer_name(self, callback: Callable[..., object]) -> str | None:
-        """None unless the job's own code is setting a timeout. A plain sleep is none."""
+        """Name a timer that is being set, or return None for a plain sleep or a library's own timer."""
         if getattr(callback, "__name__", "") == "_set_result_unless_cancelled":
             return None
         function, _ = self._caller()
         return function and f"{function[-180:]} {self.branch()}".rstrip()
 
-    def ring(self, timer: Timer) -> None:
+    def on_timer_due(self, timer: Timer) -> None:
         if not (timer.fired or (self.observer is not None and self.observer.takes(timer))):
             timer.call()
 
@@ -191,7 +205,7 @@ class ReportingLoop(asyncio.SelectorEventLoop):
         tasks = watched.get() if context is None else context.get(watched)
         if tasks is None or (name := tasks.timer_name(callback)) is None:
             return super().call_at(when, callback, *args, context=context)
-        handle = super().call_at(when, lambda: tasks.ring(timer), context=context)
+        handle = super().call_at(when, lambda: tasks.on_timer_due(timer), context=context)
         timer: Timer = Timer(name, callback, args, handle)
         tasks.new_timers[id(timer)] = timer
         return handle

@@ -9,28 +9,29 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
-# A thread ends after so many seconds without work.
+# A thread ends after this many seconds without work.
 IDLE = 10.0
 
 T = TypeVar("T")
 Work = Callable[[], object]
 
-# Called in a thread after each call that it makes for an async job, to release what is kept in thread-locals.
+# Hooks that a thread calls after each call that it makes for an async job. They release what the call left in
+# thread-locals, such as a database connection.
 after_thread_call: set[Callable[[], None]] = set()
 
 
-class _Member:
+class _Thread:
     def __init__(self, number: int, work: Work) -> None:
         self.number = number
         self.work: Work | None = work
-        self.bell = threading.Lock()  # Released to wake the thread.
-        self.bell.acquire()
+        self.wakeup = threading.Lock()  # Released to wake the thread.
+        self.wakeup.acquire()
 
 
 class ThreadPool:
-    """At most `most` threads. Work goes to the one that was busy last, so that the spare ones can end.
+    """A pool of up to `most` threads. Work goes to the most recently used, so that spare ones idle and end.
 
-    A subclass may act in each thread as it starts and ends.
+    A subclass may override `on_start` and `on_end`, which run in each thread.
     """
 
     def __init__(self, name: str, most: int) -> None:
@@ -39,7 +40,7 @@ class ThreadPool:
         self._lock = threading.Lock()
         self._count = 0
         self._free_numbers: list[int] = []  # A heap, so that the threads' names count up from 1.
-        self._idle: dict[_Member, None] = {}  # An ordered set.
+        self._idle: dict[_Thread, None] = {}  # An ordered set.
         self._backlog: deque[Work] = deque()
         self._closed = False
 
@@ -51,34 +52,37 @@ class ThreadPool:
         return bool(self._idle)
 
     def run(self, work: Work) -> None:
-        """`work` must catch its own errors. Raises RuntimeError if the system refuses a new thread."""
+        """Run `work` in a thread, or queue it if all are busy. `work` must catch its own errors.
+
+        Raises RuntimeError if the operating system refuses a new thread.
+        """
         with self._lock:
             if self._idle:
-                member, _ = self._idle.popitem()
-                member.work = work
-                member.bell.release()
+                thread, _ = self._idle.popitem()
+                thread.work = work
+                thread.wakeup.release()
                 return
             if self._count >= self.most:
                 self._backlog.append(work)
                 return
             self._count += 1
-            member = _Member(heapq.heappop(self._free_numbers) if self._free_numbers else self._count, work)
-        name = f"{self.name}-{member.number}"
+            thread = _Thread(heapq.heappop(self._free_numbers) if self._free_numbers else self._count, work)
+        name = f"{self.name}-{thread.number}"
         try:
-            threading.Thread(target=self._live, args=[member], name=name, daemon=True).start()
+            threading.Thread(target=self._run_thread, args=[thread], name=name, daemon=True).start()
         except RuntimeError:
             with self._lock:
-                self._remove(member)
+                self._remove(thread)
             raise
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        self.run(partial(fulfil, future, call))
+        self.run(partial(call_into_future, future, call))
         return future
 
     @contextmanager
-    def one_more(self) -> Iterator[None]:
-        """Allow a further thread, in place of one that waits for something which later work may free."""
+    def extra_thread(self) -> Iterator[None]:
+        """Allow one more thread during the block, in which the caller waits for other work in the pool."""
         with self._lock:
             self.most += 1
             work = self._backlog.popleft() if self._backlog else None
@@ -86,7 +90,8 @@ class ThreadPool:
             if work is not None:
                 try:
                     self.run(work)
-                except RuntimeError:  # The system has no thread to give, so the work keeps its place.
+                # The operating system refused a thread, so the work stays first in the backlog.
+                except RuntimeError:
                     self._backlog.appendleft(work)
             yield
         finally:
@@ -98,7 +103,7 @@ class ThreadPool:
         with self._lock:
             self._closed = True
             while self._idle:
-                self._idle.popitem()[0].bell.release()
+                self._idle.popitem()[0].wakeup.release()
 
     def on_start(self) -> None:
         pass
@@ -110,45 +115,46 @@ class ThreadPool:
         """Whether an idle thread ends before the pool is closed."""
         return True
 
-    def _live(self, member: _Member) -> None:
+    def _run_thread(self, thread: _Thread) -> None:
         self.on_start()
         while True:
             # Only an exception that other code has thrown into this thread gets this far.
             with suppress(BaseException):
-                while work := member.work or self._wait(member):
+                while work := thread.work or self._wait(thread):
                     work()
-                    member.work = work = None
+                    thread.work = work = None
                 break
         try:
             self.on_end()
         finally:
             with self._lock:
-                self._remove(member)
-                # It came while this thread still counted, and no other may be left to do it.
-                stranded = self._backlog.popleft() if self._backlog else None
-            if stranded is not None:
-                self.run(stranded)
+                self._remove(thread)
+                # Work that arrived while this thread was ending was queued, and there may be no other thread
+                # to take it.
+                left_over = self._backlog.popleft() if self._backlog else None
+            if left_over is not None:
+                self.run(left_over)
 
-    def _wait(self, member: _Member) -> Work | None:
+    def _wait(self, thread: _Thread) -> Work | None:
         """The thread's next work, or None if it is to end."""
-        while member.work is None:
+        while thread.work is None:
             with self._lock:
                 if self._backlog:
-                    member.work = self._backlog.popleft()
-                if member.work is not None or self._closed:
+                    thread.work = self._backlog.popleft()
+                if thread.work is not None or self._closed:
                     break
-                self._idle[member] = None
-            if not member.bell.acquire(timeout=IDLE):
+                self._idle[thread] = None
+            if not thread.wakeup.acquire(timeout=IDLE):
                 with self._lock:
-                    self._idle.pop(member, None)
-                member.bell.acquire(blocking=False)  # It may have rung as the time ran out.
+                    self._idle.pop(thread, None)
+                thread.wakeup.acquire(blocking=False)  # It may have been released just as the wait timed out.
                 if self.may_end():
                     break
-        return member.work
+        return thread.work
 
-    def _remove(self, member: _Member) -> None:
+    def _remove(self, thread: _Thread) -> None:
         self._count -= 1
-        heapq.heappush(self._free_numbers, member.number)
+        heapq.heappush(self._free_numbers, thread.number)
 
 
 def call_and_clean_up(call: Callable[[], T]) -> T:
@@ -159,7 +165,7 @@ def call_and_clean_up(call: Callable[[], T]) -> T:
             clean_up()
 
 
-def fulfil(future: Future[T], call: Callable[[], T]) -> None:
+def call_into_future(future: Future[T], call: Callable[[], T]) -> None:
     """Give `future` the call's result or error, unless it has been cancelled."""
     if not future.done() and future.set_running_or_notify_cancel():
         try:

@@ -1,4 +1,4 @@
-"""The thread that an async job holds for its layers, put to use while it waits for the job's coroutine."""
+"""Lets an async job make blocking calls on the thread that it already holds for its layers."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -7,18 +7,21 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from .thread_pool import fulfil
+from .thread_pool import call_into_future
 
 
 class WaitingThread(Executor):
-    """A latch whose waiter makes the calls that are submitted, which so see the layers' thread-locals."""
+    """An executor that runs its calls in the thread that is waiting for the job's coroutine.
+
+    The calls therefore see the thread-locals that the job's layers set. Django's ORM calls use it.
+    """
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        self._calls.put(partial(fulfil, future, partial(fn, *args, **kwargs)))
+        self._calls.put(partial(call_into_future, future, partial(fn, *args, **kwargs)))
         return future
 
     def open(self) -> None:
@@ -29,5 +32,5 @@ class WaitingThread(Executor):
             call()
 
 
-# In an async job's tasks. It is None if the job holds no thread, or under gevent.
+# This is set in an async job's tasks. It is None if the job holds no thread, or under gevent.
 waiting_thread: ContextVar[WaitingThread | None] = ContextVar("mainline_waiting_thread", default=None)

@@ -12,10 +12,17 @@ T = TypeVar("T")
 
 
 class HttpMetrics:
-    """Measures each request to its last byte: `app.wsgi_app = HttpMetrics(app.wsgi_app)`.
+    """WSGI middleware that times each request to its last byte, and traces it if tracing is on.
 
-    Flask's and Django's route templates are found by themselves. For other frameworks, `route(environ)`
-    returns the template, or None for a path that matched no route; it is called once the app has answered.
+    Use it as `app.wsgi_app = HttpMetrics(app.wsgi_app)`.
+
+    Args:
+        app: The WSGI app to wrap.
+        route: A function from the environ to the route's template, or to None for a path that matched no
+            route. It is called once the app has answered. Flask and Django do not need one.
+
+    Raises:
+        TelemetryError: The `OTEL_*` variables cannot be used.
     """
 
     def __init__(
@@ -46,7 +53,7 @@ class HttpMetrics:
 
 
 def _text(path: str) -> str:
-    """WSGI passes a path's bytes as Latin-1, but Django decodes them in the environ itself."""
+    """Decode a path, which WSGI passes as Latin-1. One that Django has already decoded is left as it is."""
     try:
         return path.encode("latin-1").decode()
     except UnicodeError:
@@ -68,7 +75,7 @@ class _Request:
             }
             path = _text(environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", ""))
             self._measurement.trace(owner.tracing, headers, environ.get("wsgi.url_scheme", "http"), path)
-        self._body = self._step(owner.app, environ, self._respond)
+        self._body = self._call_app(owner.app, environ, self._respond)
 
     def _respond(self, status: str, *args: Any, **kwargs: Any) -> Any:
         self._measurement.answered(int(status[:3]))
@@ -79,16 +86,16 @@ class _Request:
 
     def __next__(self) -> bytes:
         if self._chunks is None:
-            self._chunks = self._step(self._body.__iter__)
-        return self._step(self._chunks.__next__)
+            self._chunks = self._call_app(self._body.__iter__)
+        return self._call_app(self._chunks.__next__)
 
     def close(self) -> None:
         if hasattr(self._body, "close"):
-            self._step(self._body.close)
+            self._call_app(self._body.close)
         self._measurement.finish()
 
-    def _step(self, call: Callable[..., T], *args: Any) -> T:
-        """Run some of the app's code. The span is current only meanwhile: the server may switch requests."""
+    def _call_app(self, call: Callable[..., T], *args: Any) -> T:
+        """Run app code with the span current only for that call, since the server may interleave requests."""
         with self._measurement.span_current():
             try:
                 return call(*args)

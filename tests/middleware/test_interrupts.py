@@ -172,22 +172,22 @@ def test_greenlets_are_interrupted_waiting_or_holding_the_hub_and_their_neighbou
 
 def test_a_program_that_starts_as_the_interrupt_comes_does_not_let_its_job_succeed(app, monkeypatch):
     """An interrupt first looks for the job's programs, which takes a while."""
-    add, condemn = Programs.add, Programs.condemn
-    condemned, added = threading.Event(), threading.Event()
+    add, close = Programs.add, Programs.close
+    closed, added = threading.Event(), threading.Event()
 
     def slow_add(programs, pid):
-        assert condemned.wait(PATIENCE)
+        assert closed.wait(PATIENCE)
         add(programs, pid)
         added.set()
 
-    def slow_condemn(programs):
-        condemn(programs)
-        condemned.set()
+    def slow_close(programs):
+        close(programs)
+        closed.set()
         assert added.wait(PATIENCE)
         time.sleep(0.1)
 
     monkeypatch.setattr(Programs, "add", slow_add)
-    monkeypatch.setattr(Programs, "condemn", slow_condemn)
+    monkeypatch.setattr(Programs, "close", slow_close)
     app.actor(lambda: subprocess.run(["sleep", "60"]) and None, actor_name="starts", time_limit=300).send()
     app.settle(1)
     assert [type(error) for error in app.outcomes.errors] == [TimeLimitExceeded]

@@ -12,7 +12,7 @@ from mainline_actors.demo.layouts import Layout
 from mainline_jobs import MainlineError
 from mainline_jobs.store import Database
 
-PATIENCE = 180  # Seconds. Only a backstop: no step should come near it.
+TIMEOUT = 180  # Seconds. Only a backstop: no step should come near it.
 
 
 class DemoError(MainlineError):
@@ -47,11 +47,11 @@ class Fleet:
         self.wait_until(lambda: len(self._addresses()) == len(self._workers), "the workers to boot")
 
     def wait_until(self, condition: Callable[[], bool], what: str) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             exited = any(worker.poll() is not None for worker in self._workers)
             if exited or time.monotonic() > deadline:
-                cause = "A worker exited" if exited else f"{PATIENCE} s passed"
+                cause = "A worker exited" if exited else f"{TIMEOUT} s passed"
                 log = self._log.read_text(errors="replace")[-4000:]
                 raise DemoError(f"{cause} while waiting for {what}. The workers' log ends:\n{log}")
             time.sleep(0.05)
@@ -60,7 +60,7 @@ class Fleet:
         """The address of a queue's /metrics, and the lines on it now."""
         url = f"http://{self._addresses()[queue]}/metrics"
         without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with without_proxy.open(url, timeout=PATIENCE) as page:
+        with without_proxy.open(url, timeout=TIMEOUT) as page:
             return url, page.read().decode().splitlines()
 
     def _addresses(self) -> dict[str, str]:

@@ -26,7 +26,8 @@ from mainline_jobs.store import Database, migrate
 SCANS = len(COUNTRIES)
 CRON_JOBS = 100
 SCAN_SECONDS = 1.2
-# How long the cron stream lasts, in scan lengths: as long as 36 threads take over the scans.
+# For how long cron jobs keep arriving, as a multiple of one scan's length. 36 threads need that long for all
+# the scans.
 STREAM_LENGTH = 3
 
 _CRON: list[Actor[..., None]] = [stale_task_check, trunk_import, release_status_poll]

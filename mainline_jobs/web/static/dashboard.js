@@ -4,8 +4,8 @@ import "./live.js";
 
 const main = document.querySelector("main");
 
-// A notice tells what happened at one moment, and the page goes on from there. A setback stays until a click,
-// since whoever missed it would take the change for made.
+// A notice of success disappears by itself. A notice of failure stays until a click, because someone who
+// missed it would think that the change had been made.
 const notice = document.querySelector(".notice");
 if (notice?.matches(".retrying")) addEventListener("click", () => notice.remove());
 else setTimeout(() => notice?.remove(), 8000);
@@ -19,7 +19,8 @@ addEventListener("submit", (event) => {
   if (event.target.method !== "post") return;
   if (submitted) event.preventDefault();
   submitted = true;
-  setTimeout(() => (submitted = false), 5000); // The browser may have been told to stop.
+  // Allow another try later, in case the user has stopped the page from loading.
+  setTimeout(() => (submitted = false), 5000);
 });
 
 // A bulk change applies the filter that the page was loaded with, so the fields must show that one.
@@ -29,7 +30,7 @@ const isBulk = (menu) => menu.open && menu.querySelector("[name=count]");
 main.addEventListener("toggle", (event) => isBulk(event.target) && filters?.reset(), true);
 filters?.addEventListener("input", () => main.querySelector(".menu[open]")?.removeAttribute("open"));
 
-// The server would refuse it too, but only once the page and what was typed are gone.
+// Check the payload here, because the server's refusal would reload the page and lose what was typed.
 main.addEventListener("input", ({ target }) => {
   if (target.id !== "signal-payload") return;
   try {

@@ -77,7 +77,7 @@ function replaceWith(fresh) {
   updatedAt = new Date();
 }
 
-// It asks even while the page is held, so that an outage always shows.
+// Fetch the page even while its refresh is held, so that an outage always shows.
 async function update() {
   const slow = setTimeout(showTrouble, SLOW, "The dashboard or its database is slow to answer.");
   try {
@@ -124,7 +124,8 @@ if (live) {
     });
   }
   document.documentElement.addEventListener("pointerleave", () => (pointer = null));
-  // A finger cannot be seen coming, and a button may have been replaced by another.
+  // Ignore a click on a control that has only just moved. On a touch screen there is no pointer to keep it
+  // under.
   main.addEventListener("click", (event) => {
     const misaimed = moved.ids.has(event.target.closest(CONTROLS)?.id) && performance.now() - moved.at < REACTION;
     if (misaimed && event.detail > 0) event.preventDefault();

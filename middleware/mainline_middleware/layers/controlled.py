@@ -1,4 +1,4 @@
-"""Controlled: the only stretch in which cancellation, the time limit and shutdown can interrupt."""
+"""The innermost layer, which calls the actor. Only here can a cancel, time limit or shutdown interrupt."""
 
 from asyncio import CancelledError
 from functools import partial
@@ -32,10 +32,10 @@ def controlled(job: Job) -> object:
                 raise job._interrupt
             return fn(*args, **kwargs)
         finally:
-            # CPython raises a pending interrupt only after a call, at a function's start or at a loop's
-            # end. There is none of those from here until the lock is held, and by then every sender has
-            # either sent or will find no target. A `with` would leak the lock on Python 3.14, which can
-            # raise between `__enter__` and the block.
+            # No interrupt may be raised after this block. CPython raises a pending one only after a call, at
+            # a function's start or at a loop's end, and there is none of those from here until the lock is
+            # held. By then every sender has either sent, or will find no target. A `with` would leak the lock
+            # on Python 3.14, which can raise between `__enter__` and the block.
             job._target = None
             if job._interrupt is not None:
                 try:
@@ -47,7 +47,8 @@ def controlled(job: Job) -> object:
                     missed = job._delivery is not None and not job._delivery.done
                 except Interrupt:
                     missed = True
-                # A job that never saw its interrupt may have taken a killed program for a finished one.
+                # If we signalled the job's programs and it never saw its interrupt, it may have mistaken a
+                # killed program for a finished one. It must not count as done.
                 if missed and any(programs.kill_at < inf for programs in job._programs):
                     raise job._interrupt
     except TimeLimitExceeded as error:
@@ -68,7 +69,7 @@ def _receive_late_interrupt() -> None:
 
 
 def _await(job: Job, task: Task) -> object:
-    """The task is interrupted, never its thread or fiber, which keeps the job's place until the task ends."""
+    """Run an async job's task, and wait for it to end. An interrupt cancels the task, never the waiter."""
     job._target = task
     if job._interrupt is not None:
         task.cancel()

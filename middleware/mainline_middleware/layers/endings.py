@@ -1,4 +1,7 @@
-"""Endings that are not failures. They leave as a skip, which Retries and `on_failure` do not see."""
+"""The layer for endings that are not failures: a snooze, a cancel and a shutdown.
+
+It turns each into Dramatiq's SkipMessage, so that neither Retries nor `on_failure` acts on it.
+"""
 
 from datetime import timedelta
 from math import ceil
@@ -37,7 +40,7 @@ def endings(proceed: Proceed) -> Proceed:
             else:
                 raise error from error.__cause__
             # Dramatiq's Results would store None as the result of a skipped message that has not failed.
-            # `conclude` takes the mark off again.
+            # `apply_ending` clears this flag again.
             job.message.failed = True
             raise SkipMessage(job.ending) from error
 
@@ -45,7 +48,7 @@ def endings(proceed: Proceed) -> Proceed:
 
 
 def _ungrouped(error: BaseException) -> BaseException:
-    """A TaskGroup raises its tasks' exceptions as a group. Failures come first, then the shortest delay."""
+    """Unwrap a TaskGroup's error that holds a Suspend: to its failures if any, or to the shortest Suspend."""
     if not isinstance(error, BaseExceptionGroup):
         return error
     suspensions, failures = error.split(Suspend)
@@ -60,8 +63,8 @@ def _leaves(error: Suspend | BaseExceptionGroup[Suspend]) -> list[Suspend]:
     return [error]
 
 
-def conclude(broker: Broker, job: Job) -> None:
-    """Act on a job's ending, after the other middleware has seen the skip."""
+def apply_ending(broker: Broker, job: Job) -> None:
+    """After middleware has seen the skip, reject a cancelled job, or send any other one again."""
     message = job.message
     if job.ending == "cancelled":
         message.fail()
@@ -71,5 +74,7 @@ def conclude(broker: Broker, job: Job) -> None:
         try:
             broker.enqueue(message, delay=delay)
         except Exception:
-            message.fail()  # Dramatiq drops a hook's error and acknowledges: dead is better than lost.
+            # Dramatiq would swallow this error and acknowledge the message. Rejecting it keeps the job from
+            # being lost.
+            message.fail()
             raise

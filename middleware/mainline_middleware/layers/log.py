@@ -1,4 +1,4 @@
-"""Log: one line for each job, and the job's fields on the records that it logs itself."""
+"""The layer that logs one line for each attempt, and the fields that are added to a job's log records."""
 
 import logging
 from collections.abc import Mapping
@@ -43,6 +43,7 @@ def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
 
 
 def _expected(error: BaseException, throws: Any) -> bool:
+    """Whether the `throws` option lists the error."""
     # A malformed option must not replace the job's own error.
     classes = throws if isinstance(throws, tuple) else (throws,)
     return any(isinstance(cls, type) and isinstance(error, cls) for cls in classes)

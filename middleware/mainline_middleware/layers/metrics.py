@@ -1,4 +1,4 @@
-"""Metrics: true however the job ends."""
+"""The layer that records each attempt's wait, duration and status, however the attempt ends."""
 
 from time import perf_counter
 

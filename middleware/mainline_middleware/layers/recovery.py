@@ -1,4 +1,4 @@
-"""Recovery: a job cannot take its thread or its process with it."""
+"""The layer that turns SystemExit and the like into a Panic, so that a job cannot end its thread."""
 
 from dramatiq.middleware import Interrupt
 

@@ -1,4 +1,4 @@
-"""Trace: a producer span for each send, and a consumer span under it for each attempt."""
+"""The layer that makes a span for each attempt, and the hook that makes its parent span for each send."""
 
 from typing import Any
 
@@ -49,7 +49,8 @@ def trace_send(tracing: Tracing, broker: Broker, message: Message[Any], delay: i
     attributes = _attributes("send", message.message_id, message.actor_name, queue)
     span = tracing.tracer().start_span(f"send {message.actor_name}", parent, SpanKind.PRODUCER, attributes)
     message.options[OPTION] = tracing.inject(set_span_in_context(span, parent))
-    tracing.end(span)  # It cannot wait for the send: Dramatiq calls no hook after one that fails.
+    # The span ends before the send does, because Dramatiq calls no hook after a send that fails.
+    tracing.end(span)
 
 
 def _attributes(operation: str, job_id: str, kind: str, queue: str) -> dict[str, str | int]:

@@ -1,7 +1,8 @@
-"""The instruments, on a private MeterProvider whose Prometheus bridge feeds the shared registry.
+"""Exports the metrics through a private MeterProvider, which feeds prometheus-client's shared registry.
 
-The provider is never made the global one, so an app's own is neither replaced nor relied on. The SDK
-can observe counters and gauges at a scrape, but not histograms, so those go to prometheus-client directly.
+The provider is never made the global one, so an app's own is neither replaced nor relied on. The SDK can read
+counters and gauges from a callback at each scrape, but not histograms, so those go to prometheus-client
+directly.
 """
 
 import os
@@ -27,13 +28,14 @@ from .resource import resource, sdk_disabled
 from .series import ATTEMPTS, BOUNDS, STATUSES, Histogram, HttpSeries, JobSeries, KindSeries, Table
 
 _SCOPE = "mainline_middleware"
-# Labels come from the registry, not from traffic, so the SDK's cap of 2,000 series could only lose some.
+# Our labels are already bounded by the app's queues and kinds, so the SDK's default cap of 2,000 series would
+# only drop real ones.
 _SERIES_LIMIT = 1_000_000
 _BUCKETS = [*map(str, BOUNDS), "+Inf"]
 
 
 class Exporter:
-    """A prometheus-client collector; one for the process, however many chains it has."""
+    """The process's one prometheus-client collector, which all of its chains share."""
 
     def __init__(self) -> None:
         self.http: HttpSeries = Table(Histogram)
@@ -107,14 +109,15 @@ class Exporter:
             yield _family(instruments.JOB_WAIT, prefix, waits)
 
     def describe(self) -> list[prometheus_client.Metric]:
-        """Claim no names: the registry would refuse an app's own bridge, which also has a target_info."""
+        """Declare no names, or the registry would refuse an app's own reader for its target_info."""
         return []
 
     def collect(self) -> list[prometheus_client.Metric]:
         if self._disabled:
             return []
         readings = read_all(self.sources.copy().values())
-        # The bridge passes data through one queue, so of two scrapes at once, one would get the other's.
+        # OpenTelemetry's reader passes data through one queue, so two scrapes at once would take each
+        # other's.
         with self.lock:
             self._readings = readings
             if readings and not self._jobs:
@@ -164,7 +167,15 @@ def exporter() -> Exporter:
 
 
 def watch_queues(read: Source) -> Callable[[], None]:
-    """Feed the queue gauges from `read` at every scrape, until the returned function is called."""
+    """Feed the queue gauges from a function of your own. Only other brokers need this.
+
+    Args:
+        read: Called at each scrape, and returns a `QueueReading` for each queue. If it raises, the error is
+            logged and the scrape goes on without its gauges.
+
+    Returns:
+        A function that removes `read` again.
+    """
     sources, key = exporter().sources, object()
     sources[key] = read
 

@@ -10,7 +10,15 @@ logger = safe_logger(__name__)
 
 @dataclass(frozen=True)
 class QueueReading:
-    """One queue now. None, or an empty `depth`, leaves that gauge out."""
+    """One queue's gauges at one moment, for `watch_queues`. None, or an empty `depth`, leaves a gauge out.
+
+    Attributes:
+        queue: The queue's name.
+        budget: Its threads in this process.
+        depth: How many jobs it has, by state.
+        oldest_age: How many seconds its oldest ready job has waited.
+        stuck: How many of its jobs are past their time limit and cannot be interrupted.
+    """
 
     queue: str
     budget: int | None
@@ -30,7 +38,7 @@ def read_all(sources: Iterable[Source]) -> list[QueueReading]:
             for reading in source():
                 readings[reading.queue] = _merge(readings.get(reading.queue, reading), reading)
         except Exception:
-            # A database outage is when the rest of the page matters most.
+            # The scrape goes on, because the other metrics matter most during a database outage.
             logger.exception("Queue gauges are missing from this scrape: their source failed.")
     return list(readings.values())
 

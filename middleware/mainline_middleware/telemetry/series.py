@@ -1,7 +1,8 @@
-"""The numbers behind the instruments, kept plain because an SDK call costs more than the whole chain.
+"""The counts behind the metrics. They are plain numbers, for speed.
 
-They are exact without a lock. CPython 3.11 to 3.14 hands the GIL to another thread only at a call or at a
-loop's end, and `+=` on an int or a float in a slot or a list has neither. A free-threaded build needs one.
+One call of OpenTelemetry's SDK would cost more than the whole chain. The counts are exact without a lock.
+CPython 3.11 to 3.14 hands the GIL to another thread only at a call or at a loop's end, and `+=` on an int or
+a float in a slot or a list has neither. A free-threaded build would need a lock.
 """
 
 from bisect import bisect_left

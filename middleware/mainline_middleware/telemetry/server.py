@@ -1,4 +1,4 @@
-"""`/metrics` and `/healthz`."""
+"""The HTTP server for a process's `/metrics` and `/healthz`."""
 
 import copy
 import errno
@@ -32,7 +32,15 @@ _starting = threading.Lock()
 
 
 def add_health_check(check: Callable[[], str | None]) -> Callable[[], None]:
-    """Fail `/healthz` while `check` returns a problem, until the returned function is called."""
+    """Add a check of your own to this process's `/healthz`.
+
+    Args:
+        check: Called at each request. It returns None if all is well, or else the problem as text, which
+            `/healthz` gives with status 503. A check that raises counts as a problem.
+
+    Returns:
+        A function that removes the check again.
+    """
     key = object()
     _checks[key] = check
 
@@ -43,13 +51,38 @@ def add_health_check(check: Callable[[], str | None]) -> Callable[[], None]:
 
 
 def metrics_app() -> WSGIApplication:
-    """A WSGI app that answers with this process's metrics, to mount at `/metrics`."""
+    """Return a WSGI app that serves this process's metrics, to mount at `/metrics`.
+
+    Raises:
+        TelemetryError: The `OTEL_*` variables cannot be used.
+    """
     exporter()
     return _metrics
 
 
 def serve_metrics(port: int | None = None, host: str | None = None) -> tuple[str, int]:
-    """Serve from a background thread, once for the process, and return the address."""
+    """Serve `/metrics` and `/healthz` from a background thread, with no authentication.
+
+    Workers do this by themselves. A process has one server, so a second call only returns its address.
+
+    | Variable | Effect |
+    |---|---|
+    | `OTEL_EXPORTER_PROMETHEUS_HOST` | The default for `host` |
+    | `OTEL_EXPORTER_PROMETHEUS_PORT` | The first port to try, in place of 9464 |
+    | `OTEL_SERVICE_NAME` | The service's name in spans and in `target_info`, by default `mainline-jobs` |
+    | `OTEL_RESOURCE_ATTRIBUTES` | Further labels for `target_info` |
+    | `OTEL_SDK_DISABLED=true` | The only way to turn metrics off. It also turns off tracing |
+
+    Args:
+        port: The port. The default is the first free one from 9464.
+        host: The address to listen on. The default is `127.0.0.1`.
+
+    Returns:
+        The host and the port.
+
+    Raises:
+        TelemetryError: The address cannot be used, or this process already serves on another port.
+    """
     global _server
     exporter()
     with _starting:
@@ -70,7 +103,7 @@ def serve_metrics(port: int | None = None, host: str | None = None) -> tuple[str
 
 
 def _default_ports() -> range:
-    """The standard variable gives the first to try, since a host's workers often share an environment."""
+    """Return the ports to try. The variable sets only the first, since a host's workers often share it."""
     text = os.environ.get("OTEL_EXPORTER_PROMETHEUS_PORT", "").strip() or str(_FIRST_PORT)
     if not text.isdecimal() or int(text) > 65535:
         raise TelemetryError(f"OTEL_EXPORTER_PROMETHEUS_PORT must be a port from 0 to 65535, not {text!r}.")
@@ -84,14 +117,14 @@ def metrics_socket() -> socket.socket:
 
 
 def accept_requests(accept: bool) -> None:
-    """Of the processes that share the socket, one answers at a time."""
+    """Start or stop answering. A worker and its replacement share the socket, and only one may answer."""
     assert _server is not None
     if accept != _server.accepting.is_set():
         (_server.accepting.set if accept else _server.accepting.clear)()
 
 
 def _inherited() -> socket.socket | None:
-    """The variable has the descriptor, and the pid of the parent that passed it down."""
+    """Return the socket that the supervisor passed down, if any. The variable is `descriptor pid`."""
     descriptor, _, parent = os.environ.pop("MAINLINE_METRICS_SOCKET", "").partition(" ")
     return socket.socket(fileno=int(descriptor)) if parent == str(os.getppid()) else None
 
@@ -183,7 +216,7 @@ def metrics_page() -> bytes:
 
 
 class _Page:
-    """The shared registry with each family once: an app's own bridge brings a second target_info."""
+    """The shared registry, with same-named families merged. An app's own reader adds a second target_info."""
 
     def collect(self) -> Iterable[prometheus_client.Metric]:
         families: dict[str, prometheus_client.Metric] = {}
@@ -209,7 +242,8 @@ def _reply(start_response: StartResponse, status: str, content_type: str, body: 
 def _after_fork() -> None:
     global _server, _starting
     if _server is not None:
-        # Or a child that outlives its worker would keep the port. gevent's `close` needs the parent's hub.
+        # A child that outlived its worker would otherwise keep the port. We overwrite the descriptor, because
+        # gevent's `close` needs the parent's hub.
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), _server.socket.fileno(), inheritable=False)
     _server, _starting = None, threading.Lock()

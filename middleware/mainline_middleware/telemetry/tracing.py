@@ -20,7 +20,7 @@ logger = safe_logger(__name__)
 
 
 class Tracing:
-    """Spans go to the app's provider from the moment it has one, and to a private one until then."""
+    """Sends spans to the app's global provider once it has set one, and to a private provider until then."""
 
     _flushed: threading.Event
 
@@ -44,7 +44,7 @@ class Tracing:
     def end(self, span: trace.Span) -> None:
         if _apps_provider() is None:
             span.end()
-        else:  # It may export each span as it ends.
+        else:  # The app's provider may block, by exporting each span as it ends.
             off_loop(span.end, time.time_ns())
 
     def inject(self, context: Context) -> dict[str, str]:
@@ -53,7 +53,7 @@ class Tracing:
         return carrier
 
     def extract(self, carrier: object) -> Context:
-        """The sender's context. Any producer can write a message, so a malformed one is an empty one."""
+        """Return the sender's trace context. Any producer can write a message, so bad fields are ignored."""
         fields = carrier.items() if isinstance(carrier, dict) else ()
         return self._propagate.extract({name: value for name, value in fields if isinstance(value, str)})
 
@@ -157,13 +157,17 @@ def configured_tracing() -> Tracing | None:
 
 
 def flush_traces(timeout: float = 1.5) -> None:
-    """Export the finished spans, waiting at most `timeout` seconds. Call it before os._exit or exec."""
+    """Export the spans that have ended. Call it before `os._exit` or `exec`, which skip exit handlers.
+
+    Args:
+        timeout: The most seconds to wait for the collector.
+    """
     if _tracing is not None:
         _tracing.flush(timeout)
 
 
 def mark_failed(span: trace.Span, error: BaseException) -> None:
-    # Not record_exception, which fails on an error whose __str__ does.
+    # The SDK's record_exception would not mask secrets, and fails on an error whose __str__ raises.
     kind, text = type(error).__qualname__, summary(error)
     stack = "".join(traceback.format_tb(error.__traceback__))
     span.set_status(trace.StatusCode.ERROR, text)
