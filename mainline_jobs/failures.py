@@ -3,11 +3,16 @@
 import traceback
 from asyncio import CancelledError
 from collections.abc import Iterable, Iterator
+from types import CodeType, TracebackType
 
 from mainline_jobs.model import MAX_ERROR_BYTES, Failure
 from mainline_middleware.errors import from_the_job
 
 _STORED_AS = "_mainline_type"
+_MOST_FRAMES = 30
+
+_Place = tuple[str, CodeType, int]  # A frame's file, function and instruction.
+_formatted_frames: dict[tuple[_Place, ...], str] = {}
 
 
 def of(error: BaseException | None, fault: BaseException | None) -> Failure:
@@ -29,12 +34,40 @@ def describe(error: BaseException) -> Failure:
     except BaseException:
         text = "(its __str__ failed)"
     try:
-        lines = traceback.format_exception(type(error), error, from_the_job(error.__traceback__), limit=-30)
-        frames = "".join(cut(line, 2000) for line in lines)
+        frames = _traceback_of(error)
     except BaseException:
         frames = ""
     name = vars(error).get(_STORED_AS, type(error).__name__)
     return Failure(cut(name, 200), cut(text, 3800), cut(frames, MAX_ERROR_BYTES - 4000))
+
+
+def _traceback_of(error: BaseException) -> str:
+    """Jobs often fail in thousands at the same line, so the slow part, which is the frames, is kept."""
+    frames = from_the_job(error.__traceback__)
+
+    def formatted(limit: int) -> str:
+        lines = traceback.format_exception(type(error), error, frames, limit=limit)
+        return "".join(cut(line, 2000) for line in lines)
+
+    if error.__cause__ is not None or error.__context__ is not None or isinstance(error, BaseExceptionGroup):
+        return formatted(-_MOST_FRAMES)
+    path = tuple(_places(frames))[-_MOST_FRAMES:]
+    last_lines = formatted(0)
+    if (head := _formatted_frames.get(path)) is None:
+        whole = formatted(-_MOST_FRAMES)
+        if not whole.endswith(last_lines):  # The error's text is different each time that it is asked for.
+            return whole
+        if len(_formatted_frames) >= 100:
+            _formatted_frames.clear()
+        head = _formatted_frames[path] = whole.removesuffix(last_lines)
+    return head + last_lines
+
+
+def _places(frames: TracebackType | None) -> Iterator[_Place]:
+    while frames:
+        code = frames.tb_frame.f_code
+        yield code.co_filename, code, frames.tb_lasti
+        frames = frames.tb_next
 
 
 def store_as(error: BaseException, name: str) -> None:

@@ -71,7 +71,7 @@ class Finder:
         self._loose = _Index((text for text in bare if len(text) >= _LOOSE_PIECE), _LOOSE_PIECE)
 
     def hide(self, text: str, parts: Parts) -> str:
-        """With each secret masked, and those `parts` of one that were asked for."""
+        """Mask each whole secret in the text. `parts` says which fragments of a secret to mask as well."""
         if not self._secrets or len(text) < SHORTEST:
             return text
         unescaped = layers(text)
@@ -128,7 +128,7 @@ class Finder:
 
 
 def _encodings(secret: str) -> Iterator[str]:
-    """Base64 depends on how many bytes come first, as the user's name does in a Basic header."""
+    """The secret as hex, and as base64 at each alignment, since a Basic header puts a name before it."""
     data = secret.encode(errors="replace")
     if len(data) >= _LOOSE_PIECE:
         yield data.hex()
@@ -137,7 +137,7 @@ def _encodings(secret: str) -> Iterator[str]:
 
 
 def _standing_out(text: str, matches: Iterable[Span], fewest: int) -> list[Span]:
-    """Without those that are only a few ordinary letters or digits, inside a longer word or number."""
+    """Drop the matches that are only a few ordinary letters or digits inside a longer word or number."""
     kept = []
     for start, end in matches:
         if end - start < _LOOSE_PIECE and (plain := _PLAIN.fullmatch(text, start, end)):

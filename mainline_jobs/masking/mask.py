@@ -8,16 +8,17 @@ from typing import Any, cast
 from mainline_jobs.masking.finder import MASK, SHORTEST, Finder, Parts
 from mainline_jobs.secret import RULES, has_plain_key_at, hides_place, is_plain_key, looks_secret
 
-_OUR_OPTIONS = ("unique_key", "concurrency_key", "idempotency_key")  # They only look secret.
+_OUR_OPTIONS = ("unique_key", "concurrency_key", "idempotency_key")  # Not secret, despite "key".
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)([^\s/]{1,500})(?=@)")
 _JOB_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-# What any traceback has, apart from its errors' own texts.
+# The lines of a traceback other than the errors' own texts.
 _FRAME = re.compile(r"^(?:Traceback \(|During handling of|The above exception|  File |    ).*", re.MULTILINE)
-_MOST_VALUES = 1000  # More would make each text slow to mask, so those are found only where quoted whole.
+# More secrets than this would make each text slow to mask. The rest are found only where quoted whole.
+_MOST_VALUES = 1000
 
 
 def subject_ids(message: object) -> list[str]:
-    """The job that a callback is about, then the one that that job was about, and so on."""
+    """The ids of a callback's subjects: the job that it is about, the job that one was about, and so on."""
     return [subject["message_id"] for subject in _subjects(message)]
 
 
@@ -66,7 +67,7 @@ class Mask:
             self.learn_step(*step)
 
     def learn_step(self, sort: str, name: str, value: object) -> None:
-        """A step's name counts as an argument's does, and so does that of its signal."""
+        """Note a step's value. It is secret if the name of the step or of its signal says so."""
         match value:
             case [str(signal), payload] if sort == "wait_for_any":
                 self._entries({name: payload, signal: payload}, self._names)
@@ -98,11 +99,11 @@ class Mask:
         return self._without_values(self._entries({name: value}, self._names)[name], self.text)
 
     def text(self, text: str) -> str:
-        """For a text that may quote a secret in any way, such as an error."""
+        """Mask a text that may quote a secret in any way, such as an error."""
         return self._found_in(text, "all")
 
     def name(self, name: str) -> str:
-        """For a name or a key. It must stay of use, so a word that a secret also has is left in it."""
+        """Mask a name or a key. So that it stays useful, a plain word that a secret also has is left in."""
         return self._found_in(name, "all but words")
 
     def _found_in(self, text: str, parts: Parts) -> str:
@@ -116,7 +117,7 @@ class Mask:
         return _URL_PASSWORD.sub(rf"\1{MASK}", text) if "://" in text else text
 
     def _ordinary_values(self) -> set[str]:
-        """For a callback they are those of the first job, since the rest may be its error or its result."""
+        """The arguments that are not secret. A callback's own may quote an error, so its subject's count."""
         match [self._message, *_subjects(self._message)][-1]:
             case {"args": list(args), "kwargs": dict(kwargs)}:
                 return set(_leaves([args, kwargs]))
@@ -220,7 +221,7 @@ class Mask:
 
 
 class NoMask(Mask):
-    """For `show --reveal`."""
+    """A mask that hides nothing, for `show --reveal`."""
 
     def __init__(self, message: object) -> None:
         self.message = message

@@ -15,9 +15,9 @@ from zlib import crc32
 import dramatiq
 
 from mainline_jobs.names import Kinds
-from mainline_middleware.digests import digest_of, id_of
+from mainline_middleware.digests import description_of, digest_of, id_of
 
-_KINDS = "@kinds"  # Among a call's arguments. No real argument can have this name.
+_KINDS = "@kinds"  # The entry for a step.call's kinds. No real argument can have this name.
 _IMMUTABLE = frozenset((str, int, bool, float, bytes, type(None)))
 
 # For each function's code, its digest, and the variables that it takes from the job's own functions.
@@ -26,12 +26,15 @@ _known_code: dict[CodeType, tuple[str, list[tuple[int, str]]]] = {}
 
 @dataclass(slots=True)
 class Digests:
+    """What one step was called with. It is stored as the text that `str` gives and `parse` reads."""
+
     function: str
     annotation: str
-    # For an awaited call, its task's path, a dot, and its turn among that task's calls of the name.
+    # For an awaited step: the path of its asyncio task, a dot, and its number among the task's steps of
+    # that name.
     branch: str
     arguments: dict[str, str]  # By position or name.
-    place: int = 0  # Its turn among all of the run's steps, whatever their names.
+    place: int = 0  # Its number among all of the run's steps, whatever their names.
     # Whether the job was handling an error that no step had raised, which a replay may not meet again.
     after_own_error: bool = False
 
@@ -102,11 +105,11 @@ def note_scope(fn: Callable[..., object]) -> None:
 
 
 def of_call(messages: Iterable[dramatiq.Message[Any]], branch: str, kinds: Kinds) -> Digests:
-    """The kinds are digested apart, each by all of its names, so that a deploy may rename one."""
+    """Digest a step.call. Its kinds are kept apart, with all their names, so a deploy may rename one."""
     digest, called = 0, dict[str, int]()
     for message in messages:
         which = called.setdefault(message.actor_name, len(called))
-        digest = crc32(f"{which} {digest_of(message)}".encode(), digest)
+        digest = crc32(f"{which} {description_of(message)}".encode(errors="replace"), digest)
     names = ",".join("|".join(sorted(map(_text_digest, kinds.all_names(name)))) for name in called)
     return Digests("", "", branch, {"messages": f"{digest:x}", _KINDS: names or "-"})
 
@@ -123,7 +126,7 @@ def may_change(fn: Callable[..., object], args: Sequence[object], kwargs: Mappin
 
 
 def unchanged(before: Digests, after: Digests) -> Digests:
-    """Without the arguments that the call has changed."""
+    """The digests without those of the arguments that the step's function has changed."""
     if before.arguments == after.arguments:
         return before
     return replace(before, arguments=dict(before.arguments.items() & after.arguments.items()))
@@ -148,7 +151,7 @@ def _read_code(fn: FunctionType) -> tuple[str, list[tuple[int, str]]]:
 
 
 def _scopes_around(code: CodeType) -> list[CodeType]:
-    """The job's running functions in which this one was defined. Any other scope is as good as global."""
+    """The job's running functions in which this one was defined. Variables of other scopes are ignored."""
     scopes = []
     frame: FrameType | None = sys._getframe()
     while frame is not None and not str(frame.f_globals.get("__name__")).startswith("mainline_middleware."):

@@ -1,8 +1,8 @@
 """The thread that writes a process's steps and progress, so that many share a round trip and a commit.
 
-It is apart from the dispatchers, which therefore never wait for a step. It only saves time: whatever it fails
-to write, the job's own thread writes alone, so a record that the database refuses fails no other. One that
-meets a lock holds the others up for a tenth of a second.
+It is separate from the dispatchers, so they never wait for a step. It exists only to save time. If a batch
+fails, each job's thread writes its own record, so a record that the database refuses fails no other job.
+A record that meets a lock delays the rest of its batch by a tenth of a second at most.
 """
 
 import threading
@@ -14,12 +14,13 @@ from time import perf_counter
 from mainline_jobs.store import Connection, Database, steps
 from mainline_jobs.store.steps import ProgressReport, StepRecord
 
-# Progress is written at most this often. After so long with nothing to write, the thread ends.
+# Times are in seconds. Progress is written at most this often.
 _PROGRESS_EVERY = 0.25
+# The writer's thread ends after this long with nothing to write.
 _IDLE = 5.0
-# A thread that waits runs Python this often, or no interrupt could reach it.
-_BREATH = 0.05
-# The longest wait for the threads that were last answered to wake.
+# A job's thread wakes this often while it waits, since an interrupt reaches only a thread that runs Python.
+_WAKE_EVERY = 0.05
+# How long the writer waits for the threads of the last batch to wake, before it starts the next.
 _LINGER = 0.001
 
 _Waiting = tuple[StepRecord, SimpleQueue[bool]]
@@ -43,9 +44,9 @@ class StepWriter:
             self._keep_alive()
         while True:
             try:
-                stored = answer.get(timeout=_BREATH)
+                stored = answer.get(timeout=_WAKE_EVERY)
             except Empty:
-                self._keep_alive()  # It may have been about to end.
+                self._keep_alive()  # The writer's thread may have ended just as the record was put.
                 continue
             self._asleep.discard(answer)
             if not self._asleep:
@@ -82,7 +83,7 @@ class StepWriter:
                     connection = self._database.connect()
             self._write(connection, batch)
             if reports and connection:
-                # A later report takes its place, and each job writes its last one itself.
+                # A lost report does no harm: a later one replaces it, and each job writes its last itself.
                 with suppress(Exception):
                     steps.record_progress(connection, reports.values())
         self._thread = None
@@ -90,8 +91,10 @@ class StepWriter:
             connection.close()
 
     def _next_batch(self, patience: float) -> list[_Waiting]:
-        """A job with a quick step has its next record ready as soon as it has had the GIL. Without a wait for
-        that, the jobs would fall into two halves, each of which waits out the other's commit.
+        """Take the waiting records, once the jobs of the last batch have woken.
+
+        A job with quick steps has its next record ready as soon as it has had the GIL. If the writer did not
+        wait for that, the jobs would split into two halves, each of which waits for the other's commit.
         """
         batch = []
         with suppress(Empty):

@@ -14,7 +14,7 @@ from mainline_jobs.errors import MessageError, OptionError, StoredValueError
 from mainline_jobs.kinds import result_from
 from mainline_jobs.model import CALLER
 from mainline_jobs.schedules import LONGEST
-from mainline_jobs.sending.messages import Message
+from mainline_jobs.sending.messages import Message, assemble
 from mainline_jobs.steps import inputs, joining
 from mainline_jobs.steps.inputs import Digests
 from mainline_jobs.steps.journal import Journal
@@ -23,7 +23,7 @@ from mainline_jobs.store import steps
 from mainline_jobs.store.steps import ChildEnding, Sort, StoredStep, WaitRequest
 from mainline_middleware import Cancelled
 
-# The longest snooze. The database wakes the job sooner, when what it waits for comes.
+# The delay of a wait with no timeout. The database wakes the job when what it waits for comes.
 NO_END = timedelta(days=36_500)
 
 
@@ -35,7 +35,8 @@ class WaitTerms(NamedTuple):
     messages: Sequence[Message] = ()
     return_exceptions: bool = False
     tries: int | None = None  # For a backoff.
-    # Whether a cancellation passes over it. It is never so for a signal or an event, which may never come.
+    # Whether the wait is part of a clean-up, and so goes on although the job is cancelled. A wait for a
+    # signal or an event never does, since that may never come.
     cleaning_up: bool = False
 
 
@@ -97,7 +98,7 @@ def begin(journal: Journal, step: LiveStep, terms: WaitTerms, joined: joining.Jo
         journal.go_on(step, *joined or ())
     if step.key.sort == "call" and step.stored is None:
         sender, fence = journal.shared.sender, journal.fence
-        children = [sender.prepare(message.copy(options={CALLER: fence.job})) for message in terms.messages]
+        children = [sender.prepare(_called_by(message, fence.job)) for message in terms.messages]
         jobs, inputs = [job for _, job in children], str(step.digests)
         journal.patiently(
             lambda: steps.begin_call(
@@ -107,6 +108,19 @@ def begin(journal: Journal, step: LiveStep, terms: WaitTerms, joined: joining.Jo
         sender.announce(message for message, _ in children)
 
 
+def _called_by(message: Message, caller: str) -> Message:
+    """A copy that names its caller. `Message.copy` takes four times as long, and a call may have 50,000."""
+    return assemble(
+        message.queue_name,
+        message.actor_name,
+        message.args,
+        message.kwargs,
+        message.options | {CALLER: caller},
+        message.message_id,
+        message.message_timestamp,
+    )
+
+
 def store_backoff(journal: Journal, backoff: LiveStep, terms: WaitTerms) -> None:
     """Count a step's failed try and start its backoff, leaving the job's other waits as they are."""
     asked = [_as_wait(backoff, terms)]
@@ -114,6 +128,7 @@ def store_backoff(journal: Journal, backoff: LiveStep, terms: WaitTerms) -> None
 
 
 def wait_out(journal: Journal, step: LiveStep, terms: WaitTerms) -> StoredStep:
+    """Return the stored ending of a wait that is over, and otherwise suspend the job."""
     ended, delay = look(journal, [(step, terms)], reserve_positions(journal, 1))
     return ended[step] if ended else _suspend(journal, delay, step)
 
@@ -126,14 +141,14 @@ def _suspend(journal: Journal, delay: timedelta, step: LiveStep) -> NoReturn:
 
 
 def reserve_positions(journal: Journal, count: int) -> int:
-    """The first of so many positions, for the waits that a look may end."""
+    """Reserve `count` places in the order of the run's endings, and return the first."""
     return next(iter(list(islice(journal.order, count))))
 
 
 def look(
     journal: Journal, waits: Sequence[tuple[LiveStep, WaitTerms]], position: int
 ) -> tuple[dict[LiveStep, StoredStep], timedelta]:
-    """Which of all that the run waits for have ended, in order, and how soon the first of the rest is due."""
+    """Ask the database about the waits. Returns those that have ended, and how soon the next is due."""
     database, fence = journal.database, journal.fence
     asked = [_as_wait(step, terms) for step, terms in waits]
     ended, delay = {}, NO_END

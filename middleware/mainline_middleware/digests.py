@@ -15,7 +15,7 @@ from zlib import crc32
 
 import dramatiq
 
-_SMALL = (int, bool, float, type(None))
+_SMALL = frozenset((int, bool, float, type(None)))
 _VALUES = (int, float, Decimal, UUID, date, time, timedelta, PurePath)
 # A large value may be digested for every step, so only this many of its items and characters are read.
 _MOST_ITEMS = 200
@@ -24,11 +24,16 @@ _MOST_CHARACTERS = 2000
 
 def digest_of(value: object) -> str:
     """Empty for what is not data, such as a connection."""
+    text = repr(value) if type(value) in _SMALL else description_of(value)
+    return text and f"{crc32(text.encode(errors='replace')):x}"
+
+
+def description_of(value: object) -> str:
+    """The text from which a value's digest is made."""
     try:
-        text = repr(value) if type(value) in _SMALL else _describe(value, [_MOST_ITEMS])
+        return _describe(value, [_MOST_ITEMS])
     except Exception:  # Such as a dict that another thread is changing.
         return ""
-    return text and f"{crc32(text.encode(errors='replace')):x}"
 
 
 def _describe(value: Any, room: list[int]) -> str:
@@ -37,12 +42,10 @@ def _describe(value: Any, room: list[int]) -> str:
     # The commonest types come first, since a call describes each of its messages in every run.
     if type(value) in _SMALL:
         return str(value)
+    if isinstance(value, dramatiq.Message):  # Each run gives it a new id, and a deploy may rename its kind.
+        return f"({_describe_each(value.args, room)} {_describe(value.kwargs, room) if value.kwargs else ''})"
     if type(value) in (tuple, list):
         return f"[{len(value)} {_describe_each(value, room)}]"
-    if type(value) is dict and not value:
-        return "{}"
-    if isinstance(value, dramatiq.Message):  # Each run gives it a new id, and a deploy may rename its kind.
-        return _describe((value.args, value.kwargs), room)
     if isinstance(value, Enum):
         return _describe(value.value, room)
     if isinstance(value, str | bytes):

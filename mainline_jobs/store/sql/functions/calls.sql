@@ -24,6 +24,7 @@ LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     jobs dramatiq.new_job[] := ARRAY(SELECT json_populate_recordset(NULL::dramatiq.new_job, children));
     ids uuid[] := ARRAY(SELECT id FROM unnest(jobs));
+    renamed boolean := dramatiq.has_renames();
     sent uuid;
 BEGIN
     PERFORM dramatiq.fence(of_job, by_claim);
@@ -39,7 +40,8 @@ BEGIN
     END IF;
     PERFORM dramatiq.put(jobs, 0, NULL, alone => false);
     INSERT INTO dramatiq.called (job, name, occurrence, position, child, kind, cleanup)
-    SELECT of_job, its_name, nth, ordinality, id, dramatiq.stored_kind(kind), cleaning_up FROM unnest(jobs) WITH ORDINALITY;
+    SELECT of_job, its_name, nth, ordinality, id, CASE WHEN renamed THEN dramatiq.stored_kind(kind) ELSE kind END, cleaning_up
+    FROM unnest(jobs) WITH ORDINALITY;
     -- They cannot end before this commits, so the edges need no check.
     INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, status, called)
     SELECT of_job, id, queue_name, priority, 'wait', true FROM dramatiq.queue, unnest(ids) AS id
