@@ -1,4 +1,4 @@
-"""A database URL, in any form that libpq takes, without ever repeating its password."""
+"""Parsing a database URL, in any form that libpq takes. No error here ever quotes the password."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _WHOLE_NUMBERS = (
 
 
 def resolve(url: str | None) -> dict[str, str]:
-    """The connection parameters of `url`, or of DATABASE_URL."""
+    """Return the connection parameters of `url`, or of DATABASE_URL if it is None."""
     if not isinstance(url, str | None):
         raise ConfigurationError(f"the database URL is a {type(url).__name__}, not a string. {_EXAMPLE}")
     text = (os.environ.get("DATABASE_URL", "") if url is None else url).strip()
@@ -42,7 +42,7 @@ def resolve(url: str | None) -> dict[str, str]:
         fix = f"Remove {unknown[1]!r}, which libpq does not know." if unknown else f"{_EXAMPLE} {_ESCAPE}"
         raise ConfigurationError(f"the database URL cannot be read. {fix}") from None
 
-    # An unescaped @ or / spills the password into these, from where libpq would put it in an error.
+    # After an unescaped @ or /, part of the password ends up in one of these, which libpq quotes in errors.
     spilt = (
         "@" in parameters.get("host", "")[1:] and not parameters["host"].startswith("/"),
         not re.fullmatch(r"[\d,]*", parameters.get("port", "")),
@@ -65,9 +65,10 @@ def is_parameter(name: str) -> bool:
 
 
 def rotations(parameters: dict[str, str]) -> list[dict[str, str]]:
-    """The parameters once for each host, with that host first.
+    """Return a copy of the parameters for each host, with that host first.
 
-    libpq moves on from a host that refuses, but only its blocking connect moves on from a silent one.
+    libpq tries the next host when one refuses. But only its blocking connect does so when a host is silent,
+    so `Connection` tries each copy in turn.
     """
     lists = {key: parameters[key].split(",") for key in ("host", "hostaddr", "port") if key in parameters}
     return [

@@ -21,7 +21,7 @@ def entry(
     filter: Mapping[str, object] | None = None,
     value: object = None,
 ) -> str:
-    """The argument for `dramatiq.record_action`. Make one for each action, and give it to all of its batches.
+    """Build the argument for `dramatiq.record_action`. Make one for each action, for all of its batches.
 
     `name` is that of a limit, a schedule, a signal, an event or a step, and `value` is what was set. Erasure
     looks for a tenant only in `tenant` and `name`. Nothing here may come from a job's arguments or a payload.
@@ -49,9 +49,9 @@ def _given(fields: Mapping[str, object]) -> dict[str, object]:
 
 
 def recording(query: Query, entry: str, when: str = "true") -> Query:
-    """A `query` for one statement, which also records `entry` if that returns a row.
+    """Wrap `query` so that its statement also records `entry` if it returns a row.
 
-    `when` is a further condition, in which the row's first column is `answer`.
+    `when` is a further SQL condition for recording, in which the row's first column is called `answer`.
     """
 
     def run(sql: str, parameters: Sequence[object]) -> list[Row]:
@@ -63,7 +63,7 @@ def recording(query: Query, entry: str, when: str = "true") -> Query:
 
 
 def record(database: Database, entry: str) -> None:
-    """For an action that changes nothing, such as revealing a job's secrets."""
+    """Record an action that changes nothing else, such as revealing a job's secrets."""
     database.query("SELECT dramatiq.record_action(%s)", [entry])
 
 

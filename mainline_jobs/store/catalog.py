@@ -14,7 +14,7 @@ from mainline_jobs.store.database import Database
 
 Spec = dict[str, Any]
 
-# How long a declaration counts without a worker: a booting worker's, and that of `migrate --app`.
+# How long a declaration stays in force with no worker: from a booting worker, and from `migrate --app`.
 _BOOT = timedelta(minutes=1)
 _DEPLOY = timedelta(days=7)
 
@@ -22,7 +22,7 @@ REUSE_FIX = "Give the newer kind a name that has not been used."
 
 
 class Declaration:
-    """All that an app declares. Workers that run the same code have the same digest."""
+    """An app's queues, routes, limits and schedules as JSON. The same code always gives the same digest."""
 
     def __init__(self, registry: Registry, kinds: Mapping[str, Kind]) -> None:
         self.kinds_by_queue: defaultdict[str, list[str]] = defaultdict(list)
@@ -46,7 +46,7 @@ class Declaration:
 
 
 class Declarations:
-    """Keeps an app's declaration, which is too slow to build again for each of hundreds of groups."""
+    """Caches an app's declaration, which is too slow to build again for each of hundreds of groups."""
 
     def __init__(self, registry: Registry, kinds: Mapping[str, Kind]) -> None:
         self._registry = registry
@@ -63,13 +63,17 @@ class Declarations:
         return latest[1]
 
     def _size(self) -> tuple[int, ...]:
-        # Nothing is ever taken out of these, but Dramatiq lets an app add an actor to a running worker.
+        # Dramatiq lets an app add an actor to a running worker. Nothing is ever removed, so the sizes show
+        # any change.
         registry = self._registry
         return len(registry.queues), len(registry.routes), len(registry.limits), len(self._kinds)
 
 
 def _options(kind: Kind) -> dict[str, object]:
-    """By the names of their columns in `route` and `schedule`. `reconcile_rules` reads the limit."""
+    """Return a kind's options, keyed by their columns in `route` and `schedule`.
+
+    "limit" is not a column: `reconcile_rules` reads it.
+    """
     options: dict[str, object] = {"priority": kind.priority}
     if kind.rate_limit:
         options["rate_count"], options["rate_period"] = kind.rate_limit
@@ -86,13 +90,16 @@ def _options(kind: Kind) -> dict[str, object]:
 
 
 def announce(connection: Connection, declaration: Declaration, *, booting: bool) -> None:
-    """Add a deploy's queues and routes ahead of its workers. One that is not `booting` replaces the last."""
+    """Publish a deploy's queues and routes before its workers start.
+
+    Unless it comes from a `booting` worker, it replaces earlier announcements.
+    """
     arguments = (declaration.digest, declaration.body, _BOOT if booting else _DEPLOY, not booting)
     connection.query("SELECT dramatiq.announce(%s, %s, %s, %s)", arguments, timeout=30)
 
 
 def declare(connection: Connection, declaration: Declaration, since: datetime) -> None:
-    """Store a live worker's declaration, which goes when all of its workers are taken for dead."""
+    """Store a live worker's declaration. It is deleted once all of its workers have stopped or died."""
     connection.query(
         "INSERT INTO dramatiq.declaration VALUES (%s, %s, %s) ON CONFLICT DO NOTHING",
         (declaration.digest, declaration.body, since),
@@ -100,29 +107,32 @@ def declare(connection: Connection, declaration: Declaration, since: datetime) -
 
 
 def reconcile(connection: Connection, firsts: Iterable[tuple[Spec, datetime]] = ()) -> list[Spec]:
-    """Bring the catalog into step. Returns the specs of new schedules whose first tick is not in `firsts`."""
+    """Bring the catalog into line with the live declarations.
+
+    Returns the specs of new schedules whose first ticks are not in `firsts`. Call again with those ticks.
+    """
     given = json.dumps([{"spec": spec, "tick": tick.isoformat()} for spec, tick in firsts])
     return [spec for (spec,) in connection.query("SELECT dramatiq.reconcile(%s)", [given])]
 
 
 def rename_some(connection: Connection) -> bool | None:
-    """Move a batch of what has another of a kind's names to its stored one.
+    """Give a batch of a renamed kind's rows its stored name.
 
-    Returns whether there is more, or None if no kind has been renamed.
+    Returns whether there is more to do, or None if no kind has been renamed.
     """
     more: bool | None = connection.query("SELECT dramatiq.rename_some()", timeout=30)[0][0]
     return more
 
 
 def kind_names(source: Connection | Database) -> list[list[str]]:
-    """All the names of each kind that has been renamed."""
+    """Return a list of all the names of each kind that has been renamed."""
     return [
         names for (names,) in source.query("SELECT array_agg(name) FROM dramatiq.kind_name GROUP BY kind")
     ]
 
 
 def reused_names(source: Connection | Database, registry: Registry) -> list[str]:
-    """A sentence for each renamed kind whose names the app gives to several kinds."""
+    """Return an error message for each renamed kind whose names the app now gives to several kinds."""
     routes, found = {**registry.routes, **registry.renamed}, []
     for (names,) in source.query(
         "SELECT array_agg(name ORDER BY number) FROM dramatiq.kind_name "
@@ -139,16 +149,17 @@ def reused_names(source: Connection | Database, registry: Registry) -> list[str]
 
 
 def stored_kind(database: Database, name: str) -> str:
+    """Return the name under which the database stores this kind, which differs after a rename."""
     return str(database.query("SELECT dramatiq.stored_kind(%s)", [name])[0][0])
 
 
 def route_strays(connection: Connection, batch: int = 2000) -> bool:
-    """Send a batch of stock producers' jobs to their kind's route. Returns whether there may be more."""
+    """Route a batch of the jobs that dramatiq-pg's producers sent. Returns whether there may be more."""
     return bool(connection.query("SELECT dramatiq.route_strays(%s)", [batch], timeout=30)[0][0] == batch)
 
 
 def strays(connection: Connection) -> dict[str, int]:
-    """How many jobs of each kind are in an undeclared queue with no route."""
+    """Count, by kind, the jobs that wait in an undeclared queue because their kind has no route."""
     return dict(
         connection.query(
             """

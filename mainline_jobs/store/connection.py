@@ -34,32 +34,35 @@ _DEFAULTS = {
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
-# Lost connections, shutdowns, deadlocks, lock timeouts, no free slot, disk or memory, a failing disk, and a
-# primary that became a standby.
+# The SQLSTATEs after which a later try may succeed: a lost connection, a shutdown, a deadlock, a lock
+# timeout, too few connections or too little disk or memory, a failing disk, and a primary that became a
+# standby.
 _PASSING = ("08", "57", "40", "55P03", "53", "58", "25006")
-# The server's files that read and write its disk. A quota or a read-only disk has no code of its own there.
+# PostgreSQL's source files that do disk I/O. An exceeded quota or a read-only disk has no SQLSTATE of its
+# own, so any error from these files counts as an I/O error.
 _STORAGE, _IO_ERROR = ("md.c", "fd.c", "buffile.c", "slru.c"), "58030"
-# These leave the session sound: trouble with the disk, a lock timeout and a deadlock.
+# The connection can still be used after these: an I/O error, a lock timeout and a deadlock.
 _SURVIVED = (_IO_ERROR, "55P03", "40P01")
 _CANCELLED = "57014"
 _NEEDS_AN_OPERATOR = ("42501", "XX001", "XX002")  # A missing privilege, and a damaged table or index.
 _MISSING = ("3F000", "42P01", "42883", "42703", "42704")
 _UUID_AS_TEXT = extensions.new_type((2950, 2951), "UUID_AS_TEXT", lambda text, cursor: text)  # And uuid[].
-# libpq gives no SQLSTATE for a failed connect.
+# libpq gives no SQLSTATE for a failed connect, so its text must tell a refusal from an outage.
 _REFUSED = re.compile(
     r"authentication failed|no password supplied|pg_hba\.conf|does not exist|permission denied"
     r"|not permitted to log in|no such (database|user)|invalid .*value|definition of service"
     r"|certificate|does not support SSL|could not match"
-    # What the URL demands of the server, or of itself.
+    # Security settings in the URL that cannot be met.
     r"|channel.binding|authentication method|require_auth|requirepeer|GSSAPI encryption required|weak sslmode"
-    # What its `options` ask for.
+    # Bad `options` in the URL.
     r'|parameter "|command-line argument|requires a value|unsupported startup parameter',
     re.IGNORECASE,
 )
 
 
 def translate(error: psycopg2.Error) -> MainlineError:
-    # Only the first line: the details quote the statement, and with it a job's arguments.
+    """Return our error for one of psycopg2's."""
+    # Keep only the primary message. The details quote the statement, and with it a job's arguments.
     text = error.diag.message_primary or " ".join(str(error).split())
     if error.pgcode is not None:
         return error_for(_IO_ERROR if error.diag.source_file in _STORAGE else error.pgcode, text)
@@ -69,7 +72,7 @@ def translate(error: psycopg2.Error) -> MainlineError:
 
 
 def error_for(code: str, text: str, *, lost: bool = False) -> MainlineError:
-    """Our error for a SQLSTATE. Without one, `lost` says whether a later try may succeed."""
+    """Return our error for a SQLSTATE. If `code` is empty, `lost` says whether a later try may succeed."""
     if code in _MISSING and "dramatiq" in text:
         return SchemaError(f"the schema is missing or out of date ({text}). Run `mainline-jobs migrate`.")
     ours = (
@@ -82,16 +85,16 @@ def error_for(code: str, text: str, *, lost: bool = False) -> MainlineError:
 
 
 def is_servers_own(error: Exception) -> bool:
-    """Whether the error tells of the server's state, and so says nothing against the statement's data."""
+    """Whether the server's own state caused the error, so that the statement's data is not to blame."""
     if not isinstance(error, DatabaseError | DatabaseUnavailable):
         return False
-    # A statement can outlast a timeout, or end its session, by its size alone.
+    # A cancelled statement does not count, since its size alone can make it outlast a timeout.
     passing = error.code.startswith(_PASSING) and error.code != _CANCELLED
     return passing or error.code in _NEEDS_AN_OPERATOR or isinstance(error, SchemaError)
 
 
 def keep_ids_as_text(cursor: extensions.cursor) -> None:
-    """Django, among others, makes psycopg2 return UUID objects to everything in the process."""
+    """Make this cursor return UUIDs as text, even if Django has registered UUID objects for the process."""
     extensions.register_type(_UUID_AS_TEXT, cursor)
 
 
@@ -111,22 +114,27 @@ def _finish(connection: extensions.connection, timeout: float | None) -> None:
 def _ready(connection: extensions.connection, events: int, timeout: float | None) -> bool:
     waiter = select.poll()
     waiter.register(connection.fileno(), events)
-    # The second look is for a process that was held up while the answer came in.
+    # Poll once more, in case this process was paused while the answer arrived.
     return bool(waiter.poll(None if timeout is None else max(timeout, 0) * 1000) or waiter.poll(0))
 
 
 def _identifier(name: str) -> str:
-    """Quoted, and with no percent sign, which psycopg2 would take for a parameter's."""
+    """Quote a name for SQL. Percent signs are escaped, since psycopg2 would take them for placeholders."""
     return 'U&"' + name.replace("\\", "\\\\").replace('"', '""').replace("%", "\\0025") + '"'
 
 
 class Connection:
+    """A connection to PostgreSQL, for one thread at a time.
+
+    `session` is its backend's pid, or None behind a pooler.
+    """
+
     def __init__(self, parameters: dict[str, str], timeout: float = 3.0, role: str | None = None) -> None:
-        """`role` is taken on after logging in. A pooler would refuse it among the `options`."""
-        # libpq applies this to a blocking connect only.
+        """Connect, and then SET ROLE to `role` if given. A pooler would refuse a role in `options`."""
+        # libpq applies connect_timeout only to a blocking connect, so we apply it ourselves.
         if (given := parameters.get("connect_timeout", "")).isdecimal():
             timeout = int(given) or timeout
-        self.patience: float | None = None  # If set, it takes the place of each call's timeout.
+        self.patience: float | None = None  # If set, these seconds replace each call's timeout.
         self.opened_at = self.used_at = time.monotonic()
         self._prefix = ""
         self._role = role and _identifier(role)
@@ -154,7 +162,8 @@ class Connection:
         [(backend, isolation)] = self.query(
             "SELECT pg_backend_pid(), current_setting('default_transaction_isolation')", timeout=timeout
         )
-        # A pooler makes up the pid in its handshake. Behind one, sessions are shared and prove nothing.
+        # A pooler makes up the pid in its handshake, so a mismatch reveals one. Its sessions are shared, and
+        # do not show whether this process is alive.
         self.session: int | None = backend if backend == self._raw.info.backend_pid else None
         if isolation != "read committed":
             # Our functions take a lock and then expect to see what its last holder committed.
@@ -164,8 +173,8 @@ class Connection:
         elif self._role:  # Each transaction may get another session.
             self._prefix += f"SET LOCAL ROLE {self._role}; "
         if self.session:
-            # Or each statement that we give up on would keep its backend for as long as a lock held it up,
-            # until no slot was left. Servers on some systems refuse the setting.
+            # Without this, a statement that we gave up on would keep its backend while it waited for a lock,
+            # and the server could run out of connections. Servers on some systems refuse the setting.
             with suppress(DatabaseError):
                 self.query("SET client_connection_check_interval = '1s'", timeout=timeout)
 
@@ -177,20 +186,22 @@ class Connection:
         )
 
     def query(self, sql: str, parameters: Parameters = None, timeout: float | None = 10.0) -> list[Row]:
-        """Run a statement. `timeout` is the longest silence to put up with."""
+        """Run a statement and return its rows. It fails if the server is silent for `timeout` seconds."""
         self.begin_query(sql, parameters)
         return self.end_query(timeout)
 
     def query_alone(self, sql: str) -> None:
         """Run a statement that cannot be part of a transaction."""
         if self._role and not self.session:
-            # It can have no prefix. A pooler gives back the session that it used last, unless it is busy.
+            # A prefix would put the statement in a transaction, so the role is set separately. That relies on
+            # the pooler reusing the same session, which it does unless it is busy.
             self._execute(f"SET ROLE {self._role}", None)
             self._wait(None)
         self._execute(sql, None)
         self._wait(None)
 
     def begin_query(self, sql: str, parameters: Parameters = None) -> None:
+        """Send a statement without waiting for it. `end_query` returns its rows."""
         self._execute(self._prefix + sql, parameters)
 
     def _execute(self, sql: str, parameters: Parameters) -> None:
@@ -224,7 +235,8 @@ class Connection:
                 self.close()
             raise ours from None
         except BaseException:
-            # A timeout or an interrupt leaves a statement under way, whose answer the next would read.
+            # After a timeout or an interrupt the statement is still under way, and the next would read its
+            # answer.
             self.close()
             raise
 
@@ -242,8 +254,12 @@ _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 def _let_go_of_inherited_sockets() -> None:
-    """A child that kept them would keep a dead worker's sessions open, and so hold up its rescue."""
-    # Replaced, not closed: libpq would say goodbye in the parent's name, and still owns the numbers.
+    """Drop a forked child's copies of our sockets.
+
+    They would keep a dead worker's sessions open, and so delay the rescue of its jobs.
+    """
+    # Point each descriptor at /dev/null rather than close it. libpq's close would end the parent's session,
+    # and libpq would go on using the number of a descriptor that we closed ourselves.
     with open(os.devnull) as nothing:
         for connection in _connections:
             with suppress(psycopg2.Error, OSError):

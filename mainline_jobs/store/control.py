@@ -19,39 +19,42 @@ Scope = Literal["queue", "kind", "tenant", "limit"]
 
 # Small enough that a worker never waits long for a row that an operator's change has locked.
 BATCH = 1000
-# Finding jobs may read all that match, so it is done for many batches at once.
+# A search may read every matching job, so each search fetches the ids for many batches.
 PAGE = 50 * BATCH
 # For how many seconds a batch is tried again while one of its jobs stays locked.
 _LOCK_PATIENCE = 30.0
 _JOBS_FOR = "dramatiq.jobs_for(%(batch)s::uuid[])"  # An id may be that of a send that was merged.
-# The end of a statement that changes a setting. Its one parameter is the audit's entry.
+# Appended to a statement that changes a setting, to notify workers. Its one parameter is the audit entry.
 _ANNOUNCE = "; SELECT pg_notify('dramatiq.control', ''), dramatiq.record_action(%s)"
 
 
 def change(
     database: Database, action: Action, jobs: Filter, to_queue: str | None = None, most: int | None = None
 ) -> int:
-    """With `most`, it goes no further than so many of the jobs that match."""
+    """Apply an action to the matching jobs in batches, or to the first `most`. Returns how many changed."""
     entry = _entry(action, jobs, to_queue)
     if jobs.ids is not None and jobs == Filter(jobs.ids):
-        # They are not looked up, since a parent that is only waited for has no row.
+        # Pass the ids on without looking them up, since a parent that was never sent has no row.
         ids, pages = _JOBS_FOR, iter([list(jobs.ids)])
     else:
         if jobs.ids is not None:
             jobs = replace(jobs, ids=giving_way(database, f"{_JOBS_FOR}::text[]", {"batch": list(jobs.ids)}))
         states = _states_open_to(action, jobs)
         pages = _matching(database, jobs, jobs.where(states))
-        # One batch may itself rewrite the jobs of the next, as by passing them a concurrency key.
+        # Do not check `uncommitted` again. Our own batch may update the next batch's jobs, as when it passes
+        # them a concurrency key.
         where = replace(jobs, uncommitted=None).where(states)
-        # The filter is applied again, since a job may have moved on since it was found. Under the lock, the
-        # second of two changes at once sees the first. The other actions must lock a job's edges first.
+        # Apply the filter again, since a job may have changed since it was found. With the lock, the second
+        # of two concurrent changes sees the first. Discard and move cannot lock here, as they lock edges
+        # first.
         lock = "FOR NO KEY UPDATE" if action in ("retry", "cancel") else ""
         ids = f"ARRAY(SELECT id FROM dramatiq.job WHERE id = ANY (%(batch)s::uuid[]) AND {where} {lock})"
     call = f"dramatiq.{action}({ids}{', %(to)s' if action == 'move' else ''}, %(entry)s)"
     given = vars(jobs) | {"to": to_queue, "entry": entry}
     total = 0
     found = islice(chain.from_iterable(pages), most)
-    batch = list(islice(found, BATCH))  # Even if it is empty: a change that finds no jobs is recorded too.
+    # The first batch runs even if it is empty, so that the action is always audited.
+    batch = list(islice(found, BATCH))
     while True:
         total += int(giving_way(database, call, given | {"batch": batch}))
         if not (batch := list(islice(found, BATCH))):
@@ -77,10 +80,11 @@ def _entry(action: Action, jobs: Filter, to_queue: str | None) -> str:
 
 
 def giving_way(database: Database, call: str, parameters: Mapping[str, object]) -> Any:
-    """Make a change, which lets go of its locks and starts again whenever it must wait for another.
+    """Run a SQL call and return its value. After waiting 50 ms for a lock, it rolls back and tries again.
 
-    A worker locks its outcomes' jobs in no fixed order, so a change that held on could deadlock with it. The
-    timeout is reset at the end, since it is not meant for the commit or for the rest of a test's transaction.
+    A worker locks its outcomes' jobs in no fixed order, so a change that kept its locks while it waited could
+    deadlock with it. The timeout is reset at the end, so that it does not apply to the commit or to the rest
+    of a test's transaction.
     """
     sql = f"SET LOCAL lock_timeout = '50ms'; SELECT {call}, set_config('lock_timeout', NULL, true)"
     deadline = time.monotonic() + _LOCK_PATIENCE
@@ -94,6 +98,7 @@ def giving_way(database: Database, call: str, parameters: Mapping[str, object]) 
 
 
 def _states_open_to(action: Action, jobs: Filter) -> set[str]:
+    """Return the states in which to look for jobs for this action."""
     states = set(STATES)
     if action != "discard":
         states.remove("done")  # The action would pass them over, and there may be very many.
@@ -103,6 +108,7 @@ def _states_open_to(action: Action, jobs: Filter) -> set[str]:
 
 
 def _matching(database: Database, jobs: Filter, where: str) -> Iterator[list[str]]:
+    """Yield the ids of the matching jobs, a page at a time."""
     # Only jobs sent by now are taken, so that a change to a busy queue comes to an end.
     [(began,)] = database.query("SELECT clock_timestamp()")
     sql = f"""
@@ -121,9 +127,9 @@ def _matching(database: Database, jobs: Filter, where: str) -> Iterator[list[str
 
 
 def pause(database: Database, scope: Scope, name: str, until: datetime | timedelta | None) -> None:
-    """A span of time is from now, by the database's clock."""
+    """Pause a queue, kind, tenant or named limit. A timedelta counts from now by the database's clock."""
     end, value = "%s", None
-    if isinstance(until, timedelta):  # In seconds: a day of an interval is not always 24 hours.
+    if isinstance(until, timedelta):  # Pass seconds, since an interval's day is not always 24 hours.
         end, value = (
             "clock_timestamp() + make_interval(secs => %s)",
             f"for {until.total_seconds():.15g} s",

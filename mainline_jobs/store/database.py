@@ -20,16 +20,19 @@ from mainline_middleware.thread_pool import ThreadPool
 
 T = TypeVar("T")
 
-# For each queue's jobs, and for everything else, so that no queue waits for another's connections.
+# How many connections each queue's jobs may use at once. Code outside any job gets as many again. So no queue
+# waits for another's connections.
 SHARE = 10
-# No try starts later than this after the first. With a try's own timeouts, a call ends within 10 s.
+# For how many seconds after the first try a call may start another. With each try's own timeouts, a call ends
+# within 10 s.
 PATIENCE = 3.0
-# But the second may, since an idle connection that a firewall has dropped takes a whole timeout to fail.
+# The second try may start later, since an idle connection that a firewall has dropped takes a whole timeout
+# to fail.
 _SECOND_TRY_BY = 4.5
 
 
 def share() -> str:
-    """Whose share of the connections the caller uses."""
+    """Return the queue whose share of the connections the caller uses, or "" outside a job."""
     job = current_job()
     return job.queue if job else ""
 
@@ -53,7 +56,7 @@ class Database:
         return address.resolve(self._url)
 
     def connect(self) -> Connection:
-        """A connection of the caller's own, outside the pool."""
+        """Open a connection outside the pool. The caller closes it."""
         return Connection(self.parameters)
 
     def query(self, sql: str, parameters: Parameters = None, timeout: float | None = 30.0) -> list[Row]:
@@ -61,7 +64,7 @@ class Database:
         return self.retrying(lambda connection: connection.query(sql, parameters, timeout))
 
     def retrying(self, work: Callable[[Connection], T]) -> T:
-        """Do `work` on a pooled connection, again for a few seconds while the database is unavailable."""
+        """Call `work` with a pooled connection, retrying for a few seconds if the database is unavailable."""
         began = time.monotonic()
         pause = 0.0
         while True:
@@ -76,31 +79,37 @@ class Database:
             pause = min(pause + 0.05, 0.25)
 
     def in_thread(self, work: Callable[[], T], since: float | None = None) -> asyncio.Future[T]:
-        """Do blocking work with this database off the event loop. Its caller has waited `since` then."""
+        """Run blocking database work in a thread, and return a future for its result.
+
+        `since` is the monotonic time at which the caller began to wait, if that was earlier than now.
+        """
         patience_ends = (since or time.monotonic()) + PATIENCE
 
         def run() -> T:
-            # In an outage, a long line of callers would otherwise each be patient in turn.
+            # Fail at once if the database has been down for as long as this caller would retry. Otherwise
+            # each queued caller would spend its own seconds retrying, one after another.
             failed_at, error = self._last_failure
             if failed_at > patience_ends:
                 raise DatabaseUnavailable(error)
             return work()
 
-        # Not on the loop's own threads, which the app or another queue's jobs may be keeping busy.
+        # Avoid the loop's default executor, which the app or another queue's jobs may be keeping busy.
         if (threads := self._threads.get(name := share())) is None:
             threads = self._threads[name] = ThreadPool("mainline-jobs-database", SHARE)
         loop = asyncio.get_running_loop()
         started = threads.submit(partial(contextvars.copy_context().run, run))
         awaited = asyncio.wrap_future(started, loop=loop)
         if under_gevent():
-            # These threads are then greenlets in the loop's own thread. From Python 3.13, asyncio takes them
-            # for the loop itself, and would leave it asleep with their results.
+            # Under gevent these threads are greenlets in the loop's own thread. From Python 3.13, asyncio
+            # then sets the result without waking the loop, so wake it here.
             started.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(lambda: None))
         return awaited
 
     def borrow(self, work: Callable[[Connection], T], wait: float = PATIENCE) -> T:
+        """Call `work` once with a pooled connection, waiting up to `wait` seconds for one."""
         users = self._users[share()]
-        # A set of tickets, not a semaphore: a time limit may interrupt this thread between any two steps.
+        # A time limit may interrupt this thread anywhere, which could make a semaphore lose count. Removing a
+        # ticket from a set is safe whether or not it was added.
         ticket = object()
         try:
             with self._lock:
@@ -141,7 +150,7 @@ _databases: weakref.WeakSet[Database] = weakref.WeakSet()
 
 
 def _forget_inherited_connections() -> None:
-    # Dropped, not closed: closing would end the parent's sessions.
+    # Forget the connections without closing them, which would end the parent's sessions.
     for database in _databases:
         database._reset()
 

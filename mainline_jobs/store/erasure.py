@@ -1,6 +1,7 @@
 """Erasing a tenant: one pass over everything that can hold its name or its data.
 
-A new table that can hold either belongs here. tests/erasure fails until it is, or is known to hold neither.
+A new table that can hold either belongs here. tests/erasure fails until the table is handled here, or is
+listed there as holding neither.
 """
 
 from typing import Any, NamedTuple
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 from mainline_jobs.store.control import BATCH, PAGE, giving_way
 from mainline_jobs.store.database import Database
 
-# Few tables have an index by tenant, so finding its rows reads a whole table. That holds up no worker.
+# Few tables have an index by tenant, since every job would pay for it. So finding a tenant's rows reads whole
+# tables, which is slow but holds up no worker.
 _SCAN_TIMEOUT = 3600.0
-_KEY_BATCH = 250  # Each takes a place in the server's table of locks.
+_KEY_BATCH = 250  # Each key takes an advisory lock, and the server's table of locks is limited.
 
 _OWN = "tenant = %(tenant)s"
 _WAITERS = """
@@ -20,7 +22,7 @@ _WAITERS = """
 # The rows that only need deleting, by table. A job's own rows go with the job.
 _RECORDS = {
     "stored_schedule": _OWN,
-    "attempt": _OWN,  # Those of a message that has since been sent again for another tenant.
+    "attempt": _OWN,  # Attempts of a message that has since been sent again for another tenant.
     "tenant_limit": _OWN,
     "event": f"{_OWN} AND NOT EXISTS ({_WAITERS})",
     "rate_start": r"right(kind, length(%(tenant)s) + 1) = E'\x1e' || %(tenant)s",
@@ -36,9 +38,9 @@ class TenantCounts(NamedTuple):
 class Left(NamedTuple):
     """What is still there after a pass."""
 
-    running: list[str]  # The tenant's jobs.
-    holders: list[str]  # Others' jobs, which need one of its results or events.
-    more: bool  # Anything else, which was locked or is new.
+    running: list[str]  # The tenant's jobs that have not stopped yet.
+    holders: list[str]  # Other tenants' jobs that still need one of its results or events.
+    more: bool  # Whether anything else is left, because it was locked or is new.
 
 
 def counts_of(database: Database, tenant: str) -> TenantCounts:
@@ -50,7 +52,10 @@ def counts_of(database: Database, tenant: str) -> TenantCounts:
 
 
 class Eraser:
-    """Each method may be interrupted and repeated. `entry` is the audit's, and does not name the tenant."""
+    """The stages of erasing one tenant. Each method may be interrupted and repeated.
+
+    `entry` is the audit entry, which does not name the tenant.
+    """
 
     def __init__(self, database: Database, tenant: str, entry: str) -> None:
         self._database = database
@@ -58,7 +63,7 @@ class Eraser:
         self.jobs = 0  # How many it has removed.
 
     def stop_work(self) -> None:
-        """Start none of its jobs, interrupt those that are running, and send no more ticks."""
+        """Pause the tenant, cancel its running jobs and delete its schedules."""
         self._query(
             """
             INSERT INTO dramatiq.paused (scope, name) VALUES ('tenant', %(tenant)s) ON CONFLICT DO NOTHING;
@@ -72,6 +77,7 @@ class Eraser:
         self._delete("stored_schedule")
 
     def remove_jobs(self) -> None:
+        """Delete the tenant's postponed sends, and its jobs that are not running."""
         while self._query(f"SELECT dramatiq.erase_postponed(%(tenant)s, {BATCH})") == [(True,)]:
             pass
         find = f"SELECT message_id FROM dramatiq.queue WHERE {_OWN} AND claim IS NULL LIMIT {PAGE}"
@@ -84,6 +90,7 @@ class Eraser:
                 return
 
     def remove_records(self) -> None:
+        """Delete the tenant's rows in the tables other than `queue`."""
         self._in_batches(
             f"SELECT DISTINCT child FROM dramatiq.called WHERE {_OWN}",
             "dramatiq.erase_endings(%(tenant)s, %(batch)s::uuid[])",
@@ -92,8 +99,8 @@ class Eraser:
             self._delete(table)
 
     def remove_traces(self) -> None:
-        """What removing a job leaves behind, whoever removed it. So call this after `left`."""
-        # A child may have committed, and found its parent there, while that parent's batch was under way.
+        """Delete what removing a job leaves behind, whoever removed it. So call this after `left`."""
+        # Cancel any child that committed while its parent was being erased, and so still waits for it.
         self._in_batches(
             "SELECT DISTINCT parent FROM dramatiq.dependency, dramatiq.erasure_of(parent) "
             "WHERE status = 'wait'",
@@ -106,7 +113,11 @@ class Eraser:
         self._query("SELECT dramatiq.erase_from_audit(%(tenant)s)")
 
     def left(self) -> Left:
-        """In one statement, since a worker may turn a schedule, an outcome or a postponed send into a job."""
+        """Find what is still there.
+
+        It is one statement, since a worker may turn a schedule, an outcome or a postponed send into a job
+        between two.
+        """
         records = [f"EXISTS (SELECT FROM dramatiq.{table} WHERE {its})" for table, its in _RECORDS.items()]
         [row] = self._query(
             f"""
@@ -126,7 +137,10 @@ class Eraser:
         return Left(*row)
 
     def forget_name(self) -> None:
-        """Last of all, since the pause needs the name. Ending the pause is itself a circumstance."""
+        """Delete the tenant's pause, and the record of it.
+
+        This comes last, since the pause holds the name.
+        """
         self._query(
             """
             DELETE FROM dramatiq.paused WHERE scope = 'tenant' AND name = %(tenant)s;

@@ -1,4 +1,4 @@
-"""Which jobs are meant. Lists, counts and bulk changes all choose their jobs here."""
+"""Choosing jobs by a filter. Lists, counts and bulk changes all use it, so they agree."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from datetime import datetime
 
 from mainline_jobs.model import STATES
 
-# The condition of each partial index, spelt so that the planner sees it, and the states that it holds.
+# Each partial index's condition, spelt so that the planner can match it, and the states of the jobs in it.
 _INDEXES = {
     "stored_state = 'done'": {"done"},
     "stored_state = 'consumed'": {"running"},
@@ -31,7 +31,8 @@ _CONDITIONS = {
     "unchanged_since": (
         "changed_at <= %(unchanged_since)s AND (state <> 'ready' OR run_at <= %(unchanged_since)s)"
     ),
-    # A row bears the time of its writing and not of its commit, so only its transaction tells it apart.
+    # A row's time is when it was written, not when it committed. So only its transaction id shows that the
+    # operator could not have seen it.
     "uncommitted": """NOT (
         SELECT xmin = ANY (ids) OR age(xmin) BETWEEN 0 AND age(ids[cardinality(ids)])
         FROM dramatiq.queue, CAST(%(uncommitted)s::text[] AS xid[]) AS ids WHERE message_id = job.id
@@ -50,11 +51,11 @@ class Filter:
     error: str | None = None  # The type of error that the job died of, or is waiting to retry after.
     tenant: str | None = None
     error_as_in: str | None = None  # The id of a job whose latest error has the same message.
-    unchanged_since: datetime | None = None  # When an operator saw them,
-    uncommitted: Sequence[str] | None = None  # and which transactions they could not see then.
+    unchanged_since: datetime | None = None  # When the operator saw the jobs.
+    uncommitted: Sequence[str] | None = None  # The transactions that had not committed by then.
 
     def conditions(self, among: Collection[str] = STATES) -> list[str]:
-        """For each index that may hold matching jobs in these states, a condition on `dramatiq.job`."""
+        """Return a condition on `dramatiq.job` for each index that may hold matching jobs in these states."""
         states = {state for state in among if self.state in (None, state)}
         if self.error is not None:
             states -= {"done", "running", "cancelled"}
@@ -66,7 +67,7 @@ class Filter:
         ] or ["false"]
 
     def where(self, among: Collection[str] = STATES) -> str:
-        """The same jobs, as one condition."""
+        """Return `conditions` joined into one."""
         return "(" + " OR ".join(self.conditions(among)) + ")"
 
 

@@ -1,4 +1,4 @@
-"""Running a statement on psycopg 3 as psycopg2 would, which is what all of ours are written for."""
+"""Running our statements, which are written for psycopg2, on a psycopg 3 connection."""
 
 from typing import Any
 
@@ -21,13 +21,13 @@ def query(connection: psycopg.Connection[Any], sql: str, parameters: Parameters)
         cursor.adapters.register_loader("jsonb", JsonbLoader)
         cursor.adapters.register_loader("timestamptz", TimestamptzLoader)
         cursor.execute(sql, parameters)
-        while cursor.nextset():  # Of several statements, the last one answers.
+        while cursor.nextset():  # Return the last statement's rows, as psycopg2 does.
             pass
         return cursor.fetchall() if cursor.description else []
 
 
 class _SpeltOut(Dumper):
-    """ARRAY['a'] has a type, where psycopg 3's own '{a}' has none."""
+    """Writes a list as ARRAY['a'], as psycopg2 does. psycopg 3's own '{a}' would have no type."""
 
     def dump(self, obj: Any) -> bytes:
         items = b",".join(

@@ -12,6 +12,7 @@ class Returned(NamedTuple):
 
 
 def read(database: Database, id: str) -> Returned | Failure | None:
+    """Return the job's result, its failure if it is dead or cancelled, or None if it has neither."""
     rows = database.query(
         """
         SELECT CASE WHEN coalesce(result_ttl > now(), true) THEN result::text END,

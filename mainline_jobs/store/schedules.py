@@ -1,7 +1,8 @@
 """Setting, pausing, removing and listing stored schedules.
 
-Each is a generator of statements that is sent their rows, so that it runs alike on our connections and on
-a caller's, blocking or not. The statements keep to the rules in `callers`.
+Each operation is a generator that yields statements and receives their rows. `run` and `arun` drive it, so
+the same code works on our connections and on a caller's, blocking or async. The statements follow the rules
+in `callers`.
 """
 
 import json
@@ -65,7 +66,11 @@ async def arun(statements: Statements[T], query: AsyncQuery) -> T:
 
 
 def put(name: str, template: Template, schedule: Schedule) -> Statements[None]:
-    """Only a change of timing starts a schedule afresh, so setting it again loses no tick. A pause stays."""
+    """Create or replace a stored schedule.
+
+    Unless its timing changes, it keeps its next tick, so setting it again loses none. A paused one stays
+    paused.
+    """
     [(now,)] = yield "SELECT date_part('epoch', clock_timestamp())", ()
     first = schedule.after(datetime.fromtimestamp(now, UTC))
     yield (
@@ -91,10 +96,11 @@ def put(name: str, template: Template, schedule: Schedule) -> Statements[None]:
 
 
 def set_paused(name: str, paused: bool) -> Statements[bool]:
-    """Returns whether that changed anything.
+    """Pause or resume a stored schedule, and return whether that changed anything.
 
-    A paused schedule keeps its next tick, so the worker that finds it after the pause deals with the missed
-    ticks as it would after downtime. But that worker cannot tell that they were missed, as "none" must know.
+    A paused schedule keeps its next tick, so after the pause a worker handles the missed ticks as it would
+    after downtime. The worker cannot tell that they were missed, so for catch_up="none" resuming skips them
+    here.
     """
     rows = yield (
         "SELECT tenant, spec::text, date_part('epoch', clock_timestamp()) "

@@ -15,8 +15,9 @@ from mainline_jobs.errors import ConfigurationError, MainlineError, NoSuchJob, n
 from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.database import Database
 
-# What tells one database from any other, even from its replicas and from copies of its server. Any role may
-# read it. It changes when the server restarts.
+# A query whose answer tells one database from any other, even from its replicas and copies. URLs cannot,
+# because of poolers, and a stored id would be copied with the database. Any role may run it. The answer
+# changes when the server restarts.
 IDENTITY = "SELECT extract(epoch FROM pg_postmaster_start_time())::text || ' ' || current_database()"
 
 _KNOWN_JOBS = """
@@ -50,6 +51,12 @@ def no_shard_chosen(names: Sequence[str]) -> ConfigurationError:
 
 
 class Shards:
+    """A broker's databases.
+
+    `home` is the process's own, which workers and commands use. `current` is that of the innermost
+    `broker.shard` block, or else `home`. Whatever an app calls uses `current`.
+    """
+
     def __init__(
         self, url: str | Database | None, shards: Mapping[str, str | Database] | None = None
     ) -> None:
@@ -66,7 +73,7 @@ class Shards:
 
     @property
     def name(self) -> str | None:
-        """The current shard's."""
+        """The current shard's name."""
         return self._block.get() or self.home_name
 
     @property
@@ -75,7 +82,7 @@ class Shards:
 
     @property
     def away(self) -> bool:
-        """Whether a block has chosen another shard than the process's own."""
+        """Whether a `broker.shard` block has chosen a shard other than the process's own."""
         return self.current is not self.home
 
     @contextmanager
@@ -87,12 +94,13 @@ class Shards:
             self._block.reset(token)
 
     def known(self, name: object, source: str) -> str:
+        """Return `name` if it is a shard's, and otherwise raise an error that says it came from `source`."""
         if not self.databases:
             raise ConfigurationError(
                 f"{source} names a shard, but the broker has none. Use Broker(shards={{name: url}})."
             )
         if not isinstance(name, str) or name not in self.databases:
-            # What is not a short name may be a URL, with its password.
+            # Do not quote anything but a plain name: it may be a URL with a password.
             shown = repr(name) if isinstance(name, str) and _is_name(name) else "something else"
             fix = nearest(name, self.databases) if shown == repr(name) else ""
             raise ConfigurationError(
@@ -105,7 +113,7 @@ class Shards:
         return self._identities.get(database) == identity
 
     def check_connection(self, name: str | None, database: Database, identity: str) -> None:
-        """Refuse an app's connection, which gave this answer to IDENTITY, unless it is to `database`."""
+        """Raise unless the app's connection, whose answer to IDENTITY was `identity`, is to `database`."""
         if not self.is_known_as(database, identity):
             [(self._identities[database],)] = database.query(IDENTITY)
         if not self.is_known_as(database, identity):
@@ -115,7 +123,10 @@ class Shards:
             )
 
     def check_jobs(self, database: Database, ids: Sequence[str]) -> None:
-        """Refuse jobs that another shard has. `database` would take them for ones that were never sent."""
+        """Raise NoSuchJob, naming the right shard, if one of these jobs is on another shard.
+
+        `database` alone would take such a job for one that was never sent.
+        """
         others = {name: other for name, other in self.databases.items() if other is not database}
         if not (others and ids):
             return
@@ -127,7 +138,7 @@ class Shards:
 
         for name, other in others.items():
             found = []
-            # One try, since a shard that is down must not fail another's calls.
+            # Try only once, since a shard that is down must not fail another shard's calls.
             with suppress(MainlineError):
                 found = other.borrow(look, wait=0)
             if found:

@@ -1,4 +1,4 @@
-"""Letting one operator at a time check a thing and then change it."""
+"""A lock that lets one operator at a time check something and then change it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +12,10 @@ _PATIENCE = 30.0  # Seconds.
 
 @contextmanager
 def alone_with(database: Database, subject: str) -> Iterator[None]:
-    """The lock has a connection of its own, since a change may take many transactions.
+    """Hold the operators' lock on `subject` for the block. Workers and senders never take it.
 
-    It belongs to a transaction and not to the session, as a pooler needs. No worker or sender asks for it.
+    The lock has a connection of its own, since a change may take many transactions. It belongs to a
+    transaction and not to the session, so that it works through a pooler.
     """
     with database.connect() as connection:
         if isinstance(connection, ConnectionOfTest):  # All that a test does is in one transaction already.

@@ -23,7 +23,7 @@ class DueSchedule(NamedTuple):
     spec: dict[str, Any]
     overlap: bool
     next_tick: datetime
-    set_at: str | None = None  # A stored schedule has this and a message.
+    set_at: str | None = None  # Only a stored schedule has this and a message.
     message: str | None = None
 
 
@@ -34,7 +34,7 @@ class DueSchedules(NamedTuple):
 
 
 class Ticking(NamedTuple):
-    """Move a schedule on to `following` and send its jobs, or else record why they cannot be made."""
+    """A request to send a schedule's jobs and set its next tick to `following`, or to record `error`."""
 
     schedule: DueSchedule
     following: datetime
@@ -54,7 +54,10 @@ def due(connection: Connection, group: str) -> DueSchedules:
 
 
 def send(connection: Connection, tickings: Sequence[Ticking]) -> list[Answer]:
-    """An answer for each of the first few. Any others are still due."""
+    """Send the ticks, and return an answer for each.
+
+    If time runs out the list is shorter, and the rest stay due.
+    """
     rows = [
         {
             "name": one.schedule.name,
@@ -68,7 +71,7 @@ def send(connection: Connection, tickings: Sequence[Ticking]) -> list[Answer]:
         }
         for one in tickings
     ]
-    # Not escaped: a SQL_ASCII database cannot turn an escape back into a character.
+    # Do not escape non-ASCII text: a SQL_ASCII database cannot turn an escape back into a character.
     answers = connection.query("SELECT dramatiq.send_ticks(%s)", [json.dumps(rows, ensure_ascii=False)])
     return [answer for (answer,) in answers]
 

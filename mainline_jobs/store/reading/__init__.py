@@ -1,1 +1,1 @@
-"""The queries that only look."""
+"""The read-only queries behind the commands and the dashboard."""

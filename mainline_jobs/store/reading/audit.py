@@ -36,15 +36,15 @@ class AuditRow:
 
 @dataclass(frozen=True)
 class AuditFilter:
-    who: str | None = None  # Any part of it.
+    who: str | None = None  # Matches any part of the operator's name.
     action: str | None = None
     tenant: str | None = None
     job: str | None = None
-    before: int | None = None  # An entry's id.
+    before: int | None = None  # Only entries whose ids are below this.
 
 
 def entries(database: Database, wanted: AuditFilter, limit: int) -> list[AuditRow]:
-    """The latest first. For a job, each has the time at which it reached that job."""
+    """Return entries, the latest first. With `wanted.job`, `at` is when the action reached that job."""
     source, at = "dramatiq.audit", "at"
     if wanted.job is not None:
         source, at = f"({_REACHED}) AS link JOIN dramatiq.audit USING (id)", "reached_at"

@@ -1,4 +1,4 @@
-"""The jobs that are not done, counted."""
+"""Counting the jobs that are not done."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,17 +13,18 @@ _IN_QUEUE = "(%(queue)s IS NULL OR queue_name = %(queue)s)"
 
 @dataclass(frozen=True)
 class Pile:
-    """A queue's jobs in one state. Those that are ready or have no route are also split by kind."""
+    """A count of one queue's jobs in one state. Ready and blocked jobs are also counted by kind."""
 
     queue: str
     state: str
     jobs: int
     kind: str = ""
     hold: str | None = None
-    age: float = 0.0  # Since the first of them was ready: negative while it is not due.
-    ready_at: datetime | None = None  # That moment.
+    age: float = 0.0  # Seconds since the first of them became ready. Negative if it is not due yet.
+    ready_at: datetime | None = None  # When the first of them became ready.
     paused: int = 0  # The ready jobs whose tenants are paused.
-    paused_tenants: Sequence[str] = field(default=(), hash=False)  # Two of them, or the only one twice.
+    # Two of those tenants, or the only one twice.
+    paused_tenants: Sequence[str] = field(default=(), hash=False)
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,12 @@ class Running:
     worker: str
     kind: str
     elapsed: float
-    ahead: bool = False  # Whether it was claimed before a thread was free.
+    ahead: bool = False  # Whether it was prefetched.
     tenant: str | None = None
 
 
 def piles(database: Database, queue: str | None = None) -> list[Pile]:
+    """Count the waiting, dead and cancelled jobs of one queue, or of all."""
     # Unless a tenant is paused, the ready jobs can be counted from their index alone.
     names = fleet.paused_tenants(database)
     tenant = "tenant" if names else "NULL::text"
@@ -75,12 +77,13 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
         WHERE hold IN ('parents', 'key', 'route') AND (%(queue)s IS NULL OR queue = %(queue)s)
         GROUP BY queue, state, kind, hold
 
-        -- Apart from those above, since there may be very many, and the view's states are slow to work out.
+        -- Jobs that wait for a time avoid the view, whose states are slow to work out, as there may be very
+        -- many.
         UNION ALL
         SELECT queue_name, CASE WHEN due THEN 'ready' WHEN retrying THEN 'retrying' ELSE 'scheduled' END,
             sum(jobs)::bigint, CASE WHEN due THEN kind ELSE '' END, 'time', min(ready_at), 0, '{{}}'
         FROM (
-            -- Grouped by a CASE, they would be counted by one process, since the planner expects many groups.
+            -- Grouping by a CASE here would prevent a parallel plan, since the planner expects many groups.
             SELECT queue_name, kind, run_at <= now() AS due,
                 attempt > 1 AND (error_type IS NOT NULL OR started_at IS NULL) AS retrying,
                 count(*) AS jobs, min(greatest(run_at, sent_at, ready_again_at)) AS ready_at
@@ -103,7 +106,7 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
 
 
 def running(database: Database, queue: str | None = None) -> list[Running]:
-    """In the order that they got, or will get, a thread."""
+    """Return the claimed jobs, in the order in which they got or will get a thread."""
     sql = f"""
         SELECT queue_name, worker, kind, coalesce(date_part('epoch', now() - started_at), 0), ahead, tenant
         FROM dramatiq.queue WHERE state = 'consumed' AND {_IN_QUEUE} ORDER BY started_at, ahead

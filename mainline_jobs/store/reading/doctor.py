@@ -1,4 +1,4 @@
-"""What the doctor asks of PostgreSQL itself, and of how each worker stands."""
+"""The queries of `doctor`: about PostgreSQL itself, and about how each worker is set up."""
 
 import secrets
 from datetime import timedelta
@@ -8,7 +8,7 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading import fleet
 from mainline_jobs.store.reading.rows import read, read_one
 
-# What a worker process keeps open, whatever its queues: one listens and beats, and the other claims.
+# The connections that a worker always keeps open: one for LISTEN and heartbeats, and one for claims.
 PROCESS_CONNECTIONS = 2
 
 
@@ -25,6 +25,8 @@ class Waiting(NamedTuple):
 
 
 class Slots(NamedTuple):
+    """A limit on connections, and how many are in use under it."""
+
     scope: str  # server, database or role.
     name: str
     used: int
@@ -44,7 +46,7 @@ class Holder(NamedTuple):
     name: str
     who: str
     age: float | None  # Seconds. Hidden for another role's session, and unknown for a slot.
-    transactions: int  # How many have begun since.
+    transactions: int  # How many transactions have begun since.
 
 
 class TableHealth(NamedTuple):
@@ -73,7 +75,7 @@ def notification_arrives(database: Database, patience: float) -> bool:
 
 
 def groups(database: Database) -> dict[str, GroupSetup]:
-    """By id."""
+    """Return each group's setup, by the group's id."""
     rows = database.query("SELECT id, sessions IS NULL FROM dramatiq.worker")
     routes = fleet.declared_routes(database)
     return {group: GroupSetup(routes[group], pooled) for group, pooled in rows if group in routes}
@@ -114,6 +116,10 @@ def slots(database: Database) -> list[Slots]:
 
 
 def holders(database: Database, older_than: timedelta, transactions: int) -> list[Holder]:
+    """Find what has held off vacuum for longer than `older_than`.
+
+    Where the age in seconds is not known, it must be older than so many `transactions`.
+    """
     rows = database.query(
         """
         SELECT * FROM (

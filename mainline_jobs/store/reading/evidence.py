@@ -1,4 +1,4 @@
-"""What bears on a few chosen waits. Times are in seconds since the epoch."""
+"""Reading the records that explain a few chosen waits. Times are in seconds since the epoch."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Circumstance:
 
 
 class Use(NamedTuple):
-    """Threads that were held: by one attempt, or by all of a kind's and tenant's in one summary."""
+    """A use of threads: by one attempt, or by all of one kind's and tenant's attempts in one summary."""
 
     kind: str
     tenant: str | None
@@ -35,7 +35,7 @@ class Use(NamedTuple):
     until: float
     worker: str | None = None
     claimed_until: float | None = None  # If the job stayed claimed after its worker had last been heard from.
-    has_key: bool = False  # The one that the waiting job needs.
+    has_key: bool = False  # Whether it held the concurrency key that the waiting job needs.
     threads: float = 1.0  # On average.
     starts: float = 1.0  # For one attempt, its cost.
 
@@ -78,12 +78,16 @@ def _columns(scopes: Sequence[Scope]) -> dict[str, list[object]]:
 
 
 def recorded_since(database: Database) -> float:
+    """Return the time from which the record of circumstances is complete."""
     sql = "SELECT date_part('epoch', coalesce(min(noted_at), 'infinity')) FROM dramatiq.circumstance"
     return read_one(database, float, sql)
 
 
 def circumstances(database: Database, waits: Sequence[Wait], gone: Collection[str]) -> list[Circumstance]:
-    """Those that may have touched these waits. The groups that are `gone` end at their last heartbeat."""
+    """Return the circumstances that may have affected these waits.
+
+    The groups that are `gone` are taken to have ended at their last heartbeat.
+    """
     what = "sort, name, amount, period, queue_name, deploy, kinds"
     sql = f"""
         SELECT sort, name, date_part('epoch', since), date_part('epoch', happened_at), coalesce(amount, 0),
@@ -162,7 +166,11 @@ def summaries(database: Database, known: Coverage, scopes: Sequence[Scope]) -> l
 
 
 def attempts(database: Database, scopes: Sequence[Scope], scanned: int, returned: int) -> list[Attempts]:
-    """It looks through `scanned` attempts from each scope's start, since long ones end after it."""
+    """Read each scope's single attempts, if there are no more than `returned`.
+
+    Attempts are found by when they ended, and a long one ends after the scope does. So this looks through
+    `scanned` attempts from the scope's start.
+    """
     sql = f"""
         SELECT found.* FROM {_SCOPES}, LATERAL (
             SELECT to_timestamp(floor(own_since / its_width) * its_width),

@@ -10,10 +10,11 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read
 
 MOST_ATTEMPTS = 20_000
-# Each job's message takes a look-up, so the groups share this many. Every group gets at least a few.
+# Reading a job's error text takes a look-up, so all groups share a sample of this many jobs. Every group gets
+# at least the second number.
 _SAMPLE, _LEAST_SAMPLE = 10_000, 40
-# The dead jobs and those that wait to retry, even if their backoff is over, as in a pause. Not from the view,
-# whose states are slow to work out.
+# The dead jobs and those that wait to retry, even if their backoff is over, as in a pause. This avoids the
+# view, whose states are slow to work out.
 _FAILING = """
     SELECT message_id AS id, kind, error_type, attempt, mtime AS changed_at, state = 'rejected' AS dead,
         state = 'queued' AND (hold IS DISTINCT FROM 'time' OR run_at <= now()) AS ready
@@ -30,7 +31,7 @@ class FailureGroup:
 
     kind: str
     error_type: str
-    spellings: list[str]  # Of that type. Case is ignored, as it is by the filter that retries a group.
+    spellings: list[str]  # The spellings of that type. Case is ignored, as it is when a group is retried.
     jobs: int
     dead: int
     ready: int  # Those whose backoff is over, and that have yet to start again.
@@ -43,9 +44,9 @@ class FailureGroup:
 class Variant:
     """The jobs of a group, or of a sample of it, whose latest error has the same message."""
 
-    group: int  # Its place among the groups.
+    group: int  # The index of its group.
     sampled: int
-    messages: int  # How many different ones the sample has.
+    messages: int  # How many different messages the sample has.
     jobs: int
     dead: int
     example: str  # A job's id.
@@ -68,7 +69,7 @@ def groups(database: Database) -> list[FailureGroup]:
             -- A retrying job's attempt is the one that comes next.
             sum(attempts - jobs * (NOT dead)::integer)::bigint, min(first_at), max(last_at)
         FROM (
-            -- Apart, since only these aggregates can be worked out in parallel.
+            -- A separate step, since only these aggregates can be worked out in parallel.
             SELECT kind, error_type, dead, ready, count(*) AS jobs, sum(attempt) AS attempts,
                 min(changed_at) AS first_at, max(changed_at) AS last_at
             FROM ({_FAILING}) AS job GROUP BY kind, error_type, dead, ready
@@ -109,7 +110,7 @@ def variants(database: Database, of: Sequence[FailureGroup], most: int) -> list[
 
 
 def _share(sizes: Sequence[int]) -> int:
-    """The most jobs to read in one group. What the small groups leave goes to the large ones."""
+    """Return the most jobs to sample in one group. What the small groups leave goes to the large ones."""
     left = _SAMPLE
     for done, size in enumerate(sorted(sizes)):
         if size > (share := left // (len(sizes) - done)):

@@ -76,7 +76,7 @@ class TroubleRow:
 
     queue: str
     group: str
-    claiming: bool  # If so, its process lacks only the connection that listens.
+    claiming: bool  # Whether it can still claim, and lacks only the connection that listens.
     error: str
     host: str
     pid: int
@@ -184,6 +184,7 @@ def declared_routes(database: Database) -> dict[str, dict[str, str]]:
 
 
 def under_every_name(routes: dict[str, str], renamed: Sequence[Sequence[str]]) -> dict[str, str]:
+    """Add to `routes` every other name of each renamed kind, with the same queue."""
     return {
         name: routes[known] for names in renamed for known in names if known in routes for name in names
     } | routes
@@ -195,7 +196,7 @@ def secrets(database: Database) -> dict[str, list[str]]:
 
 
 def working_since(database: Database, earliest: datetime) -> datetime:
-    """When the first of the workers that have run since `earliest` started, but no earlier than that."""
+    """Return when the first of the workers that have run since `earliest` started, or `earliest` if later."""
     sql = """
         SELECT greatest(%(earliest)s, least(
             (SELECT min(started_at) FROM dramatiq.worker WHERE heartbeat_at > %(earliest)s),

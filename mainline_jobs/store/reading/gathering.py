@@ -14,6 +14,8 @@ _OPEN = "unique_key IS NOT NULL AND started_at IS NULL"
 
 @dataclass(frozen=True)
 class Gathering:
+    """How long a debounced job or a batch will go on taking sends."""
+
     due_by: datetime | None  # For a debounced job, the latest that it runs.
     batch_size: int | None
     items: int  # How many wait for the batch, counted no further than its size.

@@ -14,7 +14,8 @@ from mainline_jobs.store.reading.rows import read, read_one
 
 T = TypeVar("T")
 
-# With more attempts than this to summarise, a query leaves them to the workers, and their time is not known.
+# If more attempts than this are unsummarised, a reader leaves them to the workers, and reports that time as
+# unknown.
 MOST_UNSUMMARISED = 300_000
 
 _WITH_FRESH = """
@@ -49,13 +50,13 @@ class Coverage:
     kept: Mapping[int, float]  # For each width, the narrowest first, for how many seconds it is kept.
 
     def widths_at(self, moment: float) -> list[int]:
-        """Those that are still kept for a moment, the narrowest first."""
+        """Return the widths whose summaries of this moment are still kept, the narrowest first."""
         return [width for width, kept in self.kept.items() if moment >= self.now - kept] or [max(self.kept)]
 
 
 @dataclass(frozen=True)
 class Record:
-    """How one kind has fared in one queue."""
+    """One kind's recent totals in one queue."""
 
     queue: str
     kind: str
@@ -75,7 +76,7 @@ class Cell(NamedTuple):
     until: float
     thread_seconds: float
     unheard_seconds: float
-    brief_wait: float | None  # The longest of those that were too brief to be kept one by one.
+    brief_wait: float | None  # The longest of the waits that were too brief to be kept one by one.
 
 
 class WaitCell(NamedTuple):
@@ -90,7 +91,7 @@ class WaitCell(NamedTuple):
 
 
 def summaries(width: str, condition: str) -> str:
-    """For `read_summaries`: the summaries of a width that meet a condition, with the fresh ones."""
+    """Return SQL for the stored and fresh summaries that meet a condition. Run it with `read_summaries`."""
     return f"""(
         SELECT * FROM dramatiq.summary WHERE width = {width} AND {condition}
         UNION ALL SELECT * FROM fresh_summary WHERE {condition}
@@ -121,6 +122,7 @@ def whole_periods(since: float, until: float, width: int) -> tuple[int, int]:
 def read_summaries(
     database: Database, known: Coverage, make: Callable[..., T], sql: str, /, **parameters: object
 ) -> list[T]:
+    """Run a query that may use `fresh_summary` and `fresh_wait`, which cover the seconds not yet stored."""
     return read(database, make, _WITH_FRESH + sql, with_fresh=known.until == known.now, **parameters)
 
 
@@ -144,7 +146,7 @@ def coverage(database: Database) -> Coverage:
 def active(
     database: Database, known: Coverage, since: float, until: float, width: int
 ) -> tuple[float, float] | None:
-    """From the first sign of a job in a period to the last."""
+    """Return the first and last times in a period at which any job ran or waited."""
     sql = f"""
         SELECT greatest(min(since), %(since)s), least(max(until), %(until)s) FROM (
             SELECT starts_at, starts_at + width
@@ -160,7 +162,7 @@ def active(
 def records(database: Database, known: Coverage, since: float, lately: float) -> list[Record]:
     # The narrowest summaries are read from `seam` on, so that the rates start at the right second.
     narrow, wide, *_ = known.kept
-    # Some are in the future once the clock has been set back.
+    # Leave out summaries of the future, which exist if the clock has been set back.
     recent = "starts_at >= %(seam)s AND starts_at <= date_part('epoch', now())::bigint"
     sql = f"""
         SELECT queue_name, kind, sum(done),

@@ -1,8 +1,8 @@
 """Finding the jobs that nothing will ever wake.
 
-Whatever ends a job's wait also frees the job or leaves a note for its queue, in the same transaction. So
-within one snapshot, a wait that is over and has no note is a fault, and is never work in flight. That is why
-this is a single statement. It starts from the running, blocked and parked jobs and the open steps.
+Whatever ends a job's wait also frees the job or leaves a note for its queue, in the same transaction. So if
+one snapshot shows a wait that is over and has no note, that is a fault and not work in progress. The query is
+a single statement in order to have one snapshot.
 """
 
 from typing import Literal, NamedTuple
@@ -23,7 +23,7 @@ STUCK = f"""
         SELECT message_id AS id FROM dramatiq.queue WHERE hold = 'parents'
     ),
 
-    -- Its queue was never told that a parent has finished, or has not freed it after the last.
+    -- Jobs whose queue has no note that a parent has finished, or that stay blocked with no parent left.
     after_parents AS (
         SELECT child AS id FROM unmet LEFT JOIN dramatiq.queue AS its ON its.message_id = parent
         WHERE status = 'wait' AND NOT EXISTS (SELECT FROM noted WHERE id = parent) AND CASE
@@ -67,7 +67,8 @@ STUCK = f"""
         EXCEPT SELECT id FROM after_parents
     ),
 
-    -- A key's lane is freed by the key's holder, by a note, or by the turn of a job that is ready in it.
+    -- Parked jobs that nothing will free: no job holds their key, it has no note, and no ready job in their
+    -- lane will take it and pass it on.
     behind_key AS (
         SELECT unnest(ids) AS id FROM (
             SELECT kind, concurrency_key AS key, queue_name, priority, coalesce(tenant, '') AS tenant,
@@ -84,13 +85,14 @@ STUCK = f"""
             ) IS NULL
     ),
 
-    -- A rescue starts from the worker's row.
+    -- Running jobs whose worker has no row. A rescue finds jobs only through that row.
     without_worker AS (
         SELECT message_id AS id FROM dramatiq.queue AS job
         WHERE state = 'consumed' AND NOT EXISTS (SELECT FROM dramatiq.worker WHERE worker.id = job.worker)
     ),
 
-    -- A circle is walked from its least id. Ids rise with time and most parents are older, so few are.
+    -- Jobs that wait for each other in a circle. Each circle is walked from its lowest id, so only edges to a
+    -- newer parent start a walk. Those are rare, since ids rise with time.
     ancestor (id, above, depth) AS (
         SELECT child, parent, 1 FROM unmet JOIN blocked ON id = parent WHERE parent > child
         UNION

@@ -1,4 +1,7 @@
-"""Single jobs, and their relatives. A message is only ever read as text: a NUL in it would fail any field."""
+"""Reading single jobs, with their parents and children.
+
+A message is only ever read as text, because reading any of its fields fails if it holds a NUL.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +24,8 @@ LATEST_ERROR = """(
         AND (error_type IS NOT NULL OR ending = 'snoozed')
     ORDER BY claim DESC LIMIT 1
 )"""
-# To users, the jobs that a step.call sends are its children, although it is they that are waited for.
+# The parents and children that users see. The jobs that a step.call sends count as the caller's children,
+# although in `dependency` they are its parents.
 _FAMILY = """(
     SELECT child, parent, status FROM dramatiq.dependency WHERE NOT called
     UNION ALL SELECT child, job, 'wait' FROM dramatiq.called
@@ -58,7 +62,7 @@ class Glimpse:
     message: str | None  # None if it is large.
     error_type: str | None
     error: str | None
-    signals: Sequence[str] | None  # Those that it waits for.
+    signals: Sequence[str] | None  # The signals that it waits for.
     events: Sequence[str] | None
     cancelling: bool
 
@@ -118,7 +122,10 @@ def was_done(database: Database, id: str) -> bool:
 
 
 def _standing_for(id: str) -> str:
-    """`known`: the `job_id` that a message stands for, which is another if it matched, and its `fate`."""
+    """Return a SQL subquery, `known`, with the `job_id` that a message stands for and that job's `fate`.
+
+    `job_id` differs from the message's id if the send was merged into another job.
+    """
     return f"""
         LATERAL (
             SELECT CASE fate WHEN 'matched' THEN same_as ELSE {id} END AS job_id,
@@ -144,7 +151,7 @@ _PARENT_ROW = (
 
 
 def by_id(database: Database, ids: Sequence[str]) -> list[JobRow]:
-    """A send that matched a waiting job's unique key stands for that job."""
+    """Return these jobs. The id of a send that was merged gives the job that it was merged into."""
     sql = f"""
         SELECT {_COLUMNS} FROM dramatiq.job WHERE id = ANY (ARRAY(
             SELECT CASE WHEN EXISTS (SELECT FROM dramatiq.queue WHERE message_id = wanted) THEN wanted
@@ -188,7 +195,7 @@ def attempts(database: Database, id: str) -> list[AttemptRow]:
 
 
 def parents(database: Database, ids: Sequence[str], limit: int) -> list[Relative]:
-    """Those that will not finish by themselves come first."""
+    """Return these jobs' parents. Those that will not finish by themselves come first."""
     sql = f"""
         SELECT * FROM (
             SELECT child::text, job_id::text AS parent, kind,
@@ -230,7 +237,7 @@ def stalled_ancestors(database: Database, id: str, limit: int) -> list[Relative]
 
 
 def failed_calls(database: Database, id: str, limit: int) -> list[Relative]:
-    """The dead and cancelled jobs of the calls that failed, and that the job has not gone on from."""
+    """Return the dead and cancelled jobs of the failed calls that this job has not yet continued past."""
     sql = """
         SELECT job::text, child::text, called.kind, state
         FROM dramatiq.step JOIN dramatiq.called USING (job, name, occurrence),

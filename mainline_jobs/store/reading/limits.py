@@ -24,8 +24,8 @@ class RateUse:
     count: int
     period: float
     used: int = 0  # The cost of the starts within the last period.
-    frees_in: float = 0.0  # Until the first of them has left it.
-    usual_cost: float = 1.0  # Their mean.
+    frees_in: float = 0.0  # Seconds until the first of those starts leaves the period.
+    usual_cost: float = 1.0  # The mean cost of those starts.
     wanted: int = 0  # The cost of the jobs that it has refused, and keeps room for.
 
     @property
@@ -33,7 +33,7 @@ class RateUse:
         return self.room_for(None)
 
     def room_for(self, cost: int | None) -> int:
-        """About how many jobs may start now, if the last of them has this cost and the others the usual."""
+        """Estimate how many jobs may start now, if the last has this cost and the others the usual cost."""
         left = self.count - self.used - (cost or self.usual_cost)
         if left < 0 or self.used + self.wanted > self.count:
             return 0
@@ -72,7 +72,7 @@ class OwnLimit:
 
 
 def rate_rules(database: Database) -> list[RateRule]:
-    """The kinds' own."""
+    """Return the kinds' own rate limits, leaving out named limits."""
     sql = """
         SELECT kind, per_tenant, count, date_part('epoch', period) FROM dramatiq.rate_rule
         WHERE limit_name = ''

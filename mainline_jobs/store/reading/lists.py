@@ -12,11 +12,11 @@ from mainline_jobs.store.reading.jobs import LATEST_ERROR
 from mainline_jobs.store.reading.rows import read, read_one
 from mainline_jobs.store.reading.step_waits import AWAITED_EVENTS, AWAITED_SIGNALS
 
-MOST_COUNTED = 100_000  # Of done jobs, which have no bound. The others are always counted in full.
+MOST_COUNTED = 100_000  # The most done jobs to count. Other states are always counted in full.
 MOST_SEARCHED = 50_000
 _MOST_CANDIDATES = 5000
 _NOT_DONE = set(STATES) - {"done"}
-# A job's end is worked out from its worker's clock, so it may be put a little before its sending.
+# A job's end is worked out from its worker's clock, so it may appear a little earlier than its send.
 _SLACK = timedelta(seconds=1)
 
 
@@ -30,7 +30,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Stretch:
-    """The jobs that were sent before a place, the newest first, or else after it, the oldest first."""
+    """Where a page of jobs starts: before a place, newest first, or if `newer`, after it, oldest first."""
 
     start: Place | None = None
     newer: bool = False
@@ -44,7 +44,7 @@ class Total:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A job whose stored text may hold what is sought, or the last that the search reached."""
+    """A job whose stored text may match a search, or else the last job that the search reached."""
 
     place: Place
     is_last: bool
@@ -72,6 +72,7 @@ def last_changed(database: Database, wanted: Filter, limit: int) -> list[str]:
 
 
 def places(database: Database, wanted: Filter, stretch: Stretch, limit: int, total: Total) -> list[Place]:
+    """Return a page of the matching jobs, in the order of sending."""
     # Where few done jobs match, finding a floor would only read them all once more.
     floor = None if total.exact else _floor(database, wanted, stretch, limit)
     sql = f"SELECT sent_at, id::text FROM ({_in_order(wanted, stretch, limit)}) AS job"
@@ -81,7 +82,7 @@ def places(database: Database, wanted: Filter, stretch: Stretch, limit: int, tot
 def candidates(
     database: Database, wanted: Filter, stretch: Stretch, text: str, patience: timedelta
 ) -> list[Candidate]:
-    """Every job that holds `text`, and some that do not, as far as can be read within `patience`."""
+    """Return every job that holds `text`, and some that do not, as far as can be read within `patience`."""
     # Each message is looked up afterwards, since sorting a large backlog with them would spill to disk.
     ordered = _in_order(wanted, stretch, MOST_SEARCHED)
     body = f"""(
@@ -124,7 +125,7 @@ def with_idempotency_key(database: Database, wanted: Filter, key: str) -> list[P
 
 
 def _floor(database: Database, wanted: Filter, stretch: Stretch, limit: int) -> datetime | None:
-    """A time since which the first `limit` done jobs of a stretch have all ended.
+    """Return a time after which all of a page's first `limit` done jobs ended, to bound the scan for them.
 
     No index has jobs in the order of sending, since every send would pay for it. But one has done jobs by
     their end, and a job ends after it is sent.
@@ -162,7 +163,7 @@ def _parameters(wanted: Filter, stretch: Stretch) -> dict[str, object]:
 
 
 def _patterns(text: str) -> dict[str, str]:
-    """What is left of a text however JSON has escaped it: its letters and digits, in order."""
+    """Return patterns that match a text however JSON has escaped it, by using only its letters and digits."""
     spellings = [{letter, letter.lower(), letter.upper()[0]} for letter in text if not letter.isascii()]
     either = ("|".join(f"{one}|{re.escape(json.dumps(one)[1:-1])}" for one in ways) for ways in spellings[:8])
     return {

@@ -1,4 +1,4 @@
-"""Finding stored names whatever their case, their sort of space and their way of writing an accent."""
+"""Finding stored names that differ from a typed one only in case, spacing or the encoding of accents."""
 
 import re
 import unicodedata
@@ -29,7 +29,10 @@ _SOURCES = {
 
 
 def loose_pattern(text: str) -> str:
-    """A regular expression for PostgreSQL. It spells out each letter, since "C" folds only ASCII."""
+    """Return a PostgreSQL regular expression that matches `text` in spite of those differences.
+
+    It lists each letter's forms, since the "C" collation ignores case only for ASCII.
+    """
     return "".join(map(_either_way, unicodedata.normalize("NFC", " ".join(text.split()))))
 
 
@@ -47,6 +50,6 @@ def exists(database: Database, sort: Named, name: str) -> bool:
 
 
 def alike(database: Database, sort: Named, name: str) -> list[str]:
-    """Up to two names that differ from this one only in those ways."""
+    """Return up to two stored names that match this one loosely."""
     sql = f"SELECT DISTINCT name FROM ({_SOURCES[sort]}) AS known (name) WHERE name ~ %(pattern)s LIMIT 2"
     return read(database, str, sql, pattern=f"^{_SPACES}*{loose_pattern(name)}{_SPACES}*$")

@@ -1,4 +1,4 @@
-"""The job that holds a pipeline's later step, which travels inside its message until its turn comes."""
+"""Finding the job whose message holds a later message of its pipeline, which has no row until it is sent."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read
 
-# No index leads from a step to its pipeline, so these bound the search. An id starts with its time, and a
-# pipeline's messages are nearly always made together.
+# No index leads from a later message to its pipeline, so these bound the search. An id starts with its time,
+# and a pipeline's messages are nearly always made together, so their ids are neighbours.
 _NEIGHBOURS, _MOST_FAILED, _MOST_FOUND = 500, 5000, 100
 
 

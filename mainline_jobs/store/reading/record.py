@@ -25,7 +25,7 @@ class JobRecord(NamedTuple):
     changed_at: float
     message: str
     result: str | None
-    runs: list[RecordedRun]  # Oldest first, with the one under way. A snooze or a shutdown is none.
+    runs: list[RecordedRun]  # Oldest first, including the run under way, but not snoozed or interrupted ones.
 
 
 def read_record(query: Query, id: str) -> JobRecord | None:

@@ -1,4 +1,4 @@
-"""Declared and stored schedules, as an operator sees them. Never their arguments, which may be secret."""
+"""Reading schedules for operators. Their arguments are never read, since they may be secret."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -27,9 +27,9 @@ class ScheduleRow:
     last_tick: datetime | None
     last_job: str | None
     last_state: str | None
-    paused: list[str]  # Which of the schedule itself, its queue, its kind and its tenant are.
+    paused: list[str]  # Which are paused, of the schedule itself, its queue, its kind and its tenant.
     error: str | None
-    paused_at: datetime | None  # Of the schedule itself.
+    paused_at: datetime | None  # When the schedule itself was paused.
     # The latest tick that is known to have run. In a pause, `last_tick` may be a later one that only waits.
     ran_tick: datetime | None
     ran_job: str | None
@@ -99,7 +99,7 @@ def count_paused(database: Database) -> int:
 
 
 def stalled(database: Database) -> list[Stalled]:
-    """Those that fail, and stored ones that are overdue for want of a route."""
+    """Return the schedules that fail, and the stored ones that are overdue because they have no route."""
     sql = """
         SELECT kind, queue, count(*), (min(ARRAY[name, error]))[1], (min(ARRAY[name, error]))[2]
         FROM dramatiq.timetable

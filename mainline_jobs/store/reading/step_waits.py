@@ -29,8 +29,8 @@ class OpenWait:
     name: str
     occurrence: int
     due_at: datetime | None = None
-    signals: Sequence[str] = ()  # Those that would end it.
-    answered: bool = False  # Its signal or event has come in time. It takes a worker to wake the job.
+    signals: Sequence[str] = ()  # The signals that would end the wait.
+    answered: bool = False  # Whether its signal or event came in time, and a worker has yet to wake the job.
     tries: int | None = None  # For a backoff, how often its step has failed, and with what.
     error_type: str | None = None
     children: Mapping[str, int] | None = None  # For a call, its unfinished jobs by state.
@@ -42,13 +42,13 @@ class StepStanding:
 
     has_steps: bool = False
     cancelling: bool = False  # It was cancelled, and runs on so that it can compensate.
-    told: bool = False  # It has gone on from a Cancelled, which every later run raises again.
+    told: bool = False  # It has continued past a Cancelled, which every later run raises again.
     too_new: bool = False  # Every worker of its queue is of an older release, which would misread it.
 
 
 @dataclass(frozen=True)
 class CancelReach:
-    """Of the unfinished jobs that a cancel is about, those that it will not simply end."""
+    """Counts of the jobs that a cancel will not end at once, since they have steps or are compensating."""
 
     with_steps: int
     cancelling: int
@@ -106,6 +106,7 @@ def listening(database: Database, queues: Sequence[str]) -> dict[str, dict[str, 
 
 
 def standing(database: Database, id: str) -> StepStanding:
+    """Return how far a cancellation of this job has got, and whether any worker can run it."""
     sql = """
         SELECT dramatiq.has_steps(message_id), cancelling, dramatiq.was_told(message_id),
             coalesce(min_version > (

@@ -24,7 +24,7 @@ class StepName(NamedTuple):
 
     @property
     def label(self) -> str:
-        """As operators read and type it. A name that looks numbered always gets its number."""
+        """The step's name as operators read and type it. One that looks numbered always gets its number."""
         plain = self.occurrence == 1 and not re.search(r" #\d+$", self.name)
         return self.name if plain else f"{self.name} #{self.occurrence}"
 
@@ -55,7 +55,7 @@ class FailureRow:
     error_type: str
     error: str
     traceback: str
-    has_row: bool  # Whether its step has one.
+    has_row: bool  # Whether its step has a row in the table `step`.
     is_final: bool  # Whether its step is stored as failed, and so raises in every later run.
 
     @property
@@ -96,7 +96,7 @@ class Summary:
 
 
 def summary(database: Database, id: str) -> Summary | None:
-    """A send that matched a waiting job's unique key stands for that job."""
+    """Return a job's summary. The id of a send that was merged gives the job that it was merged into."""
     sql = """
         SELECT id::text, kind, state, attempt, tenant,
             (
@@ -113,7 +113,7 @@ def summary(database: Database, id: str) -> Summary | None:
 
 
 def latest(database: Database, id: str, limit: int | None, largest: int | None) -> list[StepRow]:
-    """The last so many steps, oldest first, without the values of more than `largest` bytes."""
+    """Return a job's last `limit` steps, oldest first, leaving out values of more than `largest` bytes."""
     sql = f"""
         SELECT {STEP_COLUMNS},
             CASE WHEN coalesce(octet_length(value::text) <= %(largest)s, true) THEN value::text END,
@@ -128,7 +128,7 @@ def latest(database: Database, id: str, limit: int | None, largest: int | None) 
 
 
 def values(database: Database, ids: Sequence[str], most: int, size: int) -> dict[str, StepValues]:
-    """For those of these jobs that have steps: the values of at most so many, up to `size` bytes in all."""
+    """Return the values that these jobs' steps have stored: for each job, `most` values and `size` bytes."""
     sql = """
         SELECT id::text, stored::text, steps <= %(most)s AND bytes <= %(size)s
         FROM unnest(%(ids)s::uuid[]) AS id, LATERAL (
@@ -153,7 +153,7 @@ def values(database: Database, ids: Sequence[str], most: int, size: int) -> dict
 
 
 def failures(database: Database, id: str, limit: int | None) -> list[FailureRow]:
-    """The last so many failures of a job's steps, oldest first."""
+    """Return the last `limit` failures of a job's steps, oldest first."""
     sql = """
         SELECT name, occurrence, failed_at, error_type, error, traceback, stored > 0, coalesce(final, false)
         FROM (
@@ -200,7 +200,11 @@ def failed_waits(database: Database, id: str) -> dict[str, StepName]:
 
 
 def count(database: Database, id: str) -> tuple[int, int]:
-    """A job's steps, and their failures. A step and its backoff are one, and idle timeouts are none."""
+    """Count a job's steps and their failures.
+
+    A step and its backoff count as one. A timeout counts only if it has expired or the job is suspended in
+    it.
+    """
     sql = """
         SELECT count(DISTINCT (replace(sort, 'backoff', 'run'), name, occurrence)),
             (SELECT count(*) FROM dramatiq.step_failure WHERE job = %(id)s)
@@ -230,7 +234,7 @@ def _whole(number: float) -> float:
 
 
 def children(database: Database, id: str) -> dict[str, int]:
-    """How many of the jobs that it has called are in each state."""
+    """Count the jobs that this job has called, by state."""
     sql = """
         SELECT coalesce(ending, (SELECT state FROM dramatiq.job WHERE id = child), 'discarded'), count(*)
         FROM dramatiq.called WHERE called.job = %(id)s GROUP BY 1 ORDER BY 1

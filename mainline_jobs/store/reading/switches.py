@@ -1,4 +1,4 @@
-"""What operators have switched, and how much hangs on each switch."""
+"""The pauses, budgets and tenant limits that operators have set, and the kinds that each affects."""
 
 from datetime import datetime
 from typing import NamedTuple

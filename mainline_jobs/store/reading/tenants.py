@@ -31,8 +31,8 @@ class Awaiting:
     """The tenants that have ready jobs in a queue, going by the jobs that have waited longest."""
 
     queue: str = ""
-    jobs: int = 0  # How many were read.
-    cut: bool = False  # Whether there are more.
+    jobs: int = 0  # How many jobs were read.
+    cut: bool = False  # Whether there are more jobs than were read.
     tenants: int = 0
     most: Mapping[str, int] = field(default_factory=dict)  # The tenants with the most jobs, in that order.
     first: FirstJob | None = None  # The oldest job whose tenant and kind are not paused.
@@ -40,7 +40,10 @@ class Awaiting:
 
 @dataclass(frozen=True)
 class Rival:
-    """`lanes` lanes that each have `jobs` ready jobs, of which `earlier` came due before a given job."""
+    """Lanes that compete with a given job for threads.
+
+    Each of the `lanes` lanes has `jobs` ready jobs, of which `earlier` came due before that job.
+    """
 
     kind: str
     priority: int
@@ -92,12 +95,12 @@ def awaiting(database: Database, queues: Collection[str]) -> list[Awaiting]:
 
 
 def rivals(database: Database, job: JobRow, holding: Collection[str], full: Collection[str]) -> list[Rival]:
-    """The ready jobs that could start before this one, with its own lane's.
+    """Count the ready jobs that could start before this one, including those in its own lane.
 
-    Those of other tenants that are paused, over their rate or `full` are left out. Only the job's own kind
-    and priority are split by tenant, and of very many tenants only those `holding` threads are named.
+    Other tenants are left out if they are paused, over their rate or `full`. Only the job's own kind and
+    priority are split by tenant. If there are very many tenants, only those `holding` threads are named.
     """
-    # Joined to the query below, this would keep that from running in parallel.
+    # This is a separate query, because joining it to the next would keep that from running in parallel.
     sql = """
         SELECT start.kind FROM dramatiq.rate_start AS start JOIN dramatiq.rate_rule AS rule
             ON per_tenant AND rule.kind = split_part(start.kind, E'\\x1e', 1)

@@ -3,14 +3,14 @@
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read
 
-_MOST_LISTED = 200  # They travel in a form.
+_MOST_LISTED = 200  # The ids are sent to the browser in a form's field.
 _MOST_LOOKED_UP = 200_000
 
 
 def uncommitted(database: Database) -> list[str] | None:
-    """Their ids in order, of which the last stands for every later one too.
+    """Return the ids of the open transactions in order. The last id stands for every later one too.
 
-    None inside a test's transaction, whose own rows would never count as committed.
+    Returns None inside a test's transaction, whose own rows would never count as committed.
     """
     sql = f"""
         SELECT id::xid::text FROM pg_current_snapshot() AS seen, LATERAL (

@@ -16,8 +16,11 @@ class StoredMessage(NamedTuple):
 
 
 def of_jobs(database: Database) -> Iterator[StoredMessage]:
-    """With no long transaction, so a job that starts meanwhile is left out."""
-    # No index has them in the order of their ids, so that is sorted once for many batches.
+    """Yield the waiting jobs' messages.
+
+    It uses no long transaction, so it skips a job that starts meanwhile.
+    """
+    # No index has the waiting jobs in the order of their ids, so sort once for many batches.
     find = f"""
         SELECT id::text FROM (
             SELECT message_id FROM dramatiq.queue WHERE state = 'queued' AND hold IS NULL

@@ -66,10 +66,10 @@ def ended(
 
 
 def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]:
-    """The worst waits in piles of ready jobs, up to `now`.
+    """Return the worst waits, up to `now`, among the ready jobs that `piles` counted.
 
-    A backlog may be too large to read. So it reads each pile's oldest job, the first job of each of its first
-    lanes, and its queue's oldest jobs whose tenants are not paused.
+    A backlog may be too large to read. So this reads each pile's oldest job, the first job of each of its
+    first lanes, and its queue's oldest jobs whose tenants are not paused.
     """
     if not piles:
         return []
@@ -93,7 +93,7 @@ def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]
         ), paused_tenant AS MATERIALIZED (
             SELECT name FROM dramatiq.pause WHERE scope = 'tenant'
         ), candidate AS (
-            -- It counts even if it has just left, and it may have been parked since its pile was read.
+            -- The oldest job counts even if it has just started. It may also have been parked since.
             SELECT queue, kind, tenant, key, ready_at FROM pile LEFT JOIN LATERAL (
                 {oldest} AND held IS NULL AND {ready}
                 UNION ALL {oldest} AND hold = coalesce(held, 'key')::dramatiq.hold LIMIT 1
@@ -144,8 +144,8 @@ def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]
     return read(
         database,
         Wait,
-        # By the estimates a scan would meet the job early, but it may be the table's last.
-        # A bitmap scan would go on through the whole pile after finding it.
+        # The planner expects a sequential scan to find the job early, but it may be the table's last row. A
+        # bitmap scan would go on through the whole pile after finding it.
         "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; " + sql,
         queues=[pile.queue for pile in piles],
         kinds=[pile.kind for pile in piles],

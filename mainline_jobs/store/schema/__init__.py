@@ -37,7 +37,7 @@ def migrate(database: Database, report: runner.Report = lambda line: None) -> in
             found = database.retrying(_served)
             actions = plan.upgrade(found, release)
             for number, action in enumerate(actions, 1):
-                # Each time, since one may start at any moment until the schema shuts it out.
+                # Check before each action, since an old process may start until the schema refuses it.
                 database.retrying(_refuse_holdouts)
                 report(f"[{number}/{len(actions)}] {action.title}")
                 mine.run(action)
@@ -58,6 +58,7 @@ def pending_sql(database: Database) -> str:
 
 
 def _served(connection: Connection) -> SchemaState:
+    """Read the schema's state, and raise if it is too new to serve this release."""
     found = state.read(connection)
     if found.serves_from > VERSION:
         raise SchemaError(

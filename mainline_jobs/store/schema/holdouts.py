@@ -1,16 +1,16 @@
-"""Live processes that this release's schema does not serve. They must stop before `migrate` goes on."""
+"""Finding live processes that cannot run on this release's schema. `migrate` refuses until they stop."""
 
 from mainline_jobs.model import Timings
 from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.schema import state
 
-# A stock worker holds an advisory lock for each job that it is running or delaying.
+# A dramatiq-pg worker holds an advisory lock for each job that it is running or delaying.
 _STOCK_WORKERS = """
     SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE locktype = 'advisory' AND datname = current_database() AND application_name = 'dramatiq-pg'
 """
-# Only version 1's workers have no declaration, and its table has no such column. They count as live by the
-# rule of a rescue, since the row of one that was killed stays until then.
+# Only version 1's workers have no declaration. Its table lacks that column, hence to_jsonb. A killed worker's
+# row stays until a rescue, so this judges whether a worker is live as a rescue would.
 _WORKERS = """
     SELECT DISTINCT format('the worker with pid %%s on %%s', pid, host) FROM dramatiq.worker AS w
     WHERE to_jsonb(w) ->> 'declaration' IS NULL AND heartbeat_at > now() - %(silent)s AND (
@@ -21,7 +21,7 @@ _WORKERS = """
     )
     ORDER BY 1
 """
-# A sender leaves no row, so it shows only by its session's last statement.
+# A sender has no row, so it can be found only by its session's last statement.
 _SENDERS = """
     SELECT format('the sender in session %%s', pid) FROM pg_stat_activity
     WHERE datname = current_database() AND state_change > now() - %(silent)s AND query ~ %(sends)s
@@ -32,7 +32,7 @@ _MOST_NAMED = 5
 
 
 def objection(connection: Connection) -> str | None:
-    """Who is in the way and what to do about it, on one line, or None if nobody is."""
+    """Return one line that names the old processes and says what to do, or None if there are none."""
     found = state.read(connection)
     if found.version == 0 and connection.query(_STOCK_WORKERS):
         return (

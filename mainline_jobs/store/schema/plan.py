@@ -12,13 +12,13 @@ from mainline_jobs.store.schema import scripts
 from mainline_jobs.store.schema.scripts import Release, Step
 from mainline_jobs.store.schema.state import SchemaState
 
-# While a request for a table's lock waits, every send and claim waits behind it. Being shorter than
-# PostgreSQL's deadlock_timeout, it also ends any deadlock before a worker can be chosen as the victim.
+# While a request for a table's lock waits, every send and claim waits behind it. This is also shorter than
+# PostgreSQL's deadlock_timeout, so `migrate` gives up before a worker can be chosen as a deadlock's victim.
 LOCK_TIMEOUT = "300ms"
 
 
 def without_timeouts(*, local: bool) -> str:
-    """Lift the limits that a role or database may have set. Not every server has all of them."""
+    """Return SQL that lifts any timeouts of the role or database. Older servers lack some of the settings."""
     return (
         f"SELECT set_config(name, '0', {str(local).lower()}) FROM pg_settings WHERE name IN\n"
         "('statement_timeout', 'lock_timeout', 'transaction_timeout', 'idle_in_transaction_session_timeout')"
@@ -40,7 +40,7 @@ class Action:
 
 
 def build(state: SchemaState, release: Release) -> str:
-    """Everything for a database at version 0, to be run in one transaction."""
+    """Return the SQL that builds the whole schema from version 0, to be run in one transaction."""
     applied = ",".join(step.digest for step in release.steps if step.version > 1)
     return ";\n\n".join(
         [
@@ -63,13 +63,13 @@ def _blocking(step: Step) -> str:
 
 
 def upgrade(state: SchemaState, release: Release) -> list[Action]:
-    """What is left to do for a database at version 1 or later, which may be in use."""
+    """Return the actions that are left for a database at version 1 or later, which may be in use."""
     if state.version > release.version:
         return []
     sweep = Action(
         "Drop the retired routines", _transaction(scripts.text("sweep.sql")), after_running_calls=True
     )
-    # Those of earlier versions too, since their late steps come after the new version is recorded.
+    # Include earlier versions' steps, since their late steps run after that version has been recorded.
     steps = [step for step in release.steps if step.version > 1 and step.digest not in state.applied]
     actions = [sweep] if state.has_retired else []
     if not state.recorded:
@@ -124,9 +124,9 @@ def _record_definitions(release: Release) -> str:
 
 
 def _transaction(*statements: str, tables: Iterable[str] = ()) -> str:
-    """One string, so that no lock is held while the server waits for this process."""
-    # Autovacuum gives way only to a request that has waited for a second. This lock is the one that it holds,
-    # and waiting for it stops no reader or writer.
+    """Join statements into one transaction. Sent as one string, it holds no lock while waiting for us."""
+    # Autovacuum gives way only to a request that has waited for a second, which is longer than LOCK_TIMEOUT.
+    # So first wait, with no timeout, for the lock that autovacuum holds. That stops no reader or writer.
     locks = [f"LOCK {table} IN SHARE UPDATE EXCLUSIVE MODE" for table in tables]
     brief = f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}'"
     return ";\n".join(["BEGIN", without_timeouts(local=True), *locks, brief, *statements, "COMMIT"])

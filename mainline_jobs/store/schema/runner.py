@@ -48,6 +48,8 @@ def turn(database: Database, report: Report) -> Iterator["Runner"]:
 
 
 class Runner:
+    """Runs actions and reports their progress. `guard` is the connection that holds the upgrade's lock."""
+
     def __init__(self, database: Database, guard: Connection, report: Report) -> None:
         self._database = database
         self._guard = guard
@@ -55,12 +57,12 @@ class Runner:
         self._said: dict[object, float] = {}
 
     def run(self, action: Action) -> None:
-        """Run it, again and again for as long as it cannot get its locks."""
+        """Run an action, and keep trying for as long as it cannot get its locks."""
         if action.after_running_calls and self._database.retrying(state.read).has_retired:
             self._outlast_running_calls()
         pause = 0.25
         while True:
-            self._guard.query("SELECT 1")  # If the turn has been lost, stop.
+            self._guard.query("SELECT 1")  # Raises if the connection with the upgrade's lock is lost.
             try:
                 with self._watching(), self._database.connect() as connection:
                     self._run_concurrent(connection, action)
@@ -69,7 +71,7 @@ class Runner:
             except DatabaseUnavailable as error:
                 if error.code not in (_LOCK_TIMEOUT, _DEADLOCK):
                     raise
-            # Each try holds up sends and claims, so they get most of the time.
+            # Each try holds up sends and claims, so leave them most of the time.
             time.sleep(pause)
             pause = min(pause * 2, 3.0)
 
@@ -89,7 +91,9 @@ class Runner:
             raise
 
     def _outlast_running_calls(self) -> None:
-        """Give the calls that began in the old routines time to end. An idle transaction may never do so."""
+        """Wait for the calls that began in the old routines, for 5 s at most: an idle transaction may never
+        end.
+        """
         users = """
             SELECT DISTINCT virtualtransaction FROM pg_locks JOIN pg_class ON pg_class.oid = relation
             WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
@@ -104,6 +108,7 @@ class Runner:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
+        """During the block, report who blocks the upgrade and how far an index build has got."""
         done = threading.Event()
 
         def watch() -> None:
@@ -122,7 +127,8 @@ class Runner:
             watcher.join()
 
     def _name_blockers(self) -> None:
-        # Never a session's query, which may hold a job's arguments. Another role's state and age are hidden.
+        # Do not show a session's query, which may hold a job's arguments. For another role's session,
+        # PostgreSQL hides the state and age.
         for pid, role, application, activity, seconds in self.look(
             f"""
             SELECT blocker.pid, usename, application_name, state,
@@ -159,6 +165,7 @@ class Runner:
         return self._guard.query(f"SELECT pg_stat_clear_snapshot(); {sql}")
 
     def say(self, topic: object, line: str) -> None:
+        """Report a line, unless one on the same topic was reported recently."""
         if time.monotonic() >= self._said.get(topic, float("-inf")) + _REPEAT_AFTER:
             self._said[topic] = time.monotonic()
             self._report(line)

@@ -32,7 +32,7 @@ class Step:
 
     @property
     def builds(self) -> str | None:
-        """The index that it builds concurrently."""
+        """The name of the index that this statement builds concurrently, if any."""
         found = re.match(
             r"CREATE\s+(?:UNIQUE\s+)?INDEX\s+CONCURRENTLY\s+(?:IF NOT EXISTS\s+)?(\w+)", self.sql
         )
@@ -40,7 +40,7 @@ class Step:
 
     @property
     def drops(self) -> str | None:
-        """The index that it drops concurrently."""
+        """The name of the index that this statement drops concurrently, if any."""
         found = re.match(r"DROP\s+INDEX\s+CONCURRENTLY\s+(?:IF EXISTS\s+)?dramatiq\.(\w+)", self.sql)
         return found[1] if found else None
 
@@ -99,7 +99,7 @@ def text(name: str) -> str:
 
 
 def statements(script: Path) -> Iterator[str]:
-    """Each statement, without the comments that stand outside its quotes."""
+    """Yield a script's statements, without the comments that are outside quotes and routines' bodies."""
     parts: list[str] = []
     for token in _TOKEN.finditer(script.read_text(encoding="utf-8") + "\n;"):
         if token[0] == ";":

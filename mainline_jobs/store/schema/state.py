@@ -1,4 +1,4 @@
-"""What a database's schema says of itself."""
+"""Reading a schema's version, and how far an upgrade of it has got."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from mainline_jobs.store.connection import Connection
 
 @dataclass(frozen=True)
 class SchemaState:
-    version: int = 0  # An empty database and a stock dramatiq-pg one are both at 0.
+    version: int = 0  # An empty database and one with only dramatiq-pg's table are both at 0.
     serves_from: int = 0  # The oldest version whose code still works on it.
     has_stock_table: bool = False
     recorded: bool = False  # Whether it has the table schema_state, which version 1 lacks.
@@ -18,7 +18,7 @@ class SchemaState:
 
 
 def read(connection: Connection) -> SchemaState:
-    # From the catalog's table, not its cache, which may be stale after waiting for another migration.
+    # Query pg_tables, since the catalog cache may be stale after waiting for another migration.
     rows = connection.query("SELECT tablename FROM pg_tables WHERE schemaname = 'dramatiq'")
     tables = {name for (name,) in rows}
     if "migration" not in tables:

@@ -1,5 +1,6 @@
--- Open this transaction's new tables and sequences to the roles that use the old ones, or the last release's
--- processes would fail as soon as a routine used them. A dramatiq-pg producer has rights on `queue` alone.
+-- Grant this transaction's new tables and sequences to the roles that use the old ones, or the last release's processes
+-- would fail as soon as a routine used them. A new table needs a right on both `queue` and `dependency`, which leaves
+-- out dramatiq-pg's producers, whose rights are on `queue` alone.
 DO $$
 DECLARE
     missing record;

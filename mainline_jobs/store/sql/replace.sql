@@ -1,7 +1,8 @@
--- How `migrate` replaces what sql/functions defines. These two exist only inside its transaction.
+-- How `migrate` replaces what sql/functions defines. These two procedures exist only inside its transaction.
 --
--- A call that began before that transaction commits goes on in the old text, and calls other routines by name.
--- So no routine or type is dropped here. It is marked as retired, and renamed only if it is in the way.
+-- A call that began before that transaction commits goes on in the old definition, and calls other routines by name. So
+-- no routine or type is dropped here. It is marked as retired, and renamed only if it clashes with a new one. sweep.sql
+-- drops it later.
 
 CREATE PROCEDURE dramatiq.migrate_retire(sort text, object text, new_name text)
 LANGUAGE plpgsql AS $$
@@ -50,12 +51,12 @@ BEGIN
         IF definition[1] = 'type' AND new_types THEN
             EXECUTE definition[3];
         ELSIF definition[1] = 'routine' THEN
-            -- Unchanged ones too, so that every session compiles them afresh against the new types.
+            -- Replace unchanged routines too, so that every session compiles them afresh against the new types.
             BEGIN
                 EXECUTE 'CREATE OR REPLACE' || substr(definition[3], 7);
             EXCEPTION WHEN invalid_function_definition OR wrong_object_type THEN
-                -- Its result or a parameter's name has changed. Made under another name, it shows which
-                -- overload has the same parameter types.
+                -- The routine's result or a parameter's name has changed. Create it under a temporary name, find the
+                -- old overload with the same parameter types, and retire that.
                 EXECUTE regexp_replace(definition[3], 'dramatiq\.\w+', 'dramatiq.migrate_probe');
                 SELECT old.oid INTO STRICT one
                 FROM pg_proc AS old JOIN pg_proc AS probe USING (pronamespace, proargtypes)
@@ -81,8 +82,8 @@ BEGIN
         );
     END LOOP;
 
-    -- Whoever could call a routine can call its successor. A new name follows `wake`, which senders and
-    -- workers all need.
+    -- A role that could call a routine can call its replacement. A routine with a new name gets the grants of `wake`,
+    -- which all senders and workers need.
     FOR one IN SELECT oid, proname, proacl, proowner FROM pg_proc WHERE pronamespace = here AND oid <> ALL (existing) LOOP
         SELECT was.rights INTO rights FROM jsonb_to_recordset(before) AS was (name text, rights aclitem[])
         WHERE name IN (one.proname, 'wake') ORDER BY name <> one.proname LIMIT 1;
@@ -96,13 +97,14 @@ BEGIN
         END LOOP;
     END LOOP;
 
-    -- The rest takes table locks, so it comes last, and only for what has changed or uses a retired routine.
+    -- Views and triggers take table locks, so they come last. Only those that have changed are replaced, unless one
+    -- uses a retired routine (`rebind`).
     rebind := EXISTS (
         SELECT FROM pg_depend JOIN pg_proc ON refclassid = 'pg_proc'::regclass AND refobjid = pg_proc.oid
         WHERE classid IN ('pg_rewrite'::regclass, 'pg_trigger'::regclass) AND pronamespace = here
             AND obj_description(pg_proc.oid, 'pg_proc') = 'Retired by mainline-jobs migrate'
     );
-    -- First the lock that makes autovacuum give way, which stops no reader or writer and so can be waited for.
+    -- First take the lock that makes autovacuum give way. It stops no reader or writer, so it needs no timeout.
     PERFORM set_config('lock_timeout', '0', true);
     FOR one IN
         SELECT tgrelid::regclass::text AS name FROM pg_trigger

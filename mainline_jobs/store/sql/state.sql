@@ -1,5 +1,5 @@
--- What `migrate` has done, in one row. The version is here because a release refuses to start once
--- dramatiq.migration holds a version above its own: that table names the oldest release that is still served.
+-- What `migrate` has done, in one row. The schema's version is here and not in dramatiq.migration, because a release
+-- refuses to start once that table holds a version above its own. So that table has the oldest version still served.
 CREATE TABLE dramatiq.schema_state (
     version integer PRIMARY KEY,
     -- A digest of each statement from sql/migrations that has been run, after version 1.

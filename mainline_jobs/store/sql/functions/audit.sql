@@ -1,6 +1,7 @@
 -- The audit record: who did what, and to how many jobs.
 
--- With the tenant of the job that it names, so that erasing that tenant finds the entry even after the job has gone.
+-- Add to an entry the tenant of the job that it names, so that erasing that tenant finds the entry even after the job
+-- has been removed.
 CREATE FUNCTION dramatiq.with_tenant(entry jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -14,9 +15,9 @@ BEGIN
 END
 $$;
 
--- Record an action in the transaction that does it. `entry` comes from store/audit.py, and NULL records nothing.
--- A change of many batches calls this in each, with the jobs that the batch `changed`, or else with only their number.
--- Call it last, since it locks the entry's row.
+-- Record an action, in the transaction that performs it. `entry` comes from store/audit.py, and NULL records nothing.
+-- An action of many batches calls this in each batch, with the ids of the jobs that it `changed` or with only their
+-- number (`counted`). Call it last in the transaction, because it locks the entry's row.
 CREATE FUNCTION dramatiq.record_action(entry jsonb, changed uuid[] DEFAULT NULL, counted bigint DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
@@ -34,7 +35,8 @@ BEGIN
         changed := coalesce(changed, ARRAY[named]);
         entry := dramatiq.with_tenant(entry);
     END IF;
-    -- A program may act very often, as when each job that meets a 429 pauses its limit. It gets one entry an hour.
+    -- A program may repeat an action very often, as when each job that gets an HTTP 429 pauses its limit. Its repeats
+    -- within one hour share an entry.
     IF entry ? 'repeats' THEN
         its_key := md5((entry - 'call' - 'value')::text || floor(date_part('epoch', moment) / 3600));
     END IF;
@@ -51,9 +53,10 @@ BEGIN
 END
 $$;
 
--- Take a tenant's name out of the record, with the job ids and other names that go with it. What was done stays.
--- The name may also be a word in another, such as the event "paid:acme". A job that is not the tenant's keeps such an
--- entry. The key goes since it is a digest of the names.
+-- Remove a tenant's name from the audit record, with the job ids and other names in its entries. Who did what is kept.
+--
+-- The tenant's name may also be a word inside another name, such as the event "paid:acme". Such an entry loses that
+-- name, but keeps its job, which is not the tenant's. `key` is cleared because it is a digest of the names.
 CREATE FUNCTION dramatiq.erase_from_audit(of_tenant text) RETURNS void
 LANGUAGE sql SET jit = off AS $$
     DELETE FROM dramatiq.audit_job WHERE entry IN (SELECT id FROM dramatiq.audit WHERE tenant = of_tenant);
@@ -62,8 +65,8 @@ LANGUAGE sql SET jit = off AS $$
         AND name ~ ('(?<![[:alnum:]])' || regexp_replace(of_tenant, '[!-/:-@[-`{-~]', '\\\&', 'g') || '(?![[:alnum:]])')
 $$;
 
--- Remove one batch of old entries. They are kept for a year and the review that follows it. Returns whether there may
--- be more.
+-- Remove one batch of old entries, and return whether there may be more. Entries are kept for 400 days, which covers a
+-- year and the review that follows it.
 CREATE FUNCTION dramatiq.prune_audit(batch integer) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE

@@ -1,5 +1,9 @@
--- The catalog (declared_queue, route, rate_rule and schedule) follows from what the live workers declare.
--- Whatever touches either side leaves a mark. A heartbeat only looks for marks, and `reconcile` clears them.
+-- The catalog is the database's copy of the app's queues, routes, limits and schedules: the tables declared_queue,
+-- route, rate_rule and schedule. `reconcile` derives it from the declarations of the live workers' deploys.
+--
+-- Triggers insert a mark in catalog_change whenever the workers, the declarations or the catalog change. A heartbeat
+-- only looks for a mark, and `reconcile` clears them. So a missed or foreign write is repaired, and that costs nothing
+-- while nothing changes.
 
 CREATE FUNCTION dramatiq.mark_catalog() RETURNS trigger
 LANGUAGE plpgsql AS $$
@@ -23,12 +27,13 @@ CREATE TRIGGER schedule_changed
 AFTER INSERT OR UPDATE OF kind, queue_name, spec, overlap OR DELETE OR TRUNCATE ON dramatiq.schedule
 FOR EACH STATEMENT EXECUTE FUNCTION dramatiq.mark_catalog();
 
--- A declaration, with the queues that its live workers serve as the keys of an object. NULL if it has none.
+-- A declaration. `serves` is an object whose keys are the queues that its live workers serve, or NULL if it has no
+-- workers.
 CREATE TYPE dramatiq.deploy AS (body jsonb, since timestamptz, serves jsonb);
 
--- Each name in one part of the declarations, with the entry that counts. A deploy that serves the entry's
--- queue comes first, so that work never moves to a queue before its workers are there; then one with any
--- worker; then the newest.
+-- Merge one part of the declarations ('queues' or 'routes') into one object. Where deploys disagree about a name,
+-- prefer a deploy that serves the entry's queue, so that work never moves to a queue before its workers are there. Next
+-- prefer a deploy that has any worker, and then the newest.
 CREATE FUNCTION dramatiq.decided(part text, deploys dramatiq.deploy[]) RETURNS jsonb
 LANGUAGE sql AS $$
     SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM (
@@ -39,13 +44,15 @@ LANGUAGE sql AS $$
     ) AS entry
 $$;
 
--- Bring the catalog into step, unless it is already or another worker is at it. SQL cannot read a cron line,
--- so this returns the specs whose first tick it needs, and is called again with those as `firsts`.
+-- Bring the catalog into line with the declarations, unless nothing has changed or another worker is doing so. SQL
+-- cannot work out a cron line's first tick, so this returns the specs of new schedules, and the worker calls it again
+-- with their first ticks in `firsts`.
 CREATE FUNCTION dramatiq.reconcile(firsts jsonb) RETURNS SETOF jsonb
 LANGUAGE plpgsql SET lock_timeout = '1s' AS $$
 DECLARE
     deploys dramatiq.deploy[];
-    -- Nothing is forgotten when the last worker leaves, or while one has yet to say what it declares.
+    -- Whether to delete what no deploy declares. It is false when no worker is left, and while a worker has yet to
+    -- store its declaration.
     may_forget boolean;
     queues jsonb;
     routes jsonb;
@@ -55,10 +62,10 @@ BEGIN
     THEN
         RETURN;
     END IF;
-    -- Before reading, so that a change which this call does not see keeps its mark.
+    -- Clear the marks before reading, so that a change which this call does not see keeps its mark.
     DELETE FROM dramatiq.catalog_change;
 
-    -- One statement, and so one view of the workers.
+    -- This is one statement, so that all of its parts see the same workers.
     WITH live AS (
         SELECT declaration AS digest, jsonb_object_agg(queue_name, true) AS serves
         FROM dramatiq.worker WHERE declaration IS NOT NULL GROUP BY declaration
@@ -110,7 +117,7 @@ BEGIN
     SELECT kind, spec, next_tick, last_tick, last_job, now() + interval '1 hour' FROM removed WHERE NOT routes ? kind
     ON CONFLICT DO NOTHING;
 
-    -- By spec, since a join would loop over all of them for each schedule.
+    -- Make an object keyed by spec, because a join would loop over all of the specs for each schedule.
     firsts := (SELECT jsonb_object_agg((value -> 'spec')::text, value -> 'tick') FROM jsonb_array_elements(firsts));
     RETURN QUERY
     WITH revived AS (
@@ -134,7 +141,7 @@ BEGIN
         ON CONFLICT (kind) DO UPDATE
         SET queue_name = excluded.queue_name, spec = excluded.spec, overlap = excluded.overlap,
             held_until = NULL, error = NULL,
-            -- From the row itself, which may have ticked since this statement began.
+            -- Read the row itself, since the schedule may have ticked since this statement began.
             next_tick = CASE
                 WHEN old.spec - 'catch_up' = excluded.spec - 'catch_up' THEN old.next_tick
                 ELSE excluded.next_tick
@@ -142,15 +149,16 @@ BEGIN
     )
     SELECT DISTINCT spec FROM changed WHERE next_tick IS NULL;
 
-    -- The mark of this call's own writes stays while a schedule is still to be stored.
+    -- This call's own writes have left a mark. Keep it only if a schedule still needs its first tick.
     IF NOT FOUND THEN
         DELETE FROM dramatiq.catalog_change WHERE transaction = txid_current();
     END IF;
 END
 $$;
 
--- Announce a deploy ahead of its first worker, so that its queues and kinds can be paused or sent to.
--- It adds to what the live workers declare, and overrules none of it.
+-- Store a deploy's declaration before its first worker starts, so that its queues and kinds can be paused or sent to.
+-- It adds to what the live workers declare, and overrules none of it. It lapses if no worker comes `within` that time.
+-- With `instead`, it replaces earlier announcements.
 CREATE FUNCTION dramatiq.announce(my_digest text, my_body jsonb, within interval, instead boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -167,6 +175,7 @@ BEGIN
 END
 $$;
 
+-- Remove lapsed announcements, the saved ticks of dropped schedules and workers' old error reports, and then reconcile.
 CREATE FUNCTION dramatiq.tidy_catalog() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

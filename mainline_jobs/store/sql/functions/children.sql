@@ -1,14 +1,21 @@
--- Jobs that wait for others. An edge is 'check' until the child's queue has looked at its parent, then 'wait'
--- or 'met'. That is left to the queue's workers, because a sender that locked the parent would hold up the
--- parent's queue for as long as its own transaction stayed open. They take bounded batches, most urgent first.
+-- Jobs that wait for other jobs. A row of `dependency` is an edge from a child to one parent. Its status is 'check'
+-- until a worker of the child's queue has looked at the parent, and then 'wait' or 'met'. An edge that is `called`
+-- belongs to a step.call, where the caller is the one that waits.
+--
+-- A parent that finishes does not update its edges. It leaves a note in changed_parent for each queue that has children
+-- of it. That queue's workers handle notes and unchecked edges in bounded batches, the most urgent first. A sender
+-- checks no parent itself, because its lock would hold up the parent's queue for as long as its transaction stayed
+-- open.
 
+-- The eight bytes by which was_done and erased_undone remember a removed job. They let `after` tell such a job from one
+-- that was never sent, in little space.
 CREATE FUNCTION dramatiq.mark_of(id uuid) RETURNS bytea
 LANGUAGE sql IMMUTABLE AS $$
     SELECT substr(sha256(uuid_send(id)), 1, 8)
 $$;
 
--- What has become of a message: 'done', 'running', 'matched' (the unique key of the job `same_as`),
--- 'unfinished', or 'unknown' if it was never sent or was discarded undone.
+-- What has become of a message: 'done', 'running', 'unfinished', 'matched' if it was merged into the job `same_as`, or
+-- 'unknown' if it was never sent or was discarded before it was done.
 CREATE FUNCTION dramatiq.fate(id uuid) RETURNS TABLE (fate text, same_as uuid)
 LANGUAGE sql STABLE AS $$
     SELECT coalesce(
@@ -25,13 +32,14 @@ LANGUAGE sql STABLE AS $$
     ), (SELECT job FROM dramatiq.duplicate WHERE message_id = id)
 $$;
 
--- Tell each queue in which these jobs have waiting children. The cost does not grow with the children.
+-- Leave a note of `what` has happened to these jobs for each queue in which they have waiting children. The recursion
+-- visits one edge for each queue, so the cost does not grow with the number of children.
 CREATE FUNCTION dramatiq.tell_children(ids uuid[], what text, only_queue text DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     queues text[];
 BEGIN
-    -- The order keeps a plan that was made for an empty table from reading another index whole.
+    -- The ORDER BY keeps a plan that was made for an empty table from reading the whole of another index.
     PERFORM FROM dramatiq.dependency WHERE parent = ANY (ids) AND (status = 'met')::integer = 0 ORDER BY parent LIMIT 1;
     IF NOT FOUND THEN
         RETURN;
@@ -55,7 +63,8 @@ BEGIN
 END
 $$;
 
--- Make each locked edge say what has become of its parent, and free the children that have no more to wait for.
+-- Set the status of these locked edges from their parents' states, and unblock the children that have no parent left to
+-- wait for.
 CREATE FUNCTION dramatiq.resolve_edges(of_queue text, places tid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -73,11 +82,12 @@ BEGIN
         array_agg(parent) FILTER (WHERE fate = 'matched'),
         array_agg(parent) FILTER (WHERE fate = 'unknown' AND (SELECT true FROM dramatiq.erasure_of(parent)))
     INTO done, running, matched, erased
-    -- Through an array, or a plan made for a small table would read an index whole for its order.
+    -- Without the array, a plan made for a small table would read a whole index to get the parents in order.
     FROM (SELECT DISTINCT unnest(ARRAY(SELECT parent FROM dramatiq.dependency WHERE ctid = ANY (places)))) AS one (parent),
         LATERAL (SELECT fate FROM dramatiq.fate(parent) OFFSET 0) AS known;
 
-    -- A running parent's outcome may be committing now, having looked for edges before this one was there.
+    -- A running parent's outcome may be committing now, and may have looked for edges before this one existed. If the
+    -- parent cannot be locked, the edge stays at 'check' and is looked at again shortly.
     IF running IS NOT NULL THEN
         unsure := ARRAY(SELECT unnest(running) EXCEPT SELECT * FROM (
             SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (running) AND state::text = 'consumed'
@@ -105,8 +115,9 @@ BEGIN
         PERFORM dramatiq.review_waiters(callers);
     END IF;
 
-    -- The child waits for the job that its parent matched, unless that job is the child or waits for it. Queues take
-    -- turns, or two could each add half of a cycle. The note below brings back the edges that are left.
+    -- If a parent was merged into another job, point the edge at that job, unless that job is the child or waits for
+    -- it. Only one queue does this at a time, or two could each add half of a cycle. The note below makes a later call
+    -- handle the edges that are left.
     IF matched IS NOT NULL AND pg_try_advisory_xact_lock(hashtext('dramatiq.matched'), 0) THEN
         redirected := matched;
     END IF;
@@ -163,8 +174,8 @@ BEGIN
 END
 $$;
 
--- A batch of a queue's notes that are due, and one of its edges to check, which are locked. Each is looked for by time
--- first. Only a backlog is worth the index by priority, in which a scan cannot start after the dead entries.
+-- Return a batch of a queue's notes that are due. The index by time is tried first, because its scan can start after
+-- the dead entries. The index by priority cannot, so it is used only when there is more than a batch.
 CREATE FUNCTION dramatiq.due_notes(of_queue text, since timestamptz, until timestamptz) RETURNS tid[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -183,6 +194,7 @@ BEGIN
 END
 $$;
 
+-- Lock and return a batch of a queue's unchecked edges, choosing the index as due_notes does.
 CREATE FUNCTION dramatiq.due_edges(of_queue text, since timestamptz, until timestamptz) RETURNS tid[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -203,7 +215,8 @@ BEGIN
 END
 $$;
 
--- Act on a batch of the queue's notes and unchecked edges. Returns whether it got any.
+-- Handle a batch of the queue's notes and unchecked edges, and return whether there were any. Other features leave
+-- notes here too: 'keyed' asks to fold a job's unique key, and 'waiter' asks to review a suspended job.
 CREATE FUNCTION dramatiq.release_waiting_children(of_queue text, since timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -218,7 +231,8 @@ DECLARE
     places tid[] := '{}';
     full_batch boolean;
 BEGIN
-    -- One at a time, or two workers could each meet one of a child's last two edges and neither free it.
+    -- One worker at a time does this, or two could each meet one of a child's last two edges, and neither would unblock
+    -- it.
     IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.children'), hashtext(of_queue)) THEN
         RETURN false;
     END IF;
@@ -273,8 +287,8 @@ BEGIN
     IF waiters IS NOT NULL THEN
         PERFORM dramatiq.review_waiters(waiters);
     END IF;
-    -- Edges may be left, beyond a full batch or under another's lock. A parent that has been sent again will
-    -- tell them itself.
+    -- Edges may be left over, beyond a full batch or under another transaction's lock, so leave a new note for their
+    -- parents. A parent that has been sent again needs none, since it leaves its own when it finishes.
     IF done IS NOT NULL THEN
         done := ARRAY(
             SELECT DISTINCT id FROM unnest(done) AS id WHERE (

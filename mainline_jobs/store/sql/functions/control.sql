@@ -1,7 +1,9 @@
--- What operators do to jobs. Each function takes a batch of ids, passes over those in a state that it does
--- not apply to, and returns how many it changed. It records those under the audit's `entry`, if it is given one.
+-- What operators do to jobs: cancel, retry, discard and move. Each of those takes a batch of ids, skips the jobs whose
+-- state it does not apply to, and returns how many it changed. If it is given an audit `entry`, it records the changed
+-- jobs under that.
 
--- Cancel these jobs, and not yet those that they have called. Returns the ones that it changed.
+-- Cancel these jobs, but not the jobs that they have called. Returns the ones that changed. A waiting job that has
+-- steps (`to_tell`) is made ready instead, so that it gets Cancelled at a step and can compensate.
 CREATE FUNCTION dramatiq.cancel_only(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
@@ -9,7 +11,7 @@ DECLARE
     to_tell uuid[];
 BEGIN
     PERFORM dramatiq.end_waits(ids);
-    -- One that is compensating is left to finish.
+    -- A job that is already compensating is left to finish.
     SELECT coalesce(array_agg(message_id), '{}'),
         coalesce(array_agg(message_id) FILTER (WHERE state = 'queued' AND dramatiq.has_steps(message_id)), '{}')
     INTO changed, to_tell FROM (
@@ -24,6 +26,7 @@ BEGIN
 END
 $$;
 
+-- Cancel these jobs, and the jobs that they have called.
 CREATE FUNCTION dramatiq.cancel(ids uuid[], entry jsonb DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -35,8 +38,8 @@ BEGIN
 END
 $$;
 
--- Have these jobs' own queue look again at the parents that they wait for. Returns those that have one through
--- `after`. A caller is left out, since it finds out for itself what it waits for when it runs.
+-- Make the workers of these jobs' queues check their unmet edges again. Returns the jobs that wait for a parent through
+-- `after`. A job that waits in a step.call is left out, since it finds out what it waits for when it runs.
 CREATE FUNCTION dramatiq.recheck_parents(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -51,7 +54,7 @@ BEGIN
 END
 $$;
 
--- Retry these jobs, and not yet those that were cancelled along with them. Returns the ones that it changed.
+-- Retry these jobs, but not the jobs that were cancelled along with them. Returns the ones that changed.
 CREATE FUNCTION dramatiq.retry_only(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -64,7 +67,7 @@ DECLARE
         ORDER BY run_at FOR NO KEY UPDATE
     );
 BEGIN
-    PERFORM dramatiq.end_waits(chosen);  -- One that is overdue gets a new time too.
+    PERFORM dramatiq.end_waits(chosen);  -- An overdue job gets a new run_at too, which ends its present wait.
     PERFORM dramatiq.requeue_jobs(chosen, blocked => dramatiq.recheck_parents(chosen));
     PERFORM dramatiq.route_strays(cardinality(chosen));
     UPDATE dramatiq.called SET cancelled_along = false WHERE child = ANY (chosen) AND cancelled_along;
@@ -72,8 +75,8 @@ BEGIN
 END
 $$;
 
--- Set going those of these jobs that wait for something which has already happened, and return them. Only a fault or
--- a change by hand leaves a job so.
+-- Free those of these jobs that wait for something that has already happened, and return them. Only a fault or a manual
+-- change leaves a job in that state.
 CREATE FUNCTION dramatiq.free_stranded(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -83,14 +86,14 @@ DECLARE
 BEGIN
     FOR job IN
         SELECT * FROM dramatiq.queue AS one WHERE message_id = ANY (ids) AND CASE
-            -- It waits for no parent, or its queue has missed the news of one.
+            -- The job has no unmet parent, its queue missed the note of one, or an edge is in the wrong queue.
             WHEN hold = 'parents' THEN NOT dramatiq.has_started(one) AND (
                 SELECT coalesce(bool_or(
                     edge.queue_name <> one.queue_name
                     OR status = 'wait' AND (SELECT fate IN ('done', 'matched') FROM dramatiq.fate(parent))
                 ), true) FROM dramatiq.dependency AS edge WHERE child = one.message_id AND coalesce(status <> 'met', false)
             )
-            -- Nobody has its key, and no job of its lane is ready to take it and pass it on.
+            -- No job holds the key, and no job of this lane is ready to take it and pass it on.
             WHEN hold = 'key' THEN NOT EXISTS (SELECT FROM dramatiq.key_turns(kind, concurrency_key, parked => false)) AND (
                 SELECT parked FROM dramatiq.key_waiters(kind, concurrency_key) AS waiter
                 WHERE waiter.queue_name = one.queue_name AND waiter.priority = one.priority
@@ -119,9 +122,9 @@ BEGIN
 END
 $$;
 
--- A dead or cancelled job gets another attempt; a scheduled, retrying, suspended or stranded one stops waiting. One
--- that was cancelled before its time goes back to that time, and the jobs that were cancelled along with it come back
--- too. A cancellation that the job has not gone on from is withdrawn.
+-- Give dead and cancelled jobs another attempt, and end the wait of scheduled, retrying, suspended and stranded ones. A
+-- job that was cancelled before its time is scheduled for that time again, and the jobs that were cancelled along with
+-- it are retried too. If a job has not yet acted on its cancellation, that is withdrawn.
 CREATE FUNCTION dramatiq.retry(ids uuid[], entry jsonb DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -136,8 +139,8 @@ BEGIN
 END
 $$;
 
--- Delete jobs that are not running. A child whose parent will now never be done is cancelled, and runs
--- without that parent if it is retried. A parent that was never sent can be discarded too, to that end.
+-- Delete jobs that are not running. A child whose parent will now never be done is cancelled, and runs without that
+-- parent if it is retried. Discarding the id of a parent that was never sent has the same effect on its children.
 CREATE FUNCTION dramatiq.discard(ids uuid[], entry jsonb DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -147,10 +150,10 @@ DECLARE
     orphans uuid[];
 BEGIN
     ids := dramatiq.jobs_behind(ids);
-    -- Edges before jobs, the order in which a worker locks them to release a child.
+    -- Lock edges before jobs, as a worker does when it unblocks a child, so that the two cannot deadlock.
     PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
-    -- Wait for workers, but pass over a job that a step's open transaction has locked: that
-    -- wait has no end, and workers would queue up behind these locks.
+    -- Wait for workers' locks, but skip a job that a step's open transaction has locked. That wait could last for ever,
+    -- and workers would queue up behind the locks taken here.
     PERFORM FROM dramatiq.queue WHERE message_id = ANY (ids) AND claim IS NULL FOR NO KEY UPDATE;
     SELECT array_agg(message_id), array_agg(message_id) FILTER (WHERE state <> 'done') INTO doomed, undone
     FROM (
@@ -183,6 +186,7 @@ BEGIN
 END
 $$;
 
+-- Move waiting, dead and cancelled jobs to another queue.
 CREATE FUNCTION dramatiq.move(ids uuid[], to_queue text, entry jsonb DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -194,12 +198,12 @@ BEGIN
         SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (ids) AND queue_name <> to_queue
     ));
     moved := dramatiq.move_jobs(ids, to_queue);
-    -- Every edge follows its job, since a call may reopen one that is met. Only one queue's workers take turns over
-    -- a job's edges and notes, and two queues' could each leave the wake-up to the other.
+    -- Move the met edges too, since a step.call may reopen one. The lock that orders the work on a job's edges and
+    -- notes is for one queue, so two queues' workers could each leave the wake-up to the other.
     UPDATE dramatiq.dependency SET queue_name = to_queue WHERE child = ANY (moved) AND status = 'met';
-    -- News of their parents may be on its way to the old queue.
+    -- A note about their parents may have been left for the old queue.
     PERFORM dramatiq.recheck_parents(moved);
-    -- They may fill a batch in the new one.
+    -- The moved jobs may fill a batch in the new queue.
     PERFORM dramatiq.note_keyed(to_queue, array_agg(message_id)) FROM dramatiq.queue
     WHERE message_id = ANY (moved) AND dramatiq.is_batch_key(unique_key) HAVING count(*) > 0;
     PERFORM pg_notify('dramatiq.control', '');

@@ -1,7 +1,7 @@
--- Erasing a tenant. Each routine does one bounded batch, and passes over what is locked. store/erasure.py repeats
--- them until nothing is left.
+-- Erasing a tenant. Each routine does one bounded batch, and skips rows that are locked. store/erasure.py repeats them
+-- until nothing is left.
 
--- The ids of the later steps of a message's pipeline. Another encoder's message shows none.
+-- The ids of the messages that follow this one in its pipeline. Returns none if the message is not JSON.
 CREATE FUNCTION dramatiq.later_steps(message text) RETURNS SETOF uuid
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -19,7 +19,7 @@ EXCEPTION WHEN data_exception THEN
 END
 $$;
 
--- Those of these ids that have no job. Discarding them cancels the jobs that wait for them.
+-- Return those of these ids that have no job. Discarding them cancels the jobs that wait for them.
 CREATE FUNCTION dramatiq.never_sent(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -27,6 +27,7 @@ BEGIN
 END
 $$;
 
+-- Record that these jobs were erased before they were done, so that a job sent `after` one of them is cancelled.
 CREATE FUNCTION dramatiq.remember_erased(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -35,7 +36,7 @@ BEGIN
 END
 $$;
 
--- A row if this job was erased before it was done. Its message may have been sent again since.
+-- Return a row if this job was erased before it was done. Its message may have been sent again since.
 CREATE FUNCTION dramatiq.erasure_of(id uuid) RETURNS TABLE (erased boolean)
 LANGUAGE sql STABLE AS $$
     SELECT true FROM dramatiq.erased_undone
@@ -49,7 +50,7 @@ DECLARE
     unsent uuid[];
     merged_sends uuid[];
 BEGIN
-    -- Edges before jobs, as `discard` locks them. Once locked, none can be folded into another tenant's job.
+    -- Lock edges before jobs, as `discard` does. A locked job cannot be folded into another tenant's job.
     PERFORM FROM dramatiq.dependency WHERE child = ANY (ids) ORDER BY child, parent FOR UPDATE;
     ids := ARRAY(
         SELECT message_id FROM dramatiq.queue
@@ -61,7 +62,8 @@ BEGIN
     ));
     PERFORM dramatiq.discard(ids || unsent);
     PERFORM dramatiq.erase_endings(of_tenant, ids);
-    -- The id of an idempotency key is a digest of it. As in pruning, a merged send is done if its job was.
+    -- Delete the ids that stand for these jobs, because an idempotency key's id is a digest of the key. As in pruning,
+    -- a merged send is remembered as done if its job was done.
     WITH merged AS (
         DELETE FROM dramatiq.duplicate
         WHERE ctid = ANY (ARRAY(SELECT ctid FROM dramatiq.duplicate WHERE job = ANY (ids) FOR UPDATE SKIP LOCKED))
@@ -79,15 +81,16 @@ BEGIN
 END
 $$;
 
--- Take the results and errors of these removed jobs from the other tenants' jobs that called them, which then see them
--- as discarded. A caller that has read one keeps it until it is done, since every replay must see the same.
+-- Delete the results and errors of these removed jobs from other tenants' jobs that called them. Those callers then see
+-- the calls as discarded. A caller that has already read a result keeps it until it is done, since every replay must
+-- see the same value.
 CREATE FUNCTION dramatiq.erase_endings(of_tenant text, children uuid[]) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     callers uuid[] := ARRAY(SELECT DISTINCT job FROM dramatiq.called WHERE child = ANY (children) AND tenant = of_tenant);
     busy uuid[];
 BEGIN
-    -- This lock keeps out a caller's steps, so none is reading its call meanwhile.
+    -- This lock keeps a caller from storing a step, so it cannot read the call's result meanwhile.
     busy := ARRAY(
         SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (callers)
         EXCEPT SELECT * FROM (SELECT message_id FROM dramatiq.queue WHERE message_id = ANY (callers) FOR UPDATE SKIP LOCKED) AS locked
@@ -140,8 +143,9 @@ BEGIN
 END
 $$;
 
--- Removing a waiting job leaves a note of its concurrency key, which may name the tenant, and which stays for as long as
--- no worker runs. Delete a batch of the notes that nobody needs. Returns whether there may be more.
+-- Removing a waiting job leaves a note of its concurrency key, and the key may contain the tenant's name. The note
+-- stays for as long as no worker runs. Delete a batch of the notes for keys that no job waits for, and return whether
+-- there may be more.
 CREATE FUNCTION dramatiq.forget_unused_keys(batch integer) RETURNS boolean
 LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
@@ -151,20 +155,21 @@ DECLARE
     );
     locked tid[] := ARRAY(SELECT ctid FROM dramatiq.changed_key WHERE ctid = ANY (places) AND dramatiq.try_key_lock(kind, key));
 BEGIN
-    -- A statement of its own, so that it sees a job that the lock's last holder parked.
+    -- This is a separate statement, so that it sees a job that the lock's last holder parked.
     DELETE FROM dramatiq.changed_key
     WHERE ctid = ANY (locked) AND (SELECT true FROM dramatiq.key_waiters(kind, key) LIMIT 1) IS NULL;
     RETURN FOUND AND cardinality(places) = batch;
 END
 $$;
 
--- Drop the outcomes that exiting workers have left for jobs that are gone.
+-- An exiting worker may leave outcomes in its row for a rescue to store. Delete those whose jobs are gone.
 CREATE FUNCTION dramatiq.forget_last_outcomes() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE dramatiq.worker SET last_outcomes = (
         SELECT coalesce(json_agg(outcome), '[]') FROM json_array_elements(last_outcomes) AS outcome
-        -- From the text, since an error may hold a NUL. An outcome's own id is its first.
+        -- Find the id in the text, since reading a field fails if the error holds a NUL. The outcome's own id comes
+        -- first.
         WHERE (SELECT true FROM dramatiq.queue WHERE message_id = substring(outcome::text FROM '"id": ?"([^"]+)"')::uuid)
     )
     WHERE last_outcomes IS NOT NULL;

@@ -10,7 +10,7 @@ $$;
 
 -- WAITING
 
--- Scheduled, retrying or parked -> ready. They keep their places in line.
+-- Scheduled, retrying or parked -> ready. The jobs keep their run_at, and so their position in the queue.
 CREATE FUNCTION dramatiq.release_jobs(places tid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -28,7 +28,7 @@ BEGIN
 END
 $$;
 
--- Blocked -> ready or scheduled, for those that have no parent left to wait for. Returns whether there were any.
+-- Blocked -> ready or scheduled, for the jobs that have no parent left to wait for. Returns whether any job changed.
 CREATE FUNCTION dramatiq.unblock_jobs(ids uuid[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -51,7 +51,7 @@ BEGIN
 END
 $$;
 
--- Blocked for lack of a route -> ready or scheduled, in the queue that it now has.
+-- Blocked for lack of a route -> ready or scheduled, in the queue to which the job's kind is now routed.
 CREATE FUNCTION dramatiq.route_jobs(places tid[], queues text[], priorities integer[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -82,8 +82,8 @@ BEGIN
 END
 $$;
 
--- Ready, parked or scheduled -> ready or scheduled, at the time that merging.sql has worked out for a debounced job. With
--- a later send's message, it takes what goes with that send's arguments.
+-- Ready, parked or scheduled -> ready or scheduled, at the time that merging.sql has worked out for a debounced job. If
+-- the send has a message, the job takes it, along with the send's tenant, concurrency key and cost.
 CREATE FUNCTION dramatiq.debounce_jobs(sends dramatiq.merger[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -102,13 +102,13 @@ BEGIN
         tenant = CASE WHEN send.message IS NULL THEN kept.tenant ELSE send.tenant END,
         concurrency_key = CASE WHEN send.message IS NULL THEN kept.concurrency_key ELSE send.concurrency_key END,
         cost = CASE WHEN send.message IS NULL THEN kept.cost ELSE send.cost END,
-        min_version = 3  -- The message may have what version 2 would misread, whatever the last one had.
+        min_version = 3  -- Version 2's workers might misread the new message, even if they could read the old one.
     FROM unnest(sends) AS send
     WHERE message_id = send.job AND message_id = ANY (ids);
 END
 $$;
 
--- A batch's first send takes the messages of all.
+-- Give the first job of a batch the joined messages of all of the batch's sends.
 CREATE FUNCTION dramatiq.fill_batch(id uuid, joined json, all_items integer, all_cost integer) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -117,7 +117,8 @@ BEGIN
 END
 $$;
 
--- Scheduled -> ready, for a batch or a debounced job that takes no more sends. It gives up its key.
+-- Scheduled -> ready, for a batch or a debounced job that must take no more sends. The job gives up its unique key, so
+-- that later sends do not find it.
 CREATE FUNCTION dramatiq.close_jobs(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -136,7 +137,8 @@ $$;
 
 -- RUNNING
 
--- Ready -> running. Those after the first `free` are claimed ahead of a thread.
+-- Ready -> running, under the claim number `token`. The first `free` jobs have a thread waiting for them. The rest are
+-- prefetched, which the column `ahead` records.
 CREATE FUNCTION dramatiq.start_jobs(places tid[], free integer, by_worker text, token bigint, moment timestamptz)
 RETURNS TABLE (
     id text, kind text, priority integer, tenant text, run_at float8, scheduled_at float8, sent_at float8,
@@ -159,9 +161,11 @@ BEGIN
 END
 $$;
 
--- Running -> done, with no result, for the claims that still own their jobs. Also returns the concurrency keys that
--- they had. `ids` is sorted: width_bucket finds a job's position by binary search, which spares a join whose plan
--- would depend on the table's statistics. Times are in microseconds.
+-- Running -> done, with no result, for the claims that still own their jobs. Returns those jobs, and the kinds and
+-- concurrency keys of the ones that held a key. Times are in microseconds.
+--
+-- `ids` must be sorted: width_bucket finds a job's position in the arrays by binary search. That avoids a join, whose
+-- plan would depend on the table's statistics.
 CREATE FUNCTION dramatiq.finish_jobs(
     ids uuid[], claims bigint[], started_ago bigint[], ended_ago bigint[],
     OUT finished uuid[], OUT kinds text[], OUT keys text[]
@@ -186,8 +190,9 @@ BEGIN
 END
 $$;
 
--- Running -> done, dead, cancelled, retrying, scheduled or ready, by each job's verdict. One that is interrupted,
--- returned or crashed keeps its place in line, since that was not its own doing.
+-- Running -> done, dead, cancelled, retrying, scheduled or ready. `verdicts` has each job's final ending, which
+-- end_claims has worked out from its outcome. A job that was interrupted, returned unstarted or crashed keeps its
+-- run_at, and so its position in the queue, because the job was not at fault.
 CREATE FUNCTION dramatiq.end_runs(
     places tid[], verdicts text[], crash_counts integer[], outcomes dramatiq.outcome[], moment timestamptz
 ) RETURNS void
@@ -200,8 +205,8 @@ BEGIN
         cancelled = verdict = 'cancelled',
         error_type = CASE verdict WHEN 'returned' THEN job.error_type ELSE o.error_type END,
         started_at = CASE
-            -- This claim did not start it, but an earlier one may have. Without a scheduled_at it has never run,
-            -- and any attempts are those of an earlier send of its message.
+            -- This claim did not start the job, so restore the start of its last attempt, if any. A job with no
+            -- scheduled_at has never run, and any attempts belong to an earlier send of the same message.
             WHEN verdict = 'returned' THEN (
                 SELECT max(earlier.started_at) FROM dramatiq.attempt AS earlier
                 WHERE earlier.message_id = job.message_id AND job.scheduled_at IS NOT NULL
@@ -214,7 +219,8 @@ BEGIN
         result_ttl = CASE WHEN verdict = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
         attempt = attempt + (verdict = 'retry')::integer,
         never_ahead = never_ahead OR verdict = 'crashed',
-        -- So a job that has none has never run, and has no steps to read.
+        -- Set scheduled_at whenever a job may run again. A job without one has then never run, and its worker need not
+        -- read its steps.
         scheduled_at = CASE WHEN verdict IN ('done', 'returned') THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
         run_at = coalesce(due, run_at),
         hold = dramatiq.hold_until(due),
@@ -230,14 +236,15 @@ $$;
 
 -- STEPS
 
--- Snoozed -> suspended in a step: scheduled for the first of its `times`, or blocked if it waits only for `calls`.
+-- Snoozed -> suspended in a step. `times` has when each job's first wait ends, and the job is scheduled for then. A job
+-- that waits only for the jobs that it has called (`calls`) is blocked instead.
 CREATE FUNCTION dramatiq.suspend_jobs(ids uuid[], times timestamptz[], calls boolean[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     never timestamptz := now() + interval '50 years';
 BEGIN
     UPDATE dramatiq.queue
-    -- Its age is no longer a sign that it is stale, so max_age must let it run.
+    -- `forced` exempts the job from max_age, since a job that waits in a step is old without being stale.
     SET forced = true,
         hold = CASE WHEN calling AND due IS NULL AND run_at > never THEN 'parents' ELSE dramatiq.hold_until(least(run_at, due)) END,
         run_at = CASE WHEN calling AND due IS NULL AND run_at > never THEN mtime ELSE least(run_at, due) END
@@ -282,8 +289,9 @@ BEGIN
 END
 $$;
 
--- Running jobs have stored endings that version 2 would misread. If they were `told` of their cancellation, nothing
--- must interrupt their compensation.
+-- Keep version 2's workers from claiming these running jobs, which have stored steps that they would misread. `told`
+-- means that the jobs have received Cancelled at a step. They then change from `cancelled` to `cancelling`, so that
+-- their worker does not interrupt their compensation.
 CREATE FUNCTION dramatiq.mark_jobs(ids uuid[], told boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -294,8 +302,8 @@ $$;
 
 -- OPERATORS
 
--- Waiting -> cancelled. A running job is only flagged: it keeps its thread and its limits until it has really
--- stopped. Either gives up its unique key, so that a retry is not merged with a later send.
+-- Waiting -> cancelled. A running job is only flagged: it keeps its thread and counts against its limits until it has
+-- really stopped. Both give up their unique key, so that a retry is not merged with a later send.
 CREATE FUNCTION dramatiq.cancel_jobs(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -309,8 +317,8 @@ BEGIN
 END
 $$;
 
--- Dead, cancelled, scheduled, retrying or suspended -> ready, in this order. Those that are `blocked` wait for their
--- parents again, and one that was cancelled before its time goes back to that time.
+-- Dead, cancelled, scheduled, retrying or suspended -> ready, in the order of `ids`. The jobs in `blocked` wait for
+-- their parents again, and a job that was cancelled before its time is scheduled for that time again.
 CREATE FUNCTION dramatiq.requeue_jobs(ids uuid[], blocked uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -324,12 +332,12 @@ BEGIN
             state = 'queued',
             hold = CASE
                 WHEN message_id = ANY (blocked) THEN 'parents'
-                -- A stock job that died in a queue which nobody serves.
+                -- A dramatiq-pg producer sent this job to a queue that is not declared, so it needs a route.
                 WHEN concurrency_key IS NULL AND served <> '{}' AND queue_name <> ALL (served) THEN 'route'
                 WHEN cancelled AND NOT dramatiq.has_started(job) THEN dramatiq.hold_until(run_at)
             END,
             cancelled = false,
-            -- One that died before it could compensate has that still to do.
+            -- A cancelled job that died before it finished compensating goes on compensating.
             cancelling = cancelling AND (error_type IS NOT NULL OR dramatiq.was_told(message_id)),
             crashes = 0,
             forced = true,
@@ -350,14 +358,14 @@ BEGIN
 END
 $$;
 
--- Waiting, dead or cancelled -> the same, in another queue. Returns those that it moved.
+-- Move waiting, dead or cancelled jobs to another queue, in the same state. Returns the jobs that moved.
 CREATE FUNCTION dramatiq.move_jobs(ids uuid[], to_queue text) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 BEGIN
     WITH updated AS (
         UPDATE dramatiq.queue
         SET queue_name = to_queue,
-            -- Or it would go on taking the sends of the queue that it has left.
+            -- A batch's key includes its queue. With the old key, it would go on taking the old queue's sends.
             unique_key = CASE WHEN dramatiq.is_batch_key(unique_key)
                 THEN dramatiq.batch_key(batch_size, to_queue, priority, tenant, concurrency_key) ELSE unique_key END,
             ready_again_at = CASE state WHEN 'queued' THEN clock_timestamp() ELSE ready_again_at END,
@@ -371,7 +379,8 @@ BEGIN
 END
 $$;
 
--- Any state but running -> gone. Returns those that were done.
+-- Any state but running -> deleted. Returns the deleted jobs that were done. A done job's row is the only record of its
+-- last attempt, so that is copied to removed_attempt if the summaries have not counted it yet.
 CREATE FUNCTION dramatiq.delete_jobs(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -391,7 +400,7 @@ $$;
 
 -- CHANGES THAT LEAVE THE STATE AS IT IS
 
--- A result that an app stores itself, through the results backend. `ttl` is in seconds.
+-- Store a result that the app sets itself, through the results backend. `ttl` is in seconds.
 CREATE FUNCTION dramatiq.store_results(ids uuid[], its_result json, ttl float8) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -400,7 +409,7 @@ BEGIN
 END
 $$;
 
--- Jobs take their kind's stored name.
+-- Give jobs of a renamed kind the name under which that kind is now stored.
 CREATE FUNCTION dramatiq.rename_jobs(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -409,7 +418,7 @@ BEGIN
 END
 $$;
 
--- How the test sandbox makes time pass.
+-- Change when waiting jobs are due. The test sandbox uses this to make time pass.
 CREATE FUNCTION dramatiq.reschedule_jobs(ids uuid[], times timestamptz[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

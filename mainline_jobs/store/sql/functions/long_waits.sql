@@ -1,7 +1,8 @@
--- Which waits the history keeps. A wait that an operator chose, by pausing, never displaces one that nobody chose.
+-- Choosing which waits the history keeps. A wait's `unchosen` seconds are those in which no pause applied to the job.
+-- Waits are ranked by those, so that a wait that an operator caused by pausing never hides one that nobody intended.
 
--- The names of the queues, kinds and tenants that have been paused at any time since then. A named limit's
--- pause stands for its kinds.
+-- The names of the queues, kinds, tenants and named limits that have been paused at any time since then, and the kinds
+-- of those limits.
 CREATE FUNCTION dramatiq.paused_since(since timestamptz) RETURNS SETOF text
 LANGUAGE sql STABLE AS $$
     WITH pause AS (
@@ -12,7 +13,7 @@ LANGUAGE sql STABLE AS $$
     TABLE pause UNION SELECT kind FROM dramatiq.rate_rule WHERE limit_name IN (TABLE pause)
 $$;
 
--- For how much of a time a pause applied to a job.
+-- For how many seconds of `during` a pause applied to a job with this queue, kind and tenant.
 CREATE FUNCTION dramatiq.seconds_paused(of_queue text, of_kind text, of_tenant text, during tstzrange) RETURNS float8
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -41,8 +42,8 @@ BEGIN
 END
 $$;
 
--- The waits that are worth keeping, for each period, queue and kind: the worst of each of five tenants, going by the
--- part that no pause explains; the longest; and the one that began first. `unchosen` is filled in where it is missing.
+-- Choose the waits to keep for each period, queue and kind: the worst wait of each of the five worst-served tenants, by
+-- `unchosen` seconds; the longest wait; and the one that began first. It works out `unchosen` where that is NULL.
 CREATE FUNCTION dramatiq.worst_waits(waits dramatiq.long_wait[]) RETURNS SETOF dramatiq.long_wait
 LANGUAGE plpgsql STABLE STRICT AS $$
 DECLARE

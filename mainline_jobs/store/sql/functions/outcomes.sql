@@ -1,8 +1,11 @@
--- Outcomes. Each counts only if it carries the job's current claim. A worker gives times as seconds ago,
--- so that every stored time is the database's. Both routines return the ids whose outcome did not count, and
--- the lanes of the queue that got a ready job from a freed key.
+-- Storing outcomes. An outcome counts only if it carries its job's current claim. A worker gives each time as how long
+-- ago it was, so that every stored time is by the database's clock.
+--
+-- finish_plain and end_claims both return `dropped`, the ids whose outcomes did not count, and `unparked`, the queue's
+-- lanes in which a freed concurrency key has made a job ready.
 
--- Jobs that are done with nothing to store or send. `ids` is sorted, and times are in microseconds.
+-- The fast path, for jobs that are done and have nothing to store or send. `ids` is sorted, and times are in
+-- microseconds.
 CREATE FUNCTION dramatiq.finish_plain(
     of_queue text, ids uuid[], claims bigint[], started_ago bigint[], ended_ago bigint[],
     OUT dropped uuid[], OUT unparked dramatiq.lane[]
@@ -12,7 +15,7 @@ DECLARE
     done record := dramatiq.finish_jobs(ids, claims, started_ago, ended_ago);
 BEGIN
     PERFORM dramatiq.tell_children(done.finished, 'done');
-    -- The summaries stay a second behind.
+    -- The summaries stay a second behind, so they may have missed an outcome that is older than that.
     IF 1000000 < ANY (ended_ago) THEN
         PERFORM dramatiq.count_late_outcomes(array_agg(id), array_agg('done'::text), array_agg(ago / 1e6))
         FROM unnest(ids, ended_ago) AS outcome (id, ago) WHERE id = ANY (done.finished);
@@ -42,7 +45,7 @@ CREATE TYPE dramatiq.outcome AS (
     followers dramatiq.new_job[]
 );
 
--- Any outcomes, each with its record, its result and the jobs that follow from it.
+-- Store outcomes of any sort, each with its attempt's record, its result and the jobs that follow from it.
 CREATE FUNCTION dramatiq.end_claims(
     of_queue text, outcomes dramatiq.outcome[], OUT dropped uuid[], OUT unparked dramatiq.lane[]
 )
@@ -63,7 +66,8 @@ DECLARE
     any_late boolean;
     oldest dramatiq.attempt[];
 BEGIN
-    -- A job that has crashed three times is claimed once more, only so that a worker can declare it dead.
+    -- Lock each job, and work out its final ending (`verdict`) from its outcome, any cancellation and its crashes. A
+    -- job that has crashed three times is claimed once more, only so that a worker can declare it dead.
     SELECT array_agg(place), array_agg(verdict.ending), array_agg(counted.crashes),
         coalesce(array_agg(o.id) FILTER (WHERE place IS NULL), '{}'),
         array_agg(o.id) FILTER (WHERE verdict.ending = 'done'),
@@ -75,7 +79,7 @@ BEGIN
     INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock, unstarted, to_tell, any_late
     FROM unnest(outcomes) AS o LEFT JOIN LATERAL (
         SELECT ctid AS place, kind, concurrency_key AS key, unique_key, crashes, cancelled, ahead,
-            -- It was cancelled while it ran, and has steps, but has not had its Cancelled at one.
+            -- The job has steps and was cancelled while it ran, but has not yet got Cancelled at a step.
             cancelled AND o.ending NOT IN ('done', 'dead') AND dramatiq.has_steps(message_id) AS untold
         FROM dramatiq.queue
         WHERE message_id = o.id AND claim = o.claim FOR NO KEY UPDATE
@@ -99,8 +103,8 @@ BEGIN
         END
     ) AS verdict (ending);
 
-    -- The record keeps a job's latest 50 attempts, since it may snooze or retry without end. They are in the
-    -- order of their claims, even if the clock has been set back.
+    -- Keep only a job's latest 50 attempts, since it may snooze or retry without end. `greatest` keeps their claim
+    -- numbers rising even if the clock has been set back.
     IF cardinality(done) IS DISTINCT FROM cardinality(outcomes) THEN
         WITH ended AS MATERIALIZED (
             SELECT o.*, job.*, earlier.* FROM unnest(places, endings, outcomes) AS o (place, verdict),
@@ -152,7 +156,7 @@ BEGIN
         PERFORM dramatiq.tell_callers(array_agg(id)) FROM unnest(outcomes) WITH ORDINALITY
         WHERE endings[ordinality] IN ('dead', 'cancelled');
     END IF;
-    -- Their keys may have been sent again while they were claimed.
+    -- These jobs were returned unstarted, and their unique keys may have been sent again while they were claimed.
     IF unstarted IS NOT NULL THEN
         PERFORM dramatiq.note_keyed(of_queue, unstarted);
     END IF;
@@ -163,7 +167,7 @@ BEGIN
         PERFORM dramatiq.tell_children(done, 'done');
     END IF;
     unparked := CASE WHEN keys IS NULL THEN '{}' ELSE dramatiq.pass_keys(of_queue, kinds, keys) END;
-    -- A stock producer, whose ids are never of version 7, waits for a result on this channel.
+    -- dramatiq-pg's producers wait for a result on this channel. Their ids, unlike ours, are never UUIDs of version 7.
     IF for_stock THEN
         PERFORM pg_notify('dramatiq.' || id || '.results', result) FROM unnest(outcomes)
         WHERE id = ANY (done) AND octet_length(result) < 8000;
@@ -176,7 +180,8 @@ BEGIN
 END
 $$;
 
--- Outcomes apart from any claim, for those that the database has refused. It waits only briefly for a lock.
+-- Store outcomes without claiming anything. A worker uses this to find which of its outcomes the database refuses. It
+-- waits only briefly for a lock.
 CREATE FUNCTION dramatiq.end_alone(of_queue text, outcomes json) RETURNS uuid[]
 LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '100ms' AS $$
 BEGIN

@@ -1,11 +1,13 @@
--- A waiting job that is not ready is on hold: for a time, a concurrency key or its parents. Here it is released.
--- A queue's workers do that as part of each trip, in bounded batches.
+-- Releasing jobs that are on hold. A waiting job that is not ready has a `hold`: it waits for a time, a concurrency key
+-- or its parents. A queue's workers release such jobs in bounded batches, in the round trip in which they claim.
 
+-- The hold of a job that is due at this time: 'time' if that is in the future, and otherwise NULL.
 CREATE FUNCTION dramatiq.hold_until(run_at timestamptz) RETURNS dramatiq.hold
 LANGUAGE sql AS $$
     SELECT CASE WHEN run_at > clock_timestamp() THEN 'time'::dramatiq.hold END
 $$;
 
+-- Notify a queue's workers that it may have work.
 CREATE FUNCTION dramatiq.wake(queue_name text) RETURNS void
 LANGUAGE sql AS $$
     SELECT pg_notify('dramatiq.' || queue_name || '.enqueue', '')
@@ -20,6 +22,7 @@ BEGIN
 END
 $$;
 
+-- Make ready a batch of the queue's scheduled and retrying jobs that have come due after `since`.
 CREATE FUNCTION dramatiq.release_due_jobs(of_queue text, since timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -35,7 +38,7 @@ BEGIN
         ORDER BY run_at LIMIT 1000
         FOR NO KEY UPDATE SKIP LOCKED
     ) AS due;
-    -- Sends that fill a batch are joined first, which spares writing each of them once more.
+    -- Join the sends of each batch first, which avoids updating rows that are about to be deleted.
     IF keys IS NOT NULL THEN
         PERFORM dramatiq.fold_keys(kinds, keys, 'upkeep');
     END IF;
@@ -43,11 +46,14 @@ BEGIN
 END
 $$;
 
--- Each release leaves a dead index entry in the past, so the scans start at `since`. A job that is woken early leaves
--- one in the future, so the scan for jobs ends `horizon` seconds from now. The worker looks again before then.
+-- Do one batch of each sort of work that is due in a queue: release scheduled jobs, pass on concurrency keys, make
+-- postponed sends and unblock children.
 --
--- `again` is the seconds until there is more to do, or NULL if nothing is in sight. `behind` says that some jobs are
--- due already, and were left for the next call. `seconds` is how long the first scans took.
+-- Each release leaves a dead index entry in the past, so the scans start at `since`. A job that is woken early leaves
+-- one in the future, so the scan for jobs ends `horizon` seconds from now. The worker calls again before then.
+--
+-- `again` is the seconds until there is more to do, or NULL if nothing was found. `behind` means that some work is due
+-- already and was left for the next call. `seconds` is how long the first scans took.
 CREATE FUNCTION dramatiq.release_held(
     of_queue text, since timestamptz, horizon float8 DEFAULT NULL, OUT again float8, OUT behind boolean, OUT seconds float8
 )
@@ -87,7 +93,7 @@ BEGIN
         before := next;
 
         IF next.job <= moment THEN
-            jobs_since := next.job;  -- So that the dead entries before it are stepped over only once.
+            jobs_since := next.job;  -- Later scans then skip the dead entries before this job.
             PERFORM dramatiq.release_due_jobs(of_queue, jobs_since);
         END IF;
         IF next.key <= moment THEN
@@ -109,7 +115,7 @@ BEGIN
 END
 $$;
 
--- Do the releases of the queues that have no worker, since other queues' jobs may depend on them.
+-- Release held jobs in the queues that have no worker, since other queues' jobs may depend on them.
 CREATE FUNCTION dramatiq.stand_in() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

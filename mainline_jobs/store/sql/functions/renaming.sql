@@ -1,10 +1,12 @@
--- Moving what has another of a kind's names to its stored name. It goes in batches, and waits for no job's lock.
+-- Renaming a kind's rows to its stored name, which is the one of its names that the database goes by (see
+-- kind_names.sql). Workers do this in batches, and never wait for a job's lock.
 --
--- When the stored name changes, the kind stops until its keys and its rate limits' starts have moved. Then the other
--- ready jobs move, and last the schedules and the jobs that are scheduled, blocked or dead. A job that this misses,
--- such as one in an open transaction, moves once it is ready.
+-- When the stored name changes, none of the kind's jobs starts until its keyed jobs and its rate limits' starts have
+-- been renamed. The other ready jobs come next, and last the schedules and the scheduled, blocked and dead jobs. A job
+-- that this misses, such as one in an open transaction, is renamed once it is ready. Done jobs keep their old name.
 
--- The rows of which a kind has one. They move in the transaction that changes its stored name.
+-- Rename each kind's pause and declared schedule, and delete its old route. This runs in the transaction that changes
+-- the stored name.
 CREATE FUNCTION dramatiq.rename_settings() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -32,8 +34,8 @@ BEGIN
 END
 $$;
 
--- Rename those of these jobs that nobody has locked, and have their keys looked at again under the new name. Returns
--- how many it renamed.
+-- Rename those of these jobs that are not locked, and leave notes so that their keys are checked under the new name.
+-- Returns how many it renamed.
 CREATE FUNCTION dramatiq.rename_unlocked(ids uuid[]) RETURNS integer
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -47,14 +49,14 @@ BEGIN
     WHERE message_id = ANY (ids) AND coalesce(hold = 'key', false);
     PERFORM dramatiq.note_keyed(queue_name, array_agg(message_id)) FROM dramatiq.queue AS job
     WHERE message_id = ANY (ids) AND coalesce(unique_key, '') <> '' AND NOT dramatiq.has_started(job) GROUP BY queue_name;
-    -- Their lanes have jobs from before the places where workers look.
+    -- These ready jobs may be older than the point from which workers scan, so make the workers scan everything.
     PERFORM pg_notify('dramatiq.control', '') FROM dramatiq.queue
     WHERE message_id = ANY (ids) AND state::text = 'queued' AND coalesce(hold::text, 'key') = 'key' LIMIT 1;
     RETURN cardinality(ids);
 END
 $$;
 
--- Some of the jobs of this name that have a key or wait for one. Each branch is spelt for one index.
+-- Return a batch of the jobs of this name that hold or wait for a key. Each branch is spelt to match one index.
 CREATE FUNCTION dramatiq.keyed_jobs_named(old text, batch integer) RETURNS SETOF uuid
 LANGUAGE sql STABLE AS $$
     (
@@ -71,7 +73,7 @@ LANGUAGE sql STABLE AS $$
     )
 $$;
 
--- Some of the ready jobs that have one of these names. It descends the index once for each queue's kind.
+-- Return a batch of the ready jobs that have one of these names. It descends the index once for each queue and kind.
 CREATE FUNCTION dramatiq.ready_jobs_named(old text[], batch integer) RETURNS SETOF uuid
 LANGUAGE sql STABLE AS $$
     WITH RECURSIVE pile (queue_name, kind) AS (
@@ -92,7 +94,7 @@ LANGUAGE sql STABLE AS $$
     WHERE pile.kind = ANY (old) LIMIT batch
 $$;
 
--- Move a batch of the starts that a kind's rate limits count. Returns whether there may be more.
+-- Rename a batch of the starts that a kind's rate limits count. Returns whether there may be more.
 CREATE FUNCTION dramatiq.rename_starts(old text, new text, batch integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -118,8 +120,8 @@ BEGIN
 END
 $$;
 
--- One step of all that. Returns whether there is more to do, or NULL if no kind has been renamed. It must not share a
--- transaction with the change of name: until that has committed, jobs may go on starting under the old one.
+-- Do one batch of renaming. Returns whether there is more to do, or NULL if no kind has been renamed. Do not call it in
+-- the transaction that changes the stored name: until that commits, jobs may go on starting under the old one.
 CREATE FUNCTION dramatiq.rename_some(batch integer DEFAULT 1000) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '1s' AS $$
 DECLARE
@@ -158,7 +160,7 @@ BEGIN
         RETURN true;
     END IF;
 
-    -- No index has the pinned schedules by kind, so they are read only at the start of the search.
+    -- No index finds a kind's schedules that are pinned to a queue, so look for those only while `page` is 0.
     UPDATE dramatiq.stored_schedule SET kind = dramatiq.stored_kind(kind) WHERE name = ANY (ARRAY(
         SELECT name FROM dramatiq.stored_schedule WHERE queue_name IS NULL AND kind = ANY (old)
         LIMIT batch FOR NO KEY UPDATE SKIP LOCKED
@@ -171,7 +173,7 @@ BEGIN
         RETURN true;
     END IF;
 
-    -- Nor has any the other jobs by kind, so the table is read once, a few pages at a time.
+    -- No index finds the remaining jobs by kind, so read the whole table once, a range of pages in each call.
     IF page IS NOT NULL THEN
         ids := ARRAY(
             SELECT message_id FROM dramatiq.queue

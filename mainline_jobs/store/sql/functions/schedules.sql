@@ -1,5 +1,7 @@
--- Ticks. Declared and stored schedules differ only in their table, and in that a stored one has a message.
+-- Sending schedules' ticks. A declared schedule comes from an actor's options and is in the table `schedule`. A stored
+-- one comes from `broker.schedules`, is in stored_schedule, and has a message. They are otherwise alike.
 
+-- Every schedule, declared or stored.
 CREATE VIEW dramatiq.timetable AS
 SELECT kind AS name, false AS stored, kind, queue_name AS queue, NULL AS tenant, spec,
     coalesce(overlap, true) AS overlap, next_tick, last_tick, last_job, error,
@@ -9,15 +11,17 @@ UNION ALL
 SELECT name, true, kind,
     coalesce(queue_name, (SELECT route.queue_name FROM dramatiq.route WHERE route.kind = own.kind COLLATE "default")),
     tenant, spec, overlap, next_tick, last_tick, last_job,
-    -- No worker will try to tick it, so none would record this. A database with no routes has had no worker yet.
+    -- No worker tries to tick an unknown kind, so none would record this error. A database with no routes at all has
+    -- had no worker yet.
     CASE WHEN paused_at IS NULL AND EXISTS (SELECT FROM dramatiq.route) AND kind NOT IN (
         SELECT kind FROM dramatiq.route UNION ALL SELECT name FROM dramatiq.kind_name JOIN dramatiq.route USING (kind)
     ) THEN 'no worker knows that kind.' ELSE error END,
     held_until, set_at, message, paused_at, ran_tick, ran_job
 FROM dramatiq.stored_schedule AS own;
 
--- When the first schedule is due after `since`, in each lane of those that a group ticks: the declared ones of
--- its queue, the stored ones that are pinned to it, and the stored ones of each of its kinds. A paused one is never due.
+-- A group ticks three sets of schedules: its queue's declared ones, the stored ones that are pinned to its queue, and
+-- the stored ones of each kind that it routes. For each set, return when its first schedule is due after `since`. A
+-- paused schedule is never due.
 CREATE FUNCTION dramatiq.schedule_lanes(me text, since timestamptz)
 RETURNS TABLE (lane text, of_name text, first_due timestamptz)
 LANGUAGE plpgsql AS $$
@@ -26,10 +30,10 @@ DECLARE
 BEGIN
     RETURN QUERY
     SELECT 'declared', of_queue, min(greatest(next_tick, held_until)) FROM dramatiq.schedule
-    -- Joined to nothing, the routes are unpacked once, and only if the queue has a schedule.
+    -- Appending an empty object makes PostgreSQL unpack the routes once, and only if the queue has a schedule.
     WHERE queue_name = of_queue AND (SELECT routes || '{}' FROM dramatiq.worker WHERE id = me) ? kind
         AND greatest(next_tick, held_until) > since;
-    -- Not with min(), for which a plan that was made on an empty table reads every row.
+    -- With min(), a plan that was made on an empty table would read every row.
     IF (SELECT name FROM dramatiq.stored_schedule ORDER BY name LIMIT 1) IS NOT NULL THEN
         RETURN QUERY
         SELECT 'pinned', of_queue, (
@@ -46,8 +50,8 @@ BEGIN
 END
 $$;
 
--- A batch of a group's due schedules, within about `bytes` of messages, and when the next is due after now.
--- A locked row is passed over: another worker is ticking it, or a caller's open transaction has changed it.
+-- Return a batch of a group's due schedules, with about `bytes` of messages at most, and when the next one is due. A
+-- locked row is skipped: another worker is ticking it, or a caller's open transaction has changed it.
 CREATE FUNCTION dramatiq.due_schedules(me text, batch integer, bytes integer) RETURNS json
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -103,14 +107,15 @@ BEGIN
 END
 $$;
 
--- What a worker makes of a due schedule. The first four fields are as it read them, and `set_at` is NULL for
--- a declared one. `behind` says that `following` is due too. With an `error`, it could not make the jobs.
+-- A worker's request to tick a due schedule. The first four fields are as the worker read them, so that a change since
+-- then can be noticed; `set_at` is NULL for a declared schedule. `following` is the next tick, and `behind` means that
+-- it is due too. `error` says why the worker could not make the jobs.
 CREATE TYPE dramatiq.ticking AS (
     name text, set_at timestamptz, spec jsonb, seen timestamptz,
     following timestamptz, behind boolean, jobs json, error text
 );
 
--- Whether a tick's job has started. In a pause, the last job may be one that has not, or that has been withdrawn.
+-- Whether a tick's job has started. During a pause, a schedule's last job may still be waiting, or have been withdrawn.
 CREATE FUNCTION dramatiq.tick_has_run(of_job uuid) RETURNS boolean
 LANGUAGE plpgsql STABLE SET enable_seqscan = off AS $$
 DECLARE
@@ -123,7 +128,8 @@ BEGIN
 END
 $$;
 
--- `last_ran` says that the schedule's last job before this move has started.
+-- Set a schedule's next tick, how long to leave it alone (`hold`), its error, and the job that was just `sent`, if any.
+-- `last_ran` means that its previous job has started, and so becomes the latest that is known to have run.
 CREATE FUNCTION dramatiq.move_schedule(
     t dramatiq.ticking, to_tick timestamptz, hold interval, problem text, sent json, last_ran boolean DEFAULT false
 ) RETURNS void
@@ -150,21 +156,21 @@ BEGIN
 END
 $$;
 
--- How long to leave a tick alone that has been kept waiting since then.
+-- How long to wait before trying a tick again. The delay grows with the time that it has waited `since`.
 CREATE FUNCTION dramatiq.tick_pause(since timestamptz) RETURNS interval
 LANGUAGE sql AS $$
     SELECT least(greatest((clock_timestamp() - since) / 4, interval '0.1 s'), interval '30 s')
 $$;
 
--- Remove a tick's job if it is nothing more than that: it has not started, no operator has retried it, and nobody's
--- send, child or signal depends on it.
+-- Remove a tick's job, unless it has started, an operator has retried it, or a merged send, a child or a signal depends
+-- on it.
 CREATE FUNCTION dramatiq.withdraw_tick(of_job uuid) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM FROM dramatiq.queue AS job
     WHERE message_id = of_job AND state = 'queued' AND NOT dramatiq.has_started(job) AND NOT forced
     FOR UPDATE SKIP LOCKED;
-    -- A statement of its own, so that it sees a send that was merged just before the lock.
+    -- This is a separate statement, so that it sees a send that was merged just before the lock.
     IF FOUND AND NOT (
         EXISTS (SELECT FROM dramatiq.duplicate WHERE job = of_job)
         OR EXISTS (SELECT FROM dramatiq.dependency WHERE parent = of_job)
@@ -210,8 +216,8 @@ BEGIN
 
     IF of_queue IS NOT NULL THEN
         BEGIN
-            -- Ticks in a pause are missed ticks. Each is dealt with as it comes, so that what waits at the
-            -- end of the pause is what catch_up asks for: all of them, the latest, or none.
+            -- Ticks in a pause are missed ticks. Each is handled as it comes, so that the jobs waiting at the end of
+            -- the pause are those that catch_up asks for: all of them, the latest, or none.
             IF catch_up <> 'all' AND EXISTS (
                 SELECT FROM (VALUES ('queue', of_queue), ('kind', it.kind), ('tenant', it.tenant)) AS own (scope, name),
                     dramatiq.pause_of(scope, name)
@@ -220,7 +226,8 @@ BEGIN
                 answer := CASE catch_up WHEN 'none' THEN 'paused' ELSE answer END;
             END IF;
 
-            -- A tick that a deploy left behind in a queue with no worker must not stop the schedule.
+            -- Find the last tick's job if it is unfinished. Ignore one that a deploy left behind in a queue with no
+            -- worker, which would otherwise stop the schedule.
             SELECT NOT dramatiq.has_started(previous) AS unstarted, sent_at INTO last
             FROM dramatiq.queue AS previous
             WHERE message_id = (SELECT dramatiq.stands_for(it.last_job))
@@ -240,7 +247,7 @@ BEGIN
                 PERFORM dramatiq.enqueue(t.jobs, 0, NULL, alone => true);
             END IF;
         EXCEPTION
-            WHEN lock_not_available THEN  -- Such as a migration's.
+            WHEN lock_not_available THEN  -- A migration may hold the lock.
                 PERFORM dramatiq.move_schedule(t, t.seen, dramatiq.tick_pause(t.seen), NULL, NULL);
                 RETURN 'held';
             WHEN OTHERS THEN
@@ -260,7 +267,8 @@ BEGIN
 END
 $$;
 
--- An answer for each, in order. It stops early rather than keep the worker's heartbeat waiting.
+-- Call send_tick for each schedule in order, and return its answers. It stops after 0.2 s, so that it does not keep the
+-- worker's other duties waiting.
 CREATE FUNCTION dramatiq.send_ticks(ticks json) RETURNS SETOF text
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,13 +1,16 @@
--- Summaries of thread time and waits. Every few seconds one worker adds the attempts since the last time, and the
--- others skip their turn, so nobody waits. A job's send, claim and finish write none of it.
+-- Summaries of thread time and waits, from which the history is read. Every few seconds, one worker adds the attempts
+-- since the last summary. Other workers skip their turn rather than wait for its lock.
+--
+-- Summaries are made from the jobs' own rows, so a send, a claim and an outcome write none of this, and the history
+-- does not depend on a worker's version or survival. Readers call summaries_between for the seconds not yet stored.
 
--- Each width is a multiple of the one before it.
+-- The lengths of the summaries' periods in seconds, and how long each is kept. Each is a multiple of the one before.
 CREATE FUNCTION dramatiq.summary_widths() RETURNS TABLE (width integer, kept interval)
 LANGUAGE sql IMMUTABLE AS $$
     VALUES (1, interval '75 min'), (10, '24 h'), (120, '192 h'), (1800, '840 h')
 $$;
 
--- The sum of several values of `summary.tenants`, cut to the eight tenants that held the most.
+-- Add up several values of `summary.tenants`, and keep the eight tenants with the most thread time.
 CREATE FUNCTION dramatiq.top_tenants(parts jsonb[]) RETURNS jsonb
 LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 BEGIN
@@ -21,9 +24,9 @@ BEGIN
 END
 $$;
 
--- The summaries of each second from `since`, which is a whole second, to `until`, made from the single attempts.
--- Each row has either a summary or a long wait. The planner cannot tell how few groups the attempts make, and
--- would sort them, which takes longer than hashing.
+-- Summarise the attempts of each second from `since`, which is a whole second, to `until`. Each row has either a
+-- summary or a long wait. enable_sort is off because the planner cannot tell how few groups the attempts make, and
+-- would sort them, which is slower than hashing.
 CREATE FUNCTION dramatiq.summaries_between(since timestamptz, until timestamptz)
 RETURNS TABLE (summary dramatiq.summary, wait dramatiq.long_wait)
 LANGUAGE plpgsql STABLE SET jit = off SET work_mem = '64MB' SET enable_bitmapscan = off SET enable_sort = off
@@ -39,7 +42,8 @@ BEGIN
     FROM dramatiq.declared_queue WHERE max_wait IS NOT NULL;
 
     RETURN QUERY
-    -- This first step is the only one that handles every attempt, so it keeps to the cheapest operations.
+    -- Group the attempts that began and ended in the same seconds. Only this step handles every attempt, so it keeps to
+    -- the cheapest operations.
     WITH alike AS MATERIALIZED (
         SELECT queue_name, kind, tenant, ending, first, last, claimed_until, count(*) AS attempts,
             sum(ended_at - started_at) AS took,
@@ -138,7 +142,8 @@ BEGIN
 END
 $$;
 
--- When the attempts since the last summary reach this many, if they do. It looks only once the summaries are late.
+-- If more than `most` attempts have not been summarised, return when the first `most` of them had ended, and otherwise
+-- NULL. It does not look unless the summaries are 20 s behind.
 CREATE FUNCTION dramatiq.unsummarised_reach(most integer) RETURNS timestamptz
 LANGUAGE plpgsql STABLE SET enable_bitmapscan = off AS $$
 DECLARE
@@ -164,7 +169,7 @@ BEGIN
     IF moment <= latest THEN
         RETURN;
     END IF;
-    -- One statement, so that each attempt is seen either as running or as ended.
+    -- This is one statement, so that each attempt is seen either as running or as ended, and never as both.
     WITH fresh AS MATERIALIZED (
         SELECT * FROM dramatiq.summaries_between(latest, moment)
     ), added AS (
@@ -213,7 +218,7 @@ BEGIN
 END
 $$;
 
--- Bring the summaries up to date, unless they are or another worker is at it. Returns whether they are still behind.
+-- Bring the summaries up to date, unless they already are or another worker is doing so. Returns whether work is left.
 CREATE FUNCTION dramatiq.summarise() RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '2s' AS $$
 DECLARE
@@ -226,12 +231,13 @@ BEGIN
     END IF;
     latest := dramatiq.summarised_until();
     IF latest > now() THEN
-        -- The clock has been set back. To count a stretch twice is better than to miss its waits.
+        -- The clock has been set back. Counting some seconds twice is better than missing their waits.
         UPDATE dramatiq.summarised SET until = date_trunc('second', now()) - interval '10 s', running = NULL
         WHERE until = latest;
         RETURN true;
     END IF;
-    -- An outcome is stored a moment after its job ends. A worker whose heartbeat is late may be slow with those too.
+    -- Stay a second behind, since an outcome is stored a moment after its job ends. Stay up to 10 s behind while a
+    -- worker's heartbeat is late, since its outcomes may be late too.
     moment := date_trunc('second', greatest(
         least(now(), (SELECT min(heartbeat_at) FROM dramatiq.worker)) - interval '1 s', now() - interval '10 s'
     ));
@@ -255,7 +261,7 @@ DECLARE
     more boolean := false;
 BEGIN
     FOR wide IN SELECT * FROM dramatiq.summary_widths() LOOP
-        -- With a minute to spare for whoever is reading them.
+        -- Keep rows for an extra minute, for a reader that has just chosen this width.
         expired := date_part('epoch', now() - wide.kept) - wide.width - 60;
         DELETE FROM dramatiq.summary WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM dramatiq.summary WHERE width = wide.width AND starts_at < expired LIMIT batch
@@ -271,8 +277,8 @@ BEGIN
 END
 $$;
 
--- Take a tenant's name and keys out of the history, once its jobs are gone. Its waits and its thread time stay, as
--- nobody's, so that a period in which jobs starved does not turn calm. It reads every summary.
+-- Remove a tenant's name and keys from the history, once its jobs are gone. Its waits and thread time stay, with no
+-- tenant, so that a period in which jobs waited does not come to look quiet. It reads every summary.
 CREATE FUNCTION dramatiq.erase_from_history(of_tenant text) RETURNS void
 LANGUAGE plpgsql SET jit = off AS $$
 BEGIN

@@ -1,6 +1,6 @@
--- Rescue, which every worker does so that it depends on no one of them, and removing a job.
+-- Rescuing the jobs of dead workers, and removing jobs. Every worker runs the rescue, so it depends on no single one.
 
--- End a worker's claims, other than those in `kept`, all in the same way. Returns how many. A job whose row is
+-- End a worker's claims with the ending `how`, except those in `kept`, and return how many ended. A job whose row is
 -- locked or refuses the change stays as it is, for the next try.
 CREATE FUNCTION dramatiq.take_back(
     from_worker text, of_queue text, kept text[], how text, error_type text, error text
@@ -24,6 +24,8 @@ BEGIN
 END
 $$;
 
+-- Store as many of these outcomes as possible, and return how many. On an error it tries each half separately, so that
+-- one bad or locked job does not hold up the others.
 CREATE FUNCTION dramatiq.end_those_that_can(of_queue text, outcomes dramatiq.outcome[]) RETURNS integer
 LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
 DECLARE
@@ -43,8 +45,8 @@ EXCEPTION WHEN OTHERS THEN
 END
 $$;
 
--- Remove a worker whose jobs have been taken back. If one could not be, the row stays, so that a rescue tries
--- again, but it claims no more.
+-- Delete a group's row once its jobs have been taken back, and return whether it did. If a job is left, the row stays
+-- so that a rescue tries again, and its epoch is set to 0 so that the group can claim no more.
 CREATE FUNCTION dramatiq.dismiss(who text, of_queue text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -57,12 +59,16 @@ BEGIN
 END
 $$;
 
--- Take back the jobs of dead workers. A stale heartbeat alone is not enough at first, since a job that holds
--- the GIL stops it too. Only a worker that has been connected for a while is `judging`: after an outage,
--- every heartbeat is stale and every session gone. Nor is one that has just been paused with the rest.
+-- Take back the jobs of dead workers. A worker is dead if its heartbeat is `stale` and its sessions are gone, or if it
+-- has been `silent` for much longer. A stale heartbeat alone is not enough, since a job that holds the GIL stops it
+-- too.
 --
--- `stale` and `silent` are the rescuer's own. A worker that has stored longer ones gets those, and so has that
--- long to come back after an outage, counted by how long the rescuer has been `in_touch`.
+-- The rescuer passes `judging` only once it has been connected for a while, because after an outage every heartbeat is
+-- stale and every session is gone. It also judges nobody if its own heartbeat is late, as after a pause of the whole
+-- host.
+--
+-- `stale` and `silent` are the rescuer's own settings. If a worker has stored longer ones, those apply. After an outage
+-- it then has that long to come back, measured by how long the rescuer has been `in_touch` with the database.
 CREATE FUNCTION dramatiq.rescue(
     me text, judging boolean, stale interval, silent interval, in_touch interval DEFAULT NULL
 )
@@ -86,7 +92,8 @@ BEGIN
         w.stale_after := greatest(stale, w.stale_after);
         w.silent_after := greatest(silent, w.silent_after);
         disconnected := w.sessions IS NOT NULL AND NOT EXISTS (SELECT FROM dramatiq.sessions_of(w));
-        -- Behind a pooler, a process that said it was exiting is taken at its word.
+        -- Behind a pooler, sessions cannot be checked. A worker that has left its last outcomes is exiting, so it need
+        -- only be stale.
         CONTINUE WHEN NOT disconnected
             AND quiet < CASE WHEN w.sessions IS NULL AND w.last_outcomes IS NOT NULL THEN w.stale_after ELSE w.silent_after END;
 
@@ -113,7 +120,7 @@ BEGIN
                 w.queue_name, ARRAY(SELECT json_populate_recordset(NULL::dramatiq.outcome, w.last_outcomes))
             );
         EXCEPTION WHEN data_exception THEN
-            NULL;  -- They go back with the rest. Failing here would stop every rescue for good.
+            NULL;  -- Their jobs are taken back below. An error here would stop every rescue for good.
         END;
         worker := w.id;
         IF w.stopping THEN
@@ -131,7 +138,7 @@ BEGIN
 END
 $$;
 
--- Delete locked jobs, with all that is theirs.
+-- Delete locked jobs with their steps, attempts and edges, and remember in was_done the ones that were done.
 CREATE FUNCTION dramatiq.remove(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,7 +1,8 @@
--- What version 2's processes need while they run beside this release's. steps_version_2.sql has their steps.
+-- The routines that only release 0.2.0 (schema version 2) calls. Its processes keep running during and after an
+-- upgrade. steps_version_2.sql has the routines for their steps.
 
--- Version 2's routines need this index, and today's cannot work with it, so it goes in the transaction that
--- replaces them.
+-- Version 2's routines need this index, and the present ones cannot work with it. So it is dropped here, in the
+-- transaction that replaces them.
 DROP INDEX IF EXISTS dramatiq.queue_unique_key;
 
 CREATE PROCEDURE dramatiq.send_one(
@@ -22,7 +23,7 @@ BEGIN
 END
 $$;
 
--- It gives `notify` only for a send that is outside a caller's transaction.
+-- Version 2 passes `notify` only for a send that is outside a caller's transaction.
 CREATE FUNCTION dramatiq.send_jobs(jobs json, doubt float8, notify boolean) RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -30,7 +31,8 @@ BEGIN
 END
 $$;
 
--- These two store nothing if a job meets a lock, and answer with a row that has no id.
+-- This and send_plain_shared serve awaited sends. If a job meets a lock, they store nothing and return a row with no
+-- id.
 CREATE FUNCTION dramatiq.send_shared(jobs json, doubt float8) RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 BEGIN
@@ -51,7 +53,7 @@ EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
 END
 $$;
 
--- It beats, prunes and counts for one queue at a time.
+-- Version 2 sends heartbeats, prunes and counts jobs for one queue at a time.
 CREATE FUNCTION dramatiq.heartbeat(
     me text, of_queue text, my_sessions integer[], my_budget integer, my_stuck integer, am_stopping boolean
 ) RETURNS json
@@ -80,7 +82,7 @@ $$;
 
 CREATE FUNCTION dramatiq.prune(of_queue text, keep interval, batch integer) RETURNS boolean
 LANGUAGE sql AS $$
-    -- Its workers have no duty of their own for this.
+    -- Version 2's workers never call summarise themselves.
     SELECT dramatiq.summarise();
     SELECT dramatiq.prune_queues(ARRAY[of_queue], keep, batch)
 $$;
@@ -90,7 +92,7 @@ LANGUAGE sql STABLE AS $$
     SELECT state, jobs, oldest_age FROM dramatiq.depths(ARRAY[of_queue])
 $$;
 
--- Its test sandbox asks how long the next start must wait.
+-- Version 2's test sandbox calls this to learn how long the next start must wait for a rate limit.
 CREATE FUNCTION dramatiq.rate_allows(
     of_kind text, tenant text, own jsonb, wanted integer, OUT room integer, OUT wait float8
 )

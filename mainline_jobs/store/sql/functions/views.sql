@@ -9,9 +9,9 @@ SELECT
         WHEN state = 'consumed' THEN 'running'
         WHEN state = 'rejected' THEN CASE WHEN cancelled THEN 'cancelled' ELSE 'dead' END
         WHEN hold IN ('parents', 'route') THEN 'blocked'
-        -- Not now(), which stands still in a caller's transaction.
+        -- now() would stand still in a caller's transaction.
         WHEN hold = 'time' AND run_at > statement_timestamp()
-            -- One that failed under dramatiq-pg has no error, and has not started here.
+            -- A job that failed under dramatiq-pg is retrying too, though it has no error or start here.
             THEN CASE WHEN attempt > 1 AND (error_type IS NOT NULL OR started_at IS NULL) THEN 'retrying' ELSE 'scheduled' END
         ELSE 'ready'
     END AS state,
@@ -50,7 +50,7 @@ SELECT message_id, kind, queue_name, attempt, worker, greatest(run_at, sent_at, 
 FROM dramatiq.queue
 WHERE state = 'done';
 
--- These queues' unfinished and dead jobs by state. It reads one index for each branch, never the history.
+-- Count these queues' unfinished and dead jobs by state. Each branch reads one partial index, and no done jobs.
 CREATE FUNCTION dramatiq.depths(queues text[]) RETURNS TABLE (queue text, state text, jobs bigint, oldest_age float8)
 LANGUAGE sql STABLE SET jit = off AS $$
     SELECT of_queue, state, count(*), date_part('epoch', now() - min(ready_at))

@@ -1,6 +1,10 @@
--- What is recorded so that a wait can be explained afterwards. None of it runs in a job's send, claim or finish.
+-- What is recorded so that a wait can be explained afterwards. None of it runs in a job's send, claim or outcome.
+--
+-- A circumstance is something that decides whether jobs can start: a pause, a limit, a group or a deploy. The table
+-- `circumstance` has a row for when each began and another for when it ended. ended_wait has the waits that ended
+-- without an attempt, because an operator cancelled, discarded or moved the job.
 
--- The circumstances that a row of each table stands for.
+-- Each overload of circumstances_of returns the circumstances that one row of its table stands for.
 CREATE FUNCTION dramatiq.circumstances_of(pause dramatiq.paused) RETURNS SETOF dramatiq.circumstance
 LANGUAGE sql STABLE AS $$
     SELECT * FROM jsonb_populate_record(
@@ -38,7 +42,7 @@ LANGUAGE sql STABLE AS $$
     ))
 $$;
 
--- A group counts while it may start a job. It knows the kinds of its own queue, and those of its deploy.
+-- A group is a circumstance only while it may start jobs. It can run the kinds in its own routes and its deploy's.
 CREATE FUNCTION dramatiq.circumstances_of(w dramatiq.worker) RETURNS SETOF dramatiq.circumstance
 LANGUAGE sql STABLE AS $$
     SELECT * FROM jsonb_populate_record(NULL::dramatiq.circumstance, jsonb_build_object(
@@ -65,7 +69,8 @@ LANGUAGE sql STABLE AS $$
     UNION ALL SELECT one.* FROM dramatiq.declaration AS source, dramatiq.circumstances_of(source) AS one
 $$;
 
--- Triggers, so that the last release's processes and an operator's own SQL are recorded too.
+-- Record the circumstances that a change to a row has ended and begun. This is a trigger, so that changes by the last
+-- release's processes and by an operator's own SQL are recorded too.
 CREATE FUNCTION dramatiq.note_circumstances() RETURNS trigger
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -104,16 +109,16 @@ CREATE TRIGGER deploy_noted AFTER INSERT OR DELETE ON dramatiq.declaration
 FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
 CREATE TRIGGER group_noted AFTER INSERT OR DELETE ON dramatiq.worker
 FOR EACH ROW EXECUTE FUNCTION dramatiq.note_circumstances();
--- The condition spares an ordinary heartbeat.
+-- The condition keeps an ordinary heartbeat from running the trigger.
 CREATE TRIGGER group_change_noted AFTER UPDATE ON dramatiq.worker FOR EACH ROW
 WHEN (
     OLD.budget <> NEW.budget OR OLD.stopping <> NEW.stopping OR OLD.epoch <> NEW.epoch
     OR (OLD.last_outcomes IS NULL) <> (NEW.last_outcomes IS NULL)
 ) EXECUTE FUNCTION dramatiq.note_circumstances();
 
--- Record the waits of those jobs that are ready, which are about to leave their queue with no attempt.
--- They are locked, so that none starts meanwhile. Each kind gets a row for each of its worst-served tenants, and the
--- first of those counts all of its late jobs.
+-- Record the waits of those of these jobs that are ready, since they are about to leave their queue without an attempt.
+-- The jobs are locked, so that none starts meanwhile. Each kind gets a row for each of its worst-served tenants, and
+-- the first of those rows has the count of all the kind's jobs that were past max_wait.
 CREATE FUNCTION dramatiq.end_waits(ids uuid[]) RETURNS void
 LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
@@ -145,14 +150,14 @@ BEGIN
 END
 $$;
 
--- Remove one batch of each. Returns whether there may be more.
+-- Remove one batch of old ended waits and one of old circumstances. Returns whether there may be more.
 CREATE FUNCTION dramatiq.prune_waits(keep interval, batch integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     waits integer;
     circumstances integer;
 BEGIN
-    -- One pruner at a time, since the circumstances must go strictly from the oldest on.
+    -- One worker prunes at a time, since circumstances must be deleted strictly from the oldest on.
     IF NOT pg_try_advisory_xact_lock(hashtext('dramatiq.waits'), 0) THEN
         RETURN false;
     END IF;
@@ -161,7 +166,7 @@ BEGIN
         ORDER BY ended_at LIMIT batch
     ));
     GET DIAGNOSTICS waits = ROW_COUNT;
-    -- The last of the old ones stays, to show since when the record is whole.
+    -- Keep the newest of the old rows, because the first row shows from when the record is complete.
     DELETE FROM dramatiq.circumstance WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM dramatiq.circumstance
         WHERE noted_at < (SELECT max(noted_at) FROM dramatiq.circumstance WHERE noted_at < now() - keep)

@@ -3,8 +3,8 @@
 CREATE INDEX CONCURRENTLY queue_unstarted_key ON dramatiq.queue (kind, unique_key, sent_at)
     WITH (deduplicate_items = off) WHERE unique_key IS NOT NULL AND started_at IS NULL;
 
--- Notes and unchecked edges by time, so that a scan can start after the dead entries. The indexes by priority are
--- for a backlog. Only a query that names this collation can use these, and it cannot use those.
+-- Notes and unchecked edges by time, so that a scan can start after the dead entries. The older indexes by priority are
+-- for a backlog. The collation chooses between them: a query that names "C" can use only these.
 CREATE INDEX CONCURRENTLY changed_parent_by_time ON dramatiq.changed_parent (queue_name COLLATE "C", noted_at)
     WITH (deduplicate_items = off);
 CREATE INDEX CONCURRENTLY dependency_unchecked_by_time ON dramatiq.dependency (queue_name COLLATE "C", noted_at)

@@ -1,4 +1,4 @@
--- A child's unmet edges. Any query for `status = 'check'` could use the index that this replaces, and under
--- statistics from a quiet time it read the whole of it. No other condition implies this spelling.
+-- An index of each child's unmet edges. The planner could use the old one for any query on `status = 'check'`, and with
+-- statistics from a quiet time it read all of it. Only a query with this exact `coalesce` can use the new one.
 CREATE INDEX CONCURRENTLY dependency_awaited ON dramatiq.dependency (child) WHERE coalesce(status <> 'met', false);
 DROP INDEX CONCURRENTLY dramatiq.dependency_unmet;

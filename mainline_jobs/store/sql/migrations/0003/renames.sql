@@ -2,13 +2,13 @@
 -- it, for the sake of old senders, old callbacks and a rollback.
 CREATE TABLE dramatiq.kind_name (
     name text COLLATE "C" PRIMARY KEY,
-    -- The one of its names under which the kind's jobs are stored.
+    -- The stored name: the one under which the kind's jobs are stored.
     kind text COLLATE "C" NOT NULL,
     -- Lower for an older name.
     number bigint NOT NULL,
     -- False for every name but the stored one, and for that one too until its keys and starts have been renamed.
     may_start boolean NOT NULL,
-    -- How far the search of `queue` for jobs with this name has got. NULL once it is over.
+    -- The next page of `queue` to search for jobs with this name. NULL once the search is over.
     next_page bigint,
     -- Whether `formerly` joined names that were routed as kinds of their own. A rollback may route them so again.
     merged boolean NOT NULL DEFAULT false

@@ -1,8 +1,9 @@
--- A step's `sort` may also be wait_for_any or wait_for_event; a timer, for asyncio's timeouts; the backoff before
--- a step's next try; or a cancel that came between steps. Its `ending` may also be cancelled, rolled_back, or
--- abandoned by the job's own code, and any step may have failed.
+-- New values of a step's `sort`: wait_for_any, wait_for_event, timer (an asyncio timeout), backoff (the wait before a
+-- step's next try) and cancel (a cancellation that came between steps). New values of its `ending`: cancelled,
+-- rolled_back and abandoned (by the job's own code). A step of any sort may now have failed.
 ALTER TABLE dramatiq.step
-    -- One count for each job numbers its steps' beginnings and endings, in the order in which the job saw them.
+    -- Each job has one counter, which numbers its steps' beginnings (`began`) and endings (`position`) in the order in
+    -- which the job saw them.
     ADD began bigint,
     ADD position bigint,
     -- Digests of its function and arguments, by which a replay notices that it has reached another call.
@@ -13,7 +14,7 @@ ALTER TABLE dramatiq.step
     ADD signals text[] COLLATE "C",
     -- For a backoff, how many times its step has failed.
     ADD tries integer;
--- The open waits for events, spelt so that step_open cannot serve a query for them.
+-- The open waits for events. The `coalesce` keeps a query for them from using the index step_open.
 CREATE INDEX CONCURRENTLY step_awaited_event ON dramatiq.step (name) WHERE coalesce(ending, sort) = 'wait_for_event';
 
 -- The child is part of its caller's clean-up, so it is not cancelled with it.
@@ -52,9 +53,9 @@ CREATE TABLE dramatiq.must_roll_back (step text NOT NULL);
 ALTER TABLE dramatiq.must_roll_back REPLICA IDENTITY FULL;
 
 ALTER TABLE dramatiq.queue
-    -- It has steps and was cancelled, so it runs once more, to be told at a step and to compensate.
+    -- The job has steps and was cancelled, so it runs once more, to get Cancelled at a step and to compensate.
     ADD cancelling boolean NOT NULL DEFAULT false,
-    -- Workers of an earlier schema version would misread it, so they do not claim it.
+    -- Workers of a schema version below this would misread the job, so they do not claim it.
     ADD min_version smallint;
 
 -- NULL for a worker of version 2.

@@ -6,7 +6,7 @@ CREATE TABLE dramatiq.summary (
     queue_name text COLLATE "C",
     kind text COLLATE "C",
     thread_seconds float8 NOT NULL,
-    -- Those of workers that had fallen silent, and may or may not have been alive.
+    -- The thread seconds of workers whose heartbeats had stopped, and that may or may not have been alive.
     unheard_seconds float8 NOT NULL,
     -- Of the attempts that ended in the period: how long they took in all, how many they were, and how they ended.
     run_seconds float8 NOT NULL,
@@ -40,8 +40,8 @@ CREATE TABLE dramatiq.long_wait (
 ALTER TABLE dramatiq.long_wait REPLICA IDENTITY FULL;
 CREATE INDEX long_wait_period ON dramatiq.long_wait (width, starts_at, ready_at);
 
--- Attempts whose job was removed before they had been summarised, and the endings of those that were stored too late
--- for their own summary. They stay until the next.
+-- Attempts whose job was removed before they had been summarised, and the endings of attempts that were stored too late
+-- for their own summary. The next summary counts and deletes them.
 CREATE TABLE dramatiq.removed_attempt (
     queue_name text COLLATE "C",
     kind text COLLATE "C",
@@ -55,7 +55,7 @@ CREATE TABLE dramatiq.removed_attempt (
 ALTER TABLE dramatiq.removed_attempt REPLICA IDENTITY FULL;
 CREATE INDEX removed_attempt_ended ON dramatiq.removed_attempt (ended_at);
 
--- Its one row has the time that the summaries cover. With no row, nothing has been summarised and nothing lost.
+-- Its one row has the span of time that the summaries cover. With no row, no job has been summarised or removed yet.
 CREATE TABLE dramatiq.summarised (
     since timestamptz NOT NULL,
     until timestamptz PRIMARY KEY,
@@ -63,7 +63,7 @@ CREATE TABLE dramatiq.summarised (
     running uuid[]
 );
 
--- An upgrade takes in as much of the past as can be read at once, and an hour at most.
+-- After an upgrade, the summaries start an hour back, or later if that hour has more than 50,000 attempts.
 INSERT INTO dramatiq.summarised
 SELECT second, second FROM date_trunc('second', greatest(
     now() - interval '1 hour',

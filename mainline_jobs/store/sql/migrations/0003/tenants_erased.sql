@@ -3,8 +3,8 @@ ALTER TABLE dramatiq.event ADD tenant text COLLATE "C";
 -- Set when the child's row is removed, and only if its caller has another tenant or none.
 ALTER TABLE dramatiq.called ADD tenant text COLLATE "C";
 
--- Jobs that were erased before they were done, so that a later `after` one of them is cancelled. It has the shape of
--- was_done, and nothing that tells whose they were.
+-- Jobs that were erased before they were done, so that a job that is later sent `after` one of them is cancelled. Like
+-- was_done, it has only digests of ids, and nothing that identifies the tenant.
 CREATE TABLE dramatiq.erased_undone (
     id_prefix text COLLATE "C" NOT NULL,
     marks bytea NOT NULL,

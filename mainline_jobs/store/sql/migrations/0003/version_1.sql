@@ -3,7 +3,7 @@
 -- Nothing sets this any more. The column stays while version 2's commands read it.
 ALTER TABLE dramatiq.dependency ALTER maybe_pruned SET DEFAULT false;
 
--- Such an edge meant that a parent with no row had been done and pruned, which is what was_done says.
+-- With `maybe_pruned`, a parent that had no row counted as done and pruned. Record that in was_done instead.
 INSERT INTO dramatiq.was_done (id_prefix, marks)
 SELECT left(parent::text, 10), string_agg(DISTINCT substr(sha256(uuid_send(parent)), 1, 8), '')
 FROM dramatiq.dependency
@@ -14,7 +14,7 @@ GROUP BY 1;
 -- comes after the members.
 DO $$
 DECLARE
-    -- It stands in for each \u while a message is taken apart, since reading a field fails on an escaped NUL.
+    -- This replaces each \u while a message is taken apart, since reading a field fails on an escaped NUL.
     escape text := '\/' || gen_random_uuid();
     counts jsonb;
     unreadable uuid;
@@ -24,7 +24,7 @@ DECLARE
     its_kind text;
     new dramatiq.queue;
 BEGIN
-    -- First, so that a worker of version 2 either has counted a member already or never will.
+    -- Empty `barrier` first, so that a worker of version 2 either has counted a member already or never will.
     WITH removed AS (DELETE FROM dramatiq.barrier RETURNING key, remaining)
     SELECT jsonb_object_agg(key, remaining) INTO counts FROM removed;
     IF counts IS NULL THEN
