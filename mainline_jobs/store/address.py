@@ -43,12 +43,12 @@ def resolve(url: str | None) -> dict[str, str]:
         raise ConfigurationError(f"the database URL cannot be read. {fix}") from None
 
     # After an unescaped @ or /, part of the password ends up in one of these, which libpq quotes in errors.
-    spilt = (
+    has_password_part = (
         "@" in parameters.get("host", "")[1:] and not parameters["host"].startswith("/"),
         not re.fullmatch(r"[\d,]*", parameters.get("port", "")),
         "://" in text and "@" in parameters.get("dbname", "") and "%40" not in text.rpartition("/")[2],
     )
-    if any(spilt):
+    if any(has_password_part):
         raise ConfigurationError(f"the database URL's host or port cannot be read. {_ESCAPE}")
     for name in _WHOLE_NUMBERS:
         if not re.fullmatch(r"\s*[-+]?\d{1,9}\s*", parameters.get(name, "0")):

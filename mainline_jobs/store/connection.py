@@ -37,12 +37,12 @@ _DEFAULTS = {
 # The SQLSTATEs after which a later try may succeed: a lost connection, a shutdown, a deadlock, a lock
 # timeout, too few connections or too little disk or memory, a failing disk, and a primary that became a
 # standby.
-_PASSING = ("08", "57", "40", "55P03", "53", "58", "25006")
+_TRANSIENT = ("08", "57", "40", "55P03", "53", "58", "25006")
 # PostgreSQL's source files that do disk I/O. An exceeded quota or a read-only disk has no SQLSTATE of its
 # own, so any error from these files counts as an I/O error.
 _STORAGE, _IO_ERROR = ("md.c", "fd.c", "buffile.c", "slru.c"), "58030"
 # The connection can still be used after these: an I/O error, a lock timeout and a deadlock.
-_SURVIVED = (_IO_ERROR, "55P03", "40P01")
+_CONNECTION_SURVIVES = (_IO_ERROR, "55P03", "40P01")
 _CANCELLED = "57014"
 _NEEDS_AN_OPERATOR = ("42501", "XX001", "XX002")  # A missing privilege, and a damaged table or index.
 _MISSING = ("3F000", "42P01", "42883", "42703", "42704")
@@ -77,7 +77,7 @@ def error_for(code: str, text: str, *, lost: bool = False) -> MainlineError:
         return SchemaError(f"the schema is missing or out of date ({text}). Run `mainline-jobs migrate`.")
     ours = (
         DatabaseUnavailable(f"the database is unavailable: {text}")
-        if lost or code.startswith(_PASSING)
+        if lost or code.startswith(_TRANSIENT)
         else DatabaseError(f"the database refused: {text}")
     )
     ours.code = code
@@ -89,8 +89,8 @@ def is_servers_own(error: Exception) -> bool:
     if not isinstance(error, DatabaseError | DatabaseUnavailable):
         return False
     # A cancelled statement does not count, since its size alone can make it outlast a timeout.
-    passing = error.code.startswith(_PASSING) and error.code != _CANCELLED
-    return passing or error.code in _NEEDS_AN_OPERATOR or isinstance(error, SchemaError)
+    transient = error.code.startswith(_TRANSIENT) and error.code != _CANCELLED
+    return transient or error.code in _NEEDS_AN_OPERATOR or isinstance(error, SchemaError)
 
 
 def keep_ids_as_text(cursor: extensions.cursor) -> None:
@@ -231,7 +231,9 @@ class Connection:
             _finish(self._raw, self.patience or timeout)
         except psycopg2.Error as error:
             ours = translate(error)
-            if error.pgcode is None or (isinstance(ours, DatabaseUnavailable) and ours.code not in _SURVIVED):
+            if error.pgcode is None or (
+                isinstance(ours, DatabaseUnavailable) and ours.code not in _CONNECTION_SURVIVES
+            ):
                 self.close()
             raise ours from None
         except BaseException:
@@ -253,7 +255,7 @@ class Connection:
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
-def _let_go_of_inherited_sockets() -> None:
+def _drop_inherited_sockets() -> None:
     """Drop a forked child's copies of our sockets.
 
     They would keep a dead worker's sessions open, and so delay the rescue of its jobs.
@@ -266,4 +268,4 @@ def _let_go_of_inherited_sockets() -> None:
                 os.dup2(nothing.fileno(), connection._raw.fileno(), inheritable=False)
 
 
-os.register_at_fork(after_in_child=_let_go_of_inherited_sockets)
+os.register_at_fork(after_in_child=_drop_inherited_sockets)

@@ -39,7 +39,7 @@ def change(
     else:
         if jobs.ids is not None:
             jobs = replace(jobs, ids=giving_way(database, f"{_JOBS_FOR}::text[]", {"batch": list(jobs.ids)}))
-        states = _states_open_to(action, jobs)
+        states = _states_to_search(action, jobs)
         pages = _matching(database, jobs, jobs.where(states))
         # Do not check `uncommitted` again. Our own batch may update the next batch's jobs, as when it passes
         # them a concurrency key.
@@ -97,7 +97,7 @@ def giving_way(database: Database, call: str, parameters: Mapping[str, object]) 
                 raise
 
 
-def _states_open_to(action: Action, jobs: Filter) -> set[str]:
+def _states_to_search(action: Action, jobs: Filter) -> set[str]:
     """Return the states in which to look for jobs for this action."""
     states = set(STATES)
     if action != "discard":

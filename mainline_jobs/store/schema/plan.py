@@ -44,7 +44,7 @@ def build(state: SchemaState, release: Release) -> str:
     applied = ",".join(step.digest for step in release.steps if step.version > 1)
     return ";\n\n".join(
         [
-            *([] if state.has_stock_table else [generate_init_sql().strip().removesuffix(";")]),
+            *([] if state.has_queue_table else [generate_init_sql().strip().removesuffix(";")]),
             *(_blocking(step) for step in release.steps if not step.late),
             # A routine's text may then name what is defined after it.
             "SET LOCAL check_function_bodies = off",

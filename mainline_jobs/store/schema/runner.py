@@ -54,12 +54,12 @@ class Runner:
         self._database = database
         self._guard = guard
         self._report = report
-        self._said: dict[object, float] = {}
+        self._reported_at: dict[object, float] = {}
 
     def run(self, action: Action) -> None:
         """Run an action, and keep trying for as long as it cannot get its locks."""
         if action.after_running_calls and self._database.retrying(state.read).has_retired:
-            self._outlast_running_calls()
+            self._wait_for_running_calls()
         pause = 0.25
         while True:
             self._guard.query("SELECT 1")  # Raises if the connection with the upgrade's lock is lost.
@@ -90,7 +90,7 @@ class Runner:
                 ) from None
             raise
 
-    def _outlast_running_calls(self) -> None:
+    def _wait_for_running_calls(self) -> None:
         """Wait for the calls that began in the old routines, for 5 s at most: an idle transaction may never
         end.
         """
@@ -166,6 +166,6 @@ class Runner:
 
     def say(self, topic: object, line: str) -> None:
         """Report a line, unless one on the same topic was reported recently."""
-        if time.monotonic() >= self._said.get(topic, float("-inf")) + _REPEAT_AFTER:
-            self._said[topic] = time.monotonic()
+        if time.monotonic() >= self._reported_at.get(topic, float("-inf")) + _REPEAT_AFTER:
+            self._reported_at[topic] = time.monotonic()
             self._report(line)

@@ -10,7 +10,7 @@ from mainline_jobs.store.connection import Connection
 class SchemaState:
     version: int = 0  # An empty database and one with only dramatiq-pg's table are both at 0.
     serves_from: int = 0  # The oldest version whose code still works on it.
-    has_stock_table: bool = False
+    has_queue_table: bool = False
     recorded: bool = False  # Whether it has the table schema_state, which version 1 lacks.
     applied: frozenset[str] = frozenset()
     definitions: Mapping[str, str] = field(default_factory=dict)
@@ -22,7 +22,7 @@ def read(connection: Connection) -> SchemaState:
     rows = connection.query("SELECT tablename FROM pg_tables WHERE schemaname = 'dramatiq'")
     tables = {name for (name,) in rows}
     if "migration" not in tables:
-        return SchemaState(has_stock_table="queue" in tables)
+        return SchemaState(has_queue_table="queue" in tables)
     [(serves_from,)] = connection.query("SELECT coalesce(max(version), 1) FROM dramatiq.migration")
     if "schema_state" not in tables:
         return SchemaState(1, serves_from)

@@ -5,7 +5,7 @@ from mainline_jobs.store.connection import Connection
 from mainline_jobs.store.schema import state
 
 # A dramatiq-pg worker holds an advisory lock for each job that it is running or delaying.
-_STOCK_WORKERS = """
+_DRAMATIQ_PG_WORKERS = """
     SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE locktype = 'advisory' AND datname = current_database() AND application_name = 'dramatiq-pg'
 """
@@ -31,10 +31,10 @@ _SEND = r"^(SET TRANSACTION [A-Z ]+; )?(CALL|SELECT) dramatiq\.{}\("
 _MOST_NAMED = 5
 
 
-def objection(connection: Connection) -> str | None:
+def reason_to_refuse(connection: Connection) -> str | None:
     """Return one line that names the old processes and says what to do, or None if there are none."""
     found = state.read(connection)
-    if found.version == 0 and connection.query(_STOCK_WORKERS):
+    if found.version == 0 and connection.query(_DRAMATIQ_PG_WORKERS):
         return (
             "dramatiq-pg workers are still holding jobs, which would run twice. "
             "Stop them, then run `mainline-jobs migrate` again. Producers can keep running."
