@@ -16,14 +16,22 @@ from mainline_jobs.steps import verdict
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.journals import Journals
 from mainline_jobs.steps.progress import ProgressReporter
-from mainline_jobs.store.claims import Claimed
+from mainline_jobs.store.claims import Claimed, TooCostly
 from mainline_jobs.store.steps import Fence
 from mainline_middleware import Job
 from mainline_middleware.fibers import Fiber, off_loop
 
 
-class WorkerCrashed(Exception):
-    """Raised in place of running a job that three crashes have caught, so that it dies like any other."""
+class MustNotRun(Exception):
+    """Raised in place of calling the actor. The job dies with no retry, and its callbacks are sent."""
+
+
+class WorkerCrashed(MustNotRun):
+    """The job was running in three crashes."""
+
+
+class CostTooHigh(MustNotRun):
+    """The job costs more than its rate limit allows in a whole window."""
 
 
 class Claim(Proxy):
@@ -83,6 +91,8 @@ class Claim(Proxy):
             self.job.refusal = WorkerCrashed(
                 "Its worker crashed 3 times while it ran. It may be what kills the process."
             )
+        elif type(row) is TooCostly:
+            self.job.refusal = CostTooHigh(row.error)
         if self._interrupt is not None:
             self._interrupt(self.job)
 

@@ -24,7 +24,7 @@ from dramatiq.results import Results
 
 from mainline_jobs import encoding, failures
 from mainline_jobs.errors import MessageError, Misfits
-from mainline_jobs.execution.claim import Claim, WorkerCrashed
+from mainline_jobs.execution.claim import Claim, MustNotRun
 from mainline_jobs.execution.misfits import set_aside
 from mainline_jobs.hooks import Hook, Hooks
 from mainline_jobs.kinds import result_text
@@ -122,7 +122,7 @@ class Executor:
             hooks = self._with_work_to_do(claim.actor_name, hooks)
         elif result is not None and CALLER in claim.options:
             hooks = self._keep_for_caller(claim, result, hooks)
-        elif claim.hopeless or isinstance(exception, WorkerCrashed):
+        elif claim.hopeless or isinstance(exception, MustNotRun):
             hooks = [
                 _give_up(hook) if isinstance(getattr(hook, "__self__", None), Retries) else hook
                 for hook in hooks

@@ -48,7 +48,8 @@ class ThreadNeeds:
                 self._reported.add(blockers)
                 logger.info(
                     "Async jobs such as %s each hold a thread, since this may block: %s. A layer, middleware "
-                    "or encoder that never blocks can say so with needs_thread=False.",
+                    "or encoder that never blocks, and keeps nothing in thread-locals, can say so with "
+                    "needs_thread=False.",
                     kind,
                     blockers,
                 )

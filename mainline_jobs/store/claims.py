@@ -39,6 +39,12 @@ class Claimed(NamedTuple):
     message: str
 
 
+class TooCostly(Claimed):
+    """A claimed job whose cost can never fit its rate limit. The worker must fail it without running it."""
+
+    error = ""
+
+
 class FoundLane(NamedTuple):
     """A lane, and when one of its ready jobs came due."""
 
@@ -140,6 +146,7 @@ class Report(TypedDict):
     unparked: list[FoundLane] | None  # Jobs that a freed key has made ready.
     look: Looked | None
     census: Counted | None
+    too_costly: dict[str, str] | None  # The error of each `TooCostly` job, by id.
 
 
 def trip(
@@ -169,7 +176,13 @@ def trip(
     )
     *claimed, last = map(partial(tuple.__new__, Claimed), rows)  # Claimed._make, but in C.
     claimed.sort(key=attrgetter("priority", "run_at"))
-    return claimed, json.loads(last.message)
+    report: Report = json.loads(last.message)
+    if errors := report["too_costly"]:
+        for n, row in enumerate(claimed):
+            if row.id in errors:
+                claimed[n] = marked = TooCostly(*row)
+                marked.error = errors[row.id]
+    return claimed, report
 
 
 def end_alone(connection: Connection, queue: str, outcome: Outcome, *, trial: bool = False) -> list[str]:

@@ -62,6 +62,7 @@ class Group:
         self.threads.review(stopping=self.stopping)
         self.standing = standing = self._progress.look()
         self._dispatcher.membership.stall = None if standing.active else standing.stall
+        self._dispatcher.membership.stuck = len(standing.stuck)
         self._reserve()
         return self.standing
 
@@ -101,9 +102,6 @@ class Group:
     def running(self) -> list[Claim]:
         return self._dispatcher.running()
 
-    def stuck(self) -> list[Claim]:
-        return self._dispatcher.stuck()
-
     def problem(self) -> str | None:
         """Why this group is not making progress, if it is not."""
         standing = self.review()
@@ -118,7 +116,7 @@ class Group:
             return f"every thread of {self.queue} is still in after_worker_thread_boot"
         if self.threads.cannot_start:
             return f"{self.queue} cannot start any thread"
-        if len(self.stuck()) >= max(self._dispatcher.budget, 1):
+        if len(standing.stuck) >= max(self._dispatcher.budget, 1):
             return f"every thread of {self.queue} is stuck"
         return None
 
@@ -138,7 +136,7 @@ class Group:
 
     def _readings(self) -> list[QueueReading]:
         depth, oldest_age = self._services.depth(self.queue)
-        stuck = len(self.stuck()) + self.stuck_before
+        stuck = len(self.review().stuck) + self.stuck_before
         return [QueueReading(self.queue, self._dispatcher.budget, depth, oldest_age, stuck)]
 
     def _entered(self) -> None:

@@ -1,7 +1,7 @@
 """A group's row among the workers, and what the process's shared threads need of a group."""
 
 import time
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import datetime
 from typing import Protocol
@@ -22,7 +22,8 @@ class Membership:
         self.created_at = time.monotonic()
         # Asked before each heartbeat. A group that has stalled gets none, so that its jobs are rescued.
         self.may_vouch: Callable[[], bool] = lambda: True
-        self.stall: str | None = None
+        self.stall: str | None = None  # Why the group has stalled, if it has.
+        self.stuck = 0  # How many of its jobs are stuck.
 
     def enter(self, connection: Connection, budget: int, held: Iterable[tuple[str, int]]) -> None:
         """Begin a new epoch. A claim that is not in `held` was lost with its reply, and goes back."""
@@ -52,8 +53,6 @@ class Member(Protocol):
     held: dict[int, Claim]
     stopping: bool
     error: str | None
-
-    def stuck(self) -> Sized: ...
 
     def obey(self, budget: int | None, cancelled: Iterable[Claim]) -> None: ...
 

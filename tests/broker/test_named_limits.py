@@ -9,13 +9,13 @@ from itertools import accumulate
 import psycopg
 import pytest
 
-from mainline_jobs import Broker, OptionError, Registry, RoutingError, actor
+from mainline_jobs import OptionError, Registry, RoutingError
 from mainline_jobs.insight.jobs import find_job, why_job
 from mainline_jobs.insight.status import read_status, why_queue
 from mainline_jobs.store import claims, workers
 from mainline_jobs.testing import open_sandbox
 from tests.store.claiming import HandGroup, claim_now
-from tests.support import QUICK, count_states, state_of, wait_for_state, wait_until
+from tests.support import count_states, state_of, wait_for_state, wait_until
 
 MINUTE, HOUR = timedelta(minutes=1), timedelta(hours=1)
 
@@ -156,24 +156,29 @@ def test_room_is_not_kept_for_a_job_that_has_been_cancelled(broker, database, sh
     wait_for_state(database, behind, "done")
 
 
-def test_a_job_that_a_deploy_has_made_too_costly_dies_and_says_why(broker, database, url, share):
-    [a] = share("a", rate=(100, MINUTE))
-    too_costly, behind = a.send_with_options(cost=80), a.send_with_options(cost=50)
-    lowered = Broker(url, registry=Registry(), timings=QUICK)
-    try:
-        lowered.registry.add_queue("a", budget=1)
-        lowered.registry.add_kind("a", queue="a")
-        lowered.registry.add_limit("api", rate=(50, MINUTE))
-        actor(lambda: None, actor_name="a", broker=lowered, limit="api")
-        assert [row.id for row in HandGroup(lowered, "a").claim()] == [behind.message_id]
-    finally:
-        lowered.close()
-    assert database.query("SELECT error_type FROM dramatiq.job WHERE state = 'dead'") == [("CostTooHigh",)]
-    [(error,)] = database.query("SELECT error FROM dramatiq.history")
+def test_a_job_that_a_deploy_has_made_too_costly_dies_with_its_callbacks_and_uses_none_of_the_rate(
+    broker, database, routed, share, start_either_worker
+):
+    ran, heard = [], []
+    [a] = share("a", fn=ran.append, rate=(50, MINUTE))
+    routed(actor_name="failed")(lambda message, error: heard.append(error["type"]))
+    routed(actor_name="exhausted")(lambda message, retries: heard.append("exhausted"))
+    too_costly = a.send_with_options(args=[1], on_failure="failed", on_retry_exhausted="exhausted")
+    behind = a.send_with_options(args=[2], cost=50)
+    database.query("UPDATE dramatiq.queue SET cost = 80 WHERE message_id = %s", [too_costly.message_id])
+    start_either_worker()
+    wait_for_state(database, behind, "done")
+    wait_until(lambda: sorted(heard) == ["CostTooHigh", "exhausted"])
+    assert ran == [2]
+    assert state_of(database, too_costly) == "dead"
+    [(error,)] = database.query("SELECT error FROM dramatiq.history WHERE error IS NOT NULL")
     assert "its cost is 80, and its rate limit now allows 50" in error
-    broker.control.retry(too_costly)
+    assert database.query("SELECT sum(cost) FROM dramatiq.rate_start") == [(50,)]
+
+    database.query("UPDATE dramatiq.queue SET cost = 50 WHERE message_id = %s", [too_costly.message_id])
     let_pass(database, 62)
-    assert [row.id for row in HandGroup(broker, "a").claim()] == [too_costly.message_id]
+    broker.control.retry(too_costly)
+    wait_for_state(database, too_costly, "done")
 
 
 def test_a_job_that_only_one_of_two_deploys_allows_starts_in_an_empty_window(broker, database, share):

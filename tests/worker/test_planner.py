@@ -83,6 +83,32 @@ def test_a_full_group_with_nothing_to_claim_ahead_does_not_go_straight_back(driv
         assert driver.due > driver.now
 
 
+@pytest.mark.parametrize("freed_key", [False, True])
+def test_a_kind_whose_next_job_does_not_fit_stays_stopped_until_the_time_that_it_was_given(
+    driver, database, freed_key
+):
+    limit_rate(database, 10)
+    driver.send("s", cost=6)
+    assert len(driver.settle()) == 1
+    driver.send("s", "t", cost=6)
+    for _ in range(4):
+        driver.trip()
+    # So that the refusal still stands in the database, however slow this machine is.
+    database.query("UPDATE dramatiq.limit_state SET line = jsonb_set(line, '{work a, wait}', '600')")
+    for _ in range(3):
+        driver.now += 0.2
+        request = driver.planner.request(
+            claims.Request(driver.me.id, driver.epoch, "work", 4), [], 4, driver.now
+        )
+        assert request.look
+        assert not request.kinds
+        rows, report = claims.trip(driver.connection, request)
+        if freed_key:  # The database does not check such a lane against any limit.
+            report["unparked"] = [("a", 0, "s", report["now"], None, False)]
+            report["look"] = None
+        driver.planner.learn(request, rows, report, driver.now)
+
+
 def test_a_kind_goes_on_once_the_deploy_with_the_stricter_rate_limit_has_gone(driver, database):
     limit_rate(database, 1)
     driver.send(None, None, None)

@@ -123,11 +123,6 @@ class Dispatcher:
     def running(self) -> list[Claim]:
         return [claim for claim in list(self.held.values()) if claim.started and not claim.settled]
 
-    def stuck(self) -> list[Claim]:
-        """Jobs that have been interrupted for their time limit, and run on."""
-        limit = self._app.timings.stuck.total_seconds()
-        return [claim for claim in self.running() if claim.overdue() > limit]
-
     def obey(self, budget: int | None, cancelled: Iterable[Claim]) -> None:
         """Apply an operator's budget override, or its absence, and cancel running jobs."""
         budget = budget or self._declared.budget

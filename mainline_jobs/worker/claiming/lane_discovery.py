@@ -102,7 +102,13 @@ class LaneDiscovery:
             self._sweeps.note_page(kind, page, lanes.open_count > before, looked["page_seconds"], now)
 
     def note_found(
-        self, found: Iterable[FoundLane], tenants: Container[str], now: float, *, first: bool
+        self,
+        found: Iterable[FoundLane],
+        tenants: Container[str],
+        now: float,
+        *,
+        first: bool,
+        checked: bool = True,
     ) -> set[KnownLane]:
         """Open or stop each of these lanes. `first` says that each one's time is that of its first job.
 
@@ -119,7 +125,7 @@ class LaneDiscovery:
                 lanes.stop(lane, head, wait, whole_kind, tenant in tenants, now)
                 continue
             lanes.full_tenants.discard(tenant)
-            if lanes.kinds[kind].stopped_until > now + tuning.STALE_AFTER:
+            if checked and lanes.kinds[kind].stopped_until > now + tuning.STALE_AFTER:
                 # The kind has been resumed, or a deploy has loosened its rate limit.
                 lanes.kinds[kind].stopped_until = 0.0
                 lanes.changes += 1

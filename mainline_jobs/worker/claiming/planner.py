@@ -145,7 +145,7 @@ class Planner:
             self._others.learn(request.census, report["census"], self._asked_at, now)
         if report["room"]:
             self._note_own_limits(report["own_limits"])
-        discovery.note_found(report["unparked"] or (), self._tenants_here, now, first=False)
+        discovery.note_found(report["unparked"] or (), self._tenants_here, now, first=False, checked=False)
         if request.look and report["look"]:
             discovery.learn(request.look, report["look"], report["began"], self._tenants_here, now)
         self._surprised = report["surprised"]

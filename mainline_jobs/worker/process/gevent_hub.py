@@ -15,17 +15,19 @@ def watch(worker: Worker, on_stuck: Callable[[Claim], object]) -> None:
     """Call `on_stuck`, from another real thread, when a stuck job holds the hub: no greenlet could."""
     sleep = get_original("time", "sleep")
     hub_thread = get_original("_thread", "get_ident")()
+    allowance = worker.app.timings.stuck.total_seconds()
 
     def look() -> None:
         suspect = None
         while True:
             sleep(0.5)
-            stuck = [claim for group in worker.groups for claim in group.stuck()]
+            # The watchdog cannot run while the hub is held, so go by the clock alone.
+            overdue = [one for group in worker.groups for one in group.running() if one.overdue() > allowance]
             # Jobs that wait for the hub run over their limits too, through no fault of their own.
-            holder = _job_on(hub_thread) if stuck else None
+            holder = _job_on(hub_thread) if overdue else None
             if holder is not None and holder is suspect:
                 on_stuck(holder)
-            suspect = holder if holder in stuck else None
+            suspect = holder if holder in overdue else None
 
     get_original("_thread", "start_new_thread")(look, ())
 

@@ -10,6 +10,7 @@ from mainline_jobs.execution.claim import Claim
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.group import Group
 from mainline_jobs.worker.process.connection_check import check_connections
+from mainline_jobs.worker.process.shard_check import check_for_copied_jobs
 from mainline_jobs.worker.readiness import require_first_answers
 from mainline_jobs.worker.services import Services
 from mainline_middleware import Job, safe_logger
@@ -52,6 +53,7 @@ class Worker:
         self._remove_check = require_first_answers(self.consumers, lambda: self.groups)
         try:
             self.app.boot(metrics_port, metrics_host)
+            check_for_copied_jobs(self.app.shards)
             check_connections(self.app.database, self._processes)
         except BaseException:
             self._remove_check()

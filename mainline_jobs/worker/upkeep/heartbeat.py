@@ -138,5 +138,5 @@ class Heartbeat:
 
 
 def _vitals(one: Member, *, busy: bool) -> Vitals:
-    membership, stuck = one.membership, len(one.stuck()) if busy else 0
+    membership, stuck = one.membership, one.membership.stuck if busy else 0
     return Vitals(membership.id, one.queue, membership.epoch, one.budget, stuck, one.stopping, busy)

@@ -159,7 +159,7 @@ def named_limits(app):
     app.connection.query(
         "UPDATE dramatiq.queue SET cost = 2e9 WHERE message_id = %s", [too_costly.message_id]
     )
-    assert not app.drain()
+    assert app.drain() == {"dead": 1}
     app.operate("discard", too_costly)
 
 

@@ -75,25 +75,6 @@ BEGIN
 END
 $$;
 
--- A deploy has lowered a rate, and this locked job can never fit it. Waiting would hold up its lane for ever.
-CREATE FUNCTION dramatiq.reject_too_costly(asked dramatiq.request, place tid, its_cost integer, largest integer) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    outcome dramatiq.outcome;
-BEGIN
-    outcome.claim := extract(epoch FROM clock_timestamp()) * 1000000;
-    SELECT id INTO outcome.id FROM dramatiq.start_jobs(ARRAY[place], 1, asked.worker, outcome.claim, clock_timestamp());
-    outcome.ending := 'dead';
-    outcome.error_type := 'CostTooHigh';
-    outcome.error := format(
-        'It did not run: its cost is %s, and its rate limit now allows %s at most. Raise the limit and retry it, '
-        'or send the work in smaller jobs.', its_cost, largest
-    );
-    outcome.traceback := '';
-    PERFORM dramatiq.end_claims(asked.queue, ARRAY[outcome]);
-END
-$$;
-
 -- The first of a lane's jobs, with these costs, that a rule refuses. Of several rules it gives the narrowest, so that a
 -- job holds no place in a line while something else stops it. `running` and `given` are as in `admit`.
 CREATE FUNCTION dramatiq.first_refusal(
@@ -119,8 +100,12 @@ LANGUAGE sql STABLE AS $$
     ORDER BY n, per_tenant DESC, limit_name, wait DESC NULLS LAST LIMIT 1
 $$;
 
--- Lock the oldest jobs of the `rated` lanes, and cut the quotas to those that their limits have room for.
-CREATE FUNCTION dramatiq.admit(asked dramatiq.request, INOUT lanes dramatiq.lane[], OUT admitted tid[])
+-- Lock the oldest jobs of the `rated` lanes, and cut the quotas to those that their limits have room for. A job
+-- that can never fit is admitted at no cost, and `too_costly` maps its id to its error. The worker fails it without
+-- running it, so that its callbacks are sent. Left waiting, it would hold up its lane for ever.
+CREATE FUNCTION dramatiq.admit(
+    asked dramatiq.request, INOUT lanes dramatiq.lane[], OUT admitted tid[], OUT too_costly jsonb
+)
 LANGUAGE plpgsql AS $$
 DECLARE
     lane dramatiq.lane;
@@ -171,10 +156,14 @@ BEGIN
             ) AS job;
             largest := CASE WHEN 1 < ANY (costs) THEN dramatiq.largest_cost(lane.kind, lane.tenant, asked.rates) END;
             IF largest < ANY (costs) THEN
-                PERFORM dramatiq.reject_too_costly(asked, place, cost, largest) FROM unnest(places, costs) AS job (place, cost)
-                WHERE cost > largest;
-                SELECT coalesce(array_agg(place), '{}'), array_agg(cost) INTO places, costs
-                FROM unnest(places, costs) AS job (place, cost) WHERE cost <= largest;
+                FOR i IN 1..cardinality(places) LOOP
+                    CONTINUE WHEN costs[i] <= largest;
+                    SELECT coalesce(too_costly, '{}') || jsonb_build_object(message_id, format(
+                        'It did not run: its cost is %s, and its rate limit now allows %s at most. Raise the limit and '
+                        'retry it, or send the work in smaller jobs.', costs[i], largest
+                    )) INTO too_costly FROM dramatiq.queue WHERE ctid = places[i];
+                    costs[i] := 0;
+                END LOOP;
             END IF;
 
             SELECT * INTO refusal FROM dramatiq.first_refusal(asked.rates, lane, me, costs, running, given);
@@ -210,8 +199,8 @@ BEGIN
 END
 $$;
 
--- Count these locked jobs, which are about to start, against their limits.
-CREATE FUNCTION dramatiq.count_starts(asked dramatiq.request, places tid[]) RETURNS void
+-- Count these locked jobs, which are about to start, against their limits. The `too_costly` ones will not run.
+CREATE FUNCTION dramatiq.count_starts(asked dramatiq.request, places tid[], too_costly jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     used record;
@@ -224,7 +213,8 @@ BEGIN
         SELECT * FROM (
             SELECT kind, subject.tenant, array_agg(message_id) AS ids, array_agg(coalesce(cost, 1)) AS costs, sum(coalesce(cost, 1)) AS total
             FROM dramatiq.queue AS job, unnest(ARRAY['', job.tenant]) AS subject (tenant)
-            WHERE job.ctid = ANY (places) AND subject.tenant IS NOT NULL GROUP BY 1, 2
+            WHERE job.ctid = ANY (places) AND subject.tenant IS NOT NULL AND (too_costly ? message_id::text) IS NOT TRUE
+            GROUP BY 1, 2
         ) AS started, LATERAL (
             SELECT subject, limit_name, per_tenant, max(count) AS count, max(period) AS period, min(period) = 0 AS at_once
             FROM dramatiq.rules_of(kind, tenant, asked.rates) WHERE per_tenant = (tenant <> '') GROUP BY 1, 2, 3

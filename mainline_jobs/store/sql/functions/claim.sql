@@ -173,6 +173,7 @@ DECLARE
     lanes dramatiq.lane[];
     planned dramatiq.lane;
     admitted tid[];
+    too_costly jsonb;
     picked record;
     cut boolean := false;
     token bigint;
@@ -252,7 +253,7 @@ BEGIN
         lanes := dramatiq.within_limits(asked, lanes, claiming => true);
         FOREACH planned IN ARRAY lanes LOOP
             CONTINUE WHEN NOT planned.rated;
-            SELECT * INTO lanes, admitted FROM dramatiq.admit(asked, lanes);
+            SELECT * INTO lanes, admitted, too_costly FROM dramatiq.admit(asked, lanes);
             EXIT;
         END LOOP;
         picked := dramatiq.pick(asked, lanes, admitted, free);
@@ -263,7 +264,7 @@ BEGIN
             -- The time is never the same twice for one job, not even in a database restored from a dump.
             token := extract(epoch FROM moment) * 1000000;
             IF cardinality(admitted) > 0 THEN
-                PERFORM dramatiq.count_starts(asked, picked.places);
+                PERFORM dramatiq.count_starts(asked, picked.places, too_costly);
             END IF;
             RETURN QUERY SELECT * FROM dramatiq.start_jobs(picked.places, free, asked.worker, token, moment);
         END IF;
@@ -287,7 +288,7 @@ BEGIN
         'held_seconds', released.seconds, 'surprised', surprised,
         'room', CASE WHEN NOT closed THEN free + asked.ahead ELSE 0 END, 'cut', cut, 'lanes', afterwards,
         'unparked', CASE WHEN cardinality(unparked) > 0 THEN dramatiq.lanes_as_json(unparked) END,
-        'look', looked, 'census', census
+        'look', looked, 'census', census, 'too_costly', too_costly
     );
     RETURN NEXT;
 END
