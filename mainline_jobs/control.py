@@ -1,4 +1,4 @@
-"""What an operator can do to a running system. It needs the database, not the app."""
+"""`broker.control`: what an operator can do to a running system. It needs the database, but not the app."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -17,16 +17,21 @@ from mainline_jobs.store.control import Action, Filter, Scope
 from mainline_jobs.store.reading.jobs import by_id
 from mainline_jobs.store.reading.steps import StepName
 
-# An override starts this many threads in every worker of the queue, so a slip of the keyboard must not.
+# An override lets every worker of the queue start this many threads, so we cap what a typo can do.
 MAX_BUDGET = 10_000
 
 Tenant = str | int | UUID | None
 
 
 class Control:
-    """Jobs are chosen by messages or ids, by `queue`, `kind`, `tenant` and `state`, or by both together.
+    """Pause, cancel, retry, move and delete jobs, and change limits. Get one from `broker.control`.
 
-    Each change passes over the jobs that it does not apply to, and returns how many it changed.
+    Each change is stored in the database, reaches running workers within a second, and is recorded in the
+    audit. Any method can raise `DatabaseUnavailable`.
+
+    `cancel`, `retry`, `discard` and `move` choose jobs by messages or ids, by the filters `queue`, `kind`,
+    `tenant` and `state`, or by both together. They pass over jobs that they do not apply to. A filter works
+    through its jobs a thousand at a time, so to stop a large backlog at once, pause it first.
     """
 
     def __init__(
@@ -36,11 +41,20 @@ class Control:
         check_shard: Callable[[Sequence[str]], None] = lambda ids: None,
     ) -> None:
         self._database = database
-        self._check_shard = check_shard  # It refuses the ids of another shard's jobs.
+        self._check_shard = check_shard  # This raises if an id belongs to another shard.
         self._registry = registry or Registry()
 
     def acting_as(self, user: str) -> AbstractContextManager[None]:
-        """Name the person for whom the block acts, in the audit record."""
+        """Return a context manager inside which the audit records actions under a person's name.
+
+        Without it, the audit names the running job's kind, or else `MAINLINE_USER` or the process's account.
+
+        Args:
+            user: The person's name. The first 200 characters are kept.
+
+        Raises:
+            OptionError: `user` is blank, or is not a string.
+        """
         return acting_as(user, "code")
 
     def pause(
@@ -52,9 +66,23 @@ class Control:
         limit: str | None = None,
         until: datetime | timedelta | None = None,
     ) -> None:
-        """Start no more jobs of a queue, a kind, a tenant or a named limit. Those that are running finish.
+        """Start no more jobs of a queue, a kind, a tenant or a named limit.
 
-        It lasts until a resume, or with `until`, to that time or for that long. It never shortens a pause.
+        Running jobs finish, and sends still work. A new pause never shortens one that is in force: to shorten
+        a pause, resume first.
+
+        Args:
+            queue: The queue to pause.
+            kind: The kind to pause, in every queue.
+            tenant: The tenant to pause, in every queue. Tenants are not declared, so any name is accepted.
+            limit: The named limit whose kinds to pause.
+            until: When the pause ends by itself, as a timedelta from now or a datetime with a timezone. A
+                time that has passed is accepted. By default the pause lasts until `resume`.
+
+        Raises:
+            OptionError: Not exactly one of `queue`, `kind`, `tenant` and `limit` is given, or `until` is
+                negative, is a timedelta of over 100 years, or has no timezone.
+            RoutingError: The queue, kind or limit is unknown.
         """
         _check_until(until)
         control.pause(self._database, *self._one_of(queue, kind, tenant, limit), until)
@@ -67,10 +95,35 @@ class Control:
         tenant: Tenant = None,
         limit: str | None = None,
     ) -> None:
+        """End the pause of a queue, a kind, a tenant or a named limit. It does nothing if there is none.
+
+        Args:
+            queue: The queue to resume.
+            kind: The kind to resume.
+            tenant: The tenant to resume.
+            limit: The named limit to resume.
+
+        Raises:
+            OptionError: Not exactly one of the four is given.
+            RoutingError: The queue, kind or limit is unknown.
+        """
         control.resume(self._database, *self._one_of(queue, kind, tenant, limit))
 
     def set_tenant_limit(self, queue: str, tenant: str | int | UUID, n: int | None) -> None:
-        """Let one tenant run `n` jobs at once in a queue, in place of its tenant_limit. None undoes that."""
+        """Give one tenant its own limit in a queue, in place of the queue's `tenant_limit`.
+
+        It may be higher or lower than the queue's, and works in a queue that has none. If you lower it,
+        running jobs finish.
+
+        Args:
+            queue: The queue in which the limit applies.
+            tenant: The tenant, as its sends name it.
+            n: How many jobs it may run at once, across all workers: 1 or more. `None` goes back to the
+                queue's limit.
+
+        Raises:
+            RoutingError: The queue is unknown, or `n` is out of range.
+        """
         if n is not None and not (type(n) is int and 1 <= n < 2**31):
             raise RoutingError(
                 f"a tenant cannot have a limit of {n!r}. Give a whole number of at least 1, "
@@ -79,7 +132,18 @@ class Control:
         control.set_tenant_limit(self._database, self._known("queue", queue), check_key("tenant", tenant), n)
 
     def set_budget(self, queue: str, budget: int) -> None:
-        """Override a queue's budget in every worker, until it is reset."""
+        """Override a queue's budget in every worker, until `reset_budget`.
+
+        If you lower it, running jobs finish. A worker under the `dramatiq` command cannot go above the
+        threads that it started with.
+
+        Args:
+            queue: The queue's name.
+            budget: How many of its jobs each worker may run at once, from 1 to 10,000.
+
+        Raises:
+            RoutingError: The queue is unknown, or the budget is out of range.
+        """
         if type(budget) is not int or not 1 <= budget <= MAX_BUDGET:
             raise RoutingError(
                 f"queue {queue!r} cannot have a budget of {budget!r}. "
@@ -88,6 +152,14 @@ class Control:
         control.set_budget(self._database, self._known("queue", queue), budget)
 
     def reset_budget(self, queue: str) -> None:
+        """Go back to the budget that the registry declares for a queue.
+
+        Args:
+            queue: The queue's name.
+
+        Raises:
+            RoutingError: The queue is unknown.
+        """
         control.set_budget(self._database, self._known("queue", queue), None)
 
     def cancel(
@@ -98,7 +170,30 @@ class Control:
         state: str | None = None,
         tenant: Tenant = None,
     ) -> int:
-        """Cancel waiting jobs, and interrupt running ones. A job with steps runs on, to compensate."""
+        """Cancel waiting jobs, and interrupt running ones.
+
+        In a running job, `current_job().cancelled` becomes true, `Cancelled` is raised when it next runs
+        Python, and the programs that it has started are ended. It is not retried. A job inside a long C call
+        keeps its thread and its limits until that call returns.
+
+        A job that has steps runs on, so that it can compensate. It gets `Cancelled` at its first unfinished
+        step. If it is already in an `except` or `finally` block, only a wait for a signal or an event raises
+        it there. A second cancel does nothing.
+
+        Args:
+            *jobs: Messages or ids.
+            queue: Only jobs in this queue.
+            kind: Only jobs of this kind.
+            state: Only jobs in this state, such as `"ready"`.
+            tenant: Only this tenant's jobs.
+
+        Returns:
+            How many jobs were cancelled, or were told to stop.
+
+        Raises:
+            OptionError: No job or filter is given, or an id or the state is not valid.
+            RoutingError: The queue or kind is unknown.
+        """
         return self._change("cancel", jobs, queue, kind, state, tenant)
 
     def retry(
@@ -110,10 +205,37 @@ class Control:
         tenant: Tenant = None,
         from_step: str | None = None,
     ) -> int:
-        """Give dead and cancelled jobs another attempt, and run retrying ones now.
+        """Give dead and cancelled jobs one more attempt, and run retrying ones now.
 
-        A scheduled job runs now only if it is chosen by its id or by `state`. With `from_step`, such as
-        "charge" or "charge #2", one job first forgets that step and the later ones.
+        A scheduled job runs now only if you choose it by its id or by `state`. A job that was cancelled
+        before it was due goes back to its time, and one that died of its `max_age` runs all the same. A retry
+        also frees a stuck job that `doctor` reports.
+
+        With `from_step`, one waiting, dead or cancelled job first forgets that step and the later ones. A
+        forgotten wait needs a new signal, but takes an event again if that is still kept. A forgotten call
+        sends its jobs again, and cancels the old ones that are unfinished. If a forgotten step had a value,
+        the texts and tracebacks of the job's earlier errors are erased, because a secret that they quote
+        could no longer be masked.
+
+        Args:
+            *jobs: Messages or ids.
+            queue: Only jobs in this queue.
+            kind: Only jobs of this kind.
+            state: Only jobs in this state, such as `"dead"`.
+            tenant: Only this tenant's jobs.
+            from_step: A step's label, such as `"charge"`, or `"charge #2"` for its second use. It needs
+                exactly one job, and no filter.
+
+        Returns:
+            How many jobs were retried.
+
+        Raises:
+            OptionError: No job or filter is given, an id or the state is not valid, or `from_step` is not for
+                one job.
+            RoutingError: The queue or kind is unknown.
+            NoSuchJob: With `from_step`, the job does not exist.
+            StepError: With `from_step`, the job has no such step, or is running or done. Or it has begun to
+                compensate, and reached that step before or at its `Cancelled`.
         """
         if from_step is None:
             return self._change("retry", jobs, queue, kind, state, tenant)
@@ -135,7 +257,25 @@ class Control:
         state: str | None = None,
         tenant: Tenant = None,
     ) -> int:
-        """Delete jobs that are not running, with their record."""
+        """Delete jobs that are not running, with their attempts and steps. This cannot be undone.
+
+        A job that was cancelled and has steps does not compensate any further.
+
+        Args:
+            *jobs: Messages or ids.
+            queue: Only jobs in this queue.
+            kind: Only jobs of this kind.
+            state: Only jobs in this state. Without it, the other filters choose waiting and finished jobs
+                alike.
+            tenant: Only this tenant's jobs.
+
+        Returns:
+            How many jobs were deleted.
+
+        Raises:
+            OptionError: No job or filter is given, or an id or the state is not valid.
+            RoutingError: The queue or kind is unknown.
+        """
         return self._change("discard", jobs, queue, kind, state, tenant)
 
     def move(
@@ -147,15 +287,42 @@ class Control:
         state: str | None = None,
         tenant: Tenant = None,
     ) -> int:
-        """Put waiting, dead and cancelled jobs in another declared queue."""
+        """Put waiting, dead and cancelled jobs in another queue.
+
+        Args:
+            *jobs: Messages or ids.
+            to: The declared queue to put them in.
+            queue: Only jobs that are in this queue now.
+            kind: Only jobs of this kind.
+            state: Only jobs in this state, such as `"ready"`.
+            tenant: Only this tenant's jobs.
+
+        Returns:
+            How many jobs were moved.
+
+        Raises:
+            OptionError: No job or filter is given, or an id or the state is not valid.
+            RoutingError: `to` is not declared, or the queue or kind is unknown.
+        """
         return self._change(
             "move", jobs, queue, kind, state, tenant, self._known("queue", to, must_be_declared=True)
         )
 
     def erase(self, *, tenant: str | int | UUID, timeout: timedelta = erasure.TIMEOUT) -> int:
-        """Stop a tenant's work, and delete its jobs, schedules and name for good. It can be run again.
+        """Stop a tenant's work, and delete its jobs, schedules and name for good.
 
-        It waits for running jobs to stop, and raises ErasureIncomplete if anything is left after `timeout`.
+        Jobs with steps get no time to compensate. It is safe to call this again.
+
+        Args:
+            tenant: The tenant, as its sends name it.
+            timeout: How long to wait for its running jobs to stop. The default is one minute.
+
+        Returns:
+            How many jobs were deleted.
+
+        Raises:
+            ErasureIncomplete: Something is left after `timeout`. The tenant stays paused.
+            OptionError: `timeout` is not a timedelta of zero or more, or a job is erasing its own tenant.
         """
         return erasure.erase(self._database, check_key("tenant", tenant), timeout)
 
@@ -199,6 +366,7 @@ class Control:
         return "tenant", check_key("tenant", tenant)  # No tenant is declared, so any may be paused.
 
     def _known(self, scope: Scope, name: str, must_be_declared: bool = False) -> str:
+        """Return the name as it is stored, or raise if nothing declares it and no job has it."""
         registry = self._registry
         kinds = {**registry.routes, **registry.renamed}
         names = {*{"queue": registry.queues, "kind": kinds, "limit": registry.limits}[scope]}
@@ -215,7 +383,7 @@ class Control:
 
 
 def _check_until(until: object) -> None:
-    """A time that has passed is no error, since it may come from another server's Retry-After."""
+    """We accept a time that has passed, since it may come from another server's Retry-After header."""
     if isinstance(until, timedelta) and not timedelta(0) <= until <= LONGEST:
         raise OptionError(f"a pause cannot last for {until!r}. For one with no end, leave `until` out.")
     aware = isinstance(until, datetime) and until.utcoffset() is not None
@@ -226,7 +394,7 @@ def _check_until(until: object) -> None:
 def find_step(
     database: Database, id: str, typed: str, label: Callable[[StepName], str] = lambda step: step.label
 ) -> StepName:
-    """The job's step with this label. `label` gives each as it is shown, which may hide part of its name."""
+    """Return the job's step that has this label. `label` gives a step's label with its secrets masked."""
     if not isinstance(typed, str):
         raise OptionError(f"a step is chosen by its name, such as 'charge' or 'charge #2', not by {typed!r}.")
     steps = rewinding.starting_points(database, id)
@@ -246,6 +414,7 @@ def find_step(
 
 
 def refusal(why_not: rewinding.Refusal, id: str, step: str) -> MainlineError:
+    """Return the error for a retry from a step that was refused."""
     if why_not == "unknown":
         return NoSuchJob.of(id)
     reason = {

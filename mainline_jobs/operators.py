@@ -1,4 +1,4 @@
-"""Who is acting, for the audit record. Each way in says so once, and every action below it goes by that."""
+"""Who is acting, for the audit. Each entry point, such as a command or a web request, sets this once."""
 
 import getpass
 import os
@@ -27,6 +27,7 @@ _acting: ContextVar[Operator | None] = ContextVar("operator", default=None)
 
 @contextmanager
 def acting_as(who: str, via: Via) -> Iterator[None]:
+    """Record the block's actions under this name."""
     if not isinstance(who, str) or not who.strip():
         raise OptionError(f"an operator is named by a string, such as a user name, not by {who!r}.")
     # A name may come from a request, and PostgreSQL stores neither NUL nor half a surrogate pair.
@@ -47,7 +48,7 @@ def current_operator() -> Operator:
 
 
 def login() -> str:
-    """MAINLINE_USER, or else the account that runs this process and its host."""
+    """Return MAINLINE_USER, or else this process's account and host."""
     if given := os.environ.get("MAINLINE_USER", "").strip():
         return given
     try:

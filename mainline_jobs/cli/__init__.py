@@ -7,8 +7,8 @@ import click
 
 from mainline_jobs.cli.naming import app_option, as_launched
 
-# Each command's module, imported on demand so that a worker loads neither the web stack nor rich.
-# The errors are imported late too, so that a supervisor starts without loading Dramatiq.
+# The module of each command. We import it only when it is used, so that a worker loads neither Flask nor
+# rich. We import the errors late too, so that a supervisor starts without loading Dramatiq.
 COMMANDS = {
     "migrate": "setup",
     "check": "setup",
@@ -41,6 +41,8 @@ COMMANDS = {
 
 
 class Commands(click.Group):
+    """Loads commands on demand, and prints the library's errors without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -68,17 +70,42 @@ class Commands(click.Group):
             sys.exit(1)
 
 
-@click.group("mainline-jobs", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+_MAIN_DETAILS = """
+\b
+Environment variables, for every command:
+  DATABASE_URL    The PostgreSQL database. Under manage.py, it is Django's.
+  MAINLINE_APP    The app's module, such as shop.jobs, or MODULE:NAME to
+                  name its broker. --app overrides it.
+  MAINLINE_SHARD  The shard to use, if the app has shards.
+  MAINLINE_USER   Your name in the audit. The default is account@host.
+
+\b
+Exit codes, unless a command's help says otherwise:
+  0  It succeeded.
+  1  It failed, as for an unknown job or queue, or with no database.
+  2  The command line is wrong.
+  3  `status --check` or `doctor` found a problem.
+
+With --json, times are ISO 8601 in UTC, and durations are seconds. Control characters in jobs' arguments,
+errors and names are printed as escapes, so they cannot drive your terminal.
+"""
+
+
+@click.group(
+    "mainline-jobs",
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=_MAIN_DETAILS,
+)
 @click.version_option(package_name="mainline-jobs")
 @app_option
 def main() -> None:
     """Background jobs on Dramatiq and PostgreSQL, where one kind of job can never starve another.
 
-    The database is DATABASE_URL, and the app is MAINLINE_APP or --app. Under manage.py, both are Django's.
-    If the app has shards, MAINLINE_SHARD chooses one.
+    Run `mainline-jobs COMMAND --help` for a command's options and output.
     """
     ctx = click.get_current_context()
-    if ctx.invoked_subcommand != "worker":  # Its jobs act in their own names.
+    if ctx.invoked_subcommand != "worker":  # The audit records a job's actions under its kind.
         from mainline_jobs.operators import acting_as, login
 
         ctx.with_resource(acting_as(login(), "command"))

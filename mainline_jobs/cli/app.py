@@ -29,7 +29,8 @@ __all__ = [
 
 
 def load_broker() -> "Broker":
-    # Imported late: it brings in the whole worker, which a command that only reads can do without.
+    """Import the app that --app or MAINLINE_APP names, and return its broker."""
+    # We import this late because it loads the whole worker, which most commands do not need.
     from mainline_jobs.broker import Broker
 
     name = app_name()
@@ -46,7 +47,7 @@ def load_broker() -> "Broker":
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
-            raise  # One of the app's own imports, which its traceback will show.
+            raise  # One of the app's own imports failed, so the user needs the traceback.
         raise ConfigurationError(
             f"there is no module {module_name!r}. Install it, or run this from the folder that holds it."
         ) from None
@@ -66,19 +67,19 @@ def load_broker() -> "Broker":
 
 
 def load_broker_if_any() -> "Broker | None":
-    """For a command that can do without the app, unless only the app knows where MAINLINE_SHARD is."""
+    """Return None if no app is named. With MAINLINE_SHARD we need the app, since it has the shard's URL."""
     return load_broker() if app_name() or process_shard() else None
 
 
 def find_database() -> Database:
-    """The database, without importing the app if DATABASE_URL names one and nothing else does."""
+    """Return the database. We import the app only for --app, for a shard, or if DATABASE_URL is unset."""
     if app_was_typed() or process_shard() or (app_name() and not os.environ.get("DATABASE_URL", "").strip()):
         return load_broker().database
     return Database()
 
 
 def open_database() -> Database:
-    """The database, once it is known to have this release's schema."""
+    """Return the database, after checking that its schema serves this release."""
     database = find_database()
     database.retrying(schema.check)
     return database

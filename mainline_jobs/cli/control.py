@@ -13,6 +13,7 @@ import click
 from mainline_jobs.cli.app import F, app_name, app_option, load_broker, open_database
 from mainline_jobs.cli.naming import as_launched
 from mainline_jobs.cli.orders import ask_and_give, give
+from mainline_jobs.cli.output import STATE_HELP
 from mainline_jobs.control import Control
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
 from mainline_jobs.insight.changes import cancel_text, plan_retry, retry_caveat
@@ -30,9 +31,19 @@ from mainline_jobs.store.reading.step_waits import cancel_reach
 
 T = TypeVar("T")
 
+_CHOOSING_JOBS = """
+Choose jobs by their ids, by filters, or by both together. The command passes over jobs that it does not apply
+to, and exits with 1 if you named one of those by its id.
 
-def _with_names(act: Callable[[Database, Registry | None], T]) -> T:
-    """Import the app only for a name that no worker has published, such as the next deploy's queue."""
+A filter works through its jobs a thousand at a time. To stop a large backlog at once, pause it first.
+"""
+
+
+def _with_registry_if_needed(act: Callable[[Database, Registry | None], T]) -> T:
+    """Run `act` without the app. If it meets a name that no worker has published, try again with the app.
+
+    That lets an operator pause a queue which only the next deploy declares.
+    """
     database = open_database()
     try:
         return act(database, None)
@@ -47,11 +58,11 @@ def _with_names(act: Callable[[Database, Registry | None], T]) -> T:
 
 
 def _control(act: Callable[[Control], T]) -> T:
-    return _with_names(lambda database, registry: act(Control(database, registry)))
+    return _with_registry_if_needed(lambda database, registry: act(Control(database, registry)))
 
 
 def _give(order: Pause | Resume | SetBudget | SetTenantLimit) -> None:
-    _with_names(lambda database, registry: give(database, replace(order, registry=registry)))
+    _with_registry_if_needed(lambda database, registry: give(database, replace(order, registry=registry)))
 
 
 def _one_of(queue: str | None, kind: str | None, tenant: str | None, limit: str | None) -> tuple[Scope, str]:
@@ -61,10 +72,10 @@ def _one_of(queue: str | None, kind: str | None, tenant: str | None, limit: str 
     return named[0]
 
 
-def _choosing_jobs(command: F) -> F:
+def _job_filter_options(command: F) -> F:
     for decorate in (
         app_option,
-        click.option("--state", help="Only jobs in this state."),
+        click.option("--state", help=STATE_HELP),
         click.option("--tenant", help="Only this tenant's jobs."),
         click.option("--kind", help="Only jobs of this kind."),
         click.option("--queue", help="Only jobs in this queue."),
@@ -83,6 +94,7 @@ def _change(
 
 
 def _check_all_changed(jobs: tuple[str, ...], count: int, applies_to: str) -> None:
+    """Fail if the command passed over a job that was named by its id."""
     named = list({job_id(job) for job in jobs})
     if count < len(named):
         states = Counter(job.state for job in by_id(open_database(), named))
@@ -93,8 +105,18 @@ def _check_all_changed(jobs: tuple[str, ...], count: int, applies_to: str) -> No
         )
 
 
-@click.command()
-@_choosing_jobs
+_RETRY_DETAILS = """
+A job that was cancelled before it was due goes back to its time. A job that died of its max_age runs all the
+same. A retry also frees a stuck job that `doctor` reports.
+
+With --from, the command lists the steps that will run again, and asks first if any of them was done. It does
+nothing, and exits with 1, if the job changes while it asks. It works on a waiting job too, but not on one
+that is running or done.
+"""
+
+
+@click.command(epilog=_CHOOSING_JOBS + _RETRY_DETAILS)
+@_job_filter_options
 @click.option(
     "--from",
     "from_step",
@@ -103,9 +125,9 @@ def _check_all_changed(jobs: tuple[str, ...], count: int, applies_to: str) -> No
 )
 @click.option("--yes", is_flag=True, help="With --from, do not ask before steps that were done run again.")
 def retry(jobs: tuple[str, ...], from_step: str | None, yes: bool, **chosen: str | None) -> None:
-    """Give dead or cancelled jobs another attempt, or run retrying ones now.
+    """Run dead, cancelled or retrying jobs again now.
 
-    A scheduled job runs now only if it is named, or with --state scheduled.
+    Each JOB is a job's id. A scheduled job runs now only if you name it, or give --state scheduled.
     """
     if from_step is not None:
         if len(jobs) != 1 or any(value is not None for value in chosen.values()):
@@ -127,10 +149,14 @@ def _retry_from(job: str, step: str, yes: bool) -> None:
     ask_and_give(database, offer_retry_from(plan), yes)
 
 
-@click.command()
-@_choosing_jobs
+@click.command(epilog=_CHOOSING_JOBS)
+@_job_filter_options
 def cancel(jobs: tuple[str, ...], **chosen: str | None) -> None:
-    """Cancel waiting jobs, and interrupt running ones. A job with steps runs on, to compensate."""
+    """Cancel waiting jobs, and interrupt running ones.
+
+    Each JOB is a job's id. A job that has steps runs on, so that it can compensate. It needs a worker and an
+    unpaused queue to do that.
+    """
     database = open_database()
     named = [job.id for job in by_id(database, list(map(job_id, jobs)))] if jobs else None
     reach = cancel_reach(database, replace(filter_from(chosen), ids=named))
@@ -140,24 +166,32 @@ def cancel(jobs: tuple[str, ...], **chosen: str | None) -> None:
     _check_all_changed(jobs, count + reach.cancelling, "waiting or running")
 
 
-@click.command()
-@_choosing_jobs
+@click.command(epilog=_CHOOSING_JOBS)
+@_job_filter_options
 def discard(jobs: tuple[str, ...], **chosen: str | None) -> None:
-    """Delete jobs that are not running, for good."""
+    """Delete jobs that are not running.
+
+    Each JOB is a job's id. This cannot be undone, so it needs ids or --state.
+    """
     if not jobs and chosen["state"] is None:
         raise click.UsageError("Discarding cannot be undone, so name the jobs, or say which with --state.")
     _change("Discarded", "not running", Control.discard, jobs, **chosen)
 
 
-@click.command()
-@_choosing_jobs
-@click.option("--to", required=True, metavar="QUEUE", help="The queue to put them in.")
+@click.command(epilog=_CHOOSING_JOBS)
+@_job_filter_options
+@click.option("--to", required=True, metavar="QUEUE", help="The declared queue to put them in.")
 def move(jobs: tuple[str, ...], **chosen: str | None) -> None:
-    """Put waiting or dead jobs in another queue."""
+    """Put waiting, dead or cancelled jobs in another queue.
+
+    Each JOB is a job's id.
+    """
     _change("Moved", "waiting or dead in another queue", Control.move, jobs, **chosen)
 
 
-def _pause_end(ctx: click.Context, option: click.Parameter, given: str | None) -> datetime | timedelta | None:
+def _parse_until(
+    ctx: click.Context, option: click.Parameter, given: str | None
+) -> datetime | timedelta | None:
     if given is None:
         return None
     with suppress(ValueError, OverflowError):
@@ -170,13 +204,22 @@ def _pause_end(ctx: click.Context, option: click.Parameter, given: str | None) -
     )
 
 
-@click.command()
+_PAUSE_DETAILS = """
+A new pause never shortens one that is in force: to shorten a pause, resume first. If there is nothing to
+change, the command says so and exits with 0.
+"""
+
+
+@click.command(epilog=_PAUSE_DETAILS)
 @click.argument("queue", required=False)
 @click.option("--kind", help="Pause this kind, in whichever queue.")
 @click.option("--tenant", help="Pause this tenant, in every queue.")
 @click.option("--limit", help="Pause every kind that shares this named limit.")
 @click.option(
-    "--until", callback=_pause_end, metavar="WHEN", help="End by itself: 10m, or 2030-01-31T02:00Z."
+    "--until",
+    callback=_parse_until,
+    metavar="WHEN",
+    help="End the pause after 30s, 10m, 2h or 1d, or at a time such as 2030-01-31T02:00Z.",
 )
 @app_option
 def pause(
@@ -186,7 +229,11 @@ def pause(
     limit: str | None,
     until: datetime | timedelta | None,
 ) -> None:
-    """Start no more jobs of QUEUE, until it is resumed. A pause never shortens one that is in force."""
+    """Start no more jobs of a queue, kind, tenant or named limit.
+
+    Give QUEUE, or one of --kind, --tenant and --limit. Running jobs finish, and sends still work. The pause
+    lasts until `resume`, or until --until.
+    """
     _give(Pause(*_one_of(queue, kind, tenant, limit), shown=None, until=until))
 
 
@@ -197,7 +244,11 @@ def pause(
 @click.option("--limit", help="Resume this named limit.")
 @app_option
 def resume(queue: str | None, kind: str | None, tenant: str | None, limit: str | None) -> None:
-    """Undo a pause."""
+    """End a pause.
+
+    Give QUEUE, or one of --kind, --tenant and --limit. If it was not paused, the command says so and exits
+    with 0.
+    """
     _give(Resume(*_one_of(queue, kind, tenant, limit), shown=None))
 
 
@@ -208,7 +259,11 @@ def resume(queue: str | None, kind: str | None, tenant: str | None, limit: str |
 @click.option("--reset", is_flag=True, help="Go back to the queue's tenant_limit.")
 @app_option
 def tenant_limit(queue: str, tenant: str, jobs: int | None, reset: bool) -> None:
-    """Let TENANT run so many JOBS at once in QUEUE, in place of its tenant_limit. `status` lists them."""
+    """Give one tenant its own limit in a queue.
+
+    TENANT may then run JOBS jobs at once in QUEUE, across all workers, whatever the queue's tenant_limit is.
+    `status` lists these limits.
+    """
     if reset == (jobs is not None):
         raise click.UsageError("Give either JOBS or --reset.")
     _give(SetTenantLimit(check_key("tenant", tenant), shown=None, queue=queue, jobs=jobs))
@@ -220,7 +275,11 @@ def tenant_limit(queue: str, tenant: str, jobs: int | None, reset: bool) -> None
 @click.option("--reset", is_flag=True, help="Go back to the registry's budget.")
 @app_option
 def budget(queue: str, threads: int | None, reset: bool) -> None:
-    """Override QUEUE's budget in every worker, until it is reset."""
+    """Override a queue's budget until it is reset.
+
+    Each worker of QUEUE then runs up to THREADS jobs at once, from 1 to 10,000. If you lower it, running jobs
+    finish. A worker under the `dramatiq` command cannot go above the threads that it started with.
+    """
     if reset == (threads is not None):
         raise click.UsageError("Give either THREADS or --reset.")
     _give(SetBudget(queue, shown=None, threads=threads))

@@ -14,14 +14,35 @@ _FOUND_ERRORS = 3  # 1 is a failure of the command, and 2 a mistake in the comma
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red", "skipped": "dim"}
 
 
-@click.command()
+_DOCTOR_DETAILS = """
+An error means that jobs are not running, or soon will not be. A warning leaves time to act.
+
+\b
+Exit codes:
+  0  It found no error. There may be warnings.
+  1  It could not start, as without a database URL.
+  3  It found an error.
+
+\b
+--json prints:
+  ok        Whether it found no error.
+  checks    Each check's name, with ok, warning, error or skipped.
+  findings  A list, each with check, severity, problem and fix.
+
+PostgreSQL shows when another role's transaction began only to members of pg_read_all_stats. Without that
+role, doctor reports an old transaction once 100,000 later ones have begun. It never prints a session's query,
+or the value of a job's argument.
+"""
+
+
+@click.command(epilog=_DOCTOR_DETAILS)
 @json_option
 @app_option
 def doctor(as_json: bool) -> None:
-    """Check the schema, the workers and PostgreSQL, and say how to fix what is wrong.
+    """Check the schema, workers and PostgreSQL, and suggest fixes.
 
-    It exits with 3 if it finds an error, and with 0 if it finds only warnings. With --app, it also
-    compares the workers with that app, and the arguments of waiting jobs and schedules with its actors.
+    It changes nothing. With --app, it also compares the workers with that app, and the arguments of waiting
+    jobs and stored schedules with its actors. MAINLINE_APP alone does not do that.
     """
     if app_was_typed():
         broker = load_broker()
@@ -38,10 +59,10 @@ def doctor(as_json: bool) -> None:
 
 def _print(report: Diagnosis) -> None:
     table = TextTable("", "")
-    for check, verdict in report.checks.items():
+    for check, result in report.checks.items():
         findings = [finding for finding in report.findings if finding.check == check]
         if not findings:
-            table.add(text(verdict, _STYLES[verdict]), text(CHECKS[check], "" if verdict == "ok" else "dim"))
+            table.add(text(result, _STYLES[result]), text(CHECKS[check], "" if result == "ok" else "dim"))
         for finding in findings:
             table.add(text(finding.severity, _STYLES[finding.severity]), text(finding.problem, "bold"))
             table.add("", f"Fix: {as_launched(finding.fix)}")

@@ -1,4 +1,4 @@
-"""`erase`."""
+"""`erase`: delete everything of one tenant's."""
 
 from datetime import timedelta
 
@@ -10,8 +10,13 @@ from mainline_jobs.cli.orders import ask_and_give, give
 from mainline_jobs.orders.erasure import EraseTenant, offer_erasure
 from mainline_jobs.sending.options import check_key
 
+_ERASE_DETAILS = """
+It exits with 1 if anything is left after --timeout, such as a job that is still running. The tenant then
+stays paused, and you can run the command again.
+"""
 
-@click.command()
+
+@click.command(epilog=_ERASE_DETAILS)
 @click.option("--tenant", required=True, help="The tenant's name, as its sends gave it.")
 @click.option(
     "--timeout",
@@ -24,9 +29,12 @@ from mainline_jobs.sending.options import check_key
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 @app_option
 def erase(tenant: str, timeout: int, yes: bool) -> None:
-    """Stop a tenant's work, and delete its jobs, schedules and name for good. It can be run again."""
-    database, tenant, patience = open_database(), check_key("tenant", tenant), timedelta(seconds=timeout)
+    """Delete a tenant's jobs, schedules and name for good.
+
+    It asks first, and then stops the tenant's work. Jobs with steps get no time to compensate.
+    """
+    database, tenant, wait = open_database(), check_key("tenant", tenant), timedelta(seconds=timeout)
     if yes:
-        give(database, EraseTenant(tenant, patience))
+        give(database, EraseTenant(tenant, wait))
     else:
-        ask_and_give(database, offer_erasure(database, tenant, patience))
+        ask_and_give(database, offer_erasure(database, tenant, wait))

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from mainline_jobs.cli.app import app_option, app_was_typed, open_database
 from mainline_jobs.cli.audit import print_entries
-from mainline_jobs.cli.output import TextTable, console, duration, json_option, print_json, text
+from mainline_jobs.cli.output import STATE_HELP, TextTable, console, duration, json_option, print_json, text
 from mainline_jobs.insight.contents import as_text
 from mainline_jobs.insight.jobs import JobDetail, find_job, show_job
 from mainline_jobs.insight.lists import ListedJob, filter_from, last_changed, read_page
@@ -21,8 +21,42 @@ from mainline_jobs.store.reading.lists import Place, Stretch
 _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yellow", "blocked": "magenta"}
 
 
-@click.command("list")
-@click.option("--state", help="Only jobs in this state.")
+_LIST_DETAILS = """
+--error takes a type such as TimeoutError, in any case, or as a traceback prints it. A job that called
+sys.exit has the error Panic. A job that has reached a wait since its last error is listed without that error.
+
+--search ignores case, and never matches a secret. Jobs whose idempotency key is exactly that text come first,
+however old they are. No index serves a search, so it stops after 50,000 jobs or a fraction of a second. It
+then prints, on standard error, the --before that goes on from there. The other filters apply first, so they
+make it reach further.
+
+Lists and searches leave out the error's text of a job with over 1,000 steps, or 100 kB of them. `show` has
+it.
+
+\b
+--json prints a list of jobs, each with:
+  id, kind, queue, tenant, state         The job.
+  priority, unique_key, concurrency_key  As it was sent.
+  attempt, crashes                       Its attempt's number, and how many
+                                         crashes it has been in.
+  sent_at, run_at, ready_at              When it was sent, is due, and
+                                         became ready.
+  started_at, changed_at                 When it last started and changed.
+  worker                                 The id of the group that runs it.
+  hold                                   What holds it back: time, parents,
+                                         key, route or null.
+  cancelled, cancelling                  Whether it was cancelled, and
+                                         whether it is still to compensate.
+  arguments                              The first 80 characters of its
+                                         arguments.
+  error_type, error                      Its latest error.
+  signals, events                        What it waits for.
+  signal                                 The first of those signals.
+"""
+
+
+@click.command("list", epilog=_LIST_DETAILS)
+@click.option("--state", help=STATE_HELP)
 @click.option("--queue", help="Only jobs in this queue.")
 @click.option("--kind", help="Only jobs of this kind.")
 @click.option("--tenant", help="Only this tenant's jobs.")
@@ -46,7 +80,11 @@ _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yello
 def list_command(
     limit: int, as_json: bool, search: str | None, before: str | None, **typed: str | None
 ) -> None:
-    """List jobs, the latest to change first. With --search or --before, the latest to be sent."""
+    """List jobs, the latest to change first.
+
+    With --search or --before, the latest to be sent comes first. A terminal of under 140 columns gets fewer
+    columns.
+    """
     database = open_database()
     wanted, search = meant_filter(database, filter_from(typed)), tidied(search or "")
     stopped_at = None
@@ -76,7 +114,7 @@ def list_command(
 def _print(jobs: Sequence[ListedJob], now: datetime) -> None:
     out = console()
     headings = ["Job", "Kind", "State", ">Changed"]
-    # An id is of no use unless it is whole, so a narrow terminal does without the other columns.
+    # A cut id is useless, so in a narrow terminal we drop other columns instead.
     if out.width >= 140:
         headings += ["Queue", ">Attempt", "Arguments", "Error"]
     if any(job.tenant for job in jobs) and out.width >= 100:
@@ -105,7 +143,48 @@ def _print(jobs: Sequence[ListedJob], now: datetime) -> None:
     out.print(table)
 
 
-@click.command()
+_SHOW_DETAILS = """
+Steps are listed in the order in which they began. A step's label is its name, with a number from its second
+use: 'charge #2'. The label (timeout) is an asyncio timeout, and (cancel) is a cancel that came between two
+steps. A step keeps its latest 25 failures.
+
+\b
+A step's state is one of:
+  done, failed, timeout, cancelled  It ended so, and every later run gets
+                                    the same value or error.
+  waiting, retrying                 The job is suspended in it, or until its
+                                    next try.
+  unfinished                        It has failed, and runs again when the
+                                    job next reaches it.
+  rolled_back                       Its transaction was rolled back, and the
+                                    job went on.
+  abandoned                         The job's own code cancelled it, as an
+                                    asyncio timeout does.
+  left                              It has not ended, but the job is not
+                                    waiting in it. The job is running or has
+                                    ended, or a deploy removed the step.
+
+Without --json, it prints the latest 200 steps and 200 failures, each step's last traceback, and steps' values
+of up to 10 kB. It cuts a message or a result of over 100,000 characters.
+
+\b
+--json cuts nothing. It prints the fields of `list` from id to cancelling, and:
+  why                    The answer of `why`.
+  args, kwargs, options  The message. A NaN is the string "NaN".
+  unreadable             Why the message cannot be shown, or null.
+  result                 The result, under value.
+  attempts               Each attempt, with its traceback. One that ended in
+                         a step's wait has the ending "suspended".
+  parents, children      Up to 100 of each.
+  course                 Its steps, its progress, the signals that it has
+                         not taken, and how many jobs it called, by state.
+  compensated            Whether it was cancelled and has compensated, so
+                         that a retry would not resume it.
+  audit                  The latest 20 actions that reached it.
+"""
+
+
+@click.command(epilog=_SHOW_DETAILS)
 @click.argument("job")
 @click.option(
     "--reveal", is_flag=True, help="Print secrets, which are otherwise masked. The audit records it."
@@ -113,7 +192,11 @@ def _print(jobs: Sequence[ListedJob], now: datetime) -> None:
 @json_option
 @app_option
 def show(job: str, reveal: bool, as_json: bool) -> None:
-    """Show a job, with its arguments, attempts and tracebacks. With --app, the app's encoder decodes it."""
+    """Show a job's arguments, steps, attempts and tracebacks.
+
+    JOB is the job's id. If the app has an encoder of its own, pass --app to decode the message. Without --app
+    such a message cannot be masked, so only --reveal prints it, as it is stored.
+    """
     detail = show_job(open_database(), job, whole=as_json, reveal=reveal, with_app=app_was_typed())
     if as_json:
         print_json(detail)

@@ -17,13 +17,21 @@ PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signa
 FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+_LOCAL_DETAILS = """
+It sets DATABASE_URL, and also PGHOST, PGPORT, PGUSER and PGDATABASE so that psql and pg_dump need no
+arguments. It exits with
+COMMAND's code, or with 127 if COMMAND is not found and 126 if it cannot be run.
+"""
+
+
+@click.command(context_settings={"allow_interspersed_args": False}, epilog=_LOCAL_DETAILS)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def local(command: tuple[str, ...]) -> None:
-    """Run COMMAND with DATABASE_URL set to a private, migrated PostgreSQL.
+    """Run a command against a private, migrated PostgreSQL.
 
-    The data stays in ./.mainline. Commands started in the same folder share the server, and the
-    last one to end stops it.
+    COMMAND is any program with its arguments, as in `mainline-jobs local -- mainline-jobs worker --app jobs`.
+    The data stays in ./.mainline. Commands that start in the same folder share the server, and the last one
+    to end stops it.
     """
     for name in os.environ.keys() - without_pg_variables(os.environ).keys():
         del os.environ[name]

@@ -25,9 +25,10 @@ from mainline_jobs.monitoring import render, write
     help="The file from which Prometheus reads the dashboard's password, if it has one.",
 )
 def monitoring(folder: Path, dashboard: str, password_file: Path | None) -> None:
-    """Write a Prometheus scrape config, alert rules and a Grafana dashboard into DIR.
+    """Write configuration for Prometheus and Grafana.
 
-    It needs no database. Run it again when the queues or their max_wait change.
+    It writes prometheus.yml, rules.yml and grafana.json into the folder DIR. It needs the app, but no
+    database. Run it again when the queues or their max_wait change.
     """
     broker = load_broker()
     broker.registry.check(broker)

@@ -1,4 +1,4 @@
-"""Which app a command was given. It imports little, since a supervisor is started from it."""
+"""The `--app` option. This module imports little, because the supervisor loads it too."""
 
 import os
 from collections.abc import Callable
@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Launcher(NamedTuple):
-    """As click's `obj`: a framework's own command, which stands in for `mainline-jobs --app APP`."""
+    """A framework's command that runs ours, such as `manage.py jobs`. It is passed as click's `obj`."""
 
     app: str
     command: str
@@ -28,12 +28,12 @@ def launcher_command() -> str | None:
 
 
 def as_launched(advice: str) -> str:
-    """With the commands that it quotes as they must be typed, which under a framework is through its own."""
+    """Rewrite each `mainline-jobs ...` in the advice to the framework's command, if one launched us."""
     return typed_as(launcher_command(), advice)
 
 
 def app_option(command: F) -> F:
-    """`--app`, which works before the command's name or after it."""
+    """Add `--app`, which works before the command's name or after it."""
 
     def remember(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
         if value and (framework := launcher()):
@@ -46,7 +46,8 @@ def app_option(command: F) -> F:
         metavar="MODULE",
         expose_value=False,
         callback=remember,
-        help="The module that sets up the broker, the routes and the actors. [default: MAINLINE_APP]",
+        help="The module that sets up the broker, the routes and the actors. It may be in the current "
+        "folder. [default: MAINLINE_APP]",
     )(command)
 
 
@@ -54,10 +55,10 @@ def app_name() -> str | None:
     if framework := launcher():
         return framework.app
     given: str = click.get_current_context().meta.get("mainline.app") or os.environ.get("MAINLINE_APP", "")
-    # As people type it from a shell's completion: jobs.py, or shop/jobs.py.
+    # Accept a path, such as shop/jobs.py, since that is what a shell completes.
     return given.strip().removeprefix("./").removesuffix(".py").rstrip("/").replace("/", ".") or None
 
 
 def app_was_typed() -> bool:
-    """Whether --app was given, as opposed to MAINLINE_APP."""
+    """Return whether the app came from --app or a framework's command, and not only from MAINLINE_APP."""
     return launcher() is not None or "mainline.app" in click.get_current_context().meta

@@ -1,4 +1,4 @@
-"""What the reading commands print with. A user's text never becomes markup or an escape sequence."""
+"""Printing tables and JSON. A user's text never becomes markup or an escape sequence."""
 
 import sys
 
@@ -9,8 +9,11 @@ from rich.text import Text
 
 from mainline_jobs.cli.naming import as_launched
 from mainline_jobs.insight.text import duration, printable, to_json
+from mainline_jobs.model import STATES
 
-__all__ = ["TextTable", "console", "duration", "json_option", "print_json", "text"]
+__all__ = ["STATE_HELP", "TextTable", "console", "duration", "json_option", "print_json", "text"]
+
+STATE_HELP = f"Only jobs in this state: {', '.join(STATES)}."
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
@@ -20,7 +23,7 @@ def print_json(value: object, indent: int | None = 2) -> None:
 
 
 def console() -> Console:
-    """Print users' text to it through `text`. Into a pipe, lines are not wrapped."""
+    """Return a console that does not wrap lines in a pipe. Pass users' text through `text` first."""
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
 
 

@@ -15,6 +15,8 @@ _COUNT = click.IntRange(1, 2**31 - 1)
 
 
 def _pairs(flag: str, name: str, form: str, convert: Callable[[str], object], help: str) -> Callable[[F], F]:
+    """Make a repeatable option of the form KEY=VALUE, which the command receives as a dict."""
+
     def parse(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, object]:
         pairs = {}
         for pair in given:
@@ -27,10 +29,63 @@ def _pairs(flag: str, name: str, form: str, convert: Callable[[str], object], he
     return click.option(flag, name, metavar=form, multiple=True, callback=parse, help=f"{help} Repeatable.")
 
 
-@click.command()
-@_pairs("--budget", "budgets", "QUEUE=N", _COUNT, "Try this budget.")
-@_pairs("--route", "routes", "KIND=QUEUE", str, "Try this route. A new queue needs a --budget.")
-@_pairs("--workers", "workers", "QUEUE=N", _COUNT, "Try this many workers.")
+_PLAN_DETAILS = """
+It replays the latest 1,000,000 attempts that have ended. Each arrives when it did, and runs for as long as it
+did. In a very long history the search for a budget stops when it is close: within 5% at a million attempts.
+
+\b
+What the replay assumes:
+  Threads    The budget times the workers, up to the fleet limit.
+  Workers    As many as are live, or else as usually ran. A new queue gets
+             as many as the queue that its jobs come from.
+  Order      The same as a worker's, from the same code.
+  Limits     Concurrency keys, tenant limits and both rate limits apply as
+             in a worker. The rates are those that the workers have
+             published.
+  Retries    A retry or a snooze comes its recorded delay after the replayed
+             end of the attempt before.
+  after      A job is ready when its last parent ends in the replay.
+  queue=     A job that was sent with queue= stays there, if its kind also
+             ran on its route and that route is unchanged.
+  Pick-up    The time to reach a free thread is drawn from the jobs that
+             found one.
+  Hand-over  The time to pass a thread from one job to the next is the
+             recorded median.
+
+It names a kind as a slow neighbour if that runs over ten times as long as another in its queue, and can make
+the other miss the max_wait. In a queue with no max_wait, it does so if the quick kind's p95 wait is over 250
+ms and over ten times its own duration.
+
+\b
+--json prints:
+  since, until, attempts  What was replayed.
+  enough_history          Whether any queue has the 20 attempts that advice
+                          needs.
+  pickup, handover        The two times above.
+  slow_neighbours         Each with queue, kind, text, and the kinds that it
+                          delays.
+  notes                   What the replay may have missed.
+  queues                  A list, with the fields below.
+
+\b
+Each queue has:
+  name, budget, workers, threads  As proposed.
+  attempts, enough_history        As above, for this queue.
+  actual_wait, predicted_wait     Each with p50, p95 and max.
+  max_wait, meets_max_wait        Its target, and whether the proposal meets
+                                  it.
+  recommended_budget, advice      The smallest budget that does, and that in
+                                  words.
+  kinds                           Each kind's attempts, duration and waits.
+"""
+
+
+@click.command(epilog=_PLAN_DETAILS)
+@_pairs("--budget", "budgets", "QUEUE=N", _COUNT, "Try this budget for a queue.")
+@_pairs(
+    "--route", "routes", "KIND=QUEUE", str, "Try sending a kind to this queue. A new queue needs a --budget."
+)
+@_pairs("--workers", "workers", "QUEUE=N", _COUNT, "Try this many workers for a queue.")
 @click.option(
     "--hours",
     type=click.IntRange(1, 1_000_000),
@@ -48,9 +103,12 @@ def plan(
     hours: int | None,
     as_json: bool,
 ) -> None:
-    """Replay the history under other budgets or routes, and find the least that meets each max_wait.
+    """Predict the waits under other budgets or routes.
 
-    It starts from the queues and routes in the database or, with --app, from that app's. It changes nothing.
+    It replays the history, and finds the smallest budget that meets each max_wait. It changes nothing.
+
+    It starts from the queues and routes that the workers have published, with any budget override. With --app
+    it starts from that app's, including fair and tenant_limit. MAINLINE_APP alone does not do that.
     """
     registry = None
     if app_was_typed():
@@ -58,7 +116,7 @@ def plan(
         registry = broker.registry
         registry.check(broker)
     within = timedelta(hours=hours) if hours else None
-    # A replay makes millions of objects and no cycles: looking for some would add a third to its time.
+    # A replay makes millions of objects and no cycles. The garbage collector would add a third to its time.
     gc.disable()
     ctx.call_on_close(gc.enable)
     found = read_plan(open_database(), Changes(registry, budgets, routes, workers), within)

@@ -13,19 +13,27 @@ from mainline_jobs.cli.app import app_name, app_option, load_broker
 from mainline_jobs.cli.naming import Launcher, launcher
 from mainline_jobs.errors import ConfigurationError
 
-_OURS = re.compile(
+_GENERATED_LINE = re.compile(
     r"[^:#]+:\s*(?:mainline-jobs|python\s+\S*manage\.py\s+jobs)"
     r"\s+(?:worker\s+(?P<queue>\S+)|web)(?P<options>\s*|\s+[-#].*)"
 )
 
 
-@click.command()
+_PROCFILE_DETAILS = """
+A worker's process type is `worker-` and the queue's name, in a-z, 0-9 and hyphens. If two would clash, one
+gets six hex digits more. A valid name is never changed, since a platform keeps a process's scale under it.
+"""
+
+
+@click.command(epilog=_PROCFILE_DETAILS)
 @app_option
 @click.option("--check", is_flag=True, help="Change nothing, and exit with 1 if the Procfile is out of date.")
 def procfile(check: bool) -> None:
-    """Write ./Procfile, with a worker for each queue and the dashboard.
+    """Write ./Procfile, with each queue's worker and the dashboard.
 
-    Other lines are kept, and so are the options that you have added to these.
+    It adds and removes the queues' lines, and keeps any options that you have appended to them. It leaves
+    other lines alone, including a worker's to which you gave another command. It needs the app, but no
+    database.
     """
     broker = load_broker()
     broker.registry.check(broker)
@@ -55,7 +63,7 @@ def rewrite(old: str, queues: Collection[str], app: str | Launcher) -> str:
     A valid name never changes, since a platform keeps a process's scale under its name.
     """
     taken = {_name_of(line) for line in old.splitlines()}
-    theirs = set()
+    users_names = set()
     served: set[str | None] = set()  # Queues, and None for the dashboard.
 
     def free_name(queue: str | None) -> str:
@@ -65,7 +73,7 @@ def rewrite(old: str, queues: Collection[str], app: str | Launcher) -> str:
                 return name
         raise ConfigurationError(f"the Procfile's {name!r} is needed for queue {queue!r}. Rename that line.")
 
-    def ours(name: str, queue: str | None, options: str = "") -> str:
+    def generated_line(name: str, queue: str | None, options: str = "") -> str:
         served.add(queue)
         command = f"worker {queue}" if queue else "web"
         if isinstance(app, Launcher):
@@ -74,13 +82,15 @@ def rewrite(old: str, queues: Collection[str], app: str | Launcher) -> str:
 
     lines = []
     for line in old.splitlines():
-        name, match = _name_of(line), _OURS.fullmatch(line)
+        name, match = _name_of(line), _GENERATED_LINE.fullmatch(line)
         if not match or name not in _names(match["queue"]).all:
-            theirs.add(name)
+            users_names.add(name)
             lines.append(line)
         elif (queue := match["queue"]) is None or queue in queues:
             name = name if name in _names(queue).valid else free_name(queue)
-            lines.append(ours(name, queue, re.sub(r"\s+--app[ =]\s*\S+", "", match["options"]).rstrip()))
+            lines.append(
+                generated_line(name, queue, re.sub(r"\s+--app[ =]\s*\S+", "", match["options"]).rstrip())
+            )
         else:
             taken.discard(name)
 
@@ -89,20 +99,24 @@ def rewrite(old: str, queues: Collection[str], app: str | Launcher) -> str:
     for queue in sorted([*queues, None], key=lambda queue: _names(queue).valid[0] != f"worker-{queue}"):
         if queue in served:
             continue
-        if replaced := theirs & _names(queue).all:  # The user runs it with a command of their own.
-            theirs -= replaced
+        if replaced := users_names & _names(queue).all:  # The user runs it with a command of their own.
+            users_names -= replaced
         else:
-            added[queue] = ours(free_name(queue), queue)
+            added[queue] = generated_line(free_name(queue), queue)
     return "".join(f"{line}\n" for line in [*lines, *(added[q] for q in [*queues, None] if q in added)])
 
 
 class _Names(NamedTuple):
-    valid: list[str]  # The best first.
-    all: set[str]  # With the spelling that keeps the queue's capitals and underscores, which is renamed.
+    valid: list[str]  # The names that Heroku accepts, the preferred one first.
+    # Also the name that keeps the queue's capitals and underscores, which we recognise and replace.
+    all: set[str]
 
 
 def _names(queue: str | None) -> _Names:
-    """Heroku allows a-z, 0-9 and inner hyphens, and reserves some names, `release` among them."""
+    """Return the process names for a queue, or for the dashboard if it is None.
+
+    Heroku allows a-z, 0-9 and inner hyphens. It reserves names such as `release`, hence the prefix.
+    """
     if queue is None:
         return _Names(["dashboard"], {"dashboard"})
     plain = re.sub(r"[^a-z0-9]", "-", f"worker-{queue}".lower()).rstrip("-")

@@ -19,18 +19,45 @@ def _checked(_: click.Context, option: click.Parameter, value: str | None) -> st
     return None if value is None else check_key(option.opts[0], value)
 
 
-@click.command()
-@click.option("--kind", callback=_checked, help="Only this kind's.")
-@click.option("--tenant", callback=_checked, help="Only this tenant's.")
-@click.option("--search", callback=_checked, metavar="TEXT", help="Only those with this in their name.")
+_SCHEDULES_DETAILS = """
+\b
+--json prints a list of schedules, each with:
+  name, stored                     Its name, and whether the app stored it.
+                                   A declared schedule is named after its
+                                   kind.
+  kind, queue, tenant              Its jobs'. The queue is null if no worker
+                                   routes the kind.
+  cron, timezone, every            When it ticks.
+  catch_up, overlap                Its options.
+  next_tick                        When it ticks next.
+  last_tick, last_job, last_state  Its latest tick, with that job's id and
+                                   state.
+  ran_tick, ran_job, ran_state     The same for the latest tick that is
+                                   known to have run.
+  paused                           Which of the schedule, its queue, its
+                                   kind and its tenant are paused.
+  paused_at                        When the schedule itself was paused.
+  error                            Why its next tick cannot be sent, or
+                                   null.
+"""
+
+
+@click.command(epilog=_SCHEDULES_DETAILS)
+@click.option("--kind", callback=_checked, help="Only this kind's schedules.")
+@click.option("--tenant", callback=_checked, help="Only this tenant's schedules.")
+@click.option("--search", callback=_checked, metavar="TEXT", help="Only those whose name contains TEXT.")
 @click.option("--failing", is_flag=True, help="Only those whose next tick cannot be sent.")
-@click.option("--paused", is_flag=True, help="Only the stored ones that are paused themselves.")
+@click.option("--paused", is_flag=True, help="Only stored ones that were paused by name.")
 @click.option(
-    "--limit", type=click.IntRange(1, 10**9), default=100, show_default=True, help="The most to show."
+    "--limit",
+    type=click.IntRange(1, 10**9),
+    default=100,
+    show_default=True,
+    help="The most schedules to show.",
 )
-@click.option("--pause", callback=_checked, metavar="NAME", help="Pause this stored schedule instead.")
-@click.option("--resume", callback=_checked, metavar="NAME", help="Resume this stored schedule instead.")
-@click.option("--remove", callback=_checked, metavar="NAME", help="Remove this stored schedule instead.")
+@click.option("--pause", callback=_checked, metavar="NAME", help="Pause this stored schedule.")
+@click.option("--resume", callback=_checked, metavar="NAME", help="Resume this stored schedule.")
+@click.option("--remove", callback=_checked, metavar="NAME", help="Remove this stored schedule.")
 @json_option
 @app_option
 def schedules(
@@ -45,7 +72,11 @@ def schedules(
     remove: str | None,
     as_json: bool,
 ) -> None:
-    """List the schedules, with their last and next ticks."""
+    """List the schedules, or pause, resume or remove a stored one.
+
+    The list has both the schedules that actors declare and those that the app has stored, with their last and
+    next ticks. --pause, --resume and --remove each take one name, and no other option.
+    """
     narrowed = bool(kind or tenant or search or failing or paused)
     changes = [name for name in (pause, resume, remove) if name is not None]
     if changes and (changes[1:] or narrowed or as_json):

@@ -11,37 +11,46 @@ from mainline_jobs.cli.app import app_option, load_broker
 from mainline_jobs.sending.messages import assemble, clock, new_id
 from mainline_jobs.store import Connection, audit
 
+_SEND_DETAILS = """
+A value is read as JSON if it is JSON, and as text if not. If the actor annotates the parameter as a str, a
+UUID, a date, a dataclass or the like, the value is converted to that.
+"""
 
-@click.command(context_settings={"ignore_unknown_options": True})
+
+@click.command(context_settings={"ignore_unknown_options": True}, epilog=_SEND_DETAILS)
 @click.argument("kind")
 @click.argument("arguments", nargs=-1)
 @app_option
-@click.option("--queue", help="Pin the job to this declared queue.")
+@click.option("--queue", help="Send it to this declared queue, and not to its kind's.")
 @click.option(
     "--delay", type=click.FloatRange(0, 3e9), metavar="S", help="Seconds to wait before it may run."
 )
 @click.option("--run-at", metavar="TIME", help="When it may run, with a timezone: 2030-01-31T02:00Z.")
-@click.option("--priority", type=int, help="Lower runs first.")
-@click.option("--tenant", help="Whose job it is.")
-@click.option("--unique-key", metavar="KEY")
+@click.option("--priority", type=int, help="Its priority in its queue. A lower number runs first.")
+@click.option("--tenant", help="The tenant that the job belongs to.")
+@click.option(
+    "--unique-key", metavar="KEY", help="Merge it into a waiting job of its kind that has this key."
+)
 @click.option(
     "--debounce",
     type=click.FloatRange(0, 3e9),
     metavar="S",
-    help="With --unique-key, run once its sends are quiet for so long.",
+    help="With --unique-key, wait until that key has had no send for S seconds.",
 )
 @click.option(
     "--idempotency-key", metavar="KEY", help="If a job has this key, print its id and send nothing."
 )
-@click.option("--concurrency-key", metavar="KEY")
-@click.option("--cost", type=int, help="What it counts for against a rate limit.")
+@click.option(
+    "--concurrency-key", metavar="KEY", help="Never run it beside another job of its kind with this key."
+)
+@click.option("--cost", type=int, help="How much it counts against a rate limit. [default: 1]")
 def send(
     kind: str, arguments: tuple[str, ...], delay: float | None, debounce: float | None, **options: object
 ) -> None:
-    """Send a job of KIND, and print its id.
+    """Send one job, and print its id.
 
-    Each argument is VALUE or NAME=VALUE. A value is read as JSON if it is JSON, and as text if not.
-    Where the actor annotates it as a str, a UUID, a date, a dataclass or the like, it is then made into one.
+    KIND is the job's kind. Each of ARGUMENTS is VALUE or NAME=VALUE, as in `mainline-jobs send resize a.png
+    width=200`. It needs the app.
     """
     for option, seconds in (("--delay", delay), ("--debounce", debounce)):
         if seconds is not None and math.isnan(seconds):
@@ -55,7 +64,8 @@ def send(
         return known.types.parse(place, text, _value(text)) if known else _value(text)
 
     for argument in arguments:
-        if re.match(r"--[a-z]", argument):  # Let through only so that a negative number is an argument.
+        # We have click pass unknown options on so that -1 can be an argument. This is a mistyped option.
+        if re.match(r"--[a-z]", argument):
             known = [name for parameter in send.params for name in parameter.opts]
             raise click.NoSuchOption(argument.partition("=")[0], possibilities=known)
         name, equals, value = argument.partition("=")
@@ -83,7 +93,7 @@ def _value(text: str) -> object:
     try:
         return json.loads(text, parse_constant=str)
     except (ValueError, RecursionError):
-        if text.startswith(("{", "[")):  # Most likely JSON whose quotes the shell took.
+        if text.startswith(("{", "[")):  # This is probably JSON whose quotes the shell removed.
             raise click.UsageError(
                 f"{text[:80]!r} is not valid JSON. If it is text, give it as a JSON string: '\"...\"'."
             ) from None

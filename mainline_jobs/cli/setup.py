@@ -7,17 +7,25 @@ from mainline_jobs.cli.app import app_option, load_broker, load_broker_if_any
 from mainline_jobs.django_advice import MISSING, lacks_the_app, zone_warnings
 from mainline_jobs.store import Database, catalog, schema
 
+_MIGRATE_DETAILS = """
+Several hosts may run it at once. It needs no app, but its role needs the right to create a schema.
 
-@click.command()
+With an app, it also declares that app's queues and kinds, so you can pause them before their first worker
+starts. They stay declared until that worker starts, until the next migrate with an app, or for a week. It
+declares the app's named limits too, which live workers obey at once.
+
+With an app, the jobs that dramatiq-pg's producers left in undeclared queues go to their routes at once.
+Without one, they do when the first worker starts.
+"""
+
+
+@click.command(epilog=_MIGRATE_DETAILS)
 @app_option
 @click.option("--dry-run", is_flag=True, help="Print the SQL, and change nothing.")
 def migrate(dry_run: bool) -> None:
-    """Build or upgrade the schema, also from dramatiq-pg's.
+    """Create or upgrade the schema, also from dramatiq-pg's.
 
-    The last release can keep running meanwhile. It is safe to stop this and to run it again.
-
-    With an app, jobs that dramatiq-pg producers left in undeclared queues go to their routes at once.
-    Without one, they do when the first worker starts.
+    The last release can keep running meanwhile. It is safe to stop this command and to run it again.
     """
     broker = load_broker_if_any()
     database = broker.database if broker else Database()
@@ -32,7 +40,7 @@ def migrate(dry_run: bool) -> None:
     else:
         done = "is up to date, at" if before == schema.VERSION else "is now at"
         click.echo(f"The schema {done} version {schema.VERSION}.")
-    # Unsound routes could move jobs to a queue that no worker will ever serve.
+    # We publish only routes that pass the check. Others could move jobs to a queue that no worker serves.
     if broker and not broker.registry.problems(broker):
         unrouted = database.retrying(broker.publish)
     else:
@@ -46,7 +54,11 @@ def migrate(dry_run: bool) -> None:
 @click.command()
 @app_option
 def check() -> None:
-    """Check the app's routing. It needs no database."""
+    """Check the app's routing, and list its queues.
+
+    A worker runs the same check as it starts. This needs the app but no database, so it suits CI. It exits
+    with 1 if the routing is wrong.
+    """
     broker = load_broker()
     if lacks_the_app():
         click.echo(MISSING, err=True)

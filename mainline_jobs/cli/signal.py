@@ -1,4 +1,4 @@
-"""`signal` and `event`."""
+"""`signal` and `event`: answer a job that waits in a step."""
 
 import click
 
@@ -11,8 +11,17 @@ from mainline_jobs.orders.signals import AnswerWait
 from mainline_jobs.sending.options import check_step_name
 from mainline_jobs.steps import signals
 
+_SIGNAL_DETAILS = """
+The command answers one wait: the job's first wait for NAME, or the one that --step names. If that wait has
+been answered or is over, it sends nothing and exits with 1. So if two people approve, the second does not
+approve the job's next wait.
 
-@click.command(context_settings={"ignore_unknown_options": True})
+If the job has not reached its first wait for NAME, it keeps the signal until then. A dead job keeps it for
+its retry. A done or cancelled job cannot take one.
+"""
+
+
+@click.command(context_settings={"ignore_unknown_options": True}, epilog=_SIGNAL_DETAILS)
 @click.argument("job")
 @click.argument("name")
 @click.argument("payload", default="")
@@ -20,7 +29,11 @@ from mainline_jobs.steps import signals
 @click.option("--any-wait", is_flag=True, help="Let whichever wait comes next take it, like broker.signal.")
 @app_option
 def signal(job: str, name: str, payload: str, step: str | None, any_wait: bool) -> None:
-    """Send a signal."""
+    """Answer a job's step.wait_for or step.wait_for_any.
+
+    JOB is the job's id, and NAME is the signal's name. PAYLOAD is JSON, such as '{"ok": true}', and is null
+    if you leave it out. `why JOB` prints the command to use.
+    """
     if any_wait and step is not None:
         raise click.UsageError("Give either --step or --any-wait.")
     check_step_name(name)
@@ -35,7 +48,7 @@ def signal(job: str, name: str, payload: str, step: str | None, any_wait: bool) 
     answer = why_job(database, found)
     if found.state == "dead":
         click.echo("The job is dead, and keeps it for its retry.")
-    # A signal of any name is kept for a later wait, so a misspelt one would look as if it had worked.
+    # The job keeps a signal of any name for a later wait, so without this a typo would seem to have worked.
     elif (answer.signals or answer.events) and name not in answer.signals:
         console().print(text(f"The job waits for something else: {answer.text}."), soft_wrap=True)
 
@@ -43,10 +56,15 @@ def signal(job: str, name: str, payload: str, step: str | None, any_wait: bool) 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("name")
 @click.argument("payload", default="")
-@click.option("--tenant", help="Whose it is, so that erasing that tenant removes it.")
+@click.option("--tenant", help="The tenant that it belongs to. Erasing that tenant removes it.")
 @app_option
 def event(name: str, payload: str, tenant: str | None) -> None:
-    """Set the event for every step.wait_for_event(NAME). PAYLOAD is JSON, such as '{"ok": true}'."""
+    """Set an event, for every job that waits for it now or later.
+
+    NAME is the name in step.wait_for_event. PAYLOAD is JSON, such as '{"ok": true}', and is null if you leave
+    it out. If the event was set already, it keeps its first payload, and the command says so and exits with
+    0.
+    """
     if signals.set_event(
         recording_event(open_database(), name, tenant), name, signals.parse(payload), tenant
     ):

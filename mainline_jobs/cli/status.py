@@ -19,18 +19,98 @@ from mainline_jobs.insight.status import QueueStatus, Status, read_status
 from mainline_jobs.insight.text import counted, figure, listed, moment
 from mainline_jobs.store import Database
 
-_PAUSE = 2.0
+_REFRESH_SECONDS = 2.0
 _NEEDS_ATTENTION = 3  # 1 is an error, and 2 a mistake in the command line.
 _SHOWN_IF_ANY = ("scheduled", "blocked", "retrying", "done", "cancelled")
 
 
-@click.command()
-@click.option("--watch", is_flag=True, help="Refresh until interrupted. With --json, print a line each time.")
+_STATUS_DETAILS = """
+\b
+The columns:
+  Threads     Those in use, of the budgets of all of the queue's workers.
+              More can be in use, since jobs keep their threads when a
+              budget is lowered or a worker stops. With no worker, it shows
+              one worker's budget.
+  Workers     Those that are live or silent, and not stopping.
+  Ready, ...  The jobs in each state. Done covers the last hour. A job that
+              waits in a step is scheduled, or blocked if it waits only for
+              jobs that it called.
+  Oldest      How long the oldest ready job has waited.
+  Done/min    Over the last five minutes, or since the first worker of that
+              time started.
+  Errors      The share of attempts in that time that failed or crashed.
+
+A queue needs attention if it is missing its max_wait now, is held up by an unknown kind, or has a worker that
+cannot claim or a stuck thread. It also does if it has no worker, but has ready jobs or jobs that the last
+worker left running. A schedule needs attention if it cannot tick.
+
+\b
+--json prints:
+  at                            When it was read.
+  history_since, rates_since    Where the hour and the five minutes begin.
+                                They are shorter just after a first start or
+                                an upgrade.
+  workers                       How many processes there are.
+  paused_kinds, paused_tenants  Their names.
+  pause_ends                    When each timed pause ends.
+  limits                        Each named limit's kinds and use.
+  tenant_limits                 Tenants' own limits.
+  paused_schedules              How many stored schedules are paused.
+  stalled_schedules             The schedules that cannot tick, by kind.
+  queues                        A list, with the fields below.
+
+\b
+Each queue has:
+  name, fair, max_wait              As declared.
+  fleet_limit, tenant_limit         As declared.
+  budget, declared_budget           In force, and as declared.
+  overridden, paused                What operators have changed.
+  workers, threads, threads_in_use  As in the table.
+  threads_stopping, threads_stuck   Those of stopping workers, and those
+                                    past a time limit.
+  left_running                      Jobs that a killed worker left.
+  held_by, held_by_tenants          The threads in use, by kind and by
+                                    tenant.
+  awaited_by_tenants                The ready jobs of the ten tenants with
+                                    the most.
+  jobs, oldest_ready_age            As in the table.
+  done_per_minute, error_rate       As in the table.
+  why, needs_attention, notes       The answer of `why QUEUE`, what --check
+                                    tests, and other notes.
+  misses, missed                    About five missed waits, and the first
+                                    of them.
+
+\b
+Each missed wait has:
+  kind, tenant, text         Whose wait it was, and the note about it.
+  ongoing, waited, ended_at  Whether it goes on, its length and its end.
+  causes                     Each with a reason and its share, the largest
+                             first. For threads and fleet_limit there is one
+                             for each kind that ran, with its tenants.
+                             limit_paused and shared_limit name their limit.
+                             Past the first 30 waits in all, only each
+                             queue's first has causes.
+  held_by                    Each kind's share of the threads in use during
+                             the wait, or now if it goes on. They need not
+                             have been in the way.
+"""
+
+
+@click.command(epilog=_STATUS_DETAILS)
+@click.option(
+    "--watch",
+    is_flag=True,
+    help="Refresh every 2 s, also through an outage. With --json, print a line each time.",
+)
 @click.option("--check", is_flag=True, help="Exit with 3 if a queue or a schedule needs attention now.")
 @json_option
 @app_option
 def status(watch: bool, check: bool, as_json: bool) -> None:
-    """Show each queue's threads, workers, jobs, waits and errors."""
+    """Show each queue's threads, workers, jobs, waits and errors.
+
+    Notes under the table say what holds up each queue, which jobs missed its max_wait, and what operators
+    have changed.
+    """
     if watch and check:
         raise click.UsageError("--watch never ends, so it cannot be used with --check.")
     database = open_database()
@@ -67,8 +147,8 @@ def _readings(database: Database) -> Iterator[Status | DatabaseUnavailable]:
         try:
             yield read_status(database)
         except DatabaseUnavailable as error:
-            yield error  # An outage is when someone is watching.
-        time.sleep(_PAUSE)
+            yield error  # Keep going, since people watch most closely during an outage.
+        time.sleep(_REFRESH_SECONDS)
 
 
 def _report(found: Status) -> RenderableType:

@@ -17,11 +17,20 @@ from mainline_jobs.web.access import is_loopback
 from mainline_jobs.web.app import build
 from mainline_middleware import HttpMetrics
 
-# Well over the pool of connections, so that pages which wait for a hung database leave some for /metrics.
+# Far more than the pool has connections, so that pages which wait for a hung database leave threads for
+# /metrics.
 _THREADS = 32
 
 
-@click.command()
+_WEB_DETAILS = """
+\b
+Environment variables:
+  MAINLINE_DASHBOARD_PASSWORD  If it is set, every request needs this
+                               password, under any user name.
+"""
+
+
+@click.command(epilog=_WEB_DETAILS)
 @click.option(
     "--host",
     default="127.0.0.1",
@@ -29,15 +38,21 @@ _THREADS = 32
     metavar="ADDRESS",
     help="The address to listen on. Any but loopback needs a password.",
 )
-# Not $PORT, which in a Procfile is the app's own web process's.
+# We do not read $PORT, because in a Procfile that is meant for the app's own web process.
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=8642, show_default=True, metavar="N", help="The port."
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8642,
+    show_default=True,
+    metavar="N",
+    help="The port to listen on.",
 )
 @app_option
 def web(host: str, port: int) -> None:
-    """Serve the dashboard, with /metrics and /discovery for Prometheus.
+    """Serve the dashboard.
 
-    If MAINLINE_DASHBOARD_PASSWORD is set, every request needs it, under any user name.
+    It also serves /metrics and /discovery for Prometheus. It needs only DATABASE_URL, and starts even if the
+    database is down.
     """
     password = os.environ.get("MAINLINE_DASHBOARD_PASSWORD") or None
     if password is None and not is_loopback(host):
@@ -56,7 +71,7 @@ def web(host: str, port: int) -> None:
             # A first deploy may start it before `migrate`, too.
             click.echo(f"Starting, although {error}", err=True)
     app = build(database, password, None, broker.metric_prefix if broker else "river", launcher_command())
-    # Only here: where it is mounted, its routes would be counted among the host's own.
+    # We add this here and not in `build`, or a mounted dashboard's routes would be counted among its host's.
     app.wsgi_app = HttpMetrics(app.wsgi_app)  # type: ignore[method-assign]
     try:
         listener = socket.create_server(
@@ -66,7 +81,7 @@ def web(host: str, port: int) -> None:
         raise ConfigurationError(
             f"cannot listen on {host} port {port}: {error.strerror}. Choose another with --host or --port."
         ) from None
-    # The guard has to see a proxy's headers in order to refuse them.
+    # The access check must see a proxy's headers, in order to refuse proxied requests without a password.
     server = create_server(
         app,
         sockets=[listener],

@@ -22,7 +22,27 @@ class WorkerOptions(NamedTuple):
     max_memory: int | None
 
 
-@click.command()
+_WORKER_DETAILS = """
+\b
+Environment variables:
+  OTEL_EXPORTER_PROMETHEUS_HOST  The default for --metrics-host.
+
+With --processes, the metrics' ports count up from --metrics-port, queue by queue.
+
+For --max-memory, a MB is 1,048,576 bytes, and the programs that jobs start are not counted. A worker that is
+already past the limit as it boots refuses to start.
+
+The command ends within 5 s of the grace, so set your platform's stop timeout at least that far above --grace.
+
+\b
+Exit codes:
+  0  SIGTERM, SIGINT, SIGHUP or SIGQUIT stopped it.
+  1  A worker failed its first boot, as with wrong routing or no database.
+     An app that exits as it is imported gives its own code.
+"""
+
+
+@click.command(epilog=_WORKER_DETAILS)
 @click.argument("queues", nargs=-1, metavar="[QUEUE]...")
 @app_option
 @click.option(
@@ -37,9 +57,9 @@ class WorkerOptions(NamedTuple):
     envvar="OTEL_EXPORTER_PROMETHEUS_HOST",
     show_default=True,
     metavar="ADDRESS",
-    help="The address that they listen on.",
+    help="The address for /metrics and /healthz.",
 )
-@click.option("--gevent", is_flag=True, help="Run jobs as greenlets.")
+@click.option("--gevent", is_flag=True, help="Run jobs as gevent's greenlets, and not as threads.")
 @click.option(
     "--grace",
     type=click.FloatRange(min=0),
@@ -62,7 +82,11 @@ class WorkerOptions(NamedTuple):
 )
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
 def worker(reload: bool, **given: Any) -> None:
-    """Run a group for each QUEUE, or for every queue, each with its own budget."""
+    """Run the jobs of each QUEUE, or of every queue.
+
+    Each queue gets threads of its own, up to its budget. The worker checks the app's routing and the schema
+    before it claims a job. Once it is running, it waits out any outage of the database.
+    """
     options = WorkerOptions(**given)
     if math.isnan(options.grace):
         raise click.BadParameter("it must be a number of seconds.", param_hint="'--grace'")
@@ -73,7 +97,7 @@ def worker(reload: bool, **given: Any) -> None:
 
 
 def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
-    # Imported only here: the supervisor would drop all of it at once.
+    # We import these only in a worker process. The supervisor has no use for them.
     from dramatiq.threading import is_gevent_active
 
     from mainline_jobs.cli.app import load_broker
