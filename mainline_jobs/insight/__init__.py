@@ -1,1 +1,1 @@
-"""What an operator wants to know, read from the database alone. It feeds the commands, pages and JSON."""
+"""Answers to operators' questions, read from the database alone. The commands and the dashboard show them."""

@@ -18,7 +18,7 @@ def audit_filter(typed: Mapping[str, str | None], before: int | None = None) -> 
 
 
 def action_text(entry: AuditRow) -> str:
-    """Such as "set budget to 6" or "signal approve"."""
+    """Describe the action, as in "set budget to 6", "pause for 10 min" or "signal approve"."""
     return " ".join(filter(None, (entry.action, entry.name, _value_text(entry))))
 
 
@@ -33,7 +33,7 @@ def _value_text(entry: AuditRow) -> str:
 
 
 def filter_text(entry: AuditRow) -> str:
-    """What the action was applied to, apart from a job that it named."""
+    """Describe what the action was applied to. The caller adds the job, if the action named one."""
     more = dict(entry.filter or {})
     named, same_message = more.pop("named", None), more.pop("same_message", None)
     chosen = {"queue": entry.queue, "kind": entry.kind, "tenant": entry.tenant} | more

@@ -1,11 +1,11 @@
-"""What an operator is told about a cancel, or a retry of a job with steps."""
+"""What we tell an operator about cancelling jobs, and about retrying a job that has steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mainline_jobs.control import find_step, refusal
 from mainline_jobs.insight.jobs import find_job, why_job
-from mainline_jobs.insight.opening import open_job
+from mainline_jobs.insight.masked_messages import read_masked
 from mainline_jobs.insight.steps import ShownStep, label, show_steps
 from mainline_jobs.insight.text import counted
 from mainline_jobs.options import job_id
@@ -15,7 +15,7 @@ from mainline_jobs.store.reading.jobs import JobRow
 from mainline_jobs.store.reading.step_waits import CancelReach
 from mainline_jobs.store.reading.steps import StepName
 
-_AGAIN = {
+_WHEN_REACHED_AGAIN = {
     "run": "runs again",
     "sleep": "sleeps again",
     "wait_for": "waits for a new signal",
@@ -31,50 +31,55 @@ class RetryPlan:
 
     job: JobRow
     step: StepName
-    label: str  # The step's, with any secret masked.
+    label: str  # The step's label, with any secret masked.
     again: Sequence[tuple[str, str]]  # Each step's label, and what it will do if the job reaches it.
     notes: Sequence[str]
     forgets_work: bool  # Whether any of those steps has had its effect.
 
     def carry_out(self, database: Database) -> None:
-        """Only if the job is still as it was planned for."""
+        """Retry the job, or raise `StepError` if it has changed since this plan was made."""
         if why_not := rewinding.retry_from(database, self.job.id, self.step, self.job.changed_at, self.label):
             raise refusal(why_not, self.job.id, self.label)
 
 
 def plan_retry(database: Database, id: str, typed: str) -> RetryPlan:
-    """Raises the error that the retry itself would."""
+    """Work out what a retry from a step would do. If the retry would be refused, raise its error now."""
     job = find_job(database, id)
-    opened = open_job(database, job.id, jobs.contents(database, job.id).message)
-    step = find_step(database, job.id, typed, lambda step: label(step, opened.mask))
-    shown = label(step, opened.mask)
+    decoded = read_masked(database, job.id, jobs.contents(database, job.id).message)
+    step = find_step(database, job.id, typed, lambda step: label(step, decoded.mask))
+    shown = label(step, decoded.mask)
     if job.state in ("running", "done"):
         raise refusal("done" if job.state == "done" else "running", job.id, shown)
     rewind = rewinding.preview(database, job.id, step)
     if any(row.ending == "cancelled" for row in rewind.steps):
         raise refusal("compensated", job.id, shown)
-    forgotten = [one for one in show_steps(rewind.steps, [], (), opened) if not one.is_mark]
+    forgotten = [one for one in show_steps(rewind.steps, [], (), decoded) if not one.is_mark]
     notes = []
     forgets_work = any(step.state == "done" and step.sort in ("run", "call") for step in forgotten)
     if forgets_work:
         notes.append("If one of these undid an earlier step, as a refund undoes a charge, that stays undone.")
     if rewind.unfinished_children:
         notes.append(f"It cancels {counted(rewind.unfinished_children, 'unfinished job')} that they called.")
-    standing = step_waits.standing(database, job.id)
-    if standing.cancelling and not standing.told:
+    cancel_state = step_waits.standing(database, job.id)
+    if cancel_state.cancelling and not cancel_state.told:
         notes.append("It withdraws the job's cancellation.")
     return RetryPlan(
-        job, step, shown, list(map(_again, forgotten)) or [(shown, _AGAIN["run"])], notes, forgets_work
+        job,
+        step,
+        shown,
+        list(map(_again, forgotten)) or [(shown, _WHEN_REACHED_AGAIN["run"])],
+        notes,
+        forgets_work,
     )
 
 
 def _again(step: ShownStep) -> tuple[str, str]:
     was_done = ", though it was done" if step.sort in ("run", "call") and step.state == "done" else ""
-    return step.label, _AGAIN[step.sort] + was_done
+    return step.label, _WHEN_REACHED_AGAIN[step.sort] + was_done
 
 
 def retry_caveat(database: Database, id: str) -> str | None:
-    """Why a plain retry of this job would end as it did before, if it would."""
+    """Return a warning if a plain retry of this job would only end as it did before."""
     for job in jobs.by_id(database, [job_id(id)]):
         if job.state == "cancelled" and step_waits.standing(database, job.id).told:
             return "It has compensated, so it will only get Cancelled again. To do the work, send a new job."
@@ -84,7 +89,7 @@ def retry_caveat(database: Database, id: str) -> str | None:
 
 
 def cancel_text(cancelled: int, reach: CancelReach) -> str:
-    """`reach` is from just before the cancel."""
+    """Say what a cancel did. The caller reads `reach` just before it cancels."""
     parts = [f"Cancelled {counted(cancelled, 'job')}."]
     if with_steps := min(reach.with_steps, cancelled):
         which = "It" if cancelled == 1 else f"{with_steps:,} of them"

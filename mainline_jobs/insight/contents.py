@@ -1,4 +1,7 @@
-"""A message or a result, for showing. An app's decoder could run code, so only `show --app` uses it."""
+"""Decoding a stored message or result for display.
+
+We read plain JSON ourselves. An app's decoder could run code, so only `show --app` uses it.
+"""
 
 import json
 from collections.abc import Callable
@@ -11,7 +14,7 @@ from mainline_jobs.masking import Mask, NoMask
 from mainline_jobs.masking.decoding import decoded
 from mainline_jobs.model import MAX_DEPTH
 
-_SHOWN = 100_000  # Characters of a message or a result.
+_SHOWN = 100_000  # The most characters that we show of a message or a result.
 _BEGINNING = 2000
 _NOT_JSON = object()
 
@@ -20,6 +23,8 @@ Parse = Callable[[str], object]
 
 @dataclass(frozen=True)
 class Contents:
+    """A value to display, or the reason why we cannot display it."""
+
     value: Any = None
     problem: str | None = None  # Why there is no value.
     beginning: str | None = None  # The start of its text, when there is no value.
@@ -27,6 +32,8 @@ class Contents:
 
 @dataclass(frozen=True)
 class Call:
+    """A message's arguments and options."""
+
     args: list[Any]
     kwargs: dict[str, Any]
     options: dict[str, Any]
@@ -36,8 +43,8 @@ class Call:
         return ", ".join([*map(as_text, self.args), *named])
 
 
-class Opened:
-    """A stored message, with its secrets masked unless there is no `mask`."""
+class MaskedMessage:
+    """A decoded message, with the mask that hides its job's secrets. With no `mask`, secrets are revealed."""
 
     def __init__(
         self, stored: str | None, parse: Parse, mask: Mask | None = None, *, steps_read: bool = True
@@ -88,7 +95,7 @@ class Opened:
 
 
 def parse_with_app(stored: str) -> object:
-    """Through the app's own decoder. A signal's payload is JSON whatever the encoder."""
+    """Decode with the app's decoder, or else as JSON, which a signal's payload always is."""
     try:
         return decoded(stored)
     except Exception:
@@ -96,11 +103,12 @@ def parse_with_app(stored: str) -> object:
 
 
 def parse(stored: str) -> object:
+    """Decode JSON, or return `_NOT_JSON`."""
     try:
         value = as_one_message(list(map(_loads, sends_in(stored)))) if is_batch(stored) else _loads(stored)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return _NOT_JSON
-    # Only another producer can store what is too deep to walk.
+    # Masking would overflow the stack on a very deep value. Only other producers can store one.
     return _NOT_JSON if _deeper_than(value, MAX_DEPTH + 10) else value
 
 

@@ -1,4 +1,4 @@
-"""What jobs have died of or are retrying after, and what else has failed lately."""
+"""The errors of dead and retrying jobs, grouped by kind and type, and other recent failures."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ _VARIANTS = 3
 
 @dataclass(frozen=True)
 class Failures:
-    groups: Sequence[tuple[FailureGroup, Sequence[Variant]]]  # Each with its commonest messages.
-    messages: Mapping[str, str | None]  # Each variant's, by its example, with that job's secrets masked.
-    past: Sequence[RecentFailure]  # Those of which no job is dead or retrying now.
+    groups: Sequence[tuple[FailureGroup, Sequence[Variant]]]  # Each with its most common messages.
+    messages: Mapping[str, str | None]  # The masked error text of each variant's example job, by its id.
+    past: Sequence[RecentFailure]  # Recent failures that no dead or retrying job has now.
 
 
 def read_failures(database: Database) -> Failures:

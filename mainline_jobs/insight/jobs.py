@@ -1,16 +1,16 @@
-"""All that is known of one job."""
+"""Reading one job: finding it, gathering the facts for `why`, and all that `show` prints."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mainline_jobs.errors import NoSuchJob
-from mainline_jobs.insight.contents import Contents, Opened, parse, parse_with_app
+from mainline_jobs.insight.contents import Contents, MaskedMessage, parse, parse_with_app
 from mainline_jobs.insight.job_facts import JobFacts, Why
 from mainline_jobs.insight.limits import TenantTurn
-from mainline_jobs.insight.line import jobs_ahead, place_in_lane
-from mainline_jobs.insight.opening import open_job
+from mainline_jobs.insight.masked_messages import read_masked
 from mainline_jobs.insight.pipelines import steps_reached
+from mainline_jobs.insight.place_in_line import jobs_ahead, place_in_lane
 from mainline_jobs.insight.queues import QueueFacts, gather, gather_with_history
 from mainline_jobs.insight.step_reasons import fatal_step
 from mainline_jobs.insight.steps import Course, label, read_course
@@ -23,17 +23,19 @@ from mainline_jobs.store.reading.audit import AuditFilter, AuditRow, entries
 from mainline_jobs.store.reading.fleet import Settings
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
 
-_RELATIVES = 100
-_AUDITED = 20
+_MOST_RELATIVES = 100
+_MOST_AUDIT_ENTRIES = 20
 
 
 @dataclass(frozen=True)
 class JobDetail(JobRow):
+    """What `show` and the job's page display. Its fields are public as JSON: see `show --help`."""
+
     why: Why
     args: list[Any] | None
     kwargs: dict[str, Any] | None
     options: dict[str, Any] | None
-    unreadable: Contents | None  # The message, when those three cannot be had from it.
+    unreadable: Contents | None  # Why the message gives no args, kwargs and options, if it does not.
     result: Contents | None
     attempts: Sequence[AttemptRow]
     parents: Sequence[Relative]
@@ -45,6 +47,7 @@ class JobDetail(JobRow):
 
 
 def find_job(database: Database, id: str) -> JobRow:
+    """Return the job, or raise `NoSuchJob` with what we know of why it is missing."""
     if found := jobs.by_id(database, [job_id(id)]):
         return found[0]
     if waiting := jobs.postponed(database, job_id(id)):
@@ -62,13 +65,14 @@ def find_job(database: Database, id: str) -> JobRow:
 
 
 def masked(job: JobRow, mask: Mask) -> JobRow:
-    """A key is often made from an argument."""
+    """Mask the job's keys, since a key is often made from an argument."""
     unique, concurrency = (key and mask.name(key) for key in (job.unique_key, job.concurrency_key))
     return replace(job, unique_key=unique, concurrency_key=concurrency)
 
 
 def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
-    mask = mask or open_job(database, job.id, jobs.contents(database, job.id).message).mask
+    """Gather the facts about a job, and explain what it waits for."""
+    mask = mask or read_masked(database, job.id, jobs.contents(database, job.id).message).mask
     ready, blocked = job.state == "ready", job.hold == "parents"
     if ready:
         _, queues = gather_with_history(database, job.queue, count=False)
@@ -84,7 +88,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         turn = TenantTurn(
             job.tenant, place_in_lane(job, rivals), limits.tenant_rates(database, job.kind, job.tenant)
         )
-    parents = jobs.parents(database, [job.id], _RELATIVES) if blocked else []
+    parents = jobs.parents(database, [job.id], _MOST_RELATIVES) if blocked else []
     waits = step_waits.waiting_in(database, job.id) if job.hold in ("time", "parents") else []
     last_attempt = next(reversed(jobs.attempts(database, job.id)), None)
     stalled = (
@@ -97,9 +101,9 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         stalled = jobs.failed_calls(database, job.id, 10)
     fatal = None
     if job.state == "dead" and last_attempt and not stalled:
-        failures = steps.failures(database, job.id, _RELATIVES)
+        failures = steps.failures(database, job.id, _MOST_RELATIVES)
         fatal = fatal_step(last_attempt, failures, steps.failed_waits(database, job.id))
-    untaken = steps.pending_signals(database, job.id, 3) if waits or job.state == "dead" else []
+    pending_signals = steps.pending_signals(database, job.id, 3) if waits or job.state == "dead" else []
     ended = job.state in ("done", "cancelled", "dead")
     facts = JobFacts(
         masked(job, mask),
@@ -118,11 +122,11 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
             replace(one, name=mask.name(one.name), signals=list(map(mask.name, one.signals))) for one in waits
         ],
         now=fleet.now(database),
-        standing=step_waits.standing(database, job.id),
+        cancel_state=step_waits.standing(database, job.id),
         gathering=gathering.of_job(database, job.id) if job.state == "scheduled" else None,
         fatal_step=label(fatal, mask) if fatal else None,
         kept_for=retention.kept_for(database, job.state).get(job.queue) if ended else None,
-        untaken=[mask.name(one.name) for one in untaken],
+        pending_signals=[mask.name(one.name) for one in pending_signals],
     )
     return explain_job(facts)
 
@@ -130,20 +134,23 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
 def show_job(
     database: Database, id: str, *, whole: bool = False, reveal: bool = False, with_app: bool = False
 ) -> JobDetail:
-    """A long message or result is cut, unless the `whole` is asked for.
+    """Read all that is known of a job.
 
-    `with_app` says that the app is loaded, and that its decoder may be used.
+    Long values are cut unless `whole` is set. `reveal` leaves secrets unmasked, and is recorded in the audit.
+    `with_app` says that the app is loaded, so that we may use its decoder.
     """
     job = find_job(database, id)
-    if reveal:  # First, so that no secret is shown unless that has been recorded.
+    if reveal:  # We record it first, so that no secret is shown without an audit entry.
         audit.record(database, audit.entry("reveal", job=job.id))
     stored = jobs.contents(database, job.id)
     read = parse_with_app if with_app else parse
-    opened = Opened(stored.message, read) if reveal else open_job(database, job.id, stored.message, read)
-    message, mask = opened.message(whole), opened.mask
-    call = None if message.problem else opened.call
-    course = read_course(database, job.id, opened, whole)
-    standing = step_waits.standing(database, job.id)
+    decoded = (
+        MaskedMessage(stored.message, read) if reveal else read_masked(database, job.id, stored.message, read)
+    )
+    message, mask = decoded.message(whole), decoded.mask
+    call = None if message.problem else decoded.call
+    course = read_course(database, job.id, decoded, whole)
+    cancel_state = step_waits.standing(database, job.id)
     return JobDetail(
         **vars(masked(job, mask)),
         why=why_job(database, job, mask),
@@ -151,7 +158,7 @@ def show_job(
         kwargs=call.kwargs if call else None,
         options=call.options if call else None,
         unreadable=None if call else message,
-        result=opened.result(stored.result, whole) if stored.result else None,
+        result=decoded.result(stored.result, whole) if stored.result else None,
         attempts=[
             replace(
                 one,
@@ -160,10 +167,10 @@ def show_job(
             )
             for one in jobs.attempts(database, job.id)
         ],
-        parents=jobs.parents(database, [job.id], _RELATIVES),
-        children=jobs.children(database, [job.id], _RELATIVES),
+        parents=jobs.parents(database, [job.id], _MOST_RELATIVES),
+        children=jobs.children(database, [job.id], _MOST_RELATIVES),
         course=course,
-        cancelling=standing.cancelling and job.state not in ("done", "dead", "cancelled"),
-        compensated=standing.told and job.state == "cancelled",
-        audit=entries(database, AuditFilter(job=job.id), _AUDITED),
+        cancelling=cancel_state.cancelling and job.state not in ("done", "dead", "cancelled"),
+        compensated=cancel_state.told and job.state == "cancelled",
+        audit=entries(database, AuditFilter(job=job.id), _MOST_AUDIT_ENTRIES),
     )

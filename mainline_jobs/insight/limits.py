@@ -1,4 +1,4 @@
-"""Which limit keeps a ready job waiting, and for how much longer. Pure."""
+"""Which limit keeps a ready job waiting, and for how much longer. It makes no queries."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,8 @@ from mainline_jobs.store.reading.limits import RateUse, SharedLimit
 
 @dataclass(frozen=True)
 class Limit:
+    """One limit that holds a job back, in the fields of a `Why`."""
+
     reason: str
     text: str
     fix: str | None = None
@@ -23,17 +25,21 @@ class Limit:
 
 @dataclass(frozen=True)
 class TenantTurn:
-    """A job's standing among its own tenant's."""
+    """A job's place among its own tenant's jobs, and that tenant's use of its rate limits."""
 
     tenant: str
-    ahead: int = 0  # In its lane.
+    ahead: int = 0  # How many jobs are ahead of it in its lane.
     rates: Sequence[RateUse] = ()
 
 
 def binding_limit(
     queue: QueueFacts, kind: str, ahead: Mapping[str, int], turn: TenantTurn | None, cost: int | None = None
 ) -> Limit:
-    """The first limit that holds a job behind those `ahead`. It starts when the last of them lets it."""
+    """Return the limit that holds a job back longest. `ahead` counts the jobs before it, by kind.
+
+    A limit that is reached already comes before one that the jobs ahead will reach. The estimate of the start
+    is the latest among all of the limits.
+    """
     threads = _threads(queue, ahead)
     limits = [_rate(kind, "", use, ahead.get(kind, 0), cost) for use in queue.route(kind).rates]
     if shared := queue.route(kind).limit:
@@ -44,7 +50,7 @@ def binding_limit(
     found = sorted(filter(None, limits), key=lambda one: (not one[1], -(one[0].starts_in or 0)))
     if not found:
         return threads
-    # A limit that is yet to be reached is to blame only if there are threads to spare.
+    # If every thread is busy, we blame the threads and not a limit that has not been reached yet.
     limit, reached = found[0]
     full = len(queue.on_threads) >= min(queue.threads, queue.settings.fleet_limit or queue.threads)
     if full and not reached:
@@ -69,7 +75,7 @@ def tenants_named(counts: Mapping[str, int], total: int | None = None) -> str:
 
 
 def _rate(kind: str, tenant: str, use: RateUse, ahead: int, cost: int | None) -> tuple[Limit, bool] | None:
-    """The limit, if the job will meet it, and whether it is reached already."""
+    """Return the limit and whether it is reached already, or None if it will not hold this job back."""
     room = use.room_for(cost)
     beyond = ahead - room
     if beyond < 0:
@@ -78,7 +84,7 @@ def _rate(kind: str, tenant: str, use: RateUse, ahead: int, cost: int | None) ->
     wait: float | None = (use.frees_in if use.used else use.period) + beyond // use.count * use.period
     if max(use.usual_cost, cost or 1) > 1 or use.wanted > 1:
         text = f"{kind} has used {use.used:,} of the {use.count:,} that it may in {duration(use.period)}"
-        wait = None  # It depends on each job's cost.
+        wait = None  # We cannot estimate it, since it depends on each job's cost.
     if tenant:
         return Limit("tenant_rate_limit", f"{text} for tenant {tenant}", starts_in=wait), not room
     return Limit("rate_limit", text, starts_in=wait), not room
@@ -87,7 +93,7 @@ def _rate(kind: str, tenant: str, use: RateUse, ahead: int, cost: int | None) ->
 def _shared(
     kind: str, limit: SharedLimit, ahead: Mapping[str, int], cost: int | None
 ) -> tuple[Limit, bool] | None:
-    """When the job starts depends on what other queues' kinds want, so there is no estimate."""
+    """The same for a named limit. We give no estimate, since the start depends on other queues' jobs."""
     room = 0 if kind in limit.line else limit.room_for(cost)
     if sum(ahead.get(one, 0) for one in limit.kinds) < room:
         return None
@@ -120,15 +126,17 @@ def _tenant_limit(queue: QueueFacts, kind: str, turn: TenantTurn) -> tuple[Limit
 
 
 def _threads(queue: QueueFacts, ahead: Mapping[str, int]) -> Limit:
+    """Describe the queue's budget or its fleet limit, whichever is the tighter."""
     name, fleet_limit = queue.name, queue.settings.fleet_limit
     threads, in_use = queue.threads, len(queue.on_threads)
     by_fleet = fleet_limit is not None and (fleet_limit <= threads or len(queue.running) >= fleet_limit)
     if by_fleet and fleet_limit is not None:
         threads, in_use = fleet_limit, min(len(queue.running), fleet_limit)
 
-    # Jobs that are over their kind's limits will let this one pass.
+    # Jobs that their own kind's limits hold back are not in this job's way.
     ahead = {kind: int(min(count, queue.route(kind).room)) for kind, count in ahead.items()}
-    # Threads that turn over fast are seldom all caught busy, but those free now go to the jobs ahead.
+    # With short jobs we seldom see every thread busy. So we count the free threads as taken by the jobs
+    # ahead.
     if in_use + sum(ahead.values()) < threads:
         return Limit("ready", f"{name} has a free thread")
 
@@ -167,7 +175,10 @@ def _holders(jobs: Sequence[Running]) -> str:
 def _estimate(
     queue: QueueFacts, running: Sequence[Running], places: int, ahead: Mapping[str, int]
 ) -> float | None:
-    """Seconds until one of so many places is free for the job behind those `ahead`, if there is history."""
+    """Return the seconds until the job behind those `ahead` gets one of `places` threads.
+
+    Return None unless we know the mean duration of every kind that is running or ahead.
+    """
     takes = queue.durations
     if not {*ahead, *(job.kind for job in running)} <= takes.keys():
         return None
@@ -177,5 +188,6 @@ def _estimate(
     count = sum(ahead.values())
     mean = sum(takes[kind] * jobs for kind, jobs in ahead.items()) / max(count, 1)
     rounds, place = divmod(count, places)
-    # One long job does not hold up the line while the other threads turn over.
+    # Take the sooner of two estimates, since one long job does not delay the jobs that other threads can
+    # take.
     return min(free_in[place] + rounds * mean, free_in[0] + count * mean)

@@ -13,13 +13,13 @@ from mainline_jobs.store import Database
 from mainline_jobs.store.reading import waits
 from mainline_jobs.store.reading.history import Coverage
 
-_MOST_LISTED = 5  # In each queue.
-_WIDTH = 10  # Of the summaries that an hour is read from.
+_MOST_LISTED = 5  # For each queue.
+_SUMMARY_WIDTH = 10  # We read the last hour from the summaries of this many seconds.
 
 
 @dataclass(frozen=True)
 class Miss:
-    """One kind's and tenant's wait past the target: one that is going on, or else their worst recent one."""
+    """One kind's and tenant's wait past `max_wait`: the one that goes on, or else the worst recent one."""
 
     ongoing: bool
     waited: float
@@ -32,36 +32,37 @@ class Miss:
 
 
 def read_misses(
-    database: Database, known: Coverage, since: float, queues: Sequence[QueueFacts]
+    database: Database, coverage: Coverage, since: float, queues: Sequence[QueueFacts]
 ) -> dict[str, list[Miss]]:
-    """For every queue. Those that no pause explains come first, and of either sort the ongoing ones."""
+    """Return each queue's missed waits, with ongoing ones first and those that a pause explains last."""
     targets = {queue.name: queue.settings.max_wait or inf for queue in queues}
     ready = [pile for queue in queues for pile in queue.piles if pile.state == "ready"]
-    found = waits.ongoing(database, [pile for pile in ready if pile.age > targets[pile.queue]], known.now)
-    # After those that go on, so that a wait which ends between the two is in both rather than in neither.
+    found = waits.ongoing(database, [pile for pile in ready if pile.age > targets[pile.queue]], coverage.now)
+    # We read ended waits after ongoing ones. A wait that ends in between is then seen twice, and is not lost.
     late = [queue.name for queue in queues if any(record.late for record in queue.records)]
     if late := [*late, *(wait.queue for wait in found)]:
-        found += waits.ended(database, known, since, known.now, _WIDTH, late)
-    lines = defaultdict(list)
+        found += waits.ended(database, coverage, since, coverage.now, _SUMMARY_WIDTH, late)
+    by_queue = defaultdict(list)
     for wait in found:
-        lines[wait.queue].append(wait)
-    worst = {name: _listed(lines[name], target) for name, target in targets.items()}
-    blames = explain_waits(database, known, worst, queues)
-    return {queue.name: _misses(queue, blames[queue.name], known.now) for queue in queues}
+        by_queue[wait.queue].append(wait)
+    worst = {name: _choose_waits(by_queue[name], target) for name, target in targets.items()}
+    blames = explain_waits(database, coverage, worst, queues)
+    return {queue.name: _misses(queue, blames[queue.name], coverage.now) for queue in queues}
 
 
-def history_notes(known: Coverage) -> list[str]:
-    if known.until == known.now:
+def history_notes(coverage: Coverage) -> list[str]:
+    """Return a warning if the summaries are too far behind to cover the present."""
+    if coverage.until == coverage.now:
         return []
-    behind = duration(known.now - known.until)
+    behind = duration(coverage.now - coverage.until)
     return [f"the summaries are {behind} behind, so that time's done jobs and missed waits are not known yet"]
 
 
-def _listed(line: Sequence[waits.Wait], target: float) -> list[waits.Wait]:
-    """With one that is going on if there is any, since that is what calls for attention."""
-    listed = worst_first(line, target, _MOST_LISTED, ongoing_first=True)
+def _choose_waits(queue_waits: Sequence[waits.Wait], target: float) -> list[waits.Wait]:
+    """Choose the waits to list. We always include an ongoing one if we can, since it needs attention."""
+    listed = worst_first(queue_waits, target, _MOST_LISTED, ongoing_first=True)
     if not any(wait.ongoing for wait in listed):
-        listed += worst_first([wait for wait in line if wait.ongoing], target, 1)
+        listed += worst_first([wait for wait in queue_waits if wait.ongoing], target, 1)
     return listed
 
 
@@ -74,7 +75,8 @@ def _misses(queue: QueueFacts, blames: Sequence[Blame], now: float) -> list[Miss
         if wait.ongoing:
             text = f"is missing its max_wait of {target}: {blame.waiter} has {waited}"
         elif late:
-            count, late = counted(late, "job"), 0  # It is the whole queue's, so it is given once.
+            # The count is for the whole queue, so we give it only once.
+            count, late = counted(late, "job"), 0
             text = f"missed its max_wait of {target} for {count}, at worst {ago} ago: {blame.waiter} {waited}"
         else:
             text = f"missed its max_wait of {target}, {ago} ago: {blame.waiter} {waited}"

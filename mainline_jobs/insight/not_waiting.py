@@ -1,4 +1,4 @@
-"""The answer of `why` for a job that is running or has ended. Pure: the caller gathers the facts."""
+"""The answer of `why` for a job that is running or has ended. It makes no queries."""
 
 from dataclasses import replace
 from shlex import quote
@@ -21,9 +21,9 @@ def _running_or_ended(facts: JobFacts) -> Why:
     ago = f"{duration(facts.now - job.changed_at)} ago"
     if job.state == "dead":
         why = _dead(facts, ago)
-        held = f"; it keeps the signal {listed(list(map(repr, facts.untaken)))} for its retry"
-        return replace(why, text=why.text + held) if facts.untaken else why
-    if job.state == "cancelled" and facts.standing.told:
+        kept = f"; it keeps the signal {listed(list(map(repr, facts.pending_signals)))} for its retry"
+        return replace(why, text=why.text + kept) if facts.pending_signals else why
+    if job.state == "cancelled" and facts.cancel_state.told:
         text = f"cancelled {ago}, and has compensated, so a retry would only raise Cancelled again"
         return Why("cancelled", text, "To do the work after all, send a new job.")
     if job.state == "cancelled":
@@ -32,19 +32,21 @@ def _running_or_ended(facts: JobFacts) -> Why:
         return Why(job.state, f"{job.state} {ago}")
     if job.state == "done":
         waited, ran = duration(job.started_at - job.ready_at), duration(job.changed_at - job.started_at)
-        caught = "; it was cancelled, but caught that and returned" if facts.standing.told else ""
+        caught = "; it was cancelled, but caught that and returned" if facts.cancel_state.told else ""
         return Why("done", f"done {ago}; it waited {waited} and ran for {ran}{caught}")
     text = f"running for {duration(facts.now - job.started_at)}"
     group = next((group for group in facts.queue.groups if group.id == job.worker), None)
     if group is None or group.health == "gone":
         text += ", but its worker is gone"
-        then = "finish cancelling it" if job.cancelled and not facts.standing.has_steps else "take it back"
+        then = (
+            "finish cancelling it" if job.cancelled and not facts.cancel_state.has_steps else "take it back"
+        )
         if facts.queue.serving:
             return Why("running", f"{text}; another worker will {then}")
         fix = f"Run `mainline-jobs worker {quote(job.queue)} --app MODULE`, which will {then}."
         return Why("running", f"{text}, and no other is serving {job.queue}", fix)
     cancelling = "; it has been told to stop" if job.cancelled else ""
-    if job.cancelled and facts.standing.has_steps:
+    if job.cancelled and facts.cancel_state.has_steps:
         cancelling = "; it was cancelled, and is to get Cancelled at its next step outside any clean-up"
     return Why("running", f"{text} on {group.host}, pid {group.pid}{cancelling}")
 
@@ -55,9 +57,9 @@ def _dead(facts: JobFacts, ago: str) -> Why:
         fix = f"Run `mainline-jobs retry {job.id}` to run it all the same."
         return Why("dead", f"expired {ago}: it was past its max_age when its turn came", fix)
     text = f"died {ago}, when attempt {job.attempt} failed{with_error(last)}"
-    if facts.standing.told:
+    if facts.cancel_state.told:
         text += "; it had been cancelled, and has not finished compensating"
-    elif facts.standing.cancelling:
+    elif facts.cancel_state.cancelling:
         text += "; it had been cancelled, and a retry gets Cancelled at its next step outside any clean-up"
     if step := facts.fatal_step:
         text += f"; the failure of step {step!r} is final, so a plain retry would only raise it again"

@@ -1,4 +1,4 @@
-"""Everything that bears on a queue's waits, gathered in one value."""
+"""Reading all the facts that explain a queue's waits into one value, `QueueFacts`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,25 +20,33 @@ from mainline_jobs.store.reading.tenants import Awaiting
 
 RECENT = timedelta(hours=1)  # For missed targets, done jobs and how long a kind takes.
 LATELY = timedelta(minutes=5)  # For throughput and the error rate.
-_STARTED_BY = 1.0  # Seconds, by which a live worker has started or given back a job claimed ahead.
+# After this many seconds, a live worker has either started a prefetched job or handed it back.
+_PREFETCH_LASTS = 1.0
 
 T = TypeVar("T", GroupRow, Running, Pile, Record, TroubleRow)
 
 
 @dataclass(frozen=True)
 class QueueFacts:
+    """One queue's settings, workers and jobs at one moment.
+
+    `piles` counts its waiting and failed jobs by kind and state. `records` has each kind's totals for the
+    last hour, and `troubles` has the errors that its groups report.
+    """
+
     settings: Settings
     groups: Sequence[GroupRow] = ()
     running: Sequence[Running] = ()
     piles: Sequence[Pile] = ()
     records: Sequence[Record] = ()
-    routes: Mapping[str, RouteRow] = field(default_factory=dict)  # Of every queue: a job can be moved.
+    routes: Mapping[str, RouteRow] = field(default_factory=dict)  # Of every kind, since a job can be moved.
     troubles: Sequence[TroubleRow] = ()
     pause_ends: Mapping[tuple[str, str], datetime] = field(default_factory=dict)  # By scope and name.
-    # These three come from `with_waiters`.
+    # Only `with_waiters` fills in the next three: the tenants that wait, and the two below.
     awaiting: Awaiting = field(default_factory=Awaiting)
     first_rates: Sequence[RateUse] = ()  # The tenant rate limits on the first job of `awaiting`.
-    # While none is ready, how many of its scheduled jobs wait for a signal, an event, children or more sends.
+    # If no job is ready, this counts the scheduled jobs that wait for a signal, an event, called jobs or more
+    # sends.
     listening: Mapping[str, int] = field(default_factory=dict)
 
     @property
@@ -56,22 +64,23 @@ class QueueFacts:
         return {trouble.group: trouble for trouble in self.troubles if not trouble.claiming}
 
     @property
-    def unable(self) -> TroubleRow | None:
-        """One of its groups' errors, if there is any and no other group can claim."""
+    def claim_error(self) -> TroubleRow | None:
+        """One group's error, if no group of the queue can claim."""
         if all(group.id in self.failing for group in self.serving):
             return next(iter(self.failing.values()), None)
         return None
 
     @cached_property
     def threads(self) -> int:
-        """Beside groups that can claim, the idle threads of one that cannot are not free for any job."""
-        failing = [] if self.unable else [group for group in self.serving if group.id in self.failing]
+        """How many threads the queue has. If some groups can claim, we leave out the others' idle threads."""
+        failing = [] if self.claim_error else [group for group in self.serving if group.id in self.failing]
         return sum(group.budget for group in self.serving if group not in failing) + len(
             self.held_in(failing)
         )
 
     @cached_property
     def on_threads(self) -> list[Running]:
+        """The jobs that hold the threads of the serving groups."""
         return self.held_in(self.serving)
 
     @cached_property
@@ -80,13 +89,13 @@ class QueueFacts:
         return [group for group in self.groups if group.health != "gone"]
 
     def held_in(self, groups: Iterable[GroupRow]) -> list[Running]:
-        """The running jobs that hold these groups' threads: not one claimed ahead, or left by a crash."""
+        """Return the jobs that hold these groups' threads. Prefetched jobs are claimed, but hold none."""
         free = Counter({group.id: group.budget for group in groups})
         live = {group.id for group in self.groups if group.health == "live"}
         holding = []
         for job in self.running:
             # Jobs that started before a budget was lowered keep their threads.
-            started = not job.ahead or (job.elapsed > _STARTED_BY and job.worker in live)
+            started = not job.ahead or (job.elapsed > _PREFETCH_LASTS and job.worker in live)
             if job.worker in free and (started or free[job.worker] > 0):
                 free[job.worker] -= 1
                 holding.append(job)
@@ -100,12 +109,12 @@ class QueueFacts:
 
     @property
     def holders(self) -> dict[str, int]:
-        """The threads of the serving groups by kind, the most first."""
+        """How many of the serving groups' threads each kind holds, the most first."""
         return dict(Counter(job.kind for job in self.on_threads).most_common())
 
     @property
     def in_use(self) -> dict[str, int]:
-        """The same, with the threads of workers that are stopping."""
+        """Like `holders`, but including the threads of workers that are stopping."""
         return dict(Counter(job.kind for job in self.held_in(self.alive)).most_common())
 
     @property
@@ -114,12 +123,12 @@ class QueueFacts:
 
     @property
     def paused_jobs(self) -> int:
-        """The ready jobs of paused tenants."""
+        """How many ready jobs belong to paused tenants."""
         return sum(pile.paused for pile in self.piles)
 
     @property
     def full_tenants(self) -> list[str]:
-        """Those that are at their limit."""
+        """The tenants that are running as many jobs as their limit allows."""
         running = Counter(job.tenant for job in self.running if job.tenant)
         return [tenant for tenant, jobs in running.items() if jobs >= (self.settings.limit_of(tenant) or inf)]
 
@@ -151,14 +160,17 @@ class QueueFacts:
 
 
 def gather(database: Database, only: str | None = None, *, count: bool = True) -> dict[str, QueueFacts]:
-    """Every queue that is declared or has jobs, or `only` that one. To `count` a large backlog is slow."""
+    """Read every queue that is declared or has jobs, or `only` one.
+
+    `count=False` leaves out `piles`, since counting a large backlog is slow.
+    """
     return _gather(database, only, backlog.piles(database, only) if count else (), ())
 
 
 def gather_with_history(
     database: Database, only: str | None = None, *, count: bool = True
 ) -> tuple[Period, dict[str, QueueFacts]]:
-    """The same, with the records of the recent period, which is given too."""
+    """Like `gather`, with each queue's `records` for the last hour. Also return the period covered."""
     known = history.coverage(database)
     since = max(known.now - RECENT.total_seconds(), known.since)
     with ThreadPoolExecutor(1) as aside:  # Both parts are slow, so they are read at once.
@@ -197,7 +209,7 @@ def _gather(
 
 
 def _with_raised_budgets(queue: QueueFacts) -> QueueFacts:
-    """A group uses a new budget at once, and reports it only with its next heartbeat."""
+    """Correct the budgets of groups that have applied a higher one, but have not yet sent a heartbeat."""
     wanted = queue.settings.override or queue.settings.budget or 0
     started = Counter(job.worker for job in queue.running if not job.ahead)
 
@@ -209,7 +221,7 @@ def _with_raised_budgets(queue: QueueFacts) -> QueueFacts:
 
 
 def with_waiters(database: Database, queues: Sequence[QueueFacts]) -> list[QueueFacts]:
-    """The same queues, with what is known of the tenants and the suspended jobs that wait in them."""
+    """Add the tenants that wait in each queue, and the counts of its suspended jobs."""
     names = [queue.name for queue in queues if queue.jobs["ready"]]
     awaiting = {one.queue: one for one in tenants.awaiting(database, names)} if names else {}
     idle = [queue.name for queue in queues if queue.jobs["scheduled"] and not queue.jobs["ready"]]

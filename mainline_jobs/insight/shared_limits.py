@@ -1,4 +1,4 @@
-"""What is said of a named limit. Pure."""
+"""Describing a named limit's use. It makes no queries."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from mainline_jobs.store.reading.limits import SharedLimit
 class LimitStatus:
     name: str
     kinds: Sequence[str]
-    rate: int | None  # The most cost in a period. While deploys disagree, the one with the least room.
+    # The most cost allowed in a period. If deploys disagree, we give the rate that has the least room left.
+    rate: int | None
     period: float | None
     used: int
     concurrency: int | None

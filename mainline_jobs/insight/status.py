@@ -21,6 +21,8 @@ from mainline_jobs.store.reading.schedules import Stalled, count_paused, stalled
 
 @dataclass(frozen=True)
 class QueueStatus:
+    """One queue in `status`. `status --help` describes the fields, which are public as JSON."""
+
     name: str
     budget: int | None
     declared_budget: int | None
@@ -38,7 +40,7 @@ class QueueStatus:
     threads_stuck: int
     held_by: Mapping[str, int]
     held_by_tenants: Mapping[str, int]
-    awaited_by_tenants: Mapping[str, int]  # The ready jobs of those with the most.
+    awaited_by_tenants: Mapping[str, int]  # The ready jobs of the tenants that have the most.
     jobs: Mapping[str, int]
     oldest_ready_age: float | None
     done_per_minute: float
@@ -47,7 +49,7 @@ class QueueStatus:
     missed: Miss | None  # The first of `misses`.
     misses: Sequence[Miss]
     needs_attention: bool
-    notes: Sequence[str]  # What explains figures that would otherwise not add up.
+    notes: Sequence[str]  # Sentences that explain figures which would otherwise seem wrong.
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,14 @@ class Status:
 def read_status(database: Database) -> Status:
     period, gathered = gather_with_history(database)
     queues = with_waiters(database, list(gathered.values()))
-    known = history.coverage(database)
-    misses = read_misses(database, known, period.since.timestamp(), queues)
+    coverage = history.coverage(database)
+    misses = read_misses(database, coverage, period.since.timestamp(), queues)
     lately = Period(fleet.working_since(database, max(period.since, period.until - LATELY)), period.until)
     return Status(
         period.until,
         lately.since,
         period.since,
-        [_summarise(queue, lately, misses[queue.name], history_notes(known)) for queue in queues],
+        [_summarise(queue, lately, misses[queue.name], history_notes(coverage)) for queue in queues],
         [route.kind for route in fleet.routes(database) if route.paused],
         fleet.paused_tenants(database),
         len({(group.host, group.pid) for queue in queues for group in queue.serving}),

@@ -1,4 +1,4 @@
-"""The parts of `why` that are about a job's steps. Pure: the caller gathers the facts."""
+"""The parts of `why` that are about a job's steps. It makes no queries."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -24,7 +24,7 @@ _RAISED_FROM = "The above exception was the direct cause of the following except
 
 
 def waits_text(waits: Sequence[OpenWait], now: datetime) -> str:
-    """Of a job's timeouts, only the first to run out matters."""
+    """Describe the steps that a job waits in. Of its asyncio timeouts, we name only the first to run out."""
     steps = [wait for wait in waits if wait.sort != "timer"]
     timers = sorted((wait for wait in waits if wait.sort == "timer"), key=lambda wait: wait.due_at or now)
     parts = [_wait_text(wait, now, bool(timers)) for wait in steps[:_MOST_NAMED]]
@@ -58,7 +58,7 @@ def _wait_text(wait: OpenWait, now: datetime, under_a_timeout: bool) -> str:
 
 
 def answer_command(id: str, waits: Sequence[OpenWait]) -> str | None:
-    """How to end the first of these waits that an operator can end."""
+    """Return the command that answers the first of these waits that is for a signal or an event."""
     for wait in waits:
         if wait.signals:
             name = quote(wait.signals[0]) if len(wait.signals) == 1 else "NAME"
@@ -71,10 +71,10 @@ def answer_command(id: str, waits: Sequence[OpenWait]) -> str | None:
     return None
 
 
-def cancelling_text(id: str, standing: StepStanding) -> tuple[str, str]:
-    """For an unfinished job that was cancelled: how far that has got, and what an operator can do."""
+def cancelling_text(id: str, cancel_state: StepStanding) -> tuple[str, str]:
+    """Return how far a job's cancellation has got, and what an operator can do about it."""
     discard = f"`mainline-jobs discard {id}` ends it with nothing more run, once it is not running."
-    if standing.told:
+    if cancel_state.told:
         return "it was cancelled, and is compensating", f"Another cancel does nothing. {discard}"
     return "it was cancelled, and is to get Cancelled at its next step outside any clean-up", discard
 

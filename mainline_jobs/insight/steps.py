@@ -1,21 +1,22 @@
-"""A job's steps, as they are shown."""
+"""Preparing a job's steps for display, with their secrets masked."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from mainline_jobs.insight.contents import Contents, Opened
+from mainline_jobs.insight.contents import Contents, MaskedMessage
 from mainline_jobs.insight.text import listed
 from mainline_jobs.masking import Mask
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import step_waits, steps
 from mainline_jobs.store.reading.steps import FailureRow, JobProgress, SignalRow, StepName, StepRow
 
-# Unless the whole is asked for: how many steps and failures, and how many bytes of each value.
+# Without --json, we show at most this many steps and failures, and this many bytes of each value.
 _SHOWN, _LARGEST = 200, 10_000
-# These mark a moment in the job's code. They are not steps that it named, so it cannot be retried from one.
-_MARKS = {"timer": "(timeout)", "cancel": "(cancel)"}
+# We store these rows ourselves, for an asyncio timeout and for a cancel. The job did not name them, so it
+# cannot be retried from one.
+_INTERNAL_LABELS = {"timer": "(timeout)", "cancel": "(cancel)"}
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,7 @@ class ShownStep:
     name: str
     occurrence: int
     label: str
-    # How it ended. Or else it is waiting, or retrying after its own backoff; unfinished, if it has failed and
-    # would run again; or left, if the job's last run did not wait in it.
+    # `show --help` lists the states.
     state: str
     started_at: datetime | None
     due_at: datetime | None = None
@@ -44,27 +44,27 @@ class ShownStep:
 
     @property
     def is_mark(self) -> bool:
-        return self.sort in _MARKS
+        return self.sort in _INTERNAL_LABELS
 
 
 @dataclass(frozen=True)
 class Course:
-    """How far a job has got."""
+    """How far a job has got: its steps, its progress and the jobs that it called."""
 
     steps: Sequence[ShownStep]
-    earlier_steps: int  # How many more there are.
+    earlier_steps: int  # How many earlier steps are left out.
     earlier_failures: int
     signals: Sequence[SignalRow]  # Those that no step has taken.
     progress: JobProgress | None
     called: Mapping[str, int]  # The jobs that it has called, by state.
 
 
-def read_course(database: Database, id: str, opened: Opened, whole: bool) -> Course:
-    limit, mask = None if whole else _SHOWN, opened.mask
+def read_course(database: Database, id: str, decoded: MaskedMessage, whole: bool) -> Course:
+    limit, mask = None if whole else _SHOWN, decoded.mask
     rows = steps.latest(database, id, limit, None if whole else _LARGEST)
     failures = steps.failures(database, id, limit)
     waits = step_waits.waiting_in(database, id) if rows else []
-    shown = show_steps(rows, failures, {(one.sort, one.name, one.occurrence) for one in waits}, opened)
+    shown = show_steps(rows, failures, {(one.sort, one.name, one.occurrence) for one in waits}, decoded)
     stored, failed = steps.count(database, id) if limit in (len(rows), len(failures)) else (0, 0)
     progress = steps.progress(database, id)
     return Course(
@@ -83,15 +83,16 @@ def show_steps(
     rows: Sequence[StepRow],
     failures: Sequence[FailureRow],
     waiting: Collection[tuple[str, str, int]],
-    opened: Opened,
+    decoded: MaskedMessage,
 ) -> list[ShownStep]:
-    """One for each step, in the order of `rows`. Those that have failed and have no row come last."""
-    mask = opened.mask
+    """Return the steps in the order of `rows`, followed by those that have failed and have no row yet."""
+    mask = decoded.mask
     failed = defaultdict(list)
     for one in failures:
         texts = mask.text(one.error), mask.text(one.traceback)
         failed[one.step].append(ShownFailure(one.failed_at, one.error_type, *texts))
-    # A backoff stands for its step until that has a row of its own.
+    # While a failed step waits for its next try, it has only a backoff row. We show that until it has its
+    # own.
     ran = {row.step for row in rows if row.sort == "run"}
     kept = [row for row in rows if not (row.sort == "backoff" and row.step in ran)]
 
@@ -102,12 +103,12 @@ def show_steps(
             sort,
             mask.name(row.name),
             row.occurrence,
-            _MARKS.get(sort) or label(row.step, mask),
+            _INTERNAL_LABELS.get(sort) or label(row.step, mask),
             state,
             row.started_at,
             None if state == "unfinished" else row.due_at,
             row.ended_at if row.ending and state != "unfinished" else None,
-            _value(row, opened),
+            _value(row, decoded),
             list(map(mask.name, row.signals or ())),
             failed.get(row.step, []) if sort == "run" else [],
         )
@@ -142,9 +143,9 @@ def _state(row: StepRow, waits: bool) -> str:
     return row.ending or ("waiting" if waits else "left")
 
 
-def _value(row: StepRow, opened: Opened) -> Contents | None:
+def _value(row: StepRow, decoded: MaskedMessage) -> Contents | None:
     if row.stored is not None:
-        return opened.step_value(row.sort, row.name, row.stored)
+        return decoded.step_value(row.sort, row.name, row.stored)
     if row.size:
         return Contents(problem=f"{row.size:,} bytes. `show --json` prints them.", beginning="")
     return None

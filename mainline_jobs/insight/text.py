@@ -1,4 +1,4 @@
-"""Values as people and scripts read them, the same on a terminal and on a page."""
+"""Formatting values, so that they read the same on a terminal, on a page and in JSON."""
 
 import json
 import re
@@ -12,14 +12,14 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-# A command between backticks. Inside a shell's quotes, a backtick is part of someone's name.
+# Matches a command between backticks. A backtick inside shell quotes is part of a name, and does not end it.
 _COMMAND = re.compile(r"""`((?:'[^']*'|"'"|[^`'])*)`""")
-# A wait for a signal with no timeout is stored as one of a century.
+# A wait with no timeout is stored as due in a century, so we treat anything beyond this as never.
 _NEVER = timedelta(days=50 * 365)
 
 
 def printable(value: object) -> str:
-    """The value as text, with whatever could drive a terminal or disguise the text spelt out."""
+    """Return the value as text, escaping any character that could drive a terminal or disguise the text."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
@@ -48,12 +48,12 @@ def ending_text(ending: str) -> str:
 
 
 def split_commands(sentence: str) -> list[str]:
-    """Its words and its commands in turn, starting with words."""
+    """Split a sentence into prose and quoted commands, which alternate, starting with prose."""
     return _COMMAND.split(sentence)
 
 
 def exact_duration(seconds: float) -> str:
-    """A span that someone chose, with nothing rounded away: 10 h 30 min."""
+    """Format a duration that someone chose, without rounding it: 10 h 30 min."""
     span = timedelta(seconds=seconds)
     hours, rest = divmod(span.seconds, 3600)
     parts = {"h": hours, "min": rest // 60, "s": rest % 60 + span.microseconds / 1e6}
@@ -62,7 +62,7 @@ def exact_duration(seconds: float) -> str:
 
 
 def figure(value: float) -> str:
-    """A number with one decimal while that matters."""
+    """Format a number, with one decimal place if it is under 10."""
     return f"{value:.1f}".removesuffix(".0") if value < 10 else f"{value:,.0f}"
 
 

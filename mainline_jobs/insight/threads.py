@@ -20,6 +20,7 @@ def thread_notes(queue: QueueFacts) -> Iterator[str]:
 
 
 def budget_shortfall(groups: Sequence[GroupRow], override: int | None) -> str | None:
+    """Say which workers cannot apply a budget override, if any."""
     limits = [group.max_budget for group in groups if group.max_budget and group.max_budget < (override or 0)]
     if not limits:
         return None

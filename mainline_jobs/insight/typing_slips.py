@@ -1,4 +1,4 @@
-"""What someone meant by a name that they typed or pasted. A name that exists as typed is never changed."""
+"""Forgiving a typed name's case and stray spaces. A name that exists as typed is never changed."""
 
 import re
 import unicodedata
@@ -15,24 +15,25 @@ _OTHER_SPACE = re.compile(r"[^\S ]")
 
 
 def tidied(typed: str) -> str:
-    """With plain spaces only, and none at either end."""
+    """Remove invisible characters, turn other white space into plain spaces, and strip the ends."""
     return _OTHER_SPACE.sub(" ", typed.translate(_INVISIBLE)).strip()
 
 
 def folded(typed: str) -> str:
-    """The same for names that a reader would take for one."""
+    """Return a form for comparing names, which ignores case, spacing and Unicode composition."""
     return unicodedata.normalize("NFC", " ".join(tidied(typed).split())).casefold()
 
 
 def meant(database: Database, sort: Named, typed: str | None) -> str | None:
-    """The one known name that it stands for, or else the text tidied."""
+    """Return the one known name that the text matches, or else the tidied text."""
     if not typed or names.exists(database, sort, typed):
         return typed or None
     if not (tidy := tidied(typed)):
         return None
     alike = names.alike(database, sort, tidy)
     if sort == "error" and not alike and (pasted := _AS_IN_A_TRACEBACK.fullmatch(tidy)):
-        # A type's own name may have a dot, so its text goes first, and then one module at a time.
+        # This was pasted from a traceback. Drop its message, and then one module at a time, since a type's
+        # own name may contain a dot.
         return meant(database, sort, pasted["type"] if pasted["text"] else pasted["rest"])
     return alike[0] if len(alike) == 1 else tidy
 

@@ -1,4 +1,4 @@
-"""Why a job or a queue is waiting. Pure: the caller gathers the facts."""
+"""Why a job or a queue is waiting. It makes no queries: `jobs.py` and `queues.py` read the facts."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,9 +6,9 @@ from dataclasses import replace
 from datetime import timedelta
 from shlex import quote
 
-from mainline_jobs.insight.gathering import still_gathering
 from mainline_jobs.insight.job_facts import JobFacts, Why
 from mainline_jobs.insight.limits import TenantTurn, binding_limit, tenants_named
+from mainline_jobs.insight.merge_reasons import explain_merging
 from mainline_jobs.insight.not_waiting import not_waiting, with_error
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.step_reasons import REASONS, answer_command, cancelling_text, waits_text
@@ -18,7 +18,7 @@ from mainline_jobs.store.reading.fleet import TroubleRow
 from mainline_jobs.store.reading.jobs import JobRow, Postponed, Relative
 
 _NEEDS_AN_OPERATOR = {"dead": "is dead", "cancelled": "is cancelled", "unsent": "has not been sent yet"}
-_LAST_CRASH = 3
+_LAST_CRASH = 3  # A job that has been in this many crashes is declared dead.
 _ENDED = ("done", "dead", "cancelled")
 _AWAITED = {
     "signal": "a signal",
@@ -31,9 +31,9 @@ _AWAITED = {
 
 def explain_job(facts: JobFacts) -> Why:
     why = _explain_state(facts)
-    if not facts.standing.cancelling or facts.job.state in _ENDED:
+    if not facts.cancel_state.cancelling or facts.job.state in _ENDED:
         return why
-    text, fix = cancelling_text(facts.job.id, facts.standing)
+    text, fix = cancelling_text(facts.job.id, facts.cancel_state)
     return replace(why, text=f"{text}; {why.text}", fix=" ".join(filter(None, (why.fix, fix))))
 
 
@@ -50,7 +50,7 @@ def _explain_state(facts: JobFacts) -> Why:
     if job.state != "ready":
         return _with_failed_calls(_not_due(facts), facts)
 
-    why = _job_stopped(facts) or _keyed(job, facts.key_holder)
+    why = _job_obstacle(facts) or _behind_key(job, facts.key_holder)
     if why is None:
         ahead = _startable(queue, facts.ahead)
         why = Why(**vars(binding_limit(queue, job.kind, ahead, facts.turn, facts.cost)))
@@ -75,7 +75,7 @@ def explain_postponed(job: Postponed) -> Why:
 
 
 def explain_queue(queue: QueueFacts) -> Why:
-    """What holds up its oldest ready job that no pause holds, or else what the queue is doing."""
+    """Explain what holds up the oldest ready job that is not paused, or else what the queue is doing."""
     oldest = queue.oldest("ready")
     if oldest is None:
         return _nothing_ready(queue)
@@ -107,30 +107,32 @@ def explain_queue(queue: QueueFacts) -> Why:
     if of_paused_tenants := sum(pile.paused for pile in piles):
         pauses.append((of_paused_tenants, _paused_tenants(queue)))
     if first := next((pile for pile in piles if pile.jobs > pile.paused), None):
-        why = _holds_up(queue, first, ready)
+        why = _explain_oldest(queue, first, ready)
     else:
-        why = (_stopped(queue, None) if queue.settings.paused else None) or pauses.pop()[1]
+        why = (_obstacle(queue, None) if queue.settings.paused else None) or pauses.pop()[1]
     parts += [f"{jobs:,} cannot start because {pause.text}" for jobs, pause in pauses]
     return replace(why, text="; ".join([*parts, why.text]))
 
 
-def _holds_up(queue: QueueFacts, pile: Pile, ready: Counter[str]) -> Why:
+def _explain_oldest(queue: QueueFacts, pile: Pile, ready: Counter[str]) -> Why:
     kind, turn = pile.kind, None
-    # The pile's age may be that of a paused tenant's job.
+    # Prefer the oldest job of a tenant that is not paused, since the pile's oldest job may belong to one that
+    # is.
     if (first := queue.awaiting.first) and (
         first.age >= pile.age or (queue.paused_jobs and pile.hold != "key")
     ):
         kind, turn = first.kind, TenantTurn(first.tenant, rates=queue.first_rates)
-    if stopped := _stopped(queue, kind):
-        return stopped
+    if obstacle := _obstacle(queue, kind):
+        return obstacle
     if pile.hold == "key" and turn is None:
         return Why("concurrency_key", f"jobs of {kind} are taking turns at a concurrency key")
-    ahead = _startable(queue, ready - Counter([kind]))  # The last in line is not ahead of itself.
+    # We estimate for the last job, so we leave it out of the count.
+    ahead = _startable(queue, ready - Counter([kind]))
     why = Why(**vars(binding_limit(queue, kind, ahead, turn)))
     rated = any(queue.route(one).rated_by_tenant for one in ready)
     limited = queue.settings.tenant_limit or queue.settings.own_limits
     if why.starts_in is None or (queue.awaiting.jobs and (rated or limited)):
-        return replace(why, starts_in=None)  # When the last starts depends on whose each job is.
+        return replace(why, starts_in=None)  # The last job's start depends on each job's tenant.
     return replace(why, text=f"{why.text}; the last should start in about {duration(why.starts_in)}")
 
 
@@ -158,7 +160,7 @@ def _paused(queue: QueueFacts, scope: str, name: str) -> Why:
     return Why("paused", text, f"Run {command}.")
 
 
-def _keyed(job: JobRow, other: JobRow | None) -> Why | None:
+def _behind_key(job: JobRow, other: JobRow | None) -> Why | None:
     key = f"its concurrency key {job.concurrency_key!r}"
     if other is not None:
         has = f"has {key} and is running" if other.state == "running" else f"comes before it at {key}"
@@ -168,19 +170,21 @@ def _keyed(job: JobRow, other: JobRow | None) -> Why | None:
     return None
 
 
-def _job_stopped(facts: JobFacts) -> Why | None:
+def _job_obstacle(facts: JobFacts) -> Why | None:
+    """Like `_obstacle`, but also check the job's tenant, and that the workers' release can read it."""
     if facts.tenant_paused and (tenant := facts.job.tenant):
         return _paused(facts.queue, "tenant", tenant)
-    if (why := _stopped(facts.queue, facts.job.kind)) is None and facts.standing.too_new:
+    if (why := _obstacle(facts.queue, facts.job.kind)) is None and facts.cancel_state.too_new:
         text = f"the workers of {facts.queue.name} are of an older release, which would misread it"
         return Why("no_worker", text, "Deploy this release to them.")
     return why
 
 
-def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
-    """What would keep a job from starting even if it were alone."""
+def _obstacle(queue: QueueFacts, kind: str | None) -> Why | None:
+    """Return what would keep a job from starting even if no other job were waiting or running."""
     name = queue.name
-    typed = quote(name)  # A fix gets pasted into a shell, and a dramatiq-pg producer can choose any name.
+    # Operators paste a fix into a shell, and dramatiq-pg's producers can choose any queue name.
+    typed = quote(name)
     if queue.settings.paused:
         return _paused(queue, "queue", name)
     if kind is not None and queue.route(kind).paused:
@@ -189,7 +193,7 @@ def _stopped(queue: QueueFacts, kind: str | None) -> Why | None:
         return _paused(queue, "limit", limit.name)
     if kind is not None and queue.route(kind).renaming and queue.serving:
         return Why("renaming", f"kind {kind} is being renamed, and goes on once workers have moved its jobs")
-    if trouble := queue.unable:
+    if trouble := queue.claim_error:
         return cannot_claim(trouble)
     if not queue.serving:
         fix = f"Run `mainline-jobs worker {typed} --app MODULE`."
@@ -225,9 +229,9 @@ def _unrouted(kind: str, queue: str) -> Why:
 def _blocked(facts: JobFacts) -> Why:
     ids = [parent.id for parent in facts.parents]
     if not ids:
-        why = _stopped(facts.queue, None) or Why("blocked", "a worker is about to release it")
+        why = _obstacle(facts.queue, None) or Why("blocked", "a worker is about to release it")
         return replace(why, text=f"its parents are done; {why.text}")
-    # A pipeline's later step needs nobody to send it. What matters is the step that the pipeline is at.
+    # No operator has to send a pipeline's later step, so we report the step that the pipeline is at instead.
     direct = [one for one in facts.parents if one.state in _NEEDS_AN_OPERATOR and one.id not in facts.reached]
     named = [_parent_text(parent, facts.reached) for parent in direct[:3] or facts.parents[:1]]
     count = max(facts.unmet_parents, len(ids))
@@ -245,12 +249,12 @@ def _blocked(facts: JobFacts) -> Why:
 
 def _parent_text(parent: Relative, reached: Mapping[str, Relative]) -> str:
     if (step := reached.get(parent.id)) is None:
-        standing = _NEEDS_AN_OPERATOR.get(parent.state, f"is {parent.state}")
+        condition = _NEEDS_AN_OPERATOR.get(parent.state, f"is {parent.state}")
     elif step.state in _NEEDS_AN_OPERATOR:
-        standing = "is a later step of a pipeline"
+        condition = "is a later step of a pipeline"
     else:
-        standing = f"is a later step of a pipeline, whose {step.kind} {step.id} is {step.state}"
-    return f"{parent.kind or 'job'} {parent.id} {standing}"
+        condition = f"is a later step of a pipeline, whose {step.kind} {step.id} is {step.state}"
+    return f"{parent.kind or 'job'} {parent.id} {condition}"
 
 
 def _in_steps(facts: JobFacts) -> Why:
@@ -262,8 +266,8 @@ def _in_steps(facts: JobFacts) -> Why:
         what = "a signal" if answered.signals else "an event"
         text += f"; {what} that it waits for has come, and a worker has yet to wake it"
         fix = None  # A second signal would be kept, and would answer the job's next wait.
-    elif facts.untaken and (signals or events):
-        text += f"; no step has taken its signal {listed(list(map(repr, facts.untaken)))}"
+    elif facts.pending_signals and (signals or events):
+        text += f"; no step has taken its signal {listed(list(map(repr, facts.pending_signals)))}"
     if facts.stalled:
         text += f"; further back, {_stalled(facts.stalled)}"
     timed = all(wait.sort in ("sleep", "backoff", "timer") for wait in waits)
@@ -278,15 +282,15 @@ def _in_steps(facts: JobFacts) -> Why:
         signals=signals,
         events=events,
     )
-    if stopped := _job_stopped(facts):
+    if obstacle := _job_obstacle(facts):
         why = replace(
-            why, text=f"{why.text}; also, {stopped.text}", fix=why.fix or stopped.fix, starts_in=None
+            why, text=f"{why.text}; also, {obstacle.text}", fix=why.fix or obstacle.fix, starts_in=None
         )
     return why
 
 
 def _with_failed_calls(why: Why, facts: JobFacts) -> Why:
-    """Another attempt would fail in the same way, unless the jobs that it called are retried too."""
+    """Name the called jobs that failed. Unless they are retried too, this job would only fail again."""
     if not facts.stalled:
         return why
     ids = " ".join([*(one.id for one in facts.stalled), facts.job.id])
@@ -301,9 +305,9 @@ def _stalled(jobs: Sequence[Relative]) -> str:
 def _not_due(facts: JobFacts) -> Why:
     job, last = facts.job, facts.last_attempt
     if facts.gathering:
-        why = still_gathering(job.id, facts.gathering, facts.now)
-        stopped = _job_stopped(facts)
-        return Why(why.reason, f"{why.text}; also, {stopped.text}", stopped.fix) if stopped else why
+        why = explain_merging(job.id, facts.gathering, facts.now)
+        obstacle = _job_obstacle(facts)
+        return Why(why.reason, f"{why.text}; also, {obstacle.text}", obstacle.fix) if obstacle else why
     left = (job.run_at - facts.now).total_seconds()
     when = f"in {duration(left)}, at {moment(job.run_at)}"
     if last and last.ending == "snoozed":
@@ -312,17 +316,17 @@ def _not_due(facts: JobFacts) -> Why:
         text = f"attempt {job.attempt - 1} failed{with_error(last)}; attempt {job.attempt} is due {when}"
     else:
         text = f"scheduled to run {when}"
-    if stopped := _job_stopped(facts):
-        return Why(job.state, f"{text}; also, {stopped.text}", stopped.fix)
+    if obstacle := _job_obstacle(facts):
+        return Why(job.state, f"{text}; also, {obstacle.text}", obstacle.fix)
     return Why(job.state, text, f"To run it now: `mainline-jobs retry {job.id}`.", starts_in=left)
 
 
 def _nothing_ready(queue: QueueFacts) -> Why:
     if stray := next((pile for pile in queue.piles if pile.hold == "route"), None):
         return _unrouted(stray.kind, queue.name)
-    if stopped := _stopped(queue, None):
+    if obstacle := _obstacle(queue, None):
         left = f"a worker that has gone left {counted(queue.left_running, 'job')} running"
-        return replace(stopped, text=f"{left if queue.left_running else 'no job is ready'}; {stopped.text}")
+        return replace(obstacle, text=f"{left if queue.left_running else 'no job is ready'}; {obstacle.text}")
     jobs = {state: queue.jobs[state] for state in ("running", "blocked", "retrying", "scheduled")}
     jobs["scheduled"] -= sum(queue.listening.values())
     jobs = {what: count for what, count in (jobs | dict(queue.listening)).items() if count > 0}

@@ -8,8 +8,8 @@ from mainline_jobs.insight.pipelines import later_steps, steps_reached
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import jobs
 
-_DEPTH = 4
-_WIDTH = 8
+_DEPTH = 4  # The most levels that we show before the job, and after it.
+_WIDTH = 8  # The most jobs in one level.
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Node:
 class Workflow:
     nodes: Sequence[Node]
     edges: Sequence[tuple[str, str]]  # From the earlier job to the later.
-    cut: bool
+    cut: bool  # Whether some jobs are left out.
 
 
 def read_workflow(database: Database, job: JobDetail) -> Workflow:

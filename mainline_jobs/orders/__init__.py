@@ -1,5 +1,6 @@
-"""The one rule for the dashboard's controls, and for the commands that ask before they act.
+"""Orders: the changes that operators make from the dashboard or a command.
 
-An order says how wide it reaches before it is given, acts only on what its operator was shown, and says
-afterwards what it did, or that it did nothing.
+An order carries a record of what its operator saw, and does nothing if that has changed since. So a stale
+page, or a second operator, cannot act on something that nobody looked at. An `Offer` puts an order to the
+operator with a question that says how much it affects, and a `Receipt` says afterwards what it did.
 """

@@ -12,24 +12,25 @@ from mainline_jobs.store.erasure import counts_of
 
 @dataclass(frozen=True)
 class EraseTenant(Order):
-    """Its subject is the tenant and not the jobs that were counted, or it would leave some behind."""
+    """Erase all that a tenant has, including jobs that arrived after the operator saw the count."""
 
     tenant: str
     timeout: timedelta
-    shown_empty: bool = False
+    shown_as_empty: bool = False
 
     @property
     def subject(self) -> str:
         return f"the tenant {self.tenant}"
 
     def objection(self, database: Database) -> str | None:
-        if self.shown_empty and ((has := counts_of(database, self.tenant)).jobs or has.schedules):
+        if self.shown_as_empty and ((has := counts_of(database, self.tenant)).jobs or has.schedules):
             return "the tenant had no jobs or schedules when you were asked, and has some now."
         return None
 
     def act(self, database: Database) -> Receipt:
         count = Control(database).erase(tenant=self.tenant, timeout=self.timeout)
-        if not count:  # A mistyped name must not pass for an erased customer.
+        # Say so, or the operator could mistype a name and believe that the customer was erased.
+        if not count:
             return Receipt(
                 f"No job has the tenant {self.tenant!r}, so check the name if you expected some. "
                 "Any schedules and other records under that name were erased."
@@ -44,4 +45,4 @@ def offer_erasure(database: Database, tenant: str, timeout: timedelta) -> Offer:
         f"{counted(has.schedules, 'schedule')}. They are deleted with all of their records, as are any that "
         "it gets meanwhile. Jobs with steps get no time to compensate.\nThis cannot be undone. Go on?"
     )
-    return Offer(EraseTenant(tenant, timeout, shown_empty=not (has.jobs or has.schedules)), question)
+    return Offer(EraseTenant(tenant, timeout, shown_as_empty=not (has.jobs or has.schedules)), question)

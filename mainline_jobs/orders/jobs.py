@@ -22,7 +22,7 @@ _ENDED = ("done", "dead", "cancelled")
 
 @dataclass(frozen=True)
 class ChangeJobs(Order):
-    """It reaches the jobs that have not changed since they were shown, and never more than were counted."""
+    """Retry or cancel the jobs that have not changed since they were shown, and at most `count` of them."""
 
     verb: Verb
     jobs: Filter
@@ -31,24 +31,26 @@ class ChangeJobs(Order):
     @property
     def subject(self) -> str:
         return (
-            f"job {self._only}" if self._only else repr((self.jobs.queue, self.jobs.kind, self.jobs.tenant))
+            f"job {self._single_id}"
+            if self._single_id
+            else repr((self.jobs.queue, self.jobs.kind, self.jobs.tenant))
         )
 
     @property
-    def _only(self) -> str | None:
+    def _single_id(self) -> str | None:
         return self.jobs.ids[0] if self.jobs.ids and len(self.jobs.ids) == 1 else None
 
     def objection(self, database: Database) -> str | None:
         found = lists.count(database, self.jobs).jobs
         if found > self.count:
             return f"the page asked about {counted(self.count, 'job')}, and {found:,} match now."
-        return None if found else self._all_changed(database)
+        return None if found else self._stale_reason(database)
 
     def act(self, database: Database) -> Receipt:
         reach = cancel_reach(database, self.jobs) if self.verb == "cancel" else CancelReach(0, 0)
         changed = control.change(database, self.verb, self.jobs, most=self.count)
         if changed == reach.cancelling == 0:
-            return nothing(self._all_changed(database))
+            return nothing(self._stale_reason(database))
         text = cancel_text(changed, reach) if self.verb == "cancel" else f"Retried {counted(changed, 'job')}."
         if (missed := self.count - changed - reach.cancelling) > 0:
             return Receipt(
@@ -56,15 +58,15 @@ class ChangeJobs(Order):
             )
         return Receipt(text, "whole" if changed else "none")
 
-    def _all_changed(self, database: Database) -> str:
-        if self._only:
-            return job_has_changed(database, self._only)
+    def _stale_reason(self, database: Database) -> str:
+        if self._single_id:
+            return job_has_changed(database, self._single_id)
         return "the jobs have changed since that page was shown."
 
 
 @dataclass(frozen=True)
 class RetryFrom(Order):
-    """It reaches the job only as it was when the steps that would run again were listed."""
+    """Retry a job from a step, unless the job has changed since the operator saw its steps."""
 
     job: str
     step: str
@@ -84,7 +86,8 @@ class RetryFrom(Order):
     def act(self, database: Database) -> Receipt:
         try:
             plan = plan_retry(database, self.job, self.step)
-            # A worker takes no turn with operators, so the change checks the time again under the job's lock.
+            # Workers do not take the order's lock, so the retry checks `changed_at` again under the job's row
+            # lock.
             replace(plan, job=replace(plan.job, changed_at=self.changed_at)).carry_out(database)
         except StepError as error:
             return nothing(str(error))
@@ -111,7 +114,11 @@ def offer_for_job(verb: Verb, job: JobDetail, shown_at: datetime) -> Offer:
 def offer_for_jobs(
     database: Database, verb: Verb, jobs: Filter, count: int, remarks: Sequence[str] = (), search: str = ""
 ) -> Offer:
-    """`jobs` has their state and when they were shown. `count` must not have been read before then."""
+    """Offer to retry or cancel all the jobs of a list.
+
+    The filter `jobs` has their state, and the time at which they were shown. The caller must read `count`
+    after that time, so that it includes every job that the order can reach.
+    """
     words = [verb.title(), counted(count, f"{jobs.state} job")]
     words.append(f"of kind {jobs.kind}" if jobs.kind else "of every kind")
     if jobs.queue or not jobs.kind:
@@ -121,7 +128,8 @@ def offer_for_jobs(
         words.append(f"that failed with {jobs.error}")
     if search:
         words.append(f"that this page lists for {search}")
-    seen = replace(jobs, uncommitted=None)  # That takes a look-up for each job, and the page refreshes.
+    # We leave out the test for jobs that committed late. It costs a look-up for each job, on every refresh.
+    seen = replace(jobs, uncommitted=None)
     if verb == "cancel" and (with_steps := min(cancel_reach(database, seen).with_steps, count)):
         remarks = [
             *remarks,
@@ -131,6 +139,6 @@ def offer_for_jobs(
 
 
 def offer_retry_from(plan: RetryPlan) -> Offer:
-    """Whoever makes this offer lists `plan.again` with it."""
+    """Offer to retry a job from a step. The caller shows `plan.again` beside the question."""
     order = RetryFrom(plan.job.id, plan.label, plan.job.changed_at)
     return Offer(order, f"Retry from {plan.label}?", asks=plan.forgets_work)

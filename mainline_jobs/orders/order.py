@@ -1,4 +1,4 @@
-"""What every order has, and the only way to carry one out."""
+"""The base class of orders, and `carry_out`, which is the only way to run one."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,13 +11,15 @@ from mainline_jobs.store.taking_turns import alone_with
 
 @dataclass(frozen=True)
 class Receipt:
-    """What an order did, as its operator is told."""
+    """What an order did, in a sentence for its operator."""
 
     text: str
+    # "partial" means that something was changed, but it may not have all of the intended effect.
     effect: Literal["whole", "partial", "none"] = "whole"
 
 
 def nothing(reason: str) -> Receipt:
+    """Return the receipt of an order that changed nothing."""
     return Receipt(f"Nothing was done: {reason}", "none")
 
 
@@ -27,27 +29,33 @@ class Order(ABC):
     @property
     @abstractmethod
     def subject(self) -> str:
-        """The same for any two orders of which one could make the other stale."""
+        """Name what the order changes. Orders with the same subject take turns under one lock."""
 
     @abstractmethod
     def objection(self, database: Database) -> str | None:
-        """How its subject differs from what was shown, if it does."""
+        """Say how the subject has changed since the operator saw it, or return None if it has not."""
 
     @abstractmethod
-    def act(self, database: Database) -> Receipt: ...
+    def act(self, database: Database) -> Receipt:
+        """Make the change. Only `carry_out` calls this, under the subject's lock."""
 
 
 @dataclass(frozen=True)
 class Offer:
-    """An order as it is put to an operator."""
+    """An order, with the question that asks an operator to confirm it."""
 
     order: Order
-    question: str  # It says how wide the order reaches.
-    asks: bool = True  # Only an order for one job or one schedule may go without an answer.
+    question: str  # It says how much the order affects.
+    asks: bool = True  # Whether to wait for confirmation. Only an order for one job or schedule may skip it.
 
 
 def carry_out(database: Database, order: Order) -> Receipt:
-    """Of two operators who act on the same sight at once, the second is told that nothing was done."""
+    """Lock the order's subject, check that it is as the operator saw it, and then act.
+
+    If two operators act on the same page at once, the second is told that nothing was done. Workers and the
+    app never take this lock. So an order that could race with them checks again in its own statement, by a
+    job's `mtime` or a signal's `for_wait`.
+    """
     with alone_with(database, order.subject):
         if objection := order.objection(database):
             return nothing(objection)

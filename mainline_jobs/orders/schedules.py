@@ -12,7 +12,8 @@ from mainline_jobs.store.reading.schedules import ScheduleRow, read_schedules
 class SwitchSchedule(Order):
     name: str
     pausing: bool
-    shown: str | None = None  # None for an operator who was shown nothing.
+    # The schedule's fingerprint on the page. A command has none, and skips the check.
+    shown: str | None = None
 
     @property
     def subject(self) -> str:
@@ -24,34 +25,37 @@ class SwitchSchedule(Order):
         if not (found := read_schedules(database, 1, name=self.name)):
             return f"the schedule {self.name} has been removed."
         if (found[0].paused_at is not None) == self.pausing:
-            return self._needless
-        if _sight(found[0]) != self.shown:
+            return self._no_change_reason
+        if _fingerprint(found[0]) != self.shown:
             return f"the schedule {self.name} has been changed, or paused again, since that page was shown."
         return None
 
     def act(self, database: Database) -> Receipt:
         if not schedules.run(schedules.set_paused(self.name, self.pausing), database.query):
-            return nothing(self._needless)
+            return nothing(self._no_change_reason)
         if self.pausing:
             return Receipt(f"Paused the schedule {self.name}. The jobs that it has sent stay.")
-        wider = [scope for row in read_schedules(database, 1, name=self.name) for scope in row.paused]
-        if wider:
-            still = f"its {listed(wider)} {'are' if wider[1:] else 'is'} still paused"
+        other_pauses = [scope for row in read_schedules(database, 1, name=self.name) for scope in row.paused]
+        if other_pauses:
+            still = f"its {listed(other_pauses)} {'are' if other_pauses[1:] else 'is'} still paused"
             return Receipt(f"Resumed the schedule {self.name}, but {still}.", "partial")
         return Receipt(f"Resumed the schedule {self.name}.")
 
     @property
-    def _needless(self) -> str:
+    def _no_change_reason(self) -> str:
         return f"the schedule {self.name} is {'paused already' if self.pausing else 'not paused'}."
 
 
-def _sight(row: ScheduleRow) -> str:
-    """Whose schedule it is, and what a resume would send. An app may `set` it unchanged at any time."""
+def _fingerprint(row: ScheduleRow) -> str:
+    """Return the fields that decide whose schedule this is, and what a resume would send.
+
+    We do not use a modification time, because an app may `set` a schedule again, unchanged, at any moment.
+    """
     return ascii((row.kind, row.tenant, row.catch_up, row.paused_at and row.paused_at.timestamp()))
 
 
 def offer_for_schedule(row: ScheduleRow) -> Offer:
-    order = SwitchSchedule(row.name, row.paused_at is None, _sight(row))
+    order = SwitchSchedule(row.name, row.paused_at is None, _fingerprint(row))
     if order.pausing:
         return Offer(order, f"Pause only the schedule {row.name}? Its sent jobs stay.", asks=False)
     missed = {

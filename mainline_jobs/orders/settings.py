@@ -1,7 +1,7 @@
-"""Pauses, budgets and tenants' own limits.
+"""Orders that set pauses, budgets and tenants' own limits.
 
-Each order has `shown`: its subject's setting as the operator saw it, or None if they were shown nothing.
-`registry` is for a name that no worker has published yet.
+In each order, `shown` is a fingerprint of the setting as the operator's page showed it. A command passes
+None, which skips the check. `registry` lets an order use a name that no worker has published yet.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ SCOPES: tuple[Scope, ...] = ("queue", "kind", "tenant", "limit")
 
 
 class Switches:
-    """The settings at one time, and the offers that go with them. A page reads each sort once."""
+    """The current settings, and offers to change them. A page reads each table once for all its offers."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -45,14 +45,15 @@ class Switches:
         return switches.schedules_by_kind(self._database)
 
     def offer_pause_or_resume(self, scope: Scope, name: str) -> Offer:
-        reach = self._reach(scope, name)
+        reach = self._affected_jobs(scope, name)
         if pause := self.pauses.get((scope, name)):
             return Offer(
-                Resume(scope, name, _sight(pause)), f"Resume the {scope} {name}? That frees {reach}."
+                Resume(scope, name, _pause_fingerprint(pause)),
+                f"Resume the {scope} {name}? That frees {reach}.",
             )
         return Offer(Pause(scope, name, ""), f"Pause the {scope} {name}? That holds back {reach}.")
 
-    def _reach(self, scope: Scope, name: str) -> str:
+    def _affected_jobs(self, scope: Scope, name: str) -> str:
         if scope == "tenant":
             return "all of its jobs, of every kind and in every queue"
         if scope == "kind":
@@ -73,7 +74,7 @@ class Switches:
         has = listed([f"{jobs:,} in {queue}" for queue, jobs in own.items()], 10) or "none"
         reach = "That applies to this tenant in one queue, across all workers"
         return Offer(
-            SetTenantLimit(tenant, _own_sight(own)),
+            SetTenantLimit(tenant, _limits_fingerprint(own)),
             f"Give {tenant} its own limit? {reach}. It has {has} now.",
         )
 
@@ -89,7 +90,7 @@ class _Pausing(Order):
         return f"the {self.scope} {self.name}"
 
     @property
-    def _chosen(self) -> dict[str, Any]:
+    def _control_arguments(self) -> dict[str, Any]:
         return {scope: self.name if scope == self.scope else None for scope in SCOPES}
 
     @property
@@ -101,7 +102,7 @@ class _Pausing(Order):
         return Switches(database).pauses.get((self.scope, self.name))
 
     def objection(self, database: Database) -> str | None:
-        if self.shown is None or _sight(pause := self._pause(database)) == self.shown:
+        if self.shown is None or _pause_fingerprint(pause := self._pause(database)) == self.shown:
             return None
         if pause is None:
             return f"{self.subject} is no longer paused."
@@ -116,7 +117,7 @@ class Pause(_Pausing):
 
     def act(self, database: Database) -> Receipt:
         before = self._pause(database)
-        Control(database, self.registry).pause(**self._chosen, until=self.until)
+        Control(database, self.registry).pause(**self._control_arguments, until=self.until)
         after = self._pause(database)
         if before and after == before:
             end = f", until {moment(before.until)}" if before.until else ""
@@ -133,7 +134,7 @@ class Resume(_Pausing):
 
     def act(self, database: Database) -> Receipt:
         before = self._pause(database)
-        Control(database, self.registry).resume(**self._chosen)
+        Control(database, self.registry).resume(**self._control_arguments)
         return Receipt(f"Resumed {self._label}.") if before else nothing(f"{self.subject} is not paused.")
 
 
@@ -188,7 +189,7 @@ class SetTenantLimit(Order):
         return f"the limits of the tenant {self.tenant}"
 
     def objection(self, database: Database) -> str | None:
-        if self.shown in (None, _own_sight(switches.own_limits(database, self.tenant))):
+        if self.shown in (None, _limits_fingerprint(switches.own_limits(database, self.tenant))):
             return None
         return f"{self.subject} have changed since that page was shown."
 
@@ -210,10 +211,10 @@ def _tenant_has_no_jobs(done: str) -> Receipt:
     return Receipt(f"{done}, but no job has that tenant now.", "partial")
 
 
-def _sight(pause: PauseRow | None) -> str:
-    """It tells a pause from a later one, which someone else may have had their own reason for."""
+def _pause_fingerprint(pause: PauseRow | None) -> str:
+    """Tell one pause from a later one, so that a stale page cannot end a pause that someone else has set."""
     return f"{pause.since.timestamp()} {pause.until and pause.until.timestamp()}" if pause else ""
 
 
-def _own_sight(limits: dict[str, int]) -> str:
+def _limits_fingerprint(limits: dict[str, int]) -> str:
     return ascii(limits) if limits else ""

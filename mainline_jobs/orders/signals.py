@@ -1,4 +1,4 @@
-"""Answering the wait that a job's page showed, and no later one."""
+"""Orders that send a signal to one wait, so that a late or repeated signal cannot answer the next."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from shlex import quote
 
 from mainline_jobs.errors import JobFinished, NoSuchJob
 from mainline_jobs.insight.jobs import find_job
-from mainline_jobs.insight.opening import open_job
+from mainline_jobs.insight.masked_messages import read_masked
 from mainline_jobs.insight.signalling import recording_signal
 from mainline_jobs.insight.steps import label
 from mainline_jobs.insight.text import either
@@ -23,8 +23,10 @@ from mainline_jobs.store.reading.steps import StepRow
 
 @dataclass(frozen=True)
 class SendSignal(Order):
+    """The dashboard's order. It answers the wait that the job's page showed."""
+
     job: str
-    shown: str
+    shown: str  # The fingerprint of the job's waits and signals when the page was drawn.
     name: str = ""  # As it was typed, or as the page showed it with a secret masked.
     payload: object = None
 
@@ -36,23 +38,23 @@ class SendSignal(Order):
         return self._objection(read_listening(database, self.job))
 
     def _objection(self, listening: Listening) -> str | None:
-        if _digest(listening) == self.shown:
+        if _fingerprint(listening) == self.shown:
             return None
         return "the job has had another signal, or has left that wait, since that page was shown."
 
     def act(self, database: Database) -> Receipt:
-        # Workers and the app take no turns with operators. So the waits are checked as they are read here,
-        # and the signal is addressed to one of them.
+        # Workers and the app do not take the order's lock. So we check the waits again as we read them here,
+        # and address the signal to one of them.
         listening = read_listening(database, self.job)
         if objection := self._objection(listening):
             return nothing(objection)
-        mask = open_job(database, self.job, jobs.contents(database, self.job).message).mask
+        mask = read_masked(database, self.job, jobs.contents(database, self.job).message).mask
         masked = list(map(mask.name, listening.names))
-        meant = _meant(self.name, listening.names, masked)
-        if len({listening.names[place] for place in meant}) > 1:
+        matches = _matching_places(self.name, listening.names, masked)
+        if len({listening.names[place] for place in matches}) > 1:
             return nothing(f"{tidied(self.name)} could be several of the job's signals. Type the whole name.")
-        name = listening.names[meant[0]] if meant else tidied(self.name)
-        wait = listening.began[meant[0]] if meant else None
+        name = listening.names[matches[0]] if matches else tidied(self.name)
+        wait = listening.began[matches[0]] if matches else None
         try:
             query = recording_signal(database, self.job, name)
             signals.send(query, self.job, name, self.payload, for_wait=wait)
@@ -62,9 +64,9 @@ class SendSignal(Order):
         sent = f"Sent the signal {mask.name(name)}"
         if dead:
             return Receipt(f"{sent}, but the job is dead, and keeps it for its retry.", "partial")
-        if meant and read_listening(database, self.job).signals_sent > listening.signals_sent + 1:
+        if matches and read_listening(database, self.job).signals_sent > listening.signals_sent + 1:
             return Receipt(f"{sent}, but another came meanwhile, and may have answered that wait.", "partial")
-        if not meant:
+        if not matches:
             return Receipt(f"{sent}, but no step waits for it. The job keeps it for a later wait.", "partial")
         return Receipt(f"{sent}.")
 
@@ -94,7 +96,7 @@ class AnswerWait(Order):
         listening = read_listening(database, self.job)
         open_waits = set(zip(listening.names, listening.began, strict=True))
         waits = [row for row in steps.latest(database, self.job, None, 0) if self._is_awaited_by(row)]
-        mask = open_job(database, self.job, jobs.contents(database, self.job).message).mask
+        mask = read_masked(database, self.job, jobs.contents(database, self.job).message).mask
         still_open = [row for row in waits if not row.ending and (self.name, row.started_at) in open_waits]
         chosen = next(
             (row for row in waits if self.step in (None, row.step.label, label(row.step, mask))), None
@@ -124,7 +126,8 @@ class AnswerWait(Order):
         return any(one.name == self.name for one in steps.pending_signals(database, self.job, MAX_STEPS))
 
 
-def _meant(typed: str, names: Sequence[str], masked: Sequence[str]) -> list[int]:
+def _matching_places(typed: str, names: Sequence[str], masked: Sequence[str]) -> list[int]:
+    """Return the indexes of the names that match the typed text exactly, or else loosely or as masked."""
     exact = [place for place, name in enumerate(names) if name == typed]
     return exact or [
         place
@@ -133,17 +136,17 @@ def _meant(typed: str, names: Sequence[str], masked: Sequence[str]) -> list[int]
     ]
 
 
-def _digest(listening: Listening) -> str:
-    """Without the names, which may hold a secret."""
+def _fingerprint(listening: Listening) -> str:
+    """Summarise the job's waits and signals. We leave out their names, which may contain a secret."""
     began = [time.timestamp() for time in listening.began]
     return hashlib.sha256(repr((listening.signals_sent, listening.waits_begun, began)).encode()).hexdigest()
 
 
 def offer_signal(job: str, listening: Listening, shown_names: Sequence[str]) -> Offer:
-    """`listening` must have been read before the rest of what is shown."""
+    """Offer to send a signal. Read `listening` before the rest of the page, so that it is never newer."""
     if listening.names and shown_names:
         reach = f"{either(shown_names)} answers the wait shown here, and no later one. Any other name"
         question = f"The signal {reach} is kept for the job's next wait for it."
     else:
         question = "No step waits for a signal now. The job keeps this one for its next wait of that name."
-    return Offer(SendSignal(job, _digest(listening)), question)
+    return Offer(SendSignal(job, _fingerprint(listening)), question)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from mainline_jobs.insight.job_facts import JobFacts
-from mainline_jobs.insight.line import jobs_ahead
+from mainline_jobs.insight.place_in_line import jobs_ahead
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.why import explain_job
 from mainline_jobs.store.reading.backlog import Running

@@ -1,7 +1,7 @@
-"""Why a job waited: the one answer that `status`, the Overview and the Timeline all give.
+"""Working out why a job waited. `status`, the Overview and the Timeline all show this answer.
 
-The summaries say who held the threads, however many jobs ran. Single attempts say it more exactly, so they
-are used where they are few enough to read, and add up to what the summaries say.
+The summaries say who held the threads, however many jobs ran. The rows of single attempts are more exact, so
+we use those instead when there are few enough to read, and when their totals match the summaries'.
 """
 
 from collections import Counter, defaultdict
@@ -20,18 +20,21 @@ from mainline_jobs.store.reading.waits import Wait
 
 __all__ = ["Blame", "Cause", "explain_waits", "worst_first"]
 
-# Single attempts, shared among the waits that are explained together: how many are looked through, and used.
+# The most attempts that we scan and use. The waits that we explain together share these equally.
 MOST_SCANNED, MOST_USED = 60_000, 15_000
-_MOST_EXPLAINED = 30  # But each queue's first wait always is.
-_MOST_PERIODS = 200  # Summaries across one wait.
-_WHOLE = 0.98  # Attempts are taken to be all there if they add up to this much of the summaries.
+_MOST_EXPLAINED = 30  # The most waits that we explain, but we always explain each queue's first.
+_MOST_PERIODS = 200  # The most summaries that we read across one wait.
+# If the attempts add up to this share of the summaries, we assume that none is missing.
+_COMPLETE_SHARE = 0.98
 
 
 @dataclass(frozen=True)
 class Blame:
+    """One wait, with its causes."""
+
     wait: Wait
-    causes: Sequence[Cause] = ()  # The largest first. None, if too many other waits came before it.
-    # The seconds that each kind ran meanwhile, in the way or not.
+    causes: Sequence[Cause] = ()  # The largest first. It is empty for a wait past `_MOST_EXPLAINED`.
+    # The seconds that each kind ran during the wait, whether or not it caused the wait.
     thread_time: Mapping[str, float] = field(default_factory=dict)
 
     @property
@@ -40,12 +43,12 @@ class Blame:
 
     @property
     def text(self) -> str:
-        """What follows "it waited 10 s", with the space between."""
+        """The clause that follows "it waited 10 s", with its leading space."""
         return f" while {words.describe(self.wait, self.causes)}" if self.causes else ""
 
     @property
     def crowded_out(self) -> bool:
-        """Whether most of the wait was for what other kinds, or other tenants of its kind, held."""
+        """Whether most of the wait was for threads that other kinds, or other tenants of its kind, held."""
         wait, share = self.wait, 0.0
         for cause in self.causes:
             if cause.kind == wait.kind:
@@ -56,16 +59,17 @@ class Blame:
 
 
 def worst_first(waits: Iterable[Wait], least: float, most: int, *, ongoing_first: bool = False) -> list[Wait]:
-    """Of one queue's waits that are longer than `least`, the worst of each kind and tenant.
+    """Return up to `most` of a queue's waits of over `least` seconds: the worst for each kind and tenant.
 
-    A wait that would have been short enough but for a pause comes after the others, so that it hides none.
-    One kind's many tenants do not hide another kind either.
+    A wait that would have been short enough but for a pause comes last, so that it cannot hide the others.
+    Every kind gets one wait before any gets a second, so that a kind with many tenants cannot hide them
+    either.
     """
 
     def rank(wait: Wait) -> tuple[bool, bool, float, str, str]:
-        chosen = wait.unchosen <= least
-        seconds = round(wait.seconds if chosen else wait.unchosen, 3)
-        return chosen, ongoing_first and not wait.ongoing, -seconds, wait.kind, wait.tenant or ""
+        by_pause = wait.unchosen <= least
+        seconds = round(wait.seconds if by_pause else wait.unchosen, 3)
+        return by_pause, ongoing_first and not wait.ongoing, -seconds, wait.kind, wait.tenant or ""
 
     worst: dict[tuple[str, str | None], Wait] = {}
     for wait in sorted((wait for wait in waits if wait.seconds > least), key=rank):
@@ -73,58 +77,68 @@ def worst_first(waits: Iterable[Wait], least: float, most: int, *, ongoing_first
     seen: Counter[tuple[bool, str]] = Counter()
     turns = {}
     for wait in worst.values():
-        chosen = wait.unchosen <= least
-        turns[wait] = seen[chosen, wait.kind], chosen
-        seen[chosen, wait.kind] += 1
+        by_pause = wait.unchosen <= least
+        turns[wait] = seen[by_pause, wait.kind], by_pause
+        seen[by_pause, wait.kind] += 1
     by_turn = sorted(turns, key=lambda wait: (turns[wait][1], turns[wait][0]))
     return sorted(by_turn[:most], key=rank)
 
 
 def explain_waits(
-    database: Database, known: Coverage, lines: Mapping[str, Sequence[Wait]], queues: Iterable[QueueFacts]
+    database: Database,
+    coverage: Coverage,
+    by_queue: Mapping[str, Sequence[Wait]],
+    queues: Iterable[QueueFacts],
 ) -> dict[str, list[Blame]]:
-    """Each queue's waits, in their order. A wait is explained whole, whatever period it was found in."""
-    turns = sorted(((n, wait) for line in lines.values() for n, wait in enumerate(line)), key=lambda x: x[0])
+    """Explain each queue's waits, in order. We explain all of a wait, even outside the period shown."""
+    turns = sorted(
+        ((n, wait) for waits in by_queue.values() for n, wait in enumerate(waits)), key=lambda x: x[0]
+    )
     chosen = [wait for place, (turn, wait) in enumerate(turns) if turn == 0 or place < _MOST_EXPLAINED]
-    blames = dict(zip(chosen, _explain(database, known, chosen, queues), strict=True)) if chosen else {}
-    return {queue: [blames.get(wait) or Blame(wait) for wait in line] for queue, line in lines.items()}
+    blames = dict(zip(chosen, _explain(database, coverage, chosen, queues), strict=True)) if chosen else {}
+    return {queue: [blames.get(wait) or Blame(wait) for wait in waits] for queue, waits in by_queue.items()}
 
 
 def _explain(
-    database: Database, known: Coverage, waits: Sequence[Wait], queues: Iterable[QueueFacts]
+    database: Database, coverage: Coverage, waits: Sequence[Wait], queues: Iterable[QueueFacts]
 ) -> Iterable[Blame]:
     gone = [group.id for queue in queues for group in queue.groups if group.health == "gone"]
     recorded_since = evidence.recorded_since(database)
     circumstances = evidence.circumstances(database, waits, gone)
-    scopes = [_scope(wait, circumstances, known) for wait in waits]
-    summed = evidence.summaries(database, known, scopes)
+    scopes = [_scope(wait, circumstances, coverage) for wait in waits]
+    summed = evidence.summaries(database, coverage, scopes)
     singles = evidence.attempts(database, scopes, MOST_SCANNED // len(waits), MOST_USED // len(waits))
     for wait, scope, uses, attempts in zip(waits, scopes, summed, singles, strict=True):
-        span, width = (known.since, inf if known.until == known.now else known.until), scope.width
+        span, width = (coverage.since, inf if coverage.until == coverage.now else coverage.until), scope.width
         if attempts.uses is not None and _are_all_there(attempts, uses, scope):
             uses, width = attempts.uses, 0
-        elif width > max(1, wait.seconds / 2):  # Those who held the threads around it may not have during it.
+        # The summaries are too wide: a kind that ran in one may not have run during the wait.
+        elif width > max(1, wait.seconds / 2):
             uses, span = [], (0, 0)
         causes = split(Evidence(wait, circumstances, uses, width, recorded_since, span))
         yield Blame(wait, causes, _thread_time(wait, uses))
 
 
-def _scope(wait: Wait, circumstances: Iterable[Circumstance], known: Coverage) -> Scope:
-    # For this long before the wait, a start of its kind may still have counted towards a rate.
+def _scope(wait: Wait, circumstances: Iterable[Circumstance], coverage: Coverage) -> Scope:
+    """Choose the period and the width of summaries to read for one wait."""
+    # A start that came this long before the wait may still have counted towards the kind's rate limit.
     rates = [one for one in circumstances if one.name == wait.kind and one.sort.endswith("rate_limit")]
     reach = max((rate.period for rate in rates), default=0.0)
-    widths = known.widths_at(wait.since)
+    widths = coverage.widths_at(wait.since)
     width = next((width for width in widths if wait.seconds <= width * _MOST_PERIODS), widths[-1])
     since = wait.since - HANDOVER
     return Scope(wait.queue, wait.kind, wait.key_hash, since - reach, since, wait.until, width)
 
 
 def _are_all_there(attempts: Attempts, summed: Sequence[Use], scope: Scope) -> bool:
-    """Some may have been pruned, discarded or erased, or be beyond those that were looked through."""
+    """Return whether the attempts match the summaries. Some may be deleted, or beyond our scan."""
     since = scope.in_whole_periods().since
     seconds = sum(use.threads * (use.until - use.since) for use in summed if use.since >= since)
     starts = sum(use.starts for use in summed)
-    return attempts.thread_seconds >= seconds * _WHOLE - 0.01 and attempts.starts >= starts * _WHOLE
+    return (
+        attempts.thread_seconds >= seconds * _COMPLETE_SHARE - 0.01
+        and attempts.starts >= starts * _COMPLETE_SHARE
+    )
 
 
 def _thread_time(wait: Wait, uses: Iterable[Use]) -> dict[str, float]:

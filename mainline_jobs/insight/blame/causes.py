@@ -1,4 +1,8 @@
-"""Splitting one wait into its causes. Each moment goes to the first cause that held then."""
+"""Splitting one wait into its causes. We give each moment to the first cause in `split` that applied then.
+
+A `Circumstance` is a period in which a pause, a limit, a group or a deploy existed. A `Use` is some use of
+the threads: either one attempt, or one summary of many.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,20 +23,23 @@ from mainline_jobs.insight.blame.spans import (
 from mainline_jobs.store.reading.evidence import Circumstance, Use
 from mainline_jobs.store.reading.waits import Wait
 
-# Seconds between one job's end and the next one's start, in which a worker fetches it. Where jobs are short,
-# most of a wait is made of these gaps. They go to what held just before, if nothing else explains them.
+# We allow a worker this many seconds to claim the next job after one ends. With short jobs, most of a wait is
+# such gaps. If nothing else explains a gap, we give it to the cause just before it.
 HANDOVER = 0.1
 _NEARLY = 0.97  # A summary has averages, so this much of a limit counts as all of it.
-_LEAST_SHARE = 0.005  # For a tenant to be named.
+_LEAST_SHARE = 0.005  # We name a tenant only if its share is at least this.
 _PLACES = 5  # Rounding makes equal shares equal, so that their order is the same each time.
 
-Crowd = tuple[list[Span], list[tuple[Use, Load]]]  # When something was full, and what filled it.
+# When a limit on threads was reached, and the uses that filled it.
+Saturation = tuple[list[Span], list[tuple[Use, Load]]]
 
 
 @dataclass(frozen=True)
 class Cause:
+    """One reason for a wait. `status --help` describes the fields, which are public as JSON."""
+
     reason: str
-    share: float  # Of the wait.
+    share: float  # Its share of the wait, from 0 to 1.
     kind: str | None = None  # Whose jobs held the threads, or filled the fleet limit.
     tenants: Mapping[str, float] = field(default_factory=dict)  # Their parts of `share`, the largest first.
     limit: str | None = None  # The name of the shared limit that it is about.
@@ -40,24 +47,29 @@ class Cause:
 
 @dataclass(frozen=True)
 class Evidence:
+    """All that is on record about the time of one wait."""
+
     wait: Wait
     circumstances: Sequence[Circumstance]
     uses: Sequence[Use]
-    width: int = 0  # Of the summaries that the uses come from, or 0 if they are single attempts.
+    width: int = 0  # The seconds in each summary that `uses` comes from, or 0 if they are single attempts.
     recorded_since: float = -inf  # Nothing is known of the circumstances before this.
-    uses_known: Span = (-inf, inf)
+    uses_known: Span = (-inf, inf)  # The period in which `uses` is complete.
 
     def of(self, sort: str, name: str | None) -> list[Circumstance]:
         return [one for one in self.circumstances if one.sort == sort and one.name == name]
 
     def holding(self, use: Use, slack: float, *, claimed: bool = False) -> Load:
-        """Its threads, with `slack` seconds more for each attempt. It is `claimed` until a rescue."""
+        """Return the threads that a use held, with `slack` seconds added to each attempt.
+
+        With `claimed`, the attempt of a dead worker lasts until its rescue, since limits count it until then.
+        """
         if self.width:
             return use.since, use.until, use.threads + use.starts * slack / (use.until - use.since)
         return use.since, ((claimed and use.claimed_until) or use.until) + slack, 1
 
     def starting(self, use: Use, period: float) -> Load:
-        """Its starts, for as long as they count towards a rate."""
+        """Return a use's starts, as a load that lasts for as long as they count towards a rate."""
         seconds = max(period, use.until - use.since) if self.width else period
         return use.since, use.since + seconds, use.starts * period / seconds
 
@@ -72,7 +84,7 @@ class Evidence:
 
 
 def split(evidence: Evidence) -> list[Cause]:
-    """The largest share first."""
+    """Return the causes of a wait, the largest share first."""
     wait = evidence.wait
     left = [(wait.since, wait.until)]
     taken: defaultdict[tuple[str, str | None], list[Span]] = defaultdict(list)
@@ -98,18 +110,20 @@ def split(evidence: Evidence) -> list[Cause]:
 
     # A job's own limits come before the threads: a free thread would not have started it.
     limits = _own_limits(evidence)
-    crowds = ("fleet_limit", _fleet_binds), ("threads", _threads_full), ("fleet_limit", _fleet_full)
-    # The summary in which something filled up or came free does not show it as full, so `blur` adds those.
+    thread_limits = ("fleet_limit", _fleet_binds), ("threads", _threads_full), ("fleet_limit", _fleet_full)
+    # We make up to three passes, each more lenient. The second adds the gaps between jobs. The third widens
+    # each cause by one summary, since a summary in which a limit filled up or came free does not show it as
+    # full.
     passes = [(0.0, 0), (HANDOVER, 0), *([(HANDOVER, evidence.width)] if evidence.width else [])]
     for slack, blur in passes:
         for reason, spans in limits.items():
             take(reason, widened(spans, blur, blur + slack))
-        for reason, find in crowds:
+        for reason, find in thread_limits:
             if not left:
                 break
             full, filling = find(evidence, groups, slack)
             if blur:
-                # They go to those who held the threads then, if anyone did.
+                # We give the added time only to moments in which some job held a thread.
                 full = within(
                     widened(full, blur, blur), union(load[:2] for _, load in filling if load[2] > 0)
                 )
@@ -117,11 +131,13 @@ def split(evidence: Evidence) -> list[Cause]:
                 holdings = [((use.kind, use.tenant), load) for use, load in filling]
                 holders[reason].update(share_out(explained, holdings))
                 left = without(left, full)
-    # Its other users may be in any queue, and room is kept for the first in line, so its use is not counted.
+    # We do not know how much of a named limit was in use, since its other kinds may be in any queue. So it
+    # gets whatever time is still unexplained.
     for name, member in shared.items():
         take("shared_limit", member, name)
     if evidence.width and wait.key_hash is not None:
-        # Summaries have no keys. But nothing else is left that could have held it while its kind ran.
+        # Summaries do not record keys. But if its own kind was running, its key is the only cause that is
+        # left.
         take("key", union((use.since, use.until) for use in evidence.uses if use.kind == wait.kind))
     take("no_detail" if evidence.width else "unknown", left)
 
@@ -145,7 +161,7 @@ def _shared_limits(evidence: Evidence) -> dict[str, list[Span]]:
 
 
 def _rate_reached(evidence: Evidence, rates: Sequence[Circumstance], uses: Sequence[Use]) -> list[Span]:
-    # A job that costs more than one needs that much room. The least that the others cost stands for its own.
+    # A job needs room for its whole cost. We do not know that cost, so we use the least among the other jobs.
     cost = 1 if evidence.width else int(min((use.starts for use in uses), default=1))
     rates = [replace(rate, amount=max(rate.amount - cost + 1, 1)) for rate in rates]
     return union(
@@ -159,6 +175,7 @@ def _rate_reached(evidence: Evidence, rates: Sequence[Circumstance], uses: Seque
 
 
 def _own_limits(evidence: Evidence) -> dict[str, list[Span]]:
+    """Return when the job's key, each of its rate limits and its tenant's limit held it back."""
     wait = evidence.wait
     of_kind = [use for use in evidence.uses if use.kind == wait.kind]
     of_tenant = [use for use in evidence.uses if use.tenant == wait.tenant] if wait.tenant else []
@@ -176,7 +193,7 @@ def _own_limits(evidence: Evidence) -> dict[str, list[Span]]:
     }
 
 
-def _fleet_full(evidence: Evidence, groups: Sequence[Circumstance], slack: float) -> Crowd:
+def _fleet_full(evidence: Evidence, groups: Sequence[Circumstance], slack: float) -> Saturation:
     """When the fleet limit was reached. The jobs of a stopping or dead worker count towards it too."""
     if not (limits := evidence.of("fleet_limit", evidence.wait.queue)):
         return [], []
@@ -184,8 +201,8 @@ def _fleet_full(evidence: Evidence, groups: Sequence[Circumstance], slack: float
     return evidence.reached(limits, (load for _, load in filling)), filling
 
 
-def _fleet_binds(evidence: Evidence, groups: Sequence[Circumstance], slack: float) -> Crowd:
-    """The same, only while the groups had more threads than it allows."""
+def _fleet_binds(evidence: Evidence, groups: Sequence[Circumstance], slack: float) -> Saturation:
+    """Like `_fleet_full`, but only while the groups had more threads than the fleet limit allows."""
     full, filling = _fleet_full(evidence, groups, slack)
     threads = [(group.since, group.until, group.amount) for group in groups]
     binding = union(
@@ -196,24 +213,25 @@ def _fleet_binds(evidence: Evidence, groups: Sequence[Circumstance], slack: floa
     return within(full, binding), filling
 
 
-def _threads_full(evidence: Evidence, groups: Sequence[Circumstance], slack: float) -> Crowd:
+def _threads_full(evidence: Evidence, groups: Sequence[Circumstance], slack: float) -> Saturation:
     """When no group had a free thread, and what was on those groups' threads."""
     if evidence.width:
-        # Summaries do not tell the groups apart, so all that was held is set against all of their threads.
+        # Summaries do not record the group, so we compare all threads in use with the total of all budgets.
         filling = [(use, evidence.holding(use, slack)) for use in evidence.uses]
         threads = [(group.since, group.until, -group.amount * _NEARLY) for group in groups]
         return within(crowded([*threads, *(load for _, load in filling)], 0), _during(groups)), filling
-    uses, stints = defaultdict(list), defaultdict(list)
+    uses, periods = defaultdict(list), defaultdict(list)
     for use in evidence.uses:
         uses[use.worker].append(use)
     for group in groups:
-        stints[group.name].append(group)
+        periods[group.name].append(group)
     free: list[Span] = []
     filling = []
-    for name, own in stints.items():
+    for name, own in periods.items():
         serving, loads = _during(own), [evidence.holding(use, slack) for use in uses[name]]
         free += without(serving, evidence.reached(own, loads))
-        # What a stopping or dead worker still has is in nobody's way.
+        # A stopping or dead worker's jobs hold no thread that this job could have had, so we cut them off
+        # there.
         last = serving[-1][1]
         filling += [
             (use, (a, min(b, last), size)) for use, (a, b, size) in zip(uses[name], loads, strict=True)

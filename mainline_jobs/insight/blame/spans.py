@@ -1,4 +1,4 @@
-"""Sets of moments, as sorted lists of spans that do not touch."""
+"""Arithmetic on periods of time. A set of moments is a sorted list of spans that do not touch."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -11,7 +11,7 @@ Span = tuple[float, float]
 Load = tuple[float, float, float]  # A span, and how much of something was in use during it.
 T = TypeVar("T", bound=Hashable)
 
-_NOTHING = 1e-6  # What rounding may leave of a sum of sizes.
+_EPSILON = 1e-6  # A sum of sizes below this is zero but for rounding.
 
 
 def union(spans: Iterable[Span]) -> list[Span]:
@@ -25,6 +25,7 @@ def union(spans: Iterable[Span]) -> list[Span]:
 
 
 def within(spans: Sequence[Span], others: Sequence[Span]) -> list[Span]:
+    """Return the moments that are in both sets."""
     common, n = [], 0
     for since, until in spans:
         while n < len(others) and others[n][0] < until:
@@ -37,6 +38,7 @@ def within(spans: Sequence[Span], others: Sequence[Span]) -> list[Span]:
 
 
 def without(spans: Sequence[Span], others: Sequence[Span]) -> list[Span]:
+    """Return the moments that are in `spans` and not in `others`."""
     gaps = zip([-inf, *(until for _, until in others)], [*(since for since, _ in others), inf], strict=True)
     return within(spans, [(since, until) for since, until in gaps if since < until])
 
@@ -50,7 +52,7 @@ def widened(spans: Iterable[Span], before: float, after: float) -> list[Span]:
 
 
 def crowded(loads: Iterable[Load], at_least: float) -> list[Span]:
-    """The moments at which these loads add up to so much. They may overlap and be in any order."""
+    """Return the moments at which the loads add up to `at_least`. They may overlap, and be in any order."""
     changes: defaultdict[float, float] = defaultdict(float)
     for since, until, size in loads:
         changes[since] += size
@@ -61,7 +63,7 @@ def crowded(loads: Iterable[Load], at_least: float) -> list[Span]:
 
 
 def share_out(spans: Sequence[Span], holdings: Sequence[tuple[T, Load]]) -> dict[T, float]:
-    """The spans' seconds, with each moment split among the holdings that cover it, by their sizes."""
+    """Divide the spans' seconds among holders. The loads that cover a moment split it by their sizes."""
     starts = [since for since, _ in spans]
     before = [0.0, *accumulate(until - since for since, until in spans)]
 
@@ -71,13 +73,14 @@ def share_out(spans: Sequence[Span], holdings: Sequence[tuple[T, Load]]) -> dict
 
     changes: list[tuple[float, float, int]] = []
     for number, (_, (since, until, size)) in enumerate(holdings):
-        if size > _NOTHING and (start := covered_by(since)) < (end := covered_by(until)):
+        if size > _EPSILON and (start := covered_by(since)) < (end := covered_by(until)):
             changes += (start, size, number), (end, -size, number)
     seconds: defaultdict[T, float] = defaultdict(float)
-    # `each` is what a holding of size one would have got by now, had it been there from the start.
+    # `each` is the seconds that a load of size 1 would have received so far, if it had been there from the
+    # start.
     each, last, total = 0.0, 0.0, 0.0
     for moment, change, number in sorted(changes):
-        if total > _NOTHING:
+        if total > _EPSILON:
             each += (moment - last) / total
         seconds[holdings[number][0]] -= change * each
         last, total = moment, total + change

@@ -1,4 +1,4 @@
-"""The causes of a wait, as what follows "it waited 10 s while"."""
+"""Putting a wait's causes into words, to follow "it waited 10 s while"."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,12 +27,12 @@ _CLAUSES = NOT_KNOWN | {
     "fleet_limit": "the fleet limit was filled by",
     "threads": "its threads were held by",
 }
-_WORTH_SAYING = 0.02
+_WORTH_SAYING = 0.02  # We leave out a reason with a smaller share than this.
 _MOST_KINDS, _MOST_TENANTS = 3, 2
 
 
 def by_reason(causes: Sequence[Cause]) -> list[list[Cause]]:
-    """In the order in which they are told."""
+    """Group the causes by reason, the largest total share first."""
     alike = defaultdict(list)
     for cause in causes:
         alike[cause.reason, cause.limit].append(cause)

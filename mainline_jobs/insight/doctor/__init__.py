@@ -1,4 +1,4 @@
-"""Looking for what stops or slows jobs. Nothing is changed, and every finding comes with its fix."""
+"""The checks of `doctor`, which look for what stops or slows jobs. They change nothing."""
 
 import re
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ _Serving = tuple[GroupRow, doctor.GroupSetup]
 @dataclass(frozen=True)
 class Diagnosis:
     ok: bool  # There may still be warnings.
-    checks: dict[str, str]  # ok, warning, error, or skipped for want of the database or the schema.
+    checks: dict[str, str]  # Each is ok, warning or error, or skipped if the database or schema is unusable.
     findings: list[Finding]
 
 
@@ -49,9 +49,10 @@ def examine(
     limits: Limits = Limits(),  # noqa: B008 (it is frozen)
     kinds: Kinds | None = None,
 ) -> Diagnosis:
-    """With the app's `registry`, queues that no worker has declared count too, and so do its routes.
+    """Run every check.
 
-    With its `kinds`, waiting jobs and stored schedules are compared with its actors.
+    With the app's `registry`, we also check its routes, and its queues that no worker has declared. With its
+    `kinds`, we compare waiting jobs and stored schedules with its actors.
     """
     found: dict[str, list[Finding]] = {}
     try:
@@ -66,7 +67,9 @@ def examine(
         found["database"] = [Finding("database", "error", problem, fix)]
     findings = [finding for check in CHECKS for finding in found.get(check, ())]
     checks = {
-        check: _verdict(found.get(check)) for check in CHECKS if check != "arguments" or kinds is not None
+        check: _check_result(found.get(check))
+        for check in CHECKS
+        if check != "arguments" or kinds is not None
     }
     return Diagnosis("error" not in checks.values(), checks, findings)
 
@@ -78,6 +81,7 @@ def _examine(
     limits: Limits,
     found: dict[str, list[Finding]],
 ) -> None:
+    """Add findings to `found` as we go, so that the caller keeps them if the database fails midway."""
     groups: list[_Serving] = []
     unserved: set[str] = set()
     found["schema"] = list(server.schema_version(database))
@@ -91,7 +95,7 @@ def _examine(
             problem = f"Part of the schema has been removed or changed: {str(error).partition('. Run')[0]}."
             found["schema"] = [Finding("schema", "error", problem, fix)]
 
-    behind_pooler = {group.queue for group, standing in groups if standing.pooled}
+    behind_pooler = {group.queue for group, setup in groups if setup.pooled}
     pooled = {group.queue: group.queue in behind_pooler for group, _ in groups}
     processes = len({(group.host, group.pid) for group, _ in groups})
     found["connections"] = list(server.connections(database, processes, bool(unserved), limits))
@@ -105,12 +109,12 @@ def _examine_fleet(
 ) -> tuple[list[_Serving], set[str]]:
     """Returns the groups that are serving, and the declared queues that have none."""
     queues = gather(database, count=False).values()
-    standings, waiting = doctor.groups(database), doctor.waiting(database)
-    groups = [(group, standings[group.id]) for q in queues for group in q.serving if group.id in standings]
+    setups, waiting = doctor.groups(database), doctor.waiting(database)
+    groups = [(group, setups[group.id]) for q in queues for group in q.serving if group.id in setups]
     known = {q.name: {kind for group in q.serving for kind in group.kinds} for q in queues if q.serving}
     declared = {queue.name for queue in queues if queue.settings.budget}
     routes = {kind: route.queue for queue in queues for kind, route in queue.routes.items()}
-    routes_of = [(f"worker {group.host}:{group.pid}", standing.routes) for group, standing in groups]
+    routes_of = [(f"worker {group.host}:{group.pid}", setup.routes) for group, setup in groups]
     if registry:
         declared = set(registry.queues)
         in_app = {kind: route.queue for kind, route in (*registry.routes.items(), *registry.renamed.items())}
@@ -137,12 +141,12 @@ def _examine_arguments(database: Database, kinds: Kinds, groups: list[_Serving])
     kinds.learn(catalog.kind_names(database))
     served = {kind for group, _ in groups for kind in group.kinds}
     return [
-        *arguments.misfits("job", waiting_messages.of_jobs(database), kinds, served),
-        *arguments.misfits("schedule", waiting_messages.of_schedules(database), kinds, served),
+        *arguments.check_messages("job", waiting_messages.of_jobs(database), kinds, served),
+        *arguments.check_messages("schedule", waiting_messages.of_schedules(database), kinds, served),
     ]
 
 
-def _verdict(findings: list[Finding] | None) -> str:
+def _check_result(findings: list[Finding] | None) -> str:
     if findings is None:
         return "skipped"
     severities = {finding.severity for finding in findings}

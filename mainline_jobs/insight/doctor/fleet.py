@@ -1,4 +1,4 @@
-"""Checks of the workers against the queues, the waiting jobs and each other. None touches the database."""
+"""Checks of the workers against the queues, the waiting jobs and each other. They make no queries."""
 
 import shlex
 from collections import defaultdict
@@ -28,7 +28,7 @@ def workers(
 
 
 def troubles(reported: Iterable[TroubleRow]) -> Iterator[Finding]:
-    """Groups of one worker that have the same error share a finding."""
+    """Report workers' own errors. One worker's groups with the same error share a finding."""
     queues: defaultdict[tuple[str, bool, str], list[str]] = defaultdict(list)
     for trouble in reported:
         queues[f"{trouble.host}:{trouble.pid}", trouble.claiming, trouble.error].append(trouble.queue)
@@ -58,7 +58,10 @@ def stranded(
     routes: Mapping[str, str | None],
     known: Mapping[str, Collection[str]],
 ) -> Iterator[Finding]:
-    """`waiting` is sorted. `known` gives, for each queue that has workers, the kinds that they can run."""
+    """Report waiting jobs that no worker can run.
+
+    `waiting` is sorted by queue and kind. `known` has the kinds that each queue's workers can run.
+    """
     for (queue, kind), group in groupby(waiting, key=attrgetter("queue", "kind")):
         piles, route = list(group), routes.get(kind)
         if kind in known.get(queue, ()):
@@ -79,15 +82,15 @@ def stranded(
             states = sorted({pile.state for pile in piles})
             discard = " and ".join(f"`mainline-jobs discard {chosen} --state {state}`" for state in states)
             fix = f"Deploy a worker that has {missing}, or delete them with {discard}."
-            if route is None:  # First, since the other advice deletes jobs.
+            if route is None:  # This advice goes first, since the other advice deletes jobs.
                 fix = f"If the kind was renamed, route its new name with formerly=[{kind!r}]. {fix}"
         jobs = counted(sum(pile.jobs for pile in piles), "job")
         yield Finding("stranded", "error", f"{jobs} of {kind} cannot start in queue {queue}, {cause}.", fix)
 
 
 def routing(routes_of: Collection[tuple[str, Mapping[str, str]]]) -> Iterator[Finding]:
-    """`routes_of` gives each worker's routes, and the app's. Kinds with the same split share a finding."""
-    # Groups of one deploy share their routes, and there may be hundreds of them.
+    """Report kinds that workers, or the app, route differently. Kinds that differ alike share a finding."""
+    # The groups of one deploy share one dict of routes. There may be hundreds, so we compare each dict once.
     deploys: dict[int, tuple[set[str], Mapping[str, str]]] = {}
     for who, routes in routes_of:
         deploys.setdefault(id(routes), (set(), routes))[0].add(who)
@@ -95,13 +98,13 @@ def routing(routes_of: Collection[tuple[str, Mapping[str, str]]]) -> Iterator[Fi
     for kind in sorted({kind for _, routes in deploys.values() for kind in routes}):
         splits[tuple(routes.get(kind) for _, routes in deploys.values())].append(kind)
     for split, kinds in splits.items():
-        camps: defaultdict[str | None, set[str]] = defaultdict(set)
+        routers: defaultdict[str | None, set[str]] = defaultdict(set)
         for (members, _), queue in zip(deploys.values(), split, strict=True):
-            camps[queue] |= members
-        if len(camps) > 1:
+            routers[queue] |= members
+        if len(routers) > 1:
             views = "; ".join(
                 f"{f'to {queue}' if queue else 'unknown'} for {listed(sorted(who))}"
-                for queue, who in camps.items()
+                for queue, who in routers.items()
             )
             fix = "During a deploy this passes. Otherwise restart the workers that run the old code."
             yield Finding("routing", "warning", f"The routing of {listed(kinds)} differs: {views}.", fix)

@@ -1,4 +1,4 @@
-"""Wording for the jobs that nothing will ever wake. Nothing here touches the database."""
+"""The findings for stuck jobs, which nothing will ever wake. It makes no queries."""
 
 from collections.abc import Iterable, Iterator
 

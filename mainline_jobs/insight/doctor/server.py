@@ -10,17 +10,17 @@ from mainline_jobs.store import Database, schema
 from mainline_jobs.store.reading import doctor
 
 _ROW_OVERHEAD = 32  # Bytes: a row's header and its pointer.
-_EMPTY = 5  # A table this many times the size of its rows is mostly empty space.
+_BLOAT_FACTOR = 5  # A table this many times the size of its rows is mostly empty space.
 
 
 @dataclass(frozen=True)
 class Limits:
-    """How much is too much."""
+    """The thresholds above which a check reports a finding."""
 
     connection_share: float = 0.8
     notification: timedelta = timedelta(seconds=2)
     transaction: timedelta = timedelta(minutes=5)
-    transactions_since: int = 100_000  # For a holder whose age cannot be seen.
+    transactions_since: int = 100_000  # Used instead when we cannot see when a transaction began.
     dead_rows: int = 50_000
     table_bytes: int = 256 * 2**20
 
@@ -32,9 +32,9 @@ def writable(database: Database) -> Iterator[Finding]:
 
 
 def schema_version(database: Database) -> Iterator[Finding]:
-    standing = database.retrying(schema.state.read)
-    found = standing.version
-    if standing.serves_from > schema.VERSION:
+    state = database.retrying(schema.state.read)
+    found = state.version
+    if state.serves_from > schema.VERSION:
         problem = f"The schema is at version {found}, and no longer serves this release's {schema.VERSION}."
         yield Finding("schema", "error", problem, "Upgrade mainline-jobs to the release that migrated it.")
     elif found < schema.VERSION:
@@ -70,7 +70,8 @@ def notifications(database: Database, pooled: Mapping[str, bool], limits: Limits
         problem = f"LISTEN cannot reach the workers of {listed(queues)}, which connect through a pooler."
         yield Finding("listen", "warning", f"{problem} They {cost}", fix)
     elif doctor.pooled(database):
-        # Not tried: the LISTEN would stay on a server connection that other clients go on to use.
+        # We send no test here, since the LISTEN would stay on a server connection that other clients go on to
+        # use.
         if not pooled:
             problem = "LISTEN cannot arrive at this address, which is a pooler's."
             yield Finding("listen", "warning", f"{problem} Workers that use it {cost}", fix)
@@ -122,7 +123,7 @@ def bloat(database: Database, limits: Limits) -> Iterator[Finding]:
         if dead > max(limits.dead_rows, live / 2):
             problem = f"{name} has {dead:,} dead rows beside {live:,} live ones."
             yield Finding("bloat", "warning", problem, f"End any old transaction, then run VACUUM {name}.")
-        elif row_size and size > max(limits.table_bytes, _EMPTY * needed):
+        elif row_size and size > max(limits.table_bytes, _BLOAT_FACTOR * needed):
             problem = f"{name} takes {size / 1e6:,.0f} MB for about {needed / 1e6:,.0f} MB of rows."
             fix = (
                 "New rows will reuse the space. To get it back, use pg_repack, or stop the workers and run "

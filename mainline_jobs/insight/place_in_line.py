@@ -1,4 +1,7 @@
-"""A ready job's place in line. Pure: the caller gathers the facts."""
+"""Estimating how many jobs will start before a ready job. It makes no queries.
+
+A `Rival` is a lane, or a set of alike lanes, whose ready jobs compete with this job for threads.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,17 +14,19 @@ from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.store.reading.jobs import JobRow
 from mainline_jobs.store.reading.tenants import Rival
 
-_MOST_STARTS = 2000  # So many are played out. The shares that they show are taken to hold from there on.
+# We simulate this many starts, and assume that the kinds' shares stay the same after that.
+_MOST_STARTS = 2000
 
 
 def place_in_lane(job: JobRow, rivals: Sequence[Rival]) -> int:
+    """Return how many of the same tenant's jobs are ahead of this one."""
     return sum(rival.earlier for rival in rivals if rival.tenant == (job.tenant or ""))
 
 
 def jobs_ahead(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Counter[str]:
     """How many jobs of each kind would start before this one, if no more were sent."""
     ahead: Counter[str] = Counter()
-    equals = []
+    same_priority = []
     for rival in rivals:
         if rival.kind != job.kind and not queue.route(rival.kind).room:
             continue
@@ -30,18 +35,19 @@ def jobs_ahead(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Count
         elif not queue.settings.fair:
             ahead[rival.kind] += rival.lanes * rival.earlier
         elif queue.may_start(rival.kind):
-            equals.append(rival)
-    # The job may have started since it was read, and taken its lane with it.
-    if queue.threads and any(rival.tenant == (job.tenant or "") for rival in equals):
-        ahead += _by_shares(queue, job, equals)
+            same_priority.append(rival)
+    # The job may have started since we read it, and then its lane may be missing from the rivals.
+    if queue.threads and any(rival.tenant == (job.tenant or "") for rival in same_priority):
+        ahead += _ahead_in_fair_order(queue, job, same_priority)
     return +ahead
 
 
-def _by_shares(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Counter[str]:
+def _ahead_in_fair_order(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Counter[str]:
+    """Count the jobs of the same priority that a fair queue would start first, by kind."""
     place, tenant = place_in_lane(job, rivals), job.tenant or ""
     if len(rivals) == 1:
         return Counter({job.kind: place})
-    # One kind's jobs are taken to be equally long, so in the long run its tenants simply take turns.
+    # We assume that all jobs of a kind take equally long, so its tenants simply take turns.
     of_kind = [rival for rival in rivals if rival.kind == job.kind]
     head = next(rival.head for rival in of_kind if rival.tenant == tenant)
     turns = sum(
@@ -50,7 +56,7 @@ def _by_shares(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Count
     all_named = all(rival.tenant is not None for rival in of_kind)
 
     seen: Counter[str] = Counter()
-    for lane in islice(_starts(queue, rivals), _MOST_STARTS):
+    for lane in islice(_simulate_starts(queue, rivals), _MOST_STARTS):
         if lane.kind == job.kind:
             if not all_named and seen[job.kind] == turns:
                 return seen
@@ -68,20 +74,21 @@ def _by_shares(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Count
     return Counter(others | {job.kind: max(turns, seen[job.kind])})
 
 
-def _starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lane]:
-    """The lane of each job to start, as jobs end after their kinds' usual times."""
-    takes = queue.durations
-    usual = fmean(takes.values()) if takes else 1.0
+def _simulate_starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lane]:
+    """Yield the lane of each job in the order of starting, if every job takes its kind's mean duration."""
+    durations = queue.durations
+    usual = fmean(durations.values()) if durations else 1.0
     by_kind = Counter(job.kind for job in queue.on_threads)
     by_lane = Counter((job.kind, job.tenant or "") for job in queue.on_threads)
     by_tenant = Counter(job.tenant or "" for job in queue.on_threads)
     running = [
-        (abs(takes.get(job.kind, usual) - job.elapsed), job.kind, job.tenant or "")
+        (abs(durations.get(job.kind, usual) - job.elapsed), job.kind, job.tenant or "")
         for job in queue.on_threads
     ]
     heapify(running)
 
-    # Only the workers know who was served last. Whoever has a thread was, and the rest go by their waits.
+    # Only the workers know which lane they served last. We assume that the lanes with running jobs were
+    # served when those started, and order the other lanes by their oldest jobs.
     shares, left = FairOrder(), {}
     for rival in rivals:
         left[Lane(rival.kind, rival.priority, rival.tenant or "", rival.head.timestamp())] = (
@@ -110,7 +117,7 @@ def _starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lane]:
             if not left[next_up]:
                 shares.remove(next_up)
             kind, tenant, change = next_up.kind, next_up.tenant, 1
-            heappush(running, (now + takes.get(kind, usual), kind, tenant))
+            heappush(running, (now + durations.get(kind, usual), kind, tenant))
         elif running:
             now, kind, tenant = heappop(running)
             change = -1

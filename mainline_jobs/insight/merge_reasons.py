@@ -1,4 +1,4 @@
-"""Why a debounced job, or a send to a batch, is not due. Pure: the caller gathers the facts."""
+"""The answer of `why` for a job that is debounced, or whose batch is filling. It makes no queries."""
 
 from datetime import datetime
 
@@ -7,7 +7,7 @@ from mainline_jobs.insight.text import duration, moment
 from mainline_jobs.store.reading.gathering import Gathering
 
 
-def still_gathering(id: str, gathering: Gathering, now: datetime) -> Why:
+def explain_merging(id: str, gathering: Gathering, now: datetime) -> Why:
     left, size = (gathering.due - now).total_seconds(), gathering.batch_size
     when = f"in {duration(left)}, at {moment(gathering.due)}"
     fix = f"To run it now: `mainline-jobs retry {id}`."
