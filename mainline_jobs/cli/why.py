@@ -94,7 +94,7 @@ is none while a kind ahead has no history or a thread is stuck.
 def why(subject: str, as_json: bool) -> None:
     """Say why a job is waiting, or what holds up a queue.
 
-    Give a job's id or a queue's name. The answer comes with a fix, and with an estimate of the start if there
+    JOB is a job's id, and QUEUE a queue's name. The answer has a fix, and an estimate of the start if there
     is one.
     """
     database = open_database()

@@ -99,7 +99,7 @@ class _Pausing(Order):
         return printable(prefix + self.name)
 
     def _pause(self, database: Database) -> PauseRow | None:
-        return Switches(database).pauses.get((self.scope, self.name))
+        return switches.find_pause(database, self.scope, self.name)
 
     def objection(self, database: Database) -> str | None:
         if self.shown is None or _pause_fingerprint(pause := self._pause(database)) == self.shown:

@@ -115,6 +115,17 @@ def test_an_orders_effect_does_not_depend_on_the_words_in_a_tenants_name(
     assert [carry_out(database, order).effect for order in orders] == [effect] * 2
 
 
+def test_the_audit_says_how_long_a_pause_was_for(routed, broker, url, database):
+    routed(actor_name="job")(lambda: None)
+    database.retrying(broker.publish)
+    operator = Operator(url, database)
+    for until in "6s", "30d", "2999-01-31T02:00Z":
+        operator("pause", "work", "--until", until)
+    printed = operator("audit").output
+    for action in "pause for 6 s", "pause for 30 days", "pause until 2999-01-31T02:00":
+        assert action in printed
+
+
 def test_a_change_stops_at_its_count_even_if_more_commit_after_its_check(routed, broker, database):
     job = routed(actor_name="job")(lambda: None)
     broker.enqueue_many(job.message() for _ in range(3))
