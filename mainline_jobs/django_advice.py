@@ -51,15 +51,15 @@ def is_about_setup(error: Exception) -> bool:
 
 
 def typed_as(command: str | None, advice: str) -> str:
-    """The advice, with a framework's `command` in place of each `mainline-jobs` that it quotes."""
+    """Rewrite the `mainline-jobs` commands in `advice` to use a framework's `command`, if there is one."""
     if command is None:
         return advice
-    # The framework knows its app, and refuses to be told.
+    # The framework's command knows its app, and has no --app option.
     return advice.replace("`mainline-jobs ", f"`{command} ").replace(" --app MODULE`", "`")
 
 
 def zone_warning(owner: str, options: Mapping[str, Any]) -> str | None:
-    """For a cron with no timezone. It ticks in UTC, where a project may well expect its TIME_ZONE."""
+    """A warning for a cron with no timezone, which ticks in UTC where a project may expect its TIME_ZONE."""
     if options.get("cron") is None or options.get("timezone") is not None or not has_the_app():
         return None
     if not (zone := sys.modules["django.conf"].settings.TIME_ZONE):

@@ -1,8 +1,8 @@
-"""Which job may have a connection to one of Django's databases next.
+"""Deciding which job gets the next connection to one of Django's databases.
 
-A worker may run more jobs than the database allows connections, and it shares those with the web app and
-with other workers. Nothing coordinates them but the server's own count: a job keeps a connection only if
-that leaves a reserve free, and otherwise waits its turn.
+A worker may run more jobs than the database allows connections, and it shares those with the web app and with
+other workers. All that they have in common is the server's own count. So a job keeps a connection only if
+that leaves a reserve free, and otherwise waits.
 """
 
 import threading
@@ -23,7 +23,7 @@ _RESERVE_SHARE, _LARGEST_RESERVE = 1 / 3, 20
 _TRUSTED_FOR = 0.5
 
 
-class PlaceInLine:
+class ConnectionRequest:
     """One job's wait for a connection, and then its use of it."""
 
     def __init__(self, job: Job) -> None:
@@ -33,53 +33,55 @@ class PlaceInLine:
         self.connection: Callable[[], Any] | None = None  # A weak reference, once the job has connected.
 
     @property
-    def over(self) -> bool:
+    def is_closed(self) -> bool:
         return self.connection is not None and bool(getattr(self.connection(), "closed", True))
 
 
 class Admission:
-    """`idle` says how many connections the process has open that no job is using."""
+    """The queue of one alias's requests. `idle` returns how many open connections no job is using."""
 
     def __init__(self, idle: Callable[[], int]) -> None:
         self._idle = idle
         self._lock = threading.Lock()
-        self._waiting: list[PlaceInLine] = []
-        self._admitted: list[PlaceInLine] = []
+        self._waiting: list[ConnectionRequest] = []
+        self._admitted: list[ConnectionRequest] = []
         self._room = 0.0  # How many connections this process could have, if it left no reserve.
         self._reserve = 0
         self._counted_at = -inf
         self._open_at_count = 0
         self._recount_at = -inf
 
-    def join(self, turn: PlaceInLine) -> None:
-        """A turn that was admitted in vain goes back to its place in the line."""
+    def join(self, request: ConnectionRequest) -> None:
+        """Queue a request. One that was admitted but got no connection keeps its original place."""
         with self._lock:
-            turn.admitted.clear()
-            self._admitted = [other for other in self._admitted if other is not turn]
-            self._waiting.append(turn)
+            request.admitted.clear()
+            self._admitted = [other for other in self._admitted if other is not request]
+            self._waiting.append(request)
             self._admit()
 
-    def leave(self, which: Callable[[PlaceInLine], bool]) -> None:
+    def leave(self, which: Callable[[ConnectionRequest], bool]) -> None:
         with self._lock:
-            self._waiting = [turn for turn in self._waiting if not which(turn)]
-            self._admitted = [turn for turn in self._admitted if not which(turn)]
+            self._waiting = [request for request in self._waiting if not which(request)]
+            self._admitted = [request for request in self._admitted if not which(request)]
             self._admit()
 
     def review(self) -> None:
-        """Waiting jobs call this now and then, since nothing says when another process lets one go."""
+        """Try to admit more. Waiting jobs call this regularly, since other processes disconnect unseen."""
         if time.monotonic() >= self._recount_at:
             with self._lock:
                 self._admit()
 
-    def holder_of(self, connection: object) -> PlaceInLine | None:
-        return next((t for t in self._admitted if t.connection and t.connection() is connection), None)
+    def holder_of(self, connection: object) -> ConnectionRequest | None:
+        return next(
+            (one for one in self._admitted if one.connection and one.connection() is connection), None
+        )
 
     def needs_count(self) -> bool:
         """Whether the server must be asked about a connection that has just been opened or reused."""
         return self._count_is_old() or self._open() + 1 > self._open_at_count
 
     def note_count(self, limits: Sequence[ConnectionLimit]) -> None:
-        """The count includes the connection that asked."""
+        """Take in the server's count, which includes the connection that asked for it."""
         tightest = min(limits, key=lambda limit: limit.free - reserve_of(limit), default=None)
         with self._lock:
             ours = self._open() + 1
@@ -90,50 +92,56 @@ class Admission:
             self._recount_at = self._counted_at + _TRUSTED_FOR
 
     def note_refusal(self) -> None:
+        """The server has refused a connection, so assume no room for more until the next count."""
         with self._lock:
             self._room, self._open_at_count = self._open(), 0
             self._recount_at = time.monotonic() + _TRUSTED_FOR
 
-    def confirm(self, turn: PlaceInLine, connection: object) -> bool:
+    def confirm(self, request: ConnectionRequest, connection: object) -> bool:
         """Whether the job may keep the connection that it has got, now that the count is known."""
         with self._lock:
             holders = self._holders()
-            if len(holders) + 1 + self._reserve_for(holders)(turn) > self._room:
+            if len(holders) + 1 + self._reserve_for(holders)(request) > self._room:
                 return False
-            turn.connection = weakref.ref(connection)
+            request.connection = weakref.ref(connection)
             self._admit()
             return True
 
     def _admit(self) -> None:
-        self._admitted = [turn for turn in self._admitted if not turn.over]
+        self._admitted = [request for request in self._admitted if not request.is_closed]
         while self._waiting:
             reserve_for = self._reserve_for(self._admitted)
-            held = Counter(turn.job.queue for turn in self._admitted)
-            turn = min(self._waiting, key=lambda turn: (reserve_for(turn), held[turn.job.queue], turn.began))
-            if len(self._admitted) + 1 + reserve_for(turn) > self._room:
+            per_queue = Counter(request.job.queue for request in self._admitted)
+            request = min(
+                self._waiting,
+                key=lambda request: (reserve_for(request), per_queue[request.job.queue], request.began),
+            )
+            if len(self._admitted) + 1 + reserve_for(request) > self._room:
                 if (now := time.monotonic()) < self._recount_at:
                     return
                 self._recount_at = now + _TRUSTED_FOR
-            self._waiting.remove(turn)
-            self._admitted.append(turn)
-            turn.admitted.set()
+            self._waiting.remove(request)
+            self._admitted.append(request)
+            request.admitted.set()
 
-    def _reserve_for(self, others: Sequence[PlaceInLine]) -> Callable[[PlaceInLine], int]:
-        """How many connections a turn must leave free."""
-        jobs, queues = {turn.job for turn in others}, {turn.job.queue for turn in others}
-        # The fewer a process has, the fewer it leaves. Or a busier one would take each that became free.
+    def _reserve_for(self, others: Sequence[ConnectionRequest]) -> Callable[[ConnectionRequest], int]:
+        """Return a function that says how many connections a request must leave free."""
+        jobs, queues = {request.job for request in others}, {request.job.queue for request in others}
+        # A process with few connections leaves few free. Otherwise a busier process would take each one that
+        # became free.
         whole = min(self._reserve, 2 * len(others))
 
-        def reserve(turn: PlaceInLine) -> int:
-            if turn.job in jobs:  # It holds a connection, which it gives back only if it can finish.
+        def reserve(request: ConnectionRequest) -> int:
+            # The job already holds a connection, which it gives back only if it can finish.
+            if request.job in jobs:
                 return 0
-            # The other half is for queues that have none, so that a busy queue does not keep them waiting.
-            return whole if turn.job.queue in queues else whole // 2
+            # A queue with no connection may use half of the reserve, so that a busy queue cannot starve it.
+            return whole if request.job.queue in queues else whole // 2
 
         return reserve
 
-    def _holders(self) -> list[PlaceInLine]:
-        return [turn for turn in self._admitted if turn.connection and not turn.over]
+    def _holders(self) -> list[ConnectionRequest]:
+        return [request for request in self._admitted if request.connection and not request.is_closed]
 
     def _open(self) -> int:
         return len(self._holders()) + self._idle()

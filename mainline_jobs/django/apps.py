@@ -20,7 +20,7 @@ class MainlineJobsConfig(AppConfig):
 
     def __init__(self, app_name: str, app_module: ModuleType) -> None:
         super().__init__(app_name, app_module)
-        # Now and not in `ready`, since any app's models or admin may import its actors.
+        # Set the broker now and not in `ready`, since any app's models or admin may import actors.
         vars(app_module)["broker"] = project_broker()
 
     def ready(self) -> None:

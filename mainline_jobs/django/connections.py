@@ -1,4 +1,4 @@
-"""Django's connections around each job, as around a request."""
+"""Opening and releasing Django's connections around each job, as Django does around a request."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -10,7 +10,7 @@ from django.core.cache import caches
 from django.db import Error, connections, transaction
 
 from mainline_jobs.django import pool, tenants
-from mainline_jobs.django.runner import around_a_job
+from mainline_jobs.django.test_state import around_a_job
 from mainline_middleware import AsyncProceed, Job, Proceed
 from mainline_middleware.fibers import current_fiber
 from mainline_middleware.thread_pool import after_thread_call
@@ -21,24 +21,24 @@ _POOL_LIFETIME = 3600
 
 
 class WorkerConnections(dramatiq.Middleware):
-    """What a worker needs of Django's database settings, which are written for the web."""
+    """Adapts Django's database settings, which are written for web requests, to a worker."""
 
     needs_thread = False
 
     def before_worker_boot(self, broker: dramatiq.Broker, worker: object) -> None:
         for connection in connections.all():
-            # Or after a restart of the database, each kept connection would fail one job.
+            # Otherwise each kept connection would fail one job after a restart of the database.
             connection.settings_dict["CONN_HEALTH_CHECKS"] = True
             if connection.vendor == "postgresql":
-                _do_without_djangos_pool(connection)
+                _disable_djangos_pool(connection)
                 pool.lend_connections_to_jobs()
-        after_thread_call.add(_give_back)
-        _close_all()  # Those that the app opened as it was imported.
+        after_thread_call.add(_release_idle_connections)
+        _close_all()  # Close those that the app opened while it was imported.
 
     def after_ack(self, broker: dramatiq.Broker, message: object) -> None:
         """Other middleware may have queried since the job ended. This is the last hook to run."""
         if current_fiber() is None:
-            _give_back()
+            _release_idle_connections()
 
     after_nack = after_ack
 
@@ -46,8 +46,8 @@ class WorkerConnections(dramatiq.Middleware):
         _close_all()
 
 
-def _do_without_djangos_pool(connection: Any) -> None:
-    """It keeps idle connections for minutes, and fails a job that has waited 30 s for one."""
+def _disable_djangos_pool(connection: Any) -> None:
+    """Django's pool keeps idle connections for minutes, and fails a job that has waited 30 s for one."""
     settings = connection.settings_dict
     if options := settings["OPTIONS"].get("pool"):
         connection.close()
@@ -65,10 +65,10 @@ def around_job(job: Job, proceed: Proceed) -> object:
 
 
 async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
-    """As in a request under ASGI, all of the job's ORM calls run on one thread.
+    """Run all of an async job's ORM calls on one thread, as in a request under ASGI.
 
-    That is the thread of its layers, so that what they set on the connection applies. A job that holds none
-    gets one at its first call.
+    If the job holds a thread for its layers, that thread is used, so that what they set on the connection
+    applies. Otherwise the job gets a thread at its first ORM call.
     """
     async with ThreadSensitiveContext() as context:
         if own_thread := waiting_thread.get():
@@ -82,7 +82,7 @@ async def around_async_job(job: Job, proceed: AsyncProceed) -> object:
             if caches.all(initialized_only=True):
                 await sync_to_async(caches.close_all)()
             if not own_thread:
-                pool.end_turns(job)
+                pool.end_requests(job)
 
 
 def has_yet_to_use_a_thread() -> bool:
@@ -93,41 +93,43 @@ def has_yet_to_use_a_thread() -> bool:
 
 
 def like_a_request(job: Job | None, work: Callable[[], object]) -> object:
-    theirs = _in_a_tests_transaction()
-    _tidy(theirs, interrupted=False)
+    """Call `work`, and release this thread's stale or unneeded connections before and after it."""
+    test_aliases = _in_a_tests_transaction()
+    _release_connections(test_aliases, interrupted=False)
     interrupted, borrowing = False, pool.borrower.set(job)
     try:
-        return _in_savepoints(theirs, work) if theirs else work()
+        return _in_savepoints(test_aliases, work) if test_aliases else work()
     except BaseException as error:
         interrupted = not isinstance(error, Exception)
         raise
     finally:
-        _tidy(theirs, interrupted)
-        pool.end_turns(job)
+        _release_connections(test_aliases, interrupted)
+        pool.end_requests(job)
         pool.borrower.reset(borrowing)
         caches.close_all()
 
 
 def _in_a_tests_transaction() -> list[str]:
-    """A transaction that is open outside a job is that of a test, which is draining its jobs."""
+    """The aliases with a transaction open outside any job, which can only be a test's, during a drain."""
     return [one.alias for one in connections.all(initialized_only=True) if one.in_atomic_block]
 
 
-def _give_back() -> None:
+def _release_idle_connections() -> None:
     if any(one.connection is not None for one in connections.all(initialized_only=True)):
-        _tidy(_in_a_tests_transaction(), interrupted=False)
-        pool.end_turns(None)  # No job has ended, but a closed connection leaves room for one that waits.
+        _release_connections(_in_a_tests_transaction(), interrupted=False)
+        pool.end_requests(None)  # No job has ended, but a closed connection leaves room for one that waits.
 
 
-def _tidy(theirs: list[str], interrupted: bool) -> None:
+def _release_connections(test_aliases: list[str], interrupted: bool) -> None:
     for connection in connections.all(initialized_only=True):
-        if connection.alias in theirs:
+        if connection.alias in test_aliases:
             continue
         connection.queries_log.clear()
         # A connection that cannot even be closed is gone, and that is no failure of the job's.
         with suppress(Error):
             if connection.in_atomic_block:
-                # Left open. Django would keep this object, closed, and refuse every later job's queries.
+                # The job left a transaction open. Django would keep this object, closed, and refuse every
+                # later job's queries.
                 del connections[connection.alias]
                 connection.close()
             elif interrupted:  # It may be in the middle of a statement.
@@ -147,7 +149,8 @@ def _in_savepoints(aliases: list[str], work: Callable[[], object]) -> object:
         except Error:
             raise
         except BaseException as error:
-            raised = error  # Raised outside the blocks: in a worker too, what the job wrote would stay.
+            # Raise it outside the blocks, so that the job's writes stay as they would in a worker.
+            raised = error
     raise raised
 
 
@@ -164,6 +167,7 @@ def _leave_thread() -> None:
 
 def _close_all() -> None:
     for connection in connections.all(initialized_only=True):
-        if not connection.in_atomic_block:  # That is a test's, which has started a worker in its own process.
+        # An open transaction belongs to a test that has started a worker in its own process.
+        if not connection.in_atomic_block:
             with suppress(Error):
                 connection.close()

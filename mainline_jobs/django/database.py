@@ -1,4 +1,4 @@
-"""The jobs' database, which is whatever one of Django's aliases names at the moment."""
+"""The jobs' database, as Django's settings for one alias describe it at the moment."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ from urllib.parse import quote, urlencode
 
 from django.db import connections
 
-from mainline_jobs.django.runner import held_by_test, is_testing
+from mainline_jobs.django.test_state import in_test_case_transaction, is_testing
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store import Connection, Database, address
 from mainline_jobs.store.database import PATIENCE
@@ -15,7 +15,7 @@ from mainline_jobs.store.test_connection import ConnectionOfTest
 
 T = TypeVar("T")
 
-# Options of psycopg 3 that libpq does not know. Its others are objects, and so is a lazy password.
+# Options of psycopg 3 that libpq does not know. Its other options are objects, which `_is_for_libpq` drops.
 _DRIVER_OPTIONS = ("autocommit", "prepare_threshold")
 
 
@@ -27,7 +27,7 @@ class DjangoDatabase(Database):
 
     @property
     def problem(self) -> str | None:
-        """Why it cannot hold jobs."""
+        """Why this database cannot hold jobs, or None if it can."""
         if (connection := connections[self.alias]).vendor == "postgresql":
             return None
         return (
@@ -53,7 +53,7 @@ class DjangoDatabase(Database):
 
     @property
     def url(self) -> str:
-        """For a test's own connections."""
+        """A URL for a test's own connections."""
         given = self.parameters
         if role := self.role:
             escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
@@ -72,6 +72,7 @@ class DjangoDatabase(Database):
 
     @parameters.setter
     def parameters(self, elsewhere: dict[str, str]) -> None:
+        """Read from Django each time, since tests rename the database and some engines renew passwords."""
         raise ConfigurationError(
             "Django chooses this broker's database. For a sandbox on Django's test database, use "
             "mainline_jobs.django.testing.SandboxMixin, or mainline_sandbox with pytest-django."
@@ -79,17 +80,17 @@ class DjangoDatabase(Database):
 
     def connect(self) -> Connection:
         if is_testing():
-            if self.problem is None and (held := held_by_test().get(self.alias)):
-                return ConnectionOfTest(held.connection)
+            if self.problem is None and (connection_of_test := in_test_case_transaction().get(self.alias)):
+                return ConnectionOfTest(connection_of_test.connection)
             # On a thread, because Django refuses to connect from one that runs an event loop.
             with ThreadPoolExecutor(1) as thread:
-                thread.submit(self._ask_the_test).result()
-            self.refuse_the_real_one_to_a_test()
+                thread.submit(self._check_test_may_connect).result()
+            self.refuse_real_database_in_test()
         return Connection(self.parameters, role=self.role)
 
-    def refuse_the_real_one_to_a_test(self) -> None:
-        """Django neither makes a test database for plain unittest.TestCases, nor guards the real one."""
-        if not is_testing() or self.made_for_tests or self.alias in held_by_test():
+    def refuse_real_database_in_test(self) -> None:
+        """Keep a test off the real database. For plain unittest.TestCases, Django itself does not."""
+        if not is_testing() or self.made_for_tests or self.alias in in_test_case_transaction():
             return
         if not self.only_for_tests:
             raise ConfigurationError(
@@ -98,8 +99,8 @@ class DjangoDatabase(Database):
                 f"say so by giving DATABASES[{self.alias!r}]['TEST']['NAME'] the same name."
             )
 
-    def _ask_the_test(self) -> None:
-        """Let Django refuse a test that may not use the database, whose name may still be the real one."""
+    def _check_test_may_connect(self) -> None:
+        """Connect through Django, which raises if the current test may not use the database."""
         connection = connections[self.alias]
         connection.ensure_connection()
         connection.close()
@@ -107,7 +108,7 @@ class DjangoDatabase(Database):
     def borrow(self, work: Callable[[Connection], T], wait: float = PATIENCE) -> T:
         if not is_testing():
             return super().borrow(work, wait)
-        # None is kept, since Django can neither clone nor drop a test database that has a session.
+        # No connection is kept, since Django can neither clone nor drop a test database that has a session.
         with self.connect() as connection:
             return work(connection)
 
@@ -115,7 +116,8 @@ class DjangoDatabase(Database):
 def _is_for_libpq(name: str, value: Any) -> bool:
     if value is None or name in _DRIVER_OPTIONS:
         return False
-    # A plain one that libpq does not know is refused by name, since it may be a demand for security.
+    # An unknown string or number is passed on, to be refused by name. It may be a misspelt security option,
+    # which must not be dropped silently.
     return isinstance(value, str | int) or address.is_parameter(name)
 
 

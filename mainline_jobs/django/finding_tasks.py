@@ -37,7 +37,7 @@ def find_tasks() -> None:
 
 
 def _backends() -> list[str]:
-    """Those that the project names itself. Before Django 6, its TASKS may be a setting for something else."""
+    """The backends that the project's own TASKS names. Before Django 6, TASKS may mean something else."""
     if not (settings.is_overridden("TASKS") and isinstance(settings.TASKS, dict)):
         return []
     return [one["BACKEND"] for one in settings.TASKS.values() if isinstance(one, dict) and "BACKEND" in one]
@@ -50,7 +50,7 @@ def _task_named(kind: str) -> object | None:
 
 
 def _tasks_in(package: Package) -> Iterator[object]:
-    """Of its modules, only the one that is named is imported here. The routing check reports the others."""
+    """The tasks in a package's loaded modules. The routing check reports modules that are not imported."""
     _imported(package.name)
     for path, module in list(sys.modules.items()):
         if module is not None and package.covers("", path):
@@ -70,12 +70,12 @@ def _imported(module: str) -> ModuleType | None:
         return import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
-            raise  # One of that module's own imports.
+            raise  # The module exists, and one of its own imports failed.
         return None  # The routing check reports a route that has no actor.
 
 
 def _is_task(found: object) -> bool:
-    """Not isinstance: on Django 6, libraries such as Wagtail still make their tasks with django-tasks."""
+    """Checked by name, since on Django 6 libraries such as Wagtail still make tasks with django-tasks."""
     return any(
         base.__name__ == "Task" and base.__module__.startswith(_FRAMEWORKS) for base in type(found).__mro__
     )

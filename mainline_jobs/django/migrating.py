@@ -1,6 +1,7 @@
 """Our part of `manage.py migrate`, and of the flush between tests.
 
-It is no Django migration, since the schema has a version of its own and is upgraded outside any transaction.
+The schema is not built by a Django migration, since it has its own version and is upgraded outside any
+transaction.
 """
 
 import functools
@@ -18,7 +19,7 @@ from mainline_jobs.store import sandbox, schema
 
 
 def migrate_schema(using: str, verbosity: int, stdout: TextIO | None = None, **signal: object) -> None:
-    """It comes before the apps' migrations, so that those can send jobs."""
+    """Build or upgrade the schema. This runs before the apps' migrations, so that those can send jobs."""
 
     def report(line: str) -> None:
         if verbosity:
@@ -48,7 +49,7 @@ def empty_test_database(using: str, **signal: object) -> None:
 
 
 def _publish_routes(database: DjangoDatabase) -> None:
-    """A trigger's `dramatiq.send` needs them before any worker has started, or its table takes no writes."""
+    """Store the routes now, or a trigger that calls `dramatiq.send` would fail until a worker starts."""
     broker = project_broker()
     # Unsound routes could move jobs to a queue that no worker will serve. The system check reports them.
     if not broker.registry.problems(broker):
@@ -57,9 +58,9 @@ def _publish_routes(database: DjangoDatabase) -> None:
 
 @functools.cache
 def extend_djangos_commands() -> None:
-    """`migrate --check` and `--plan` send no signal, and nor does the flush under `serialized_rollback`.
+    """Patch `migrate --check`, `--plan` and the flush under `serialized_rollback`, which send no signal.
 
-    Commands of our own with those names would shadow another app's, such as django-tenants', or be shadowed.
+    Overriding the commands would conflict with other apps that do so, such as django-tenants.
     """
     handle, flush = migrate.Command.handle, BaseDatabaseOperations.execute_sql_flush
 

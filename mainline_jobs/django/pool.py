@@ -1,6 +1,6 @@
-"""In a worker, Django's PostgreSQL connections belong to jobs, and no thread has one between jobs.
+"""A worker's pool of Django's PostgreSQL connections. Jobs borrow them, and no thread keeps one between jobs.
 
-Django asks for each in `get_new_connection`, as it would ask its own pool, and sets it up afresh.
+Django gets each from `get_new_connection`, as it would from its own pool, and sets it up as a new one.
 """
 
 import functools
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from django.db import connections
 
-from mainline_jobs.django.admission import Admission, PlaceInLine
+from mainline_jobs.django.admission import Admission, ConnectionRequest
 from mainline_jobs.store import free_slots
 from mainline_middleware import Job, current_job, safe_logger
 from mainline_middleware.loop import stand_aside
@@ -25,14 +25,15 @@ logger = safe_logger("mainline_jobs.django")
 
 # For how many seconds a persistent connection is kept for the next job.
 _IDLE_FOR = 2.0
-# One that was in use this recently is taken to work, unless the server has said something since.
+# A connection that was used within this many seconds is not checked with a query, unless the server has sent
+# something since.
 _TRUSTED_FOR = 0.05
 # How often a waiting job wakes, which is when an interrupt can reach it.
 _WAKE_EVERY = 0.25
-# A wait is logged once it has lasted this long, but only once in the second interval.
+# A wait is logged once it has lasted a second, and at most once a minute.
 _WARN_AFTER, _WARN_EVERY = 1.0, 60.0
-# Outside a job's own code, a wait of twice this would have the worker replaced as frozen.
-_PATIENCE_OF_MIDDLEWARE = 5.0
+# The most seconds that a layer or middleware waits. After twice this, the worker would be replaced as frozen.
+_LONGEST_MIDDLEWARE_WAIT = 5.0
 _NO_TRANSACTION = 0  # libpq's PQTRANS_IDLE
 
 
@@ -56,48 +57,48 @@ class OrmPool:
         self._warned_at = -inf
 
     def lend(self, job: Job, wrapper: Any, parameters: object, connect: Callable[[], Any]) -> Any:
-        turn = PlaceInLine(job)
+        request = ConnectionRequest(job)
         try:
-            while self._wait(turn):
-                if (connection := self._try(turn, wrapper, parameters, connect)) is not None:
+            while self._wait(request):
+                if (connection := self._try_to_connect(request, wrapper, parameters, connect)) is not None:
                     return connection
         finally:
-            if turn.connection is None:
-                self._admission.leave(lambda other: other is turn)
+            if request.connection is None:
+                self._admission.leave(lambda other: other is request)
         return connect()
 
     def take_back(self, wrapper: Any) -> None:
         """Keep the wrapper's connection, which Django has chosen not to close, for any thread's next job."""
-        turn = self._admission.holder_of(connection := wrapper.connection)
-        if turn is not None and connection.info.transaction_status == _NO_TRANSACTION:
+        request = self._admission.holder_of(connection := wrapper.connection)
+        if request is not None and connection.info.transaction_status == _NO_TRANSACTION:
             wrapper.connection = None
             session = wrapper.mainline_parameters, wrapper.close_at, wrapper.isolation_level
             self._keep(_Idle(connection, time.monotonic(), *session))
         wrapper.close()  # Even with no connection, since a subclass may have state of its own to reset.
-        self._admission.leave(lambda other: other is turn)
+        self._admission.leave(lambda other: other is request)
 
-    def end_turns(self, job: Job | None) -> None:
-        self._admission.leave(lambda turn: turn.job is job)
+    def end_requests(self, job: Job | None) -> None:
+        self._admission.leave(lambda request: request.job is job)
 
-    def _wait(self, turn: PlaceInLine) -> bool:
-        """Returns False if the job can wait no longer, and must take its chance."""
-        earlier = turn.job.interruption
-        self._admission.join(turn)
-        if turn.admitted.wait(_WAKE_EVERY):
+    def _wait(self, request: ConnectionRequest) -> bool:
+        """Wait to be admitted. Returns False if the wait has timed out, and the job should connect anyway."""
+        earlier = request.job.interruption
+        self._admission.join(request)
+        if request.admitted.wait(_WAKE_EVERY):
             return True
         with stand_aside():  # A job that holds a connection may need a thread before it can give that back.
-            return self._wait_on(turn, earlier)
+            return self._keep_waiting(request, earlier)
 
-    def _wait_on(self, turn: PlaceInLine, earlier: object) -> bool:
-        job = turn.job
-        while not turn.admitted.is_set():
+    def _keep_waiting(self, request: ConnectionRequest, earlier: object) -> bool:
+        job = request.job
+        while not request.admitted.is_set():
             # An async job's interrupt cancels its task, which then waits for this thread.
             if (interrupt := job.interruption) and interrupt is not earlier and not job.in_own_thread:
                 raise interrupt
             now = time.monotonic()
-            if now - turn.began > _PATIENCE_OF_MIDDLEWARE and not job.in_own_code:
+            if now - request.began > _LONGEST_MIDDLEWARE_WAIT and not job.in_own_code:
                 return False
-            if now - turn.began > _WARN_AFTER and now - self._warned_at > _WARN_EVERY:
+            if now - request.began > _WARN_AFTER and now - self._warned_at > _WARN_EVERY:
                 self._warned_at = now
                 logger.warning(
                     "Jobs are waiting for connections to the database %r, which has few left. To run more "
@@ -105,10 +106,12 @@ class OrmPool:
                     self._alias,
                 )
             self._admission.review()
-            turn.admitted.wait(_WAKE_EVERY)
+            request.admitted.wait(_WAKE_EVERY)
         return True
 
-    def _try(self, turn: PlaceInLine, wrapper: Any, parameters: object, connect: Callable[[], Any]) -> Any:
+    def _try_to_connect(
+        self, request: ConnectionRequest, wrapper: Any, parameters: object, connect: Callable[[], Any]
+    ) -> Any:
         """A connection that the job may keep, or None."""
         try:
             connection = self._reuse(wrapper, parameters) or connect()
@@ -120,9 +123,9 @@ class OrmPool:
         try:
             if self._admission.needs_count():
                 self._count(wrapper, connection)
-            return connection if self._admission.confirm(turn, connection) else None
+            return connection if self._admission.confirm(request, connection) else None
         finally:
-            if turn.connection is None:
+            if request.connection is None:
                 connection.close()
 
     def _count(self, wrapper: Any, connection: Any) -> None:
@@ -136,7 +139,7 @@ class OrmPool:
         self._admission.note_count(limits)
 
     def _reuse(self, wrapper: Any, parameters: object) -> Any:
-        """The idle connection that was used last, so that those which are not needed grow old."""
+        """Take the idle connection that was used last, so that the spare ones grow old and are closed."""
         while True:
             with self._lock:
                 if not self._idle:
@@ -174,7 +177,11 @@ class OrmPool:
 
 
 def _check(idle: _Idle) -> None:
-    """A round trip costs as much as a short job's own query, and a server that ends a session says so."""
+    """Raise if the connection is dead.
+
+    A round trip costs as much as a short job's own query. A server that ends a session sends a message, so
+    for a recently used connection it is enough that the socket has nothing to read.
+    """
     if time.monotonic() - idle.since < _TRUSTED_FOR:
         socket = select.poll()
         socket.register(idle.connection.fileno(), select.POLLIN)
@@ -185,7 +192,7 @@ def _check(idle: _Idle) -> None:
         cursor.execute("SELECT 1")
 
 
-# For code that runs for a job after it has ended, when there is no current job.
+# The job on whose behalf code runs after it has ended, when `current_job()` is None.
 borrower: ContextVar[Job | None] = ContextVar("mainline_connection_borrower", default=None)
 
 _pools: dict[str, OrmPool] = {}
@@ -210,7 +217,7 @@ def lend_connections_to_jobs() -> None:
 
 
 def _forget_the_parents_sessions() -> None:
-    """They are dropped, since closing would end them. A child's first query then opens its own."""
+    """After a fork, drop the connections without closing them, which would end the parent's sessions."""
     _pools.clear()
     for wrapper in connections.all(initialized_only=True):
         if wrapper.vendor == "postgresql" and wrapper.connection is not None:
@@ -229,7 +236,7 @@ def _pool_of(wrapper: Any) -> OrmPool:
     return _pools.get(wrapper.alias) or _pools.setdefault(wrapper.alias, OrmPool(wrapper.alias))
 
 
-def end_turns(job: Job | None) -> None:
-    """Let the next jobs in. What this one has left open, on threads of its own, counts as someone else's."""
+def end_requests(job: Job | None) -> None:
+    """Admit the next jobs. Connections that this job left open on its own threads no longer count as ours."""
     for pool in list(_pools.values()):
-        pool.end_turns(job)
+        pool.end_requests(job)

@@ -12,13 +12,13 @@ from mainline_jobs.testing import Sandbox
 
 @pytest.fixture
 def mainline_sandbox() -> Iterator[Sandbox]:
-    """The project's broker with no jobs in it: assert on what is sent, and drain it."""
+    """A `Sandbox` for the project's broker on Django's test database, with no jobs in it."""
     with open_django_sandbox() as sandbox:
         yield sandbox
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    """A mark, not a request for `db`: pytest-django makes a test database only for what it sees now."""
+    """Mark the sandbox's tests as `django_db`, since pytest-django chooses its databases at collection."""
     wanted = "mainline_sandbox" in getattr(item, "fixturenames", ())
     if wanted and item.config.pluginmanager.has_plugin("django") and not item.get_closest_marker("django_db"):
         item.add_marker(pytest.mark.django_db(databases={DEFAULT_DB_ALIAS, *project_databases()}))

@@ -1,6 +1,7 @@
-"""django-tenants keeps the tenant on each thread's connection, and an async job's code runs on several.
+"""Support for django-tenants, which keeps the current tenant on each thread's connection.
 
-The ORM's own calls run on the thread where a layer chose the tenant. This passes that choice on to the rest.
+An async job's code runs on several threads. Its ORM calls run on the thread where a layer chose the tenant,
+and this module copies that choice to the others.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,32 +14,32 @@ from django.db import connections
 T = TypeVar("T")
 
 # The connections of the job's own thread that have a tenant.
-_leaders: ContextVar[Sequence[Any]] = ContextVar("mainline_tenant_connections", default=())
+_job_connections: ContextVar[Sequence[Any]] = ContextVar("mainline_tenant_connections", default=())
 
 
 def note_connections() -> None:
-    """On an async job's own thread, before its layers."""
-    _leaders.set([one for one in connections.all() if hasattr(one, "set_tenant")])
+    """Remember which connections have a tenant. Called on an async job's own thread, before its layers."""
+    _job_connections.set([one for one in connections.all() if hasattr(one, "set_tenant")])
 
 
 def follow_in_coroutine() -> None:
-    """A coroutine's connections never query, but cache keys and file paths are made from their tenant."""
-    for leader in _leaders.get():
-        follower: Any = connections[leader.alias]
-        follower.set_tenant(leader.tenant, leader.include_public_schema)
+    """Copy the tenant to the coroutine's connections, from which cache keys and file paths are made."""
+    for source in _job_connections.get():
+        target: Any = connections[source.alias]
+        target.set_tenant(source.tenant, source.include_public_schema)
 
 
 def follow_in_thread(call: Callable[[], T]) -> Callable[[], T]:
-    """For a call that a job's coroutine is about to pass to one of its queue's threads."""
-    return partial(_call_in_tenant, leaders, call) if (leaders := _leaders.get()) else call
+    """Wrap a call that the job passes to another thread, so that it runs in the job's tenant."""
+    return partial(_call_in_tenant, sources, call) if (sources := _job_connections.get()) else call
 
 
-def _call_in_tenant(leaders: Sequence[Any], call: Callable[[], T]) -> T:
-    followers: list[Any] = [connections[leader.alias] for leader in leaders]
+def _call_in_tenant(sources: Sequence[Any], call: Callable[[], T]) -> T:
+    targets: list[Any] = [connections[source.alias] for source in sources]
     try:
-        for leader, follower in zip(leaders, followers, strict=True):
-            follower.set_tenant(leader.tenant, leader.include_public_schema)
+        for source, target in zip(sources, targets, strict=True):
+            target.set_tenant(source.tenant, source.include_public_schema)
         return call()
     finally:
-        for follower in followers:
-            follower.set_schema_to_public()
+        for target in targets:
+            target.set_schema_to_public()

@@ -9,7 +9,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from mainline_jobs.django.connections import has_yet_to_use_a_thread
 from mainline_jobs.django.database import DjangoDatabase
-from mainline_jobs.django.runner import held_by_test
+from mainline_jobs.django.test_state import in_test_case_transaction
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store.callers import AsyncQuery, CallerConnection
 from mainline_middleware import current_job, safe_logger
@@ -23,10 +23,12 @@ def open_transaction(database: DjangoDatabase, shards: Collection[str]) -> objec
     if problem := database.problem:
         raise ConfigurationError(problem)
     if _in_transaction(connection := connections[database.alias]):
-        database.refuse_the_real_one_to_a_test()
+        database.refuse_real_database_in_test()
         return connection
-    if held := held_by_test().get(database.alias):
-        driver: object = held.connection  # Django's wrapper refuses any thread but the test's own.
+    if connection_of_test := in_test_case_transaction().get(database.alias):
+        driver: object = (
+            connection_of_test.connection
+        )  # Django's wrapper refuses any thread but the test's own.
         return driver
     for other in connections.all(initialized_only=True):
         if other.alias in shards and _in_transaction(other):
@@ -41,8 +43,9 @@ def open_transaction(database: DjangoDatabase, shards: Collection[str]) -> objec
 
 
 async def aopen_transaction(database: DjangoDatabase, shards: Collection[str]) -> AsyncQuery | None:
-    """A coroutine's transaction is that of the thread on which its ORM calls run."""
-    if under_gevent():  # That thread is a greenlet beside the loop, where Django refuses the ORM.
+    """As `open_transaction`, for the thread on which a coroutine's ORM calls run."""
+    # Under gevent that thread is a greenlet beside the loop, where Django refuses the ORM.
+    if under_gevent():
         return None
     # A job that only sends or stores steps must not get a thread for that.
     if current_job() is not None and has_yet_to_use_a_thread() and _starts_without_transaction(database):
@@ -52,7 +55,7 @@ async def aopen_transaction(database: DjangoDatabase, shards: Collection[str]) -
 
 
 def _starts_without_transaction(database: DjangoDatabase) -> bool:
-    return bool(connections.settings[database.alias]["AUTOCOMMIT"]) and not held_by_test()
+    return bool(connections.settings[database.alias]["AUTOCOMMIT"]) and not in_test_case_transaction()
 
 
 def _in_transaction(connection: BaseDatabaseWrapper) -> bool:

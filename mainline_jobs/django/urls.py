@@ -32,6 +32,10 @@ logger = logging.getLogger("mainline_jobs.django")
 _ACCESS = "mainline_jobs.access"  # A key of the WSGI environment, which no header can set.
 
 
+class _LacksPermission(Exception):
+    """A member of staff has neither of the dashboard's permissions."""
+
+
 @cache
 def _site(alias: str) -> "Flask":
     # Imported late: a job that calls `reverse` loads this module, and a worker has no use for Flask.
@@ -58,7 +62,7 @@ def _alias(shard: object) -> str:
     return str(shard)
 
 
-@login_not_required  # It asks for the log-in itself, and has pages for when that fails.
+@login_not_required  # The view asks for the log-in itself, and has its own pages for when that fails.
 @csrf_exempt  # The dashboard checks a token of its own.
 def dashboard(request: HttpRequest, page: str = "", **outer: object) -> HttpResponse:
     from werkzeug import Response
@@ -69,6 +73,8 @@ def dashboard(request: HttpRequest, page: str = "", **outer: object) -> HttpResp
     except (OperationalError, InterfaceError):  # Sessions and users are in a database too.
         logger.warning("The jobs dashboard cannot read the user's session.", exc_info=True)
         return _outage(request, root)
+    except _LacksPermission:
+        return _forbidden(root)
     if access is None:
         return _log_in(request, root)
     environ = request.META | {  # Under ASGI, META has no wsgi.* keys.
@@ -91,7 +97,7 @@ def dashboard(request: HttpRequest, page: str = "", **outer: object) -> HttpResp
 
 
 def _access(request: HttpRequest) -> "Access | None":
-    """None for a visitor who is not logged in."""
+    """What the user may do, or None for a visitor who is not logged in."""
     from mainline_jobs.web import Access
 
     if not request.user.is_authenticated:
@@ -101,12 +107,12 @@ def _access(request: HttpRequest) -> "Access | None":
     has_perm = cast("PermissionsMixin", request.user).has_perm
     may_act = has_perm("mainline_jobs.change_job")
     if not (may_act or has_perm("mainline_jobs.view_job")):
-        raise PermissionDenied("The jobs dashboard needs the permission mainline_jobs.view_job.")
+        raise _LacksPermission
     return Access(str(request.user.get_username()) or f"user {request.user.pk}", read_only=not may_act)
 
 
 def _outage(request: HttpRequest, root: str) -> HttpResponse:
-    """It names no host and no error, since anyone may be asking."""
+    """The page for a database outage. It names no host or error, since the visitor is not identified."""
     from mainline_jobs.web.doorstep import doorstep
 
     reading = request.method != "POST"
@@ -116,12 +122,24 @@ def _outage(request: HttpRequest, root: str) -> HttpResponse:
     return HttpResponse(page, status=503, headers=headers)
 
 
+def _forbidden(root: str) -> HttpResponse:
+    """Our own page, since Django's page for PermissionDenied does not show the reason."""
+    from mainline_jobs.web.doorstep import doorstep
+
+    message = (
+        'Ask an administrator for the permission mainline_jobs.view_job ("Can view jobs") to read this '
+        'dashboard, or mainline_jobs.change_job ("Can control jobs") to act on jobs too.'
+    )
+    page, headers = doorstep("You need a permission", message, link=("Try again", f"{root}/"), retry=False)
+    return HttpResponse(page, status=403, headers=headers)
+
+
 def _log_in(request: HttpRequest, root: str) -> HttpResponse:
     from mainline_jobs.web.doorstep import doorstep
 
     if request.method != "POST":
         return redirect_to_login(request.get_full_path(), _admin_login())
-    # A log-in drops the form, so it leads back to the form's page. The log-in view checks that address.
+    # Logging in loses the form's data, so return to the form's page. The log-in view checks that address.
     login = redirect_to_login(request.headers.get("Referer") or f"{root}/", _admin_login())
     message = "Your session has ended. Log in, look at the page again, and then press the button."
     page, headers = doorstep("Nothing was done", message, link=("Log in", login["Location"]), retry=False)

@@ -7,9 +7,9 @@ import dramatiq
 from mainline_jobs.broker import Broker
 from mainline_jobs.django.connections import WorkerConnections, around_async_job, around_job
 from mainline_jobs.django.database import DjangoDatabase
-from mainline_jobs.django.runner import follow_connections, only_the_tests
 from mainline_jobs.django.settings import read_settings
 from mainline_jobs.django.tenants import follow_in_thread
+from mainline_jobs.django.test_state import follow_connections, only_the_tests
 from mainline_jobs.django.transactions import aopen_transaction, open_transaction
 from mainline_jobs.store.shards import no_shard_chosen
 from mainline_middleware.loop import around_thread_call

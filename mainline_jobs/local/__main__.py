@@ -1,4 +1,4 @@
-"""Leaves a private server on behalf of a process that was killed while using it."""
+"""Run by the watcher in `server.py` when a process is killed, to stop its server if nobody else uses it."""
 
 import sys
 from pathlib import Path

@@ -24,13 +24,22 @@ StopMode = Literal["smart", "fast", "immediate"]
 
 
 class LocalPostgres:
-    """A PostgreSQL server with its data in `folder`, on a Unix socket that only this user can reach.
+    """A PostgreSQL server on a Unix socket that only this user can reach. Use it in a `with` block.
 
-    Any number of processes may start the same folder. They share the server, and the last one to
-    leave its `with` block, or to die, stops it. A `temporary` server's folder goes with it.
+    Any number of processes may start the same folder. They share the server, and the last one to leave its
+    block, or to die, stops it.
+
+    Args:
+        folder: Where the data and the log are kept. It is created if need be.
+        temporary: Remove the folder when the last process leaves.
+
+    Attributes:
+        socket_dir: The folder of the socket, for `PGHOST`.
+        port: The port, for `PGPORT`. It only names the socket, since nothing listens on TCP.
+        log: The path of the server's log.
     """
 
-    port = 5432  # Only names the socket file: nothing listens on TCP.
+    port = 5432
     user = "postgres"
     database = "postgres"
 
@@ -48,12 +57,14 @@ class LocalPostgres:
 
     @property
     def url(self) -> str:
+        """The URL of the server's `postgres` database. It stays the same across restarts."""
         url = f"postgresql://{self.user}@/{self.database}?host={self.socket_dir}&port={self.port}"
         # Either variable can supply an address, which libpq would prefer to our socket.
         return f"{url}&hostaddr=" if {"PGHOSTADDR", "PGSERVICE"} & os.environ.keys() else url
 
     @property
     def data_dir(self) -> Path:
+        """PostgreSQL's data directory."""
         return (self.folder / "postgres").resolve() / "data"
 
     def __enter__(self) -> Self:
@@ -64,10 +75,14 @@ class LocalPostgres:
         self.leave()
 
     def start(self) -> None:
-        """Return once the server accepts connections, creating and starting it if need be."""
+        """Return once the server accepts connections, creating and starting it if need be.
+
+        Raises:
+            LocalPostgresError: PostgreSQL is not installed, the folder cannot be used, or it did not start.
+        """
         try:
-            with self._turn():
-                self._join()
+            with self._locked():
+                self._register_user()
                 self._account.make_private_folder(self.socket_dir)
                 if not self._listening():
                     if not self.data_dir.exists():
@@ -81,13 +96,20 @@ class LocalPostgres:
             raise
 
     def stop(self, mode: StopMode = "fast") -> None:
-        """Stop the server now, whoever else is using it. "immediate" is a crash."""
-        with self._turn():
+        """Stop the server now, whoever else is using it.
+
+        Args:
+            mode: The mode of `pg_ctl stop`. `"immediate"` is a crash, from which `start` recovers.
+
+        Raises:
+            LocalPostgresError: The server did not stop.
+        """
+        with self._locked():
             self._halt(mode)
 
     def leave(self) -> None:
         """Stop using the server, and stop it if nobody else is."""
-        with self._turn(), open(self.folder / "users.lock", "ab") as users:
+        with self._locked(), open(self.folder / "users.lock", "ab") as users:
             if self._in_use:
                 self._in_use.close()
                 self._in_use = None
@@ -102,10 +124,10 @@ class LocalPostgres:
                 shutil.rmtree(self.folder)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         """Processes that share a folder start and stop its server one at a time."""
         if not self.folder.exists():
-            # Others may pass through, which root's server account has to; they can read nothing inside.
+            # Under root, the server's account has to pass through. Others can read nothing inside.
             self.folder.mkdir(mode=0o711, parents=True, exist_ok=True)
             (self.folder / ".gitignore").write_text("*\n")
         with open(self.folder / "turn.lock", "ab", opener=_private) as lock:
@@ -115,14 +137,15 @@ class LocalPostgres:
             finally:
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
-    def _join(self) -> None:
+    def _register_user(self) -> None:
         if self._in_use:
             return
         self._in_use = stack = ExitStack()
         users = stack.enter_context(open(self.folder / "users.lock", "ab", opener=_private))  # noqa: SIM115
         fcntl.flock(users, fcntl.LOCK_SH)
         stack.callback(fcntl.flock, users, fcntl.LOCK_UN)  # Closing is not enough after a fork.
-        # If this process is killed, the pipe closes with no line sent, and the shell leaves in its name.
+        # If this process is killed, the pipe closes with no line sent, and the shell runs `leave` on its
+        # behalf.
         leave = [sys.executable, "-P", "-m", "mainline_jobs.local", self.folder, str(self._temporary)]
         watcher = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r line || exec "$@"', "mainline-postgres-watcher", *map(str, leave)],

@@ -1,1 +1,1 @@
-"""What is behind `mainline_jobs.step`. `journal.py` has the rule that keeps a replay exact."""
+"""The implementation of `mainline_jobs.step`. Start with `journal.py`, which has the rule for replays."""

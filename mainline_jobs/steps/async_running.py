@@ -1,4 +1,4 @@
-"""The awaited twins of `running.py` and `waiting.py`, which take their turns from the job's sequencer."""
+"""The async versions of `running.py` and `waiting.py`. The job's sequencer orders their endings."""
 
 import asyncio
 import inspect
@@ -24,7 +24,10 @@ from mainline_middleware.tasks import JobTasks, watched
 
 @asynccontextmanager
 async def _sequencer(journal: Journal, sort: Sort, name: str) -> AsyncIterator[tuple[Sequencer, str]]:
-    """With the call's branch. On an event loop of the job's own making, each call has its own sequencer."""
+    """Yield the job's sequencer, and the call's branch (which task it is in, for its digests).
+
+    On an event loop that the job made itself, as with `asyncio.run`, each call gets a sequencer of its own.
+    """
     tasks = watched.get()
     if tasks is not None and tasks.root.get_loop() is asyncio.get_running_loop():
         observer = tasks.observer
@@ -67,6 +70,8 @@ async def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any
 
 
 class AsyncStepRun(StepRun):
+    """One call of `step.arun`."""
+
     _sequencer: Sequencer
     _turn: Turn | None = None
     _write: "asyncio.Future[None] | None" = None
@@ -82,7 +87,8 @@ class AsyncStepRun(StepRun):
         ) as self.step:
             if (ended := self.step.stored) is not None:
                 if ended.ending == "rolled_back":
-                    with suppress(Exception):  # If this fails, the transaction cannot commit either.
+                    # If this statement fails, the transaction cannot commit anyway.
+                    with suppress(Exception):
                         if query := await joining.acaller(self.journal):
                             await query(*steps.forbid_commit(name))
                 await sequencer.replay(self.step, ended)
@@ -91,7 +97,7 @@ class AsyncStepRun(StepRun):
             while True:
                 if backoff is not None:
                     _, turn = await sequencer.wait(*backoff)
-                    turn.future.cancel()  # The job does not see a backoff end.
+                    turn.future.cancel()  # The job never sees a backoff end, so it needs no turn.
                 async with sequencer.running(self.step):
                     try:
                         value = await self._try()
@@ -99,7 +105,8 @@ class AsyncStepRun(StepRun):
                     except _Failed as failed:
                         error = failed.error
                     if (backoff := self.backoff_after(error)) is not None:
-                        # At once, since another task may end the attempt before the job comes to rest.
+                        # Store the backoff now, since another task may end the attempt before the job is
+                        # suspended.
                         await sequencer.to_its_end(partial(waiting.store_backoff, self.journal, *backoff))
                 if backoff is None:
                     await sequencer.turn(turn := sequencer.reserve(self.step, next(self.journal.order)))
@@ -185,7 +192,7 @@ class AsyncStepRun(StepRun):
 
 
 class _Failed(Exception):
-    """Sets a failure of the step apart from what the sequencer raises."""
+    """Wraps a step's own error, to tell it from an exception that the sequencer raises."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error

@@ -1,7 +1,7 @@
-"""Telling a job with steps that it has been cancelled.
+"""Delivering `Cancelled` to a job with steps.
 
-It is told at its next unfinished step, where a replay can tell it again. Only if it reaches none for a while
-is it interrupted, as any other job is at once.
+The error is raised at the job's next unfinished step, because a replay can raise it at the same place. The
+job is interrupted, as a job without steps would be, only if it reaches no step within a grace period.
 """
 
 import threading
@@ -11,38 +11,41 @@ from time import perf_counter
 from mainline_jobs.steps.cleanup import in_cleanup, job_frames
 from mainline_middleware import Cancelled, Job
 
-# For so many seconds a step that is running may finish. One that is interrupted may have had its effect, such
-# as a charge, without the job's knowing that there is something to undo.
+# The seconds that a running step gets to finish. An interrupted step may already have had its effect, such as
+# a charge, and the job would not know that there is something to undo.
 STEP_GRACE = 20.0
-# And for so many, other code may reach a step.
+# The seconds that code outside any step gets to reach one.
 GRACE = 2.0
 
 
 class Cancellation:
+    """The state of one run's cancellation, and the timer that ends its grace period."""
+
     def __init__(self, is_replaying: Callable[[], bool], job: Job) -> None:
         self._is_replaying = is_replaying
         self._job = job
         self._timer: threading.Timer | None = None
         self._known = False
-        self.due = False  # The job has been cancelled, and has yet to be told.
+        self.due = False  # The job has been cancelled, and has yet to get Cancelled.
         self._since = 0.0
         self.in_step = False  # Whether a blocking step's function is running.
-        self.before_run = False  # It was cancelled before this run began.
+        self.before_run = False  # The job was cancelled before this run began.
         self.interrupted = False
-        self.unreported = False  # It has been told, and the database does not know that yet.
-        # Whether the latest blocking step was reached in a handler, for code whose source is not at hand.
+        self.unreported = False  # The job has had Cancelled, and that is not stored yet.
+        # Whether the latest blocking step was called while an exception was being handled. This finds
+        # clean-up in code whose source `cleanup.py` cannot read.
         self.handling = False
-        # An async job's sequencer sets this. It returns whether it will tell the job itself.
+        # An async job's sequencer sets this. It returns whether the sequencer will deliver Cancelled itself.
         self.delegate: Callable[[], bool] = bool
 
     def request(self) -> None:
-        """An operator has cancelled the running job. A worker hears that at each heartbeat."""
+        """Note that an operator has cancelled the running job. Each heartbeat calls this again."""
         if not self._known:
             self._job.cancelled = True
             self._begin()
 
     def resume(self, delivered: bool) -> None:
-        """The job was cancelled before this run."""
+        """Note that the job was cancelled before this run. If `delivered`, a stored step has the error."""
         if not (self._known or delivered):
             self.before_run = True
             self._begin()
@@ -52,14 +55,14 @@ class Cancellation:
         return self._since + (STEP_GRACE if in_step else GRACE)
 
     def deliver(self) -> None:
-        """What the job does from here on is compensation, which may wait, fail and be retried."""
+        """Note that the job is getting Cancelled. The rest is compensation, which may wait and be retried."""
         self._known, self.due, self.unreported = True, False, True
         self._job.cancelled = False
         if self._job.interruption is Cancelled:
             self._job.carry_on()
 
     def resolve_interrupt(self) -> bool:
-        """An interrupted job has reached a step. Returns whether the interrupt was raised before that."""
+        """Clear the interrupt of a job that has reached a step. Returns whether it had been raised."""
         if raised := self._job.carry_on():
             self.deliver()
         else:
@@ -86,7 +89,7 @@ class Cancellation:
         if not self.due:
             return
         cleaning_up = self.handling or in_cleanup(job_frames(self._job.innermost_frame()))
-        # Short of its stored steps, the job would be outside the `try` that undoes them.
+        # Do not interrupt a replay, which may not yet be inside the `try` block that undoes its steps.
         if (
             self._is_replaying()
             or self.delegate()

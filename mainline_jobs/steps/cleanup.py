@@ -1,7 +1,6 @@
 """Whether a step is called from clean-up code: an `except` or `finally` block, or the exit of a `with`.
 
-A cancellation passes over such a step. Raised there, it would skip the very refund or release that it calls
-for.
+`Cancelled` is not raised at such a step, where it would skip the refund or release that a cancel calls for.
 """
 
 import ast
@@ -16,7 +15,7 @@ from types import CodeType, FrameType
 
 from mainline_middleware.awaited import is_the_apps
 
-# The job's own frames end at these.
+# The modules that call a job's code. Frames from there outwards are not the job's.
 _RUNNERS = ("mainline_middleware.", "asyncio.events")
 _EXITS = ("__exit__", "__aexit__")
 
@@ -40,13 +39,18 @@ def in_cleanup(frames: Iterable[FrameType]) -> bool:
 
 
 def is_cleanup(code: CodeType, line: int) -> bool:
-    """For a line of the app's."""
+    """Whether this line of the app's own code is clean-up."""
     return code.co_name in _EXITS or line in _cleanup_lines(code.co_filename)
 
 
 @lru_cache(maxsize=256)
 def _cleanup_lines(filename: str) -> frozenset[int]:
-    """From the source, since a `finally` that no exception has led to leaves no mark at run time."""
+    """The lines of a file's `except` and `finally` blocks.
+
+    They come from the source, since a `finally` that is entered without an exception leaves no mark at run
+    time. The bytecode search in `mainline_middleware.safe_points` will not do here: it also counts the line
+    of a `with` statement, where a step must stay cancellable.
+    """
     try:
         tree = _parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
@@ -57,7 +61,8 @@ def _cleanup_lines(filename: str) -> frozenset[int]:
             blocks: list[ast.ExceptHandler | ast.stmt] = [*node.handlers, *node.finalbody]
             for block in blocks:
                 lines.update(range(block.lineno, (block.end_lineno or 0) + 1))
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):  # It may be called from anywhere.
+        # A function defined in such a block may be called from anywhere.
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             lines.difference_update(range(node.lineno, (node.end_lineno or 0) + 1))
     return frozenset(lines)
 

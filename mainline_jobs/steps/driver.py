@@ -1,7 +1,13 @@
-"""Deciding what happens next in an async job with steps, whenever its own code has come to rest.
+"""The task that decides what happens next in an async job with steps.
 
-The driver is a task beside the job's own. Those tell it where they are, through `sequencer.py`, and wait
-until it gives one of them an ending, lets their steps start, cancels them or suspends the job.
+The job's own tasks report to it through `sequencer.py`, and wait. The driver then does one thing at a time:
+it gives one task its step's ending, lets new steps start, delivers a cancellation, or suspends the job.
+
+A job is *at rest* when each of its tasks waits only for a step, a lock or another such task.
+
+In a replay, an ending is held back until the job has reached every step that began before it. The driver
+stops waiting for those steps when the job is at rest, since a deploy may have removed them, or after
+`_ORDER_WAIT`. From then on only the digests of the steps' arguments guard the order.
 """
 
 import asyncio
@@ -28,18 +34,20 @@ from mainline_middleware.tasks import JobTasks
 T = TypeVar("T")
 Task = asyncio.Task[Any]
 
-# A failure may be on its way to end the attempt. A new step would make it final, and so waits up to this
-# long.
-_FAILURE_TRAVELS = 1.0
-# A task that waits for a lock may be waiting for another job. So its job looks again after this long, and
-# then after twice as long each time.
+# After a step fails, new steps wait up to this many seconds. The error may be about to end the attempt, and
+# starting a step would make it final.
+_FAILURE_WAIT = 1.0
+# A task that waits for a lock may be waiting for another job. So its job is woken after this long, and then
+# after twice as long each time.
 _LOCK_RECHECK = timedelta(minutes=1)
-# For so long after an ending, a task that nothing awaits may be on its way to a step. Then it is a heartbeat.
-_LOOSE_TASKS = 2.0
-# A replay holds an ending back for so long while a task waits on a library. The task that the ending is for
-# may have the very connection that the other is waiting for.
-_ORDER_PATIENCE = 5.0
-# The most turns of the event loop that a job gets to react. It may have a task that never rests.
+# For this many seconds after an ending, a task that nothing awaits may be on its way to a step. After that it
+# is taken for a background task, such as a heartbeat, and does not keep the job from being suspended.
+_UNAWAITED_TASK_WAIT = 2.0
+# The most seconds that a replay holds an ending back while another task waits in a library. The task that is
+# held back may have the connection that the other is waiting for.
+_ORDER_WAIT = 5.0
+# The most iterations of the event loop that a job gets to react to an ending. One of its tasks may never
+# rest.
 _MOST_ROUNDS = 100
 
 
@@ -55,11 +63,13 @@ class Driver:
         self.waits = OpenWaits(journal, self.turns, self.to_its_end)
         self.timeouts = Timeouts(journal, tasks, self.turns, self.waits)
         self.loaded = asyncio.Event()
-        self.in_step: dict[Task, asyncio.Future[Any] | None] = {}  # Each with what it awaits from us.
-        self.running: set[Task] = set()  # Those that are in a step's function, or in the database for it.
+        # The tasks that are in a step, each with the future that it awaits from the driver.
+        self.in_step: dict[Task, asyncio.Future[Any] | None] = {}
+        self.running: set[Task] = set()  # The tasks that are in a step's function or queries.
         self.stepped: WeakKeyDictionary[Task, Counter[tuple[Sort, str]]] = WeakKeyDictionary()
-        self.cancellable: set[Task] = set()  # Those whose step would raise the job's cancellation.
-        self.interrupted_steps: set[Task] = set()  # Those whose running step it has interrupted.
+        self.cancellable: set[Task] = set()  # The tasks whose step may raise Cancelled.
+        # The tasks whose running step a cancellation has interrupted.
+        self.interrupted_steps: set[Task] = set()
         self.ambiguous: list[
             asyncio.Future[None]
         ] = []  # Calls that wait to learn which stored step they are.
@@ -70,13 +80,15 @@ class Driver:
         self._changed = asyncio.Event()
 
     def notice(self) -> None:
+        """Wake the driver, because the state of the job's tasks has changed."""
         self._changed.set()
 
     def in_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":
-        return self._journal.database.in_thread(work, since=inf)  # The journal has its own patience.
+        # No deadline here, since the journal has its own.
+        return self._journal.database.in_thread(work, since=inf)
 
     async def to_its_end(self, work: Callable[[], T]) -> T:
-        """Blocking work that the attempt waits for, even if this task is cancelled."""
+        """Run blocking work in a thread. The attempt waits for it even if this task is cancelled."""
         self.writes.add(write := self.in_thread(work))
         write.add_done_callback(self.writes.discard)
         return await asyncio.shield(write)
@@ -113,7 +125,7 @@ class Driver:
             return self._unwind()
         if self.in_step:
             self.timeouts.adopt()
-        self.timeouts.line_up()
+        self.timeouts.queue_expired()
         first = self.turns.first()
         if first and first.ready and not self.turns.is_early(first):
             return self._give(first)
@@ -140,14 +152,15 @@ class Driver:
         return 0.0
 
     async def _start(self) -> float:
+        """Let the waiting new steps start, unless it is too soon."""
         journal = self._journal
         if journal.history.after_own_errors:
             if not self._at_rest():
                 return inf
             journal.check_same_path()
-        held_until = self._last_turn + _FAILURE_TRAVELS
-        if journal.pending_endings and not self._at_rest() and perf_counter() < held_until:
-            return held_until
+        start_at = self._last_turn + _FAILURE_WAIT
+        if journal.pending_endings and not self._at_rest() and perf_counter() < start_at:
+            return start_at
         if journal.shared.replaying and not (self.running or self.turns.first()):
             await self.to_its_end(partial(journal.go_on, None))
             journal.start_again_if_replaying()
@@ -155,11 +168,12 @@ class Driver:
         return 0.0
 
     def _when_blocked(self, first: Turn) -> float:
+        """Handle a next ending that cannot be given yet, because it is unstored or ahead of its order."""
         if self.turns.is_early(first):
             # Other tasks' running steps cannot lead to a step that only this ending's own task can reach.
             own = self._journal.history.first_unreached_is_in_same_task(first.step.digests)
             awaited = Awaited.TIME if self.running and not own else self._awaited()
-            if awaited is Awaited.OUTSIDE and perf_counter() > self._last_turn + _ORDER_PATIENCE:
+            if awaited is Awaited.OUTSIDE and perf_counter() > self._last_turn + _ORDER_WAIT:
                 self._out_of_order = True
             if awaited > (Awaited.OUTSIDE if self._out_of_order else Awaited.LOCK):
                 return inf
@@ -169,7 +183,8 @@ class Driver:
         stored = first.step.stored
         if stored is None or stored.ending != "abandoned":
             return inf
-        # A timeout of some library's has to run out again, in real time.
+        # The step was abandoned in an earlier run, perhaps by a library's timeout, which has to expire again
+        # in real time.
         if perf_counter() > (deadline := self._last_turn + min(stored.seconds, 60) + 2) and self._at_rest():
             self._journal.refuse(
                 f"step {first.step.key.name!r} was cancelled by the job's own code in an earlier run, and is "
@@ -178,14 +193,15 @@ class Driver:
         return max(deadline, perf_counter() + LOOK_EVERY)
 
     def _cancel(self) -> float:
-        """Tell every unfinished step at once, when the job is at rest or its grace has run out."""
+        """Deliver Cancelled to every unfinished step, once the job is at rest or its grace period is over."""
         cancellation = self._journal.cancellation
         if self.running or not self._at_rest():
             if perf_counter() < (overdue_at := cancellation.overdue_at(in_step=bool(self.running))):
                 return overdue_at
             if self._journal.history.is_replaying and not self.running:
                 return inf
-        # It stays due until one of them has raised it, since a step's function may swallow its interruption.
+        # The cancellation stays due until a step has raised it, since a step's function may swallow its
+        # interruption.
         delivered = [
             task for task in self.in_step if task in self.cancellable and self._deliver_cancellation(task)
         ]
@@ -226,7 +242,7 @@ class Driver:
         return 0.0
 
     def _unwind(self) -> float:
-        """The job's first task goes first, or it could carry on from its other tasks' cancellation."""
+        """End the job's tasks. The root is first, or it could catch the others' cancellation and go on."""
         root, stopped = self._tasks.root, self._journal.stopped
         if self._unwinding or stopped is None:
             for awaited in self.in_step.values():
@@ -240,7 +256,7 @@ class Driver:
             self._unwinding = True
             root.cancel()
             return 0.0
-        for timer in self.timeouts.rung:
+        for timer in self.timeouts.expired:
             timer.fire()
         return inf
 
@@ -251,7 +267,7 @@ class Driver:
     def _awaited(self) -> Awaited:
         """What the job's own code waits for, besides steps."""
         ours = [self._tasks.root, *self.stepped]
-        recent = perf_counter() < self._last_turn + _LOOSE_TASKS
+        recent = perf_counter() < self._last_turn + _UNAWAITED_TASK_WAIT
         return self._tasks.awaited(self._tasks.all() if recent else ours, self.in_step)
 
     def _at_rest(self) -> bool:

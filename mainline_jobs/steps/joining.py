@@ -1,4 +1,4 @@
-"""Joining the app's transaction, if a step is in one. Each function has its awaited twin beside it."""
+"""Finding and joining the app's transaction, if a step is in one. Async versions start with `a`."""
 
 from contextlib import suppress
 
@@ -13,6 +13,7 @@ Joined = tuple[Transaction, list[StepRecord]]
 
 
 def caller(journal: Journal) -> CallerConnection | None:
+    """The connection of the app's open transaction, or None. A test's own transaction does not count."""
     return None if _only_the_tests(journal) else journal.shared.sender.writer.transactions.current()
 
 
@@ -21,7 +22,7 @@ async def acaller(journal: Journal) -> AsyncQuery | None:
 
 
 def async_connection(journal: Journal) -> AsyncCallerConnection | None:
-    """None where the transaction is a framework's."""
+    """The connection that `broker.using` was given, or None if the transaction is a framework's."""
     block = journal.shared.sender.writer.transactions.block.get()
     return block.caller if block and isinstance(block.caller, AsyncCallerConnection) else None
 
@@ -45,8 +46,9 @@ async def ajoin(journal: Journal, query: AsyncQuery) -> Joined:
 
 
 def before_wait(journal: Journal) -> Joined | None:
-    """A wait stores nothing in the transaction, but only that knows what its savepoints rolled back."""
-    with suppress(Exception):  # Then the whole transaction is lost, which can be seen from outside.
+    """Join the open transaction before a wait, to learn which steps its savepoints have rolled back."""
+    # If this fails the whole transaction is lost, which our own connection can see.
+    with suppress(Exception):
         if journal.transactions.uncommitted() and (connection := caller(journal)):
             return join(journal, connection)
     return None
@@ -60,10 +62,15 @@ async def abefore_wait(journal: Journal) -> Joined | None:
 
 
 def prevent_commit(journal: Journal) -> None:
-    """For a run that is being suspended. Its code may catch that, and go on to commit half a transaction."""
-    with suppress(Exception):  # Then the transaction cannot commit either.
+    """Keep a job that catches its suspension from going on to commit half a transaction.
+
+    A rollback to a savepoint removes this guard, so `OpenTransactions.committed_anyway` checks afterwards.
+    """
+    with suppress(Exception):  # If this fails, the transaction cannot commit anyway.
         if (record := journal.transactions.uncommitted()) and (connection := caller(journal)):
             connection.query(*steps.forbid_commit(record.name))
+            for transaction in list(journal.transactions.by_id.values()):
+                transaction.must_roll_back |= transaction.driver is connection.driver()
 
 
 async def aprevent_commit(journal: Journal) -> None:
@@ -71,6 +78,7 @@ async def aprevent_commit(journal: Journal) -> None:
         if transaction.records and transaction.query:
             with suppress(Exception):
                 await transaction.query(*steps.forbid_commit(transaction.records[-1].name))
+                transaction.must_roll_back = True
 
 
 def _only_the_tests(journal: Journal) -> bool:

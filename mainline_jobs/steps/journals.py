@@ -12,7 +12,7 @@ from mainline_middleware.telemetry.tracing import configured_tracing
 
 @dataclass
 class Journals:
-    """The sandbox sets `threaded`, `replaying` and `stubs`."""
+    """One for each broker. The test sandbox overrides `threaded`, `replaying` and `stubs`."""
 
     sender: Sender
     kinds: Kinds

@@ -1,4 +1,4 @@
-"""A step as one run knows it."""
+"""A step's state in memory, during one run of its job."""
 
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -9,7 +9,7 @@ from mainline_jobs.store.steps import EndingRecord, StepKey, StoredStep
 
 
 class PendingEnding(NamedTuple):
-    """An ending that the job has seen and not gone on from, with the error that it got."""
+    """An ending that the job has seen but that is not stored yet, with the error that the step raised."""
 
     record: EndingRecord
     error: BaseException | None
@@ -24,9 +24,10 @@ class LiveStep:
     began: int
     stored: StoredStep | None
     clock: float = field(default_factory=perf_counter)
-    # For an awaited one, the endings that were unsettled when it was let start. It settles no later one.
+    # For an async step: the endings that were pending when it was allowed to start. It makes only those
+    # final.
     follows: list[PendingEnding] | None = None
-    finished: bool = False  # For an awaited one, whether it has an ending that is stored or being stored.
+    finished: bool = False  # For an async step: whether its ending is stored or being stored.
 
     @property
     def ended(self) -> StoredStep | None:
@@ -34,7 +35,7 @@ class LiveStep:
         stored = self.stored
         if stored is None or stored.ending is None:
             return None
-        # A call's ending is final once it has a position. Version 2 stored none, and looked again at a
-        # failure.
+        # A call's ending is final once it has a position. Schema version 2 stored no positions, and for it
+        # only a failed call is not final.
         unseen = stored.position is None and (stored.began is not None or stored.ending == "failed")
         return None if unseen and self.key.sort == "call" else stored

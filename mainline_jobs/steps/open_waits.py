@@ -1,4 +1,4 @@
-"""The waits that an async job's tasks are in, which are asked about together."""
+"""The waits that an async job's tasks are in. One query checks them all."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,10 +15,10 @@ from mainline_jobs.steps.turns import Turn, Turns
 from mainline_jobs.steps.waiting import WaitTerms
 from mainline_jobs.store.steps import StoredStep
 
-# A job that has other things to do looks this often, in seconds, at what it waits for.
+# While a job is busy with other things, its waits are checked this often, in seconds.
 LOOK_EVERY = 0.5
 
-# A wait's ending, and the turn that it has yet to have.
+# Resolves when a wait is over, to its ending and its turn.
 Over = asyncio.Future[tuple[StoredStep, Turn]]
 
 
@@ -42,7 +42,7 @@ class OpenWaits:
         return [step for step, (_, over) in self.by_step.items() if not over.done()]
 
     async def look(self, steps: list[LiveStep]) -> timedelta | None:
-        """End those that are over. If none is, return how soon the first is due."""
+        """End the waits that are over. If none is, return how soon the first is due."""
         asked = [(step, self.by_step[step][0]) for step in steps]
         position = waiting.reserve_positions(self._journal, len(asked))
         ended, delay = await self._in_thread(partial(waiting.look, self._journal, asked, position))

@@ -48,7 +48,7 @@ class Policy:
         return cls(any(name in given for name in _RETRY_OPTIONS), **given)
 
     def backoff(self, retries: int, error: BaseException) -> float | None:
-        """The seconds until the step's next try, after so many retries, or None if it is to have none."""
+        """The seconds until the next try, given the retries used so far, or None if there is to be none."""
         if (
             not self.retries
             or not isinstance(error, Exception)

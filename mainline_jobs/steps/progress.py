@@ -1,4 +1,4 @@
-"""One run's reports of its progress."""
+"""Storing what a job reports with `current_job().progress`."""
 
 import itertools
 from contextlib import suppress
@@ -10,6 +10,8 @@ from mainline_jobs.store.steps import Fence, ProgressReport
 
 
 class ProgressReporter:
+    """Keeps only the latest report, which the step writer fetches when it next writes."""
+
     def __init__(self, database: Database, writer: StepWriter | None, fence: Fence) -> None:
         self._database = database
         self._writer = writer

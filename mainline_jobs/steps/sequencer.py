@@ -1,8 +1,11 @@
 """Running an async job's steps so that every run sees them end in the same order.
 
-The job is given one ending at a time, and reacts to it fully before it gets the next. That is so in the first
-run too, so `gather`, `wait` and `TaskGroup` behave in a replay as they did then. The job's timeouts fire in
-the same line. A step that must wait stays pending, and the job is suspended once it has nothing else to do.
+The job is given one ending at a time, and reacts to it fully before it gets the next. The first run works
+this way too, so `gather`, `wait` and `TaskGroup` behave in a replay as they did then. The job's timeouts take
+their turns in the same order. A step that waits stays pending, and the job is suspended once it has nothing
+else to do.
+
+This module is what the job's tasks call. `driver.py` makes the decisions.
 """
 
 import asyncio
@@ -50,11 +53,12 @@ class Sequencer:
     # What the job's tasks call.
 
     def made_in_cleanup(self) -> bool:
+        """Whether the current task was created by clean-up code."""
         tasks = self._tasks
         return tasks.handled() is not None or any(is_cleanup(code, line) for code, line in tasks.made_at())
 
     def branch(self, sort: Sort, name: str) -> str:
-        """The next call's place in its task, for its digests."""
+        """Identify the next call by its task and its occurrence in that task, for its digests."""
         calls = self._driver.stepped.setdefault(_current_task(), Counter())
         calls[sort, name] += 1
         return f"{self._tasks.branch()}.{calls[sort, name]}"
@@ -63,7 +67,7 @@ class Sequencer:
     async def step(
         self, sort: Sort, name: str, digests: Digests | None, cleaning_up: bool
     ) -> AsyncIterator[LiveStep]:
-        """Around one call. It turns a cancellation of the task, or of the job, into the step's ending."""
+        """Wrap one call of a step. A cancellation of the task, or of the job, becomes the step's ending."""
         journal, task = self._journal, _current_task()
         key, handled = journal.number(sort, name), sys.exception() or self._tasks.handled()
         self._driver.in_step[task] = None
@@ -72,7 +76,8 @@ class Sequencer:
         try:
             await self._load(task)
             if journal.job.interruption is Cancelled:
-                await asyncio.sleep(0)  # It may not have reached the task yet, and the check would forget it.
+                # Let the interrupt reach this task first, or the check below would clear it.
+                await asyncio.sleep(0)
             self._check_running()
             try:
                 step = journal.reach(key, digests, handled, must_decide=False)
@@ -122,7 +127,7 @@ class Sequencer:
 
     @asynccontextmanager
     async def running(self, step: LiveStep) -> AsyncIterator[None]:
-        """Around a new step's work, which is not the job's own code, since a replay leaves it out."""
+        """Wrap a new step's work. Its tasks and timers are not followed, since a replay has none of them."""
         self._driver.starting.append(allowed := self._loop.create_future())
         await self._await(allowed)
         step.follows = list(self._journal.pending_endings.values())
@@ -137,7 +142,7 @@ class Sequencer:
             self.notice()
 
     def reserve(self, step: LiveStep, position: int | None) -> Turn:
-        """Keep an ending's place in line while it is being stored."""
+        """Reserve an ending's turn while the ending is being stored."""
         return self._driver.turns.add(step, position, ready=False)
 
     async def turn(self, turn: Turn, write: "asyncio.Future[None] | None" = None) -> None:
@@ -150,7 +155,7 @@ class Sequencer:
         await self._await(turn.future)
 
     async def replay(self, step: LiveStep, ended: StoredStep) -> None:
-        """Wait for a stored ending's turn. A step that the job had abandoned waits to be abandoned again."""
+        """Wait for a stored ending's turn. If the job had cancelled the step, wait for it to do so again."""
         step.finished = True
         turn = self.reserve(step, ended.position)
         if ended.ending != "abandoned":
@@ -163,7 +168,7 @@ class Sequencer:
             raise
 
     async def wait(self, step: LiveStep, terms: WaitTerms) -> tuple[StoredStep, Turn]:
-        """Until a wait is over. Returns its ending, which has yet to have its turn."""
+        """Return a wait's ending once it is over, and the turn that the caller must then await."""
         over = self._driver.waits.add(step, terms)
         try:
             return await self._await(over)
@@ -177,18 +182,19 @@ class Sequencer:
     # What the event loop reports.
 
     def takes(self, timer: Timer) -> bool:
+        """A timer has expired. Returns whether the driver will fire it, in place of the event loop."""
         if self._finished or not (self._driver.in_step or timer in self._driver.timeouts.steps):
             return False
-        self._driver.timeouts.rung.append(timer)
+        self._driver.timeouts.expired.append(timer)
         self.notice()
         return True
 
     async def finish(self) -> None:
-        """Steps that are running get stored, unless the job is interrupted. The rest are cancelled."""
+        """End the job's tasks. Running steps may finish and be stored, unless the job is interrupted."""
         self._finished = True
         self._driving.cancel()
         self._driver.loaded.set()
-        # Not every task: one that has never reached a step may be serving the whole process.
+        # Only tasks that have reached a step, since any other may be serving the whole process.
         others = set(self._driver.stepped) - {_current_task()}
         try:
             await self._end(
@@ -221,7 +227,11 @@ class Sequencer:
             self._driver.in_step[task] = None
 
     async def _load(self, task: Task) -> None:
-        """Put off a cancellation until the step has begun, as in the first run, which loaded nothing."""
+        """Wait for the stored steps to load.
+
+        The first run had nothing to load, so its task could not be cancelled here. A cancellation is
+        therefore postponed until the step has begun.
+        """
         put_off = []
         while not self._driver.loaded.is_set():
             try:
@@ -243,7 +253,7 @@ class Sequencer:
         )
 
     def _check_running(self) -> None:
-        """Any task but the job's first is just cancelled, so that asyncio does not log an error for it."""
+        """Raise what is ending the run. Other tasks than the root are cancelled, so asyncio logs no error."""
         try:
             self._journal.check_running()
         except BaseException:
@@ -254,7 +264,7 @@ class Sequencer:
             raise asyncio.CancelledError
 
     def _will_deliver(self) -> bool:
-        """Called from another thread. A cancelled job is not interrupted while it has steps or clean-up."""
+        """Whether the job is in a step or in clean-up, and so needs no interrupt. Runs in another thread."""
         self._loop.call_soon_threadsafe(self.notice)
         try:
             tasks = self._tasks.all()

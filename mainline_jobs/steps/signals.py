@@ -17,7 +17,7 @@ from mainline_middleware import current_job
 
 
 def send(query: Query, job: object, name: str, payload: object, for_wait: datetime | None = None) -> None:
-    """With `for_wait`, only a wait that began at that moment can take it."""
+    """Send a signal. With `for_wait`, only the wait that began at that moment can take it."""
     _check(job, name, query(*_signal(job, name, payload, for_wait)))
 
 
@@ -26,7 +26,7 @@ async def asend(query: AsyncQuery, job: object, name: str, payload: object) -> N
 
 
 def set_event(query: Query, name: str, payload: object, tenant: object = None) -> bool:
-    """Returns whether it is the first of its name."""
+    """Set an event. Returns False if one of that name is set already."""
     [(first,)] = query(*_event(name, payload, tenant))
     return bool(first)
 
@@ -37,7 +37,7 @@ async def aset_event(query: AsyncQuery, name: str, payload: object, tenant: obje
 
 
 def parse(typed: str) -> object:
-    """A payload as an operator types it."""
+    """Parse a payload that an operator has typed. Blank text is None."""
     try:
         return json.loads(typed) if typed.strip() else None
     except (ValueError, RecursionError):

@@ -46,6 +46,7 @@ class Spans:
             span.end()
 
     def wait_ended(self, key: StepKey, sender: str | None) -> None:
+        """Record a wait's span. It and the later steps link to the span that sent the signal or event."""
         if sender is not None:
             theirs = get_current_span(self._tracing.extract(json.loads(sender))).get_span_context()
             self._links = [Link(theirs)] if theirs.is_valid else []

@@ -1,7 +1,8 @@
-"""A step's error as text, and the same error again in a later run.
+"""Storing a step's error as text, and rebuilding it in a later run.
 
-A class is found by its name among those that are loaded: nothing is imported or unpickled, and no `__init__`
-runs. What could not be stored refuses to be read, so a job never gets a different answer from it.
+The class is found by name among those already loaded: nothing is imported or unpickled, and no `__init__`
+runs. Reading an attribute that could not be stored raises StepError, so a replay never sees a different
+value.
 """
 
 import base64
@@ -37,7 +38,7 @@ _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], object]]] = {
 _FROM_TEXT = {cls.__name__: read for cls, (_, read) in _AS_TEXT.items()}
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
 
-# Raises the StepError for reading something that could not be stored, which it is given the name of.
+# Given a description of something that could not be stored, it raises StepError.
 Refuse = Callable[[str], NoReturn]
 
 
@@ -54,7 +55,7 @@ def dump(error: BaseException) -> str:
 
 def rebuild(text: str, refuse: Refuse) -> BaseException:
     def guard(what: str) -> NoReturn:
-        if rebuilt is None:  # It is not the job that is reading.
+        if rebuilt is None:  # The read comes from the rebuilding itself, and not from the job.
             raise _Unstorable(what)
         refuse(what)
 
@@ -81,7 +82,7 @@ def _dump_error(error: BaseException, depth: int) -> dict[str, Any]:
 
 
 def _attributes(error: BaseException) -> dict[str, object]:
-    """With those that a class written in C keeps outside `__dict__`, such as `errno` and `pgcode`."""
+    """The error's attributes, including those that C classes keep outside `__dict__`, such as `errno`."""
     names = [
         name
         for cls in type(error).__mro__
@@ -111,7 +112,8 @@ def _dump(value: Any, depth: int, room: list[int]) -> Any:
     if isinstance(value, Enum):
         return ["enum", [_name_of(cls), _dump(value.value, depth + 1, room)]]
     if isinstance(value, BaseException):
-        return ["error", _dump_error(value, depth + 4)]  # Few levels, since errors may refer to each other.
+        # An error counts as four levels, since errors may refer to each other.
+        return ["error", _dump_error(value, depth + 4)]
     raise _Unstorable
 
 
@@ -138,8 +140,8 @@ def _rebuild_error(plain: dict[str, Any], refuse: Refuse) -> BaseException:
             attributes[name] = _restore(value, refuse)
         except (_Unstorable, ValueError):
             lost.append(name)
-    # A class that only the step's function imports is not loaded now. Then the job can only catch a base of
-    # it.
+    # A class that only the step's function imports is not loaded in a replay. The job can then only be
+    # catching a base class, so use the nearest one that is loaded.
     cls = next(filter(None, (_loaded_class(name, BaseException) for name in plain["classes"])))
     if not lost and _name_of(cls) == plain["classes"][0]:
         with suppress(Exception):
@@ -158,7 +160,7 @@ def _rebuild_error(plain: dict[str, Any], refuse: Refuse) -> BaseException:
 def _stand_in(
     cls: type, plain: dict[str, Any], attributes: dict[str, Any], lost: list[str], refuse: Refuse
 ) -> BaseException:
-    """An instance of a subclass with the error's own name, which has its text and guards what was lost."""
+    """Make the error from a new subclass of the same name, whose lost attributes raise when read."""
     module, name = plain["classes"][0]
     text, cause = plain["text"], attributes.pop("__cause__", None)
 
@@ -189,7 +191,10 @@ def _stand_in(
 
 
 def _instance(cls: Any, attributes: dict[str, Any]) -> BaseException:
-    """A class written in C may check what its `__new__` is given. The last shape is pydantic's."""
+    """Create an instance without `__init__`.
+
+    A class written in C may check the arguments of `__new__`, so several are tried. The last suits pydantic.
+    """
     shapes: list[tuple[object, ...]] = (
         [(attributes.get("message"), attributes.get("exceptions"))] if "exceptions" in attributes else []
     )
@@ -222,7 +227,8 @@ def _loaded_class(name: list[str], base: type) -> Any:
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, type) and issubclass(found, base):
         return found
-    # It was made inside a function, as botocore's are. If there are several, the latest is this run's.
+    # The class may have been made inside a function, as botocore's are. If several have this name, the latest
+    # is this run's.
     found, pending = None, [base]
     for cls in pending:
         pending += type.__subclasses__(cls)

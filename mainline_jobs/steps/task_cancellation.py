@@ -1,7 +1,8 @@
-"""The tasks of a cancelled async job that have not had its Cancelled.
+"""Making sure that each task of a cancelled async job gets `Cancelled`.
 
-It is raised at the steps that are under way. Other tasks would go on working beside the compensation, and one
-that only asks which task has ended would take the cancellation for an answer. Each gets it at its next step.
+The error is first raised at the steps that are under way. Other tasks would go on working during the
+compensation, and one that only waits for any task to end would mistake the cancellation for a result. So each
+of them gets the error at its next step.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ Task = asyncio.Task[Any]
 
 class TasksToCancel:
     def __init__(self, tasks: list[Task]) -> None:
-        """`tasks` are its other tasks at the moment when the job first gets Cancelled."""
+        """`tasks` are the job's other tasks, at the moment when one of its steps first raises Cancelled."""
         self._awaiting = {
             task: task._fut_waiter  # type: ignore[attr-defined]
             for task in tasks
@@ -23,7 +24,7 @@ class TasksToCancel:
         }
 
     def take(self, task: Task) -> bool:
-        """Whether the task has yet to get Cancelled, from a step or from what it was awaiting."""
+        """Remove the task. Returns True if neither a step nor what it awaited has given it Cancelled yet."""
         if task not in self._awaiting:
             return False
         future = self._awaiting.pop(task)

@@ -1,7 +1,7 @@
-"""The timeouts that an async job sets with asyncio, as steps.
+"""The timeouts that an async job sets with asyncio, treated as steps.
 
-One becomes a step once it is pending at the same time as another step. It then fires in its turn among their
-endings, so a replay need not wait for it again, and its time is stored if the job is suspended.
+A timeout becomes a step once it is pending at the same time as another step. It then fires in its turn among
+the steps' endings, so a replay does not wait for it again. Its deadline is stored if the job is suspended.
 """
 
 import asyncio
@@ -23,11 +23,11 @@ class Timeouts:
         self._turns = turns
         self._waits = waits
         self.steps: dict[Timer, LiveStep] = {}
-        self.rung: list[Timer] = []  # Those whose time has come in this process.
-        self.final = False  # Whether the job is reacting to one that is stored.
+        self.expired: list[Timer] = []  # The timers whose time has come in this process.
+        self.final = False  # Whether the job is reacting to a timeout that is stored.
 
     def adopt(self) -> None:
-        """Make steps of the new ones."""
+        """Make a step of each timer that the job has set since the last call."""
         new = [timer for timer in self._tasks.new_timers.values() if timer.pending]
         self._tasks.new_timers.clear()
         for timer in new:
@@ -37,17 +37,17 @@ class Timeouts:
             elif step.stored:
                 self._wait_for(timer, step)
 
-    def line_up(self) -> None:
-        """Give those that have rung a turn, unless a stored time or ending decides when they fire."""
-        for timer in self.rung:
+    def queue_expired(self) -> None:
+        """Give each expired timer a turn, unless a stored deadline or ending decides when it fires."""
+        for timer in self.expired:
             if (step := self.steps.get(timer)) is None:
                 timer.fire()
             elif step.stored is None and step not in self._waits.by_step:
                 self._fire_in(self._turns.add(step, next(self._journal.order)), timer, stored=False)
-        self.rung.clear()
+        self.expired.clear()
 
     def update_waits(self, *, suspending: bool) -> None:
-        """Stop waiting for those that were cancelled. Before a suspension, wait for all the rest."""
+        """Stop waiting for cancelled timers. Before a suspension, store a wait for each of the rest."""
         for timer, step in list(self.steps.items()):
             if not timer.pending:
                 self._waits.remove(self.steps.pop(timer))

@@ -1,4 +1,4 @@
-"""The steps that a run has stored in the app's own transactions, until it is known what became of those."""
+"""Tracking the steps that a run has stored in the app's transactions, until each commits or rolls back."""
 
 import time
 from collections.abc import Callable
@@ -15,19 +15,20 @@ _CLOSING = 2.0
 
 
 class CommitInDoubt(Exception):
-    """A commit may have succeeded while the job was told that it failed."""
+    """A commit may have succeeded although the job saw it fail. The job then starts again from the top."""
 
 
 @dataclass
 class Transaction:
     id: str
     driver: object  # Its connection, or None if that is not known.
-    # Each record was checked before the next was added, so a rollback of any includes the last.
+    # Each record was checked before the next was added. So if any has been rolled back, the last has too.
     records: list[StepRecord] = field(default_factory=list)
     query: AsyncQuery | None = None  # How to reach it, if it is an async one.
+    must_roll_back: bool = False  # Whether the job was suspended while it was open.
 
     def remove(self, missing: list[Row]) -> list[StepRecord]:
-        """Take out, and return, the records that `steps.missing` found to have been rolled back."""
+        """Remove and return the records that `steps.missing` found to have been rolled back."""
         first = min((place for (place,) in missing), default=len(self.records))
         lost, self.records = self.records[first:], self.records[:first]
         return lost
@@ -43,11 +44,12 @@ class OpenTransactions:
         return self.by_id.setdefault(id, Transaction(id, driver))
 
     def settle(self, current: Transaction | None, name: str, digests: Digests | None) -> list[StepRecord]:
-        """Forget the transactions that have ended, before the step `name`. Returns what they rolled back.
+        """Forget the transactions that have ended before the step `name`, and return their lost records.
 
-        If one committed on a connection that has broken, the job may believe that it failed, and be trying
-        again. Some drivers do not tell a broken connection from a closed one. Then only a repeated call is in
-        doubt, or a job with a connection for each step would start again after each.
+        If one committed on a connection that then broke, the job may believe that it failed and be trying
+        again, so this raises CommitInDoubt. Some drivers cannot tell a broken connection from a closed one.
+        For those, only a repeat of the same call counts as doubt. Otherwise a job that opens a connection for
+        each step would start again after every one.
         """
         lost: list[StepRecord] = []
         ended = []
@@ -76,6 +78,18 @@ class OpenTransactions:
     def uncommitted(self) -> StepRecord | None:
         """After `settle`, a step whose transaction is still open."""
         return next((one.records[-1] for one in list(self.by_id.values()) if one.records), None)
+
+    def committed_anyway(self) -> StepRecord | None:
+        """A step that has committed although the job's suspension should have rolled it back."""
+        for one in list(self.by_id.values()):
+            if (
+                one.must_roll_back
+                and one.records
+                and steps.transaction_status(self._database, one.id) == "committed"
+                and not self._database.query(*steps.missing(one.records[:1]))
+            ):
+                return one.records[0]
+        return None
 
     def _status(self, transaction: Transaction, closed: bool) -> str:
         deadline = time.monotonic() + _CLOSING

@@ -1,4 +1,4 @@
-"""The endings that an async job has yet to be given, and which of them comes next."""
+"""The queue of endings that an async job has yet to be given, in order of their positions."""
 
 import asyncio
 import heapq
@@ -13,12 +13,12 @@ from mainline_jobs.store.steps import StepKey
 
 @dataclass(eq=False)
 class Turn:
-    """One ending's place in line. Its task waits for `future`."""
+    """One ending's place in the queue. The step's task awaits `future`."""
 
     step: LiveStep
     position: int
     future: "asyncio.Future[None]"
-    ready: bool = True  # Not while the ending is still being stored.
+    ready: bool = True  # False while the ending is still being stored.
 
 
 class Turns:
@@ -29,7 +29,7 @@ class Turns:
 
     @cached_property
     def _version_2_order(self) -> dict[StepKey, int]:
-        """Version 2 stored no positions. Its endings come first, in the order of their times."""
+        """Schema version 2 stored no positions. Its endings come first, in order of their times."""
         return {key: n for n, key in enumerate(self._journal.history.stored)}
 
     def add(self, step: LiveStep, position: int | None, *, ready: bool = True) -> Turn:
@@ -44,15 +44,15 @@ class Turns:
         return self._line[0][2] if self._line else None
 
     def is_early(self, turn: Turn) -> bool:
-        """Whether the job had reached another step by the time that it was first given this ending."""
+        """Whether the first run had begun a step before this ending, which this run has yet to reach."""
         unreached = self._journal.history.first_unreached()
         return unreached is not None and unreached < turn.position
 
     def instead_of(self, early: Turn) -> Turn:
-        """What to give a job that is at a standstill short of a stored step, because a deploy has changed it.
+        """Choose the next turn for a job that cannot reach a stored step, because a deploy changed its code.
 
-        It may need the ending of a step that was added. If there is none, the steps that it lacks were
-        removed. A step that ran again after its transaction was lost is as good as added.
+        The job may need the ending of a step that was added, or that ran again after its transaction was
+        lost. If there is no such step, the unreached ones were removed, and `early` goes ahead.
         """
         added = [
             entry

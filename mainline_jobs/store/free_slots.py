@@ -1,26 +1,25 @@
-"""How many more connections a server would accept, asked on one of the app's own connections."""
+"""How many more connections the server would accept."""
 
 from typing import Any, NamedTuple
 
-_LIMITS = """
+# A row for each limit on connections that applies to this session: its scope, name, use and size.
+SLOTS = """
     -- Another role's backend_type is hidden, but only a client has both a database and a role.
-    WITH client AS (SELECT datid, usesysid FROM pg_stat_activity WHERE datid > 0 AND usesysid > 0),
-        me AS (SELECT oid, rolsuper, rolconnlimit FROM pg_roles WHERE rolname = session_user)
-    SELECT pg_backend_pid(), allowed, allowed - used
-    FROM (
-        SELECT current_setting('max_connections')::integer
-                - current_setting('superuser_reserved_connections')::integer
-                - coalesce(current_setting('reserved_connections', true)::integer, 0),
-            (SELECT count(*) FROM client)
-        UNION ALL
-        SELECT datconnlimit, (SELECT count(*) FROM client WHERE datid = pg_database.oid)
-        FROM pg_database, me WHERE datname = current_database() AND datconnlimit >= 0 AND NOT rolsuper
-        UNION ALL
-        SELECT rolconnlimit, (SELECT count(*) FROM client WHERE usesysid = me.oid)
-        FROM me WHERE rolconnlimit >= 0 AND NOT rolsuper
-    ) AS limits (allowed, used)
+    WITH client AS (SELECT datid, usesysid FROM pg_stat_activity WHERE datid > 0 AND usesysid > 0)
+    SELECT 'server', '', (SELECT count(*) FROM client),
+        current_setting('max_connections')::integer
+            - current_setting('superuser_reserved_connections')::integer
+            -- From PostgreSQL 16. Even a role that may use them should leave them for an emergency.
+            - coalesce(current_setting('reserved_connections', true)::integer, 0)
+    UNION ALL
+    SELECT 'database', quote_ident(datname), (SELECT count(*) FROM client WHERE datid = oid), datconnlimit
+    FROM pg_database
+    WHERE datname = current_database() AND datconnlimit >= 0 AND current_setting('is_superuser') = 'off'
+    UNION ALL
+    SELECT 'role', quote_ident(rolname), (SELECT count(*) FROM client WHERE usesysid = oid), rolconnlimit
+    FROM pg_roles WHERE rolname = session_user AND rolconnlimit >= 0 AND NOT rolsuper
 """
-# libpq gives no SQLSTATE for a failed connect. The last is PgBouncer's.
+# Matched as text, since libpq gives no SQLSTATE for a failed connect. The last is PgBouncer's.
 _FULL = ("too many clients", "too many connections", "remaining connection slots", "no more connections")
 
 
@@ -30,14 +29,17 @@ class ConnectionLimit(NamedTuple):
 
 
 def limits(connection: Any) -> list[ConnectionLimit]:
-    """Those of the server, the database and the role. `connection` is psycopg's or psycopg2's.
+    """The limits of the server, the database and the role, asked on a psycopg or psycopg2 connection.
 
-    Behind a pooler there are none: its clients share the sessions that it has opened already.
+    Behind a pooler the list is empty, since its clients share the sessions that it has opened already.
     """
     with connection.cursor() as cursor:
-        cursor.execute(_LIMITS)
+        cursor.execute(
+            "SELECT pg_backend_pid(), allowed, allowed - used "
+            f"FROM ({SLOTS}) AS slots (scope, name, used, allowed)"
+        )
         rows = cursor.fetchall()
-    # A pooler makes up the pid in its handshake.
+    # A pooler is recognised by the made-up pid in its handshake.
     return [
         ConnectionLimit(allowed, free) for pid, allowed, free in rows if pid == connection.info.backend_pid
     ]

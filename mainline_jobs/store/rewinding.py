@@ -18,11 +18,11 @@ class Rewind:
     """What a retry from a step would undo."""
 
     steps: list[StepRow]
-    unfinished_children: int  # Of the calls among them.
+    unfinished_children: int  # Children of the `step.call` steps among them.
 
 
 def starting_points(database: Database, id: str) -> list[StepName]:
-    """The steps that a job can be retried from, in order. One that has only failed has no row of its own."""
+    """The steps that a job can be retried from, in order, including those that have only failures."""
     sql = """
         SELECT name, occurrence FROM (
             SELECT name, occurrence, coalesce(began, 0) AS began, started_at FROM dramatiq.step
@@ -49,9 +49,10 @@ def preview(database: Database, id: str, step: StepName) -> Rewind:
 def retry_from(
     database: Database, id: str, step: StepName, changed_at: datetime | None, shown_as: str | None = None
 ) -> Refusal | None:
-    """With `changed_at`, only if that is still the time of the job's last change.
+    """Forget a step and the later ones, and retry the job. Returns None, or the reason why it did not.
 
-    A step's name may hold a secret, so the audit record gets only `shown_as`, which has been masked.
+    With `changed_at`, it acts only if the job has not changed since then. A step's name may hold a secret, so
+    the audit record gets only `shown_as`, which has been masked.
     """
     call = """(
         WITH done (answer) AS MATERIALIZED (

@@ -1,4 +1,4 @@
-"""A database that belongs to a test run: taking it, emptying it, reading it, and moving its time on."""
+"""The test sandbox's queries: emptying its database, reading its jobs, and skipping ahead in time."""
 
 import json
 import uuid
@@ -16,14 +16,17 @@ from mainline_jobs.store.connection import Connection, Row
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.ticks import DueSchedule
 
-# The schema's comment starts so once tests have taken it. Nothing is ever deleted from one without it.
+# A test database is marked by a comment on the schema that starts with this. Nothing is deleted from a
+# database without the mark.
 _MARK = "Emptied by each test of Mainline Jobs: "
 _COMMENT = "SELECT obj_description(to_regnamespace('dramatiq'), 'pg_namespace')"
 
 
 @contextmanager
 def redirected(database: Database, url: str) -> Iterator[None]:
-    """Point the object itself at `url`, because the broker's parts each hold it."""
+    """Point `database` at `url` for a while. It is changed in place, since the broker's parts all refer to
+    it.
+    """
     parameters = address.resolve(url)
     before = vars(database).get("parameters")
     database.close()
@@ -38,7 +41,7 @@ def redirected(database: Database, url: str) -> Iterator[None]:
 
 
 def mark_of(connection: Connection | CallerConnection) -> str | None:
-    """What tells this test database from every other, or None if it is not one."""
+    """The mark that is unique to this test database, or None if it is not one."""
     [(comment,)] = connection.query(_COMMENT, ())
     return comment if comment and comment.startswith(_MARK) else None
 
@@ -49,9 +52,9 @@ async def has_mark(query: AsyncQuery, mark: str) -> bool:
 
 
 def take(database: Database, *, disposable: bool = False) -> str:
-    """Leave the database with the schema and no rows in it, and return its mark.
+    """Migrate, mark and empty a database for a test, and return its mark.
 
-    A `disposable` one was made by a test runner, so whatever it holds may go.
+    One that is in use is refused, unless it is `disposable`, which means that a test runner made it.
     """
     mark = database.retrying(mark_of)
     if mark is None and not disposable and _in_use(database):
@@ -62,7 +65,8 @@ def take(database: Database, *, disposable: bool = False) -> str:
     schema.migrate(database)
     if mark is None:
         database.query("COMMENT ON SCHEMA dramatiq IS %s", [mark := _MARK + uuid.uuid4().hex])
-    # The jobs first, since deleting one may note a changed key. On tables this small, DELETE beats TRUNCATE.
+    # Delete the jobs first, since that may add rows to `changed_key`. On tables this small, DELETE is faster
+    # than TRUNCATE.
     tables = sorted(_tables(database) - {"migration", "schema_state"}, key=lambda table: table != "queue")
     database.query("; ".join(f"DELETE FROM dramatiq.{table}" for table in tables))
     return mark
@@ -79,7 +83,7 @@ def _in_use(database: Database) -> bool:
 
 
 def jobs(database: Database) -> list[Row]:
-    """With the sends that share a unique key or a batch folded, as a worker would have done."""
+    """Every job, after merging the sends that share a unique key or a batch, as a worker would."""
     return database.query(
         """
         SELECT dramatiq.fold_jobs(array_agg(message_id), 'operator') FROM dramatiq.queue
@@ -92,7 +96,7 @@ def jobs(database: Database) -> list[Row]:
 
 
 def release(connection: Connection, queues: Sequence[str]) -> bool:
-    """Release a batch of held jobs in each queue. Returns whether there may be more."""
+    """Make a batch of each queue's due jobs ready. Returns whether there may be more."""
     [(more,)] = connection.query(
         """
         SELECT dramatiq.announce_events();
@@ -135,7 +139,7 @@ def next_wait(
 
 
 def drop_margins(connection: Connection) -> None:
-    """Limits allow for workers and calls that come a moment late. Here that would make runs differ."""
+    """Remove the margins that limits allow for late workers and calls, which would make test runs differ."""
     connection.query(
         """
         UPDATE dramatiq.limit_state SET line = '{}' WHERE line <> '{}';
@@ -145,7 +149,7 @@ def drop_margins(connection: Connection) -> None:
 
 
 def skip(connection: Connection, span: timedelta) -> None:
-    """The database's clock cannot be moved on, so move back all that waits for it."""
+    """Skip ahead by `span`. The database's clock cannot be set, so this moves every stored deadline back."""
     connection.query(
         """
         SELECT dramatiq.reschedule_jobs(array_agg(message_id), array_agg(run_at - %(span)s::interval))
@@ -161,13 +165,13 @@ def skip(connection: Connection, span: timedelta) -> None:
     )
 
 
-class Timed(NamedTuple):
+class ScheduleState(NamedTuple):
     schedule: DueSchedule
-    held: bool  # Whether it has a tick that is being held.
+    tick_waits: bool  # Whether a tick is waiting for the schedule's previous job to end.
     paused: bool
 
 
-def schedules(connection: Connection, kinds: Mapping[str, Kind]) -> list[Timed]:
+def schedules(connection: Connection, kinds: Mapping[str, Kind]) -> list[ScheduleState]:
     """These kinds' schedules, declared and stored."""
     declared = [
         {
@@ -191,10 +195,10 @@ def schedules(connection: Connection, kinds: Mapping[str, Kind]) -> list[Timed]:
         """,
         (json.dumps(declared), list(kinds)),
     )
-    return [Timed(DueSchedule(*row), held, paused) for *row, held, paused in rows]
+    return [ScheduleState(DueSchedule(*row), tick_waits, paused) for *row, tick_waits, paused in rows]
 
 
-def await_tick(connection: Connection, schedule: DueSchedule, tick: datetime) -> DueSchedule:
+def set_next_tick(connection: Connection, schedule: DueSchedule, tick: datetime) -> DueSchedule:
     table, key = ("stored_schedule", "name") if schedule.set_at else ("schedule", "kind")
     connection.query(f"UPDATE dramatiq.{table} SET next_tick = %s WHERE {key} = %s", (tick, schedule.name))
     return schedule._replace(next_tick=tick)

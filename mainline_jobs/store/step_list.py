@@ -5,7 +5,7 @@ from mainline_jobs.store.database import Database
 
 
 def of_job(database: Database, id: str) -> list[Row]:
-    """A step that has failed, and is to be tried again, has only its failures."""
+    """A job's steps in order. One that has failed and will be tried again has no row but its failures."""
     return database.query(
         """
         SELECT name, occurrence, coalesce(sort, 'run'),

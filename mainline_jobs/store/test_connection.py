@@ -1,4 +1,4 @@
-"""A test's own connection in the place of ours, so that all we do is inside its open transaction."""
+"""Using a test's connection in place of our own, so that our queries run inside the test's transaction."""
 
 import threading
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ import psycopg2.extras
 from mainline_jobs.errors import ConfigurationError
 from mainline_jobs.store.connection import Connection, Parameters, Row, error_for, keep_ids_as_text
 
-# Each statement has a savepoint, and those of two threads must not cross.
-_turn = threading.RLock()
+# Each statement has a savepoint, and two threads' savepoints must not interleave.
+_statement_lock = threading.RLock()
 
 
 class ConnectionOfTest(Connection):
-    """On a psycopg2 or psycopg 3 connection, which it never commits or closes."""
+    """Wraps a psycopg2 or psycopg 3 connection, which it never commits or closes."""
 
     def __init__(self, theirs: Any) -> None:
         self._theirs = theirs
@@ -30,7 +30,7 @@ class ConnectionOfTest(Connection):
         if sql.lstrip().startswith(("BEGIN", "COMMIT", "ROLLBACK")):
             _refuse()
         try:
-            with _turn, self._savepoint():
+            with _statement_lock, self._savepoint():
                 return _run(self._theirs, sql, parameters)
         except self._theirs.DatabaseError as error:
             if error.diag.sqlstate is None:
@@ -39,7 +39,7 @@ class ConnectionOfTest(Connection):
 
     @contextmanager
     def _savepoint(self) -> Iterator[None]:
-        """As on a connection of ours, a statement that is refused leaves the next one free to run."""
+        """Keep a failed statement from aborting the transaction, since our own connections autocommit."""
         with self._theirs.cursor() as cursor:
             cursor.execute("SAVEPOINT mainline_jobs")
             try:
@@ -68,7 +68,7 @@ def _refuse() -> NoReturn:
 
 
 def _run(connection: Any, sql: str, parameters: Parameters) -> list[Row]:
-    """With psycopg2's default types, whichever driver and types the app has chosen."""
+    """Run a statement and return psycopg2's default types, whichever driver and adapters the app uses."""
     if not isinstance(connection, psycopg2.extensions.connection):
         from mainline_jobs.store import psycopg3
 

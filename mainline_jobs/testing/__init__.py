@@ -1,4 +1,4 @@
-"""Help for an application's own tests."""
+"""Help for an application's own tests: checks of its routing, and a sandbox that runs its jobs."""
 
 from mainline_jobs.testing.guards import (
     assert_budgets_are_positive,

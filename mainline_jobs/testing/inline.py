@@ -1,4 +1,4 @@
-"""A worker with no threads: it claims one job at a time and runs it in the caller's."""
+"""The sandbox's worker, which claims one job at a time and runs it in the test's thread."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -24,7 +24,16 @@ from mainline_jobs.worker.upkeep.scheduler import send_ticks
 
 
 class Run(NamedTuple):
-    """One attempt at a job, and how it ended."""
+    """One run of a job in a drain.
+
+    Attributes:
+        id: The job's id.
+        kind: The job's kind.
+        attempt: The attempt's number, from 1.
+        ending: How it ended, such as `"done"`, `"retry"`, `"dead"` or `"cancelled"`. A snooze, or a wait in a
+            step, is `"snoozed"`.
+        error: What the job raised, or None.
+    """
 
     id: str
     kind: str
@@ -34,7 +43,7 @@ class Run(NamedTuple):
 
 
 class InlineWorker:
-    """`missed` has the first tick that each paused schedule has missed, and lasts from drain to drain."""
+    """Serves one drain. `missed` outlasts it, and has the first tick that each paused schedule missed."""
 
     def __init__(
         self, broker: Broker, connection: Connection, kinds: Mapping[str, Kind], missed: dict[str, datetime]
@@ -84,16 +93,18 @@ class InlineWorker:
         connection = self._connection
         schedules = sandbox.schedules(connection, self._kinds)
         # A tick that waited for the last one to end goes before time moves on.
-        if self.catch_up(now) or [row for row, held, _ in schedules if held and self._tick(row, now)]:
+        if self.catch_up(now) or [
+            row for row, tick_waits, _ in schedules if tick_waits and self._tick(row, now)
+        ]:
             return now
         ticks = [(*one, Schedule(**one.schedule.spec).after(now)) for one in schedules]
         then = min([now + span, *(tick for *_, tick in ticks)])
         sandbox.skip(connection, then - now)
-        for row, held, paused, tick in ticks:
+        for row, tick_waits, paused, tick in ticks:
             if tick == then and paused:
                 self._missed.setdefault(row.name, tick)
-            elif tick == then and not held:
-                self._tick(sandbox.await_tick(connection, row, tick), tick)
+            elif tick == then and not tick_waits:
+                self._tick(sandbox.set_next_tick(connection, row, tick), tick)
         return then
 
     def catch_up(self, now: datetime) -> bool:
@@ -106,7 +117,7 @@ class InlineWorker:
                 # Its timing may have been changed in the pause.
                 first = Schedule(**row.spec).after(since - timedelta.resolution)
                 if first <= now and row.spec["catch_up"] != "none":
-                    sent |= self._tick(sandbox.await_tick(self._connection, row, first), now)
+                    sent |= self._tick(sandbox.set_next_tick(self._connection, row, first), now)
         return sent
 
     def _tick(self, schedule: DueSchedule, now: datetime) -> bool:
@@ -115,7 +126,7 @@ class InlineWorker:
         return bool(jobs)
 
     def _execute(self, claim: Claim) -> Outcome:
-        """The sandbox has every shard's jobs, and each must take its own shard for the current one."""
+        """Run a job with its own shard as the current one, since the sandbox holds every shard's jobs."""
         shard = marked_shard(claim.row.message) if self._broker.shards.databases else None
         with self._broker.shard(shard) if shard else nullcontext():
             return self._broker.executor.run(claim)
@@ -127,7 +138,8 @@ class InlineWorker:
             declared = replace(self._broker.registry.queues[queue], fleet_limit=None, tenant_limit=None)
             self._planners[queue] = Planner(declared, self._kinds)
         planner = self._planners[queue]
-        # So much later that every look is due, which makes the order the same in each run of a test.
+        # Move the planner's clock far enough that every periodic search is due. Jobs then run in the same
+        # order each time.
         now = self._clock = self._clock + 1000
         seen: list[object] = []
         while True:
@@ -136,8 +148,8 @@ class InlineWorker:
             request = planner.request(Request(*me, free=1), (), 1, now)
             rows, report = claims.trip(self._connection, request)
             if looked := report["look"]:
-                # In a test's transaction the same jobs count as arrivals at every look. Each time, that
-                # would make the planner try again for one whose cost does not fit its limit.
+                # Inside a test's transaction, every search reports the same jobs as new arrivals. The planner
+                # would then retry for ever a job whose cost does not fit its limit.
                 looked["arrivals"] = [one for one in looked["arrivals"] if one not in seen]
                 seen += looked["arrivals"]
             due = planner.learn(request, rows, report, now)

@@ -18,7 +18,7 @@ def pytest_collection(session: pytest.Session) -> None:
 
 @pytest.fixture
 def mainline_broker() -> Broker:
-    """The app's broker, which is Dramatiq's global one unless you override this. It needs no database."""
+    """The app's broker. It needs no database. Override this if yours is not Dramatiq's global broker."""
     # Not get_broker, which would make a default one for a server on localhost.
     broker = dramatiq.broker.global_broker
     if not isinstance(broker, Broker):
@@ -32,7 +32,11 @@ def mainline_broker() -> Broker:
 
 @pytest.fixture(scope="session")
 def mainline_database_url() -> Iterator[str]:
-    """A new database for this run: on DATABASE_URL's server, or without one on a temporary server."""
+    """The URL of a new database for the test run, on `DATABASE_URL`'s server or else on a temporary one.
+
+    Override this to return your own test database's URL if your code calls `broker.using`. The sandbox
+    migrates that database, and empties its `dramatiq` schema before each test.
+    """
     from mainline_jobs.local import scratch_database
 
     with scratch_database() as url:
@@ -41,6 +45,6 @@ def mainline_database_url() -> Iterator[str]:
 
 @pytest.fixture
 def mainline_sandbox(mainline_broker: Broker, mainline_database_url: str) -> Iterator[Sandbox]:
-    """The app's broker on the private database, with no jobs in it: assert on what is sent, and drain it."""
+    """A `Sandbox` for `mainline_broker` on `mainline_database_url`, with no jobs in it."""
     with open_sandbox(mainline_broker, mainline_database_url) as sandbox:
         yield sandbox

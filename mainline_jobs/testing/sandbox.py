@@ -1,4 +1,4 @@
-"""An app's broker on a database of the test's own: what it was sent, and running that."""
+"""The sandbox, in which a test sees what an app has sent and runs those jobs."""
 
 import json
 import warnings
@@ -35,7 +35,22 @@ _ANOTHER_DATABASE = (
 
 @dataclass(frozen=True)
 class SentJob:
-    """A job as it stood when it was read. `due_in` is zero once its time has come."""
+    """A snapshot of a job in the sandbox.
+
+    Attributes:
+        id: The job's id.
+        kind: Its kind.
+        queue: Its queue.
+        tenant: Its tenant, or None.
+        state: One of scheduled, blocked, ready, running, retrying, done, dead and cancelled.
+        attempt: The number of its current or next attempt.
+        priority: Its priority. Lower runs first.
+        scheduled_at: When it was first due.
+        due_in: How long until it is next due, or zero if that time has come.
+        args: Its positional arguments, as the actor will receive them.
+        kwargs: Its keyword arguments, likewise.
+        options: Its message's options.
+    """
 
     id: str
     kind: str
@@ -52,24 +67,40 @@ class SentJob:
 
     @property
     def message_id(self) -> str:
-        """So that `broker.control` takes it as it takes a message."""
+        """The same as `id`, so that `broker.control` accepts this object in place of a message."""
         return self.id
 
 
 @dataclass(frozen=True)
 class SeenStep:
-    """One of a job's steps as it stood when it was read."""
+    """A snapshot of one of a job's steps.
+
+    Attributes:
+        name: The step's name.
+        occurrence: Which step of that name it is, from 1.
+        sort: The function of `step` that made it, such as `"run"`, `"sleep"` or `"wait_for"`.
+        state: One of waiting, retrying, done, failed, timeout, cancelled, abandoned and rolled_back.
+        value: Its stored value, as plain data.
+        failures: The types of its errors, oldest first.
+    """
 
     name: str
     occurrence: int
-    sort: str  # The function of `step` that made it: run, sleep, wait_for and so on.
-    state: str  # done, failed, timeout, cancelled, abandoned or rolled_back; or waiting, or retrying.
-    value: Any  # As plain data.
-    failures: list[str]  # The types of its errors, oldest first.
+    sort: str
+    state: str
+    value: Any
+    failures: list[str]
 
 
 class Sandbox:
-    """`now` is the time that schedules go by. Only a drain moves it, and a test may set it."""
+    """An app's broker on a test's own database. Get one from `mainline_sandbox` or `open_sandbox`.
+
+    Attributes:
+        broker: The app's broker.
+        url: The URL of the sandbox's database.
+        now: The time that schedules, and nothing else, go by. `drain(ahead=...)` advances it. To test a
+            certain day, set it to a datetime with a timezone.
+    """
 
     def __init__(self, broker: Broker, url: str) -> None:
         self.broker = broker
@@ -79,7 +110,17 @@ class Sandbox:
         self._missed_ticks: dict[str, datetime] = {}
 
     def sent(self, actor: ActorOrKind | None = None, /, *args: object, **kwargs: object) -> list[SentJob]:
-        """The committed jobs in any state, oldest first: all, or an actor's with at least these arguments."""
+        """Return the committed jobs in any state, oldest first.
+
+        Args:
+            actor: An actor or its kind. By default, every job is returned.
+            *args: Only jobs with at least these arguments match. They are compared as the job receives them,
+                so without an annotation a tuple is a list.
+            **kwargs: Likewise. An argument matches whether it was sent by name or by position.
+
+        Raises:
+            RoutingError: There is no such kind.
+        """
         jobs = []
         for text, id, name, *columns in store.jobs(self.broker.database):
             fields = encoding.decode(text)
@@ -102,23 +143,24 @@ class Sandbox:
         ]
 
     def assert_sent(self, actor: ActorOrKind, /, *args: object, **kwargs: object) -> SentJob:
-        """Exactly one job matches, which is returned."""
+        """Return the one job that matches, as for `sent`. Raises `AssertionError` for none or several."""
         __tracebackhide__ = True
         if len(jobs := self.sent(actor, *args, **kwargs)) != 1:
             raise self._mismatch(f"one job like {_call(self._name(actor), args, kwargs)}", len(jobs))
         return jobs[0]
 
     def assert_not_sent(self, actor: ActorOrKind, /, *args: object, **kwargs: object) -> None:
+        """Raise `AssertionError` if any job matches, as for `sent`."""
         __tracebackhide__ = True
         if jobs := self.sent(actor, *args, **kwargs):
             raise self._mismatch(f"no job like {_call(self._name(actor), args, kwargs)}", len(jobs))
 
     def signal(self, job: SentJob | dramatiq.Message[Any] | str, name: str, payload: object = None) -> None:
-        """As `broker.signal`. The next drain wakes the job."""
+        """Send a signal as `broker.signal` does. The next drain wakes the job."""
         self.broker.signal(job_id(job), name, payload)
 
     def steps(self, job: SentJob | dramatiq.Message[Any] | str) -> list[SeenStep]:
-        """A job's steps, in the order in which they began."""
+        """Return a job's steps in the order in which they began. Raises `NoSuchJob` for an unknown job."""
         id = self.broker.job(job_id(job)).id
         return [
             SeenStep(name, nth, sort, state, value and _plain_value(sort, value), failures)
@@ -126,7 +168,13 @@ class Sandbox:
         ]
 
     def stub(self, name: str, fn: Callable[..., object]) -> None:
-        """Have every step of this name call `fn`, with the same arguments, in place of its own function."""
+        """Make every `step.run` and `step.arun` of this name call `fn` instead, with the same arguments.
+
+        A stub that is never called gives a warning when the sandbox closes.
+
+        Raises:
+            OptionError: `fn` is not callable.
+        """
         check_step_name(name)
         if not callable(fn):
             raise OptionError(f"a stub is a function, such as `lambda *args: {fn!r:.40}`.")
@@ -146,11 +194,38 @@ class Sandbox:
         limit: int = 2000,
         replay: bool = False,
     ) -> list[Run]:
-        """Run due jobs in this thread, and those that follow from them, until none is left.
+        """Run the due jobs in this thread, and those that follow from them, until none is left.
 
-        `ahead` goes on through so much time, with each job and tick at its moment. With `only`, other
-        kinds neither run nor tick. A job's error is raised once its outcome is stored. With `replay`, a job
-        runs again from the top after every step, as it would after a crash.
+        A drain uses the real layers, your middleware's message hooks and the real tables. So priorities, the
+        fair order, keys, parents, rate limits and pauses all apply. It differs from a worker in these ways,
+        most of which make every test run the same:
+
+        - Jobs run one at a time, so kinds and tenants take turns, and no limit on running jobs is reached.
+        - A retry waits the longest that its jitter allows.
+        - A named limit's window is exactly its period, and no room is kept for another kind's costly job.
+        - No boot hooks are called.
+
+        Skipping ahead moves the waiting jobs, not a clock, so `datetime.now()` and `max_age` do not notice
+        it. A `run_at` counts from the real time of the send, not from `now`. To test a job that gives up once
+        `current_job().scheduled_at` is old, send it with a `run_at` that far back.
+
+        Args:
+            *only: The actors or kinds to run and tick. By default, all of them.
+            ahead: How much time to go through. Delays, retries, snoozes, steps' sleeps and timeouts, rate
+                limits, the ends of pauses and schedules each come at their moment.
+            raise_errors: Raise the first error of a job, once its outcome is stored. If false, jobs fail and
+                retry as they would in a worker.
+            limit: The most runs, so that an endless loop fails the test.
+            replay: Run each job again from the top after every step, as a crash would. The effects should be
+                the same as without.
+
+        Returns:
+            The runs, in order.
+
+        Raises:
+            AssertionError: There were more than `limit` runs.
+            OptionError: `ahead` is not a timedelta of zero or more, or `now` has no timezone.
+            RoutingError: A kind in `only` has no actor.
         """
         __tracebackhide__ = True
         if not isinstance(ahead, timedelta) or ahead < timedelta(0):
@@ -169,8 +244,8 @@ class Sandbox:
             with worker.entered():
                 worker.catch_up(self.now)
                 while True:
-                    # Asked before looking: the real clock goes on, and a job that came due between the look
-                    # and the question would be neither run nor waited for.
+                    # Ask for the next wait before running jobs. The real clock goes on, so in the other order
+                    # a job that came due between the two would be neither run nor waited for.
                     wait, ran = worker.next_wait(), len(runs)
                     for run in worker.run_due():
                         runs.append(run)
@@ -188,7 +263,7 @@ class Sandbox:
                         self.now = worker.advance(self.now, min(wait, end - self.now))
 
     def _kinds(self, only: Sequence[ActorOrKind]) -> dict[str, Kind]:
-        """Under their former names too."""
+        """The kinds to drain, by their current and former names."""
         kinds = self.broker.kinds
         for name in (names := [self._name(actor) for actor in only]):
             if name not in kinds:
@@ -214,7 +289,16 @@ class Sandbox:
 
 @contextmanager
 def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
-    """Point `broker` at the database at `url`, which is migrated and emptied, and then back again."""
+    """Point a broker at a test's database for a `with` block, and yield its `Sandbox`.
+
+    Args:
+        broker: The app's broker. It is Dramatiq's global broker during the block.
+        url: The database, which is migrated and has its `dramatiq` schema emptied.
+
+    Raises:
+        ConfigurationError: The database is not a sandbox's, and holds jobs or has had workers. A send in the
+            block raises it too, if `broker.using` has a connection to another database.
+    """
     shards = broker.shards.databases
     with (
         store.redirected(broker.database, url),
@@ -226,11 +310,12 @@ def open_sandbox(broker: Broker, url: str) -> Iterator[Sandbox]:
 
 @contextmanager
 def sandbox_in_place(broker: Broker, url: str, *, disposable: bool = False) -> Iterator[Sandbox]:
-    """For a broker that is on the test's database already."""
+    """As `open_sandbox`, for a broker that is on the test's database already."""
     transactions = broker.sender.writer.transactions
     current, acurrent = transactions.current, transactions.acurrent
 
-    # Only Django leaves another shard in reach, and has made a test database for that one too.
+    # Sends to another shard are not checked. Only Django's sandbox can reach one, and that is a test database
+    # too.
     def checked() -> CallerConnection | None:
         # At each send, not on entering `using`, where a query could begin the caller's transaction early.
         if (caller := current()) and not broker.shards.away and store.mark_of(caller) != mark:
@@ -251,10 +336,11 @@ def sandbox_in_place(broker: Broker, url: str, *, disposable: bool = False) -> I
         mock.patch("dramatiq.common.uniform", max),
     ):
         mark = store.take(broker.database, disposable=disposable)
-        # A trigger's dramatiq.send finds its route there.
+        # Publish the routes, which dramatiq.send needs when a trigger calls it.
         declaration = broker.declarations.rebuild()
         broker.database.retrying(lambda connection: catalog.announce(connection, declaration, booting=False))
-        if broker.registry.renamed:  # Such a kind is stopped until a worker has found nothing left to rename.
+        # A renamed kind cannot start until a worker has found nothing left to rename.
+        if broker.registry.renamed:
             broker.database.retrying(catalog.rename_some)
         yield (sandbox := Sandbox(broker, url))
         for name in sorted(sandbox.unused_stubs):

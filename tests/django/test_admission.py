@@ -2,7 +2,7 @@
 
 from unittest.mock import Mock
 
-from mainline_jobs.django.admission import Admission, PlaceInLine
+from mainline_jobs.django.admission import Admission, ConnectionRequest
 from mainline_jobs.store.free_slots import ConnectionLimit
 
 
@@ -19,13 +19,13 @@ class Server:
         """Connect jobs until one may not keep its connection, and return the others'."""
         kept = []
         while self.free and len(kept) < most:
-            turn, connection = PlaceInLine(Mock(queue=queue)), Mock(closed=False)
-            process._admitted.append(turn)
+            request, connection = ConnectionRequest(Mock(queue=queue)), Mock(closed=False)
+            process._admitted.append(request)
             self.connections.append(connection)
             process.note_count([ConnectionLimit(self.allowed, self.free)])
-            if not process.confirm(turn, connection):
+            if not process.confirm(request, connection):
                 connection.closed = True
-                process.leave(lambda other, turn=turn: other is turn)
+                process.leave(lambda other, request=request: other is request)
                 break
             kept.append(connection)
         return kept

@@ -335,7 +335,7 @@ def test_anyios_timeouts_are_replayed_and_last_through_waits(routed, finish, eff
 
 
 def test_a_task_that_nothing_awaits_neither_holds_the_job_nor_is_cancelled(routed, jobs, monkeypatch):
-    monkeypatch.setattr(driver, "_LOOSE_TASKS", 0.05)
+    monkeypatch.setattr(driver, "_UNAWAITED_TASK_WAIT", 0.05)
     shared = []
 
     @routed(time_limit=10_000)

@@ -410,6 +410,28 @@ def test_a_job_that_swallows_its_suspension_cannot_commit_half_a_transaction(pro
     assert (finish().ending, debits()) == ("dead", [])
 
 
+@pytest.mark.parametrize("swallows", [True, False])
+def test_a_suspension_swallowed_at_a_savepoint_is_an_error(program, jobs, debits, swallows):
+    @program
+    async def job(db):
+        async with db.transaction():
+            await db.run("debit", db.debit, 1)
+            await db.execute("SAVEPOINT mine")
+            try:
+                await db.retried("credit", db.debit, -1, "raise")
+            except BaseException:
+                await db.execute("ROLLBACK TO mine")
+                if not swallows:
+                    raise
+
+    [run] = jobs.drain(raise_errors=False)
+    if swallows:
+        assert (run.ending, debits()) == ("dead", [1])
+        assert "step 'debit' was committed without the rest of its transaction" in str(run.error)
+    else:
+        assert (run.ending, debits()) == ("snoozed", [])
+
+
 @pytest.mark.parametrize("catches", [Exception, KeyError])
 def test_a_rollback_that_the_job_went_on_from_happens_again(program, jobs, finish, refused, debits, catches):
     flaky, ends = [KeyError], []

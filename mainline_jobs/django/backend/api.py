@@ -10,7 +10,7 @@ from mainline_jobs.errors import ConfigurationError
 
 
 def _require_django_tasks() -> None:
-    """Its earlier versions have other names than Django's for statuses, errors and helpers."""
+    """Refuse django-tasks before 0.12, whose statuses, errors and helpers are named unlike Django's."""
     try:
         version = metadata.version("django-tasks")
     except metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""Django's interface to a backend. A task's kind is its dotted path."""
+"""The class that Django's `TASKS` setting names."""
 
 from __future__ import annotations
 
@@ -35,6 +35,23 @@ def _runner() -> TaskRunner:
 
 
 class TaskBackend(BaseTaskBackend):
+    """A backend for `django.tasks`, which runs each task as a job whose kind is the task's dotted path.
+
+    Priorities, `run_after`, coroutines, `takes_context`, results and the signals work as Django describes
+    them. `enqueue` joins `atomic()` as a send does.
+
+    - A task's route overrules its decorator's `queue_name`. `using(queue_name=...)` chooses any declared
+      queue.
+    - The backend's `OPTIONS` are actor options for the tasks defined on it, such as `{"max_retries": 3}`. By
+      default a task that raises is not retried, but one whose worker dies runs again.
+    - A result lasts as long as its job, by default seven days once it is done. A cancelled task has `FAILED`.
+    - Each app's `tasks.py` is imported, and so is any other task that a route names. That holds whichever
+      backend `TASKS` names, so tests can use Django's Immediate or Dummy backend with the same routes.
+
+    Raises:
+        ConfigurationError: `"mainline_jobs.django"` is not in `INSTALLED_APPS`.
+    """
+
     supports_defer = True
     supports_async_task = True
     supports_get_result = True
@@ -47,15 +64,17 @@ class TaskBackend(BaseTaskBackend):
         super().__init__(alias, {"QUEUES": [], **params})
 
     def validate_task(self, task: Task[..., Any]) -> None:
-        """Django calls this as each task is made, which is how a worker comes to know them."""
+        """Check a task and declare its actor. Django calls this for each task as it is defined."""
         super().validate_task(task)
         if task.module_path not in _runner().tasks:
             _runner().declare(task, self.options)
 
     def enqueue(self, task: Task[P, R], args: Any, kwargs: Any) -> TaskResult[P, R]:
+        """Send the task's job. Raises `InvalidTask` if the task has no route, or names an unknown queue."""
         self.validate_task(task)
         broker, kind = project_broker(), task.module_path
-        if kind not in broker.registry.routes:  # Even with a queue of its own: no worker would boot.
+        # A route is needed even if the task names a queue, since no worker would boot without one.
+        if kind not in broker.registry.routes:
             raise InvalidTask(f"the task has no queue. Route it with registry.add_kind({kind!r}, queue=...).")
         options: dict[str, Any] = {BACKEND: self.alias, "priority": -int(task.priority)}
         if _was_given_a_queue(task):
@@ -86,6 +105,7 @@ class TaskBackend(BaseTaskBackend):
         return result
 
     def get_result(self, result_id: str) -> TaskResult[..., Any]:
+        """Return a task's result. Raises `TaskResultDoesNotExist` if its job is unknown or was pruned."""
         try:
             id = job_id(result_id)
         except OptionError:
@@ -99,12 +119,13 @@ def _was_given_a_queue(task: Task[..., Any]) -> bool:
     """The route overrules the decorator's queue, and only `using` overrules the route."""
     if isinstance(task.queue_name, DecoratorsQueue):
         return False
-    # To say the default's or the decorator's name again, where no queue has it, is to choose none.
+    # Repeating the default's or the decorator's name chooses no queue, unless a queue of that name is
+    # declared.
     unspecific = DEFAULT_TASK_QUEUE_NAME, _runner().tasks[task.module_path].queue_name
     return task.queue_name in project_broker().registry.queues or task.queue_name not in unspecific
 
 
 def adopt_task(task: Any) -> None:
-    """For a routed task that is made for another backend. It may still be enqueued here, with `using`."""
+    """Declare the actor of a routed task that belongs to another backend, since `using` may send it here."""
     if task.module_path not in project_broker().actors:
         _runner().declare(task, {})

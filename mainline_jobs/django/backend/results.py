@@ -37,7 +37,7 @@ def task_result(record: JobRecord, declared: Task[..., Any]) -> TaskResult[..., 
         # Kept within Django's range, since `manage.py jobs send` takes any.
         priority=max(-100, min(-record.priority, 100)),
         queue_name=options.get("queue"),
-        run_after=run_at and _as_django_has_it(datetime.fromisoformat(run_at)),
+        run_after=run_at and _naive_unless_use_tz(datetime.fromisoformat(run_at)),
         backend=options.get(BACKEND),
     )
     status = _STATUS.get(record.state, TaskResultStatus.READY)
@@ -59,7 +59,7 @@ def task_result(record: JobRecord, declared: Task[..., Any]) -> TaskResult[..., 
         kwargs=message["kwargs"],
         backend=task.backend,
         errors=errors,
-        # Django counts attempts by these, and only the latest 50 are on record.
+        # Django counts attempts by this list. Only the latest 50 are on record, so it is padded.
         worker_ids=[""] * (attempts - len(workers)) + workers,
     )
     if record.result is not None:
@@ -86,8 +86,8 @@ def amend(result: TaskResult[..., Any], **fields: object) -> None:
 
 
 def _moment(seconds: float) -> datetime:
-    return _as_django_has_it(datetime.fromtimestamp(seconds, UTC))
+    return _naive_unless_use_tz(datetime.fromtimestamp(seconds, UTC))
 
 
-def _as_django_has_it(moment: datetime) -> datetime:
+def _naive_unless_use_tz(moment: datetime) -> datetime:
     return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())

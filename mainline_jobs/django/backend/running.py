@@ -37,17 +37,17 @@ from mainline_jobs.store.reading.record import read_record
 from mainline_middleware import Cancelled, Job, Proceed
 
 _running: ContextVar[TaskResult[..., Any]] = ContextVar("mainline_task_result")
-_KEPT = "task_result"  # Where a claim keeps its TaskResult, from the layer to the last hook.
+_RESULT_KEY = "task_result"  # Where a claim keeps its TaskResult, from the layer to the last hook.
 
 
 class DecoratorsQueue(str):
-    """Marks the queue's name that a task was defined with. `using` keeps it unless it is given a name."""
+    """A queue name that came from a task's decorator, as opposed to one that `using` was given."""
 
 
 class TaskRunner(dramatiq.Middleware):
     def __init__(self, broker: Broker) -> None:
         self.tasks: dict[str, Task[..., Any]] = {}  # By kind, each as its decorator made it.
-        self.needs_thread = self.tasks  # Receivers of their signals may block. Other kinds are left alone.
+        self.needs_thread = self.tasks  # Only tasks need a thread, since their signals' receivers may block.
         self._broker = broker
         broker.add_middleware(self)
         broker.chain.add_layer(self._around_task, needs_thread=self.tasks)
@@ -57,7 +57,7 @@ class TaskRunner(dramatiq.Middleware):
         return {BACKEND}
 
     def declare(self, task: Task[..., Any], options: Mapping[str, Any]) -> None:
-        """Its route may come later, as for a library's actor."""
+        """Declare a task's actor. Its route may be added later."""
         broker, kind = self._broker, task.module_path
         for name in options.keys() - broker.actor_options:
             raise OptionError(f"the OPTIONS of TASKS: {no_actor_option(name, broker.actor_options)}")
@@ -84,13 +84,13 @@ class TaskRunner(dramatiq.Middleware):
             return proceed(job)
         if (result := self.result(job.id)) is None:
             raise Cancelled("The job was discarded as it started.")
-        vars(job.message)[_KEPT] = result
+        vars(job.message)[_RESULT_KEY] = result
         _running.set(result)
         try:
             signals.task_started.send(type(result.task.get_backend()), task_result=result)
             value = normalize_json(proceed(job))
         except BaseException as error:
-            if type(error).__module__ != "builtins":  # A TaskError imports its class.
+            if type(error).__module__ != "builtins":  # A TaskError imports its class, so store the full path.
                 failures.store_as(error, class_path(type(error)))
             raise
         amend(result, _return_value=value)
@@ -99,11 +99,11 @@ class TaskRunner(dramatiq.Middleware):
     # Only these hooks know whether a retry follows, in which case the task has not finished.
 
     def after_ack(self, broker: dramatiq.Broker, message: dramatiq.MessageProxy) -> None:
-        if isinstance(message, Claim) and _KEPT in vars(message) and message.rerun is None:
-            _finish(message, vars(message)[_KEPT], TaskResultStatus.SUCCESSFUL)
+        if isinstance(message, Claim) and _RESULT_KEY in vars(message) and message.rerun is None:
+            _finish(message, vars(message)[_RESULT_KEY], TaskResultStatus.SUCCESSFUL)
 
     def after_nack(self, broker: dramatiq.Broker, message: dramatiq.MessageProxy) -> None:
-        if not isinstance(message, Claim) or (result := vars(message).get(_KEPT)) is None:
+        if not isinstance(message, Claim) or (result := vars(message).get(_RESULT_KEY)) is None:
             return
         if message.job and message.job.ending == "cancelled":
             error: BaseException = Cancelled(CANCELLED.message)

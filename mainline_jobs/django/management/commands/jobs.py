@@ -14,7 +14,8 @@ from mainline_jobs.cli.naming import Launcher
 
 class Command(BaseCommand):
     help = "Run workers, and inspect and control jobs."
-    # Each worker process would repeat them, and an operator needs these commands most when a check fails.
+    # No system checks: each worker process would repeat them, and an operator needs these commands most when
+    # a check fails.
     requires_system_checks = ()
 
     def run_from_argv(self, argv: list[str]) -> None:

@@ -5,8 +5,8 @@ CREATE TYPE dramatiq.step_wait AS (
     inputs text, signals text[], tries integer, afresh boolean
 );
 
--- The signal that a wait would take now. One that came after the timeout is left for the next wait, however late
--- the job runs. One that was meant for another wait is never taken.
+-- The signal that a wait would take now. A signal sent after the timeout is left for the next wait, however late the
+-- job runs. A signal that an operator addressed to another wait (`for_wait`) is never taken.
 CREATE FUNCTION dramatiq.next_signal(it dramatiq.step) RETURNS SETOF dramatiq.signal
 LANGUAGE sql STABLE AS $$
     SELECT first.* FROM unnest(CASE it.sort WHEN 'wait_for' THEN ARRAY[it.name] ELSE it.signals END) AS wanted, LATERAL (
@@ -18,11 +18,12 @@ LANGUAGE sql STABLE AS $$
     ORDER BY number LIMIT 1
 $$;
 
--- Begin those of a run's waits that are new, and end those that are over, in the order in which they came to an
--- end. `waits` is everything that the run waits for. Each row has a wait's place among them, and `remaining` is
--- in seconds, or NULL for no end.
+-- Begin a run's new waits, and end those that are over, in the order in which they ended. `waits` is everything that
+-- the run waits for. In each row, `place` is the wait's index in `waits`, and `remaining` is the seconds until it is
+-- due, or NULL if it has no deadline.
 --
--- A signal is taken only if nothing else has ended, since the job may answer an ending by giving up its other waits.
+-- A signal is taken only if no other wait has ended, since the job may react to that ending by giving up its other
+-- waits, which would lose the signal.
 CREATE FUNCTION dramatiq.await_steps(of_job uuid, by_claim bigint, waits json, next_position bigint)
 RETURNS TABLE (place integer, ending text, value text, "position" bigint, remaining float8, trace text)
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
@@ -50,8 +51,8 @@ BEGIN
         due_at = CASE WHEN old.tries < excluded.tries THEN excluded.due_at ELSE old.due_at END,
         ending = CASE WHEN old.tries < excluded.tries THEN NULL ELSE old.ending END
     WHERE old.claim <> by_claim OR old.tries < excluded.tries;
-    -- A wait that the run has left, or that a deploy has removed, must not wake the job. A caller that gives no
-    -- position asks about one wait alone.
+    -- A wait that the run has left, or that a deploy has removed, must not wake the job, and claim 0 marks that. A
+    -- caller that gives no position is asking about one wait, so the others are left alone.
     UPDATE dramatiq.step SET claim = 0
     WHERE job = of_job AND ending IS NULL AND claim <> 0 AND next_position IS NOT NULL
         AND (sort, name, occurrence) NOT IN (SELECT sort, name, occurrence FROM unnest(wanted));
@@ -111,8 +112,8 @@ BEGIN
 END
 $$;
 
--- Returns 'sent', or else the state of a job that is done or cancelled, or 'unknown'. A dead job keeps the signal
--- for its retry. A repeat with the same id is one signal.
+-- Returns 'sent', 'unknown', or the state of a job that is done or cancelled. A dead job keeps the signal for its
+-- retry. Sending the same id again has no effect.
 CREATE FUNCTION dramatiq.send_signal(
     its_id uuid, to_job uuid, its_name text, its_payload json, its_trace json DEFAULT NULL, its_wait timestamptz DEFAULT NULL
 ) RETURNS text
@@ -160,8 +161,8 @@ BEGIN
 END
 $$;
 
--- Look again for the waiters of new events. A job that began to wait while the event's transaction was open was
--- not seen by it, and could not see it.
+-- Check a second time for jobs that wait for new events. If a job began to wait while the event's transaction was
+-- open, neither could see the other.
 CREATE FUNCTION dramatiq.announce_events() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -180,7 +181,7 @@ BEGIN
 END
 $$;
 
--- Remove one batch of old events, but for those that a job has yet to wake for. Returns whether there may be more.
+-- Remove one batch of old events, except those that a job still waits for. Returns whether there may be more.
 CREATE FUNCTION dramatiq.prune_events(keep interval, batch integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,4 +1,4 @@
--- The steps of version 2's workers, which run beside this release's during a deploy.
+-- Routines that only the workers of schema version 2 call. Those run beside this release's during a deploy.
 
 CREATE FUNCTION dramatiq.refuse_step(its_name text) RETURNS void
 LANGUAGE plpgsql AS $$

@@ -1,7 +1,7 @@
--- Which jobs with steps are suspended, woken, cancelled or taken back to an earlier step. life_cycle.sql moves them.
+-- Deciding which jobs with steps to suspend, wake, cancel or retry from a step. life_cycle.sql changes their rows.
 
--- Ask the jobs' queues to look at what they wait for. A note is only inserted, so it holds nobody up, and
--- whichever of a signal and a suspension commits last has its note read when both can be seen.
+-- Ask these jobs' queues to recheck what the jobs wait for. The request is an insert, so it blocks nobody. Signalling
+-- and suspending each request a recheck, so no wake-up is lost whichever commits last.
 CREATE FUNCTION dramatiq.note_waiters(ids uuid[], delay interval DEFAULT '0') RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -27,7 +27,7 @@ BEGIN
 END
 $$;
 
--- These jobs have just been snoozed. Those that did so in a step wait for what their steps wait for.
+-- Given jobs that have just been snoozed, suspend those that are waiting in a step.
 CREATE FUNCTION dramatiq.suspend(ids uuid[], claims bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -51,8 +51,8 @@ BEGIN
 END
 $$;
 
--- Whether any wait of a suspended job is over. A signal of any name wakes a job that waits for signals or events
--- once, since a deploy may have renamed its wait.
+-- Whether any wait of a suspended job is over. A job that waits for signals or events is also woken once by a signal
+-- of any other name, since a deploy may have renamed its wait.
 CREATE FUNCTION dramatiq.may_go_on(of_job uuid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -86,7 +86,7 @@ DECLARE
 BEGIN
     -- A signal may commit after its job has been merged into another, or removed.
     IF cardinality(gone) > 0 THEN
-        -- First, so that a job which is folded while it is given the signals is noted again below.
+        -- Resolve the ids first. If a job is merged again while it gets the signals, it is then rechecked below.
         ids := ARRAY(SELECT dramatiq.stands_for(id) FROM unnest(ids) AS id);
         PERFORM dramatiq.pass_signals(gone);
     END IF;
@@ -95,21 +95,21 @@ BEGIN
         SELECT message_id, cancelled FROM dramatiq.queue WHERE message_id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED
     ) AS job;
     PERFORM dramatiq.note_waiters(ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(locked)), '10 ms');
-    -- It was cancelled while it was sending its children.
+    -- These jobs were cancelled while they were sending their children.
     IF given_up IS NOT NULL THEN
         PERFORM dramatiq.cancel_called(given_up);
     END IF;
     PERFORM dramatiq.retry_called(locked);
     PERFORM dramatiq.wake_jobs(ARRAY(
         SELECT message_id FROM dramatiq.queue
-        -- With an error it is in a retry's backoff, which nothing that it waited for cuts short.
+        -- A job with an error is in a retry's backoff, which a signal or an event must not cut short.
         WHERE message_id = ANY (locked) AND coalesce(hold IN ('time', 'parents'), false) AND error_type IS NULL
             AND dramatiq.may_go_on(message_id)
     ));
 END
 $$;
 
--- These jobs have ended without being done. Tell the queues of any that called them.
+-- Given jobs that are dead or cancelled, ask for a recheck of the jobs that wait for them in step.call.
 CREATE FUNCTION dramatiq.tell_callers(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -136,13 +136,13 @@ LANGUAGE sql STABLE AS $$
     SELECT (SELECT true FROM dramatiq.step WHERE job = of_job LIMIT 1) IS NOT NULL
 $$;
 
--- Whether the job has gone on from a Cancelled, which every later run then raises.
+-- Whether a step of the job has Cancelled as its final error, which every later run then raises.
 CREATE FUNCTION dramatiq.was_told(of_job uuid) RETURNS boolean
 LANGUAGE sql STABLE AS $$
     SELECT (SELECT true FROM dramatiq.step WHERE job = of_job AND ending = 'cancelled' LIMIT 1) IS NOT NULL
 $$;
 
--- A running job has stored the endings of steps, and may have been `told` of its cancellation.
+-- Called when a running job has stored steps' endings. `told` says that it has been given its Cancelled.
 CREATE FUNCTION dramatiq.note_endings(of_job uuid, told boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -154,7 +154,7 @@ BEGIN
 END
 $$;
 
--- Cancel the unfinished jobs that these have called, and theirs in turn. This and the next go a level at a time,
+-- Cancel these jobs' unfinished children, and theirs in turn. This routine and the next loop instead of recursing,
 -- since a chain of calls can be deeper than the server's stack.
 CREATE FUNCTION dramatiq.cancel_called(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -203,7 +203,8 @@ BEGIN
 END
 $$;
 
--- These jobs have been retried. Any that they called and that could not come back yet were still stopping.
+-- Given jobs that have been retried, ask for a recheck of those with children that were cancelled along with them. A
+-- child that was still stopping could not be retried yet.
 CREATE FUNCTION dramatiq.note_still_stopping(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -250,7 +251,7 @@ BEGIN
         RETURN 'compensated';
     END IF;
 
-    -- Only the steps tell which secrets these errors may quote.
+    -- Stored values are needed to mask the secrets that these errors may quote, so the errors' text goes with them.
     IF EXISTS (SELECT FROM unnest(forgotten) WHERE value IS NOT NULL) THEN
         UPDATE dramatiq.attempt SET error = '', traceback = '' WHERE message_id = of_job AND error_type IS NOT NULL;
         UPDATE dramatiq.step_failure SET error = '', traceback = '' WHERE job = of_job;
@@ -269,7 +270,8 @@ BEGIN
         PERFORM dramatiq.cancel(children);
     END IF;
     PERFORM dramatiq.retry(ARRAY[of_job]);
-    -- This withdraws a cancellation that it has still to get, or it would only repeat the clean-up that it forgot.
+    -- A second retry withdraws a cancellation that the job has yet to get. Otherwise it would only repeat its
+    -- clean-up.
     PERFORM dramatiq.retry(ARRAY[of_job]) FROM dramatiq.queue WHERE message_id = of_job AND cancelling AND hold IS NULL;
     RETURN 'retried';
 END

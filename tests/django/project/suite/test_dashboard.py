@@ -30,6 +30,7 @@ class DashboardTests(SandboxMixin, TestCase):
         for user in (customer, User.objects.create(username="intern", is_staff=True)):
             self.client.force_login(user)
             assert {self.client.get(f"/staff/jobs/{page}").status_code for page in pages} == {403}
+            assert ("mainline_jobs.view_job" in self.client.get("/staff/jobs/").text) == user.is_staff
         self.client.force_login(self.staff)
         assert {self.client.get(f"/staff/jobs/{page}").status_code for page in pages} == {200}
 

@@ -1,4 +1,4 @@
-"""What Django's test runner is doing. There is no public way to ask, so only this reads its internals."""
+"""Whether Django is running a test, and in which transactions. Django has no public way to ask."""
 
 import sys
 from weakref import WeakValueDictionary
@@ -8,7 +8,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.transaction import Atomic
 
-# Those of every thread, since a test's code may run on others than the one that holds its transaction.
+# Every thread's connections, since a test's code may run on a thread other than the one that holds its
+# transaction.
 _connections: WeakValueDictionary[int, BaseDatabaseWrapper] = WeakValueDictionary()
 
 
@@ -28,7 +29,7 @@ def is_testing() -> bool:
     return hasattr(getattr(utils, "_TestState", None), "saved_data")
 
 
-def held_by_test() -> dict[str, BaseDatabaseWrapper]:
+def in_test_case_transaction() -> dict[str, BaseDatabaseWrapper]:
     """The connections, by alias, that are in a TestCase's transaction."""
     if not is_testing():
         return {}
@@ -41,12 +42,12 @@ def held_by_test() -> dict[str, BaseDatabaseWrapper]:
 
 
 def around_a_job(block: Atomic) -> Atomic:
-    """Mark an atomic block as one that a test's job runs in, and not the job's own."""
+    """Mark an atomic block as one that the sandbox put around a job, as opposed to the job's own."""
     vars(block)["around_a_job"] = True
     return block
 
 
 def only_the_tests(alias: str) -> bool:
     """Whether a job is in a TestCase's transaction, and has opened no atomic block of its own."""
-    connection = held_by_test().get(alias)
+    connection = in_test_case_transaction().get(alias)
     return connection is not None and "around_a_job" in vars(connection.atomic_blocks[-1])
