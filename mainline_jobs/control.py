@@ -313,6 +313,20 @@ class Control:
 
         Jobs with steps get no time to compensate. It is safe to call this again.
 
+        It removes the tenant's jobs a thousand at a time, with their attempts, steps, signals and results,
+        and also its events and its own limits. Finding them reads the whole table of jobs a few times. The
+        tenant's waits stay in the history without its name, and the audit record loses the name too.
+
+        Another tenant's job may depend on an erased one:
+
+        - If it waits `after` the job or a later step of its pipeline, it goes on if that was done. Otherwise
+          it is cancelled, and runs without that parent if it is retried. This holds for sends up to a year
+          later. With an encoder that does not write JSON, a job that waits for a later step stays blocked:
+          `why` names the parent, whose id you then discard.
+        - If it has called the job, it gets `ResultFailure`. If it has already read the result, or has yet to
+          wake for one of the tenant's events, the erasure waits until it finishes or is discarded.
+        - If the erased job called it, it is cancelled, unless it has finished.
+
         Args:
             tenant: The tenant, as its sends name it.
             timeout: How long to wait for its running jobs to stop. The default is one minute.
