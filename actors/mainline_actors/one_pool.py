@@ -1,4 +1,4 @@
-"""The app as it ran before it had queues, for the demo. MAINLINE_ONE_POOL chooses it."""
+"""The app as it ran before it had queues, for the demo. MAINLINE_ONE_POOL=arrival or fair chooses it."""
 
 import os
 from collections.abc import Iterable

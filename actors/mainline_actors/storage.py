@@ -17,7 +17,10 @@ Cursor = NamedTupleCursor
 
 @contextmanager
 def transaction(url: str | None = None) -> Iterator[Cursor]:
-    """One transaction on a connection of its own, so that an idle worker holds none for the app."""
+    """One transaction on a connection of its own, so that an idle worker holds none for the app.
+
+    A busier app would keep a pool, or connect through PgBouncer.
+    """
     parameters = address.resolve(url)  # psycopg2's own error for a malformed URL would quote its password.
     with closing(psycopg2.connect(make_dsn(None, **parameters))) as connection, connection:
         yield connection.cursor(cursor_factory=Cursor)
@@ -28,4 +31,5 @@ def create_tables(db: Cursor) -> None:
 
 
 def files_folder() -> Path:
+    """The folder with uploads, processed assets and trunk.log, which MAINLINE_FILES names."""
     return Path(os.environ.get("MAINLINE_FILES", ".mainline/files"))

@@ -37,6 +37,19 @@ def dashboard(
     up while the database is down. Changes are POSTs with a CSRF token, and pages allow no inline script and
     no framing.
 
+    Everything but refreshing and zooming works without JavaScript. The pages have these limits:
+
+    - Jobs counts done jobs up to 100,000, and the other states exactly.
+    - Failures reads the error texts of up to 10,000 jobs. Past that, the largest groups are sampled, and can
+      only be retried whole.
+    - A bulk button changes only the matching jobs that have not changed since the page was shown, and does
+      nothing if more match than it counted. After a search, it changes only the jobs on the page.
+    - A job whose transaction commits after the page was shown is left alone. Only the count guards against a
+      savepoint that had by then been open for 200,000 other transactions.
+    - The Signal button answers the wait that the page showed, and no later one. A name that no step waits for
+      is kept for the next wait of that name.
+    - If the database is lost during a change, the page says that some of it may have been made.
+
     Args:
         url: The database. The default is `DATABASE_URL`.
         password: A password for HTTP basic authentication, with any user name.

@@ -54,7 +54,17 @@ def run_phase(
     scan_seconds: float = SCAN_SECONDS,
     progress: Callable[[int], None] = lambda done: None,
 ) -> Measured:
-    """Replay the incident in the empty database at `url`, and leave its history there."""
+    """Replay the incident in the empty database at `url`, and leave its history there.
+
+    To look at that history in the dashboard, run this in an empty folder:
+
+        mainline-jobs local -- python -c "
+        import os
+        from mainline_actors.demo.layouts import ARRIVAL  # or FAIR, or ISOLATED
+        from mainline_actors.demo.phase import run_phase
+        run_phase(ARRIVAL, os.environ['DATABASE_URL'])"
+        mainline-jobs local -- mainline-jobs web
+    """
     with (
         tempfile.TemporaryDirectory(prefix="mainline-demo-") as folder,
         StandIn(chart_seconds=scan_seconds) as app_store,

@@ -1,6 +1,10 @@
 """Publishing a widget: a workflow across four queues, one at a time per widget.
 
 widget_publish -> media_process_asset (each asset) -> release_submit -> release_status_poll -> widget_go_live
+
+If a job dies, the rest stay blocked until it is retried. To give a publish up instead, cancel its
+`widget_go_live` job. Later publishes then do not wait for it. Those that were already waiting go on once you
+have discarded that job and retried their first one.
 """
 
 from mainline_actors.media import media_process_asset
