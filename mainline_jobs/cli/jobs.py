@@ -168,7 +168,7 @@ Without --json, it prints the latest 200 steps and 200 failures, each step's las
 of up to 10 kB. It cuts a message or a result of over 100,000 characters.
 
 \b
---json cuts nothing. It prints the fields of `list` from id to cancelling, and:
+--json prints those whole. It has the fields of `list` from id to cancelling, and:
   why                    The answer of `why`.
   args, kwargs, options  The message. A NaN is the string "NaN".
   unreadable             Why the message cannot be shown, or null.

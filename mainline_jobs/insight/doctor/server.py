@@ -32,9 +32,9 @@ def writable(database: Database) -> Iterator[Finding]:
 
 
 def schema_version(database: Database) -> Iterator[Finding]:
-    state = database.retrying(schema.state.read)
-    found = state.version
-    if state.serves_from > schema.VERSION:
+    installed = database.retrying(schema.state.read)
+    found = installed.version
+    if installed.serves_from > schema.VERSION:
         problem = f"The schema is at version {found}, and no longer serves this release's {schema.VERSION}."
         yield Finding("schema", "error", problem, "Upgrade mainline-jobs to the release that migrated it.")
     elif found < schema.VERSION:
