@@ -34,8 +34,9 @@ class Lane:
     priority: int
     tenant: str  # "" for the jobs that have none.
     head: float  # When its first waiting job came due, in epoch seconds.
-    served: float | None = None  # The lower wins a tie. It is its last turn's number, or its `_initial_rank`.
-    new: bool = True  # It has never been served.
+    # The number of its last turn, or else its `_initial_rank`. The lower number wins a tie.
+    served: float | None = None
+    new: bool = True  # Whether it has never been served.
     waiting: bool = False
     in_heap: bool = False  # It may stay there after it stops waiting, until it comes to the top.
 
@@ -55,7 +56,7 @@ _Rival = TypeVar("_Rival", bound=Lane | _KindAtPriority)
 
 
 def threads_held(jobs: int, weight: float) -> float:
-    """What a kind or a lane is ranked by once it has some jobs, each of which stands for `weight` threads.
+    """Return the rank of a kind or a lane that has `jobs` jobs, each of which counts as `weight` threads.
 
     Half of its next job counts too. Otherwise rounding would favour whoever has the heaviest jobs.
     """
@@ -73,7 +74,7 @@ class FairOrder:
         self._kind_served: dict[str, float] = {}
         self._clock = itertools.count(1)
         self._newcomers = 0
-        # What the last `turns` took out of the heaps. The next puts it back, once it is known who was served.
+        # The entries that the last `turns` popped. The next call pushes them back, with their new ranks.
         self._taken_out: list[tuple[list[Any], Lane | _KindAtPriority]] = []
         self._priorities_out: list[int] = []
 

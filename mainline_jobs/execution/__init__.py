@@ -1,1 +1,1 @@
-"""One claimed job in, one outcome out. `executor.py` tells how a job ends."""
+"""Running one claimed job and producing its outcome. Start with executor.py."""

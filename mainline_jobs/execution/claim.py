@@ -35,18 +35,20 @@ class CostTooHigh(MustNotRun):
 
 
 class Claim(Proxy):
+    """One attempt at a job, from the moment that a worker claims it until its outcome is stored."""
+
     # What the actor is called with. The wrapped message keeps typed arguments as plain data.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    # Defaults on the class: most jobs never set them.
+    # These defaults are on the class to save time, since most jobs never set them.
     job: Job | None = None
     started: float | None = None
     settled = False
     on_loop = False  # Whether it is an async job that holds no thread.
-    fiber: Fiber | None = None  # What runs such a job.
+    fiber: Fiber | None = None  # The greenlet that runs such a job.
     journals: Journals
-    journal: Journal | None = None  # Once the job has used a step.
+    journal: Journal | None = None  # Set once the job has used a step.
     progress: ProgressReporter | None = None
     closed = False
     hopeless = False  # Whether every later attempt would fail as this one has.
@@ -54,7 +56,7 @@ class Claim(Proxy):
 
     # What happened to the job, and what middleware asked for. The executor makes an outcome of these.
     error: BaseException | None = None  # What the job raised, or what it was rejected with.
-    fault: BaseException | None = None  # What kept a hook from doing its part of the outcome.
+    fault: BaseException | None = None  # The error of a hook that should have added to the outcome.
     rerun: tuple[str, float] | None = None  # The message to run again, and the delay in seconds.
     result: tuple[str, float] | None = None  # Encoded, and the seconds to keep it for.
     followers: tuple[NewJob, ...] = ()
@@ -62,7 +64,11 @@ class Claim(Proxy):
     def __init__(
         self, row: Claimed, queue: str, number: int, clock: float, owner: "Callable[[Claim, Outcome], None]"
     ) -> None:
-        """`clock` turns the database's epoch seconds into `perf_counter` values. `owner` stores outcomes."""
+        """Wrap a row that a round trip returned.
+
+        `number` identifies the claim in the database. Adding `clock` to one of the database's times gives a
+        `perf_counter` value. `owner` is called with the outcome, and stores it.
+        """
         self.row = row
         self.queue = queue
         self.number = number
@@ -70,9 +76,10 @@ class Claim(Proxy):
         self.owner = owner
 
     def open(self, kind: str | None = None) -> None:
-        """Decode the message. The row has the last word on what operators and retries change.
+        """Decode the message and build the job.
 
-        `kind` is this process's name for a kind that has several.
+        The row's queue, kind and attempt override the message's, since operators and retries change only the
+        row. `kind` is this process's name for a kind that has been renamed.
         """
         row = self.row
         fields = encoding.decode(row.message)
@@ -105,19 +112,20 @@ class Claim(Proxy):
         return cast(RunMask, known)
 
     def mask(self, text: str) -> str:
-        """The chain calls this for its log lines and spans."""
+        """Hide the job's secrets in a text. The chain calls this for its log lines and spans."""
         return self.secrets.text(text)
 
     def open_journal(self) -> Journal:
+        """Return the record of the job's steps, which is created when it reaches the first."""
         if self.journal is not None:
             return self.journal
         if self.closed or self.job is None:
             raise StepError("a step was reached after its job had ended. Await what the job starts.")
-        # Whatever ends a run sets scheduled_at, so a first run need not ask for stored steps.
+        # The end of any run sets scheduled_at. Without it this is the first run, which has no steps to read.
         new = Journal(
             self.journals, self.job, self.number, self.secrets, first_run=self.row.scheduled_at is None
         )
-        # In one operation, since a job's threads may reach their first steps together.
+        # setdefault is atomic, and several of a job's threads may reach their first steps together.
         opened: Journal = vars(self).setdefault("journal", new)
         self.job.review = partial(verdict.review, opened)
         return opened
@@ -132,18 +140,19 @@ class Claim(Proxy):
         self.progress.report(done, total, note and self.secrets.for_storing(note))
 
     def close(self, *, returned: bool = False, error: BaseException | None = None) -> None:
-        """The job's own code has ended."""
+        """Finish writing the job's steps and progress, once its own code has ended."""
         self.closed = True
         if self.journal is not None:
             self.hopeless = error is not None and verdict.is_hopeless(self.journal, error)
             off_loop(self.journal.close, returned=returned, hopeless=self.hopeless)
-            # So that no cycle is left for the garbage collector, which would slow short jobs by a tenth.
+            # Break the reference cycle. Leaving it to the garbage collector slows short jobs by a tenth.
             self.journal.job.review = None
             self.journal = None
         if self.progress is not None:
             off_loop(self.progress.close)
 
     def settle(self, outcome: Outcome) -> None:
+        """Give the claim its outcome, which its owner then stores."""
         self.settled = True
         self.owner(self, outcome)
 
@@ -165,7 +174,7 @@ class Claim(Proxy):
             how(job)
 
     def asdict(self) -> dict[str, Any]:
-        """With the arguments as they were sent: the job may have changed them in place."""
+        """Return the message's fields, with the arguments as sent: the job may have changed them."""
         sent = encoding.decode(self.row.message)
         return {**vars(self._wrapped), "args": tuple(sent["args"]), "kwargs": sent["kwargs"]}
 
@@ -178,7 +187,7 @@ class Claim(Proxy):
         self.error = self.fault = None
 
     def __str__(self) -> str:
-        # Without the arguments, which Dramatiq's own worker would otherwise log.
+        # Leave out the arguments, because Dramatiq's own worker logs this text.
         return f"{self.row.kind}[{self.row.id}]"
 
     def __repr__(self) -> str:

@@ -25,7 +25,7 @@ from dramatiq.results import Results
 from mainline_jobs import encoding, failures
 from mainline_jobs.errors import MessageError, Misfits
 from mainline_jobs.execution.claim import Claim, MustNotRun
-from mainline_jobs.execution.misfits import set_aside
+from mainline_jobs.execution.invalid_items import set_aside
 from mainline_jobs.hooks import Hook, Hooks
 from mainline_jobs.kinds import result_text
 from mainline_jobs.model import CALLER, MAX_ERROR_BYTES, Ending, Failure, Outcome, Timings
@@ -42,7 +42,7 @@ logger = safe_logger("mainline_jobs.worker")
 
 # Dramatiq logs and drops a hook's error. For these, that would lose a retry, a result or a next step and
 # mark the job done, so here their error makes it dead.
-_DECIDING = (Callbacks, GroupCallbacks, Pipelines, Results, Retries)
+_OUTCOME_MIDDLEWARE = (Callbacks, GroupCallbacks, Pipelines, Results, Retries)
 
 
 class Executor:
@@ -56,7 +56,7 @@ class Executor:
         self._after_plain_success: dict[str, tuple[list[Hook], list[Hook]]] = {}
 
     def run(self, claim: Claim) -> Outcome:
-        """Hooks are called in the order in which Dramatiq's own worker calls them."""
+        """Run the job, calling the middleware's hooks in the same order as Dramatiq's own worker."""
         claim.started = perf_counter()
         if undecodable := self.open(claim):
             return undecodable
@@ -112,7 +112,7 @@ class Executor:
     def after_process(
         self, claim: Claim, result: object = None, exception: BaseException | None = None
     ) -> None:
-        """The job has returned or raised."""
+        """Run the after hooks of a job that has returned or raised, and gather what they ask for."""
         if claim.journal or claim.progress:
             claim.close(returned=exception is None, error=exception)
         if isinstance(exception, dramatiq.Retry) and isinstance(exception.delay, timedelta):
@@ -132,7 +132,7 @@ class Executor:
             claim.fail()
 
     def after_skip(self, claim: Claim) -> None:
-        """The job was snoozed, cancelled or interrupted, or middleware has skipped it."""
+        """Run the after hooks of a job that was snoozed, cancelled, interrupted or skipped by middleware."""
         claim.close()
         self._gather(claim, self._hooks.named("after_skip_message"), {})
         if (job := claim.job) and job.ending in ("snoozed", "interrupted") and claim.rerun is None:
@@ -174,7 +174,10 @@ class Executor:
         return message
 
     def _keep_for_caller(self, claim: Claim, result: object, hooks: list[Hook]) -> list[Hook]:
-        """With no time to live, so only step.call reads it. Returns the hooks that are still to run."""
+        """Keep the result for the job that waits in `step.call`. Returns the hooks that are still to run.
+
+        The result has no time to live, so `get_result` cannot read it.
+        """
         try:
             claim.result = (result_text(self._kinds, claim.actor_name, result), 0.0)
         except MessageError as error:
@@ -189,6 +192,7 @@ class Executor:
         ]
 
     def _run_again(self, claim: Claim, message: Message | Claim, delay: Any) -> None:
+        """Record on the claim that the job is to run again with this message, after `delay` milliseconds."""
         self._hooks.call("before_enqueue", message, delay)
         if message is claim or (message.args is claim.args and message.kwargs is claim.kwargs):
             fields = claim.asdict()
@@ -202,6 +206,7 @@ class Executor:
         self._hooks.call("after_enqueue", message, delay)
 
     def _gather(self, claim: Claim, hooks: list[Hook], kwargs: dict[str, Any]) -> None:
+        """Call each hook. What they send is added to the claim, by `gather_send`."""
         token = self.settling.set(claim)
         for hook in hooks:
             try:
@@ -209,7 +214,7 @@ class Executor:
             except BaseException as error:
                 name = getattr(hook, "__qualname__", hook)
                 logger.error("While settling %s, %s failed.", claim, name, exc_info=True)
-                if claim.fault is None and isinstance(getattr(hook, "__self__", None), _DECIDING):
+                if claim.fault is None and isinstance(getattr(hook, "__self__", None), _OUTCOME_MIDDLEWARE):
                     claim.fault = error
         self.settling.reset(token)
 
@@ -220,7 +225,10 @@ class Executor:
             logger.critical("Unexpected failure in %s.", name, exc_info=True)
 
     def _with_work_to_do(self, kind: str, hooks: list[Hook]) -> list[Hook]:
-        """For a job with no options that returned None: only the chain's hook, if the rest would idle."""
+        """Return the hooks that a job with no options and no result needs.
+
+        Dramatiq's built-in hooks do nothing for such a job, so skipping them makes short jobs faster.
+        """
         known = self._after_plain_success.get(kind)
         if known is None or known[0] is not hooks:
             options = self._hooks.broker.actors[kind].options
@@ -231,7 +239,7 @@ class Executor:
 
 
 def ending_of(stopped: Ending | None, *, rejected: bool, raised: bool, runs_again: bool) -> Ending:
-    """`stopped` is the chain's word for a job that was snoozed, cancelled or interrupted."""
+    """Name a job's ending. `stopped` is set if it was snoozed, cancelled or interrupted."""
     if stopped == "cancelled":
         return "cancelled"
     if rejected:
@@ -242,6 +250,7 @@ def ending_of(stopped: Ending | None, *, rejected: bool, raised: bool, runs_agai
 
 
 def outcome_of(claim: Claim) -> Outcome:
+    """Turn what has been gathered on the claim into plain data for the database."""
     ended = perf_counter()
     started = claim.started or ended
     if not (claim.failed or claim.rerun or claim.result or claim.followers):
@@ -263,7 +272,7 @@ def outcome_of(claim: Claim) -> Outcome:
         failure=_failure_of(claim, raised) if ending in ("dead", "retry") else None,
         result=result,
         result_ttl=result_ttl,
-        # A job that returned and is dead all the same must not report its success.
+        # If the job returned but a hook's error made it dead, its success callbacks must not be sent.
         followers=() if ending == "dead" and claim.fault is not None and not raised else claim.followers,
     )
 
@@ -274,7 +283,7 @@ def _failure_of(claim: Claim, raised: bool) -> Failure:
 
 
 def _give_up(retries_hook: Any) -> Hook:
-    """In place of the hook of Retries: what that does when a job has no attempts left."""
+    """Return a replacement for the hook of Retries, which acts as if the job had no attempts left."""
 
     def give_up(broker: dramatiq.Broker, claim: Claim, **_: object) -> None:
         options = broker.actors[claim.actor_name].options | claim.options
@@ -288,4 +297,4 @@ def _give_up(retries_hook: Any) -> Hook:
 def _idle_without_options(hook: Hook) -> bool:
     middleware = getattr(hook, "__self__", None)
     # Exact types: a subclass may do more.
-    return type(middleware) in _DECIDING and not getattr(middleware, "store_results", False)
+    return type(middleware) in _OUTCOME_MIDDLEWARE and not getattr(middleware, "store_results", False)

@@ -1,4 +1,4 @@
-"""`max_age`, by the database's clock."""
+"""Dramatiq's `max_age` option, measured by the database's clock so that workers' clocks do not matter."""
 
 from time import perf_counter
 from typing import Any
@@ -30,6 +30,6 @@ class Expiry(AgeLimit):
 
 
 def _renewed(broker: Any, claim: Claim, max_age: float) -> bool:
-    """A job that stands for several sends is as young as the last of them."""
+    """Whether a send that was merged into this job is within `max_age`, which keeps the job from expiring."""
     merges = claim.options.get("unique_key") is not None
     return merges and off_loop(was_sent_within, broker.database, claim.row.id, max_age / 1000)

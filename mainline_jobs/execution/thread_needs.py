@@ -1,4 +1,8 @@
-"""Which jobs need a thread: all but async ones, with nothing of the app's around them that may block."""
+"""Deciding whether an async job needs a thread.
+
+It needs one if any of the app's layers, middleware or encoder might block, since those would otherwise run on
+the event loop. Code that sets `needs_thread=False` promises not to block or to use thread-locals.
+"""
 
 from collections.abc import Iterator
 
@@ -35,7 +39,7 @@ class ThreadNeeds:
         self._reported: set[str] = set()
 
     def needs_thread(self, kind: str) -> bool:
-        """For one of `async_kinds`."""
+        """Whether jobs of this kind, which is one of `async_kinds`, must each hold a thread."""
         broker, encoder = self._hooks.broker, dramatiq.get_encoder()
         # An app may change any of these while a worker runs.
         if (broker.middleware, self._chain.layers, encoder) != self._setup:
@@ -56,6 +60,7 @@ class ThreadNeeds:
         return needed
 
     def _blockers(self, kind: str) -> Iterator[object]:
+        """Yield each part of the app that runs around this kind's jobs and might block."""
         actor = self._hooks.broker.actors[kind]
         kind = actor.actor_name  # The job may have a former name.
         if type(actor).__call__ is not dramatiq.Actor.__call__:
@@ -64,7 +69,8 @@ class ThreadNeeds:
             yield actor.fn
         yield from (layer for layer, needs_thread in self._chain.layers if applies_to(needs_thread, kind))
         middleware = [owner_of(hook) for name in _AROUND_A_JOB for hook in self._hooks.named(name)]
-        # Jobs on the loop would share what a thread was given for itself, and might outlive that thread.
+        # A context variable that a boot hook sets belongs to one thread. Jobs on the loop would share its
+        # value, and might outlive that thread.
         middleware += self.context_setters
         for one in (*middleware, dramatiq.get_encoder()):
             ours = type(one) in _BUILT_IN or (type(one) is Results and one.backend is self._own_results)

@@ -19,7 +19,7 @@ from mainline_jobs.store.schema import VERSION
 from mainline_jobs.store.sending import as_json
 
 BEGINNING = -1e11  # Before any time that Python can name.
-# Not as ASCII: a database in another encoding refuses an escape for what it would take as it is.
+# Non-ASCII text is not escaped, since a database that is not UTF-8 refuses such escapes.
 _dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -32,10 +32,10 @@ class Claimed(NamedTuple):
     tenant: str  # "" for none.
     run_at: float
     scheduled_at: float | None  # The first run_at, if that has moved on.
-    sent_at: float  # Or when it was last handed back or moved.
+    sent_at: float  # When it was sent, or else last handed back or moved.
     attempt: int
     crashes: int
-    forced: bool  # An operator has retried it, or it has waited in a step.
+    forced: bool  # `max_age` does not apply, since an operator has retried it or it has waited in a step.
     message: str
 
 
@@ -68,19 +68,21 @@ class Look(NamedTuple):
     priorities: Sequence[int] = ()
     sweeps: Sequence[tuple[str, int, str]] = ()  # After each of these lanes, read a `page` more of its kind.
     page: int = 0
-    # Claim nothing on finding an open lane that is not `expected`, or if that is None, one that is more
-    # urgent.
+    # With `careful`, the trip claims nothing if it finds an open lane that is not in `expected`. If
+    # `expected` is None, only a more urgent lane has that effect.
     careful: bool = False
     expected: list[str] | None = None
     ignored: Sequence[str] = ()  # Kinds that the worker does not know, whose lanes never stop the claim.
 
 
 def lane_name(kind: str, priority: int, tenant: str) -> str:
-    """As `expected` has it."""
+    """Return a lane's name in the form that `Look.expected` uses."""
     return f"{kind}\x1e{priority}\x1e{tenant}"
 
 
 class Request(NamedTuple):
+    """What a group asks of one round trip."""
+
     worker: str
     epoch: int
     queue: str
@@ -103,14 +105,18 @@ class Request(NamedTuple):
     running_since: float = BEGINNING
     running_before: Sequence[str] = ()
     running_age: float | None = None  # The most seconds that have passed since then, by the worker's clock.
-    census: str | None = None  # Count the running jobs: "recent", or "full" to ignore the three above.
+    # Ask for a count of the running jobs: "recent", or "full" to ignore the three fields above. The key is
+    # called `census` because the last release's workers send it under that name.
+    census: str | None = None
     shared: bool = False  # Unless this is set, count them only if the look finds more than one lane.
     look: Look | None = None
-    version: int = VERSION  # It is given no job that needs a later schema version.
+    version: int = VERSION  # The trip claims no job that needs a later schema version.
     tenants_here: Sequence[str] = ()  # Report these tenants' own limits, as well as those of the lanes'.
 
 
 class Looked(TypedDict):
+    """What a look found."""
+
     lanes: list[FoundLane]  # From the survey, or else from the lanes with no tenant.
     arrivals: list[FoundLane]
     flooded: bool | None  # There may have been more arrivals than were read.
@@ -120,6 +126,8 @@ class Looked(TypedDict):
 
 
 class Counted(TypedDict):
+    """The answer to `Request.census`."""
+
     others: list[tuple[str, str, int]]  # Other workers' running jobs, by kind and tenant.
     since: float  # With `before`, the next request's `running_since` and `running_before`.
     age: float  # How long before the count `since` was.
@@ -128,6 +136,8 @@ class Counted(TypedDict):
 
 
 class Report(TypedDict):
+    """What a round trip returns besides the claimed jobs."""
+
     member: bool  # False once the group has been taken for dead. It claims nothing until it enters again.
     claim: int  # The number of this trip's claim.
     began: float  # When the trip began and ended.
@@ -138,7 +148,7 @@ class Report(TypedDict):
     held_seconds: float  # How long looking for them took.
     room: int  # How many jobs a pause and the fleet limit allowed.
     own_limits: dict[str, int] | None  # By tenant. None if no tenant of the queue has a limit of its own.
-    surprised: bool  # A careful look stopped the claim.
+    surprised: bool  # The look found an unexpected lane, so nothing was claimed.
     cut: bool  # The claim stopped early, at a job that may not be prefetched or that would not fit.
     # For the request's lanes: their heads now (None if empty), their quotas within the limits, and their
     # `wait` and `whole_kind` as in `FoundLane`.
@@ -152,6 +162,7 @@ class Report(TypedDict):
 def trip(
     connection: Connection, request: Request, outcomes: Sequence[Outcome] = (), timeout: float = 10.0
 ) -> tuple[list[Claimed], Report]:
+    """Store the outcomes and carry out the request. Returns the claimed jobs, most urgent first."""
     now = time.perf_counter()
     done = sorted([outcome for outcome in outcomes if outcome.plain])
     others = [outcome for outcome in outcomes if not outcome.plain] if len(done) < len(outcomes) else []
@@ -186,7 +197,10 @@ def trip(
 
 
 def end_alone(connection: Connection, queue: str, outcome: Outcome, *, trial: bool = False) -> list[str]:
-    """Store one outcome, or in a `trial` only find out whether that works. Returns its id if it is late."""
+    """Store one outcome, or with `trial` only check that it could be stored.
+
+    Returns a list with the job's id if the outcome was dropped because its claim no longer owns the job.
+    """
     sql = "SELECT dramatiq.end_alone(%s, %s)::text[]"
     arguments = (queue, outcomes_json([outcome]))
     if trial:
@@ -196,7 +210,7 @@ def end_alone(connection: Connection, queue: str, outcome: Outcome, *, trial: bo
 
 
 def current(connection: Connection, ids: list[str]) -> set[tuple[str, int]]:
-    """Each of these jobs with its current claim."""
+    """Return each of these jobs' ids with the number of the claim that now owns it."""
     sql = "SELECT message_id::text, claim FROM dramatiq.queue WHERE message_id = ANY (%s::uuid[])"
     return set(connection.query(sql, [ids]))
 

@@ -1,4 +1,4 @@
-"""What a worker's successor reads and writes about it. Groups are named by their ids."""
+"""The statements that a worker runs on behalf of the process that it replaces. Groups are named by id."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,15 +6,15 @@ from typing import NamedTuple
 from mainline_jobs.store.connection import Connection
 
 
-class HeldJob(NamedTuple):
+class ClaimedJob(NamedTuple):
     queue: str
     kind: str
     age: float  # Seconds since its claim.
     message: str
 
 
-def held_by(connection: Connection, groups: Mapping[str, str]) -> list[HeldJob]:
-    """`groups` has each queue's group."""
+def claimed_by(connection: Connection, groups: Mapping[str, str]) -> list[ClaimedJob]:
+    """Return the jobs that these groups have claimed. `groups` maps each queue to its group's id."""
     rows = connection.query(
         """
         SELECT queue_name, kind, date_part('epoch', now() - coalesce(started_at, mtime)), message::text
@@ -22,11 +22,14 @@ def held_by(connection: Connection, groups: Mapping[str, str]) -> list[HeldJob]:
         """,
         (list(groups), list(groups.values())),
     )
-    return [HeldJob(*row) for row in rows]
+    return [ClaimedJob(*row) for row in rows]
 
 
-def vouch(connection: Connection, groups: list[str]) -> None:
-    """Beat for a process that is known to be alive, and will claim no more. It may hold its row's lock."""
+def beat_for(connection: Connection, groups: list[str]) -> None:
+    """Send a heartbeat for a process that is alive but silent, and mark it as stopping.
+
+    Locked rows are skipped, since that process may have stopped in the middle of a round trip.
+    """
     connection.query(
         """
         UPDATE dramatiq.worker SET heartbeat_at = clock_timestamp(), stopping = true
@@ -37,9 +40,10 @@ def vouch(connection: Connection, groups: list[str]) -> None:
 
 
 def record_end(connection: Connection, groups: list[str], crashed: bool) -> None:
-    """Mark a process as gone, so that its jobs are rescued without the wait that a doubt calls for.
+    """Record that a process has exited, so that its jobs are rescued without waiting for a timeout.
 
-    One that was draining for its successor has said that it is stopping, which would excuse its crash.
+    A crash clears `stopping`. A process that was draining has set that, and its jobs would otherwise not be
+    charged the crash.
     """
     connection.query(
         """

@@ -1,4 +1,4 @@
-"""A group's standing in the database: entering, heartbeats, leaving, and the upkeep that all groups share."""
+"""The statements by which a group registers, sends heartbeats and leaves, and those of shared upkeep."""
 
 import itertools
 import json
@@ -17,12 +17,14 @@ from mainline_jobs.store.schema import VERSION
 
 # Short, so that a connection which has gone silent is replaced before its heartbeat is missed.
 HEARTBEAT_TIMEOUT = 2.0
-# Every try to enter has a higher epoch than the last, whether or not that one was answered.
+# Each call of `enter` uses a higher epoch than the last, even if the last was never answered.
 _epochs = itertools.count(1)
 
 
 @dataclass(frozen=True)
 class Identity:
+    """What identifies a group in the database."""
+
     queue: str
     metrics_address: str | None = None
     max_budget: int | None = None  # The most that an override can give it, if it cannot add threads.
@@ -48,7 +50,9 @@ class Vitals(NamedTuple):
     busy: bool = True  # Whether it holds any job.
 
 
-class Orders(TypedDict):
+class HeartbeatReply(TypedDict):
+    """The database's reply to a heartbeat."""
+
     now: float
     missed: list[str]  # The groups whose row was gone, locked or of another epoch.
     budgets: dict[str, int]  # Operators' overrides, by queue.
@@ -59,6 +63,8 @@ class Orders(TypedDict):
 
 
 class Trouble(NamedTuple):
+    """Something that is wrong with a group, as `why` and `doctor` report it."""
+
     queue: str
     group: str
     claiming: bool  # If so, its process lacks only the connection that listens.
@@ -82,9 +88,9 @@ def enter(
     declaration: str | None = None,
     timings: Timings | None = None,
 ) -> int:
-    """Register the group, give back any claims of its that are not in `held`, and return its new epoch.
+    """Register the group and return its new epoch. Claims that are not in `held` go back to the queue.
 
-    `routes` has the kinds of its own queue. The rest of what it knows is in the `declaration` of that digest.
+    `routes` has the kinds of the group's own queue. `declaration` is the digest of its app's registry.
     """
     row = {
         "id": me.id,
@@ -116,17 +122,21 @@ def beat(
     *,
     sessions: Sequence[int] = (),
     horizon: timedelta = 2 * Timings.heartbeat,
-) -> Orders:
-    """`sessions` are the process's other ones. While any of them lasts, the groups are not disconnected."""
+) -> HeartbeatReply:
+    """Send one heartbeat for these groups.
+
+    `sessions` are the process's other database sessions. While any of them lasts, the groups do not count as
+    disconnected.
+    """
     ids, queues, epochs, budgets, stuck, stopping, _ = map(_array, zip(*groups, strict=True))
     busy = _array({group.queue for group in groups if group.busy})
     sessions = list(dict.fromkeys(filter(None, (*sessions, connection.session))))
-    orders: Orders = connection.query(
+    reply: HeartbeatReply = connection.query(
         "SELECT dramatiq.heartbeats(%s, %s, %s, %s, %s, %s, %s, %s, %s)",
         (ids, queues, epochs, budgets, stuck, stopping, busy, sessions or None, horizon),
         HEARTBEAT_TIMEOUT,
     )[0][0]
-    return orders
+    return reply
 
 
 def poll(connection: Connection, queues: Iterable[str], horizon: timedelta) -> dict[str, float]:
@@ -135,7 +145,7 @@ def poll(connection: Connection, queues: Iterable[str], horizon: timedelta) -> d
 
 
 def _array(items: Iterable[object]) -> str:
-    """As one literal: psycopg2 would adapt, and PostgreSQL parse, each of hundreds of items on its own."""
+    """Format an array literal. Given a list, psycopg2 and PostgreSQL would handle each item separately."""
     return "{" + json.dumps(list(items), ensure_ascii=False)[1:-1] + "}"
 
 
@@ -175,7 +185,7 @@ def leave(connection: Connection, me: Identity) -> None:
 
 
 def leave_running(connection: Connection, me: Identity, outcomes: Iterable[Outcome]) -> None:
-    """Leave outcomes for jobs that will only stop when the process does. Its rescuer writes them."""
+    """Leave outcomes for jobs that only the process's exit can stop. Their rescuer stores them."""
     connection.query(
         "UPDATE dramatiq.worker SET stopping = true, heartbeat_at = now(), last_outcomes = %s WHERE id = %s",
         (outcomes_json(outcomes), me.id),
@@ -198,6 +208,7 @@ def rescue(
 
 
 def prune(connection: Connection, queues: Iterable[str], keep: timedelta, batch: int) -> bool:
+    """Remove one batch of old jobs, and return whether there are more."""
     sql = "SELECT dramatiq.prune_queues(%s, %s, %s)"
     return bool(connection.query(sql, (_array(queues), keep, batch))[0][0])
 

@@ -19,7 +19,7 @@ _QUIET = 2.0
 
 
 class Child:
-    """Times are on the supervisor's own clock."""
+    """Starts one worker and keeps its state. Times are on the supervisor's own clock."""
 
     def __init__(
         self, command: Sequence[str], slot: int, queue: str | None, listener: socket.socket | None, now: float
@@ -37,8 +37,8 @@ class Child:
         self.born = self.heard_at = now
         self.boot_took: float | None = None
         self.hung = False  # It was killed for not finishing its boot.
-        self.suspended = False  # By SIGSTOP.
-        self.code: int | None = None  # As a shell would report it.
+        self.suspended = False  # Whether SIGSTOP has stopped it.
+        self.code: int | None = None  # Its exit code, as a shell would report it.
         self.cleared = False  # It has ended, and so has everything in its session.
         self._grace_ends = inf
         self._kill_at = inf
@@ -57,6 +57,7 @@ class Child:
         return self._grace_ends < inf
 
     def quiet(self, now: float) -> bool:
+        """Whether it has missed its last reports. This comes before `silent`."""
         return now - self.heard_at > _QUIET
 
     def silent(self, now: float) -> bool:
@@ -64,7 +65,7 @@ class Child:
         return self.alive and self.report.working and now - self.heard_at > self.report.patience
 
     def booting(self, now: float) -> bool:
-        """Whether it has yet to get ready. One that is ready and answers may wait for its turn to start."""
+        """Whether it is still booting. One that is ready and only waits for the order to start is not."""
         if not self.alive or self.told_to_stop or self._killed or self.report.working:
             return False
         return not self.report.ready or self.quiet(now)
@@ -72,9 +73,10 @@ class Child:
     @property
     def withdrawn(self) -> bool:
         """Whether it has stopped claiming with no successor in sight, as it does past --max-memory."""
-        return self.report.spent and not self.report.claiming and not self.instructions.retire
+        return self.report.wants_successor and not self.report.claiming and not self.instructions.retire
 
     def hear(self, now: float) -> None:
+        """Read the worker's latest status."""
         if self.link.listen():
             self.heard_at = now
         if self.alive and self.report.exit_in is not None:
@@ -93,6 +95,7 @@ class Child:
             log("ERROR", f"Killed worker {self.pid}: {reason}. {then}")
 
     def ended(self, status: int, now: float) -> None:
+        """Record the worker's exit, and send SIGTERM to the programs that it left running."""
         self.hear(now)
         self.link.end.close()
         self.link.closed = True

@@ -39,14 +39,14 @@ def become_supervisor(*, grace: float, gevent: bool, watch: str | None) -> NoRet
     settings = SupervisorSettings([sys.executable, *flags, *program], watcher, grace)
     sys.stdout.flush()
     sys.stderr.flush()
-    # The arguments are there for whoever reads the list of processes.
+    # The supervisor ignores these arguments. They are there to show in `ps`.
     command = [sys.executable, "-SP", os.path.join(_FOLDER, "__main__.py"), *sys.argv[1:]]
     ignore_app_signals()
     os.execve(sys.executable, command, os.environ | {_SETTINGS: json.dumps(settings)})
 
 
 def ignore_app_signals() -> None:
-    """Call this before an exec, which drops handlers. The new program is then safe until it has its own."""
+    """Call this before an exec, so that these signals cannot kill the new program as it starts."""
     for number in APP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
@@ -57,7 +57,10 @@ def inherited_settings() -> SupervisorSettings:
 
 @functools.cache
 def inherited_assignment() -> Assignment | None:
-    """None unless a supervisor started this very process: an app may start programs as it is imported."""
+    """Return this worker's assignment, or None if its parent is not the supervisor.
+
+    The parent is checked because an app may start programs on import, which inherit the environment.
+    """
     if text := os.environ.pop(ASSIGNMENT, None):
         assignment = Assignment(*json.loads(text))
         if assignment.supervisor == os.getppid():
@@ -66,7 +69,7 @@ def inherited_assignment() -> Assignment | None:
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Python's own flags, and then `-m MODULE`, `-c CODE` or a script, with its arguments."""
+    """Split arguments into Python's own flags and the rest, from `-m MODULE`, `-c CODE` or a script on."""
     flags: list[str] = []
     rest = list(arguments)
     while rest and rest[0].startswith("-") and rest[0] != "-":

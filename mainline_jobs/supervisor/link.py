@@ -12,22 +12,23 @@ TIME_TO_EXIT = 3.5
 
 
 class Bulletin(NamedTuple):
-    """From a worker."""
+    """What a worker reports to its supervisor."""
 
     ready: bool = False  # It has booted, and waits for the order to start.
     working: bool = False  # It has started. This stays true while it drains.
     claiming: bool = False
-    spent: bool = False  # It wants a successor.
+    wants_successor: bool = False  # It is stopping, or needs to be replaced.
     exit_in: float | None = None  # It is ending, and is to be killed if that takes more seconds than this.
     queue: str | None = None  # Its one queue, under --processes.
     slots: int = 1  # How many processes the app needs.
-    patience: float = 10.0  # The seconds of silence after which it counts as held up.
+    patience: float = 10.0  # After this many seconds of silence it gets a successor.
     groups: Mapping[str, str] = {}  # Each queue's id in the database.
     busy: Mapping[str, int] = {}  # Each queue's jobs that are making progress.
     stuck: Mapping[str, int] = {}  # Each queue's jobs that are stuck.
     frozen: int = 0  # How many jobs are held up outside their own code.
     forks: bool = False  # Whether it runs the middleware's forks.
-    condemned: Sequence[int] = ()  # Silent predecessors that have no job left within its time limit.
+    # The pids of silent predecessors that have no job left within its time limit.
+    to_kill: Sequence[int] = ()
 
 
 class Predecessor(NamedTuple):
@@ -44,11 +45,11 @@ class Predecessor(NamedTuple):
 
 
 class Instructions(NamedTuple):
-    """From the supervisor."""
+    """What the supervisor tells a worker."""
 
     start: bool = False
     retire: bool = False  # Its successor has booted: it gives up the port, and finishes its jobs.
-    stop: bool = False  # As SIGTERM, which it is sent too, but this needs no turn of its main thread.
+    stop: bool = False  # The same as SIGTERM, which is sent too. This works even if its main thread hangs.
     hurry: bool = False  # The grace is over.
     forks: bool = False  # It may start the middleware's forks.
     predecessors: Sequence[Sequence[Any]] = ()  # The fields of each Predecessor.
@@ -71,7 +72,7 @@ class Link(Generic[Heard]):
         self._incoming = self._outgoing = b""
 
     def tell(self, state: Bulletin | Instructions, *, ping: bool = False) -> None:
-        """With `ping`, an empty line shows that this end is alive even if nothing has changed."""
+        """Send the state if it has changed. Otherwise `ping` sends an empty line, as a sign of life."""
         if not self._outgoing:
             if state != self._told:
                 self._told, self._outgoing = state, json.dumps(state).encode() + b"\n"
@@ -82,7 +83,7 @@ class Link(Generic[Heard]):
                 self._outgoing = self._outgoing[self.end.send(self._outgoing) :]
 
     def pass_over(self, listener: socket.socket) -> None:
-        """Call this before the first `tell`."""
+        """Send the metrics socket to the supervisor, for successors to inherit. Call it before `tell`."""
         socket.send_fds(self.end, [b"\n"], [listener.fileno()])
 
     def listen(self) -> bool:

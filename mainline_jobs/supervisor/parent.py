@@ -1,4 +1,4 @@
-"""The supervisor's loop: signals, children's ends and reports, and the watcher's changes."""
+"""The supervisor's loop, which handles signals, workers' reports and exits, and changed files."""
 
 import os
 import select
@@ -14,7 +14,7 @@ from mainline_jobs.supervisor.slot import Slot
 
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # How long one turn of the loop waits while every slot has one working process, and otherwise.
-_CALM, _ALERT = 1.0, 0.05
+_STEADY_WAIT, _CHANGING_WAIT = 1.0, 0.05
 
 
 class Supervisor:
@@ -28,15 +28,16 @@ class Supervisor:
         self._now = 0.0
         self._watcher: int | None = None
         self._changes: int | None = None
-        self._may_start = settings.watcher is None  # No change may slip in before the watcher is watching.
-        self._signals, ringing = os.pipe()
-        os.set_blocking(ringing, False)
-        signal.set_wakeup_fd(ringing)
+        # Under --reload, wait for the watcher so that no change is missed.
+        self._may_start = settings.watcher is None
+        self._signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
         for number in (*_STOPS, *APP_SIGNALS, signal.SIGCHLD, signal.SIGTSTP):
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not under_nohup:
                 signal.signal(number, lambda number, frame: None)
-        self._guardian = sessions.Guardian()
+        self._reaper = sessions.SessionReaper()
 
     def run(self) -> int:
         """Returns the command's exit code."""
@@ -45,28 +46,29 @@ class Supervisor:
             self._watcher = sessions.spawn(self._settings.watcher, {}, output=output)
             os.close(output)
         while self._code is None or self._children:
-            self._steer()
-            self._guardian.watch([*(child.pid for child in self._children), *filter(None, [self._watcher])])
+            self._update_slots()
+            self._reaper.watch([*(child.pid for child in self._children), *filter(None, [self._watcher])])
             self._wait()
             self._reap()
-        self._guardian.watch([*filter(None, [self._watcher])])
-        self._guardian.dismiss()
+        self._reaper.watch([*filter(None, [self._watcher])])
+        self._reaper.dismiss()
         with suppress(ChildProcessError):
-            os.waitpid(self._guardian.pid, 0)
+            os.waitpid(self._reaper.pid, 0)
         return self._code
 
     @property
     def _children(self) -> list[Child]:
         return [child for slot in self._slots for child in slot.children]
 
-    def _steer(self) -> None:
+    def _update_slots(self) -> None:
+        """Start, stop and instruct the workers of every slot."""
         now = self._now
         for child in self._slots[0].living:
             if child.report.ready and not child.told_to_stop and not self._slots[0].queue:
                 self._wanted = child.report.slots
         self._slots += [Slot(n, self._settings.command) for n in range(len(self._slots), self._wanted)]
         for slot in self._slots:
-            slot.tend(now)
+            slot.update(now)
             if slot.failure is not None and not slot.has_worked and not self._watcher:
                 self._stop(slot.failure)
             # Under --reload, code that does not boot is tried again only when it changes.
@@ -81,6 +83,7 @@ class Supervisor:
             slot.instruct(now, hurry=self._hurry)
 
     def _wait(self) -> None:
+        """Wait for a signal, a report, a changed file or an unanswered request, and handle it."""
         poll = select.poll()
         links = {child.link.end.fileno(): child for child in self._children if not child.link.closed}
         ports = {
@@ -90,14 +93,14 @@ class Supervisor:
         }
         for descriptor in (self._signals, *links, *ports, *filter(None, [self._changes])):
             poll.register(descriptor, select.POLLIN)
-        calm = self._code is None and all(
+        steady = self._code is None and all(
             len(slot.children) == 1 and slot.children[0].alive and slot.children[0].report.working
             for slot in self._slots[: self._wanted]
         )
-        timeout, began = _CALM if calm else _ALERT, time.monotonic()
+        timeout, began = _STEADY_WAIT if steady else _CHANGING_WAIT, time.monotonic()
         ready = poll.poll(timeout * 1000)
         # This clock stands still while the supervisor itself is frozen, as its children probably were too.
-        self._now += min(time.monotonic() - began, timeout + _CALM)
+        self._now += min(time.monotonic() - began, timeout + _STEADY_WAIT)
         for descriptor, _ in ready:
             if descriptor in links:
                 links[descriptor].hear(self._now)
@@ -112,7 +115,8 @@ class Supervisor:
     def _obey(self, number: int) -> None:
         living = [child.pid for child in self._children if child.alive]
         if number in _STOPS:
-            # Not for a second SIGTERM: platforms often send that both to the process and to its group.
+            # A second SIGTERM does not end the grace, since platforms often signal both the process and its
+            # group.
             self._hurry |= number == signal.SIGQUIT or (number == signal.SIGINT and self._interrupted)
             self._interrupted |= number == signal.SIGINT
             self._stop(0)
@@ -145,7 +149,7 @@ class Supervisor:
                 slot.restart(self._settings.grace, self._now)
 
     def _reap(self) -> None:
-        """Every child, since as a container's first process it inherits all orphans."""
+        """Collect every child that has exited. As a container's first process, it inherits orphans too."""
         children = {child.pid: child for child in self._children if child.alive}
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
@@ -155,6 +159,6 @@ class Supervisor:
                     children[pid].ended(status, self._now)
                 elif pid in children:
                     children[pid].suspended = os.WIFSTOPPED(status)
-                elif pid == self._guardian.pid and ended:
-                    self._guardian.dismiss()
-                    self._guardian = sessions.Guardian()
+                elif pid == self._reaper.pid and ended:
+                    self._reaper.dismiss()
+                    self._reaper = sessions.SessionReaper()

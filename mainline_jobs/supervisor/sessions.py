@@ -1,4 +1,8 @@
-"""Each child leads a session, so whatever it starts can be found and ended, unless it has its own."""
+"""Starting and ending processes by session.
+
+Each worker leads a session, so the programs that its jobs start can be found and ended. A program escapes by
+starting a session of its own. Outside Linux, a process group of its own is enough.
+"""
 
 import os
 import signal
@@ -66,7 +70,7 @@ def _is_zombie(pid: int) -> bool:
         return stat.read().rpartition(b")")[2].split()[:1] == [b"Z"]
 
 
-class Guardian:
+class SessionReaper:
     """A fork that sleeps until the supervisor has gone, however it went, and then ends the sessions.
 
     The workers cannot be left to do so: they may be wedged, and their programs would outlive them.
@@ -78,7 +82,7 @@ class Guardian:
         self.pid = os.fork()
         if not self.pid:
             try:
-                _guard(reading)
+                _reap_when_orphaned(reading)
             finally:
                 os._exit(0)
         os.close(reading)
@@ -93,8 +97,8 @@ class Guardian:
         os.close(self._writing)
 
 
-def _guard(reading: int) -> None:
-    os.setsid()  # Or a signal to the supervisor's group would end both at once.
+def _reap_when_orphaned(reading: int) -> None:
+    os.setsid()  # Otherwise a signal to the supervisor's group would end both processes.
     signal.set_wakeup_fd(-1)
     os.dup2(reading, 0)
     os.closerange(1, min(os.sysconf("SC_OPEN_MAX"), 2**16))

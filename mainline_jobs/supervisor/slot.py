@@ -1,4 +1,10 @@
-"""A place for one worker: a metrics port, and the processes that fill it one after another."""
+"""A slot: one metrics port, and the worker processes that serve it one after another.
+
+The slot decides when a successor starts and when its predecessor stops claiming. The predecessor works on
+until the successor has booted, and the port never closes. A successor that fails or hangs as it boots is
+tried again. It leaves room in each budget for the predecessor's healthy jobs, and its counters start from
+zero.
+"""
 
 import socket
 from collections import deque
@@ -9,7 +15,7 @@ from mainline_jobs.supervisor.child import Child
 from mainline_jobs.supervisor.link import Instructions, Predecessor
 from mainline_jobs.supervisor.log import log
 
-# The least time between two starts, which doubles up to the second while they fail.
+# The seconds between two starts. The wait doubles, up to the longest, while workers fail to boot.
 _SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 8.0
 # The seconds after which a slot's first boot is logged as slow, and after which it is taken to hang.
 _SLOW_BOOT, _FIRST_BOOT_LIMIT = 30.0, 600.0
@@ -42,7 +48,7 @@ class Slot:
     def living(self) -> list[Child]:
         return [child for child in self.children if child.alive]
 
-    def tend(self, now: float) -> None:
+    def update(self, now: float) -> None:
         """Act on what the children have reported, and on those that have ended."""
         for child in list(self.children):
             report = child.report
@@ -58,14 +64,14 @@ class Slot:
             if child.booting(now):
                 self._watch_boot(child, now)
             for other in self.living:
-                if other.pid in report.condemned and other.silent(now):
+                if other.pid in report.to_kill and other.silent(now):
                     other.kill("it does not answer, and has no job left within its time limit")
             child.enforce(now)
             if child.cleared:
-                self._bury(child, now)
+                self._forget(child, now)
 
     def fill(self, now: float) -> None:
-        """Start a process, unless one is booting or is fit to go on."""
+        """Start a worker, unless the slot has one that is booting or healthy."""
         if now < self._not_before or not all(_needs_successor(child, now) for child in self.children):
             return
         living = self.living
@@ -90,7 +96,7 @@ class Slot:
             self.failure = 1
 
     def restart(self, grace: float, now: float) -> None:
-        """For new code, which may have other queues."""
+        """Stop the workers for a reload. The new code may have other queues."""
         for child in self.children:
             child.stop(grace, now)
         self.queue = self.failure = None
@@ -101,7 +107,8 @@ class Slot:
             if not child.alive:
                 continue
             older, younger = self.children[:at], self.children[at + 1 :]
-            # An older one first stops claiming, so that its count of jobs is final. A quiet one cannot claim.
+            # A successor starts only once the older workers have stopped claiming, so that their counts of
+            # jobs are final. A quiet worker cannot claim.
             way_is_clear = not any(one.alive and one.report.claiming and not one.quiet(now) for one in older)
             child.instructions = Instructions(
                 start=child.instructions.start or (child.report.ready and way_is_clear),
@@ -118,6 +125,7 @@ class Slot:
         return self.listener is not None and now > self._unanswered_after
 
     def refuse_request(self) -> None:
+        """Answer one request to the metrics port with 503."""
         assert self.listener is not None
         with suppress(OSError):
             self.listener.setblocking(False)
@@ -130,7 +138,7 @@ class Slot:
         if (took := now - child.born) > self._boot_limit:
             child.hung = True
             child.kill(f"it has not booted in {took:.0f} s, and may be hanging as it imports the app")
-            # So that new code which is only slower boots in the end.
+            # Double the limit, so that new code which is merely slow boots in the end.
             self._boot_limit = min(2 * self._boot_limit, _LONGEST_BOOT)
         elif took > _SLOW_BOOT:
             self._warn_once(f"Worker {child.pid} is still booting after {_SLOW_BOOT:.0f} s.")
@@ -140,8 +148,11 @@ class Slot:
             self._last_warning = text
             log("WARNING", text)
 
-    def _bury(self, child: Child, now: float) -> None:
-        """Only now may its jobs go back: until its programs have gone, they could run twice at once."""
+    def _forget(self, child: Child, now: float) -> None:
+        """Drop a worker whose programs have all ended, and tell its successor to rescue its jobs.
+
+        Any sooner, a job could start again while a program from its last run was still going.
+        """
         self.children.remove(child)
         if child.report.groups:
             self._gone.append(child.as_predecessor(now))
@@ -157,5 +168,5 @@ def _needs_successor(child: Child, now: float) -> bool:
     if child.told_to_stop:
         return True
     if not child.alive:
-        return child.report.working  # One that failed to boot is judged once it is buried.
-    return child.report.spent or child.instructions.retire or child.silent(now)
+        return child.report.working  # `_forget` deals with one that failed to boot.
+    return child.report.wants_successor or child.instructions.retire or child.silent(now)

@@ -3,6 +3,10 @@
 A task runs on the first free connection once it is due, so a group with nothing to do costs no thread and no
 connection. The pool opens another when a task has waited too long, as it does behind one that is stuck on a
 lock, and closes those that go unused. If the server refuses one, the tasks share those that there are.
+
+A process has at most MAX_CONNECTIONS here. If that many groups meet a lock at once, they fill the pool until
+their round trips time out after 2 s. From then on the failing groups share MAX_FOR_RETRIES connections, and
+leave the rest to the others.
 """
 
 import itertools
@@ -20,18 +24,18 @@ from mainline_jobs.worker.outage import Outage
 
 # One Python process cannot keep more than this many busy. docs/how-to/workers.md gives the number to users.
 MAX_CONNECTIONS = 8
-# Tasks whose last run failed may be stuck again, so together they get only this many.
+# Tasks whose last run failed may block again, so together they get only this many connections.
 MAX_FOR_RETRIES = MAX_CONNECTIONS // 2
 # A trip waits this many seconds for a busy connection before the pool opens one, which takes as long.
 # Upkeep waits far longer, so that an idle process needs only one.
 _TRIP_PATIENCE, _UPKEEP_PATIENCE = 0.015, 0.2
 # Every connection but the oldest is closed after this many seconds without a trip.
 IDLE_SECONDS = 5.0
-# The seconds from a failed connect until the pool tries to grow, and until any task tries again.
+# After a failed connect: the seconds until the pool tries to grow, and until any task tries to connect.
 _GROWTH_PAUSE, _CONNECT_PAUSE = 1.0, 0.1
 _AGE = attrgetter("number")  # The oldest slot sorts first.
 
-# Gives the task its connection, and opens a new one if that has been lost.
+# A task calls this to get its connection. It opens a new one if the last has been lost.
 Connect = Callable[[], Connection]
 
 
@@ -48,7 +52,7 @@ def _patience(task: PoolTask) -> float:
 
 
 class _Slot:
-    """One connection's place in the pool."""
+    """One of the pool's threads, with its connection and the next task that it is to run."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -58,13 +62,13 @@ class _Slot:
 
 
 class ConnectionPool:
-    """Nothing that can block happens under its lock, so any thread may schedule a task."""
+    """Runs tasks on connections. Nothing blocks under its lock, so any thread may schedule a task."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
-        self._waiting: dict[PoolTask, float] = {}  # With when each is due.
-        self._running: dict[PoolTask, float] = {}  # With when each has been asked to run again.
+        self._waiting: dict[PoolTask, float] = {}  # Each task, with the time at which it is due.
+        self._running: dict[PoolTask, float] = {}  # Each task, with the time of its next run.
         self._retrying: set[PoolTask] = set()
         self._slots: set[_Slot] = set()
         self._free: set[_Slot] = set()
@@ -73,7 +77,7 @@ class ConnectionPool:
         self._alarm: SimpleQueue[None] = SimpleQueue()
         self._alarm_at = inf
         self._grow_after = 0.0
-        self._last_refusal: tuple[float, Exception] | None = None
+        self._connect_error: tuple[float, Exception] | None = None
         self._shortage = Outage("This worker gets no further connection, and shares those that it has")
         self.losses = 0  # How many of its connections have broken.
         self.connected = threading.Event()  # Set while it has any connection.
@@ -86,7 +90,7 @@ class ConnectionPool:
             threading.Thread(target=self._keep_time, name="connection-timer", daemon=True).start()
 
     def close(self) -> None:
-        """Tasks that are running finish their step. It may be opened again."""
+        """Stop the pool, which may be opened again. Tasks that are running finish their step."""
         with self._lock:
             self._open = False
             self._waiting.clear()
@@ -96,7 +100,7 @@ class ConnectionPool:
             self._alarm.put(None)
 
     def schedule(self, task: PoolTask, at: float) -> None:
-        """Run the task by then. It never runs twice at once."""
+        """Run the task no later than `at`. A task never runs twice at once."""
         with self._lock:
             if task in self._running:
                 self._running[task] = min(self._running[task], at)
@@ -111,7 +115,7 @@ class ConnectionPool:
     @property
     def error(self) -> str | None:
         """Why it has no connection at all, if it has none."""
-        if self.connected.is_set() or not (refusal := self._last_refusal):
+        if self.connected.is_set() or not (refusal := self._connect_error):
             return None
         return f"{type(refusal[1]).__name__}: {refusal[1]}"
 
@@ -132,13 +136,14 @@ class ConnectionPool:
             self._running[task] = inf
             if task.failing:
                 self._retrying.add(task)
-            # The oldest has its plans cached, and the newer ones then fall idle and close.
+            # Prefer the oldest connection. It has its plans cached, and the newer ones fall idle and close.
             slot = min(self._free, key=_AGE)
             self._free.remove(slot)
             slot.inbox.put(task)
         self._set_alarm(self._next_growth())
 
     def _next_growth(self) -> float:
+        """Return the time at which another connection should be opened."""
         if self._free or len(self._slots) >= MAX_CONNECTIONS or self._grow_after == inf:
             return inf
         overdue = (at + _patience(task) if self._slots else at for task, at in self._eligible().items())
@@ -166,7 +171,7 @@ class ConnectionPool:
                     self._has_timer = False
                     return
                 if grow := self._next_growth() <= perf_counter():
-                    self._grow_after = inf  # One at a time.
+                    self._grow_after = inf  # Open only one connection at a time.
                 self._alarm_at = inf
                 self._assign()
                 while not self._alarm.empty():
@@ -193,7 +198,8 @@ class ConnectionPool:
             self._assign()
 
     def _serve(self, slot: _Slot) -> None:
-        # A further thread takes no task until it has connected. The first leaves any error to its tasks.
+        # An extra thread takes no task until it has connected. The first thread connects when a task asks it
+        # to, so that the task gets any error.
         try:
             if self._slots:
                 slot.connection = self._database.connect()
@@ -218,7 +224,7 @@ class ConnectionPool:
                 slot.connection.close()
 
     def _offer(self, slot: _Slot) -> None:
-        """With the lock held. A thread that has lost its connection ends, unless no other has one."""
+        """With the lock held, free the slot. End it if it has no connection and is not the last."""
         if self._open and (slot.connection or len(self._slots) == 1):
             self._free.add(slot)
         else:
@@ -262,14 +268,14 @@ class ConnectionPool:
         if slot.connection:
             return slot.connection
         # In an outage, hundreds of tasks would otherwise each try, and wait out a timeout in turn.
-        if (refusal := self._last_refusal) and perf_counter() < refusal[0] + _CONNECT_PAUSE:
+        if (refusal := self._connect_error) and perf_counter() < refusal[0] + _CONNECT_PAUSE:
             raise refusal[1].with_traceback(None)
         try:
             connection = self._database.connect()
         except Exception as error:
-            self._last_refusal = perf_counter(), error
+            self._connect_error = perf_counter(), error
             raise
         with self._lock:
-            slot.connection, self._last_refusal = connection, None
+            slot.connection, self._connect_error = connection, None
             self._note_connections()
         return connection

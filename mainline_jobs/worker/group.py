@@ -1,4 +1,4 @@
-"""One queue in one process: its threads and its dispatcher, and how they are doing."""
+"""A group: one queue's threads and dispatcher in one process, and the checks on their health."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -10,16 +10,17 @@ from mainline_jobs.model import Outcome
 from mainline_jobs.store import workers
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.claiming.dispatcher import Dispatcher
-from mainline_jobs.worker.progress import Progress, Standing
 from mainline_jobs.worker.services import Services
 from mainline_jobs.worker.threads import Threads
+from mainline_jobs.worker.watchdog import Health, Watchdog
 from mainline_middleware import QueueReading, add_health_check, watch_queues
 
 
 class Group:
-    """Without `own_threads`, the caller takes claims from `ready` and runs them, as Dramatiq's worker does.
+    """Claims and runs one queue's jobs, within its budget.
 
-    Those threads are shared with other queues, so nothing is claimed ahead and an override can only lower
+    With `own_threads=False`, the caller takes claims from `ready` and runs them, as Dramatiq's worker does.
+    Its threads are shared with other queues, so the group prefetches nothing, and an operator can only lower
     the budget.
     """
 
@@ -33,11 +34,12 @@ class Group:
         self._own_threads = own_threads
         self._dispatcher = Dispatcher(app, services, queue, self.ready, self.threads if own_threads else None)
         self.identity = self._dispatcher.membership.identity
-        self._dispatcher.membership.may_vouch = self._may_vouch
-        self._progress = Progress(app.timings, self._dispatcher, services, self.threads)
-        self.standing = Standing()
-        self.stuck_before = 0  # In the processes that this one replaces, which no longer serve metrics.
-        self._lent = 0
+        self._dispatcher.membership.should_beat = self._should_beat
+        self._watchdog = Watchdog(app.timings, self._dispatcher, services, self.threads)
+        self.health = Health()
+        # Stuck jobs in the processes that this one replaces, which no longer serve metrics.
+        self.stuck_before = 0
+        self._used_by_predecessors = 0
         self._reserving = threading.Lock()
         self._for_successor = False
         self._unregister: list[Callable[[], None]] = []
@@ -47,39 +49,40 @@ class Group:
         self._dispatcher.start(on_entry=self._entered, on_exit=self._left)
 
     def drain(self, *, for_successor: bool = False) -> None:
-        """Stop claiming and hand back what has not started. It leaves once the rest have been settled."""
+        """Stop claiming, and hand back unstarted jobs. The group leaves once the rest have ended."""
         self._for_successor = for_successor
         if not self.stopping:
             self._dispatcher.stopping = True
             self._dispatcher.wake()
 
-    def lend(self, threads: int) -> None:
+    def leave_to_predecessors(self, threads: int) -> None:
         """Leave this much of the budget to the jobs that still run in the process that this one replaces."""
-        self._lent = threads
+        self._used_by_predecessors = threads
         self._reserve()
 
-    def review(self) -> Standing:
+    def review(self) -> Health:
+        """Check the group's health, and pass the result on to its heartbeat and its dispatcher."""
         self.threads.review(stopping=self.stopping)
-        self.standing = standing = self._progress.look()
-        self._dispatcher.membership.stall = None if standing.active else standing.stall
-        self._dispatcher.membership.stuck = len(standing.stuck)
+        self.health = health = self._watchdog.check()
+        self._dispatcher.membership.stall = None if health.active else health.stall
+        self._dispatcher.membership.stuck = len(health.stuck)
         self._reserve()
-        return self.standing
+        return self.health
 
     def settled(self) -> bool:
         """Whether a draining group has nothing left that waiting could finish."""
-        standing = self.review()
-        if self.closed or standing.active or standing.frozen:
+        health = self.review()
+        if self.closed or health.active or health.frozen:
             return self.closed
-        lost = len(standing.stuck) + len(standing.hopeless)
-        return "dispatcher" in standing.halted or 0 < lost == len(self._dispatcher.held)
+        lost = len(health.stuck) + len(health.given_up)
+        return "dispatcher" in health.halted or 0 < lost == len(self._dispatcher.held)
 
     def flush(self, timeout: float) -> bool:
         """Wait until every outcome so far is stored."""
         return self._dispatcher.flush(timeout)
 
     def abandon(self, outcomes: Iterable[Outcome]) -> None:
-        """For a process that is about to end with jobs still running."""
+        """Leave these outcomes for the rescuer, because the process is about to exit with jobs running."""
         with self._app.database.connect() as connection:
             workers.leave_running(connection, self.identity, outcomes)
 
@@ -104,32 +107,40 @@ class Group:
 
     def problem(self) -> str | None:
         """Why this group is not making progress, if it is not."""
-        standing = self.review()
+        health = self.review()
         quiet = perf_counter() - self._dispatcher.last_answer
         if self.stopping and not self._for_successor:
             return f"{self.queue} is stopping"
-        if standing.stall:
-            return f"{self.queue} has stalled: {standing.stall}"
+        if health.stall:
+            return f"{self.queue} has stalled: {health.stall}"
         if quiet > self._app.timings.unhealthy.total_seconds():
             return f"{self.queue} has not been able to claim for {quiet:.0f} s"
-        if standing.unbooted:
+        if health.unbooted:
             return f"every thread of {self.queue} is still in after_worker_thread_boot"
         if self.threads.cannot_start:
             return f"{self.queue} cannot start any thread"
-        if len(standing.stuck) >= max(self._dispatcher.budget, 1):
+        if len(health.stuck) >= max(self._dispatcher.budget, 1):
             return f"every thread of {self.queue} is stuck"
         return None
 
-    def _may_vouch(self) -> bool:
-        """A stalled group is vouched for only while a job in it is running well, which must not run twice."""
-        standing = self.review()
-        return not standing.stall or any(claim.job and claim.job.in_own_code for claim in standing.active)
+    def _should_beat(self) -> bool:
+        """Whether the group should send a heartbeat.
+
+        A stalled group sends none, so that other workers rescue its jobs even without a supervisor. The
+        exception is when one of its jobs is running normally, since that job must not run twice.
+        """
+        health = self.review()
+        return not health.stall or any(claim.job and claim.job.in_own_code for claim in health.active)
 
     def _reserve(self) -> None:
-        """Nothing is claimed that no thread could start."""
+        """Tell the dispatcher how much of the budget to leave, because no thread could start the jobs."""
         dispatcher = self._dispatcher
         with self._reserving:
-            reserved = dispatcher.budget if self.standing.unstarted else self._lent + self.threads.unavailable
+            reserved = (
+                dispatcher.budget
+                if self.health.unstarted
+                else self._used_by_predecessors + self.threads.unavailable
+            )
             freed, dispatcher.reserved = reserved < dispatcher.reserved, reserved
         if freed:
             dispatcher.wake()

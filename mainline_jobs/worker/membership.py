@@ -1,4 +1,9 @@
-"""A group's row among the workers, and what the process's shared threads need of a group."""
+"""A group's row in the table of workers, and the interface that the process's shared threads use.
+
+The row has an epoch, which every round trip must match. After a failed round trip, the group enters again
+with a higher epoch. That shuts out the failed trip if it is still under way, and gives back its claims if
+only the reply was lost.
+"""
 
 import time
 from collections.abc import Callable, Iterable
@@ -16,20 +21,25 @@ class Membership:
         self._app = app
         self.identity = workers.Identity(queue, max_budget=max_budget)
         self.id = self.identity.id
-        self.epoch = 0  # Until it has entered.
+        self.epoch = 0  # It stays 0 until the group has entered.
         self.declaration: catalog.Declaration | None = None
         self.started_at: datetime | None = None  # By the database's clock.
         self.created_at = time.monotonic()
         # Asked before each heartbeat. A group that has stalled gets none, so that its jobs are rescued.
-        self.may_vouch: Callable[[], bool] = lambda: True
+        self.should_beat: Callable[[], bool] = lambda: True
         self.stall: str | None = None  # Why the group has stalled, if it has.
         self.stuck = 0  # How many of its jobs are stuck.
 
     def enter(self, connection: Connection, budget: int, held: Iterable[tuple[str, int]]) -> None:
-        """Begin a new epoch. A claim that is not in `held` was lost with its reply, and goes back."""
+        """Register the group under a new epoch.
+
+        `held` has the claims that the group knows of. Any others were lost with a reply, and go back to the
+        queue.
+        """
         app = self._app
         queue, declaration = self.identity.queue, app.declarations.current()
-        self.started_at = self.started_at or catalog.now(connection)  # A rescue does not make it newer.
+        # Keep the first time, so that entering again does not make this deploy look newer.
+        self.started_at = self.started_at or catalog.now(connection)
         self.epoch = workers.enter(
             connection,
             replace(self.identity, metrics_address=app.metrics_address),

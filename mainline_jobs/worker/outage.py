@@ -12,6 +12,8 @@ _REMIND_EVERY = 30.0
 
 
 class Outage:
+    """Logs a run of failures when it begins, every 30 s and when it ends. `what` begins each line."""
+
     def __init__(self, what: str) -> None:
         self._what = what
         self._began: float | None = None

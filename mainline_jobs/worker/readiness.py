@@ -13,7 +13,7 @@ _PATIENCE = 0.8
 def require_first_answers(
     queues: Collection[str], groups: Callable[[], Iterable[Group]]
 ) -> Callable[[], None]:
-    """Returns the function that removes the check."""
+    """Add the health check, and return the function that removes it."""
     unanswered = set(queues)
 
     def problem() -> str | None:

@@ -1,11 +1,17 @@
 """What the groups of one process share: the pool of connections, the listener, the poll and the upkeep.
 
-Their threads run while there is any group. None of it costs more for an idle group than a row in a statement.
+These run while the process has any group. An idle group has no thread or connection of its own, and only adds
+a row to the shared statements. The duties are in four sets:
+
+- Polling asks which queues have work, and sends the heartbeat when the listener is late.
+- Ticking sends schedules' jobs, when a heartbeat has found that some are about to be due.
+- Repairing rescues dead workers' jobs, and repairs the catalog when a heartbeat has found a change.
+- Housekeeping prunes, summarises, tidies and counts jobs for the gauges, every few seconds.
 """
 
 import threading
 
-from mainline_jobs.store.workers import Depth, Orders, Trouble
+from mainline_jobs.store.workers import Depth, HeartbeatReply, Trouble
 from mainline_jobs.worker.app import App
 from mainline_jobs.worker.connection_pool import ConnectionPool
 from mainline_jobs.worker.membership import Member
@@ -31,7 +37,7 @@ class Services:
             self.members,
             sessions=self._sessions,
             troubles=self._troubles,
-            on_orders=self._follow,
+            on_orders=self._on_heartbeat_reply,
         )
         self._poll = Poller(app.timings, self.members).run
         self.listener = Listener(
@@ -39,9 +45,9 @@ class Services:
             self.members,
             self.heartbeat,
             pool.connected,
-            poll_now=lambda: self._polling.call_for(self._poll),
+            poll_now=lambda: self._polling.schedule(self._poll),
         )
-        self._reconcile = Reconciler(then=lambda: self._repairing.call_for(self._rename)).run
+        self._reconcile = Reconciler(then=lambda: self._repairing.schedule(self._rename)).run
         self._rename = Renamer().run
         self._depths = DepthReader(self._queues)
 
@@ -81,7 +87,7 @@ class Services:
                 self.listener.start()
 
     def note_entry(self) -> None:
-        """Upkeep is a worker's duty, so it waits for the first group to enter."""
+        """Start the upkeep once the first group has entered, since only a registered worker may do it."""
         with self._changing:
             if not self._upkeep_has_begun:
                 self._upkeep_has_begun = True
@@ -102,7 +108,7 @@ class Services:
 
     @property
     def deadline(self) -> float:
-        """By when every shared thread has come round again, unless one is frozen."""
+        """The time by which each shared thread will have finished its step, unless it is frozen."""
         return min(
             self.listener.deadline,
             self._polling.deadline,
@@ -114,14 +120,15 @@ class Services:
     def _begin(self, runner: DutyRunner) -> None:
         for duty in (duty for duty, its_runner in self._regular.items() if its_runner is runner):
             runner.add(duty)
-            runner.call_for(duty)
+            runner.schedule(duty)
 
-    def _follow(self, orders: Orders) -> None:
-        if orders["catalog_changed"]:
-            self._repairing.call_for(self._reconcile)
-        for group, tick in orders["next_ticks"].items():
+    def _on_heartbeat_reply(self, reply: HeartbeatReply) -> None:
+        """Schedule the duties that a heartbeat's reply calls for."""
+        if reply["catalog_changed"]:
+            self._repairing.schedule(self._reconcile)
+        for group, tick in reply["next_ticks"].items():
             if scheduler := self._schedulers.get(group):
-                self._ticking.call_for(scheduler, within=tick - orders["now"])
+                self._ticking.schedule(scheduler, within=tick - reply["now"])
 
     def _queues(self) -> list[str]:
         return list({member.queue: None for member in self.members()})

@@ -1,4 +1,4 @@
-"""A queue's pool of threads, each of which lives between the middleware's boot and shutdown hooks."""
+"""A queue's pool of threads. Each calls Dramatiq's boot hooks as it starts and shutdown hooks as it ends."""
 
 import threading
 from collections.abc import Callable
@@ -29,30 +29,30 @@ class HookedThreads(ThreadPool):
         self._after_boot = after_boot
         self.booting: dict[threading.Thread, float] = {}  # Each with the time at which it began.
 
-    def preparers(self) -> list[object]:
+    def with_boot_hooks(self) -> list[object]:
         """The app's middleware that has a boot hook."""
         return [one for one in map(owner_of, self._hooks.named(THREAD_BOOT)) if not isinstance(one, Chain)]
 
     def on_start(self) -> None:
-        if not self.preparers():
-            return self._announce(THREAD_BOOT)
+        if not self.with_boot_hooks():
+            return self._call_hooks(THREAD_BOOT)
         self.booting[threading.current_thread()] = perf_counter()
         self._before_boot()
-        self._announce(THREAD_BOOT)
+        self._call_hooks(THREAD_BOOT)
         del self.booting[threading.current_thread()]
         self._after_boot()
 
     def on_end(self) -> None:
-        self._announce(_SHUTDOWN)
+        self._call_hooks(_SHUTDOWN)
 
     def may_end(self) -> bool:
-        """Not if a middleware sets threads up and never cleans up after them: each new one would leak."""
+        """Whether idle threads may end. If a boot hook has no shutdown hook, each new thread would leak."""
         cleaners = [owner_of(hook) for hook in self._hooks.named(_SHUTDOWN)]
-        return all(one in cleaners for one in self.preparers())
+        return all(one in cleaners for one in self.with_boot_hooks())
 
-    def _announce(self, name: str) -> None:
+    def _call_hooks(self, name: str) -> None:
         for hook in self._hooks.named(name):
-            variables = len(copy_context())  # A new thread has none.
+            variables = len(copy_context())  # Count them, to see whether the hook sets one.
             try:
                 hook(self._hooks.broker, threading.current_thread())
             except BaseException:

@@ -28,7 +28,7 @@ _SLOW_BOOT = 1.0
 
 
 class Threads:
-    """`on_change` is called when `unavailable` may have changed."""
+    """Runs the claims in `ready`. `on_change` is called when `unavailable` may have changed."""
 
     def __init__(
         self, app: App, queue: str, ready: SimpleQueue[Claim | None], on_change: Callable[[], None]
@@ -38,12 +38,12 @@ class Threads:
         self._on_change = on_change
         self._pool = HookedThreads(app, queue, self._wake_next, self._booted)
         self.booting = self._pool.booting
-        self._loop: LoopJobs | None = None  # From the first job that needs no thread.
+        self._loop: LoopJobs | None = None  # Created for the first job that needs no thread.
         self._lock = threading.Lock()
         self._budget = 0
-        self._taken = 0  # Places.
+        self._taken = 0  # How many of the budget's places are in use.
         self._waking = False  # Whether a thread has been woken, and has yet to wake the next.
-        self._unproven = False  # The app has boot hooks, and no thread has got through them yet.
+        self._awaiting_first_boot = False  # The app has boot hooks, and no thread has got through them yet.
         self._slow_boots = 0
         self._refused = 0  # Places for which the system has refused a thread.
         self.have_worked = False
@@ -53,30 +53,31 @@ class Threads:
 
     @property
     def unavailable(self) -> int:
-        """For how many of the budget's places no job could start."""
-        return self._budget if self._unproven else self._slow_boots + self._refused
+        """How many of the budget's places cannot start a job, for lack of a working thread."""
+        return self._budget if self._awaiting_first_boot else self._slow_boots + self._refused
 
     @property
     def cannot_start(self) -> bool:
         return self._refused >= self._budget > 0
 
     def resize(self, budget: int) -> None:
-        """From now on, no job starts while so many are running. A thread that was refused is tried again."""
+        """Set the budget, which running jobs may exceed until they end. Also retry any refused thread."""
         if budget == self._budget and not self._refused:
             return
-        self._unproven |= not self._budget and bool(self._pool.preparers())
+        self._awaiting_first_boot |= not self._budget and bool(self._pool.with_boot_hooks())
         self._budget = budget
-        self._pool.most = max(self._pool.most, budget)  # Jobs from before a cut may still need theirs.
+        # Never lower the pool's size: jobs that started under a higher budget may still need threads.
+        self._pool.most = max(self._pool.most, budget)
         self._refused = 0
         # One thread boots ahead of any job, so that a worker whose hooks hang claims nothing.
-        if self._unproven and not self._pool and self._take_place():
+        if self._awaiting_first_boot and not self._pool and self._take_place():
             self._send_thread()
         self._on_change()
         self.wake()
 
     def wake(self) -> None:
         """Start the claims that are ready, as far as the budget allows."""
-        if self._ready.empty():  # As it mostly is when a job ends. Under gevent, the lock is dear.
+        if self._ready.empty():  # This is the usual case, and under gevent the lock is slow.
             return
         with self._lock:
             # A thread that is booting is about to take one of the claims.
@@ -88,7 +89,7 @@ class Threads:
         self._send_thread()
 
     def review(self, *, stopping: bool) -> None:
-        """Call this about once a second."""
+        """Hand back claims that wait for a slow boot hook, and check the loop. Call it every second."""
         if self._loop is not None and self._taken:
             self._loop.review()
             if stopping:
@@ -98,7 +99,8 @@ class Threads:
             self._count_slow_boots()
             if self._slow_boots > before:
                 hand_back_all(self._ready)
-        # A booting thread that `wake` counted on may have been started for an async job's blocking call.
+        # `wake` may have expected a booting thread to take a claim, when that thread was in fact started for
+        # an async job's blocking call. So wake again.
         self.wake()
 
     def is_in_line(self, claim: Claim) -> bool:
@@ -124,7 +126,7 @@ class Threads:
         self.wake()  # A claim may have come since the caller last looked.
 
     def _send_thread(self) -> None:
-        """To a place that the caller has taken."""
+        """Start a thread on a place that the caller has already taken."""
         try:
             self._pool.run(self._work)
         except RuntimeError as error:
@@ -164,7 +166,11 @@ class Threads:
             _count_as_crash(claim, error)
 
     def _pass_to_loop(self, claim: Claim) -> bool:
-        """Returns whether it has. The caller then has a new place, which may be one too many."""
+        """Give the job to the event loop if it needs no thread, and return whether that was done.
+
+        The job keeps the caller's place. The caller gets a new one, and must check that it is within the
+        budget.
+        """
         try:
             # Under gevent the pool's threads are greenlets already.
             if self._app.thread_needs.needs_thread(claim.row.kind) or (not self._loop and under_gevent()):
@@ -173,13 +179,13 @@ class Threads:
                 self._loop = self._loop or LoopJobs(self._run, self._give_back_place, self._pool)
                 self._taken += 1
         except Exception:
-            return False  # On a thread, the job fails of the same cause, and is retried.
+            return False  # Run it on a thread, where the same error fails the job in the usual way.
         self.have_worked = True
         self._loop.add(claim)
         return True
 
     def _booted(self) -> None:
-        self._unproven = False
+        self._awaiting_first_boot = False
         self._count_slow_boots()
 
     def _count_slow_boots(self) -> None:
@@ -189,7 +195,7 @@ class Threads:
 
 
 def _count_as_crash(claim: Claim, error: BaseException) -> None:
-    """Its ending is unknown, as if its process had died: it runs again, and is dead if that goes on."""
+    """Handle an error in the worker's own code as a crash: the job runs again, and dies if that recurs."""
     if not claim.settled:
         failure = Failure("WorkerCrashed", f"The worker raised {type(error).__name__} while ending it.")
         ended = perf_counter()

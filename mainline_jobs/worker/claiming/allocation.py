@@ -19,7 +19,7 @@ from mainline_jobs.worker.claiming.running_counts import RunningCounts
 
 
 class Allocation:
-    """It is empty until `share_fairly` or `list_oldest` is called."""
+    """One trip's quotas. There are none until `share_fairly` or `list_oldest` is called."""
 
     def __init__(self, lanes: Lanes, priority_limit: float, now: float) -> None:
         self.quotas: dict[KnownLane, int] = {}  # In the order in which the database takes from them.
@@ -34,7 +34,7 @@ class Allocation:
         self._by_kind_and_tenant: Counter[tuple[str, str]] = Counter()
         self._by_tenant: Counter[str] = Counter()
         self._wait = 0.0  # How long a claimed job waits for a thread.
-        # Those that get no more in this trip.
+        # The kinds and lanes that get no more jobs in this trip.
         self._full_kinds: set[str] = set()
         self._full_lanes: set[Lane] = set()
 
@@ -46,11 +46,12 @@ class Allocation:
             self._by_tenant.update([row.tenant for row in mine])
 
     def allow_for_prefetch(self, jobs: int, budget: int) -> None:
-        """With more jobs than threads, each counts for the part of its time that it spends on one.
+        """Weigh each job by the part of its claim that it will spend on a thread, and not waiting for one.
 
-        If they counted whole, short and long jobs would start in equal numbers, and the long ones would get
-        most of the time. The wait is worked out from the jobs in hand, so shares do not depend on their
-        number.
+        Prefetched jobs start with no further check, so they must be claimed in the right proportions. If each
+        counted as a whole thread, short and long jobs would start in equal numbers, and the long ones would
+        get most of the time. The wait is estimated from the number of claimed `jobs`, so the shares stay the
+        same however many are prefetched.
         """
         self._wait = min(self._lanes.length * max(jobs / budget - 1, 0), tuning.HAND_BACK_AFTER)
 

@@ -31,10 +31,12 @@ from mainline_middleware import Job, safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
 
-# After a notification, look again this soon and then ever more slowly: senders leave some out.
+# After a notification, the dispatcher looks again this soon, and then ever less often. Senders leave out most
+# notifications in a burst, because transactions that notify commit one at a time.
 FIRST_LOOK = 0.005
 _TIMEOUT = 10.0
-# Held while this process runs a job that has been caught in two crashes, so that a third names the culprit.
+# This is locked while the process runs a suspect, which is a job that was running in two crashes. With only
+# one at a time, a third crash shows which job is the cause.
 _suspect = threading.Lock()
 
 
@@ -63,16 +65,17 @@ class Dispatcher:
         self.stopping = False
         self.finished = threading.Event()
         self.answered = False  # Whether any trip has been answered yet.
-        self.last_answer = perf_counter()  # To a trip, or to a poll that found none needed.
+        # When the database last answered a trip, or a poll that found no work for this queue.
+        self.last_answer = perf_counter()
         self.failing = False
         self.error: str | None = None  # Why the last trip failed.
         self.reserved = 0  # How many of the budget's threads it must not claim for.
-        self.deadline = inf  # By when the trip that is under way ends, even in an outage.
+        self.deadline = inf  # The current trip ends by this time, even in an outage.
         self._outbox = Outbox()
-        self._trip_requested = True  # So that none is scheduled before it starts.
+        self._trip_requested = True  # True at first, so that no trip is scheduled before `start`.
         self._must_enter = True
-        self._has_claimed = False  # Since it last entered,
-        self._losses_seen = 0  # when the pool had lost this many connections.
+        self._has_claimed = False  # Whether the group has had claims since it last entered.
+        self._losses_seen = 0  # How many connections the pool had lost when it entered.
         self._not_before = 0.0
         self._outage = Outage(f"{queue} cannot claim")
         self._planner = Planner(self._declared, app.kinds)
@@ -89,7 +92,7 @@ class Dispatcher:
     def start(
         self, on_entry: Callable[[], None] | None = None, on_exit: Callable[[], None] | None = None
     ) -> None:
-        """Each is called once: when the group has first entered, and when it has left."""
+        """Begin making trips. Calls `on_entry` when the group first enters, and `on_exit` when it leaves."""
         self._on_entry, self._on_exit = on_entry, on_exit
         self.last_answer = perf_counter()
         self._services.add(self)
@@ -100,7 +103,7 @@ class Dispatcher:
         self._services.pool.schedule(self, perf_counter())
 
     def wake(self) -> None:
-        """There may be new jobs, and more may follow without a notification."""
+        """Request a trip and a few more soon after, since more jobs may follow without a notification."""
         self._gap = FIRST_LOOK
         if not self._trip_requested:
             self.request_trip()
@@ -109,15 +112,16 @@ class Dispatcher:
         self._planner.start_over()
 
     def note_idle(self) -> None:
-        # An outcome's own request is lost if an exception is thrown into the job's thread just then.
-        if self._outbox or self._is_in_doubt:
+        # Check the outbox too: an interrupt may stop a job's thread between adding an outcome and requesting
+        # a trip.
+        if self._outbox or self._may_have_failed_over:
             self.request_trip()
         elif self.deadline == inf and not self.error:
             self.last_answer = perf_counter()
 
     @property
-    def _is_in_doubt(self) -> bool:
-        """A broken connection may mean a failover, to a server that lacks the latest claims and outcomes."""
+    def _may_have_failed_over(self) -> bool:
+        """Whether a connection has broken. After a failover, the server may lack the latest claims."""
         return self._has_claimed and self._losses_seen != self._services.pool.losses
 
     def running(self) -> list[Claim]:
@@ -140,7 +144,7 @@ class Dispatcher:
 
     @property
     def _may_prefetch(self) -> bool:
-        """Only a group's own threads keep jobs that were claimed ahead within the budget."""
+        """Prefetching needs the group's own threads. Dramatiq's would run the extra jobs at once."""
         if self.stopping or self.reserved or self._declared.fleet_limit is not None:
             return False
         return self._threads is not None
@@ -151,9 +155,10 @@ class Dispatcher:
             self.request_trip()
 
     def flush(self, timeout: float) -> bool:
+        """Wait until every outcome so far is stored. Returns False if `timeout` passes first."""
         deadline = perf_counter() + timeout
         while not self.finished.wait(0.005):
-            # With nothing held, wait for the group to leave as well.
+            # If there are no claims at all, wait for the group to leave as well.
             if (claims := list(self.held.values())) and not any(claim.settled for claim in claims):
                 break
             if perf_counter() > deadline:
@@ -182,17 +187,17 @@ class Dispatcher:
             self.error = f"{type(error).__name__}: {error}"
             # The trip may yet commit, or its reply may be lost. A new epoch deals with both.
             self.failing = self._must_enter = self._resending = True
-            # A claim that outlasts its timeout would otherwise do so for ever.
+            # Allow more time after a timeout, or a slow claim would time out for ever.
             self._timeout = min(self._timeout * 1.5, 60) if isinstance(error, DatabaseSilent) else _TIMEOUT
             self._not_before = perf_counter() + self._outage.note(error)
             return self._not_before
-        self.failing = bool(self._refused)  # Each may wait for a lock when it is tried again.
+        self.failing = bool(self._refused)  # Retrying a refused outcome may block on a lock.
         self.error = self._refused.error if len(self._refused) >= 2 * self.budget else None
         self._outage.end()
         return again
 
     def _leave(self, connect: Connect) -> None:
-        # If this fails, the others will find the group gone, holding nothing that it ran.
+        # If this fails, other workers will find the group dead. It has no running jobs to lose.
         with suppress(MainlineError):
             if self.membership.epoch:
                 workers.leave(connect(), self.membership.identity)
@@ -204,7 +209,7 @@ class Dispatcher:
     def _trip(self, connect: Connect) -> float:
         """One round trip. Returns the time by which the next is due."""
         connection = connect()
-        if self._must_enter or self._is_in_doubt:
+        if self._must_enter or self._may_have_failed_over:
             self._enter(connection)
         began = perf_counter()
         if self.stopping or self._prefetch.hand_back_at() <= began:
@@ -226,12 +231,14 @@ class Dispatcher:
         try:
             rows, report = claims.trip(connection, request, outcomes, self._timeout)
         except Exception as error:
-            # A lost connection is seldom an outcome's doing, so they get a second try together.
+            # An outcome seldom causes a lost connection, so in that case the batch is sent whole once more.
+            # Otherwise each outcome is set aside, to be tried alone.
             if self._resending or not isinstance(error, DatabaseUnavailable):
                 for claim, outcome in batch:
                     self._refused.add(claim, outcome)
                 self._outbox.remove(batch)
-                # The queue must not wait for one job's refusal. If it was not that, the next trip fails too.
+                # Go on at once, since one refused outcome must not delay the queue. If the cause was
+                # something else, the next trip fails too.
                 if batch and isinstance(error, DatabaseError) and connection.reusable:
                     return began
             raise
@@ -260,18 +267,20 @@ class Dispatcher:
             self._must_enter = True
             return now
         if rows and self._may_prefetch and self._prefetch.room(len(self.held) - ended - self.budget):
-            # Once the threads have the GIL they may finish all of these, so ask for the other half first.
+            # Claim the other half of the prefetch now. Once the threads have the GIL, they may finish all of
+            # these jobs before the dispatcher runs again.
             return now
         return now if self._outbox.has_leftovers else self._next_trip(report, idle_until, now)
 
     def _retry_refused(self, connection: Connection) -> None:
-        """For a moment at most."""
+        """Retry the refused outcomes that are due, for about 20 ms at most."""
         until = perf_counter() + 0.02
         while connection.reusable and self._refused.next_try() <= perf_counter() < until:
             if stored := self._refused.try_next(connection):
                 self._forget([stored])
 
     def _enter(self, connection: Connection) -> None:
+        """Register the group under a new epoch, and interrupt any jobs that were rescued from it."""
         held = [(claim.row.id, claim.number) for claim in self.held.values()]
         self._has_claimed, self._losses_seen = bool(held), self._services.pool.losses
         self.membership.enter(connection, self.budget, held)
@@ -281,7 +290,7 @@ class Dispatcher:
             if not claim.settled and (claim.row.id, claim.number) not in current:
                 logger.warning("Interrupting %s: it was rescued, and may be running elsewhere.", claim)
                 claim.interrupt(Job.shut_down)
-        # Before the first claim, so that an operator's lower budget is never passed.
+        # Send a heartbeat before the first claim. Its reply has any lower budget that an operator has set.
         self._services.heartbeat.send(connection, [self])
         self._services.note_entry()
         self._must_enter = False
@@ -290,13 +299,15 @@ class Dispatcher:
             self._on_entry = None
 
     def _request(self, batch: Batch, now: float) -> Request:
-        # An outcome that is set aside takes no thread's place, unless so many are that all must be failing.
+        # A refused outcome does not use up the budget. But if more than a budget's worth are refused, all are
+        # probably failing, so the group claims less.
         gone = len(batch) + min(len(self._refused), self.budget)
         spare = 0 if self.stopping else self.budget - self.reserved - len(self.held) + gone
         free = max(spare, 0)
         ahead = self._prefetch.room(free - spare) if self._may_prefetch and self.held else 0
         me = (self.membership.id, self.membership.epoch, self.queue)
-        horizon = 2 * self._poll  # Past the shared poll's, which asks for a trip ahead of what comes due.
+        # This is longer than the poll's horizon, so the trip sees any job that the poll woke it for.
+        horizon = 2 * self._poll
         bare = Request(*me, free, ahead, not _suspect.locked(), horizon=horizon)
         self._planner.note_ends((claim.row, outcome) for claim, outcome in batch)
         ending = {id(claim) for claim, _ in batch}
@@ -306,7 +317,7 @@ class Dispatcher:
     def _forget(self, stored: list[Claim]) -> None:
         for claim in stored:
             self.held.pop(id(claim), None)
-            claim.job = None  # It refers back, and a cycle would leave every job to the garbage collector.
+            claim.job = None  # Break the reference cycle, so that the job is freed at once.
         if self._suspect is not None and id(self._suspect) not in self.held:
             self._suspect = None
             _suspect.release()
@@ -314,6 +325,7 @@ class Dispatcher:
             self.wake()
 
     def _deliver(self, rows: list[Claimed], report: Report, now: float) -> None:
+        """Give the newly claimed jobs to the threads."""
         number, offset = report["claim"], now - report["now"]
         last = None
         for row in rows:
@@ -331,6 +343,7 @@ class Dispatcher:
             self._prefetch.note_waiting(last, now)
 
     def _next_trip(self, report: Report, idle_until: float, now: float) -> float:
+        """Return when the next trip is due. `idle_until` applies only if threads are free."""
         second_look = now + self._gap if self._gap < self._poll else inf
         due = min(second_look, self._prefetch.hand_back_at(), self._refused.next_try())
         self._gap = min(self._gap * 4, self._poll)

@@ -6,6 +6,11 @@ A trip may carry a look, which look.sql carries out just before the claim. A loo
 - A sweep reads the next page of a kind that has more. See sweeps.py.
 - Arrivals are the jobs that became ready last. They show a newcomer without waiting for a sweep, and they
   stand in for surveys while dead index entries make those slow. See lookback.py.
+
+A table of the lanes that have work would not be simpler. Senders must never wait for each other, so they
+could only append notes for workers to fold into it. In a trial that made sends 5 to 8% slower, and folding
+took 10 µs a note. The notes leave dead index entries too, and jobs that wait during an upgrade have no notes,
+so surveys and sweeps would have to stay.
 """
 
 from collections import Counter
@@ -27,11 +32,11 @@ class LaneDiscovery:
         self._lanes = lanes
         self._sweeps = Sweeps(lanes)
         self._look_back = LookBack(*tuning.LATE_COMMITS, share=tuning.SCAN_SHARE)
-        # The last survey or read of arrivals: how far back it went, and when, by each of the two clocks.
+        # How far back the last survey or read of arrivals went, and its time by our clock and the database's.
         self._span = EVERYTHING
         self._looked_at, self._database_time = 0.0, BEGINNING
         self._needs_survey = False  # The queue is not fair, and the arrivals showed only the end of a burst.
-        self._unknown_kinds: set[str] = set()  # They have jobs, but this process has no actor for them.
+        self._unknown_kinds: set[str] = set()  # Kinds that have jobs, but no actor in this process.
         # Lanes with no tenant: each kind's at its usual priority, and the last few that ran empty.
         self._usual: list[KnownLane] = []
         self._kind_count = -1
@@ -43,7 +48,7 @@ class LaneDiscovery:
         self._sweeps.start_over()
 
     def priority_limit(self, now: float) -> float:
-        """No less urgent job may start, since one in an unseen lane could come before it."""
+        """Return the least urgent priority that may start. An unseen lane could come before any other."""
         return -inf if self._needs_survey else self._sweeps.priority_limit(now)
 
     def next_look(self, now: float) -> float:
@@ -80,7 +85,7 @@ class LaneDiscovery:
         return look._replace(survey=tuning.SURVEY_LANES + 1)  # The extra lane shows whether there are more.
 
     def learn(self, look: Look, looked: Looked, began: float, tenants: Container[str], now: float) -> None:
-        """`began` is the database's time before the look. `tenants` is as for `note_found`."""
+        """Update the lanes from a look, which `began` at that time by the database's clock."""
         lanes = self._lanes
         if look.survey or look.since:
             self._look_back.note(self._span, looked["seconds"], now)
@@ -89,9 +94,8 @@ class LaneDiscovery:
         found = self.note_found(looked["lanes"], tenants, now, first=bool(look.survey))
         if look.survey:
             self._note_survey([FoundLane(*lane) for lane in looked["lanes"]], found)
-        if looked[
-            "flooded"
-        ]:  # More jobs have arrived than were read, so their lanes must be found otherwise.
+        if looked["flooded"]:
+            # More jobs have arrived than were read, so a sweep or a survey must find their lanes.
             self._sweeps.restart_complete()
             if not look.survey and (self._span == self._look_back.shortest or not lanes.fair):
                 self._look_back.scan_everything_next()
@@ -110,9 +114,11 @@ class LaneDiscovery:
         first: bool,
         checked: bool = True,
     ) -> set[KnownLane]:
-        """Open or stop each of these lanes. `first` says that each one's time is that of its first job.
+        """Open or stop each of these lanes.
 
-        `tenants` are those whose jobs this group has, if the queue has a tenant limit.
+        `tenants` are those whose jobs this group is running, if the queue has a tenant limit. `first` says
+        that each lane's time is that of its first job. `checked` says that the database has checked the lanes
+        against pauses and limits, so an open one shows that its kind may start again.
         """
         lanes, known = self._lanes, set()
         for kind, priority, tenant, run_at, wait, whole_kind in found:
@@ -147,12 +153,11 @@ class LaneDiscovery:
         known = self._lanes.open_or_resting(tuning.SPARE_LANES)
         if known is not None:
             return [lane_name(lane.kind, lane.priority, lane.tenant) for lane in known]
-        # There are too many to list. If they are out of date, let any lane that the look finds stop the
-        # claim.
+        # There are too many to list. If they are out of date, any lane that is found stops the claim.
         return [] if now - self._looked_at > tuning.STALE_AFTER else None
 
     def _likely_without_tenant(self) -> tuple[list[str], list[int]]:
-        """Only tenants' jobs are indexed by arrival. For the others, a look tries their likely lanes."""
+        """Return the likely lanes of jobs with no tenant. The index of arrivals has only tenants' jobs."""
         lane = self._lanes.lane
         if self._kind_count != len(self._kinds):  # An app may declare an actor at any time.
             kinds = list(self._kinds.items())  # A kind is there under each of its former names too.
@@ -170,7 +175,7 @@ class LaneDiscovery:
         counts = Counter(lane.kind for lane in surveyed if lane.kind in self._kinds)
         cut_short = {lane.kind: lane.priority for lane in surveyed if counts[lane.kind] > tuning.SURVEY_LANES}
         self._sweeps.keep_only(cut_short)
-        # It has read the other kinds to their end, so any lane of theirs that it did not find is empty.
+        # The survey read the other kinds to their end, so any lane of theirs that it did not find is empty.
         for name, kind in lanes.kinds.items():
             if kind.open and name not in cut_short:
                 for lane in kind.open - found:

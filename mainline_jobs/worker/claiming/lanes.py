@@ -19,7 +19,7 @@ from mainline_jobs.worker.claiming import tuning
 
 @dataclass(slots=True, eq=False)
 class KnownLane(Lane):
-    """It is open while it is `waiting`. A claim reads its jobs from its `head` on."""
+    """A lane with what the group has learnt of it. It is open while `waiting` is set."""
 
     resting: bool = False
     has_backlog: bool = False  # The last claim took some of its jobs and left others.
@@ -39,9 +39,9 @@ class KnownKind:
 class Lanes:
     def __init__(self, fair: bool, tenant_limit: int | None = None) -> None:
         self.fair = fair
-        # It is infinite in a queue that declares none, while some tenant has its own.
+        # This is infinite if the queue declares no limit but some tenant has one of its own.
         self.tenant_limit: float | None = tenant_limit
-        self.own_limits: dict[str, int] = {}  # Only of the tenants in the last request.
+        self.own_limits: dict[str, int] = {}  # The own limits of the tenants in the last request.
         self.kinds: defaultdict[str, KnownKind] = defaultdict(KnownKind)
         self.order = FairOrder()
         self.open_count = 0
@@ -54,6 +54,7 @@ class Lanes:
         self._ties = itertools.count()
 
     def lane(self, kind: str, priority: int, tenant: str) -> KnownLane:
+        """Return the lane, and create it if it is new. Closed lanes are forgotten once there are too many."""
         known = self.kinds[kind]
         lane = known.lanes.get((priority, tenant))
         if lane is None:
@@ -110,6 +111,7 @@ class Lanes:
             self.rest(lane, head, wait, now)
 
     def rest(self, lane: KnownLane, head: float, seconds: float, now: float) -> None:
+        """Close the lane, and open it again after `seconds` if that is known and not too long."""
         lane.head = head
         self.close(lane)
         if not lane.resting and 0 <= seconds < tuning.LONGEST_REST:
@@ -134,25 +136,29 @@ class Lanes:
             kind.stopped_until = 0.0
 
     def note_length(self, kind: str, priority: int, tenant: str, seconds: float) -> None:
+        """Add a job's running time to the moving averages of its lane, its kind and the group."""
         known = self.kinds[kind]
         for one in (self, known, known.lanes.get((priority, tenant))):
             if one is not None:
                 one.length += (seconds - one.length) / (tuning.AVERAGED_JOBS if one.length else 1)
 
     def open_or_resting(self, most: int) -> list[KnownLane] | None:
-        """None if there are more than `most`."""
+        """Return the open and resting lanes, or None if there are more than `most`."""
         if self.open_count + len(self._resting) > most:
             return None
         resting = [lane for *_, lane in self._resting]
         return resting + [lane for kind in self.kinds.values() for lane in kind.open]
 
     def by_age(self) -> Generator[KnownLane, None, None]:
-        """For a queue that is not fair, the open lanes by priority and then by their first jobs. Close it."""
+        """Yield the open lanes by priority and then by head, for a queue that is not fair.
+
+        The caller must close the generator, which puts the lanes back in the heap.
+        """
         seen: dict[KnownLane, None] = {}
         try:
             while self._by_age:
                 _, head, _, lane = heappop(self._by_age)
-                if lane.waiting and lane.head == head and lane not in seen:  # Or the entry is out of date.
+                if lane.waiting and lane.head == head and lane not in seen:  # Otherwise the entry is stale.
                     seen[lane] = None
                     yield lane
         finally:

@@ -4,6 +4,9 @@ A job that changes state leaves a dead index entry until the next vacuum, and an
 off. A scan from the start must step over all of those entries, so most scans begin where the last one ended.
 But a row can turn up behind that place, when its transaction commits late. So scans also look further back,
 as often as they can within a fixed share of the time. On a healthy table that is every few milliseconds.
+
+When looking back is slow it is done less often. A job with a late commit or an unusual priority then waits
+that much longer to be seen. A rescue or an operator's change makes a group scan everything at once.
 """
 
 from math import inf
@@ -31,7 +34,10 @@ class LookBack:
         return None
 
     def note(self, span: float, seconds: float, now: float, rows: int = 0) -> None:
-        """A scan took `seconds`, and covered the shorter spans too. Each span must read `rows` rows."""
+        """Record that a scan took `seconds`, and put off the next of this span and of all shorter ones.
+
+        `rows` is the number of rows that a scan of any span has to read.
+        """
         # Use the lesser of the last two costs, so that one stall is not mistaken for a bloated index.
         cost = min(seconds, self._last_cost[span])
         self._last_cost[span] = seconds

@@ -24,11 +24,11 @@ class Outbox:
 
     @property
     def has_leftovers(self) -> bool:
-        """Whether the last batch left out some that were there."""
+        """Whether some outcomes did not fit in the last batch."""
         return bool(self._collected)
 
     def first(self, most: int) -> Batch:
-        """The oldest, as far as one trip can carry them. They stay until they are removed."""
+        """Return the oldest outcomes that fit in one trip. They stay here until `remove` is called."""
         added = self._added
         self._collected += [added.popleft() for _ in range(len(added))]
         batch = self._collected[:most]

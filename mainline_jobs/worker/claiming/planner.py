@@ -30,44 +30,43 @@ class Planner:
         self._start_over = False
         self._surprised = False  # The last trip's look found an unexpected lane, and so it claimed nothing.
         self._last_served: KnownLane | None = None
-        self._capped: dict[
-            str, str
-        ] = {}  # The kinds met so far whose limit has a concurrency, with its name.
+        # For each kind met so far whose named limit has a concurrency, that limit's name.
+        self._limit_of_kind: dict[str, str] = {}
         # Every trip releases the jobs on hold that have come due. These say where that scan starts.
         self._release_look_back = LookBack(*tuning.LATE_COMMITS, share=tuning.SCAN_SHARE / 8)
         self._release_span = EVERYTHING
         self._released_until = BEGINNING
-        # About the request that is under way.
+        # These describe the request that is under way.
         self._allocation = Allocation(self._lanes, inf, 0.0)
         self._tenants_here: set[str] = set()
         self._changes_before = 0
         self._asked_at = 0.0
-        # The request only counts other workers' jobs, and must carry no outcomes. If a group gave up its
-        # threads in one trip and took them again in the next, other workers would count them as free
-        # meanwhile.
+        # Set when the request only counts other workers' jobs. It must then carry no outcomes: if a group
+        # gave up its threads in one trip and took them again in the next, other workers would count them as
+        # free meanwhile.
         self.only_counting = False
 
     def start_over(self) -> None:
-        """Old jobs may be ready again, after a rescue or an operator's change. Any thread may call this."""
+        """Make the next trip scan everything, as after a rescue. Any thread may call this."""
         self._start_over = True
 
     def note_ends(self, ends: Iterable[tuple[Claimed, Outcome]]) -> None:
-        """Call this before the request that carries these outcomes."""
+        """Learn from jobs that have ended. Call this before the request that carries their outcomes."""
         lanes = self._lanes
         compete = lanes.open_count > 1 or lanes.full_tenants
         for row, outcome in ends:
             if outcome.ending in ("returned", "interrupted"):
                 lanes.open(lanes.lane(row.kind, row.priority, row.tenant), row.run_at, first=False)
-            if self._capped and (limit := self._capped.get(row.kind)):
-                for kind in (kind for kind, name in self._capped.items() if name == limit):
-                    lanes.kinds[kind].stopped_until = 0.0  # The job has left a place free.
+            if self._limit_of_kind and (limit := self._limit_of_kind.get(row.kind)):
+                for kind in (kind for kind, name in self._limit_of_kind.items() if name == limit):
+                    lanes.kinds[kind].stopped_until = 0.0  # The limit now has room for another job.
             if compete:
                 lanes.full_tenants.discard(row.tenant)
                 if outcome.started and outcome.ended:
                     lanes.note_length(row.kind, row.priority, row.tenant, outcome.ended - outcome.started)
 
     def request(self, bare: Request, held: Iterable[Claimed], budget: int, now: float) -> Request:
-        """Fill in a request that says how many jobs are wanted. `held` are the jobs that the group keeps."""
+        """Fill in a request that says how many jobs are wanted. `held` are the group's other claims."""
         queue, lanes, others = self._queue, self._lanes, self._others
         if self._start_over:
             self._start_over = False
@@ -105,7 +104,8 @@ class Planner:
         quotas = allocation.quotas
 
         idle = not self.only_counting and (sum(quotas.values()) < free or not lanes.open_count)
-        # After a surprise, claim whatever the look finds, or a stream of new lanes could stop every claim.
+        # If the last look stopped the claim, this one must not, or a stream of new lanes could stop every
+        # claim.
         look = self._discovery.look(now, idle=idle, careful=not self._surprised)
         if look and not lanes.open_count and (guess := self._guess(look)):
             quotas[guess] = free + bare.ahead
@@ -113,7 +113,7 @@ class Planner:
         self._allocation, self._changes_before, self._asked_at = allocation, lanes.changes, now
         kinds = [lane.kind for lane in quotas]
         rates = {name: rules for name in set(kinds) if (rules := self._kinds[name].rates)}
-        self._capped |= {name: one.limit for name in rates for one in rates[name] if not one.seconds}
+        self._limit_of_kind |= {name: one.limit for name in rates for one in rates[name] if not one.seconds}
         return bare._replace(
             free=free,
             fair=queue.fair,
@@ -136,7 +136,7 @@ class Planner:
         )
 
     def learn(self, request: Request, rows: Sequence[Claimed], report: Report, now: float) -> float:
-        """Returns when the next trip is due, if threads are still idle and nothing else happens."""
+        """Update the lanes from a report. Returns when the next trip is due if threads are still idle."""
         discovery, lanes, releases = self._discovery, self._lanes, self._release_look_back
         releases.note(self._release_span, report["held_seconds"], now)
         # If the trip left some due jobs on hold, the next scan starts from the same place.
@@ -159,9 +159,8 @@ class Planner:
             len(rows) == report["room"]  # It got all that it asked for, so there may be more.
             or self._surprised
             or self.only_counting
-            or (
-                request.kinds and not request.look
-            )  # The known lanes ran short, and it did not look for more.
+            # The known lanes ran short, and it did not look for more.
+            or (request.kinds and not request.look)
             or (lanes.open_count and (rows or lanes.changes != self._changes_before))  # The plan will differ.
         ):
             return now
@@ -179,10 +178,10 @@ class Planner:
                 lanes.changes += 1
 
     def _guess(self, look: Look) -> KnownLane | None:
-        """With no lane open, the next job is most likely in the lane of the last one.
+        """With no lane open, guess that the next job is in the same lane as the last one.
 
-        Asking for it at once saves a trip. That is safe if the look will stop the claim on finding another
-        lane.
+        A right guess saves a trip. A wrong one is harmless, since the look stops the claim if it finds
+        another lane.
         """
         last = self._last_served
         if last is None or last.resting or look.expected is None:
@@ -191,6 +190,7 @@ class Planner:
         return self._lanes.lane(last.kind, last.priority, last.tenant)
 
     def _note_claim(self, rows: Sequence[Claimed], report: Report, now: float) -> None:
+        """Move each requested lane's head, and close or stop the lanes that gave no jobs."""
         lanes, quotas = self._lanes, self._allocation.quotas
         assert report["lanes"] is not None
         # How many jobs each lane gave, and when its last came due. The rows are in that order.

@@ -16,12 +16,13 @@ from mainline_jobs.worker.claiming import tuning
 class Prefetch:
     def __init__(self) -> None:
         self._size = self._threads = 0
-        self._length = math.inf  # Of the jobs that have just ended.
+        self._length = math.inf  # The median running time of the jobs that have just ended.
         # About how many jobs have ended in the last PACE_WINDOW. Each counts for less as time passes.
         self._ended = self._counted_at = 0.0
         self._paused_until = 0.0
         self._has_followers = False  # Whether most of the last trip's outcomes also sent jobs.
-        # For each claim that left jobs waiting for a thread: when they must have started, and the last one.
+        # For each trip that left jobs waiting for a thread: when they must have started, and the last of
+        # them.
         self._deadlines: deque[tuple[float, Claim]] = deque()
 
     def room(self, waiting: int) -> int:
@@ -32,7 +33,10 @@ class Prefetch:
         return max(min(self._size - waiting, max(self._size // 2, self._threads)), 0)
 
     def note_trip(self, outcomes: Sequence[Outcome], threads: int, cut: bool, now: float) -> None:
-        """`cut` says that the claim stopped at a job that may not be prefetched, and needs a free thread."""
+        """Work out how many jobs to prefetch from a trip's outcomes.
+
+        `cut` says that the claim stopped at a job that may not be prefetched, and needs a free thread.
+        """
         lengths = sorted([one.ended - one.started for one in outcomes if one.started and one.ended])
         self._ended = self._ended * math.exp((self._counted_at - now) / tuning.PACE_WINDOW) + len(lengths)
         self._counted_at, self._threads = now, threads
@@ -61,7 +65,7 @@ class Prefetch:
         The group has `unfinished` jobs, and `outcomes` that wait to be stored.
         """
         if self._has_followers:
-            return 0.0  # The database limits such jobs' pace, so it must not be left idle.
+            return 0.0  # Jobs that send jobs are limited by the database, so keep it busy.
         if unfinished - threads > self._size / 2 > 0:
             return tuning.GATHER_SECONDS  # The threads have enough to go on with.
         # Very short jobs that cannot be prefetched may split into two batches, each of which runs during the
@@ -71,7 +75,7 @@ class Prefetch:
         return 0.0
 
     def note_waiting(self, last: Claim, now: float) -> None:
-        """Jobs start in order, so a claim's last job stands for all of them."""
+        """Set the deadline for a trip's jobs to start. They start in order, so only the last is watched."""
         self._deadlines.append((now + tuning.HAND_BACK_AFTER, last))
 
     def hand_back_at(self) -> float:

@@ -1,8 +1,9 @@
 """Outcomes that a round trip failed to store. Each is tried alone, so that none can stop the others.
 
-An outcome is kept for as long as the error is the server's own, such as a full disk or a lock. That a smaller
-outcome would fit meanwhile proves nothing against this one. Other errors may be the fault of either, so the
-outcome is given up only if it fails again and again, while a plainer one would be stored in between.
+If the error is the server's own, such as a full disk or a lock, the outcome is kept for as long as it takes.
+For other errors, the code does not say whether the outcome or the database is at fault. So we try a fallback
+in a transaction that is rolled back: the same outcome with ASCII error text, or else a dead job. If the
+outcome keeps failing while the fallback works, the fallback replaces it.
 """
 
 import dataclasses
@@ -18,8 +19,8 @@ from mainline_middleware import safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
 
-# How many such failures it takes: for a plain refusal, and for a timeout or a lost connection.
-_REFUSALS, _PASSING_ERRORS = 2, 6
+# The fallback takes over after this many failures: of an ordinary error, and of a timeout or lost connection.
+_REFUSALS, _TRANSIENT_ERRORS = 2, 6
 
 
 @dataclass
@@ -28,8 +29,9 @@ class _Refusal:
     outcome: Outcome
     due: float = 0.0
     failures: int = 0
-    strikes: int = 0  # Failures after which the plainer outcome worked.
-    plainer: list[Outcome] = dataclasses.field(default_factory=list)  # Still to try after the last failure.
+    fallback_successes: int = 0  # Failures in a row after which a fallback worked.
+    # The fallbacks that are still to try after the last failure.
+    fallbacks: list[Outcome] = dataclasses.field(default_factory=list)
 
 
 class Refused:
@@ -50,8 +52,8 @@ class Refused:
     def try_next(self, connection: Connection) -> Claim | None:
         """Run one statement, which may close the connection. Returns the claim, if it is now stored."""
         refusal = min(self._refusals, key=lambda refusal: refusal.due)
-        trial = bool(refusal.plainer)
-        outcome = refusal.plainer.pop(0) if trial else refusal.outcome
+        trial = bool(refusal.fallbacks)
+        outcome = refusal.fallbacks.pop(0) if trial else refusal.outcome
         try:
             late = claims.end_alone(connection, self._queue, outcome, trial=trial)
         except Exception as error:
@@ -59,14 +61,14 @@ class Refused:
                 connection.close()
             if not trial:
                 self._failed(refusal, error)
-            if not refusal.plainer:
-                refusal.strikes = 0 if trial else refusal.strikes
+            if not refusal.fallbacks:
+                refusal.fallback_successes = 0 if trial else refusal.fallback_successes
                 refusal.due = perf_counter() + min(0.05 * 2 ** min(refusal.failures, 10), 2.0)
             return None
         if trial:
-            refusal.strikes += 1
-            refusal.plainer.clear()
-            refusal.due = perf_counter() + 0.2 * (refusal.strikes - 1)
+            refusal.fallback_successes += 1
+            refusal.fallbacks.clear()
+            refusal.due = perf_counter() + 0.2 * (refusal.fallback_successes - 1)
             return None
         if late:
             logger.warning("Dropped the outcome of %s: it is late, or was already stored.", refusal.claim)
@@ -82,18 +84,21 @@ class Refused:
             logger.warning("The outcome of %s cannot be stored, and is set aside: %s", refusal.claim, reason)
         refusal.failures += 1
         if is_servers_own(error):
-            refusal.strikes = 0
+            refusal.fallback_successes = 0
             return
-        refusal.plainer = plainer(refusal.outcome, reason)
-        enough = _PASSING_ERRORS if isinstance(error, DatabaseUnavailable) else _REFUSALS
-        if refusal.plainer and refusal.strikes + 1 >= enough:
+        refusal.fallbacks = fallbacks(refusal.outcome, reason)
+        enough = _TRANSIENT_ERRORS if isinstance(error, DatabaseUnavailable) else _REFUSALS
+        if refusal.fallbacks and refusal.fallback_successes + 1 >= enough:
             logger.error("The outcome of %s cannot be stored as it is: %s", refusal.claim, reason)
-            refusal.outcome, refusal.strikes, refusal.failures = refusal.plainer[0], 0, 0
-            refusal.plainer = []
+            refusal.outcome, refusal.fallback_successes, refusal.failures = refusal.fallbacks[0], 0, 0
+            refusal.fallbacks = []
 
 
-def plainer(outcome: Outcome, reason: str) -> list[Outcome]:
-    """What to store instead, best first: the same in ASCII, for a database in another encoding; then dead."""
+def fallbacks(outcome: Outcome, reason: str) -> list[Outcome]:
+    """Return what could be stored instead, best first: the same in ASCII, and then a dead job.
+
+    ASCII helps when the database's encoding lacks a character in the error's text.
+    """
     choices = []
     if outcome.failure is not None:
         failure = Failure(*map(_ascii, dataclasses.astuple(outcome.failure)))

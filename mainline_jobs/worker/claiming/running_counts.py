@@ -33,7 +33,11 @@ class RunningCounts:
         return now - self._counted_at > tuning.STALE_AFTER
 
     def age(self, now: float) -> float:
-        """At most how long ago `since` was. This holds even if the database's clock is set back."""
+        """Return the most seconds that have passed since `since`, by the worker's monotonic clock.
+
+        A limit needs an exact count, and the database's clock may be set back. So a request gives the scan's
+        start both as a time and as this age, and the database takes the earlier.
+        """
         return now - self._since_by_own_clock
 
     def learn(self, asked: str | None, counted: Counted, asked_at: float, now: float) -> None:

@@ -48,13 +48,13 @@ class Sweeps:
         return min(limits, default=inf)
 
     def restart_complete(self) -> None:
-        """New lanes may have opened anywhere."""
+        """Restart the sweeps that had finished, because new lanes may have opened anywhere."""
         for sweep in self.by_kind.values():
             if not sweep.incomplete:
                 sweep.cursor, sweep.incomplete = _START, True
 
     def start_over(self) -> None:
-        """The same, but someone is waiting for them, so even a sweep that is under way does another lap."""
+        """Restart the finished sweeps, and make those under way do another lap, as after a resume."""
         self.restart_complete()
         for sweep in self.by_kind.values():
             sweep.promising = True
@@ -80,6 +80,7 @@ class Sweeps:
         return self._read_at + self._cost / share, name
 
     def note_page(self, kind: str, page: Sequence[FoundLane], opened: bool, cost: float, now: float) -> None:
+        """Move the kind's sweep past a page. `opened` says that the page had a new lane."""
         self._read_at, self._cost = now, cost
         if kind not in self.by_kind:
             return
@@ -99,7 +100,7 @@ class Sweeps:
     def note_claim(self, lane: KnownLane, jobs: int) -> None:
         """A claim has taken this many jobs from a lane of a swept kind, or has found it empty."""
         if not self._lanes.fair:
-            return  # It needs all of its lanes in memory, to know which has the oldest job.
+            return  # Such a queue keeps every lane, to know which has the oldest job.
         sweep, open_lanes = self.by_kind[lane.kind], self._lanes.kinds[lane.kind].open
         sweep.empty_claims = max(sweep.empty_claims + (-1 if jobs else 1), 0)
         if sweep.empty_claims > 2 * tuning.SPARE_LANES:

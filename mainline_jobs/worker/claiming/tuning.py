@@ -14,8 +14,8 @@ PREFETCH_SECONDS = 0.012
 HAND_BACK_AFTER = 0.035
 # A larger claim is no faster for each job, and the trip that carries it delays the outcomes.
 MOST_PREFETCHED = 640
-# A group prefetches no more than one thread's worth, or else than it has finished in this long. So that those
-# start in time, this must be well below HAND_BACK_AFTER.
+# A group prefetches at most the number of jobs that it has finished in this many seconds, or one thread's
+# worth if that is more. This must be well below HAND_BACK_AFTER, so that those jobs start in time.
 PACE_WINDOW = 0.02
 # How long a group prefetches nothing after a hand-back, so that a mix of short and long jobs is not claimed
 # and returned over and over. This must be well above HAND_BACK_AFTER.
@@ -23,7 +23,7 @@ PREFETCH_PAUSE = 0.5
 # A batch of up to this many outcomes is never split, since they cost about as much as another trip would.
 UNSPLIT_OUTCOMES = 24
 # How long outcomes gather between trips while half of the prefetched jobs still wait. The threads must not
-# run out meanwhile, so this is under half of PREFETCH_SECONDS. The guarantees page gives it to users.
+# run out meanwhile, so this is under half of PREFETCH_SECONDS.
 GATHER_SECONDS = 0.004
 # A job's length is estimated by a moving average over about this many jobs.
 AVERAGED_JOBS = 16
@@ -33,13 +33,13 @@ AVERAGED_JOBS = 16
 # A survey reads this many lanes of each kind, and a kind with more is swept. Surveys are frequent, so this is
 # small. docs/how-to/ordering.md gives users this number and the next.
 SURVEY_LANES = 16
-# How many lanes a sweep, or arrivals a look, reads in one trip. That takes a few milliseconds.
+# One trip reads this many lanes of a sweep, and this many arrivals. That takes a few milliseconds.
 PAGE = 256
 # The most lanes that a request lists just in case, since the database checks each one. This must be above
 # SURVEY_LANES, and no more than the 64 found lanes whose heads `trip` in claim.sql corrects.
 SPARE_LANES = 32
-# How many open lanes of one kind a group keeps, at a few hundred bytes each. Any more take turns in its
-# memory.
+# A group keeps this many open lanes of one kind, at a few hundred bytes each. Beyond that, it drops each lane
+# that has had a turn, and a sweep finds it again later.
 MOST_LANES = 16_384
 # A lane that a rate limit stops for longer than this is forgotten, and a later look finds it again.
 LONGEST_REST = 60.0

@@ -5,9 +5,10 @@ import socket
 
 
 def advertised(listens_on: str, port: int) -> str:
-    """A worker that listens on every address gives the one that its own name stands for.
+    """Return the `host:port` that discovery lists for a worker that listens on this address.
 
-    Only it can look that up: a pod's or a container's name is in its own hosts file, and not in DNS.
+    For 0.0.0.0 or ::, it is the address of the worker's own host name. Only the worker can look that up,
+    since a pod's or a container's name is in its own hosts file and not in DNS.
     """
     host = listens_on
     if family := {"0.0.0.0": socket.AF_INET, "::": socket.AF_INET6}.get(listens_on):

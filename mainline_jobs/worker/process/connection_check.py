@@ -14,9 +14,10 @@ _PATIENCE = 3.0
 
 
 def check_connections(database: Database, processes: int = 1) -> None:
-    """Refuse processes that could not all start. One alone may wait for a connection, and says so.
+    """Raise ConfigurationError if the database has too few connections for this many processes.
 
-    `processes` counts this one, and those that start once it has booted.
+    `processes` counts this one, and those that start once it has booted. A single process only logs an error
+    when the connections are merely in use, since it can wait for one.
     """
     each = doctor.PROCESS_CONNECTIONS
     needed = processes * each
@@ -35,7 +36,7 @@ def check_connections(database: Database, processes: int = 1) -> None:
             raise ConfigurationError(f"{want}, and the {slots.scope} allows {slots.limit}. {fix}")
         if (free := _free(slots)) < needed:
             problem = f"{want}, and only {free} of the {slots.scope}'s {slots.limit} are free. {fix}"
-            if processes > 1:  # The last of them would fail its boot, and stop those that were at work.
+            if processes > 1:  # The last process would fail to boot, which would stop all of them.
                 raise ConfigurationError(problem)
             logger.error("Too few connections: %s", problem)
 

@@ -18,7 +18,7 @@ _UNWIND = 1.0
 
 
 def start(broker: dramatiq.Broker) -> list[int]:
-    """Each in a new interpreter, which has none of this one's threads, sockets or gevent patches."""
+    """Start each fork in a new interpreter, free of this one's threads, sockets and gevent patches."""
     command = [sys.executable, "-m", __name__]
     return [
         os.posix_spawn(sys.executable, [*command, fork.__module__, fork.__name__], os.environ)

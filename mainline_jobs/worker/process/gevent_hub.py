@@ -12,7 +12,7 @@ from mainline_jobs.worker.process.worker import Worker
 
 
 def watch(worker: Worker, on_stuck: Callable[[Claim], object]) -> None:
-    """Call `on_stuck`, from another real thread, when a stuck job holds the hub: no greenlet could."""
+    """Start a real thread that calls `on_stuck` when a stuck job holds the hub."""
     sleep = get_original("time", "sleep")
     hub_thread = get_original("_thread", "get_ident")()
     allowance = worker.app.timings.stuck.total_seconds()

@@ -33,7 +33,10 @@ def run(
     metrics_port: int | None,
     metrics_host: str,
 ) -> NoReturn:
-    """Stop signals are added to `signals`, which the supervisor's client reads too."""
+    """Boot the worker, run it until it is stopped or replaced, and exit the process.
+
+    Stop signals are added to `signals`, which the supervisor's client reads too.
+    """
     note_stop_signals(signals)
     if is_gevent_active():
         _watch_the_hub(worker, client)
@@ -62,15 +65,15 @@ def run(
     if clean:
         _exit_cleanly()
     # Frozen jobs are charged a crash, so that one which freezes every time is dead in the end.
-    _exit_at_once(int(not signals and any(group.standing.stall for group in worker.groups)))
+    _exit_at_once(int(not signals and any(group.health.stall for group in worker.groups)))
 
 
 def _work(worker: Worker, client: SupervisorClient, signals: list[int]) -> list[int]:
-    """Until a signal, or until the worker has retired and its jobs have ended. Returns its forks."""
+    """Wait for a signal, or for the last job of a replaced worker. Returns the pids of the running forks."""
     forked: list[int] = []
     explained = False
     while True:
-        client.news.clear()
+        client.changed.clear()
         instructions, done = client.instructions, client.done
         if instructions.forks and not instructions.retire and not client.forks:
             client.forks = True
@@ -83,7 +86,7 @@ def _work(worker: Worker, client: SupervisorClient, signals: list[int]) -> list[
             logger.error("%s. A successor takes over, and the other jobs finish here.", client.reason)
         if signals or done:
             return forked
-        client.news.wait(2)  # Python runs a signal's handler only when this thread is awake.
+        client.changed.wait(2)  # Python runs a signal's handler only when this thread is awake.
 
 
 def _watch_the_hub(worker: Worker, client: SupervisorClient) -> None:
@@ -114,7 +117,7 @@ def _exit_cleanly() -> NoReturn:
 
 
 def _exit_at_once(code: int) -> NoReturn:
-    """Python's own exit would close the connections while jobs still run, and so let others start them."""
+    """Exit without clean-up, which would close the connections and let others rescue jobs that still run."""
     logging.shutdown()
     sys.stdout.flush()
     sys.stderr.flush()

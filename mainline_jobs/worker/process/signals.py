@@ -11,9 +11,10 @@ _get_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", 
 
 
 def drop_unhandled_signals() -> None:
-    """Give a handler that does nothing to each of the app's signals that has none.
+    """Give each of SIGUSR1 and SIGUSR2 a handler that does nothing, unless the app has set one.
 
-    A worker starts with these ignored. Its jobs' programs would inherit that, but do not inherit a handler.
+    A worker starts with these ignored, so that they cannot kill it while it imports the app. Programs that
+    its jobs start would inherit the ignoring, but do not inherit a handler.
     """
     for number in APP_SIGNALS:
         if _get_handler(number) in (signal.SIG_IGN, signal.SIG_DFL):
@@ -28,7 +29,7 @@ def note_stop_signals(received: list[int]) -> None:
         signal.signal(number, lambda number, frame: received.append(number))
 
     def restore_defaults() -> None:
-        """Or a job could not terminate its own multiprocessing children."""
+        """Undo the handlers in a fork, so that a job can terminate its multiprocessing children."""
         for number in (signal.SIGTERM, *unhandled):
             signal.signal(number, signal.SIG_DFL)
 

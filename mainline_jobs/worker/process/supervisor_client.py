@@ -1,6 +1,8 @@
 """The thread that reports to the supervisor and carries out its instructions.
 
 It never logs and calls none of the app's code, so it goes on when a leaked lock has frozen all else.
+
+The supervisor can therefore take its silence to mean that a job holds the GIL or the gevent hub.
 """
 
 import os
@@ -18,14 +20,18 @@ from mainline_jobs.worker.process.worker import Worker
 from mainline_middleware import add_health_check
 from mainline_middleware.telemetry.server import accept_requests, metrics_socket
 
-# The seconds between looks: when idle, with jobs, and while starting or with a limit on memory.
+# The seconds between checks: when idle, when running jobs, and while starting or under --max-memory.
 _IDLE_PACE, _BUSY_PACE, _QUICK_PACE = 0.7, 0.25, 0.05
 # A main thread gets at least this many seconds to answer a signal.
 _WEDGED = 2.0
 
 
 class SupervisorClient:
-    """`signals` is the list of stop signals that the process has had. `report` has what never changes."""
+    """The worker's end of the link to its supervisor.
+
+    `signals` is the list of stop signals that the process has received. `report` has the fields of its status
+    that never change.
+    """
 
     def __init__(
         self,
@@ -51,7 +57,7 @@ class SupervisorClient:
         self._exit_in: float | None = None
         self._signalled_at = inf
         self.may_start = threading.Event()
-        self.news = threading.Event()  # Set when the main thread may have something to do.
+        self.changed = threading.Event()  # Set when the main thread may have something to do.
         self.working = False
         self.stopping = False  # The main thread has answered a signal.
         self.forks = False
@@ -74,7 +80,7 @@ class SupervisorClient:
     def announce_exit(self, within: float) -> None:
         """Have the supervisor kill this process, unless it has exited by then."""
         self._exit_in = within
-        self._link.tell(self._report._replace(spent=True, exit_in=self._exit_in))
+        self._link.tell(self._report._replace(wants_successor=True, exit_in=self._exit_in))
 
     def _run(self) -> None:
         poll = select.poll()
@@ -86,12 +92,12 @@ class SupervisorClient:
             if self.working:
                 self._review()
             if known != (known := (self.instructions, self.reason, self.done, len(self._signals))):
-                self.news.set()
+                self.changed.set()
             now = time.monotonic()
             ping = now - pinged >= ping_every
             pinged = now if ping else pinged
             self._link.tell(report := self._describe(), ping=ping)
-            pace = _BUSY_PACE if report.busy or report.spent or not report.claiming else _IDLE_PACE
+            pace = _BUSY_PACE if report.busy or report.wants_successor or not report.claiming else _IDLE_PACE
             poll.poll(1000 * min(_QUICK_PACE if self._max_memory or not self.working else pace, ping_every))
             self._link.listen()
         os._exit(1)  # The supervisor has gone.
@@ -102,7 +108,7 @@ class SupervisorClient:
             self._signals.append(signal.SIGTERM)
         self._predecessors.update([Predecessor(*fields) for fields in instructions.predecessors])
         for group in worker.groups:
-            group.lend(self._predecessors.busy(group.queue))
+            group.leave_to_predecessors(self._predecessors.busy(group.queue))
             group.stuck_before = self._predecessors.stuck(group.queue)
         if instructions.start and self._predecessors.counted:
             self.may_start.set()
@@ -121,7 +127,8 @@ class SupervisorClient:
             wedged = not self.stopping and time.monotonic() - self._signalled_at > max(self._grace, _WEDGED)
             self._exit_in = 0.0 if wedged else self._grace + TIME_TO_EXIT
             return
-        # Only after a job, or a limit close to the app's size would have it boot over and over.
+        # Check memory only once a job has run. Otherwise a limit close to the app's size would restart the
+        # worker over and over.
         if not worker.draining and worker.has_worked and (excess := self._excess_memory()):
             trouble = f"This worker {excess}"
             worker.drain(for_successor=True)
@@ -139,13 +146,13 @@ class SupervisorClient:
             ready=True,
             working=self.may_start.is_set(),
             claiming=self.may_start.is_set() and not self._worker.draining,
-            spent=bool(self.reason or self._signals),
+            wants_successor=bool(self.reason or self._signals),
             exit_in=self._exit_in,
-            busy={group.queue: len(group.standing.active) for group in groups if group.standing.active},
-            stuck={group.queue: len(group.standing.stuck) for group in groups if group.standing.stuck},
-            frozen=sum(len(group.standing.frozen) for group in groups),
+            busy={group.queue: len(group.health.active) for group in groups if group.health.active},
+            stuck={group.queue: len(group.health.stuck) for group in groups if group.health.stuck},
+            frozen=sum(len(group.health.frozen) for group in groups),
             forks=self.forks,
-            condemned=self._predecessors.condemned,
+            to_kill=self._predecessors.to_kill,
         )
         return self._report
 

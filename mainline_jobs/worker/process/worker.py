@@ -1,4 +1,7 @@
-"""A worker's groups, from boot to drain."""
+"""A worker's groups, from boot to drain.
+
+This takes the place of `dramatiq.Worker`, which is one to a process and shares its threads among queues.
+"""
 
 import logging
 import os
@@ -19,7 +22,7 @@ logger = safe_logger("mainline_jobs.worker")
 
 # How long interrupted jobs get to unwind, and their outcomes to be stored.
 _UNWIND = 1.5
-# The log names so many of them. Naming thousands would take the time that they have to unwind.
+# The log names this many interrupted jobs. Naming thousands would use up the time that they have to unwind.
 _NAMED = 100
 _UNREACHABLE = "%s cannot reach the database. Its unfinished jobs will be rescued."
 
@@ -38,7 +41,7 @@ class Worker:
         self.groups = [
             Group(app, services, name) for name in dict.fromkeys(list(queues) or app.registry.queues)
         ]
-        # What middleware reads from Dramatiq's own worker.
+        # Middleware expects these attributes of Dramatiq's own worker.
         self.broker = app.hooks.broker
         self.consumers = {group.queue: group for group in self.groups}
         self.worker_threads = sum(group.declared.budget for group in self.groups)
@@ -48,8 +51,8 @@ class Worker:
         self.open()
 
     def boot(self, metrics_port: int | None, metrics_host: str) -> None:
-        """Everything that may fail or take long. A worker that this one replaces works on meanwhile."""
-        # First, since /healthz is served from here on.
+        """Do everything that may fail or take long, while any predecessor is still working."""
+        # Add the check first, since `boot` starts serving /healthz.
         self._remove_check = require_first_answers(self.consumers, lambda: self.groups)
         try:
             self.app.boot(metrics_port, metrics_host)
@@ -62,6 +65,7 @@ class Worker:
         self.broker.emit_before("worker_boot", self)
 
     def open(self) -> None:
+        """Start claiming jobs."""
         for group in self.groups:
             group.start()
         self.broker.emit_after("worker_boot", self)
@@ -74,11 +78,11 @@ class Worker:
         )
 
     def review(self) -> str | None:
-        """What is wrong that only a new process can mend, if anything is."""
-        standings = {group.queue: group.review() for group in self.groups}
-        if stuck := ", ".join(str(claim) for standing in standings.values() for claim in standing.stuck):
+        """Describe any problem that calls for a new process."""
+        by_queue = {group.queue: group.review() for group in self.groups}
+        if stuck := ", ".join(str(claim) for health in by_queue.values() for claim in health.stuck):
             return f"Stuck past the time limit, in code that cannot be interrupted: {stuck}"
-        stalls = (f"{queue} has stalled: {one.stall}" for queue, one in standings.items() if one.stall)
+        stalls = (f"{queue} has stalled: {one.stall}" for queue, one in by_queue.items() if one.stall)
         return next(stalls, None)
 
     @property
@@ -125,7 +129,7 @@ class Worker:
         return not unfinished
 
     def abandon_all(self, stuck: Claim) -> None:
-        """For a process that must end without a drain, because `stuck` keeps all else from running."""
+        """Leave every job to the rescuer, because `stuck` holds the gevent hub and nothing can drain."""
         logger.error("Stuck past the time limit, and holding the gevent hub: %s.", stuck)
         for group in self.groups:
             self._abandon(group, [stuck] if stuck.queue == group.queue else [])
@@ -139,7 +143,7 @@ class Worker:
                 claim.interrupt(Job.shut_down)  # A thread may take it before it is handed back.
         for n, claim in enumerate(late):
             claim.interrupt(Job.shut_down if n < _NAMED else Job.shut_down_quietly)
-        for claim in late[:_NAMED]:  # Only now, since a job may hold the log's lock.
+        for claim in late[:_NAMED]:  # Log only after the interrupts, since a job may hold the log's lock.
             logger.warning("Interrupting %s, which goes back to its queue.", claim)
         if len(late) > _NAMED:
             logger.warning("Interrupting %d more jobs.", len(late) - _NAMED)

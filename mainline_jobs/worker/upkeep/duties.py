@@ -29,7 +29,11 @@ Queues = Callable[[], Sequence[str]]
 
 @dataclass
 class Rescuer:
-    """A process judges others only once it has been in touch for a while itself."""
+    """Returns dead workers' jobs to their queues.
+
+    A process takes others for dead only once it has been in touch with the database for `Timings.stale`
+    itself. Otherwise every worker would rescue every other after an outage.
+    """
 
     contact: Contact
     timings: Timings
@@ -54,17 +58,22 @@ class Rescuer:
 
 @dataclass
 class Pruner:
+    """Removes finished jobs that are past their retention."""
+
     queues: Queues
     timings: Timings
 
     def run(self, connection: Connection) -> float:
         began = time.monotonic()
         if workers.prune(connection, self.queues(), self.timings.keep, PRUNE_BATCH):
-            return time.monotonic() - began  # Half the time at most, which outpaces any one worker.
+            # Rest for as long as the batch took. That still outpaces any one worker.
+            return time.monotonic() - began
         return min(self.timings.keep.total_seconds() / 2, random.uniform(4, 6))
 
 
 class Tidier:
+    """Does the upkeep of queues that have no worker, and routes the jobs of dramatiq-pg's producers."""
+
     def run(self, connection: Connection) -> float:
         began = time.monotonic()
         workers.tidy(connection)
@@ -74,7 +83,7 @@ class Tidier:
 
 
 class Renamer:
-    """It also runs after each repair of the catalog, which may have stopped a kind to rename it."""
+    """Moves jobs to their kind's new name. It also runs after each repair of the catalog."""
 
     def run(self, connection: Connection) -> float:
         began = time.monotonic()
@@ -105,7 +114,7 @@ class Reconciler:
                     logger.warning("Left the schedule %s to a worker that can read it: %r", spec, error)
             catalog.reconcile(connection, firsts)
         self.then()
-        # A tenth of the time at most, while many groups are entering.
+        # Use a tenth of the time at most, even while many groups are entering.
         self._rests_until = began + 10 * (time.monotonic() - began)
         return inf
 

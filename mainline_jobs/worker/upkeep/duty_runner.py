@@ -11,7 +11,7 @@ from mainline_jobs.store import Connection, workers
 from mainline_jobs.worker.connection_pool import Connect, ConnectionPool
 from mainline_jobs.worker.outage import Outage
 
-# It does one bounded step, and returns the seconds until the next.
+# A duty does one bounded step, and returns the seconds until its next.
 Duty = Callable[[Connection], float]
 
 # A duty's statements get this many seconds at most, beyond a heartbeat's.
@@ -26,32 +26,32 @@ class _Record:
 
 
 class DutyRunner:
-    """A task for the pool. `complaint` begins the log's line when a duty fails."""
+    """A pool task that runs its duties one at a time. `failure_message` is logged when one fails."""
 
     is_upkeep = True
-    failing = False  # A duty that fails rests, and the others in its set must not wait for that.
+    failing = False  # Always False: a duty that fails waits by itself, and must not delay the others.
 
-    def __init__(self, pool: ConnectionPool, complaint: str) -> None:
+    def __init__(self, pool: ConnectionPool, failure_message: str) -> None:
         self._pool = pool
-        self._complaint = complaint
-        self._outage = Outage(complaint)
+        self._failure_message = failure_message
+        self._outage = Outage(failure_message)
         self._lock = threading.Lock()
         self._records: dict[Duty, _Record] = {}
         self._due: dict[Duty, float] = {}
         self.cut_off = False  # Its last step found no connection, or lost it.
-        self.deadline = inf  # By when the step that is under way ends, even in an outage.
+        self.deadline = inf  # The current step ends by this time, even in an outage.
 
     def add(self, duty: Duty) -> None:
-        """It first runs when it is called for."""
+        """Register a duty. It does not run until it is scheduled."""
         with self._lock:
-            self._records.setdefault(duty, _Record(Outage(self._complaint)))
+            self._records.setdefault(duty, _Record(Outage(self._failure_message)))
 
     def remove(self, duty: Duty) -> None:
         with self._lock:
             self._records.pop(duty, None)
             self._due.pop(duty, None)
 
-    def call_for(self, duty: Duty, within: float = 0.0) -> None:
+    def schedule(self, duty: Duty, within: float = 0.0) -> None:
         self._set_due(duty, perf_counter() + max(within, 0.0))
         self._pool.schedule(self, self._due.get(duty, inf))
 
@@ -80,7 +80,8 @@ class DutyRunner:
                 return
             del self._due[duty]  # Before it runs, so that a call which comes meanwhile is kept.
             record = self._records[duty]
-        # Little more than it needed last time, since a silent connection holds up the other duties as long.
+        # Allow little more time than the duty last needed, since a silent connection holds up the other
+        # duties until the timeout.
         connection.patience = workers.HEARTBEAT_TIMEOUT + min(2 * record.took, _MOST_EXTRA_TIME)
         wait = 0.0
         try:

@@ -1,4 +1,8 @@
-"""One heartbeat for all of a process's groups, and the orders that come back for each."""
+"""One heartbeat for all of a process's groups, and acting on the database's reply.
+
+The reply has operators' budgets and cancellations, and says when schedules are due. A stalled group is left
+out of the heartbeat, so that only that group's jobs are rescued.
+"""
 
 import secrets
 import time
@@ -11,7 +15,7 @@ from mainline_jobs.errors import MainlineError
 from mainline_jobs.model import Timings
 from mainline_jobs.sending.messages import clock
 from mainline_jobs.store import Connection, catalog, workers
-from mainline_jobs.store.workers import Orders, Trouble, Vitals
+from mainline_jobs.store.workers import HeartbeatReply, Trouble, Vitals
 from mainline_jobs.worker.membership import Member, Members
 
 
@@ -20,12 +24,16 @@ class Contact:
     """How long the process has been in touch with the database. Times are by `time.monotonic`."""
 
     me: str = ""  # A group whose heartbeat was recorded last time.
-    beaten_at: float = -inf  # When the last heartbeat that was answered was sent,
-    connected_at: float = inf  # and when its connection was opened.
+    beaten_at: float = -inf  # When the last successful heartbeat was sent.
+    connected_at: float = inf  # When that heartbeat's connection was opened.
     silent_until: float = -inf  # When its own heartbeats last resumed. Infinite while they have stopped.
 
     def connected_since(self, connection: Connection) -> float:
-        """A pooled connection may be new. If it overlaps the heartbeat's, no outage came between the two."""
+        """Return since when the process has been connected without a break.
+
+        `connection` may be new. If it was open during the last heartbeat, the heartbeat's older connection
+        counts too.
+        """
         overlaps = connection.opened_at <= self.beaten_at
         return min(connection.opened_at, self.connected_at) if overlaps else connection.opened_at
 
@@ -43,7 +51,7 @@ class Heartbeat:
         *,
         sessions: Callable[[], list[int]],
         troubles: Callable[[], list[Trouble]],
-        on_orders: Callable[[Orders], None],
+        on_orders: Callable[[HeartbeatReply], None],
     ) -> None:
         self._timings = timings
         self._members = members
@@ -52,7 +60,7 @@ class Heartbeat:
         self._on_orders = on_orders
         self._every = timings.heartbeat.total_seconds()
         self._ran_at = time.monotonic()
-        self._databases_time = 0.0
+        self._database_time = 0.0
         self._token = secrets.token_hex(4)
         self._has_reported = False
         self.contact = Contact()
@@ -62,7 +70,7 @@ class Heartbeat:
         began, contact = time.monotonic(), self.contact
         entered = [one for one in self._members() if one.membership.epoch]
         try:
-            if alive := [one for one in entered if one.membership.may_vouch()]:
+            if alive := [one for one in entered if one.membership.should_beat()]:
                 self.send(connection, alive)
             elif entered:
                 contact.silent_until = inf
@@ -74,44 +82,49 @@ class Heartbeat:
         return self._every
 
     def run_if_late(self, connection: Connection) -> float:
-        """Stand in for a listener that has no connection or is held up: who claims must be seen to live."""
+        """Send the heartbeat if the listener is late, so that a working group never looks dead."""
         if (wait := self._ran_at + 2 * self._every - time.monotonic()) > 0:
             return wait
         self.run(connection)
         return 2 * self._every
 
-    def send(self, connection: Connection, members: Sequence[Member]) -> Orders:
-        """Beat for these groups, and have each obey the answer."""
-        # The reply names jobs. By the time it comes, one may be held again, for the run that compensates.
+    def send(self, connection: Connection, members: Sequence[Member]) -> HeartbeatReply:
+        """Send a heartbeat for these groups, and apply the reply to each."""
+        # Note the claims first. The reply names cancelled jobs by id, and by then one may have been claimed
+        # again to run its clean-up, which must not be interrupted.
         held = [list(one.held.values()) for one in members]
         began = time.monotonic()
-        orders = workers.beat(
+        reply = workers.beat(
             connection,
             [_vitals(one, busy=bool(claims)) for one, claims in zip(members, held, strict=True)],
             sessions=self._sessions(),
-            horizon=3 * self._timings.heartbeat,  # Past the next heartbeat, even if that is late.
+            horizon=3 * self._timings.heartbeat,  # This reaches past the next heartbeat, even a late one.
         )
-        cancelled, missed = set(orders["cancelled"]), set(orders["missed"])
+        cancelled, missed = set(reply["cancelled"]), set(reply["missed"])
         recorded = next((one.membership.id for one in members if one.membership.id not in missed), None)
-        self._note_answer(connection, began, orders["now"], recorded)
+        self._note_answer(connection, began, reply["now"], recorded)
         for one, claims in zip(members, held, strict=True):
             membership = one.membership
             ending = [claim for claim in claims if claim.row.id in cancelled] if cancelled else []
-            one.obey(orders["budgets"].get(one.queue), ending)
+            one.obey(reply["budgets"].get(one.queue), ending)
             if membership.id in missed:
-                one.request_trip()  # Which finds out whether it was taken for dead.
-        for digest in orders["undeclared"]:
+                one.request_trip()  # The trip finds out whether the group was taken for dead.
+        for digest in reply["undeclared"]:
             self._declare(connection, members, digest)
-        self._on_orders(orders)
-        return orders
+        self._on_orders(reply)
+        return reply
 
     def _note_answer(self, connection: Connection, began: float, now: float, recorded: str | None) -> None:
-        """`now` is the database's. A gap in it is a pause or a clock step, which others may have met too."""
+        """Record a successful heartbeat. `now` is the database's time.
+
+        A long gap in that time means a pause or a clock step, which other workers may have met too. So it
+        counts as a break in contact.
+        """
         contact, answered = self.contact, time.monotonic()
-        gap = now - (self._databases_time or now)
+        gap = now - (self._database_time or now)
         if contact.silent_until == inf or gap > self._timings.silent.total_seconds() / 2:
             contact.silent_until = answered
-        self._databases_time = now
+        self._database_time = now
         contact.connected_at, contact.beaten_at = connection.opened_at, began
         contact.me = recorded or contact.me
         if answered - began < 0.5:
@@ -132,7 +145,7 @@ class Heartbeat:
                 workers.report(connection, self._token, troubles, good_for)
                 self._has_reported = bool(troubles)
             except MainlineError:
-                # A report that is refused, or finds no room on the disk, must not become the trouble.
+                # The report is only advice, so a failure to store it must not fail the heartbeat.
                 if not connection.reusable:
                     raise
 

@@ -23,7 +23,7 @@ _LONGEST_STEP = 60.0
 
 
 class Listener:
-    """It connects only while `pool_connected` is set: claims need the server's last slot more."""
+    """It connects only while `pool_connected` is set, so that claims get the server's last connection."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Listener:
         self._beat_at = 0.0
         self.session: int | None = None
         self.error: str | None = None  # Why it has no connection.
-        self.deadline = inf  # By when its thread comes round again, even in an outage.
+        self.deadline = inf  # Its thread's current step ends by this time, even in an outage.
 
     def start(self) -> None:
         """The thread ends by itself once the process has no group."""
@@ -55,6 +55,7 @@ class Listener:
             threading.Thread(target=self._run, name="listener", daemon=True).start()
 
     def hear(self, channels: Collection[str]) -> None:
+        """Wake the groups that these notifications are for."""
         queues = {one[len(_BEFORE_QUEUE) : -len(_AFTER_QUEUE)] for one in channels if one != CONTROL}
         for member in self._members():
             if CONTROL in channels:
@@ -109,7 +110,7 @@ class Listener:
             if connection.session and (new := {member.queue for member in members} - subscribed):
                 connection.listen(CONTROL, *(_BEFORE_QUEUE + queue + _AFTER_QUEUE for queue in new))
                 subscribed |= new
-                self.hear({CONTROL})  # For whatever was announced before it listened.
+                self.hear({CONTROL})  # Catch up on anything that was sent before LISTEN.
             while not self.beat_if_due(connection):
                 if channels := connection.notifications(self._beat_at - time.monotonic()):
                     self.hear(channels)

@@ -1,6 +1,8 @@
 """One statement that asks, for all of a process's queues, which of them need a round trip.
 
 Notifications only make a job start sooner. This is what guarantees that it starts.
+
+So whatever work a trip can find, the poll must find too.
 """
 
 import time

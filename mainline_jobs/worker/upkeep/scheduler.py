@@ -16,7 +16,7 @@ from mainline_middleware import safe_logger
 
 logger = safe_logger("mainline_jobs.scheduler")
 
-# From a kind, a tick and, for a stored schedule, its message.
+# Builds a job from a kind, a tick's time and, for a stored schedule, its message.
 TickJob = Callable[[str, datetime, str | None], NewJob]
 
 _WHY_SKIPPED = {
@@ -39,7 +39,7 @@ class Scheduler:
         found = ticks.due(connection, self.group)
         if not found.due:
             return (found.next - found.now).total_seconds() if found.next else float("inf")
-        # Less a second, or a worker that has just started would drop a tick that another is sending.
+        # Allow an extra second, or a worker that has just started would drop a tick that another is sending.
         watched_since = found.now - timedelta(seconds=time.monotonic() - self.connected_since(connection) + 1)
         send_ticks(connection, found.due, self.tick_job, found.now, watched_since)
         return 0.0

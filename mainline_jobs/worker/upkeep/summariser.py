@@ -6,7 +6,7 @@ from mainline_jobs.model import Timings
 from mainline_jobs.store import Connection, workers
 from mainline_jobs.worker.upkeep.heartbeat import Contact
 
-_EVERY = 5.0  # Seconds. Whoever reads the summaries makes the missing ones again, so they must stay few.
+_EVERY = 5.0  # In seconds. Readers compute any summaries that are not stored yet, so there must be few.
 
 
 @dataclass

@@ -4,9 +4,9 @@
 -- A kind that is refused joins the limit's line, and those behind it must leave room for its job. It leaves the line
 -- when it starts one. So kinds take turns, and cheap jobs cannot keep a costly one waiting.
 
--- A row if a job of this cost does not fit a rate now, with the seconds until it does. Starts are numbered by their
--- cost so far, so it fits once the start that has unit number `last + cost - count` has left the window. A cost above
--- the count needs the whole window.
+-- Returns a row, with the seconds to wait, if a job of this cost does not fit a rate now. `rate_start` numbers each
+-- start by the total cost so far. So the job fits once the start that has unit number `last + cost - count` has left
+-- the window, which takes one look-up. A cost above the count needs the whole window.
 CREATE FUNCTION dramatiq.rate_wait(subject text, count integer, period float8, wanted bigint) RETURNS TABLE (wait float8)
 LANGUAGE sql STABLE AS $$
     SELECT wait FROM (
@@ -23,14 +23,17 @@ LANGUAGE sql STABLE AS $$
     SELECT * FROM dramatiq.limit_state WHERE subject = of_subject COLLATE "default" ORDER BY version DESC LIMIT 1
 $$;
 
+-- The jobs that are running under a concurrency. Ended jobs stay in `limit_state.running` until the next claim drops
+-- them, so that no outcome, rescue or cancel has to.
 CREATE FUNCTION dramatiq.running_under(of_subject text) RETURNS TABLE (id uuid)
 LANGUAGE sql STABLE AS $$
     SELECT id FROM dramatiq.state_of(of_subject), unnest(running) AS id
     WHERE (SELECT claim IS NOT NULL FROM dramatiq.queue WHERE message_id = id)
 $$;
 
--- A waiter is a queue's name, a space and a kind. It was last refused `ago` seconds ago, for a job of that `cost`, and
--- told to ask again after `wait`. Room is kept for it until then, and for `patience` seconds more.
+-- The limit's line. A waiter is named by its queue, a space and its kind. It was last refused `ago` seconds ago, for a
+-- job of that `cost`, and was told to ask again after `wait` seconds. Room is kept for it until then, and for
+-- `patience` seconds more.
 CREATE FUNCTION dramatiq.line_of(of_subject text)
 RETURNS TABLE (waiter text, since float8, cost integer, ago float8, wait float8, patience float8)
 LANGUAGE sql STABLE AS $$
@@ -39,7 +42,8 @@ LANGUAGE sql STABLE AS $$
         jsonb_to_record(value) AS place (since float8, cost integer, refused_at float8, wait float8, patience float8)
 $$;
 
--- `now_running` is NULL to leave those as they are.
+-- Change a limit's running jobs, unless `now_running` is NULL, and its line. Each change inserts a row with the next
+-- version. Updates to one row would make it ever slower to read while a transaction holds off vacuum.
 CREATE FUNCTION dramatiq.change_limit(of_subject text, now_running uuid[], leaving text, joining jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -56,8 +60,9 @@ BEGIN
 END
 $$;
 
--- Put a waiter in the line, or keep its place. Returns when it should ask again: within a second, so that room is not
--- kept for long for a job that has gone. With no telling when a job will end, it asks the less often the longer it waits.
+-- Put a waiter in the line, or keep its place. Returns the seconds after which it should ask again. That is one at
+-- most, so that room is not kept for long for a job that has gone. `seconds` is NULL when it waits for a running job to
+-- end, and it then asks less often the longer it has waited.
 CREATE FUNCTION dramatiq.join_line(subject text, me text, its_cost integer, seconds float8) RETURNS float8
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -68,15 +73,17 @@ BEGIN
     seconds := coalesce(least(seconds, CASE WHEN seconds > 1 THEN 1 END), least(greatest((moment - old.since) / 4, 0.005), 0.5));
     PERFORM dramatiq.change_limit(subject, NULL, me, jsonb_build_object(me, jsonb_build_object(
         'since', coalesce(old.since, moment), 'cost', its_cost, 'refused_at', moment, 'wait', seconds,
-        -- One that came back late had no thread free. It gets longer next time, or it might never meet its turn.
+        -- A waiter that came back late had no free thread. Keep its turn for twice that long next time, up to a minute,
+        -- or it might never get one. The room is unused meanwhile.
         'patience', least(greatest(old.patience, 2 * (old.ago - old.wait), 1), 60)
     )));
     RETURN seconds;
 END
 $$;
 
--- The first of a lane's jobs, with these costs, that a rule refuses. Of several rules it gives the narrowest, so that a
--- job holds no place in a line while something else stops it. `running` and `given` are as in `admit`.
+-- Find the first of a lane's jobs, with these costs, that a rule refuses. If several rules refuse it, return the
+-- narrowest, so that the job takes no place in a shared line while its own limit stops it. `running` and `given` are as
+-- in `admit`.
 CREATE FUNCTION dramatiq.first_refusal(
     own jsonb, lane dramatiq.lane, me text, costs integer[], running jsonb, given jsonb
 ) RETURNS TABLE (n bigint, subject text, per_tenant boolean, wait float8)
@@ -131,9 +138,9 @@ BEGIN
         places := '{}';
         <<checking>>
         BEGIN
-            -- None of these is prefetched, and one more than the free threads has `pick` say so.
+            -- These jobs are never prefetched. Admitting one more than the free threads makes `pick` report `cut`.
             EXIT checking WHEN stopped ? lane.kind OR cardinality(admitted) > asked.free;
-            -- A tenant's count goes under its kind's lock.
+            -- A tenant's rate is guarded by its kind's lock.
             SELECT coalesce(array_agg(DISTINCT subject), '{}') AS subjects, array_agg(subject) FILTER (WHERE period = 0) AS at_once,
                 bool_and(pg_try_advisory_xact_lock(hashtext('dramatiq.rate'), hashtext(split_part(subject, E'\x1e', 1)))) AS locked
             INTO rules FROM dramatiq.rules_of(lane.kind, lane.tenant, asked.rates);

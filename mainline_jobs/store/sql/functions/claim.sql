@@ -21,8 +21,8 @@ CREATE TYPE dramatiq.request AS (
     census text, shared boolean, look json, version integer, tenants_here text[]
 );
 
--- Whether a worker may run a job. A suspect has been caught in two crashes, and a process runs only one at a time.
--- A worker of an older schema version would misread some jobs. Version 2 does not say its version.
+-- Whether a worker may run a job. A suspect was running in two crashes, and a process runs only one at a time. A worker
+-- of an older schema version would misread some jobs. Version 2's workers send no version.
 CREATE FUNCTION dramatiq.may_run(crashes smallint, min_version smallint, suspect_ok boolean, version integer)
 RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
@@ -45,12 +45,12 @@ CREATE FUNCTION dramatiq.in_arrival_order(asked dramatiq.request, lanes dramatiq
 RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    fence dramatiq.lane := lanes[cardinality(lanes)];
+    boundary dramatiq.lane := lanes[cardinality(lanes)];
     oldest integer[] := ARRAY(
         SELECT n FROM generate_subscripts(lanes, 1) AS n, LATERAL (
             SELECT run_at FROM dramatiq.jobs_of(asked.queue, lanes[n], asked.suspect_ok, asked.version)
             WHERE run_at <= CASE
-                WHEN fence.quota = 0 AND fence.priority = lanes[n].priority THEN fence.head ELSE 'infinity'
+                WHEN boundary.quota = 0 AND boundary.priority = lanes[n].priority THEN boundary.head ELSE 'infinity'
             END
             ORDER BY run_at LIMIT lanes[n].quota
         ) AS job
@@ -64,19 +64,19 @@ BEGIN
 END
 $$;
 
--- Lock each lane's oldest jobs, up to its quota. The first `free` of them may be any jobs. Up to `ahead` more are
--- prefetched, and those stop at the first job that is large, is in a `rated` lane or has been caught in a crash.
--- `cut` says that it stopped early. `places` are the locked rows. Of a rated lane it takes only the `admitted` ones.
+-- Lock each lane's oldest jobs, up to its quota, and return their ctids as `places`. From a `rated` lane, take only the
+-- `admitted` ones. The first `free` jobs are for free threads, and up to `ahead` more are prefetched. Prefetching stops
+-- at the first job that is large, is in a rated lane or has been in a crash, and `cut` says that it did.
 CREATE FUNCTION dramatiq.pick(
     asked dramatiq.request, lanes dramatiq.lane[], admitted tid[], free integer, OUT places tid[], OUT cut boolean
 )
 LANGUAGE plpgsql AS $$
 DECLARE
-    plain boolean[];
+    may_prefetch boolean[];
     keyed boolean;
     unique_kinds text[];
     unique_keys text[];
-    weighty boolean;
+    must_measure boolean;
     locked integer;
 BEGIN
     -- MATERIALIZED: inlined, the planner may run this more than once and claim past the limit.
@@ -97,13 +97,13 @@ BEGIN
     SELECT array_agg(place), array_agg(NOT (suspect_or_large OR never_ahead OR rated)),
         bool_or(has_key), bool_or(suspect_or_large),
         array_agg(kind) FILTER (WHERE unique_key IS NOT NULL), array_agg(unique_key) FILTER (WHERE unique_key IS NOT NULL)
-    INTO places, plain, keyed, weighty, unique_kinds, unique_keys FROM job;
+    INTO places, may_prefetch, keyed, must_measure, unique_kinds, unique_keys FROM job;
     locked := cardinality(places);
 
     IF locked > free THEN
-        places := places[:coalesce(array_position(plain, false, free + 1) - 1, locked)];
+        places := places[:coalesce(array_position(may_prefetch, false, free + 1) - 1, locked)];
     END IF;
-    IF weighty THEN
+    IF must_measure THEN
         -- One suspect at most, and about 4 MB. The messages are measured one by one, since that unpacks them.
         DECLARE
             bytes bigint := 0;
@@ -261,7 +261,7 @@ BEGIN
 
         IF cardinality(picked.places) > 0 THEN
             moment := clock_timestamp();
-            -- The time is never the same twice for one job, not even in a database restored from a dump.
+            -- The claim's number is the time in microseconds. Transaction ids would repeat in a restored database.
             token := extract(epoch FROM moment) * 1000000;
             IF cardinality(admitted) > 0 THEN
                 PERFORM dramatiq.count_starts(asked, picked.places, too_costly);

@@ -9,7 +9,7 @@ LANGUAGE sql AS $$
     SELECT pg_try_advisory_xact_lock(hashtextextended(kind || E'\x1e' || key, 0))
 $$;
 
--- With the indexes' collation, or a comparison of two of these could not use them.
+-- The fields have the indexes' collation. Otherwise comparing two of these rows could not use the indexes.
 CREATE TYPE dramatiq.keyed_job AS (
     id uuid, queue_name text COLLATE "C", priority integer, tenant text COLLATE "C", run_at timestamptz,
     parked boolean, place tid
@@ -32,7 +32,8 @@ LANGUAGE sql STABLE AS $$
     WHERE kind = of_kind AND concurrency_key = key AND coalesce(hold = 'key', state = 'queued')
 $$;
 
--- If any of a key's waiting jobs comes before this place in the index, whether the nearest is in the same lane.
+-- Find the key's waiting job that comes just before this position in the index. If there is one, return whether it is
+-- in the same lane.
 CREATE FUNCTION dramatiq.key_waiter_before(
     of_kind text, key text, in_queue text, at_priority integer, for_tenant text, due timestamptz
 ) RETURNS TABLE (same_lane boolean)
@@ -119,8 +120,8 @@ BEGIN
         RETURN places;
     END IF;
 
-    -- These give way to a job that has not got the key, and may never: its queue or tenant may be paused, or
-    -- it may be parked itself. So they must not stay parked.
+    -- These keys are free, and their jobs were refused only to let an earlier job go first. That job may never start:
+    -- its queue or tenant may be paused, or it may be parked itself. So leave a note to unpark them.
     INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
     SELECT queue_name, kind, key, clock_timestamp() + interval '250 ms' FROM (
         SELECT queue_name, kind, concurrency_key FROM dramatiq.queue WHERE ctid = ANY (places)
@@ -128,7 +129,7 @@ BEGIN
     ) AS job (queue_name, kind, key)
     WHERE (SELECT true FROM dramatiq.key_turns(kind, key, parked => false) LIMIT 1) IS NULL;
 
-    -- Where busy keys fill the lane, park what follows too, or each claim would get little else.
+    -- If most of the jobs were refused, park their keys' later jobs too, or the next claims would get little else.
     IF cardinality(refused) * 2 >= cardinality(places) THEN
         refused := refused || ARRAY(
             SELECT ctid FROM dramatiq.queue WHERE hold IS NULL AND state::text = 'queued'
@@ -173,8 +174,8 @@ BEGIN
 END
 $$;
 
--- Called by the transaction that frees these keys. Each goes to its most urgent parked job. That job may not
--- be able to start, so if the key has other lanes, a note gives them their chance a moment later.
+-- The transaction that frees these keys calls this, to unpark each key's most urgent job. That job may not be able to
+-- start. So if the key has jobs in other lanes, a note unparks those a moment later.
 CREATE FUNCTION dramatiq.pass_keys(of_queue text, kinds text[], keys text[]) RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -256,7 +257,7 @@ BEGIN
 END
 $$;
 
--- Triggers, so that no way of cancelling, moving or removing a job can strand those that are parked behind it.
+-- These are triggers so that no way of cancelling, moving or removing a job can strand the jobs parked behind it.
 CREATE FUNCTION dramatiq.note_changed_key() RETURNS trigger
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -1,7 +1,7 @@
--- Which rules apply to a kind's jobs. A limit is counted under a subject: a named limit, or else the kind itself or
--- one tenant's jobs of it. Nothing else sets `rate_limit` and `tenant_rate_limit` apart from a named limit.
+-- Which rules apply to a kind's jobs. Each limit is counted under a key, called its subject: the name of a named limit,
+-- the kind for a `rate_limit`, or the kind and tenant for a `tenant_rate_limit`. Otherwise all three work alike.
 
--- No kind's name holds either of the control characters.
+-- The control characters keep the three sorts of subject apart, since no kind's name contains them.
 CREATE FUNCTION dramatiq.rate_subject(kind text, tenant text, limit_name text DEFAULT '') RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN limit_name <> '' THEN E'\x1f' || limit_name WHEN tenant = '' THEN kind ELSE kind || E'\x1e' || tenant END
@@ -32,8 +32,8 @@ BEGIN
 END
 $$;
 
--- The part of `reconcile` that derives the rules. A kind obeys all that any deploy says of its limit. A deploy that is
--- only announced adds the named limits that no live one has, so that older workers obey them from the first send on.
+-- The part of `reconcile` that derives the rules. A kind obeys the limits of every live deploy. A deploy that `migrate`
+-- has only announced adds its new named limits, so that older workers obey them from the first send on.
 CREATE FUNCTION dramatiq.reconcile_rules(deploys dramatiq.deploy[], may_forget boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -51,9 +51,11 @@ BEGIN
 END
 $$;
 
--- The same lanes, with their quotas cut to what pauses and tenant limits allow, and marked if they are `rated`. While
--- `claiming`, what one lane is given is not there for the next, and `admit` follows. Otherwise this also says which
--- lanes `admit` is known to refuse.
+-- Return the lanes with their quotas cut to what pauses and tenant limits allow, and marked if they are `rated`. When
+-- `claiming`, each lane's quota reduces the room for the next, and the caller goes on to `admit`.
+--
+-- A look calls this without `claiming`. It does not check a kind's rates then, but repeats what `admit` last refused.
+-- So a look and a claim never disagree about whether a kind is stopped.
 CREATE FUNCTION dramatiq.within_limits(asked dramatiq.request, lanes dramatiq.lane[], claiming boolean)
 RETURNS dramatiq.lane[]
 LANGUAGE plpgsql AS $$
@@ -149,7 +151,7 @@ BEGIN
 END
 $$;
 
--- A row if the tenant has a limit of its own in the queue. OFFSET is there for the same reason as in `pause_of`.
+-- Returns a row if the tenant has its own limit in the queue. `pause_of` explains the OFFSET.
 CREATE FUNCTION dramatiq.own_limit(of_queue text, its_tenant text) RETURNS TABLE (most integer)
 LANGUAGE sql STABLE AS $$
     SELECT most FROM dramatiq.tenant_limit

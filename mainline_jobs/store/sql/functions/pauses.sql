@@ -1,11 +1,11 @@
--- Pauses. One with an end is over at that moment for every worker, whenever its row is removed.
+-- Pauses. Every claim reads a pause's end, so it is over at that moment even if no worker has removed its row.
 
 -- The pauses that are in force.
 CREATE VIEW dramatiq.pause AS
 SELECT scope, name, since, until FROM dramatiq.paused WHERE coalesce(until > statement_timestamp(), true);
 
--- A row if this is paused, with the seconds that are left once the next poll might come too late, and until then -1.
--- A worker that was told of a long wait would not notice an early resume behind a pooler.
+-- Returns a row if this is paused. `wait` is the seconds left if that is under two, and otherwise -1 for unknown.
+-- Behind a pooler, a worker that was told of a long wait would not notice an early resume.
 --
 -- OFFSET makes it one look-up by both columns for each name: a plan that was made while nothing was paused would
 -- otherwise read every pause of the scope.
@@ -22,7 +22,7 @@ $$;
 CREATE FUNCTION dramatiq.set_pause(its_scope text, its_name text, its_end timestamptz) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
-    -- So that the record of waits shows the time between the two.
+    -- Delete a pause that has ended instead of extending it, so that the history shows the gap between the two.
     DELETE FROM dramatiq.paused WHERE scope = its_scope AND name = its_name AND coalesce(until <= clock_timestamp(), false);
     INSERT INTO dramatiq.paused AS old (scope, name, until)
     SELECT its_scope, its_name, its_end WHERE coalesce(its_end > clock_timestamp(), true)
@@ -30,7 +30,8 @@ BEGIN
 END
 $$;
 
--- A plain insert that gives way to any row, as version 2's does, pauses until a resume. It must not leave an end in place.
+-- Version 2 pauses with INSERT ... ON CONFLICT DO NOTHING, meaning until a resume. This removes the end of any existing
+-- pause, which would otherwise cut that one short.
 CREATE FUNCTION dramatiq.remove_pause_end() RETURNS trigger
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
@@ -42,7 +43,7 @@ $$;
 CREATE TRIGGER pause_without_end BEFORE INSERT ON dramatiq.paused
 FOR EACH ROW WHEN (NEW.until IS NULL) EXECUTE FUNCTION dramatiq.remove_pause_end();
 
--- Remove a batch of those that are over. Workers then look at everything, as they do after a resume.
+-- Remove a batch of pauses that have ended. The notification makes workers scan everything, as after a resume.
 CREATE FUNCTION dramatiq.forget_ended_pauses() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -1,4 +1,4 @@
--- A group's standing among the workers.
+-- Registering a group, its heartbeats and polls, and the upkeep that any worker does.
 
 -- Enter a group at boot or after a reconnect, and give back the claims whose reply it never got.
 -- Returns its new epoch.
@@ -18,11 +18,11 @@ BEGIN
     SET epoch = me.epoch, sessions = me.sessions, heartbeat_at = clock_timestamp(), routes = me.routes,
         declaration = me.declaration
     WHERE w.epoch < me.epoch;
-    -- Otherwise this try was given up on and has arrived late: `held` lacks the claims made since.
+    -- If the epoch was not newer, this call timed out and has arrived late. `held` then lacks the later claims.
     IF FOUND THEN
         PERFORM dramatiq.take_back(me.id, me.queue_name, held, 'returned', NULL, NULL);
     END IF;
-    -- Its deploy has arrived, and from now on counts only while it has a worker.
+    -- A worker of the announced deploy has started. From now on, the deploy counts only while it has a worker.
     UPDATE dramatiq.declaration SET expected_until = NULL WHERE digest IN (
         SELECT digest FROM dramatiq.declaration WHERE digest = me.declaration AND expected_until IS NOT NULL
         FOR UPDATE SKIP LOCKED
@@ -157,15 +157,16 @@ BEGIN
 END
 $$;
 
--- A backend that started after the last heartbeat has only inherited the pid. Another role's start is hidden.
--- The view pg_stat_activity would build a row for every backend at each call.
+-- A worker's live sessions. A backend that started after the last heartbeat has only reused the pid. PostgreSQL hides
+-- the start of another role's backend, so that one counts. The view pg_stat_activity is not used because it builds a
+-- row for every backend at each call.
 CREATE FUNCTION dramatiq.sessions_of(w dramatiq.worker) RETURNS SETOF integer
 LANGUAGE sql AS $$
     SELECT pid FROM unnest(w.sessions) AS session, pg_stat_get_activity(session)
     WHERE pid = session AND coalesce(backend_start <= w.heartbeat_at, true)
 $$;
 
--- Stand in for queues that have no worker, whose jobs may hold up others', and forget what has expired.
+-- Do the upkeep of queues that have no worker, whose jobs may hold up other queues' jobs, and remove what has expired.
 CREATE FUNCTION dramatiq.tidy() RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '2s' AS $$
 BEGIN

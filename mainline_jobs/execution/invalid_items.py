@@ -1,4 +1,4 @@
-"""The items of a batch that do not fit its actor's annotation, which must not fail the others."""
+"""Moving a batch's invalid items to a job of their own, so that they do not fail the valid ones."""
 
 import hashlib
 from collections.abc import Collection
@@ -13,22 +13,23 @@ logger = safe_logger("mainline_jobs.worker")
 
 
 def set_aside(claim: Claim, positions: Collection[int]) -> Snooze:
-    """Move these items to a job of their own. Returns what must end this claim before the actor is called.
+    """Move the items at `positions`, which do not fit the actor's annotation, to a new job.
 
-    So the two jobs are stored together before either runs, and every run of the batch has the same items.
+    Returns a Snooze, which must end this claim before the actor is called. Both jobs are then stored before
+    either runs, so every run of the batch has the same items.
     """
     fields, row = claim.asdict(), claim.row
     items = fields["args"][0]
-    misfits = [item for n, item in enumerate(items) if n in positions]
+    invalid = [item for n, item in enumerate(items) if n in positions]
     others = [item for n, item in enumerate(items) if n not in positions]
-    # The same items get the same id, so a shutdown that leaves the batch whole makes no second job.
-    id = row.id[:24] + hashlib.sha256((row.id + encoding.encode(misfits)).encode()).hexdigest()[:12]
-    message = encoding.encode(fields | {"args": [misfits], "message_id": id})
+    # The id depends only on the items, so splitting the batch again after a shutdown makes no second job.
+    id = row.id[:24] + hashlib.sha256((row.id + encoding.encode(invalid)).encode()).hexdigest()[:12]
+    message = encoding.encode(fields | {"args": [invalid], "message_id": id})
     key = fields["options"].get("concurrency_key")
     terms = Terms(tenant=row.tenant or None, concurrency_key=key, min_version=3)
     claim.followers += (NewJob(id, claim.queue, row.kind, row.priority, message, terms),)
     claim.row = row._replace(message=encoding.encode(fields | {"args": [others]}))
     logger.warning(
-        "%s has %d items that do not fit its annotation. They are now job %s.", claim, len(misfits), id
+        "%s has %d items that do not fit its annotation. They are now job %s.", claim, len(invalid), id
     )
     return Snooze(timedelta(0))

@@ -1,4 +1,9 @@
-"""Whether a group's threads are getting anywhere. It is judged from outside them, and takes no lock."""
+"""Finding a group's stuck jobs, frozen jobs and stopped threads.
+
+The watchdog looks from outside those threads and takes no lock, so it still works when they hang. It adds up
+the time between its own checks instead of reading the clock. A pause of the whole process is therefore not
+counted against any job.
+"""
 
 from collections.abc import Hashable, Sequence
 from time import perf_counter
@@ -10,40 +15,40 @@ from mainline_jobs.worker.claiming.dispatcher import Dispatcher
 from mainline_jobs.worker.services import Services
 from mainline_jobs.worker.threads import Threads
 
-# The most that the time between two looks counts for. A longer gap held up the whole process, through no
-# fault of any one thread.
+# The time between two checks counts for this many seconds at most. A longer gap means that the whole process
+# was paused.
 _LONGEST_GAP = 1.0
-# A look walks every claim, so its result is reused for this many seconds for each, and half a second at most.
+# A check reads every claim, so its result is reused: this many seconds for each claim, up to half a second.
 _REUSE_PER_CLAIM = 50e-6
 
 
-class Standing(NamedTuple):
-    """Where a group stands. A claim is in one list at most."""
+class Health(NamedTuple):
+    """The result of one check of a group. A claim is in one list at most."""
 
     active: Sequence[Claim] = ()  # Running, or about to, with nothing wrong.
     stuck: Sequence[Claim] = ()  # Past the time limit, in code that no interrupt reaches.
     frozen: Sequence[Claim] = ()  # Held up outside the job's own code, where no time limit applies.
-    hopeless: Sequence[Claim] = ()  # Frozen for so long that they are given up.
+    given_up: Sequence[Claim] = ()  # Frozen for so long that a draining process no longer waits for them.
     unstarted: Sequence[Claim] = ()  # Claimed, and not taken by any thread.
-    halted: Sequence[str] = ()  # Of its dispatcher and its process's upkeep, those that are frozen or lost.
+    halted: Sequence[str] = ()  # "dispatcher" and "upkeep", if they have missed their deadlines.
     unbooted: bool = False  # Every thread is still in the middleware's boot hooks.
 
     @property
     def stall(self) -> str | None:
-        """What has stopped that no time limit will mend."""
+        """Describe what has stopped, if it is something that no time limit will interrupt."""
         if self.halted:
             return f"its {' and '.join(self.halted)} stopped"
-        if held_up := [*self.frozen, *self.hopeless]:
+        if held_up := [*self.frozen, *self.given_up]:
             return f"frozen outside the job's own code: {', '.join(map(str, held_up))}"
         if self.unstarted:
             return f"no thread has started {len(self.unstarted)} of its claims"
         return None
 
 
-_IDLE = Standing()
+_IDLE = Health()
 
 
-class Progress:
+class Watchdog:
     def __init__(
         self, timings: Timings, dispatcher: Dispatcher, services: Services, threads: Threads
     ) -> None:
@@ -53,32 +58,32 @@ class Progress:
         self._dispatcher = dispatcher
         self._services = services
         self._threads = threads
-        self._looked_at = perf_counter()
+        self._checked_at = perf_counter()
         self._lasted: dict[Hashable, float] = {}
         self._latest = _IDLE
 
-    def look(self) -> Standing:
-        """Any thread may look, and some thread must, about once a second."""
+    def check(self) -> Health:
+        """Return the group's health. Any thread may call this, and one must about once a second."""
         reuse_for = min(len(self._dispatcher.held) * _REUSE_PER_CLAIM, _LONGEST_GAP / 2)
-        if self._latest is _IDLE or perf_counter() - self._looked_at >= reuse_for:
-            self._latest = self._look()
+        if self._latest is _IDLE or perf_counter() - self._checked_at >= reuse_for:
+            self._latest = self._check()
         return self._latest
 
-    def _look(self) -> Standing:
+    def _check(self) -> Health:
         now, before = perf_counter(), self._lasted
-        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP), now
+        gap, self._checked_at = min(now - self._checked_at, _LONGEST_GAP), now
         lasted: dict[Hashable, float] = {}
         busy = self._dispatcher.held or self._threads.booting
         if not busy and now <= self._dispatcher.deadline and now <= self._services.deadline:
             self._lasted = lasted
-            return _IDLE  # A process may have hundreds of such groups.
+            return _IDLE  # Return early, since a process may have hundreds of idle groups.
 
         def for_how_long(*condition: Hashable) -> float:
             lasted[condition] = seconds = before[condition] + gap if condition in before else 0.0
             return seconds
 
         lists: dict[str, list[Claim]] = {
-            name: [] for name in ("active", "stuck", "frozen", "hopeless", "unstarted")
+            name: [] for name in ("active", "stuck", "frozen", "given_up", "unstarted")
         }
         for claim in list(self._dispatcher.held.values()):
             if claim.settled:
@@ -92,7 +97,7 @@ class Progress:
             elif not claim.started:
                 state = "unstarted" if for_how_long("unstarted", which) > self._patience else state
             elif (seconds := for_how_long("outside", which)) > self._patience:
-                state = "hopeless" if seconds > self._give_up else "frozen"
+                state = "given_up" if seconds > self._give_up else "frozen"
             lists[state].append(claim)
 
         dues = {"dispatcher": self._dispatcher.deadline, "upkeep": self._services.deadline}
@@ -106,4 +111,4 @@ class Progress:
         booting = 0 < len(self._threads) <= len(self._threads.booting)
         unbooted = booting and for_how_long("booting") > self._patience
         self._lasted = lasted
-        return Standing(**lists, halted=halted, unbooted=unbooted)
+        return Health(**lists, halted=halted, unbooted=unbooted)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from mainline_jobs.model import Timings
-from mainline_jobs.worker import progress
+from mainline_jobs.worker import watchdog
 
 
 class Watched:
@@ -12,7 +12,7 @@ class Watched:
 
     def __init__(self, monkeypatch):
         self.now = 99.0
-        monkeypatch.setattr(progress, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(watchdog, "perf_counter", lambda: self.now)
         claim = SimpleNamespace(
             row=SimpleNamespace(id="job"),
             number=1,
@@ -22,12 +22,12 @@ class Watched:
             overdue=lambda: max(self.now - 100, 0),
         )
         dispatcher = SimpleNamespace(held={1: claim}, deadline=float("inf"), finished=Event())
-        self.progress = progress.Progress(Timings(), dispatcher, SimpleNamespace(deadline=float("inf")), ())
+        self.watchdog = watchdog.Watchdog(Timings(), dispatcher, SimpleNamespace(deadline=float("inf")), ())
 
     def is_stuck_at(self, *seconds):
         for self.now in seconds:
-            standing = self.progress.look()
-        return bool(standing.stuck)
+            health = self.watchdog.check()
+        return bool(health.stuck)
 
 
 @pytest.mark.parametrize("paused_at", [99.9, 100.1])
