@@ -136,11 +136,8 @@ class Group:
         """Tell the dispatcher how much of the budget to leave, because no thread could start the jobs."""
         dispatcher = self._dispatcher
         with self._reserving:
-            reserved = (
-                dispatcher.budget
-                if self.health.unstarted
-                else self._used_by_predecessors + self.threads.unavailable
-            )
+            unavailable = self._used_by_predecessors + self.threads.unavailable
+            reserved = dispatcher.budget if self.health.unstarted else unavailable
             freed, dispatcher.reserved = reserved < dispatcher.reserved, reserved
         if freed:
             dispatcher.wake()
