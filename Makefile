@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.venv/postgres/bin:/opt/mainline-postgres/bin:/usr/sbin
 
-.PHONY: demo test up lint chaos bench postgres
+.PHONY: demo test up lint docs chaos bench postgres
 
 demo: .venv/.app postgres
 	@$(BIN)/mainline-demo
@@ -24,6 +24,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build
+	@echo "To read it at http://127.0.0.1:8000, run: $(BIN)/mkdocs serve"
 
 chaos: .venv/.dev postgres
 	$(BIN)/python -m tests.chaos $(ARGS)
