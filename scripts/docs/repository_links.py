@@ -1,8 +1,8 @@
 """A MkDocs hook that makes pages which were written for the repository's viewer work on the site.
 
 A page links to source files, folders and the top-level Markdown files by relative paths. The site gets a page
-under `repository/` for each of those, and the links are changed to lead there. MkDocs then checks them like any
-other link, so one whose target does not exist fails the build.
+under `repository/` for each of those, and the links are changed to lead there. MkDocs then checks them like
+any other link, so one whose target does not exist fails the build.
 """
 
 import os
@@ -48,7 +48,7 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
 
     def adapt(match: re.Match[str]) -> str:
         if not match["path"]:
-            # In a table, the repository's viewer needs `\|` even inside code. MkDocs would show the backslash.
+            # In a table, the repository's viewer needs `\|` even in code. MkDocs would show the backslash.
             in_table = markdown.startswith("|", markdown.rfind("\n", 0, match.start()) + 1)
             return match[0].replace(r"\|", "|") if in_table else match[0]
         target = _target(source, match["path"])
