@@ -1,6 +1,10 @@
 -- Claiming. The worker decides which lanes get its threads, and says so in a request. `trip`, at the end of this
 -- file, carries that out within the pauses, limits and keys. Its advisory locks end with the transaction, so they
 -- work through a pooler.
+--
+-- A worker keeps its query plans, and may have made them while a table was empty. So the claim's queries spell many
+-- conditions in a way that only the right index can serve. A cast such as `state::text`, a `coalesce` or an
+-- `OFFSET 0` that changes no result is such a hint, and tests/store/plans fails without it.
 
 -- One kind's ready jobs at one priority for one tenant, which is '' for none, from the time `head` on.
 CREATE TYPE dramatiq.lane AS (
