@@ -52,7 +52,8 @@ __all__ = [
     "step",
 ]
 
-# Where those names are, each imported at first use: the supervisor is in this package, and must stay small.
+# Each name is imported from one of these at first use. The supervisor's process imports this package too, and
+# must stay small, so it must never load the engine.
 _MODULES = (
     "mainline_jobs.errors",
     "mainline_jobs.model",

@@ -10,7 +10,7 @@ from mainline_jobs.model import TYPED
 from mainline_jobs.schedules import LONGEST
 from mainline_jobs.secret import RULES
 
-MOST_ITEMS = 10_000  # batches.sql reads one send more than this at a time.
+MOST_ITEMS = 10_000  # `most_sends` in batches.sql must be larger than this.
 
 
 class Batch(NamedTuple):
@@ -44,17 +44,18 @@ def batch_of(options: Mapping[str, Any], signature: inspect.Signature | None) ->
 def _takes_one_list(signature: inspect.Signature) -> bool:
     match list(signature.parameters.values()):
         case [only] if only.kind in (only.POSITIONAL_ONLY, only.POSITIONAL_OR_KEYWORD):
-            # A string may name a class that does not exist yet, so it is not evaluated.
+            # An annotation that is a string is not evaluated, because its class may not exist yet.
             named = get_origin(only.annotation) or only.annotation
             return named not in (str, bytes, int, float, bool, dict, set, frozenset, tuple)
-        case parameters:  # A decorator's wrapper hides the function's own.
+        case parameters:  # A wrapper that takes *args hides the function's own parameters.
             return bool(parameters) and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL
 
 
 def as_one_message(sends: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The first send's fields, with the items of all, the time of the last and the options that all share.
+    """Join the messages of a batch's sends into one.
 
-    So no send's trace or context is taken for that of the others.
+    It has the first send's id, the items of all, and the last one's time. It keeps only the options that are
+    the same in all, so that one send's trace or context is never applied to the others.
     """
     first = sends[0]
     shared = dict(first["options"])
@@ -66,7 +67,7 @@ def as_one_message(sends: Sequence[dict[str, Any]]) -> dict[str, Any]:
             shared = {name: value for name, value in shared.items() if options.get(name) == value}
             for name, values in gathered.items():
                 values.update(dict.fromkeys(options.get(name, ())))
-    shared.pop("cost", None)  # The row has the sum.
+    shared.pop("cost", None)  # The job's row has the total cost.
     return first | {
         "args": [[item for send in sends for item in send["args"][0]]],
         "options": shared | {name: list(values) for name, values in gathered.items() if values},

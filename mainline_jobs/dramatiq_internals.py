@@ -1,4 +1,4 @@
-"""The only code that leans on what Dramatiq does not document. Importing it checks that it still holds."""
+"""Code that depends on undocumented parts of Dramatiq. Importing it checks that those have not changed."""
 
 from typing import Any
 
@@ -10,9 +10,10 @@ from mainline_jobs.options import no_actor_option
 
 
 class Proxy(dramatiq.MessageProxy):
-    """A proxy that is given its message later, and copies that message's fields.
+    """A MessageProxy that gets its message after it is created, and copies the message's fields.
 
-    Every hook reads them, and reading through `MessageProxy.__getattr__` costs a third of an empty job.
+    Every hook reads those fields, and reading them through `MessageProxy.__getattr__` would cost a third of
+    an empty job's time.
     """
 
     failed = False
@@ -31,8 +32,10 @@ class Proxy(dramatiq.MessageProxy):
 
 
 class ActorOptions(set[str]):
-    """A broker's actor options. `@dramatiq.actor` subtracts them from those that it was given, and would
-    blame any that are left on a missing middleware. That subtraction is the only place to suggest a fix.
+    """A broker's set of actor options, which suggests a fix for an unknown one.
+
+    `@dramatiq.actor` subtracts this set from the options that it was given, and blames any that are left on a
+    missing middleware. That subtraction is our only chance to raise a better error.
     """
 
     def __rsub__(self, given: Any) -> Any:

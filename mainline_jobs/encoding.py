@@ -1,4 +1,4 @@
-"""Messages and results as text for a json column, within the limits, and back exactly as encoded."""
+"""Encoding messages and results as text for a json column, within the size limits, and decoding them."""
 
 import base64
 import functools
@@ -14,11 +14,11 @@ from mainline_jobs.batch import as_one_message
 from mainline_jobs.errors import MessageError
 from mainline_jobs.model import MAX_BYTES, MAX_DEPTH
 
-# What is not JSON (a NaN, or another encoder's bytes) is stored inside this.
+# Output that is not JSON (a NaN, or another encoder's bytes) is stored as base64 after this prefix.
 _WRAPPED = '{"base64":"'
-# A result that is to be restored by its annotation is stored inside this.
+# A result that must be restored by its annotation is stored after this prefix.
 _TYPED = '{"mainline:typed":'
-# A batch's message is those of its sends, which batches.sql has put in a list inside this.
+# batches.sql stores the messages of a batch's sends as a list after this prefix.
 _BATCH = '{"mainline:batch":['
 _RESERVED = (_WRAPPED, _TYPED, _BATCH)
 _dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -30,29 +30,33 @@ class _TooDeep(Exception):
 
 
 def encode_message(message: dramatiq.Message[Any], names: Sequence[str] = ()) -> str:
-    """`names` are the actor's positional parameters, for the error."""
+    """`names` are the actor's positional parameters, so that an error can name the argument."""
     large: dict[int, int] = {}
     try:
-        # Weighed first, so that a huge argument is refused without being copied.
+        # The size is estimated first, so that a huge argument is refused without being copied.
         size = 0
         for argument in message.args:
-            if (size := size + _weigh(argument, 1, large)) > MAX_BYTES:
+            if (size := size + _least_size(argument, 1, large)) > MAX_BYTES:
                 break
         if message.kwargs or message.options:
-            size += _weigh(message.kwargs, 0, large) + _weigh(message.options, 0, large)
+            size += _least_size(message.kwargs, 0, large) + _least_size(message.options, 0, large)
         if size <= MAX_BYTES and (len(text := _encode_fields(message)) < MAX_BYTES // 4 or _fits(text)):
             return text
     except Exception:
         pass
-    _explain(f"{message.actor_name!r} cannot be sent", _parts(message, names), large)
+    _raise_for_the_cause(f"{message.actor_name!r} cannot be sent", _parts(message, names), large)
 
 
 def _encode_fields(message: dramatiq.Message[Any]) -> str:
-    """Most messages differ only in arguments, id and time. Encoding the rest slows a bulk send by a tenth."""
+    """Encode a message, with a fast path for one that has only positional arguments.
+
+    Such messages differ only in their arguments, id and time. Encoding the other fields each time would slow
+    a bulk send by a tenth.
+    """
     made, id = message.message_timestamp, message.message_id
     if not (message.kwargs or message.options) and type(made) is int and type(get_encoder()) is JSONEncoder:
         try:
-            start = _start(message.queue_name, message.actor_name)
+            start = _message_prefix(message.queue_name, message.actor_name)
             return (
                 f'{start}{_dump(message.args)},"kwargs":{{}},"options":{{}},'
                 f'"message_id":{_dump(id)},"message_timestamp":{made}}}'
@@ -63,7 +67,7 @@ def _encode_fields(message: dramatiq.Message[Any]) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _start(queue: str, kind: str) -> str:
+def _message_prefix(queue: str, kind: str) -> str:
     return f'{{"queue_name":{_dump(queue)},"actor_name":{_dump(kind)},"args":'
 
 
@@ -72,18 +76,18 @@ def encode_result(kind: str, result: object) -> str:
 
 
 def encode_value(what: str, label: str, value: object) -> str:
-    """`what` and `label` are for the error: what cannot be done, and the value's name."""
+    """An error starts with `what`, which says what cannot be done, and calls the value `label`."""
     large: dict[int, int] = {}
     try:
-        if _weigh(value, 1, large) <= MAX_BYTES and _fits(text := encode(value)):
+        if _least_size(value, 1, large) <= MAX_BYTES and _fits(text := encode(value)):
             return text
     except Exception:
         pass
-    _explain(what, [(label, value)], large)
+    _raise_for_the_cause(what, [(label, value)], large)
 
 
 def encode_scalar(value: object) -> str | None:
-    """None unless it is a small value that is sure to be decoded as it is, which most steps return."""
+    """A fast path for the small scalars that most steps return. For any other value it returns None."""
     cls = type(value)
     if cls not in (int, str, bool, type(None)) or type(get_encoder()) is not JSONEncoder:
         return None
@@ -102,7 +106,7 @@ def encode(value: Any) -> str:
                 return text
         except ValueError:
             pass
-    data = encoder.encode(value.copy() if type(value) is dict else value)  # An encoder may edit it.
+    data = encoder.encode(value.copy() if type(value) is dict else value)  # An encoder may change the dict.
     try:
         json.loads(text := data.decode(), parse_constant=_not_json)
         if not text.startswith(_RESERVED):
@@ -155,15 +159,15 @@ def is_typed(text: str) -> bool:
     return text.startswith(_TYPED)
 
 
-def is_foreign(value: object) -> bool:
-    """Whether the encoder refuses a value for what it holds, and not for being too large or too deep."""
-    return objection(value) is not None
+def is_unsupported(value: object) -> bool:
+    """Whether the encoder refuses a value because of its type, and not for being too large or too deep."""
+    return encoder_error(value) is not None
 
 
-def objection(value: object) -> str | None:
-    """What the encoder says against a foreign value."""
+def encoder_error(value: object) -> str | None:
+    """The text of the error with which the encoder refuses an unsupported value, or None."""
     try:
-        if _weigh(value, 1, {}) <= MAX_BYTES:
+        if _least_size(value, 1, {}) <= MAX_BYTES:
             encode(value)
     except _TooDeep:
         pass
@@ -187,11 +191,11 @@ def _fits(text: str) -> bool:
     return size <= MAX_BYTES or (text.startswith(_WRAPPED) and size * 3 // 4 <= MAX_BYTES)
 
 
-def _weigh(value: Any, depth: int, large: dict[int, int]) -> int:
-    """About the fewest bytes that a value can encode to, counted only until the limit is passed.
+def _least_size(value: Any, depth: int, large: dict[int, int]) -> int:
+    """Estimate the fewest bytes that a value can encode to. Counting stops once it passes the limit.
 
-    `large` remembers big containers' sizes by identity. A value that refers to one container many times is
-    small in memory and huge once encoded, and would take as long to weigh as to encode.
+    `large` caches the sizes of big containers by their id(). A value that refers to one container many times
+    is small in memory and huge once encoded, so without the cache it would be slow to measure.
     """
     if type(value) is int or type(value) is float:
         return len(repr(value))
@@ -210,7 +214,7 @@ def _weigh(value: Any, depth: int, large: dict[int, int]) -> int:
     for item in chain(value, value.values()) if isinstance(value, dict) else value:
         if size > MAX_BYTES:
             break
-        size += 4 if item is None else _weigh(item, depth + 1, large)
+        size += 4 if item is None else _least_size(item, depth + 1, large)
     if size > 1000:
         large[id(value)] = size
     return size
@@ -225,12 +229,12 @@ def _parts(message: dramatiq.Message[Any], names: Sequence[str]) -> Iterator[tup
         yield f"option {name!r}", value
 
 
-def _explain(what: str, parts: Iterable[tuple[str, object]], large: dict[int, int]) -> NoReturn:
-    """Find the part that is to blame."""
+def _raise_for_the_cause(what: str, parts: Iterable[tuple[str, object]], large: dict[int, int]) -> NoReturn:
+    """Raise a MessageError that names the argument or option which cannot be stored."""
     sizes: dict[str, int] = {}
     for name, value in parts:
         try:
-            size = _weigh(value, 1, large)
+            size = _least_size(value, 1, large)
             sizes[name] = size if size > MAX_BYTES else len(encode(value))
         except _TooDeep:
             raise MessageError(

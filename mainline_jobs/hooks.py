@@ -1,4 +1,4 @@
-"""Calling Dramatiq middleware's hooks, other than those that do nothing."""
+"""Calling the hooks of Dramatiq middleware, and skipping those that a middleware does not override."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ class Hooks:
         self._by_name: dict[str, list[Hook]] = {}
 
     def named(self, name: str) -> list[Hook]:
-        """The hooks of this name that do anything, in the order in which they run."""
+        """Return the overridden hooks of this name, in the order in which they run."""
         if self.broker.middleware != self._middleware:  # Apps edit that list in place.
             self._by_name, self._middleware = {}, list(self.broker.middleware)
         hooks = self._by_name.get(name)
@@ -38,7 +38,7 @@ class Hooks:
         return hooks
 
     def call(self, name: str, *args: object, **kwargs: object) -> None:
-        """As Dramatiq does: an error is logged and dropped, unless it is a before hook's refusal."""
+        """Run the hooks. As in Dramatiq, an error is only logged, but for a before hook's MiddlewareError."""
         for hook in self.named(name):
             try:
                 hook(self.broker, *args, **kwargs)

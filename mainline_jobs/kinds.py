@@ -27,7 +27,8 @@ class Kind:
     def __init__(
         self, actor: dramatiq.Actor[Any, Any], named_limits: Mapping[str, limits.NamedLimit]
     ) -> None:
-        self._named_limits = named_limits  # Its own may be declared later, by another module.
+        # This is a live view, because another module may declare the actor's limit later.
+        self._named_limits = named_limits
         self.actor = actor
         self.name = actor.actor_name
         try:
@@ -50,7 +51,7 @@ class Kind:
         self.schedule = schedule_of(f"actor {self.name!r}", actor.options)
         parameters = self._signature.parameters.values() if self._signature else ()
         self.positional = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
-        self._fitting: set[object] = set()
+        self._valid_shapes: set[object] = set()  # The counts and keywords of arguments that have passed.
         if self.schedule:
             try:
                 self.check_arguments((), {})
@@ -76,12 +77,13 @@ class Kind:
 
     def check_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         shape = (len(args), *kwargs) if kwargs else len(args)
-        if shape in self._fitting or self._signature is None:
+        if shape in self._valid_shapes or self._signature is None:
             return
-        self.check_names(args, kwargs)  # First, or a misspelt name would be reported as a missing one.
+        # This comes first, or a misspelt name would be reported as a missing one.
+        self.check_names(args, kwargs)
         self._bind(self._signature.bind, args, kwargs)
-        if len(self._fitting) < 100:
-            self._fitting.add(shape)
+        if len(self._valid_shapes) < 100:
+            self._valid_shapes.add(shape)
 
     def check_names(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         """Refuse arguments that the actor does not take. Some may be missing."""
@@ -90,7 +92,7 @@ class Kind:
 
     @cached_property
     def types(self) -> "Types":
-        """Loaded at first use, so that an app which sends only plain data imports none of it."""
+        """The typed codecs. They load at first use, so an app that sends plain data never imports them."""
         from mainline_jobs.typed.function import Types
 
         fn: Callable[..., object] = self.actor.fn
@@ -131,7 +133,7 @@ class Kind:
 
 
 def check_retry_rules(options: Mapping[str, Any]) -> None:
-    """Dramatiq would first trip over these while it handles a job's error."""
+    """Check these at import. Dramatiq would fail on them only while it handles a job's error."""
     if (retry_when := options.get("retry_when")) is not None and not callable(retry_when):
         raise OptionError(
             f"retry_when is a function of the retries so far and the error, not {retry_when!r}."
@@ -147,7 +149,8 @@ def check_retry_rules(options: Mapping[str, Any]) -> None:
 def _secret_rules(actor: dramatiq.Actor[Any, Any]) -> list[str]:
     outer, inner = (_signature(actor, unwrapped=unwrapped) for unwrapped in (False, True))
     rules = rules_for(actor.options.get("secret"), list(inner.parameters.values()) if inner else [])
-    # Behind a decorator, or with no signature, there is no telling in which place a secret is sent.
+    # A decorator may move the arguments, and a missing signature hides them. Then any position may hold the
+    # secret, so all are masked.
     if rules and (outer is None or inner is None or list(outer.parameters) != list(inner.parameters)):
         return [*rules, "#0+"]
     return rules
@@ -161,18 +164,18 @@ def _signature(actor: dramatiq.Actor[Any, Any], *, unwrapped: bool = False) -> i
         fn = fn.perform
     fn = coroutine_function(fn) or fn
     try:
-        # Not through the app's decorators, which may supply arguments of their own.
+        # By default this does not look through the app's decorators, which may supply arguments themselves.
         return inspect.signature(fn, follow_wrapped=unwrapped)
     except (TypeError, ValueError):
         return None
 
 
 def result_text(kinds: Mapping[str, Kind], name: str, result: object) -> str:
-    """What a job of this kind returned, for storing."""
+    """Encode what a job of the kind `name` returned, by its annotation if the encoder cannot."""
     try:
         return encoding.encode_result(name, result)
     except MessageError:
-        if name not in kinds or not encoding.is_foreign(result):
+        if name not in kinds or not encoding.is_unsupported(result):
             raise
         return off_loop(lambda: kinds[name].types.dump_result(result))
 

@@ -1,4 +1,4 @@
-"""Named limits, and the rules that they and an actor's own rate limits come down to."""
+"""Named limits and actors' rate limits, which both reach the database as a list of rules."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,10 +13,10 @@ _LONGEST_PERIOD = timedelta(days=36_500)
 
 
 class Rule(NamedTuple):
-    """In the form that `rules_of` in limit_rules.sql reads."""
+    """One rate or concurrency, with its fields in the order that `rules_of` in limit_rules.sql reads."""
 
     per_tenant: bool
-    most: int  # The cost that may start in any period, or with no period, the jobs that may run at once.
+    most: int  # The total cost that may start in `seconds`. If `seconds` is 0, the jobs that may run at once.
     seconds: float
     limit: str = ""  # The named limit that it is part of.
 
@@ -76,7 +76,7 @@ def undeclared(kind: str, name: str, declared: Iterable[str]) -> str:
 
 
 def check_cost(kind: str, rules: Iterable[Rule], cost: int, *, has_tenant: bool) -> None:
-    """Refuse a cost that nothing would count, or that could never fit."""
+    """Refuse a cost if the kind has no rate to count it against, or if it exceeds a whole rate."""
     rates = [rule for rule in rules if rule.seconds]
     if not rates:
         raise OptionError(

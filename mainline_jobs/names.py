@@ -8,15 +8,16 @@ import dramatiq
 from mainline_jobs import encoding
 from mainline_jobs.kinds import Kind, result_from
 
-# All the names of each kind that has been renamed.
+# Reads from the database the list of names of each kind that has been renamed.
 ReadNames = Callable[[], Iterable[Sequence[str]]]
 
 
 class Kinds(dict[str, Kind]):
-    """A process's kinds, by their own names and by those in `formerly`. A worker claims jobs under these.
+    """A process's kinds, by their present names and those in `formerly`. Workers claim under all of these.
 
-    The database remembers more: names that `formerly` no longer lists, and those of a deploy that was rolled
-    back. Such a name may be left in a callback, a schedule's message or a done job.
+    The database also remembers names that `formerly` no longer lists, and the names of a deploy that was
+    rolled back. A callback, a schedule's message or a done job may still hold one, so `learn` maps those to
+    this process's kinds too.
     """
 
     def __init__(self, read_names: ReadNames) -> None:
@@ -29,11 +30,11 @@ class Kinds(dict[str, Kind]):
         }
 
     def name_here(self, name: str) -> str:
-        """The name by which this process knows the kind, if it does."""
+        """Return this process's name for a kind, or `name` itself if the kind is unknown here."""
         return kind.name if (kind := self.get(name)) else self._remembered.get(name, name)
 
     def look_up(self, name: str) -> str:
-        """The same, but it asks the database about a name that is new to this process."""
+        """Like `name_here`, but ask the database about a name that this process does not know."""
         if self.name_here(name) not in self:
             self.learn(self._read_names())
         return self.name_here(name)
@@ -43,7 +44,7 @@ class Kinds(dict[str, Kind]):
         return {name, *(other for other in (*self, *self._remembered) if self.name_here(other) == own)}
 
     def secret_rules(self) -> dict[str, list[str]]:
-        """By every name, since a message keeps the one that it was sent under."""
+        """Each kind's secret rules under all of its names, because a message keeps its original name."""
         return {name: self[self.name_here(name)].secret for name in (*self, *self._remembered)}
 
     def result(self, name: str, text: str) -> Any:

@@ -10,7 +10,7 @@ import dramatiq
 
 from mainline_jobs.errors import OptionError, nearest
 from mainline_jobs.model import STATES
-from mainline_jobs.routing import CALLBACKS
+from mainline_jobs.routes import CALLBACKS
 from mainline_jobs.schedules import LONGEST
 
 ACTOR_ONLY = frozenset(
@@ -46,7 +46,7 @@ ALIASES = {
     }.items()
     for alias in aliases
 }
-# What to do about the options of a Celery task that are more than another name for one of ours.
+# Advice for the options of a Celery task that have no direct equivalent here.
 _FROM_CELERY = {
     "bind": "Remove it and the `self` parameter, and call current_job().",
     "name": "The kind is the function's name, or actor_name.",
@@ -101,7 +101,7 @@ def check_priority(value: object) -> int:
 
 
 def shared_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Dramatiq's options, which both actors and sends take, in the form that its middleware reads."""
+    """Check the options that both actors and sends take, and convert them for Dramatiq's middleware."""
     plain = dict(options)
     for name in _MILLISECONDS:
         if plain.get(name) is not None:

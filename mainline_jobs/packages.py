@@ -18,16 +18,16 @@ class Package:
     place: str
 
     def covers(self, kind: str, module: str) -> bool:
-        """A Django task's kind is its dotted path, so the kind alone may tell."""
+        """Whether this route applies. A Django task's kind is its dotted path, so the kind is matched too."""
         return _is_within(self.name, kind, module) and not any(
             kind == name or _is_within(name, kind, module) for name in self.exclude
         )
 
     def unimported(self) -> Iterator[str]:
-        """Its modules that declare actors, and that this process has not imported.
+        """Yield the package's modules that declare actors, and that this process has not imported.
 
-        A sender may have, and no worker would run its jobs. The source is only read, since importing every
-        module of a package is not safe.
+        A sender may have imported one, and then no worker would run its jobs. This only reads the source,
+        because importing every module of a package is not safe.
         """
         for folder in getattr(sys.modules.get(self.name), "__path__", ()):
             for module, path in _modules_in(Path(folder), self.name):
@@ -37,7 +37,7 @@ class Package:
 
 
 def _modules_in(folder: Path, package: str) -> Iterator[tuple[str, Path]]:
-    """Without the tests. It does not go below a folder with no Python, such as one of translations."""
+    """Yield the modules in a folder and below. Skip tests, and folders with no Python, such as locales."""
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
     if not any(path.suffix == ".py" for path in paths):
         return

@@ -1,10 +1,8 @@
 """The central registry: which queues exist, and the one queue that each kind goes to."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from datetime import timedelta
 from types import MappingProxyType
 from typing import Any
@@ -12,59 +10,55 @@ from typing import Any
 import dramatiq
 import dramatiq.broker
 
+from mainline_jobs.boot_check import BootCheck
 from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError, nearest
-from mainline_jobs.limits import NamedLimit, Rate, make_limit, undeclared
+from mainline_jobs.limits import NamedLimit, Rate, make_limit
 from mainline_jobs.packages import Package
+from mainline_jobs.routes import (
+    CALLBACKS,
+    Queue,
+    Route,
+    check_names,
+    check_queue,
+    check_queue_name,
+    check_route,
+)
 
-# A channel name holds 63 bytes, and a queue's channel is dramatiq.<queue>.enqueue.
-MAX_QUEUE_NAME = 46
-MAX_KIND_NAME = 200
-MAX_KEEP = timedelta(days=50 * 366)  # PostgreSQL 14 reads no interval of 2**31 seconds.
-CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
-_QUEUE_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9._-]*")
-
-
-@dataclass(frozen=True)
-class Queue:
-    name: str
-    budget: int
-    fleet_limit: int | None = None
-    max_wait: timedelta | None = None
-    tenant_limit: int | None = None
-    fair: bool = True
-    keep: timedelta | None = None
-    keep_dead: timedelta | None = None
-    place: str = field(default="", compare=False)
-
-
-@dataclass(frozen=True)
-class Route:
-    kind: str
-    queue: str
-    place: str = field(default="", compare=False)
-    formerly: tuple[str, ...] = ()  # Its earlier names, oldest first.
-    package: str | None = None  # The package that it was routed with.
+__all__ = ["CALLBACKS", "Queue", "Registry", "Route", "module_of", "registry"]
 
 
 class Registry:
-    """Queues, routes and named limits, added at import time. There is no default queue."""
+    """An app's queues, routes and named limits. There is no default queue.
+
+    Most apps use the global `mainline_jobs.registry`. Any module may add to it when it is imported, so a
+    subpackage can own its queue and kinds, as long as the app's module imports them all. No method needs a
+    database.
+
+    Attributes:
+        queues: The declared queues by name, read-only, as in `registry.queues["mail"].budget`.
+        routes: The routes by kind, read-only.
+        limits: The named limits by name, read-only.
+    """
 
     def __init__(self) -> None:
         self._queues: dict[str, Queue] = {}
         self._routes: dict[str, Route] = {}
         self._packages: dict[str, Package] = {}
-        self._renamed: dict[str, Route] = {}  # By former name.
-        self._modules: dict[str, str] = {}  # Where each kind's actor is defined.
-        self.packages: Mapping[str, Package] = MappingProxyType(self._packages)
-        self.renamed: Mapping[str, Route] = MappingProxyType(self._renamed)
+        self._limits: dict[str, NamedLimit] = {}
+        self._by_any_name: dict[str, Route] = {}
+        self._renamed: dict[str, Route] = {}
         self.queues: Mapping[str, Queue] = MappingProxyType(self._queues)
         self.routes: Mapping[str, Route] = MappingProxyType(self._routes)
-        self._limits: dict[str, NamedLimit] = {}
+        self.packages: Mapping[str, Package] = MappingProxyType(self._packages)
         self.limits: Mapping[str, NamedLimit] = MappingProxyType(self._limits)
-        # Kept so that an app which swallows the error at import still fails the boot check.
+        # The routes by their kinds' present and former names, and by the former names alone.
+        self.by_any_name: Mapping[str, Route] = MappingProxyType(self._by_any_name)
+        self.renamed: Mapping[str, Route] = MappingProxyType(self._renamed)
+        # These errors are kept so that an app which catches one at import still fails the boot check.
         self.duplicates: list[str] = []
+        self._modules: dict[str, str] = {}  # The module that defines each kind's actor.
         self._awaiting_route: dict[str, list[dramatiq.Actor[Any, Any]]] = {}
-        self._overruled: dict[str, str] = {}  # The queue that each adopted actor named itself.
+        self._own_queues: dict[str, str] = {}  # The `queue_name` of each actor whose route has overruled it.
 
     def add_queue(
         self,
@@ -78,65 +72,93 @@ class Registry:
         keep: timedelta | None = None,
         keep_dead: timedelta | None = None,
     ) -> None:
+        """Declare a queue, which has threads of its own in each worker that serves it.
+
+        Args:
+            name: Up to 46 ASCII letters, digits, `_`, `-` and `.`, starting with a letter or `_`. Dramatiq
+                reserves the endings `.DQ` and `.XQ`.
+            budget: How many of the queue's jobs one worker process runs at once.
+            fleet_limit: How many of its jobs may run at once across all workers. By default there is no
+                limit.
+            max_wait: How long a ready job should wait at most. It changes nothing about how jobs run:
+                `status`, the dashboard and the alerts report the waits that exceed it.
+            tenant_limit: How many jobs each tenant may run at once in this queue, across all workers.
+            fair: Whether kinds and tenants of equal priority share the threads evenly. With `False`, such
+                jobs start in the order in which they came due. There is one exception: if over 16 tenants of
+                a kind wait when a burst of over 256 jobs comes, the burst's later jobs may start first.
+            keep: How long done and cancelled jobs are kept. The default is `Timings.keep`, 7 days.
+            keep_dead: How long dead jobs are kept. By default they stay until they are retried or discarded.
+
+        Raises:
+            RoutingError: The queue is declared already, even with the same settings. Or the name is invalid,
+                a count is not a whole number of at least 1, a duration is not a positive `timedelta`, or
+                `keep` or `keep_dead` is over 50 years.
+        """
         place = _caller()
-        _check_queue_name(name, place)
-        _check_count(name, "budget", budget, place)
-        if fleet_limit is not None:
-            _check_count(name, "fleet_limit", fleet_limit, place)
-        if tenant_limit is not None:
-            _check_count(name, "tenant_limit", tenant_limit, place)
-        if not isinstance(fair, bool):
-            raise RoutingError(f"queue {name!r} has fair={fair!r} at {place}. Give True or False.")
-        if max_wait is not None and not (isinstance(max_wait, timedelta) and max_wait > timedelta(0)):
-            raise RoutingError(
-                f"queue {name!r} has max_wait={max_wait!r} at {place}. "
-                "Give a positive timedelta, such as timedelta(seconds=5)."
-            )
-        _check_retention(name, "keep", keep, place)
-        _check_retention(name, "keep_dead", keep_dead, place)
+        queue = Queue(name, budget, fleet_limit, max_wait, tenant_limit, fair, keep, keep_dead, place)
+        check_queue(queue)
         if first := self._queues.get(name):
             raise self._duplicate(
                 f"queue {name!r} is declared twice",
                 f"with budget {first.budget} at {first.place}",
                 f"with budget {budget} at {place}",
             )
-        self._queues[name] = Queue(
-            name, budget, fleet_limit, max_wait, tenant_limit, fair, keep, keep_dead, place
-        )
+        self._queues[name] = queue
 
     def add_kind(self, kind: str, queue: str, *, formerly: Iterable[str] = ()) -> None:
-        """Route a kind. Its queue may be declared later, by another module.
+        """Route a kind to a queue. Call it before the kind's `@actor` is declared.
 
-        `formerly` lists the names that it has had, oldest first. Whatever has one of them follows it.
+        Args:
+            kind: The actor's name, of 1 to 200 printable characters.
+            queue: The queue's name. It may be declared later, by another module.
+            formerly: The kind's earlier names, oldest first. Their waiting, dead and cancelled jobs follow
+                the kind, as do their schedules, pauses, keys, rate limits' counts, callbacks, pipeline steps
+                and `step.call`s. It may name a kind that had its own route, to merge the two.
+
+        Raises:
+            RoutingError: A name is invalid, or is already routed or listed as a former name.
         """
         place = _caller()
-        self._add_route(Route(kind, queue, place, _names("formerly", formerly, place)))
+        self._add_route(Route(kind, queue, place, check_names("formerly", formerly, place)))
 
     def add_kinds(self, kinds: Iterable[str], queue: str) -> None:
+        """Route each of `kinds` to `queue`, as `add_kind` does, and with the same errors."""
         place = _caller()
-        for kind in _names("kinds", kinds, place):
+        for kind in check_names("kinds", kinds, place):
             self._add_route(Route(kind, queue, place))
 
     def add_package(self, package: str, queue: str, *, exclude: Iterable[str] = ()) -> None:
-        """Route each actor that a package or module defines, but for the kinds and modules in `exclude`."""
+        """Route every actor and Django task that a package or module defines.
+
+        This imports nothing: each kind gets its route when its actor is declared. So a process that sends
+        without importing the actors needs `add_kinds` instead.
+
+        Args:
+            package: A dotted name, such as `"shop.billing"`. The modules below it are included.
+            queue: The queue's name.
+            exclude: Kinds and modules to leave out. List any that is routed by name or by another package.
+
+        Raises:
+            RoutingError: A name is invalid, or the package or one of its kinds is routed twice.
+        """
         place = _caller()
         if not (isinstance(package, str) and all(part.isidentifier() for part in package.split("."))):
             raise RoutingError(
                 f"{package!r} at {place} cannot be a package. Give its dotted name, such as 'shop.billing'."
             )
-        _check_queue_name(queue, place)
+        check_queue_name(queue, place)
         if first := self._packages.get(package):
             raise self._duplicate(
                 f"package {package!r} is routed twice",
                 f"to {first.queue!r} at {first.place}",
                 f"to {queue!r} at {place}",
             )
-        self._packages[package] = Package(package, queue, _names("exclude", exclude, place), place)
+        self._packages[package] = Package(package, queue, check_names("exclude", exclude, place), place)
         for kind, module in list(self._modules.items()):
             self.locate(kind, module)
 
     def locate(self, kind: str, module: str) -> None:
-        """Note the module of a kind's actor, and route the kind if its package has a route."""
+        # Records where a kind's actor is defined, and routes the kind if that module's package is routed.
         self._modules[kind] = module
         for package in self._packages.values():
             route = self._routes.get(kind)
@@ -144,21 +166,9 @@ class Registry:
                 self._add_route(Route(kind, package.queue, package.place, package=package.name))
 
     def _add_route(self, route: Route) -> None:
-        names = (route.kind, *route.formerly)
-        for name in names:
-            if not is_kind_name(name):
-                raise RoutingError(
-                    f"{name!r} at {route.place} cannot be a kind. "
-                    f"Give the actor's name: 1 to {MAX_KIND_NAME} printable characters."
-                )
-            if names.count(name) > 1:
-                raise RoutingError(
-                    f"kind {route.kind!r} at {route.place} has the name {name!r} twice. "
-                    "In formerly, list each of its other names once."
-                )
-        _check_queue_name(route.queue, route.place)
-        for name in names:
-            if first := self._routes.get(name) or self._renamed.get(name):
+        check_route(route)
+        for name in route.names:
+            if first := self._by_any_name.get(name):
                 by_package = first.package or route.package
                 raise self._duplicate(
                     f"kind {name!r} is routed twice",
@@ -167,14 +177,29 @@ class Registry:
                     ", or exclude the kind from its package" if by_package else "",
                 )
         self._routes[route.kind] = route
+        self._by_any_name.update(dict.fromkeys(route.names, route))
         self._renamed.update(dict.fromkeys(route.formerly, route))
         for actor in self._awaiting_route.pop(route.kind, ()):
             self.adopt(actor)
 
     def add_limit(self, name: str, *, rate: Rate | None = None, concurrency: int | None = None) -> None:
-        """Declare a limit that the actors with `limit=name` share, across all queues and workers.
+        """Declare a limit that all actors with `limit=name` share, across all queues and workers.
 
-        Their jobs' costs add up to no more than `rate` in any window, and `concurrency` of them run at once.
+        An actor has one named limit at most, and may have its own rate limits too. The boot check refuses a
+        `limit` that is not declared, and a limit that no actor has.
+
+        Args:
+            name: 1 to 200 printable characters.
+            rate: `(count, period)`, such as `(100, timedelta(minutes=1))`. The costs of the jobs that start
+                in any such period add up to `count` at most. A job costs 1 unless its send gives a `cost`. As
+                a margin, each start counts for a twentieth of the period longer (a second at most), so
+                declare the service's own figure.
+            concurrency: How many of the jobs may run at once, whatever their costs. Jobs that started before
+                a deploy added it are not counted.
+
+        Raises:
+            RoutingError: The limit is declared already, has neither a rate nor a concurrency, or has an
+                invalid one.
         """
         place = _caller()
         try:
@@ -186,31 +211,37 @@ class Registry:
         self._limits[name] = limit
 
     def adopt(self, actor: dramatiq.Actor[Any, Any]) -> None:
-        """Give an actor its route's queue, now or once it has one. A library's cannot know the app's."""
+        # Sets an actor's queue from its route, now or when the route is added, because an actor from a
+        # library cannot know the app's queues.
         self.locate(actor.actor_name, module_of(actor.fn))
-        route, said, broker = self._routes.get(actor.actor_name), actor.queue_name, actor.broker
+        route, own_queue, broker = self._routes.get(actor.actor_name), actor.queue_name, actor.broker
         if route is None:
             self._awaiting_route.setdefault(actor.actor_name, []).append(actor)
             return
         if route.formerly and (add_names := getattr(broker, "add_former_names", None)):
             add_names(route)
-        if route.queue != said:
-            self._overruled[route.kind] = said
+        if route.queue != own_queue:
+            self._own_queues[route.kind] = own_queue
             actor.queue_name = route.queue
             broker.declare_queue(route.queue)
-            if all(other.queue_name != said for other in broker.actors.values()):
-                broker.queues.pop(said, None)  # Or Dramatiq's own worker would try to serve it.
+            if all(other.queue_name != own_queue for other in broker.actors.values()):
+                broker.queues.pop(own_queue, None)  # Otherwise Dramatiq's own worker would serve that queue.
 
     def queue_for(self, kind: str) -> str:
+        """Return the name of the queue that a kind is routed to, by its present or a former name.
+
+        Raises:
+            RoutingError: The kind has no route.
+        """
         try:
-            return (self._routes.get(kind) or self._renamed[kind]).queue
+            return self._by_any_name[kind].queue
         except KeyError:
             hint = nearest(kind, self._routes, cutoff=0.8)
             fix = f" Route it with registry.add_kind({kind!r}, queue=...)."
             raise RoutingError(f"kind {kind!r} has no queue.{hint or fix}") from None
 
     def oldest_name(self, kind: str) -> str:
-        route = self._routes.get(kind) or self._renamed.get(kind)
+        route = self._by_any_name.get(kind)
         return route.formerly[0] if route and route.formerly else kind
 
     def declared(self, name: str) -> Queue:
@@ -223,8 +254,28 @@ class Registry:
             ) from None
 
     def check(self, broker: dramatiq.Broker | None = None) -> None:
-        """Raise one report of everything that is wrong between the routes and the broker's actors."""
-        # Not get_broker, which would make a default one for a server on localhost.
+        """Run the boot check, as every worker does before it claims a job.
+
+        One report lists all of these:
+
+        - An actor with no route, or whose `queue_name` is another of the app's queues. The route overrules
+          any other `queue_name`, so that a library's actors can be routed.
+        - An actor whose `on_success`, `on_failure` or `on_retry_exhausted` names no actor.
+        - A route with no actor, or to a queue that is not declared.
+        - A routed package with no actor, or with a module that has an `@actor` or `@task` and has not been
+          imported. The package's tests do not count.
+        - An actor whose `limit` is not declared, or a limit that no actor has.
+        - A queue with no kind, or no queue at all.
+        - A second registration of anything, even if the app caught its error.
+
+        Args:
+            broker: The broker whose actors are checked. The default is Dramatiq's global one.
+
+        Raises:
+            RoutingError: The report.
+            ConfigurationError: There is no broker.
+        """
+        # dramatiq.get_broker() would create a default broker for a server on localhost.
         if (broker := broker or dramatiq.broker.global_broker) is None:
             raise ConfigurationError("there is no broker to check. Call dramatiq.set_broker(Broker()) first.")
         if problems := self.problems(broker):
@@ -233,93 +284,23 @@ class Registry:
             raise RoutingError(f"the routing has {count}:\n{lines}")
 
     def problems(self, broker: dramatiq.Broker) -> list[str]:
-        found = [*self.duplicates, *self.unresolved(broker), *self.dead_routes(broker), *self.empty_queues()]
-        found += self.unused_limits(broker)
-        if not self._queues and not found:
-            found.append("no queue is declared. Declare one with registry.add_queue(name, budget=...).")
-        return found
+        return self.boot_check(broker).problems()
 
-    def unresolved(self, broker: dramatiq.Broker) -> list[str]:
-        found, known = [], {*broker.actors, *self._renamed}
-        for kind, actor in broker.actors.items():
-            route = self._routes.get(kind)
-            # To name another of the app's queues contradicts the route. Dramatiq's default names none.
-            said = self._overruled.get(kind, "default")
-            said = said if said != "default" and said in self._queues else actor.queue_name
-            if renamed := self._renamed.get(kind):
-                found.append(
-                    f"actor {kind!r} has a former name of {renamed.kind!r}, routed at {renamed.place}. "
-                    "Remove the actor, or take its name out of formerly."
-                )
-            elif route is None:
-                hint = nearest(kind, self._routes.keys() - broker.actors.keys(), cutoff=0.8)
-                found.append(
-                    f"actor {kind!r} has no route.{hint} Add registry.add_kind({kind!r}, queue=...)."
-                )
-            elif route.queue != said:
-                found.append(
-                    f"actor {kind!r} says queue {said!r}, but is routed to {route.queue!r} at "
-                    f"{route.place}. Use mainline_jobs.actor, or queue_name=registry.queue_for({kind!r})."
-                )
-            if (limit := actor.options.get("limit")) and limit not in self._limits:
-                found.append(undeclared(kind, limit, self._limits))
-            found += [
-                f"actor {kind!r} has {option}={target!r}, which is no actor's name."
-                + (nearest(target, broker.actors) or " Import the module that declares it.")
-                for option in CALLBACKS
-                if (target := actor.options.get(option))
-                and getattr(target, "actor_name", str(target)) not in known
-            ]
-        return found + [
-            f"kind {kind!r} is routed at {route.place} to {route.queue!r}, which is not declared."
-            + (nearest(route.queue, self._queues) or " Declare it with registry.add_queue.")
-            for kind, route in self._routes.items()
-            if route.queue not in self._queues
-        ]
-
-    def dead_routes(self, broker: dramatiq.Broker) -> list[str]:
-        found = [
-            f"kind {kind!r}, routed at {route.place}, has no actor. "
-            "Import the module that declares it, or remove the route."
-            for kind, route in self._routes.items()
-            if kind not in broker.actors
-        ]
-        used = {route.package for route in self._routes.values()}
-        for name, package in self._packages.items():
-            where = f"package {name!r}, routed at {package.place},"
-            if name not in used:
-                found.append(
-                    f"{where} has no actor. Import the modules that declare them, or remove the route."
-                )
-            found += [
-                f"{where} has actors in {module!r}, which is not imported. Import it, or exclude it."
-                for module in package.unimported()
-            ]
-        return found
-
-    def empty_queues(self) -> list[str]:
-        used = {route.queue for route in self._routes.values()}
-        return [
-            f"queue {name!r}, declared at {queue.place}, has no kind. Route a kind to it, or remove it."
-            for name, queue in self._queues.items()
-            if name not in used
-        ]
-
-    def unused_limits(self, broker: dramatiq.Broker) -> list[str]:
-        used = {actor.options.get("limit") for actor in broker.actors.values()}
-        return [
-            f"limit {name!r}, declared at {limit.place}, has no actor. Give one limit={name!r}, or remove it."
-            for name, limit in self._limits.items()
-            if name not in used
-        ]
+    def boot_check(self, broker: dramatiq.Broker) -> BootCheck:
+        return BootCheck(
+            broker,
+            self.queues,
+            self.routes,
+            self.renamed,
+            self.packages,
+            self.limits,
+            self.duplicates,
+            self._own_queues,
+        )
 
     def _duplicate(self, what: str, first: str, second: str, other_fix: str = "") -> RoutingError:
         self.duplicates.append(f"{what}:\n  {first}\n  {second}\nKeep one of them{other_fix}.")
         return RoutingError(self.duplicates[-1])
-
-
-def is_kind_name(kind: object) -> bool:
-    return isinstance(kind, str) and 0 < len(kind) <= MAX_KIND_NAME and kind.isprintable()
 
 
 def module_of(fn: object) -> str:
@@ -333,46 +314,10 @@ def _described(route: Route, name: str) -> str:
     return f"to {route.queue!r} {how}at {route.place}"
 
 
-def _names(parameter: str, given: Iterable[str], place: str) -> tuple[str, ...]:
-    # A set's order differs between processes, and they must agree on which name is the oldest.
-    unordered = parameter == "formerly" and isinstance(given, set | frozenset)
-    if isinstance(given, Iterable) and not isinstance(given, str) and not unordered:
-        names = tuple(given)
-        if all(isinstance(name, str) for name in names):
-            return names
-    raise RoutingError(f"{parameter} at {place} is a list of names, such as ['send_receipt'], not {given!r}.")
-
-
-def _check_queue_name(name: object, place: str) -> None:
-    if not isinstance(name, str) or not _QUEUE_NAME.fullmatch(name):
-        fix = "Start with a letter or '_', and go on with ASCII letters, digits, '_', '-' or '.'."
-    elif len(name) > MAX_QUEUE_NAME:
-        fix = f"Keep it to {MAX_QUEUE_NAME} characters."
-    elif name.endswith((".DQ", ".XQ")):
-        fix = "Dramatiq reserves the endings .DQ and .XQ."
-    else:
-        return
-    raise RoutingError(f"{name!r} at {place} cannot be a queue's name. {fix}")
-
-
-def _check_count(queue: str, setting: str, value: object, place: str) -> None:
-    if type(value) is not int or not 1 <= value < 2**31:
-        raise RoutingError(
-            f"queue {queue!r} has {setting}={value!r} at {place}. Give a whole number of at least 1."
-        )
-
-
-def _check_retention(queue: str, setting: str, value: object, place: str) -> None:
-    if value is not None and not (isinstance(value, timedelta) and timedelta(0) < value <= MAX_KEEP):
-        raise RoutingError(
-            f"queue {queue!r} has {setting}={value!r} at {place}. "
-            "Give a positive timedelta of up to 50 years, such as timedelta(days=30)."
-        )
-
-
 def _caller() -> str:
     frame = sys._getframe(2)
     return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
 
 
 registry = Registry()
+"""The global registry, which a `Broker` uses unless it is given another."""

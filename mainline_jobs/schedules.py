@@ -1,4 +1,4 @@
-"""When a schedule ticks. Pure: the caller gives the time."""
+"""Working out when a schedule ticks. These functions read no database: the caller gives the time."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -18,11 +18,11 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 @dataclass(frozen=True)
 class Due:
-    """What to do about a schedule now: send `ticks`, then wait for `following`."""
+    """What to do about a schedule now: send `ticks`, then wait until `following`."""
 
     ticks: list[datetime]
     following: datetime
-    passed_over: bool
+    passed_over: bool  # Whether `catch_up` has dropped any tick.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Schedule:
 
     @property
     def spec(self) -> dict[str, object]:
-        """As the database stores it, with `overlap` in a column of its own."""
+        """The fields that the database stores as JSON. `overlap` has a column of its own."""
         return {name: value for name, value in asdict(self).items() if name != "overlap"}
 
     def after(self, moment: datetime) -> datetime:
@@ -51,7 +51,10 @@ class Schedule:
         return next(tick for tick in ticks if tick > moment)
 
     def due(self, next_tick: datetime, now: datetime, watched_since: datetime, most: int = 500) -> Due:
-        """Given that `next_tick` has come. A tick before `watched_since` was missed through downtime."""
+        """Choose the ticks to send, now that `next_tick` has come.
+
+        A tick before `watched_since` was missed while no worker was running.
+        """
         if self.catch_up == "all":
             ticks = [next_tick]
             while (following := self.after(ticks[-1])) <= now and self.overlap and len(ticks) < most:
@@ -62,7 +65,7 @@ class Schedule:
         return Due(ticks, self.after(now), passed_over=ticks != [next_tick])
 
     def _latest(self, first: datetime, now: datetime) -> datetime:
-        # Look back in doubling steps, so that a year of downtime costs no more than a minute of it.
+        # Look back in doubling steps, so that catching up on a year takes few more steps than on a minute.
         span = SHORTEST
         while (tick := first if now - span <= first else self.after(now - span)) > now:
             span *= 2
@@ -72,7 +75,7 @@ class Schedule:
 
 
 def schedule_of(owner: str, options: Mapping[str, Any]) -> Schedule | None:
-    """The schedule in these options, or an error that names their `owner` and says what is wrong."""
+    """Return the schedule in these options, if any. An OptionError starts with `owner`."""
     cron, zone, every, catch_up = (options.get(name) for name in ("cron", "timezone", "every", "catch_up"))
     overlap = options.get("overlap")
 

@@ -1,25 +1,17 @@
-"""The Dramatiq broker."""
+"""The public `Broker`, which wires the layers below it to Dramatiq's interface."""
 
 import logging
 import time
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 from functools import partial
 from time import perf_counter
 from typing import Any
 from uuid import UUID
-from weakref import WeakSet
 
 import dramatiq
-from dramatiq.middleware import (
-    AgeLimit,
-    Callbacks,
-    GroupCallbacks,
-    Pipelines,
-    Retries,
-)
 from dramatiq.results import Results
 from dramatiq.threading import is_gevent_active
 from dramatiq_pg import PostgresBroker
@@ -27,21 +19,27 @@ from dramatiq_pg import PostgresBroker
 from mainline_jobs import routing
 from mainline_jobs.broker.awaiting import Actor, SentMessage, aget_result
 from mainline_jobs.broker.composition import patch_composition
-from mainline_jobs.broker.consumer import Consumer
-from mainline_jobs.broker.ecosystem import anchor_among, follow_multiprocess_setting
+from mainline_jobs.broker.dramatiq_worker import Consumer, DramatiqWorker
+from mainline_jobs.broker.ecosystem import (
+    adapt,
+    anchor_among,
+    default_middleware,
+    follow_multiprocess_setting,
+    replaced_by,
+)
 from mainline_jobs.broker.jobs import JobStatus, status_of
+from mainline_jobs.broker.publishing import publish
 from mainline_jobs.broker.results import ResultStore
-from mainline_jobs.broker.schedules import ActorOrKind, Schedules, renewed
+from mainline_jobs.broker.schedules import ActorOrKind, Schedules, with_new_ids
 from mainline_jobs.control import Control, Tenant
 from mainline_jobs.dramatiq_internals import ActorOptions
-from mainline_jobs.errors import ConfigurationError, NoSuchJob, RoutingError
+from mainline_jobs.errors import ConfigurationError, NoSuchJob
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.execution.executor import Executor
-from mainline_jobs.execution.expiry import Expiry
 from mainline_jobs.execution.thread_needs import ThreadNeeds
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.kinds import Kind
-from mainline_jobs.model import ATTEMPTS, NewJob, Timings
+from mainline_jobs.model import NewJob, Timings
 from mainline_jobs.names import Actors, Kinds
 from mainline_jobs.options import ACTOR_ONLY, job_id, milliseconds
 from mainline_jobs.sending.carrying import Carrier
@@ -53,28 +51,38 @@ from mainline_jobs.sending.writer import Writer
 from mainline_jobs.steps import signals
 from mainline_jobs.store import Connection, Database, catalog, control, schema
 from mainline_jobs.store.connection import cooperate_with_gevent
-from mainline_jobs.store.secret import publish_secrets
 from mainline_jobs.store.shards import Shards
 from mainline_jobs.supervisor.launch import inherited_assignment
-from mainline_jobs.worker.group import Group
 from mainline_jobs.worker.process.address import advertised
-from mainline_jobs.worker.process.connection_check import check_connections
-from mainline_jobs.worker.readiness import require_first_answers
-from mainline_jobs.worker.services import Services
 from mainline_middleware import Chain, serve_metrics
 from mainline_middleware.patches import patch_for_jobs
 
 logger = logging.getLogger("mainline_jobs.broker")
 
-# A second of any of these would do its work twice, so one that the app adds takes the place of ours.
-_ONE_OF_EACH = (AgeLimit, Callbacks, GroupCallbacks, Pipelines, Results, Retries)
-
 
 class Broker(PostgresBroker):
-    """Jobs in PostgreSQL, at `url` or DATABASE_URL, routed by `registry`. It connects at first use.
+    """A Dramatiq broker that keeps its jobs in PostgreSQL. It connects at first use.
 
-    `middleware` replaces Dramatiq's default list, as on any broker. The chain and results stay.
-    `shards` takes the place of `url`, with a name and a URL for each of several databases.
+    Make one and pass it to `dramatiq.set_broker` before any actor is declared. Each method that waits for the
+    database in an app's code has a twin to await, whose name starts with `a`. Any of them can raise
+    `DatabaseUnavailable` or `DatabaseError`.
+
+    Args:
+        url: The database, by default `DATABASE_URL`. Any form that libpq reads will do: a URI or keywords,
+            with a socket, several hosts or a service file. The `PG*` variables and the password file fill in
+            the rest. A host that is silent for 3 s, or for the URL's `connect_timeout`, is passed over.
+        shards: In place of `url`, a name and a URL for each of several databases.
+        registry: The queues and routes. The default is the global `registry`.
+        middleware: Dramatiq middleware to use in place of `AgeLimit`, `Callbacks`, `Pipelines` and `Retries`.
+            The chain and `Results` are always installed.
+        metric_prefix: The start of the job metrics' names.
+        timings: The workers' intervals.
+
+    Attributes:
+        chain: The layers that wrap every job. Add your own with `broker.chain.add_layer`.
+        schedules: The schedules that the app stores at run time.
+        backend: The result backend, which keeps each result in its job's row.
+        actor_options: The names of the known options. Add the name of one that your own middleware reads.
     """
 
     def __init__(
@@ -90,14 +98,11 @@ class Broker(PostgresBroker):
         self.registry = registry
         self.timings = timings
         self.shards = Shards(url, shards)
-        self.database = self.shards.home  # The one whose jobs this process's workers run.
+        self.database = self.shards.home  # The database whose jobs this process's workers run.
         self.metric_prefix = metric_prefix
         self.chain = Chain(prefix=metric_prefix)
         self.hooks = Hooks(self)
         self.kinds = Kinds(lambda: catalog.kind_names(self.shards.current))
-        self._lent_groups: WeakSet[Group] = WeakSet()  # Those that run on Dramatiq's worker's threads.
-        self._services: Services | None = None  # What those groups share.
-        self._remove_check: Callable[[], None] = lambda: None
         self.metrics_address: str | None = None
         super().__init__(pool=self.database, results=False, middleware=[self.chain])  # type: ignore[no-untyped-call]
 
@@ -110,32 +115,38 @@ class Broker(PostgresBroker):
         self.executor = Executor(self.hooks, self.sender, self.kinds, timings)
         self.backend: Any = ResultStore(self.shards, self.kinds)
         self.thread_needs = ThreadNeeds(self.hooks, self.chain, self.backend)
+        self._dramatiq_worker = DramatiqWorker(self)
         self.add_middleware(Results(backend=self.backend))
         patch_composition()
-        if middleware is None:
-            middleware = [Expiry(), Callbacks(), Pipelines(), Retries(max_retries=ATTEMPTS - 1)]
-        for one in middleware:
+        for one in default_middleware() if middleware is None else middleware:
             self.add_middleware(one)
         if inherited_assignment() is not None:
-            # Before the rest of the app is imported, which may connect, or take `system` out of `os`.
+            # This is a worker process. Patch now, before the rest of the app is imported, because that may
+            # connect to a database or run `from os import system`.
             _patch_for_a_worker()
 
     def add_middleware(
         self, middleware: dramatiq.Middleware, *, before: Any = None, after: Any = None
     ) -> None:
-        if isinstance(middleware, Chain) and any(isinstance(one, Chain) for one in self.middleware):
-            raise ConfigurationError("this broker has its chain already. Use broker.chain.add_layer(layer).")
-        if type(middleware) is AgeLimit:
-            middleware = Expiry(max_age=middleware.max_age)  # type: ignore[no-untyped-call, unused-ignore]
-        if isinstance(middleware, Results) and middleware.backend is None:
-            middleware.backend = self.backend
+        """Add a Dramatiq middleware, by default at the end of the list.
+
+        An `AgeLimit`, `Callbacks`, `GroupCallbacks`, `Pipelines`, `Results` or `Retries` replaces the one
+        that the broker has. So `Results(backend=broker.backend, store_results=True)` changes the defaults for
+        results. A `Results` with another backend stores them there, outside the job's transaction, and takes
+        only what the encoder can write.
+
+        Args:
+            middleware: The middleware.
+            before: A middleware class to put it before. The chain does the work of `TimeLimit`,
+                `ShutdownNotifications`, `AsyncIO` and `Prometheus`, and stands in for them here.
+            after: A middleware class to put it after.
+
+        Raises:
+            ConfigurationError: It is a second `Chain`.
+        """
+        middleware = adapt(middleware, self.middleware, self.backend)
         before, after = (anchor_among(self.middleware, anchor) for anchor in (before, after))
-        replaced = [
-            old
-            for old in self.middleware
-            for one in _ONE_OF_EACH
-            if isinstance(old, one) and isinstance(middleware, one)
-        ]
+        replaced = replaced_by(middleware, self.middleware)
         if before or after:
             super().add_middleware(middleware, before=before, after=after)  # type: ignore[no-untyped-call]
         self.middleware[:] = [old for old in self.middleware if old not in replaced]
@@ -143,14 +154,35 @@ class Broker(PostgresBroker):
             super().add_middleware(middleware)  # type: ignore[no-untyped-call]
 
     def carry(self, variable: ContextVar[Any]) -> None:
-        """Give each job, and all that follows from it, the value that `variable` had when it was sent."""
+        """Store a context variable's value with each send, and set it again while that job runs.
+
+        Call it where the broker is set up, so that both senders and workers do. Layers and middleware see the
+        value too. It is stored under the variable's name in the message's `_carried` option, which `show` and
+        the dashboard display. A variable that the sender has not set is not sent.
+
+        | This job | Has |
+        |---|---|
+        | A retry, or a job that resumes after a snooze or a step | The values that it was sent with |
+        | A pipeline's next step, or a callback | The values that the job before it was sent with |
+        | A job that another job sends or calls | The values at that moment |
+        | A job that merged sends share | The values of the send whose arguments it keeps |
+        | A batch | The values only if all of its sends agree |
+        | A schedule's tick | None |
+
+        Args:
+            variable: It must hold a `str`, a finite number, a `bool`, a `UUID` or `None`. With any other
+                value, a send raises `MessageError`.
+
+        Raises:
+            ConfigurationError: It is not a `ContextVar`, or another of the same name is carried already.
+        """
         if not isinstance(variable, ContextVar):
             raise ConfigurationError(
                 f"carry takes a contextvars.ContextVar, not a {type(variable).__name__}."
             )
         if self.sender.carrier is None:
             self.sender.carrier = Carrier(self.executor.settling.get)
-            # Outermost but for the chain, so that other middleware sees the values too.
+            # It goes straight after the chain, so that all other middleware sees the values too.
             self.add_middleware(self.sender.carrier, after=Chain)
         self.sender.carrier.add(variable)
 
@@ -163,130 +195,240 @@ class Broker(PostgresBroker):
         if route := self.registry.routes.get(actor.actor_name):
             self.add_former_names(route)
 
+    # The registry calls this too, because an actor may be declared before its route.
     def add_former_names(self, route: routing.Route) -> None:
-        """For a kind that has an actor, which may be declared before its route or after it."""
         self.kinds.update(dict.fromkeys(route.formerly, self.kinds[route.kind]))
         if route.kind in self.chain.async_kinds:
             self.chain.async_kinds.update(route.formerly)
 
+    # Unlike Dramatiq's, this declares no delay queue, because delayed jobs wait in the database.
     def declare_queue(self, queue_name: str) -> None:
-        """With no delay queue beside it: delays wait in the database."""
         if queue_name not in self.queues:
             self.emit_before("declare_queue", queue_name)
             self.queues[queue_name] = True
             self.emit_after("declare_queue", queue_name)
 
     def enqueue(self, message: Message, *, delay: float | timedelta | None = None) -> Message:
-        """Store a job. If it is merged into another at once, by a key, return that job's message instead."""
+        """Store a message as a job.
+
+        Enqueuing the same message again does nothing while its job waits or runs, so that is the safe way to
+        retry a send. Once the job has finished, it runs the job again.
+
+        Args:
+            message: From `actor.message` or `actor.message_with_options`.
+            delay: How long the job waits, as a `timedelta` or in milliseconds.
+
+        Returns:
+            The message as stored, or that of the job that it was merged into at once by a key.
+
+        Raises:
+            MainlineError: Any of the errors of `Actor.send_with_options`.
+        """
         if delay is not None:
             delay = milliseconds("delay", delay)
-        return self._gather(message, delay) or self.sender.send(message, delay)
+        return self._join_outcome(message, delay) or self.sender.send(message, delay)
 
-    def _gather(self, message: Message, delay: float | None) -> Message | None:
-        # A job's outcome is written to its own shard, so it cannot carry a send to another.
+    def _join_outcome(self, message: Message, delay: float | None) -> Message | None:
+        # A send that a hook makes as a job ends commits with that job's outcome. The outcome is written to
+        # the job's own shard, so it cannot include a send to another shard.
         return None if self.shards.away else self.executor.gather_send(message, delay)
 
     def enqueue_many(self, messages: Iterable[Message]) -> int:
-        """Store all of the messages or none, in constant memory, and return how many there were."""
+        """Store all of the messages or none, and return how many there were.
+
+        Args:
+            messages: Any iterable. A generator is read in constant memory. Give options, `delay` included,
+                with `actor.message_with_options`.
+
+        Raises:
+            MainlineError: Any of the errors of `Actor.send_with_options`.
+        """
         if self.executor.settling.get() is not None and not self.shards.away:
             return len([self.enqueue(message) for message in messages])
         return self.sender.send_all(messages)
 
     async def aenqueue(self, message: Message, *, delay: float | timedelta | None = None) -> SentMessage[Any]:
+        """The awaited twin of `enqueue`. For a pipeline, give it `pipeline.messages[0]`.
+
+        Concurrent sends on one event loop share a round trip and a commit, and one that is refused fails
+        alone. If an open transaction has sent the very same message, the send waits up to 8 s for it and
+        holds up no other. If a send is cancelled, its job may still be stored. Middleware's `before_enqueue`
+        and `after_enqueue` hooks run on the event loop.
+        """
         if delay is not None:
             delay = milliseconds("delay", delay)
-        sent = self._gather(message, delay) or await self.sender.asend(message, delay)
+        sent = self._join_outcome(message, delay) or await self.sender.asend(message, delay)
         return SentMessage.of(sent)
 
     async def aenqueue_many(self, messages: Iterable[Message] | AsyncIterable[Message]) -> int:
+        """The awaited twin of `enqueue_many`, which also takes an async iterable.
+
+        Even if it is cancelled, it stores all of the messages or none.
+        """
         return await self.sender.asend_all(messages)
 
     async def aget_result(
         self, message: Message | UUID | str, *, block: bool = False, timeout: float | timedelta | None = None
     ) -> Any:
-        """The result of any job, by its message or id, as `Message.get_result` gives it."""
+        """Return a job's result, as `Message.get_result` does, without blocking the event loop.
+
+        Args:
+            message: The job's message or id.
+            block: Whether to wait until there is a result.
+            timeout: The longest wait, as a `timedelta` or in milliseconds. The default is 10 s.
+
+        Raises:
+            ResultFailure: The job is dead or cancelled. It has `orig_exc_type` and `orig_exc_msg`.
+            ResultMissing: Without `block`, the job is unfinished or has kept no result.
+            ResultTimeout: With `block`, no result came in time.
+        """
         return await aget_result(self, message, block, timeout)
 
     def signal(self, job: Message | UUID | str, name: str, payload: object = None) -> None:
-        """Give `payload` to the job's next `step.wait_for(name)`. It joins a transaction as a send does."""
-        try:
+        """Give a payload to a job's next `step.wait_for(name)`. It joins a transaction as a send does.
+
+        Args:
+            job: The job's message or id.
+            name: The signal's name, of 1 to 200 printable characters.
+            payload: Any JSON value of up to 16 MiB.
+
+        Raises:
+            NoSuchJob: There is no such job.
+            JobFinished: The job is done, dead or cancelled.
+            MessageError: The payload is not JSON, or is too large.
+            OptionError: The id or the name is invalid.
+        """
+        with self._naming_its_shard(job):
             signals.send(self.sender.writer.query, job, name, payload)
-        except NoSuchJob:
-            self._check_shard(job)
-            raise
 
     async def asignal(self, job: Message | UUID | str, name: str, payload: object = None) -> None:
+        """The awaited twin of `signal`."""
         try:
             await signals.asend(self.sender.writer.aquery, job, name, payload)
         except NoSuchJob:
-            await self.shards.current.in_thread(partial(self._check_shard, job))
+            database = self.shards.current  # Asking the other shards blocks, so a thread does it.
+            await database.in_thread(lambda: self.shards.check_jobs(database, [job_id(job)]))
             raise
 
-    def _check_shard(self, job: Message | UUID | str) -> None:
-        """Raise an error that names the job's shard, if it is on another."""
-        self.shards.check_jobs(self.shards.current, [job_id(job)])
+    @contextmanager
+    def _naming_its_shard(self, job: Message | UUID | str) -> Iterator[None]:
+        """Replace NoSuchJob with an error that names the job's shard, if it is on another."""
+        try:
+            yield
+        except NoSuchJob:
+            self.shards.check_jobs(self.shards.current, [job_id(job)])
+            raise
 
     def set_event(self, name: str, payload: object = None, *, tenant: Tenant = None) -> bool:
-        """Give `payload` to every `step.wait_for_event(name)`, now or later. It joins a transaction.
+        """Give a payload to every `step.wait_for_event(name)`, now or later.
 
-        The first event of a name stays. Returns whether this is that one. It is erased with `tenant`, which
-        is the running job's by default.
+        The first event of a name stays for `Timings.keep`, and later ones are ignored. It joins a transaction
+        as a send does.
+
+        Args:
+            name: The event's name, of 1 to 200 printable characters.
+            payload: Any JSON value of up to 16 MiB.
+            tenant: The tenant whose erasure removes the event. The default is the running job's.
+
+        Returns:
+            Whether this is the first event of its name.
+
+        Raises:
+            MessageError: The payload is not JSON, or is too large.
+            OptionError: The name or the tenant is invalid.
         """
         return signals.set_event(self.sender.writer.query, name, payload, tenant)
 
     async def aset_event(self, name: str, payload: object = None, *, tenant: Tenant = None) -> bool:
+        """The awaited twin of `set_event`."""
         return await signals.aset_event(self.sender.writer.aquery, name, payload, tenant)
 
     def job(self, job: Message | UUID | str) -> JobStatus:
-        """A job's state, progress, children and result. Raises NoSuchJob."""
-        try:
+        """Return a job's state, progress, children and result, by its message or id.
+
+        Raises:
+            NoSuchJob: The job was never sent, or has been removed.
+        """
+        with self._naming_its_shard(job):
             return status_of(self.shards.current, self.kinds, job)
-        except NoSuchJob:
-            self._check_shard(job)
-            raise
 
     async def ajob(self, job: Message | UUID | str) -> JobStatus:
+        """The awaited twin of `job`."""
         return await self.shards.current.in_thread(lambda: self.job(job))
 
     def find(self, actor: ActorOrKind, idempotency_key: str | int | UUID) -> Message:
-        """The message of the job that has this key. Raises NoSuchJob. It joins a transaction."""
+        """Return the message of the job that has an idempotency key. It joins a transaction as a send does.
+
+        Args:
+            actor: The actor, or its kind.
+            idempotency_key: The key that the job was sent with.
+
+        Raises:
+            NoSuchJob: No job of the kind has this key.
+        """
         return self.sender.find(_kind_of(actor), idempotency_key)
 
     async def afind(self, actor: ActorOrKind, idempotency_key: str | int | UUID) -> SentMessage[Any]:
+        """The awaited twin of `find`."""
         return SentMessage.of(await self.sender.afind(_kind_of(actor), idempotency_key))
 
     def using(self, connection: object) -> Using:
-        """Make the block's sends part of the transaction on `connection`. Also for `async with`."""
+        """Return a block, for `with` or `async with`, whose sends join the transaction on `connection`.
+
+        The block neither begins nor commits the transaction, and a database error reaches you as your
+        library's own. It covers sends, pipelines, groups, signals, events, `find` and `schedules`.
+
+        With a blocking connection, only the thread or task that entered the block may send. With an
+        asynchronous one, tasks that start in the block join it too, and their sends take turns. Only `async
+        with` waits at the end for a task's send that is under way. A plain `threading.Thread` knows nothing
+        of the block, and sends outside it.
+
+        Args:
+            connection: A psycopg2, psycopg 3, asyncpg or Django connection, or a SQLAlchemy connection or
+                session, to the database that holds the jobs. A session with `binds` and no `bind` sends on
+                the engine whose URL names that database. One whose `get_bind` takes reads to a replica sends
+                where it would flush an `INSERT`.
+
+        Raises:
+            ConfigurationError: The connection is of another type. A send raises this too, and sends nothing,
+                if it cannot join the transaction: it blocks and the connection is asynchronous, or the
+                reverse; it comes from a task or `asyncio.to_thread` call that would have to share a blocking
+                connection; or its task has outlived an asynchronous connection's block.
+        """
         return Using(self.sender.writer.transactions, connection)
 
     def shard(self, name: str) -> AbstractContextManager[None]:
-        """Make the block's sends, reads and controls go to this shard."""
+        """Return a `with` block whose sends, reads and controls go to the shard `name`.
+
+        It also works in a coroutine, and covers the tasks that start in it. A new thread needs its own block.
+
+        Raises:
+            ConfigurationError: The broker has no such shard.
+        """
         return self.shards.choose(name)
 
     @property
     def current_shard(self) -> str | None:
-        """That of the innermost `shard` block, or else MAINLINE_SHARD."""
+        """The name of the innermost `shard` block's shard, or else the value of `MAINLINE_SHARD`."""
         return self.shards.name
 
     @property
     def control(self) -> Control:
+        """What an operator can do, such as retry, cancel and pause, on the current shard."""
         database = self.shards.current
         return Control(database, self.registry, partial(self.shards.check_jobs, database))
 
+    # Builds the job for one tick of an actor's schedule, or of the stored schedule that has `message`.
     def tick_job(self, kind: str, tick: datetime, message: str | None = None) -> NewJob:
-        """The job for one tick of an actor's schedule, or of the stored one that has this `message`."""
-        made = self.actors[kind].message_with_options() if message is None else renewed(message)
+        made = self.actors[kind].message_with_options() if message is None else with_new_ids(message)
         return self.sender.prepare(made.copy(options={"run_at": tick}), stored=True)[1]
 
+    # Dramatiq's own worker calls this. `prefetch` is ignored, because the queue's budget sets the limit.
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> Consumer:
-        """The queue's budget takes the place of `prefetch`."""
-        group = Group(self, self._services or Services(self), queue_name, own_threads=False)
-        self._lent_groups.add(group)
-        group.start()
-        return Consumer(group, self.executor, timeout / 1000)
+        return self._dramatiq_worker.consume(queue_name, timeout / 1000)
 
+    # Every worker calls this before it claims a job.
     def boot(self, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
-        """What every worker does before it claims anything."""
         _patch_for_a_worker()
         self.registry.check(self)
         self.database.retrying(schema.check)
@@ -297,32 +439,15 @@ class Broker(PostgresBroker):
         self.metrics_address = advertised(host, port)
 
     def publish(self, connection: Connection, *, booting: bool = False) -> str | None:
-        """Store the registry and route stock producers' jobs by it. Returns a report on any that are left."""
-        if reused := catalog.reused_names(connection, self.registry):
-            raise RoutingError(" ".join([*reused, catalog.REUSE_FIX]))
-        catalog.announce(connection, self.declarations.rebuild(), booting=booting)
-        self.kinds.learn(catalog.kind_names(connection))
-        publish_secrets(connection, self.kinds.secret_rules())
-        while catalog.route_strays(connection):
-            pass
-        return describe_strays(catalog.strays(connection))
+        return publish(connection, self.registry, self.kinds, self.declarations, booting)
 
     def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
         if signal == "process_message" and isinstance(args[0], Claim):
             args[0].started = perf_counter()
         elif signal == "worker_boot" and isinstance(args[0], dramatiq.Worker):
-            self._check_shared_threads(args[0])
-            self.boot()
-            check_connections(self.database)
-            self._services = Services(self)
-            self._remove_check()
-            queues = self.get_declared_queues() & set(args[0].consumer_whitelist or self.queues)
-            self._remove_check = require_first_answers(queues, lambda: list(self._lent_groups))
+            self._dramatiq_worker.boot(args[0], self.get_declared_queues())
         elif signal == "worker_shutdown" and isinstance(args[0], dramatiq.Worker):
-            self._remove_check()
-            for group in list(self._lent_groups):
-                if group.queue in args[0].consumers:
-                    group.drain()
+            self._dramatiq_worker.shut_down(args[0])
         self.hooks.call("before_" + signal, *args, **kwargs)
         if signal == "process_message" and isinstance(args[0], Claim):
             self.executor.restore(args[0])
@@ -337,25 +462,25 @@ class Broker(PostgresBroker):
             if signal == "process_boot":
                 follow_multiprocess_setting()
 
-    def _check_shared_threads(self, worker: dramatiq.Worker) -> None:
-        names = worker.consumer_whitelist or self.registry.queues
-        needed = sum(self.registry.declared(name).budget for name in names)
-        if worker.worker_threads < needed:
-            raise ConfigurationError(
-                f"this worker shares {worker.worker_threads} threads among queues whose budgets come to "
-                f"{needed}, so one could starve another. Pass --threads {needed}, "
-                "or run `mainline-jobs worker`."
-            )
-
     def flush(self, queue_name: str) -> None:
         """Discard a queue's jobs, other than those that are running."""
         control.change(self.shards.current, "discard", control.Filter(queue=queue_name))
 
     def flush_all(self) -> None:
+        """Discard the jobs of every queue, other than those that are running."""
         control.change(self.shards.current, "discard", control.Filter())
 
     def join(self, queue_name: str, *, timeout: int | None = None) -> None:
-        """Wait until a queue has no job waiting or running. `timeout` is in milliseconds."""
+        """Wait until a queue has no job waiting or running.
+
+        Args:
+            queue_name: A declared queue.
+            timeout: The longest wait in milliseconds. By default there is no limit.
+
+        Raises:
+            dramatiq.QueueJoinTimeout: Jobs were still left after `timeout`.
+            RoutingError: The queue is not declared.
+        """
         self.registry.declared(queue_name)
         deadline = float("inf") if timeout is None else time.monotonic() + timeout / 1000
         while control.has_unfinished(self.shards.current, queue_name):
@@ -364,6 +489,7 @@ class Broker(PostgresBroker):
             time.sleep(0.02)
 
     def close(self) -> None:
+        """Close the broker's idle database connections."""
         self.shards.close()
 
 
@@ -375,13 +501,3 @@ def _patch_for_a_worker() -> None:
     patch_for_jobs()
     if is_gevent_active():
         cooperate_with_gevent()
-
-
-def describe_strays(strays: dict[str, int]) -> str | None:
-    if not strays:
-        return None
-    kinds = ", ".join(f"{count:,} of {kind!r}" for kind, count in strays.items())
-    return (
-        f"Jobs from dramatiq-pg producers are kept, but have no route yet: {kinds}. "
-        "They run once a worker starts whose registry routes their kind."
-    )

@@ -1,4 +1,4 @@
-"""How one job is getting on, for an app to show."""
+"""What `broker.job` returns, for an app to show to its users."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +13,32 @@ from mainline_jobs.store.reading.steps import JobProgress
 
 @dataclass(frozen=True)
 class JobStatus:
+    """One job's state at the moment when `broker.job` read it.
+
+    Attributes:
+        id: The job's id. For a send that was merged, it is that of the job that it was merged into.
+        kind: The actor's name.
+        state: One of scheduled, blocked, ready, running, retrying, done, dead and cancelled.
+        attempt: The number of its attempt, from 1.
+        tenant: Whose job it is.
+        step: The step that it waits in, or the first of several.
+        progress: The `done`, `total` and `note` that it last reported.
+        children: How many of the jobs that its `step.call`s have sent are in each state.
+        result: What it returned, if it is done and has stored that.
+        error_type: The name of the error that it died of, or will be retried after.
+    """
+
     id: str
     kind: str
     state: str
     attempt: int
     tenant: str | None
-    step: str | None  # The step that it waits in, or the first of several.
+    step: str | None
     progress: JobProgress | None
-    # The jobs that its step.call has sent, by state. Not a Counter, which dataclasses.asdict garbles.
+    # This is not a Counter, which dataclasses.asdict would garble.
     children: dict[str, int]
-    result: Any  # None unless it is done and has stored one.
-    error_type: str | None  # What it died of, or will retry after.
+    result: Any
+    error_type: str | None
 
 
 def status_of(database: Database, kinds: Kinds, job: object) -> JobStatus:

@@ -23,8 +23,8 @@ class ResultStore(ResultBackend):
         self._kinds = kinds
 
     def get_result(self, message: Any, *, block: bool = False, timeout: int | None = None) -> Any:
-        patience = milliseconds("timeout", DEFAULT_TIMEOUT if timeout is None else timeout) / 1000
-        deadline = time.monotonic() + patience
+        seconds = milliseconds("timeout", DEFAULT_TIMEOUT if timeout is None else timeout) / 1000
+        deadline = time.monotonic() + seconds
         pause = 0.005
         database, id = self._shards.current, job_id(message)
         if (found := results.read(database, id)) is None:
@@ -53,4 +53,4 @@ class ResultStore(ResultBackend):
             results.write(self._shards.current, job_id(message), text, ttl / 1000)
 
     def store_exception(self, message: Any, exception: BaseException, ttl: int) -> None:
-        """A dead job's error is already on record, also when it died in a crash."""
+        """Do nothing: a dead job's error is stored with its attempt, even after a crash."""

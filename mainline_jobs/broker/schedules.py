@@ -27,12 +27,12 @@ from mainline_middleware import current_job
 Key = str | int | uuid.UUID
 ActorOrKind = dramatiq.Actor[Any, Any] | str
 
-# These are about one job, and would make no sense for every tick.
+# These options are about one job, so a message that is sent at every tick cannot have them.
 _ONCE_ONLY = ("run_at", "delay", "eta", "after", "group_completion_uuid")
 
 
 class ScheduleOptions(TypedDict, total=False):
-    """The same as an actor's."""
+    """When a stored schedule ticks. Give `cron` or `every`. Each option means what it does for `actor`."""
 
     cron: str | None
     timezone: str | None
@@ -43,6 +43,25 @@ class ScheduleOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class StoredSchedule:
+    """A schedule as `broker.schedules.list` returns it.
+
+    Attributes:
+        name: The name that it was set under.
+        message: The message that is copied at each tick.
+        kind: The message's kind.
+        tenant: The tenant that it belongs to.
+        cron: Its cron line, if it has one.
+        timezone: The timezone of that line.
+        every: Its period, if it has no cron line.
+        catch_up: Which missed ticks it sends.
+        overlap: Whether a tick is sent while the last one is unfinished.
+        next_tick: When it ticks next. While it is paused, this is the first tick that it misses.
+        last_tick: When it last ticked.
+        last_job: The id of that tick's job.
+        error: Why its next tick cannot be sent, if it cannot.
+        paused: Whether it is paused.
+    """
+
     name: str
     message: Message
     kind: str
@@ -55,12 +74,16 @@ class StoredSchedule:
     next_tick: datetime
     last_tick: datetime | None
     last_job: str | None
-    error: str | None  # Why its next tick cannot be sent.
-    paused: bool = False  # If so, `next_tick` is the first that it misses.
+    error: str | None
+    paused: bool = False
 
 
 class Schedules:
-    """Each call joins the transaction of `broker.using`, as a send does."""
+    """`broker.schedules`: schedules that an app stores at run time, such as one for each customer.
+
+    Each call joins the transaction of `broker.using`, as a send does. While that is open, only the schedules
+    that it has changed wait.
+    """
 
     def __init__(self, preparer: Preparer, sender: Sender, registry: Registry, kinds: Kinds) -> None:
         self._registry = registry
@@ -72,44 +95,80 @@ class Schedules:
     def set(
         self, name: Key, message: Message | dramatiq.pipeline, **options: Unpack[ScheduleOptions]
     ) -> None:
-        """Send a copy of `message` at each tick, in place of whatever had this name. A pause stays."""
+        """Create or replace a schedule, which sends a copy of `message` at each tick.
+
+        It takes effect within a second. Unless the timing changes, the schedule keeps its next tick, so this
+        is safe to call at every start. A paused schedule stays paused, but a change of timing drops the ticks
+        that it has missed.
+
+        The schedule follows its kind to another queue, unless the message names a `queue`. One that a
+        tenant's job sets belongs to that tenant, unless the message names another.
+
+        Args:
+            name: A string of up to 1,000 bytes, an integer or a UUID.
+            message: A message or a pipeline. It cannot have `run_at`, `delay`, `after`, `debounce` or an
+                `idempotency_key`, or be for an actor that takes batches.
+            **options: `cron` or `every`, and any of `timezone`, `catch_up` and `overlap`, as for `actor`.
+
+        Raises:
+            OptionError: The name, the timing or one of the message's options is invalid.
+            MessageError: The arguments do not fit the actor.
+            RoutingError: The kind has no route.
+        """
         store.run(self._put(name, message, options), self._writer.query)
 
     async def aset(
         self, name: Key, message: Message | dramatiq.pipeline, **options: Unpack[ScheduleOptions]
     ) -> None:
+        """The awaited twin of `set`."""
         await store.arun(self._put(name, message, options), self._writer.aquery)
 
     def pause(self, name: Key) -> bool:
-        """Send no more ticks. Returns False if it was paused already. The jobs that it has sent stay."""
+        """Stop a schedule's ticks, and return whether it was running. The jobs that it has sent still run.
+
+        Processes of 0.2.0 keep the pause, but their commands and dashboard show the schedule as overdue.
+
+        Raises:
+            OptionError: There is no such schedule.
+        """
         return store.run(store.set_paused(_name(name), True), self._writer.query)
 
     async def apause(self, name: Key) -> bool:
+        """The awaited twin of `pause`."""
         return await store.arun(store.set_paused(_name(name), True), self._writer.aquery)
 
     def resume(self, name: Key) -> bool:
-        """Returns False if it was not paused. Its `catch_up` says which of the missed ticks are sent."""
+        """Restart a schedule, and return whether it was paused.
+
+        It sends the missed ticks that its `catch_up` asks for.
+
+        Raises:
+            OptionError: There is no such schedule.
+        """
         return store.run(store.set_paused(_name(name), False), self._writer.query)
 
     async def aresume(self, name: Key) -> bool:
+        """The awaited twin of `resume`."""
         return await store.arun(store.set_paused(_name(name), False), self._writer.aquery)
 
     def remove(self, name: Key) -> bool:
-        """Returns whether there was such a schedule. The jobs that it has sent stay."""
+        """Delete a schedule with any pause, and return whether it existed. The jobs that it has sent stay."""
         return store.run(store.delete(_name(name)), self._writer.query)
 
     async def aremove(self, name: Key) -> bool:
+        """The awaited twin of `remove`."""
         return await store.arun(store.delete(_name(name)), self._writer.aquery)
 
     def list(
         self, *, kind: ActorOrKind | None = None, tenant: Key | None = None
     ) -> builtins.list[StoredSchedule]:
-        """The stored schedules, by name."""
+        """Return the stored schedules in the order of their names, or only those of a `kind` or `tenant`."""
         return store.run(self._select(kind, tenant), self._writer.query)
 
     async def alist(
         self, *, kind: ActorOrKind | None = None, tenant: Key | None = None
     ) -> builtins.list[StoredSchedule]:
+        """The awaited twin of `list`."""
         return await store.arun(self._select(kind, tenant), self._writer.aquery)
 
     def _select(
@@ -119,7 +178,8 @@ class Schedules:
         rows = yield from store.select(
             name and self._registry.oldest_name(name), None if tenant is None else check_key("tenant", tenant)
         )
-        # A row that was chosen by kind has one of that kind's names, though this process may not know it.
+        # A row that was selected by kind belongs to that kind, even if it is stored under a name that this
+        # process does not know.
         return [_described(row, self._kinds.name_here(name or row.kind)) for row in rows]
 
     def _put(
@@ -138,21 +198,21 @@ class Schedules:
             raise OptionError(f"{owner}: it has neither cron nor every. Give one of them.")
 
         given = message.messages[0] if isinstance(message, dramatiq.pipeline) else message
-        # Middleware sees each tick's message when that is sent, and not this one.
-        setter = (
-            current_job()
-        )  # Its tenant is inherited, as by a send, so that an erasure finds the schedule.
-        checked, priority, terms = self._preparer.check(given, None, setter.tenant if setter else None)
+        # The schedule inherits the running job's tenant, as a send does, so that an erasure finds it.
+        # No hook is called here, because middleware sees each tick's message when that is sent.
+        setter = current_job()
+        checked, priority, job_options = self._preparer.check(given, None, setter.tenant if setter else None)
         for option in _ONCE_ONLY:
             if checked.options.get(option) is not None:
                 raise OptionError(f"{owner}: its message has {option}, but the schedule says when it runs.")
-        if terms and (terms.idempotency_key or terms.at_most or terms.batch_size):
+        if job_options and (job_options.idempotency_key or job_options.at_most or job_options.batch_size):
             raise OptionError(
                 f"{owner}: each tick is a job of its own, due at the tick, so its message cannot have an "
                 "idempotency_key or debounce, or be for an actor that takes batches."
             )
-        _, job = self._sender.encode(checked, priority, terms)
-        # By its kind, since Python shows each text once, and there may be a schedule for each customer.
+        _, job = self._sender.encode(checked, priority, job_options)
+        # The warning names the kind and not the schedule. Python shows each distinct text once, and there may
+        # be a schedule for each customer.
         if warning := zone_warning(f"a schedule of {job.kind!r}", options):
             warnings.warn(warning, stacklevel=3)
         tenant = checked.options.get("tenant")
@@ -162,8 +222,8 @@ class Schedules:
         )
 
 
-def renewed(stored: str) -> Message:
-    """A stored schedule's message as a new one, with an id of its own for each step of its pipeline."""
+def with_new_ids(stored: str) -> Message:
+    """Decode a stored schedule's message, and give it and each step of its pipeline a new id and time."""
     first = step = encoding.decode(stored)
     while step:
         made = time.time_ns() // 1_000_000

@@ -1,1 +1,1 @@
-"""From a message to a durable job: its options, a pure `prepare`, and a writer."""
+"""Sending a job: `prepare` checks and encodes a message, a writer stores it, and `sender` joins the two."""

@@ -1,4 +1,7 @@
-"""Awaited sends that are made together share a round trip and a commit."""
+"""Writing concurrent awaited sends in one round trip and one commit.
+
+Blocking sends need no such batching, because PostgreSQL already flushes concurrent commits together.
+"""
 
 import asyncio
 import time
@@ -8,125 +11,129 @@ from typing import NamedTuple
 
 from mainline_jobs.errors import DatabaseError, DatabaseUnavailable, SchemaError
 from mainline_jobs.model import NewJob
-from mainline_jobs.sending.batches import BATCH_BYTES, LARGEST_BATCH
+from mainline_jobs.sending.chunks import CHUNK_BYTES, LARGEST_CHUNK
 from mainline_jobs.sending.unconfirmed_sends import UnconfirmedSends
 from mainline_jobs.store import Connection, Database, sending
 
-# Trips under way at once. Sends gather while all of them are out, so trips grow with the load.
-_TRIPS = 4
-# How long a send waits for another transaction's lock, which is as long as a blocking send does.
-LOCK_PATIENCE = 2 * sending.TIMEOUT
+# The most round trips at once. While all are in use, new sends queue up and then share the next one.
+_MAX_TRIPS = 4
+# How many seconds a send waits for another transaction's lock. A blocking send waits as long.
+LOCK_WAIT = 2 * sending.TIMEOUT
 
-Matches = dict[str, str]  # By a job's id, the message of the waiting job whose unique key it matched.
+# For each job that was merged at once, by id, the message of the job that it was merged into.
+Matches = dict[str, str]
 
 
-class _Rider(NamedTuple):
+class _PendingSend(NamedTuple):
     job: NewJob
     stored: asyncio.Future[str | None]
     since: float
 
 
 class AsyncBatcher:
-    """For one event loop, and one share of the connections.
+    """Batches the sends of one event loop to one database, on one share of the connection pool.
 
-    It runs on callbacks and has no task, so that no sender's cancellation can strand the others.
+    It runs on callbacks and has no task of its own, so cancelling one sender cannot strand the others.
     """
 
     def __init__(self, database: Database, unconfirmed: UnconfirmedSends) -> None:
         self._database = database
         self._unconfirmed = unconfirmed
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[_Rider] = deque()
-        self._trips = 0
+        self._waiting: deque[_PendingSend] = deque()
+        self._open_trips = 0
 
     async def write(self, job: NewJob) -> str | None:
         """Returns once the job is durable, with the waiting job's message if it matched a unique key."""
-        rider = _Rider(job, self._loop.create_future(), time.monotonic())
+        send = _PendingSend(job, self._loop.create_future(), time.monotonic())
         if job.id in self._unconfirmed:
-            self._travel([rider])  # Alone, since a trip has one doubt for all of its jobs.
+            # A repeat of an unconfirmed send goes alone, because one `since_first_try` covers a whole trip.
+            self._start_trip([send])
         else:
             if not self._waiting:
-                self._loop.call_soon(self._depart)  # After the other tasks that are ready have had a turn.
-            self._waiting.append(rider)
-        match = await rider.stored
+                # Flush only after the other ready tasks have run, so that their sends can join this one.
+                self._loop.call_soon(self._flush)
+            self._waiting.append(send)
+        match = await send.stored
         self._unconfirmed.end(job.id)
         return match
 
-    def _depart(self) -> None:
+    def _flush(self) -> None:
         waiting = self._waiting
-        while waiting and self._trips < _TRIPS:
-            riders = [waiting.popleft()]
-            room = BATCH_BYTES - len(riders[0].job.message)
-            while (
-                waiting and len(riders) < LARGEST_BATCH and (room := room - len(waiting[0].job.message)) > 0
-            ):
-                riders.append(waiting.popleft())
-            self._travel(riders, counted=True)
+        while waiting and self._open_trips < _MAX_TRIPS:
+            sends = [waiting.popleft()]
+            room = CHUNK_BYTES - len(sends[0].job.message)
+            while waiting and len(sends) < LARGEST_CHUNK and (room := room - len(waiting[0].job.message)) > 0:
+                sends.append(waiting.popleft())
+            self._start_trip(sends, counted=True)
 
-    def _travel(self, riders: list[_Rider], counted: bool = False) -> None:
-        if not (riders := [rider for rider in riders if not rider.stored.cancelled()]):
+    def _start_trip(self, sends: list[_PendingSend], counted: bool = False) -> None:
+        """Write `sends` on a thread. Only a first try is `counted` against _MAX_TRIPS."""
+        if not (sends := [send for send in sends if not send.stored.cancelled()]):
             return
-        work = partial(self._database.retrying, partial(self._store, [rider.job for rider in riders]))
+        work = partial(self._database.retrying, partial(self._store, [send.job for send in sends]))
         try:
-            trip = self._database.in_thread(work, since=riders[-1].since if counted else None)
+            trip = self._database.in_thread(work, since=sends[-1].since if counted else None)
         except RuntimeError as error:  # No thread can be started.
-            _fail(riders, error)
+            _fail(sends, error)
         else:
-            self._trips += counted
-            trip.add_done_callback(partial(self._arrive, riders, counted))
+            self._open_trips += counted
+            trip.add_done_callback(partial(self._finish_trip, sends, counted))
 
     def _store(self, jobs: list[NewJob], connection: Connection) -> Matches | None:
-        doubt = min(self._unconfirmed.begin(job.id)() for job in jobs)
-        refusal = None
+        since_first_try = min(self._unconfirmed.begin(job.id)() for job in jobs)
+        failure = None
         try:
-            if (matches := sending.send_shared(connection, jobs, doubt)) is not None:
+            if (matches := sending.send_shared(connection, jobs, since_first_try)) is not None:
                 return matches
         except DatabaseError as error:
-            refusal = error
-        if not doubt:  # It is certain that nothing was stored, so the next try is a first one.
+            failure = error
+        if not since_first_try:  # It is certain that nothing was stored, so the next try is a first one.
             for job in jobs:
                 self._unconfirmed.end(job.id)
-        if refusal:
-            raise refusal
+        if failure:
+            raise failure
         return None
 
-    def _arrive(self, riders: list[_Rider], counted: bool, trip: asyncio.Future[Matches | None]) -> None:
-        self._trips -= counted
+    def _finish_trip(
+        self, sends: list[_PendingSend], counted: bool, trip: asyncio.Future[Matches | None]
+    ) -> None:
+        self._open_trips -= counted
         error = trip.exception()
         if error is None and (matches := trip.result()) is not None:
-            for job, stored, _ in riders:
+            for job, stored, _ in sends:
                 if not stored.done():
                     stored.set_result(matches.get(job.id))
-        elif error is not None and (len(riders) == 1 or not _may_be_one_jobs_fault(error)):
-            _fail(riders, error)
-        elif len(riders) > 1:
-            # Halving finds the job that was refused or met a lock, and lets the others through.
-            self._travel(riders[: len(riders) // 2])
-            self._travel(riders[len(riders) // 2 :])
-        elif (waited := time.monotonic() - riders[0].since) < LOCK_PATIENCE:
-            # It waits here and not in the database, where it would keep a connection from the others.
-            self._loop.call_later(min(waited / 2, 0.5), self._travel, riders)
+        elif error is not None and (len(sends) == 1 or not _may_be_one_jobs_fault(error)):
+            _fail(sends, error)
+        elif len(sends) > 1:
+            # One job was refused or met a lock. Retrying each half isolates it, and lets the others through.
+            self._start_trip(sends[: len(sends) // 2])
+            self._start_trip(sends[len(sends) // 2 :])
+        elif (waited := time.monotonic() - sends[0].since) < LOCK_WAIT:
+            # The send waits here, because waiting in the database would keep a connection from the others.
+            self._loop.call_later(min(waited / 2, 0.5), self._start_trip, sends)
         else:
-            _fail(riders, _locked_out(riders[0].job))
-        self._depart()
+            _fail(sends, _lock_wait_error(sends[0].job))
+        self._flush()
 
 
 def _may_be_one_jobs_fault(error: BaseException) -> bool:
-    # A refusal to connect has no code.
+    # A failure to connect has no code.
     return isinstance(error, DatabaseError) and bool(error.code) and not isinstance(error, SchemaError)
 
 
-def _locked_out(job: NewJob) -> DatabaseUnavailable:
+def _lock_wait_error(job: NewJob) -> DatabaseUnavailable:
     return DatabaseUnavailable(
-        f"a job of {job.kind!r} was not sent: it waited {LOCK_PATIENCE:.0f} s for a lock. Look for an open "
+        f"a job of {job.kind!r} was not sent: it waited {LOCK_WAIT:.0f} s for a lock. Look for an open "
         "transaction that has sent the same message, or has locked the jobs' table."
     )
 
 
-def _fail(riders: list[_Rider], error: BaseException) -> None:
-    for rider in riders:
-        if not rider.stored.done():
-            # One each, or every sender's traceback would pile up on the same exception.
+def _fail(sends: list[_PendingSend], error: BaseException) -> None:
+    for send in sends:
+        if not send.stored.done():
+            # Each sender gets its own copy, or all of their tracebacks would pile up on one exception.
             own = type(error)(*error.args)
             vars(own).update(vars(error))
-            rider.stored.set_exception(own)
+            send.stored.set_exception(own)

@@ -1,4 +1,4 @@
-"""The writer's twin for an event loop, which it never blocks."""
+"""The awaited twin of `Writer`. It never blocks the event loop."""
 
 import asyncio
 import queue
@@ -28,21 +28,21 @@ class AsyncWriter:
                     self._batchers.pop(old, None)
         return await batcher.write(job)
 
-    async def write_all(self, batches: AsyncIterator[list[NewJob]]) -> None:
-        """All of the batches or none."""
+    async def write_all(self, chunks: AsyncIterator[list[NewJob]]) -> None:
+        """Store all of the chunks or none."""
         if query := await self._writer.transactions.acurrent():
-            async for batch in batches:
-                await sending.asend_on(query, batch)
-        elif first := await anext(batches, None):
-            if second := await anext(batches, None):
-                await self._write_batches(first, second, batches)
+            async for chunk in chunks:
+                await sending.asend_on(query, chunk)
+        elif first := await anext(chunks, None):
+            if second := await anext(chunks, None):
+                await self._write_chunks(first, second, chunks)
             else:
                 await self._writer.database.in_thread(lambda: self._writer.write_alone(first))
 
-    async def _write_batches(
+    async def _write_chunks(
         self, first: list[NewJob], second: list[NewJob], rest: AsyncIterator[list[NewJob]]
     ) -> None:
-        """The loop builds each batch while a thread writes the last."""
+        """The event loop builds each chunk while a thread writes the previous one."""
         loop = asyncio.get_running_loop()
         feed: queue.SimpleQueue[list[NewJob] | bool] = queue.SimpleQueue()  # True commits, False rolls back.
         room = asyncio.Semaphore(1)
@@ -55,14 +55,14 @@ class AsyncWriter:
             if not item:
                 raise RuntimeError("aenqueue_many stored nothing, because it or its event loop was stopped.")
 
-        writing = self._writer.database.in_thread(lambda: self._writer.write_batches(first, fed()))
+        writing = self._writer.database.in_thread(lambda: self._writer.write_chunks(first, fed()))
         writing.add_done_callback(lambda _: room.release())
         try:
-            async for batch in rest:
+            async for chunk in rest:
                 await room.acquire()
                 if writing.done():
                     break
-                feed.put(batch)
+                feed.put(chunk)
             feed.put(True)
             await writing
         finally:

@@ -12,19 +12,20 @@ import dramatiq
 from mainline_jobs.errors import ConfigurationError, MessageError
 from mainline_jobs.sending.messages import Message
 
-# The option that has the values, by their variables' names.
+# The message option that holds the values, by their variables' names.
 CARRIED = "_carried"
 _TOKENS = "carried_tokens"
 _UNSET = object()
 
 
 class Carrier(dramatiq.Middleware):
-    """A broker has one only once it carries something."""
+    """Attaches the values to each send, and sets them around each job. `broker.carry` installs it."""
 
     needs_thread = False
 
     def __init__(self, settling: Callable[[], dramatiq.MessageProxy | None]) -> None:
-        self._settling = settling  # The job whose callbacks and next step are being sent.
+        # Returns the job whose callbacks and next pipeline step are being sent, if any.
+        self._settling = settling
         self._variables: dict[str, ContextVar[Any]] = {}
 
     def add(self, variable: ContextVar[Any]) -> None:
@@ -35,8 +36,9 @@ class Carrier(dramatiq.Middleware):
             )
 
     def attach(self, message: Message) -> Message:
-        """A copy of a message that is being sent, with the present values."""
-        # From the job's message, since a job that is stuck past its time limit is settled on another thread.
+        """Return a copy of a message that is being sent, with the variables' present values."""
+        # A callback or next step starts from the values in the ending job's message. The variables may not
+        # hold them, because a job that is stuck past its time limit is ended from another thread.
         source = self._settling() or message
         values = dict(_carried_by(source))
         for name, variable in self._variables.items():
@@ -68,7 +70,7 @@ def _carried_by(message: Message | dramatiq.MessageProxy) -> Mapping[str, Any]:
 
 
 def _dump(name: str, value: object) -> object:
-    """Only what every encoder gives back as it was, and that one job cannot change for the next."""
+    """Accept only immutable values that every encoder gives back unchanged."""
     if type(value) is UUID:
         return {"uuid": str(value)}
     if value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):

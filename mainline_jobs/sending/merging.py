@@ -1,4 +1,7 @@
-"""What a send may ask for when it is to be merged with others. merging.sql does the merging."""
+"""Checking the options of sends that share a job: by a key, by debounce or in a batch.
+
+The merging itself is in merging.sql, batches.sql and idempotency.sql.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,17 +12,17 @@ from mainline_jobs.batch import Batch
 from mainline_jobs.errors import MessageError, OptionError
 from mainline_jobs.kinds import Kind
 from mainline_jobs.model import CALLER, MEMBERS, Terms
-from mainline_jobs.routing import CALLBACKS
+from mainline_jobs.routes import CALLBACKS
 from mainline_jobs.sending.messages import Message
 
 _FOR_THE_ACTOR = "Give it to the actor's decorator, where it applies to each batch."
 _FOLLOWS = "Send what must follow it with after=[message], which waits for its batch."
 _IS_DUE = "Its batch runs when that is full, or when its oldest item has waited long enough."
-_HAS_ITS_OWN = "A key picks one job out of several, but a batch keeps the items of every send."
-# The options that are for one job, each with what to do in a batch.
+_KEEPS_EVERY_SEND = "A key picks one job out of several, but a batch keeps the items of every send."
+# The options that a send to a batch cannot have, each with the advice for its error.
 _NOT_IN_A_BATCH = {
     **dict.fromkeys(("delay", "run_at", "eta", "after"), _IS_DUE),
-    **dict.fromkeys(("unique_key", "debounce", "idempotency_key"), _HAS_ITS_OWN),
+    **dict.fromkeys(("unique_key", "debounce", "idempotency_key"), _KEEPS_EVERY_SEND),
     **dict.fromkeys(("max_retries", "min_backoff", "max_backoff", "max_age", "time_limit"), _FOR_THE_ACTOR),
     **dict.fromkeys((*CALLBACKS, "store_results", "result_ttl", "notify_shutdown"), _FOR_THE_ACTOR),
     **dict.fromkeys(("pipe_target", "group_completion_uuid"), _FOLLOWS),
@@ -32,11 +35,11 @@ _IN_WORDS = {
     MEMBERS: "be a group's callback",
     CALLER: "be the job of a step.call",
 }
-_NEW_OPTIONS = ("idempotency_key", "debounce", "cost")
+_SINCE_VERSION_3 = ("idempotency_key", "debounce", "cost")
 
 
 def refuse_combinations(kind: Kind | None, options: Mapping[str, Any], delay: float | None = None) -> None:
-    """`options` are plain already, and `delay` is the one that was given beside them."""
+    """Refuse options that conflict. `options` come from `send_options`, and `delay` from `enqueue`."""
     debounce = options.get("debounce")
     keyed = options.get("idempotency_key") is not None
     if not (debounce or keyed or (kind and kind.batch)):
@@ -81,8 +84,8 @@ def _check_debounce(given: set[str], quiet: float, max_age: float | None) -> Non
         raise OptionError("the job would expire before it was due. Make max_age longer than debounce.")
 
 
-def with_its_list(message: Message, batch: Batch) -> Message:
-    """A send to a batch, with its one argument in the place where workers look for it."""
+def as_batch_send(message: Message, batch: Batch) -> Message:
+    """Check that a send to a batch has one list, and make that its first positional argument."""
     match [*message.args, *message.kwargs.values()]:
         case [list() | tuple() as items]:
             if len(items) > batch.size:
@@ -96,25 +99,31 @@ def with_its_list(message: Message, batch: Batch) -> Message:
     )
 
 
-def with_merging(terms: Terms, kind: Kind | None, message: Message, options: Mapping[str, Any]) -> Terms:
+def with_merging(
+    job_options: Terms, kind: Kind | None, message: Message, options: Mapping[str, Any]
+) -> Terms:
+    """Add what the database needs to batch or debounce this send."""
     if kind and kind.batch:
         # An empty list counts as one item, so that a batch has a bounded number of sends.
         items = len(message.args[0]) or 1
-        return terms._replace(
+        return job_options._replace(
             delay=kind.batch.wait / timedelta(seconds=1), items=items, batch_size=kind.batch.size
         )
     if debounce := options.get("debounce"):
-        return terms._replace(delay=debounce[0] / 1000, at_most=debounce[1] / 1000)
-    return terms
+        return job_options._replace(delay=debounce[0] / 1000, at_most=debounce[1] / 1000)
+    return job_options
 
 
-def has_new_followers(options: Mapping[str, Any], kinds: Mapping[str, Kind]) -> bool:
-    """Whether a worker of schema version 2 would send what follows this job without its terms."""
+def followers_need_version_3(options: Mapping[str, Any], kinds: Mapping[str, Kind]) -> bool:
+    """Whether a later pipeline step or group callback uses a feature that schema version 2 lacks.
+
+    A worker of that version would send it without the feature, so must not claim this job.
+    """
     for fields in (options.get("pipe_target"), *(options.get("group_completion_callbacks") or ())):
         if fields and (
-            any(name in fields["options"] for name in _NEW_OPTIONS)
+            any(name in fields["options"] for name in _SINCE_VERSION_3)
             or ((kind := kinds.get(fields["actor_name"])) and kind.batch)
-            or has_new_followers(fields["options"], kinds)
+            or followers_need_version_3(fields["options"], kinds)
         ):
             return True
     return False

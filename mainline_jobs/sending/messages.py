@@ -1,4 +1,4 @@
-"""Dramatiq's messages, made quickly: its own constructor and ids take a third of a bulk send's time."""
+"""Building Dramatiq messages quickly. Its own constructor and ids take a third of a bulk send's time."""
 
 import os
 import time
@@ -9,22 +9,22 @@ import dramatiq
 
 Message = dramatiq.Message[Any]
 
-# A UUID's variant digit, from any hexadecimal one.
+# Maps a random hexadecimal digit to a valid UUID variant digit.
 _VARIANT = {digit: "89ab"[int(digit, 16) % 4] for digit in "0123456789abcdef"}
 
 
 class _Clock:
-    """What dates a message, and so starts its max_age. A worker sets it by the database's."""
+    """The clock for messages' timestamps, from which max_age counts. Workers set it to the database's."""
 
-    behind = 0  # In milliseconds.
+    _behind = 0  # In milliseconds.
 
     def milliseconds(self) -> int:
-        return time.time_ns() // 1_000_000 + self.behind
+        return time.time_ns() // 1_000_000 + self._behind
 
     def set(self, epoch_seconds: float) -> None:
-        """A small difference is left alone, since it may be only the answer's time on the network."""
-        behind = epoch_seconds - time.time_ns() / 1e9
-        self.behind = int(behind * 1000) if abs(behind) > 1 else 0
+        """Ignore a difference of under a second, which may be only the network's delay."""
+        _behind = epoch_seconds - time.time_ns() / 1e9
+        self._behind = int(_behind * 1000) if abs(_behind) > 1 else 0
 
 
 clock = _Clock()
@@ -61,7 +61,7 @@ def new_message(
     kwargs: dict[str, Any] | None = None,
     **options: Any,
 ) -> Message:
-    """In place of `Actor.message_with_options`, which makes every message of an actor."""
+    """A faster `Actor.message_with_options`, through which every message of an actor is made."""
     if options:  # Dramatiq checks the callbacks, and puts their names in their place.
         options = dramatiq.Actor.message_with_options(actor, **options).options
     made = clock.milliseconds()

@@ -1,18 +1,19 @@
 """A renamed kind is sent under its oldest name, which every deploy knows.
 
-The database maps that to the name that it goes by. So a new sender needs no new worker, and a rollback
-strands no job, callback or schedule.
+The database maps that to the name under which it stores the kind. So a new sender needs no new worker, and a
+rollback strands no job, callback or schedule.
 """
 
 import dataclasses
 from typing import Any
 
-from mainline_jobs.routing import CALLBACKS, Registry
+from mainline_jobs.routes import CALLBACKS
+from mainline_jobs.routing import Registry
 from mainline_jobs.sending.messages import Message
 
 
 def under_oldest_names(message: Message, registry: Registry) -> Message:
-    """The message itself, if it names no kind that has been renamed."""
+    """Rename the kinds in a message and its followers. Returns the same object if nothing changes."""
     name, options = registry.oldest_name(message.actor_name), _options(message.options, registry)
     if name == message.actor_name and options == message.options:
         return message

@@ -20,20 +20,21 @@ from mainline_jobs.options import (
     milliseconds,
     shared_options,
 )
-from mainline_jobs.routing import CALLBACKS
+from mainline_jobs.routes import CALLBACKS
 from mainline_jobs.schedules import LONGEST
 from mainline_jobs.secret import RULES
 
 logger = logging.getLogger("mainline_jobs.broker")
 
-_QUIET_PERIODS = 10  # By default, how many a stream of debounced sends can put its job off for.
-_OURS = SEND_ONLY | {
+_QUIET_PERIODS = 10  # By default, debounced sends can put their job off for this many quiet periods.
+_BUILT_IN = SEND_ONLY | {
     *CALLBACKS,
     *("args", "kwargs", "max_retries", "min_backoff", "max_backoff", "max_age", "time_limit"),
     *("notify_shutdown", "store_results", "result_ttl", "pipe_ignore"),
 }
-_NOT_FOR_SENDS = ACTOR_ONLY - {"timezone", "secret"}  # Those two are likely names for an app's own options.
-# Dramatiq's own middleware writes these into messages, and the broker the last two.
+# An app may well use these two names for its own options.
+_NOT_FOR_SENDS = ACTOR_ONLY - {"timezone", "secret"}
+# Dramatiq's middleware writes these into messages, except the last two, which our broker writes.
 _INTERNAL = frozenset(
     {
         "eta",
@@ -49,32 +50,29 @@ _INTERNAL = frozenset(
 
 
 def refuse_misspelt(options: Iterable[str], known: Collection[str], stored: bool = False) -> None:
-    """Middleware may read any option from a message, so only a typo or another name for ours is an error.
+    """Refuse only typos and other systems' names for our options, since middleware may read any option.
 
-    A message that is `stored`, in a schedule or a pipeline, was accepted by the process that sent it.
+    A message that is `stored` in a schedule or a pipeline was checked by the process that sent it.
     """
     if stored:
         return
     for name in options:
         if name in _NOT_FOR_SENDS:
             raise OptionError(f"{name} is an option of the actor, not of a send. Move it to the decorator.")
-        if name in _OURS or name in known or name in _INTERNAL:
+        if name in _BUILT_IN or name in known or name in _INTERNAL:
             continue
         # periodiq declares `periodic`, and sends `scheduled_at` without declaring it.
         if name != "scheduled_at" or "periodic" not in known:
-            _judge_undeclared(name)
+            _check_undeclared(name)
 
 
-# The cache is what makes it warn once: a library's own option comes here with every send.
+# The cache makes it warn once for each name, although a library's option comes with every send.
 @functools.lru_cache(maxsize=1000)
-def _judge_undeclared(name: str) -> None:
-    if (meant := ALIASES.get(name)) in _OURS or meant in _NOT_FOR_SENDS:
-        where = "" if meant in _OURS else " in the actor's decorator"
-        if meant in (
-            "delay",
-            "max_age",
-            "time_limit",
-        ):  # Ours is in milliseconds, where theirs is in seconds.
+def _check_undeclared(name: str) -> None:
+    if (meant := ALIASES.get(name)) in _BUILT_IN or meant in _NOT_FOR_SENDS:
+        where = "" if meant in _BUILT_IN else " in the actor's decorator"
+        # Other job systems give these in seconds, and a bare number here is in milliseconds.
+        if meant in ("delay", "max_age", "time_limit"):
             where = ", with a timedelta"
         raise OptionError(
             f"there is no send option {name!r}, so it would have no effect. Use {meant!r}{where}. "
@@ -82,17 +80,17 @@ def _judge_undeclared(name: str) -> None:
         )
     if name.startswith("_"):  # A middleware's private note, such as Sentry's trace headers.
         return
-    for ours in sorted(_OURS - {"cost"}):  # Which is one slip from ordinary words, such as "host".
-        if _one_slip_apart(name.lower().replace("_", ""), ours.replace("_", "")):
+    for ours in sorted(_BUILT_IN - {"cost"}):  # "cost" is one typo away from ordinary words, such as "host".
+        if _one_typo_apart(name.lower().replace("_", ""), ours.replace("_", "")):
             raise OptionError(f"there is no send option {name!r}. Did you mean {ours!r}?")
     logger.warning(
         "Nothing declares the send option %r, so it has no effect unless a middleware reads it.%s",
         name,
-        nearest(name, _OURS, cutoff=0.8),
+        nearest(name, _BUILT_IN, cutoff=0.8),
     )
 
 
-def _one_slip_apart(a: str, b: str) -> bool:
+def _one_typo_apart(a: str, b: str) -> bool:
     """Equal but for one letter that is added, missing, wrong, or swapped with the next."""
     while a and a[:1] == b[:1]:
         a, b = a[1:], b[1:]
@@ -100,7 +98,7 @@ def _one_slip_apart(a: str, b: str) -> bool:
 
 
 def send_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Check a message's options and make them encodable. Options that have been through this pass again."""
+    """Check a message's options and make them encodable. Its own output is valid input."""
     plain = shared_options(options)
     if plain.get("priority") is not None:
         plain["priority"] = check_priority(plain["priority"])

@@ -14,7 +14,8 @@ from mainline_jobs.errors import MessageError, OptionError, RoutingError
 from mainline_jobs.model import MAX_DEPTH, MEMBERS, NewJob, Terms
 from mainline_jobs.names import Kinds
 from mainline_jobs.options import job_id
-from mainline_jobs.routing import CALLBACKS, Registry, is_kind_name
+from mainline_jobs.routes import CALLBACKS, is_kind_name
+from mainline_jobs.routing import Registry
 from mainline_jobs.secret import RULES
 from mainline_jobs.sending import merging, options, typed
 from mainline_jobs.sending.messages import Message, assemble
@@ -24,7 +25,7 @@ _CANONICAL_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-
 
 
 class Preparer:
-    """In two steps, because middleware may write to a message's options between them."""
+    """Prepares a job in two calls, `check` and `encode`, so that middleware can add options between them."""
 
     def __init__(
         self,
@@ -45,10 +46,11 @@ class Preparer:
         piped: bool = False,
         stored: bool = False,
     ) -> tuple[Message, int, Terms | None]:
-        """The message as it will be stored, with its job's priority and terms. It inherits `tenant`.
+        """Return the message as it will be stored, with its job's priority and options.
 
-        If it is `piped` from a pipeline's step, the steps after it were checked when the first was sent.
-        The names of its options were too, as were those of a message that is `stored` in a schedule.
+        The message gets `tenant` unless it names its own. `piped` says that it is a pipeline's next step,
+        whose later steps were checked when the pipeline was sent. `stored` says that it comes from a
+        schedule. In both cases the names of its options have been checked already.
         """
         if type(message) is not dramatiq.Message:
             message = _plain_message(message)
@@ -61,7 +63,7 @@ class Preparer:
         if kind is not None:
             kind.check_arguments(message.args, message.kwargs)
             if kind.batch:
-                message = merging.with_its_list(message, kind.batch)
+                message = merging.as_batch_send(message, kind.batch)
         priority = kind.priority if kind else 0
         id = message.message_id
         if not (type(id) is str and _CANONICAL_ID(id)):
@@ -75,28 +77,30 @@ class Preparer:
         queue = self._route(message.actor_name, message.options.get("queue"))
         plain = self._plain_options(message.actor_name, message.options, piped=piped, stored=stored or piped)
         merging.refuse_combinations(kind, plain, delay)
-        terms = merging.with_merging(self._terms(id, plain, delay), kind, message, plain)
+        job_options = merging.with_merging(self._job_options(id, plain, delay), kind, message, plain)
         return (
             assemble(
                 queue, message.actor_name, message.args, message.kwargs, plain, id, message.message_timestamp
             ),
             priority if plain.get("priority") is None else plain["priority"],
-            terms if any(terms) else None,
+            job_options if any(job_options) else None,
         )
 
-    def encode(self, message: Message, priority: int, terms: Terms | None) -> NewJob:
+    def encode(self, message: Message, priority: int, job_options: Terms | None) -> NewJob:
         kind = self._kinds.get(message.actor_name)
         if kind and kind.secret:
             message = dataclasses.replace(message, options=message.options | {RULES: kind.secret})
-        # Only now, because a middleware may have set it. What cannot be a tenant is that middleware's own.
+        # The tenant is read only now, because a middleware may have set it. A value that is no valid tenant
+        # is taken to be that middleware's own option.
         if message.options and (tenant := message.options.get("tenant")) is not None:
             with suppress(OptionError):
-                terms = (terms or Terms())._replace(tenant=options.check_key("tenant", tenant))
+                job_options = (job_options or Terms())._replace(tenant=options.check_key("tenant", tenant))
         text = encoding.encode_message(message, kind.positional if kind else ())
         if self._registry.renamed and (stored := under_oldest_names(message, self._registry)) is not message:
-            # For the second time, so that an error has the name that the caller knows.
+            # It was first encoded under its present name, so that an error has the name that the caller
+            # knows.
             message, text = stored, encoding.encode_message(stored)
-        return NewJob(message.message_id, message.queue_name, message.actor_name, priority, text, terms)
+        return NewJob(message.message_id, message.queue_name, message.actor_name, priority, text, job_options)
 
     def plain(self, message: Message) -> Message:
         return dramatiq.Message(**typed.plain_fields(message.asdict(), self._kinds))
@@ -111,7 +115,7 @@ class Preparer:
         return self._registry.oldest_name(options.check_key("kind", kind))
 
     def _route(self, kind: str, pinned: str | None = None) -> str:
-        # Here and not in a hook, whose error Dramatiq would log and drop.
+        # Routing is checked here and not in a hook, because Dramatiq logs and drops a hook's errors.
         registry = self._registry
         if pinned is None:
             return self._routes.setdefault(
@@ -124,7 +128,7 @@ class Preparer:
     def _plain_options(
         self, kind: str, given: dict[str, Any], step: int = 1, piped: bool = False, stored: bool = False
     ) -> dict[str, Any]:
-        """Check the options now, and the messages that will follow from this one."""
+        """Check a message's options, and those of the pipeline steps and callbacks that will follow it."""
         if step >= MAX_DEPTH // 2:  # Each step of a pipeline is two levels inside the last.
             raise MessageError(
                 f"a pipeline holds at most {MAX_DEPTH // 2 - 1} steps. Split it, or use after=."
@@ -161,13 +165,13 @@ class Preparer:
                 check(plain[name], None, [None, None], {})
         return plain
 
-    def _terms(self, id: str, plain: dict[str, Any], delay: float | None) -> Terms:
+    def _job_options(self, id: str, plain: dict[str, Any], delay: float | None) -> Terms:
         delay = delay or plain.get("delay")
         if delay and plain.get("run_at"):
             raise OptionError("the send has both delay and run_at. Keep one of them.")
         run_at = plain.get("run_at")
         if not (delay or run_at) and (eta := plain.get("eta")) is not None:
-            # Dramatiq's own field, which a message that another broker has delayed still carries.
+            # `eta` is Dramatiq's own option. A message that another broker has delayed still has it.
             if type(eta) not in (int, float) or not 0 <= eta < 1e14:
                 raise OptionError(f"eta is Dramatiq's time in epoch milliseconds, not {eta!r}. Use run_at.")
             run_at = datetime.fromtimestamp(eta / 1000, UTC).isoformat()
@@ -184,7 +188,7 @@ class Preparer:
             copy_of=copy_of and job_id(copy_of),
             cost=plain.get("cost"),
             idempotency_key=plain.get("idempotency_key"),
-            min_version=3 if merging.has_new_followers(plain, self._kinds) else None,
+            min_version=3 if merging.followers_need_version_3(plain, self._kinds) else None,
         )
 
 

@@ -6,8 +6,8 @@ from mainline_jobs.errors import ConfigurationError, MessageError, NoSuchJob
 from mainline_jobs.hooks import Hooks
 from mainline_jobs.model import NewJob, Terms
 from mainline_jobs.sending.async_writer import AsyncWriter
-from mainline_jobs.sending.batches import AsyncBatches, Batches
 from mainline_jobs.sending.carrying import Carrier
+from mainline_jobs.sending.chunks import AsyncChunks, Chunks
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.options import check_key
 from mainline_jobs.sending.prepare import Preparer
@@ -26,6 +26,10 @@ class Sender:
         self.carrier: Carrier | None = None
         self._async_writer = AsyncWriter(writer)
 
+    def check(self, message: Message, delay: float | None) -> None:
+        """Raise if the message has a bad route, argument or option. This needs no database."""
+        self._preparer.check(message, delay, None)
+
     def prepare(
         self,
         message: Message,
@@ -41,8 +45,9 @@ class Sender:
         if tenant is None and (job := current_job()):
             tenant = job.tenant
         given = message
-        message, priority, terms = self._preparer.check(message, delay, tenant, piped, stored)
-        if self.carrier is not None and not stored:  # A tick has no sender.
+        message, priority, job_options = self._preparer.check(message, delay, tenant, piped, stored)
+        # A schedule's tick has no sender whose values it could carry.
+        if self.carrier is not None and not stored:
             message = self.carrier.attach(message)
         if shard := self.writer.shards.name:
             check_parents(given, shard)
@@ -50,18 +55,19 @@ class Sender:
             mark(message, shard)
         if self._hooks.named("before_enqueue"):
             self._hooks.call("before_enqueue", message, delay)
-        return self.encode(message, priority, terms)
+        return self.encode(message, priority, job_options)
 
-    def encode(self, message: Message, priority: int, terms: Terms | None) -> tuple[Message, NewJob]:
+    def encode(self, message: Message, priority: int, job_options: Terms | None) -> tuple[Message, NewJob]:
         try:
-            return message, self._preparer.encode(message, priority, terms)
+            return message, self._preparer.encode(message, priority, job_options)
         except MessageError:
-            pass  # Tried first, so that plain arguments cost nothing more and arrive as the encoder has them.
+            # The encoder is tried first, so plain arguments cost nothing extra and arrive as it wrote them.
+            pass
         message = self.plain(message)
-        return message, self._preparer.encode(message, priority, terms)
+        return message, self._preparer.encode(message, priority, job_options)
 
     def plain(self, message: Message) -> Message:
-        """With the arguments that the encoder cannot write dumped by the actor's annotations."""
+        """Return a copy whose typed arguments are dumped as plain data, by the actor's annotations."""
         return self._preparer.plain(message)
 
     def send(self, message: Message, delay: float | None) -> Message:
@@ -80,14 +86,14 @@ class Sender:
         return message
 
     def send_all(self, messages: Iterable[Message]) -> int:
-        batches = Batches(self._bulk_preparer(), messages)
-        self.writer.write_all(batches)
-        return batches.count
+        chunks = Chunks(self._bulk_preparer(), messages)
+        self.writer.write_all(chunks)
+        return chunks.count
 
     async def asend_all(self, messages: Iterable[Message] | AsyncIterable[Message]) -> int:
-        batches = AsyncBatches(self._bulk_preparer(), messages)
-        await self._async_writer.write_all(batches)
-        return batches.count
+        chunks = AsyncChunks(self._bulk_preparer(), messages)
+        await self._async_writer.write_all(chunks)
+        return chunks.count
 
     def find(self, kind: str, key: object) -> Message:
         """The message of the job that has this idempotency key."""
@@ -107,7 +113,7 @@ class Sender:
         return self._preparer.message_from(rows[0][0])
 
     def announce(self, messages: Iterable[Message]) -> None:
-        """Tell middleware of prepared messages that the caller has written."""
+        """Call the `after_enqueue` hooks for prepared messages that the caller has written itself."""
         for message in messages:
             self._hooks.call("after_enqueue", message, None)
 

@@ -1,6 +1,7 @@
-"""A sent message remembers its shard, so that `after` can refuse a parent that it would wait for in vain.
+"""A sent message records its shard, so that `after` can refuse a parent that is on another shard.
 
-Asking the other shards instead would make a send depend on them.
+The child would wait for such a parent for ever. Asking the other shards instead would make every such send
+depend on their being up.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from mainline_jobs import encoding
 from mainline_jobs.errors import OptionError
 from mainline_jobs.sending.messages import Message
 
-_SHARD = "_shard"  # The option that holds its name.
+_SHARD = "_shard"  # The message option that holds the shard's name.
 
 
 def mark(message: Message, shard: str) -> None:

@@ -12,15 +12,16 @@ from mainline_jobs.store.shards import IDENTITY, Shards
 
 
 class Transactions:
-    """A `broker.using` block comes first, and then a framework's transaction."""
+    """Finds the caller's transaction: that of a `broker.using` block, or else a framework's."""
 
     def __init__(self, shards: Shards) -> None:
         self.shards = shards
         self.block: ContextVar[Using | None] = ContextVar("using", default=None)
-        # A framework sets these. Each is asked at every send, and answers None outside a transaction.
+        # A framework such as Django sets these two. Each is called at every send, and returns its connection,
+        # or None outside a transaction.
         self.ambient: Callable[[], object | None] | None = None
         self.async_ambient: Callable[[], Awaitable[AsyncQuery | None]] | None = None
-        # Whether the framework's transaction is only the one that a test is wrapped in.
+        # Whether the framework's transaction is only the one that wraps a test. By default it returns False.
         self.only_the_tests: Callable[[], bool] = bool
 
     def current(self) -> CallerConnection | None:
@@ -77,8 +78,8 @@ class Using:
         self.owner: object = None  # The task or thread that is in the block.
         self._block = transactions.block
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._turn = asyncio.Lock()  # A connection takes one statement at a time.
-        self.one_step = asyncio.Lock()
+        self._statement_lock = asyncio.Lock()  # A connection takes one statement at a time.
+        self.one_step = asyncio.Lock()  # A job's concurrent steps take turns in this transaction.
 
     def __enter__(self) -> None:
         self.owner = _owner()
@@ -96,13 +97,14 @@ class Using:
     async def __aexit__(self, *exception: object) -> None:
         self.__exit__()
         # A task may be in the middle of a statement, and the commit or rollback needs the connection.
-        async with self._turn:
+        async with self._statement_lock:
             pass
 
     def needs_identity(self) -> bool:
-        """Whether the connection has yet to show that it is to the current shard.
+        """Whether we have yet to check that the connection leads to the current shard.
 
-        It is asked at its first use and not on entering, where a query could begin its transaction early.
+        The check waits for the first use, because a query on entering the block could begin the caller's
+        transaction too early.
         """
         if self._shards.current is not self._database:
             raise ConfigurationError(
@@ -136,7 +138,7 @@ class Using:
             raise ConfigurationError(
                 "broker.using was given a connection of another event loop. Send from that loop."
             )
-        async with self._turn:
+        async with self._statement_lock:
             self.check_open()
             return await self.caller.query(sql, parameters)
 

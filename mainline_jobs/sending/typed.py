@@ -1,4 +1,4 @@
-"""A message whose arguments the encoder cannot write, made into one that it can."""
+"""Replacing the arguments that the encoder cannot write with plain data, by the actor's annotations."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,16 +10,17 @@ from mainline_jobs.model import TYPED
 
 
 def plain_fields(fields: dict[str, Any], kinds: Mapping[str, Kind]) -> dict[str, Any]:
-    """A message's fields with its typed arguments dumped, and likewise the messages that follow from it."""
+    """Return a message's fields with typed arguments dumped, also in its pipeline and group callbacks."""
     name, args, kwargs = fields["actor_name"], fields["args"], fields["kwargs"]
     options = dict(fields["options"])
     if kind := kinds.get(name):
         args, kwargs, places = kind.types.dump_arguments(args, kwargs)
-        if places:  # A pipeline's step has some already when the last step's result is added.
+        # A pipeline's step may list some places already, from before the previous result was appended.
+        if places:
             options[TYPED] = list(dict.fromkeys([*options.get(TYPED, ()), *places]))
     else:
         for place, value in [*enumerate(args), *kwargs.items()]:
-            if encoding.is_foreign(value):
+            if encoding.is_unsupported(value):
                 raise MessageError(
                     f"{name!r} cannot be sent: {encoding.argument_label(place, ())} cannot be encoded "
                     "without the actor's annotations. Import the module that declares it, or pass plain data."

@@ -1,6 +1,7 @@
-"""Sends that may or may not have committed, because their reply was lost.
+"""Sends that may or may not have committed, because the database's reply was lost.
 
-Their jobs may have run since, and must not be taken for finished jobs that are being sent anew.
+Sending a finished job's message runs it again. A retried send must not do that to a job which its first try
+stored, and which has finished since. So it tells the database how long ago that try was.
 """
 
 import time
@@ -12,7 +13,7 @@ def _none() -> float:
 
 
 class UnconfirmedSends:
-    """A send is known by its first job's id."""
+    """When each unconfirmed send was first tried, by the id of its first job."""
 
     def __init__(self) -> None:
         self._first_tried: dict[str, float] = {}

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Sequence
 
 from mainline_jobs.errors import DatabaseUnavailable
 from mainline_jobs.model import NewJob
-from mainline_jobs.sending.batches import Batches
+from mainline_jobs.sending.chunks import Chunks
 from mainline_jobs.sending.transactions import Transactions
 from mainline_jobs.sending.unconfirmed_sends import UnconfirmedSends
 from mainline_jobs.store import Connection, Database, sending
 from mainline_jobs.store.connection import Row
 from mainline_jobs.store.shards import Shards
 
-# A process notifies a queue at most this often. A woken worker looks again once it has passed.
-QUIET = 0.003
+# A process notifies a queue at most this often, in seconds, because transactions that notify commit one at a
+# time. A woken worker looks again after this long, and polling finds any job that is still missed.
+_NOTIFY_EVERY = 0.003
 
 
 class Writer:
@@ -37,18 +38,18 @@ class Writer:
             return await query(sql, parameters)
         return await self.database.in_thread(lambda: self.database.query(sql, parameters))
 
-    def write_all(self, batches: Batches) -> None:
-        """All of the batches or none."""
-        first = next(batches, None)
+    def write_all(self, chunks: Chunks) -> None:
+        """Store all of the chunks or none."""
+        first = next(chunks, None)
         if first is None:
             return
-        if batches.exhausted:
+        if chunks.exhausted:
             self.write(first)
         elif caller := self.transactions.current():
-            for batch in itertools.chain([first], batches):
-                sending.send_on(caller.query, batch)
+            for chunk in itertools.chain([first], chunks):
+                sending.send_on(caller.query, chunk)
         else:
-            self.write_batches(first, batches)
+            self.write_chunks(first, chunks)
 
     def write(self, jobs: list[NewJob]) -> list[str]:
         """Returns the waiting job's message for each job that matched a unique key."""
@@ -57,31 +58,35 @@ class Writer:
         return self.write_alone(jobs)
 
     def write_alone(self, jobs: list[NewJob]) -> list[str]:
-        """In a transaction of their own."""
+        """Store the jobs in a transaction of their own, and retry if the connection is lost."""
         first, database = jobs[0], self.database
 
         def write(connection: Connection) -> list[str]:
-            doubt = self.unconfirmed.begin(first.id)()
+            since_first_try = self.unconfirmed.begin(first.id)()
             if len(jobs) > 1:
-                return sending.send(connection, jobs, doubt)
+                return sending.send(connection, jobs, since_first_try)
             now = time.monotonic()
-            if notify := bool(doubt) or now - self._notified.get((database, first.queue), 0.0) > QUIET:
+            if (
+                notify := bool(since_first_try)
+                or now - self._notified.get((database, first.queue), 0.0) > _NOTIFY_EVERY
+            ):
                 self._notified[database, first.queue] = now
-            return sending.send_one(connection, first, doubt, notify)
+            return sending.send_one(connection, first, since_first_try, notify)
 
         matches = database.retrying(write)
         self.unconfirmed.end(first.id)
         return matches
 
-    def write_batches(self, first: list[NewJob], rest: Iterable[list[NewJob]]) -> None:
+    def write_chunks(self, first: list[NewJob], rest: Iterable[list[NewJob]]) -> None:
         def write(connection: Connection) -> DatabaseUnavailable | None:
             sending.begin(connection)
             try:
-                sending.send_batches(
+                sending.send_chunks(
                     connection, itertools.chain([first], rest), self.unconfirmed.begin(first[0].id)
                 )
             except DatabaseUnavailable as error:
-                return error  # Past the retries: a generator cannot be replayed.
+                # Returned and not raised, so that it is not retried: a generator cannot be read twice.
+                return error
             return None
 
         if error := self.database.retrying(write):

@@ -1,4 +1,4 @@
-"""Running our statements on an app's own connection, whose errors reach its owner as they are.
+"""Running our statements on an app's own connection. Its driver's errors reach the app unchanged.
 
 A statement has `%s` for each parameter, and no other percent sign. So that every driver reads it alike, a
 parameter is a string, a number, a boolean or None, and other types go through text: `%s::text::uuid`.
@@ -43,11 +43,11 @@ def _unknown(connection: object) -> ConfigurationError:
 
 
 def condition(driver: Any) -> Literal["open", "closed", "broken", "closed or broken"]:
-    """What has become of a driver's connection. Only a broken one can have left a commit unanswered."""
+    """The state of a driver's connection. Only a broken one can have lost the reply to a commit."""
     if _is(driver, "psycopg", "Connection", "AsyncConnection"):
         return "broken" if driver.broken else "closed" if driver.closed else "open"
     closed = driver.is_closed() if _is_asyncpg(driver) else getattr(driver, "closed", 1)
-    # psycopg2 has 2 for a broken connection, until it is closed.
+    # psycopg2 sets `closed` to 2 for a broken connection, and to 1 once close() is called on it.
     return "broken" if closed == 2 else "closed or broken" if closed else "open"
 
 
@@ -59,7 +59,7 @@ def sqlstate(error: BaseException) -> str | None:
 
 @dataclass
 class Savepoint:
-    """On an asynchronous connection, each returns something to await."""
+    """The two ways to end a savepoint. On an asynchronous connection, each returns an awaitable."""
 
     release: Callable[[], Any]
     roll_back: Callable[[], Any]
@@ -91,7 +91,7 @@ class CallerConnection:
         self.query: Query
         self._connection = connection
         self._database = database
-        if isinstance(connection, Connection):  # One of ours, as the `send` command gives.
+        if isinstance(connection, Connection):  # The `send` command passes one of our own connections.
             self.query = connection.query
         elif hasattr(connection, "exec_driver_sql") or hasattr(connection, "get_bind"):
             self.query = self._query_sqlalchemy
@@ -112,9 +112,9 @@ class CallerConnection:
         return connection.connection if hasattr(connection, "ensure_connection") else connection
 
     def savepoint(self) -> Savepoint:
-        """Through Django or SQLAlchemy, which have state of their own to roll back.
+        """Begin a savepoint, which fails in autocommit.
 
-        It fails in autocommit.
+        Under Django or SQLAlchemy it uses their API, because they have state of their own to roll back.
         """
         connection = self._connection
         if hasattr(connection, "begin_nested"):
@@ -143,15 +143,16 @@ class CallerConnection:
         return list(result) if result.returns_rows else []
 
     def _of_session(self) -> Any:
-        """A session's connection for the jobs. Left to choose, it might take our SELECT to a replica."""
-        session = self._connection() if callable(self._connection) else self._connection  # A scoped one.
+        """The session's connection for writes. The session itself might send our SELECT to a replica."""
+        # A scoped session is called to get the real one.
+        session = self._connection() if callable(self._connection) else self._connection
         # The attribute is private before SQLAlchemy 2.1.
         binds = getattr(session, "binds", None) or getattr(session, "_Session__binds", None)
         engine = self._engine_among(binds) if binds and session.bind is None else _engine_for_writes(session)
         return session.connection(bind_arguments={"bind": engine})
 
     def _engine_among(self, binds: Mapping[object, Any]) -> object:
-        """For a session that has an engine for each of its models, and none of its own."""
+        """Choose the jobs' engine by its URL, for a session that has one for each model and no default."""
         found = set(binds.values())
         for theirs, ours in ("database", "dbname"), ("host", "host"), ("port", "port"):
             if len(found) > 1:
@@ -186,7 +187,7 @@ class CallerConnection:
 
 
 def _engine_for_writes(session: Any) -> object:
-    """A session that routes knows a write by its statement or, in SQLAlchemy's recipe, by `_flushing`."""
+    """Ask a session where it would write. Routing sessions look at the statement or at `_flushing`."""
     from sqlalchemy import insert, table
 
     flushing, session._flushing = session._flushing, True
@@ -201,7 +202,7 @@ class AsyncCallerConnection:
 
     def __init__(self, connection: Any, database: Database) -> None:
         self.query: AsyncQuery
-        # A scoped session is another one in each task, and the block's own is meant.
+        # A scoped session differs in each task, so this takes the session of the task that opens the block.
         scoped = _is(connection, "sqlalchemy", "async_scoped_session")
         self.connection = connection() if scoped else connection
         self._database = database
@@ -219,7 +220,8 @@ class AsyncCallerConnection:
         for name in ("sync_session", "sync_connection"):
             if blocking := getattr(self.connection, name, None):
                 return CallerConnection(blocking, self._database).driver()
-        # asyncpg's pool lends a proxy, which answers nothing once it is given back.
+        # asyncpg's pool returns a proxy, which stops working once it is released, so this takes the real
+        # connection.
         return getattr(self.connection, "_con", self.connection)
 
     async def _query_sqlalchemy(self, sql: str, parameters: Sequence[object]) -> list[Row]:

@@ -11,10 +11,11 @@ from mainline_jobs.store.connection import Connection, Row
 
 Statement = tuple[str, tuple[object, ...]]
 
-# The longest silence in a send. With the pool's patience, a send to a dead database fails within 10 s.
+# How many seconds a send waits for a reply. Together with the wait for a pooled connection, a send to a dead
+# database fails within 10 s.
 TIMEOUT = 4.0
 LOCK_TIMEOUT = "55P03"  # The SQLSTATE.
-# Through text, for the drivers that want a list where the parameter is an array.
+# Arrays are passed as text, because some drivers would demand a Python list for an array parameter.
 _LISTS = "%s::text::uuid[], %s::text, %s::text, %s::text::integer[], %s::text"
 FIND = "SELECT message::text FROM dramatiq.job_with_key(%s::text, %s::text)"
 
@@ -23,8 +24,8 @@ def as_json(jobs: Iterable[NewJob]) -> list[dict[str, object]]:
     return [
         {"id": job.id, "queue": job.queue, "kind": job.kind, "priority": job.priority, "message": job.message}
         | (
-            {name: term for name, term in zip(job.terms._fields, job.terms, strict=True) if term}
-            if job.terms
+            {name: value for name, value in zip(job.options._fields, job.options, strict=True) if value}
+            if job.options
             else {}
         )
         for job in jobs
@@ -32,24 +33,34 @@ def as_json(jobs: Iterable[NewJob]) -> list[dict[str, object]]:
 
 
 def to_json(jobs: Iterable[NewJob]) -> str:
-    # Not as ASCII: a database in another encoding refuses an escape for a key that it would take as it is.
+    # Non-ASCII text is not escaped. A database that is not in UTF-8 may refuse the escape for a character
+    # that it accepts as it is.
     return json.dumps(as_json(jobs), ensure_ascii=False)
 
 
-def _statement(jobs: Sequence[NewJob], doubt: float, *, alone: bool, notify: bool | None = None) -> Statement:
-    """`alone` says that the statement is a whole transaction. send.sql describes the rest."""
+def _statement(
+    jobs: Sequence[NewJob], since_first_try: float, *, alone: bool, notify: bool | None = None
+) -> Statement:
+    """Build the statement that stores the jobs. send.sql describes `notify`.
+
+    `since_first_try` comes from `UnconfirmedSends`. `alone` says that the statement is a whole transaction.
+    """
     if lists := _as_lists(jobs):
-        return f"CALL dramatiq.enqueue_plain({_LISTS}, %s::float8, %s::boolean)", (*lists, doubt, notify)
+        return f"CALL dramatiq.enqueue_plain({_LISTS}, %s::float8, %s::boolean)", (
+            *lists,
+            since_first_try,
+            notify,
+        )
     sql = (
         "SELECT id::text, message FROM dramatiq.enqueue(%s::text::json, %s::float8, %s::boolean, %s::boolean)"
     )
-    return sql, (to_json(jobs), doubt, notify, alone)
+    return sql, (to_json(jobs), since_first_try, notify, alone)
 
 
 def _as_lists(jobs: Sequence[NewJob]) -> tuple[str, ...] | None:
-    """A form that is quicker to write and to read than JSON, if no job has terms."""
-    ids, queues, kinds, priorities, messages, terms = zip(*jobs, strict=True)
-    if any(terms):
+    """The jobs as parallel lists, which are faster than JSON. Returns None if any job has options."""
+    ids, queues, kinds, priorities, messages, options = zip(*jobs, strict=True)
+    if any(options):
         return None
     return (
         "{" + ",".join(ids) + "}",
@@ -68,24 +79,37 @@ def _matches(rows: Iterable[Row]) -> list[str]:
     return [message for _, message in rows]
 
 
-def send_one(connection: Connection, job: NewJob, doubt: float, notify: bool) -> list[str]:
-    if job.terms:
-        return _matches(connection.query(*_statement([job], doubt, alone=True, notify=notify), TIMEOUT))
-    # Without the casts, which our own driver does not need.
-    arguments = (f"{{{job.id}}}", job.queue, job.kind, f"{{{job.priority}}}", job.message, doubt, notify)
+def send_one(connection: Connection, job: NewJob, since_first_try: float, notify: bool) -> list[str]:
+    if job.options:
+        return _matches(
+            connection.query(*_statement([job], since_first_try, alone=True, notify=notify), TIMEOUT)
+        )
+    # This is the most common send, so it leaves out the casts, which psycopg2 does not need.
+    arguments = (
+        f"{{{job.id}}}",
+        job.queue,
+        job.kind,
+        f"{{{job.priority}}}",
+        job.message,
+        since_first_try,
+        notify,
+    )
     connection.query("CALL dramatiq.enqueue_plain(%s,%s,%s,%s,%s,%s,%s)", arguments, TIMEOUT)
     return []
 
 
-def send(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> list[str]:
+def send(connection: Connection, jobs: Sequence[NewJob], since_first_try: float) -> list[str]:
     """Write jobs atomically. Returns the waiting job's message for each one that was merged at once."""
-    return _matches(connection.query(*_statement(jobs, doubt, alone=True), TIMEOUT))
+    return _matches(connection.query(*_statement(jobs, since_first_try, alone=True), TIMEOUT))
 
 
-def send_shared(connection: Connection, jobs: Sequence[NewJob], doubt: float) -> dict[str, str] | None:
+def send_shared(
+    connection: Connection, jobs: Sequence[NewJob], since_first_try: float
+) -> dict[str, str] | None:
     """Like `send`, with the matches by job id. If a job meets a lock, it stores none and returns None."""
-    sql, arguments = _statement(jobs, doubt, alone=True, notify=True)
-    # The timeout is reset at the end, since it is not meant for the commit or for a test's transaction.
+    sql, arguments = _statement(jobs, since_first_try, alone=True, notify=True)
+    # The lock timeout is reset at the end, so that it applies neither to the commit nor to the rest of a
+    # test's transaction.
     reset = "SELECT NULL, set_config('lock_timeout', NULL, true)"
     sql = f"SET LOCAL lock_timeout = '10ms'; {sql}{';' if sql.startswith('CALL') else ' UNION ALL'} {reset}"
     try:
@@ -100,12 +124,12 @@ def begin(connection: Connection) -> None:
     connection.query("BEGIN", timeout=TIMEOUT)
 
 
-def send_batches(
-    connection: Connection, batches: Iterable[Sequence[NewJob]], doubt: Callable[[], float]
+def send_chunks(
+    connection: Connection, chunks: Iterable[Sequence[NewJob]], since_first_try: Callable[[], float]
 ) -> None:
-    """After `begin`, write the batches and commit, building each while the database takes the last."""
-    for n, jobs in enumerate(batches):
-        statement = _statement(jobs, doubt(), alone=False)
+    """After `begin`, write the chunks and commit, building each while the database takes the last."""
+    for n, jobs in enumerate(chunks):
+        statement = _statement(jobs, since_first_try(), alone=False)
         if n:
             connection.end_query(timeout=30)
         connection.begin_query(*statement)

@@ -1,5 +1,5 @@
 """Values that the encoder cannot write, stored as plain data and restored by a function's annotations.
 
-What is stored says only which values to restore. Their classes come from the code that reads them. This
-package is imported when the first such value is met, because pydantic is slow to load.
+A message records only which values to restore. It never names a class, so classes can be renamed and moved.
+This package is imported only when the first such value is met, because pydantic is slow to load.
 """

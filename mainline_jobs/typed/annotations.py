@@ -14,11 +14,11 @@ _PLAIN = (Any, object, NoneType, ..., Union, UnionType, Collection, Iterable, Ma
 
 
 class Mismatch(Exception):
-    """A value does not fit an annotation. The text goes on from the value's name, and never quotes it."""
+    """A value does not fit an annotation. The text follows the value's name, and never quotes the value."""
 
 
 def annotation_at(fn: Callable[..., object], place: Place) -> Any:
-    """Any, if there is none. Raises NameError and the like if it is a string that cannot be evaluated."""
+    """Return the annotation, or Any. Raises NameError or the like for a string that cannot be evaluated."""
     if place is None and isinstance(fn, type):
         return fn
     try:
@@ -28,7 +28,7 @@ def annotation_at(fn: Callable[..., object], place: Place) -> Any:
     annotation = signature.return_annotation if place is None else _of_parameter(signature, place)
     if annotation is signature.empty:
         return Any
-    # One at a time, because another parameter's may name a class that only a type checker imports.
+    # Only this annotation is evaluated, because another may name a class that only a type checker imports.
     alone = SimpleNamespace(__annotations__={"it": annotation})
     return get_type_hints(alone, _namespace(fn), include_extras=True)["it"]
 

@@ -22,7 +22,7 @@ class Codec:
     def __init__(self, annotation: Any) -> None:
         self._name = _name(annotation)
         try:
-            # In a tuple, because pydantic takes no settings for a bare dataclass or model.
+            # The type is wrapped in a tuple, because pydantic takes no config for a bare dataclass or model.
             self._adapter: TypeAdapter[Any] = TypeAdapter(tuple[annotation], config=_CONFIG)
             self._adapter.rebuild()
         except Exception as error:
@@ -30,10 +30,10 @@ class Codec:
             raise Mismatch(f"is annotated {self._name}, which pydantic cannot use ({reason})") from None
 
     def dump(self, value: object) -> Any:
-        """Plain data that is known to restore to an equal value."""
+        """Return plain data, after checking that it restores to an equal value. Raises Mismatch if not."""
         problem = ""
         try:
-            # A job may ask a model which fields were given, so the others are left out where that is safe.
+            # A job may ask a model which fields were set, so unset fields are left out where that is safe.
             for sparse in (True, False) if _may_leave_defaults_out(value) else (False,):
                 text = self._adapter.dump_json(
                     (value,), by_alias=False, round_trip=True, exclude_unset=sparse, warnings=False
@@ -52,12 +52,12 @@ class Codec:
             return self._validate(json.dumps([plain]))
         except ValidationError as error:
             reason = _reason(error)
-        except Exception as error:  # One of the app's validators, or a __post_init__.
+        except Exception as error:  # One of the app's validators or a __post_init__ has raised.
             reason = type(error).__name__
         raise Mismatch(f"does not fit {self._name} ({reason})")
 
     def _validate(self, text: str | bytes) -> Any:
-        # By name, since a model may read one alias and write another.
+        # Fields go by name, because a model may read one alias and write another.
         return self._adapter.validate_json(text, by_alias=False, by_name=True)[0]
 
 
@@ -95,7 +95,7 @@ def _models(value: object) -> Iterator[BaseModel]:
 
 
 def _may_leave_defaults_out(value: object) -> bool:
-    """Not if a factory made one of them: today's date would be made again when the job runs."""
+    """Whether unset fields can be left out. A factory's default, such as today's date, must be stored."""
     unset = [
         field
         for model in _models(value)

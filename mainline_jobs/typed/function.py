@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Types:
-    """`name` is the kind's or the step's, for errors."""
+    """Dumps and restores one function's values. `name` is the kind or step that errors mention."""
 
     def __init__(self, name: str, fn: Callable[..., object], positional: Sequence[str] = ()) -> None:
         self._name = name
@@ -28,7 +28,7 @@ class Types:
     ) -> tuple[tuple[Any, ...], dict[str, Any], list[int | str]]:
         """The arguments as plain data, and the places of those that the encoder could not write."""
         given: dict[Any, Any] = dict(enumerate(args)) | {**kwargs}
-        places = [place for place, value in given.items() if encoding.is_foreign(value)]
+        places = [place for place, value in given.items() if encoding.is_unsupported(value)]
         for place in places:
             given[place] = self._dump(place, given[place], "cannot be sent")
         return tuple(given.pop(n) for n in range(len(args))), given, places
@@ -40,23 +40,24 @@ class Types:
         if EVERY_TYPED in places:
             places = [place for place in given if self._wants_restoring(place)]
         for place in places:
-            if place in given:  # A copy of a message has the options of the original, and other arguments.
+            # A copy of a message keeps the original's options, but may have fewer arguments.
+            if place in given:
                 given[place] = self._restore(place, given[place], "cannot run")
         return tuple(given.pop(n) for n in range(len(args))), given
 
     def restore_items(self, items: list[object], *, typed: bool) -> object:
-        """A batch's list, which is checked even if it was sent as plain data, since it has many senders.
+        """Restore a batch's list. Even plain data is validated, so that one sender cannot fail the others.
 
-        Raises Misfits if the fault lies with some of its items, and not with all.
+        Raises Misfits if some of the items do not fit, and MessageError if none does.
         """
-        if not (typed or (encoding.is_default() and self._names_its_items)):
+        if not (typed or (encoding.is_default() and self._has_item_type)):
             return items
         try:
             return self._restore(0, items, "cannot run")
         except MessageError as error:
-            misfits = {n for n, item in enumerate(items) if not self._fits(0, [item])}
-            if 0 < len(misfits) < len(items):
-                raise Misfits(str(error), misfits) from None
+            unfit = {n for n, item in enumerate(items) if not self._fits(0, [item])}
+            if 0 < len(unfit) < len(items):
+                raise Misfits(str(error), unfit) from None
             raise
 
     def dump_result(self, result: object) -> str:
@@ -67,24 +68,24 @@ class Types:
         return self._restore(None, encoding.decode(text), "is done")
 
     def parse(self, place: int | str, text: str, plain: object) -> object:
-        """An argument from a command line. It stays `plain` unless its annotation asks for something else."""
+        """Read a command-line argument by its annotation. `plain` is `text` as parsed without one."""
         try:
             annotation = self._annotation(place)
         except Mismatch:
             return plain
         if annotation in (str, str | None) and isinstance(plain, int | float):
-            return text  # Such as a postcode, or version 1.10.
+            return text  # Text that looks like a number, such as a postcode or version 1.10.
         if is_plain(annotation):
             return plain
         problem = None
-        # As a string first, so that 19.90 keeps its last digit on the way to a Decimal.
+        # A number is tried as text first, so that 19.90 keeps its last digit as a Decimal.
         for candidate in (text, plain) if isinstance(plain, int | float) else (plain,):
             try:
                 value = self._codec(place).restore(candidate)
             except Mismatch as error:
                 problem = error
             else:
-                return value if encoding.is_foreign(value) else plain
+                return value if encoding.is_unsupported(value) else plain
         raise MessageError(f"{self._name!r} cannot be sent: {self._label(place)} {problem}.")
 
     def names_a_type(self, place: Place) -> bool:
@@ -101,7 +102,7 @@ class Types:
             return False
 
     @cached_property
-    def _names_its_items(self) -> bool:
+    def _has_item_type(self) -> bool:
         return self.names_a_type(0) and get_args(self._annotation(0)) not in ((), (Any,), (object,))
 
     def _fits(self, place: Place, plain: object) -> bool:
@@ -117,7 +118,7 @@ class Types:
         except Mismatch as error:
             raise MessageError(
                 f"{self._name!r} {doing}: {self._label(place)} cannot be encoded "
-                f"({encoding.objection(value)}), and {error}. "
+                f"({encoding.encoder_error(value)}), and {error}. "
                 "Give it an annotation that fits, or use plain data, such as an id."
             ) from None
 
@@ -150,14 +151,14 @@ class Types:
 
 
 def dump_returned(name: str, fn: Callable[..., object], value: object) -> str:
-    """What `fn` returned, as text for a json column. Raises MessageError, which starts with `name`.
+    """Encode what a step's `fn` returned. Raises MessageError, whose text starts with `name`.
 
-    No older reader expects plain data here, so a tuple or a StrEnum keeps its type too where it is annotated.
+    Unlike a job's result, an annotated tuple or StrEnum keeps its type too, since no older code reads it.
     """
     try:
         text = encoding.encode_result(name, value)
     except MessageError:
-        if not encoding.is_foreign(value):
+        if not encoding.is_unsupported(value):
             raise
     else:
         if not _is_json(value):

@@ -127,7 +127,7 @@ def test_a_plain_send_whose_message_is_in_an_open_transaction_waits_alone(broker
 
 
 def test_a_send_gives_up_on_a_lock_in_the_end(broker, url, work, monkeypatch):
-    monkeypatch.setattr(async_batcher, "LOCK_PATIENCE", 0.1)
+    monkeypatch.setattr(async_batcher, "LOCK_WAIT", 0.1)
     with closing(psycopg.connect(url)) as connection:
         with broker.using(connection):
             held = work.send(1)

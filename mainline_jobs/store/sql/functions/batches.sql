@@ -1,8 +1,9 @@
--- Batches. A send to a kind that takes batches is a row whose unique key is that of its batch, so it is merged as
--- merging.sql describes, but for two things. The messages are joined, and that waits until the batch is full or is
--- claimed, since joining them as they came would write the growing message once for each.
+-- Batches. A send to a kind that takes batches is a row whose unique key identifies its batch. It is merged as
+-- merging.sql describes, with two differences. The job gets the messages of all its sends. And senders only insert: the
+-- rows are joined once, when the batch is full, claimed or named by an operator, so that the growing message is not
+-- rewritten for each send.
 
--- Sends share a batch only if they agree on all that says where, when and for whom their job runs.
+-- Sends share a batch only if they agree on everything that decides where, when and for whom their job runs.
 CREATE FUNCTION dramatiq.batch_key(size integer, queue text, priority integer, tenant text, concurrency_key text) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT E'\x1ebatch ' || encode(substr(sha256(convert_to(
@@ -15,8 +16,8 @@ LANGUAGE sql IMMUTABLE AS $$
     SELECT starts_with(key, E'\x1ebatch ')
 $$;
 
--- Make the first of these locked sends the job of all. Their messages are put side by side and not parsed, so that any
--- encoder's will do. encoding.py reads the result as one message.
+-- Merge these locked sends into the first. Their messages are put in a list without being parsed, so that any encoder
+-- works. encoding.py reads that list as one message.
 CREATE FUNCTION dramatiq.join_sends(
     sends uuid[], times timestamptz[], messages text[], items integer, cost bigint, closed boolean
 ) RETURNS void
@@ -37,11 +38,12 @@ BEGIN
 END
 $$;
 
--- Join a key's sends into batches, oldest first. A full batch is closed. One that has room is joined only for an
--- operator, or for a claim if it is due. This reads the first `at_least` sends whatever the `deadline`. Returns whether
--- it may have left a full batch.
+-- Join a key's sends into batches, oldest first. A full batch is closed to further sends. One with room left is joined
+-- only for an operator, or for a claim if it is due. The first `at_least` sends are read even after the `deadline`.
+-- Returns whether a full batch may be left to join.
 --
--- It passes over a locked send, unless the sends have a concurrency key. Those keep their order, so it stops there.
+-- A locked send is skipped. But sends with a concurrency key must keep their order, so for those it stops at a locked
+-- one.
 CREATE FUNCTION dramatiq.fold_batches(of_kind text, key text, occasion text, at_least integer, deadline timestamptz)
 RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -49,9 +51,9 @@ DECLARE
     opening text := '{"mainline:batch":[';
     most_bytes integer := 16 * 1024 * 1024 - length(opening) - 2;
     most_cost integer;
-    most_sends integer := at_least + 10001;  -- Past the largest batch.
+    most_sends integer := at_least + 10001;  -- More than the largest batch (MOST_ITEMS in batch.py).
     size integer;
-    whose text;
+    batch_tenant text;
     since timestamptz;
     send record;
     part text;
@@ -68,11 +70,12 @@ DECLARE
     due timestamptz;
     is_due boolean;
 BEGIN
-    -- Only this scan steps over the dead entries of the key's earlier batches.
-    SELECT batch_size, tenant, sent_at INTO size, whose, since FROM dramatiq.queue AS job
+    -- Later scans start at `since`, so only this one steps over the dead index entries of the key's earlier batches.
+    SELECT batch_size, tenant, sent_at INTO size, batch_tenant, since FROM dramatiq.queue AS job
     WHERE kind = of_kind AND unique_key = key AND NOT dramatiq.has_started(job) ORDER BY sent_at LIMIT 1;
-    most_cost := coalesce(dramatiq.largest_cost(of_kind, whose), 2147483647);
-    -- Most notes find room left. That is told without a lock, which a claim would skip, and so split the batch.
+    most_cost := coalesce(dramatiq.largest_cost(of_kind, batch_tenant), 2147483647);
+    -- Upkeep mostly finds that the batch still has room. It checks that without locking, because a claim would skip the
+    -- locked rows and so split the batch.
     IF size IS NULL OR occasion = 'upkeep' AND (
         SELECT sum(items) < size AND sum(stored) < most_bytes AND coalesce(sum(cost), 0) <= most_cost FROM (
             SELECT items, cost, pg_column_size(message) AS stored FROM dramatiq.queue AS job
@@ -121,9 +124,9 @@ BEGIN
         RETURN true;
     END IF;
     is_due := occasion = 'claim' AND due <= clock_timestamp();
-    -- A claim starts a send that is alone as it is.
+    -- A single send needs no joining, so a claim starts it as it is.
     IF (CASE WHEN cardinality(sends) > 1 THEN total >= size OR is_due OR occasion = 'operator' ELSE total >= size AND NOT is_due END) THEN
-        -- One whose cost has grown is left for the next claim, which a stream of sends must not keep doing.
+        -- One batch_tenant cost has grown is left for the next claim, which a stream of sends must not keep doing.
         PERFORM dramatiq.join_sends(
             sends, times, messages, total, total_cost, closed => total >= size OR (is_due AND total_cost > 0)
         );
@@ -133,9 +136,9 @@ BEGIN
 END
 $$;
 
--- Fold the keys of the rows that a claim has locked, and return the places of those that it may start. A batch is
--- followed to its new place, but with a concurrency key it stays behind any earlier send that could not be joined. Any
--- other row that is removed or changed is no longer at its place, and so is not claimed.
+-- Fold the keys of the rows that a claim has locked, and return the ctids of those that it may start. Joining a batch
+-- changes its ctid, so the new one is returned. But a batch with a concurrency key is left out if an earlier send could
+-- not be joined. Any other row that the fold changes or deletes keeps its stale ctid here, and so is not claimed.
 CREATE FUNCTION dramatiq.fold_picked(places tid[], kinds text[], keys text[]) RETURNS tid[]
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,11 +1,17 @@
--- Merging sends. Sends of one kind and unique key make one job, for as long as that has not started.
+-- Merging sends. The sends of one kind, tenant and unique key make one job, for as long as that has not started.
 --
--- A sender never waits for another, and keeps no lock on a committed job while its own transaction is open. It
--- inserts a row, and leaves a note. The queue's workers fold the committed rows of a key into the oldest, when they
--- read the note and again when they claim one. So a job starts after every send that it stands for has committed.
+-- No index enforces this, because an insert into a unique index waits for other transactions, and a sender must not. A
+-- sender in a caller's transaction merges only into a row of that transaction (and not under SERIALIZABLE, where
+-- looking would conflict with other senders). Otherwise it inserts a row, and leaves a note in `changed_parent`. The
+-- queue's workers then fold the key's committed rows into the oldest: when they read the note, and again when they
+-- claim one. So a job starts only after every send that it stands for has committed.
 --
--- The job keeps the first send's message, or takes the last one's if it is debounced. batches.sql joins them all, and
--- idempotency.sql merges a send into a job in any state.
+-- Two workers that claim two rows of a key at the same instant each run theirs, which costs a run and loses no send.
+-- While an open transaction holds off vacuum, a fold steps over the dead index entries of the key's earlier rows, so a
+-- very busy key or batch gets slower to fold.
+--
+-- The job keeps the first send's message, or takes the last one's if it is debounced. batches.sql joins the messages of
+-- all, and idempotency.sql merges a send into a job in any state.
 
 -- The value of the column `unique_key` for a send. Each tenant has its own keys, so that one tenant's send is never
 -- dropped in favour of another's job. The tenant is hashed so that the key fits an index entry. The view `job`
@@ -47,22 +53,24 @@ LANGUAGE sql STABLE AS $$
     SELECT id FROM dramatiq.unstarted_with_key(of_kind, key) WHERE sent_at >= since ORDER BY sent_at DESC LIMIT 1
 $$;
 
--- A send, and the locked job that will answer for it.
+-- A send, and the locked job that it is being merged into.
 CREATE TYPE dramatiq.merger AS (
     job uuid, send uuid, sent_at timestamptz, priority integer, run_at timestamptz,
     -- If the send is debounced, the latest that it may run.
     due_by timestamptz,
-    -- What a debounced job takes from its last send.
+    -- What a debounced job takes from its last send. The tenant differs only for a job that version 2 stored, whose key
+    -- is not scoped.
     message text, tenant text, concurrency_key text, cost integer
 );
 
--- What every merge has in common: from now on, each send's id stands for its job.
+-- Record that each send's id now stands for its job. Every sort of merge calls this.
 CREATE FUNCTION dramatiq.let_stand_for(sends uuid[], jobs uuid[], times timestamptz[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO dramatiq.duplicate (message_id, job, sent_at) SELECT unnest(sends), unnest(jobs), unnest(times)
     ON CONFLICT (message_id) DO UPDATE SET job = excluded.job, sent_at = excluded.sent_at;
-    -- Whether the sends have children can be told only once this has committed.
+    -- A merged send may have children, even in a transaction that is still open. This note has a worker move them to
+    -- the job later.
     INSERT INTO dramatiq.changed_parent SELECT queue_name, priority, 'matched', its_sends
     FROM (SELECT job, array_agg(send) FROM (SELECT unnest(jobs), unnest(sends)) AS one (job, send) GROUP BY job) AS merged (job, its_sends),
         LATERAL (SELECT queue_name, priority FROM dramatiq.queue WHERE message_id = job OFFSET 0) AS kept;
@@ -73,18 +81,19 @@ $$;
 CREATE FUNCTION dramatiq.drop_merged(sends uuid[], jobs uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    -- What stood for these, or was sent to them, passes on too.
+    -- The ids that stood for these sends, and the signals that were sent to them, pass to their jobs.
     UPDATE dramatiq.duplicate SET job = jobs[array_position(sends, job)] WHERE job = ANY (sends);
     PERFORM dramatiq.pass_signals(sends);
-    -- Not `remove`, which would delete a signal that has committed since. Its own note will pass that on.
+    -- This does not call `remove`, which would delete a signal that has committed since. That signal's own note will
+    -- pass it on.
     PERFORM dramatiq.delete_jobs(sends);
     DELETE FROM dramatiq.attempt WHERE message_id = ANY (sends);
     DELETE FROM dramatiq.dependency WHERE child = ANY (sends);
 END
 $$;
 
--- What merging by a unique key means, whether a sender or a worker does it. The job takes the most urgent priority, and
--- runs no later than any of the sends allows.
+-- Merge sends into the jobs that have their unique keys, for a sender or a worker. Each job takes the most urgent
+-- priority, and runs no later than any of its sends allows.
 CREATE FUNCTION dramatiq.merge_sends(mergers dramatiq.merger[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -114,12 +123,13 @@ BEGIN
 END
 $$;
 
--- Each job takes the message and the time of its last send, by when that was made and not by when it committed. It is
--- never put off past the earliest `due_by`, nor past the time of a send or an operator that asked for no debouncing.
+-- Give each debounced job the message and time of its last send, going by when the sends were made and not by when they
+-- committed. A job is never put off past the earliest `due_by`, nor past the time set by an undebounced send or by an
+-- operator's retry.
 CREATE FUNCTION dramatiq.take_last_sends(mergers dramatiq.merger[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    put_off uuid[];  -- Those that were due already.
+    put_off uuid[];  -- The jobs that were ready, and now wait again.
 BEGIN
     WITH last AS (
         SELECT DISTINCT ON (job) *, min(coalesce(due_by, run_at)) OVER (PARTITION BY job) AS earliest
@@ -132,7 +142,7 @@ BEGIN
             FROM dramatiq.queue WHERE message_id = last.job OFFSET 0
         ) AS kept
     ), noted AS (
-        -- Jobs may be parked behind one that now leaves its place in line.
+        -- The job leaves its place in its concurrency key's line, so a worker must look at the jobs parked behind it.
         INSERT INTO dramatiq.changed_key (queue_name, kind, key, due)
         SELECT queue_name, kind, old_key, clock_timestamp() FROM changed WHERE is_later AND old_key IS NOT NULL
     )
@@ -153,15 +163,17 @@ CREATE FUNCTION dramatiq.is_own(writer xid) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     mine bigint := pg_current_xact_id()::text;
-    -- A row has only the lower half of its transaction's number. A savepoint's comes after its transaction's.
+    -- A row's xmin is only the lower 32 bits of its transaction's id. A savepoint's id is higher than its
+    -- transaction's.
     later bigint := (writer::text::bigint - mine) & 4294967295;
 BEGIN
     RETURN later < 2147483648 AND pg_xact_status((mine + later)::text::xid8) = 'in progress';
 END
 $$;
 
--- Merge a send without inserting it, if that holds nobody up: the job is this transaction's own, or this is `alone`,
--- a brief transaction of ours. Returns the job's message, or NULL if the send needs a row.
+-- Merge a send without inserting it, if locking the job would hold nobody up. That is so if this transaction wrote the
+-- job, or if the send is `alone` in a brief transaction of our own. Returns the job's message, or NULL if the send
+-- needs a row.
 CREATE FUNCTION dramatiq.merge_at_once(send dramatiq.new_job, alone boolean) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -171,8 +183,8 @@ DECLARE
     found_message text;
     debounced boolean;
 BEGIN
-    -- A claim skips a locked job. So senders do not share the lock, and take the newest row: one that finds it locked
-    -- inserts another, and a stream of them cannot keep the oldest from starting.
+    -- A claim skips a locked job, so a stream of senders must not keep the oldest row locked. Each therefore locks the
+    -- newest row, exclusively. A sender that finds it locked inserts another, and later senders move on to that one.
     SELECT message_id, message, due_by IS NOT NULL OR send.at_most IS NOT NULL INTO found_id, found_message, debounced
     FROM dramatiq.queue AS job
     WHERE message_id = (
@@ -193,13 +205,14 @@ BEGIN
 END
 $$;
 
--- Whether a message was merged into a job that is unfinished, or that finished within the last `doubt` seconds.
-CREATE FUNCTION dramatiq.is_answered_for(id uuid, doubt float8) RETURNS boolean
+-- Whether a message was merged into a job that is unfinished, or that finished after the send's first try (see
+-- send.sql).
+CREATE FUNCTION dramatiq.is_answered_for(id uuid, since_first_try float8) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (
         SELECT FROM dramatiq.queue WHERE message_id = (SELECT job FROM dramatiq.duplicate WHERE message_id = id)
-            AND (state::text IN ('queued', 'consumed') OR doubt > 0 AND mtime > clock_timestamp() - make_interval(secs => doubt))
+            AND (state::text IN ('queued', 'consumed') OR since_first_try > 0 AND mtime > clock_timestamp() - make_interval(secs => since_first_try))
     );
 END
 $$;
@@ -208,13 +221,14 @@ $$;
 CREATE FUNCTION dramatiq.note_keyed(of_queue text, ids uuid[], delay interval DEFAULT '0') RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    -- At the last priority, since a job that is claimed before the note is read is folded then.
+    -- The note has the least urgent priority, because a claim folds the job anyway if it comes first.
     INSERT INTO dramatiq.changed_parent VALUES (of_queue, 2147483647, 'keyed', ids, clock_timestamp() + delay);
 END
 $$;
 
--- Fold each key's unstarted rows into its oldest, passing over any that is locked. A key is given once for each row that
--- the caller has in hand. The `occasion` is a 'claim', an 'operator' or 'upkeep'. Returns whether rows may be left.
+-- Fold each key's unstarted rows into its oldest, skipping any that is locked. The caller lists a key once for each of
+-- its rows that the caller has. `occasion` says who calls: a 'claim', an 'operator' or 'upkeep'. Returns whether rows
+-- may be left to fold.
 CREATE FUNCTION dramatiq.fold_keys(kinds text[], keys text[], occasion text DEFAULT 'claim') RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -223,8 +237,8 @@ DECLARE
     batches_left boolean;
     mergers dramatiq.merger[];
 BEGIN
-    SELECT bool_or(dramatiq.fold_batches(kind, key, occasion, in_hand::integer, deadline)) INTO batches_left FROM (
-        SELECT kind, key, count(*) AS in_hand FROM unnest(kinds, keys) AS one (kind, key)
+    SELECT bool_or(dramatiq.fold_batches(kind, key, occasion, row_count::integer, deadline)) INTO batches_left FROM (
+        SELECT kind, key, count(*) AS row_count FROM unnest(kinds, keys) AS one (kind, key)
         WHERE dramatiq.is_batch_key(key) GROUP BY kind, key
     ) AS batch;
     SELECT array_agg(kind), array_agg(key) INTO kinds, keys FROM (
@@ -250,17 +264,19 @@ BEGIN
         ) AS locked
         WINDOW whole AS (PARTITION BY one.ordinality ORDER BY sent_at, id ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)
     ) AS send
-    -- Its edges go with it. A worker that has one locked may be about to wait for its row.
+    -- Deleting a send deletes its rows in `dependency`, so skip it unless all of those can be locked. A worker that has
+    -- locked one may be about to wait for the send's row, which would be a deadlock.
     WHERE id <> oldest AND (SELECT count(*) FROM dramatiq.dependency WHERE child = id)
         = (SELECT count(*) FROM (SELECT FROM dramatiq.dependency WHERE child = id FOR UPDATE SKIP LOCKED) AS edge)
-        -- So do the ids that stand for it, which pruning may have locked.
+        -- The same goes for its rows in `duplicate`, which pruning may have locked.
         AND (SELECT count(*) FROM dramatiq.duplicate WHERE job = id)
         = (SELECT count(*) FROM (SELECT FROM dramatiq.duplicate WHERE job = id FOR UPDATE SKIP LOCKED) AS merged);
 
     IF mergers IS NOT NULL THEN
         PERFORM dramatiq.merge_sends(mergers);
         PERFORM dramatiq.drop_merged(array_agg(send), array_agg(job)) FROM unnest(mergers);
-        -- A job that takes a message has moved, so the claim passes over it. A stream of sends must not keep doing that.
+        -- Giving a job a new message changes its ctid, so this claim will skip it. Close it to further sends, or a
+        -- stream of them could keep it from ever starting.
         IF occasion = 'claim' THEN
             PERFORM dramatiq.close_jobs(array_agg(message_id)) FROM dramatiq.queue
             WHERE message_id = ANY (ARRAY(SELECT DISTINCT job FROM unnest(mergers) WHERE message IS NOT NULL))
@@ -283,8 +299,8 @@ BEGIN
 END
 $$;
 
--- Act on notes. Rows may be left under another's lock or in a backlog, so a key that had several is looked at again, by
--- its newest row, which is the last to be folded.
+-- Fold the jobs that notes name. A lock or a backlog may leave some rows unfolded, so a key that still has several gets
+-- a new note. That names the key's newest row, which is the last to be folded.
 CREATE FUNCTION dramatiq.fold_noted(of_queue text, ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

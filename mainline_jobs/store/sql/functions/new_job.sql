@@ -1,4 +1,5 @@
--- A job to send. Types are installed in the order of their files, and outcomes.sql has one that holds this.
+-- A job to send. It has a file of its own because types are installed in the order of their files, and a type in
+-- outcomes.sql contains it.
 CREATE TYPE dramatiq.new_job AS (
     id uuid, queue text, kind text, priority integer, message text,
     delay float8, run_at timestamptz, unique_key text, concurrency_key text, tenant text,
@@ -7,9 +8,9 @@ CREATE TYPE dramatiq.new_job AS (
     -- For a group's callback, the id of the message that this job was copied from.
     copy_of uuid,
     cost integer, idempotency_key text,
-    -- If it is debounced, `delay` is the quiet period, and this the most seconds that it may wait.
+    -- For a debounced send, the most seconds that it may wait. `delay` is then its quiet period.
     at_most float8,
-    -- If its kind takes batches, `delay` is the longest wait for one.
+    -- For a send to a batch. `delay` is then the batch's longest wait.
     items integer, batch_size integer,
     min_version smallint
 );

@@ -1,5 +1,5 @@
--- `dramatiq.send`, which docs/how-to/sql.md documents, so its parameters' names are a contract. It makes the checks and
--- the message that sending/prepare.py makes, with the catalog in place of the registry.
+-- `dramatiq.send` is public (docs/how-to/sql.md), so its parameters' names are a contract. It makes the same checks and
+-- the same message as sending/prepare.py, but reads the published routes in place of the registry.
 
 CREATE FUNCTION dramatiq.refuse_send(of_kind text, reason text) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -8,8 +8,8 @@ BEGIN
 END
 $$;
 
--- Why a job's terms cannot be used, or NULL if they can.
-CREATE FUNCTION dramatiq.objection_to(job dramatiq.new_job) RETURNS text
+-- Why a job's options cannot be used, or NULL if they can. Direct inserts into the table get these checks too.
+CREATE FUNCTION dramatiq.invalid_options(job dramatiq.new_job) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT coalesce(
         (
@@ -108,7 +108,7 @@ BEGIN
             WHEN max_age <= debounce THEN 'it would expire before it was due. Make max_age longer than debounce'
         END
     END;
-    reason := coalesce(reason, dramatiq.objection_to(job));
+    reason := coalesce(reason, dramatiq.invalid_options(job));
     IF reason IS NOT NULL THEN
         PERFORM dramatiq.refuse_send(kind, reason);
     END IF;

@@ -1,11 +1,12 @@
--- Jobs written by stock dramatiq-pg, before the migration or after it. Only theirs have no kind.
+-- Adopting the jobs that dramatiq-pg's producers write, before the migration or after it. Only their rows have no kind.
 
--- Reading any field fails if the document holds a NUL or half a surrogate pair anywhere.
+-- The message with its NULs and surrogates replaced, because PostgreSQL can read no field of JSON that has one.
 CREATE FUNCTION dramatiq.readable(message json) RETURNS json
 LANGUAGE sql STABLE AS $$
     SELECT regexp_replace(message::text, '\\u(0000|d[89a-f]..)', '\\u003f', 'gi')::json
 $$;
 
+-- A dramatiq-pg row with our columns filled in from its message and its kind's route.
 CREATE FUNCTION dramatiq.adopted(job dramatiq.queue) RETURNS dramatiq.queue
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -56,71 +57,72 @@ BEGIN
 END
 $$;
 
--- The options of ours in a row that is inserted by hand or by a stock producer. A value of another type is taken for
--- that producer's own. Those that an insert cannot honour are refused, since it must not ignore them.
-CREATE FUNCTION dramatiq.terms_of(job dramatiq.queue) RETURNS dramatiq.new_job
+-- Our options in the message of a row that was inserted directly. A value of an unexpected type is taken to be the
+-- producer's own option. An option that an insert cannot honour is refused, so that it is never silently ignored.
+CREATE FUNCTION dramatiq.options_of(job dramatiq.queue) RETURNS dramatiq.new_job
 LANGUAGE plpgsql AS $$
 DECLARE
     options json := dramatiq.readable(job.message) -> 'options';
-    terms dramatiq.new_job;
+    given dramatiq.new_job;
     reason text;
 BEGIN
     IF json_typeof(options) IS DISTINCT FROM 'object' THEN
         options := '{}';
     END IF;
-    terms := json_populate_record(terms, (
+    given := json_populate_record(given, (
         SELECT coalesce(json_object_agg(key, value), '{}') FROM json_each(options)
         WHERE key IN ('tenant', 'unique_key', 'concurrency_key', 'idempotency_key') AND json_typeof(value) IN ('string', 'number')
             OR key IN ('priority', 'cost') AND value::text ~ '^-?[0-9]{1,9}$'
     ));
-    terms.id := job.message_id;
-    terms.kind := job.kind;
-    terms.tenant := coalesce(job.tenant, terms.tenant);
-    terms.unique_key := coalesce(job.unique_key, terms.unique_key);
-    terms.concurrency_key := coalesce(job.concurrency_key, terms.concurrency_key);
-    terms.cost := coalesce(job.cost, terms.cost);
-    reason := coalesce(dramatiq.objection_to(terms), (
+    given.id := job.message_id;
+    given.kind := job.kind;
+    given.tenant := coalesce(job.tenant, given.tenant);
+    given.unique_key := coalesce(job.unique_key, given.unique_key);
+    given.concurrency_key := coalesce(job.concurrency_key, given.concurrency_key);
+    given.cost := coalesce(job.cost, given.cost);
+    reason := coalesce(dramatiq.invalid_options(given), (
         SELECT format('an insert into the table cannot honour its option %s. Call dramatiq.send', key) FROM json_each(options)
         WHERE key IN ('debounce', 'after', 'run_at') AND json_typeof(value) <> 'null' LIMIT 1
     ));
     IF reason IS NOT NULL THEN
         PERFORM dramatiq.refuse_send(job.kind, reason);
     END IF;
-    RETURN terms;
+    RETURN given;
 END
 $$;
 
--- SECURITY DEFINER: a producer's role may have rights on the stock table alone.
+-- SECURITY DEFINER, because a producer's role may have rights only on dramatiq-pg's own table.
 CREATE FUNCTION dramatiq.adopt() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    terms dramatiq.new_job;
+    given dramatiq.new_job;
 BEGIN
-    -- The stock result backend upserts a row with no message, which must not replace the job's own.
+    -- dramatiq-pg's result backend upserts a row with no message, which must not replace the job's own row.
     IF NEW.message IS NULL THEN
         RETURN dramatiq.adopted(NEW);
     END IF;
     IF NEW.unique_key IS NOT NULL OR NEW.message::text ~ '"(tenant|[a-z]+_key|priority|cost|debounce|after|run_at)"' THEN
         NEW.kind := dramatiq.stored_kind(coalesce(left(dramatiq.readable(NEW.message) ->> 'actor_name', 200), ''));
-        terms := dramatiq.terms_of(NEW);
-        IF terms.idempotency_key IS NOT NULL AND dramatiq.merge_repeat(terms) IS NOT NULL THEN
+        given := dramatiq.options_of(NEW);
+        IF given.idempotency_key IS NOT NULL AND dramatiq.merge_repeat(given) IS NOT NULL THEN
             RETURN NULL;
         END IF;
     END IF;
-    -- The stock insert is an upsert, which would requeue a running job and leave our columns stale.
+    -- dramatiq-pg's insert is an upsert, which would requeue a running job and leave our columns stale. So a finished
+    -- job with this id is deleted here, and an unfinished one makes the insert do nothing.
     PERFORM dramatiq.delete_jobs(ARRAY[NEW.message_id]);
     IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = NEW.message_id) THEN
         RETURN NULL;
     END IF;
     NEW := dramatiq.adopted(NEW);
-    IF terms.id IS NOT NULL THEN
-        NEW.tenant := terms.tenant;
-        NEW.concurrency_key := terms.concurrency_key;
-        NEW.cost := terms.cost;
-        NEW.priority := coalesce(terms.priority, NEW.priority);
+    IF given.id IS NOT NULL THEN
+        NEW.tenant := given.tenant;
+        NEW.concurrency_key := given.concurrency_key;
+        NEW.cost := given.cost;
+        NEW.priority := coalesce(given.priority, NEW.priority);
     END IF;
-    IF terms.unique_key IS NOT NULL AND NEW.state = 'queued' THEN
-        NEW.unique_key := dramatiq.scoped_key(terms.unique_key, terms.tenant);
+    IF given.unique_key IS NOT NULL AND NEW.state = 'queued' THEN
+        NEW.unique_key := dramatiq.scoped_key(given.unique_key, given.tenant);
         NEW.sent_at := clock_timestamp();
         PERFORM dramatiq.note_keyed(NEW.queue_name, ARRAY[NEW.message_id]);
     END IF;
@@ -132,7 +134,7 @@ CREATE TRIGGER adopt BEFORE INSERT ON dramatiq.queue
 FOR EACH ROW WHEN (NEW.kind IS NULL) EXECUTE FUNCTION dramatiq.adopt();
 REVOKE EXECUTE ON FUNCTION dramatiq.adopt() FROM PUBLIC;
 
--- Release stock jobs whose queue has since been declared, or whose kind has since been routed.
+-- Release the adopted jobs that had no route, if their queue has since been declared or their kind routed.
 CREATE FUNCTION dramatiq.route_strays(batch integer) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
