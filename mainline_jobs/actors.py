@@ -38,6 +38,9 @@ def actor(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     bare or with options. A duration is a `timedelta` or a number of milliseconds, so `time_limit=30` is 30
     ms.
 
+    `@dramatiq.actor(queue_name=registry.queue_for(kind))` works too. A `GenericActor` takes `queue_name`, or
+    `actor = actor`, in its `Meta`.
+
     Other Args:
         actor_name (str): The kind. The default is the function's name.
         priority (int): Lower runs first within a queue. The default is 0.

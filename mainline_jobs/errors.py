@@ -33,6 +33,9 @@ class OptionError(MainlineError, ValueError):
 class MessageError(MainlineError, ValueError, TypeError):
     """An argument, result or payload cannot be stored, or does not fit the actor. The text names it.
 
+    A typed value is refused if it would not come back equal. Examples are one with no annotation, a subclass
+    of the annotated dataclass, a UUID inside `dict[str, Any]` and a `SecretStr`.
+
     The limits are 16 MiB once encoded, and 200 levels of nesting. A send raises this before it stores
     anything. A job whose result cannot be stored is dead. A job whose stored argument no longer fits its
     annotation is retried, so that a deploy can mend it.

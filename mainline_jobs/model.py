@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 200
 MAX_KEY_BYTES = 1000  # A key and its kind must fit in one index entry.
-MAX_ERROR_BYTES = 16_000
+MAX_ERROR_BYTES = 16_000  # A stored error's text and traceback are cut to this.
 MAX_STEPS = 100_000
 ATTEMPTS = 25  # The default number, for a job and for a step that has its own retries.
 # The message option that holds the id of the job whose step.call sent this one.

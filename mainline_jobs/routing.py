@@ -108,6 +108,11 @@ class Registry:
     def add_kind(self, kind: str, queue: str, *, formerly: Iterable[str] = ()) -> None:
         """Route a kind to a queue. Call it before the kind's `@actor` is declared.
 
+        A former name cannot later go to another kind, which would inherit the callbacks, schedules and
+        idempotency keys that still hold it. The exception is a rollback after `formerly` has merged two
+        routed kinds. To allow it for another name, such as for a rollback to a much older deploy, run
+        `UPDATE dramatiq.kind_name SET merged = true WHERE name = 'the_old_name'`.
+
         Args:
             kind: The actor's name, of 1 to 200 printable characters.
             queue: The queue's name. It may be declared later, by another module.

@@ -104,6 +104,7 @@ class Broker(PostgresBroker):
         self.hooks = Hooks(self)
         self.kinds = Kinds(lambda: catalog.kind_names(self.shards.current))
         self.metrics_address: str | None = None
+        self.backend: Any = None  # The next line calls add_middleware, which reads this, and then resets it.
         super().__init__(pool=self.database, results=False, middleware=[self.chain])  # type: ignore[no-untyped-call]
 
         self.actors = Actors(self.kinds)
@@ -113,7 +114,7 @@ class Broker(PostgresBroker):
         self.schedules = Schedules(preparer, self.sender, registry, self.kinds)
         self.declarations = catalog.Declarations(registry, self.kinds)
         self.executor = Executor(self.hooks, self.sender, self.kinds, timings)
-        self.backend: Any = ResultStore(self.shards, self.kinds)
+        self.backend = ResultStore(self.shards, self.kinds)
         self.thread_needs = ThreadNeeds(self.hooks, self.chain, self.backend)
         self._dramatiq_worker = DramatiqWorker(self)
         self.add_middleware(Results(backend=self.backend))
@@ -134,6 +135,16 @@ class Broker(PostgresBroker):
         that the broker has. So `Results(backend=broker.backend, store_results=True)` changes the defaults for
         results. A `Results` with another backend stores them there, outside the job's transaction, and takes
         only what the encoder can write.
+
+        Hooks differ from Dramatiq's in these ways:
+
+        - `before_delay_message` and `after_declare_delay_queue` never fire, since there are no delay queues.
+        - An error in a retry, result, callback or pipeline hook makes the job dead, unless it is being
+          retried. Dramatiq would log the error and acknowledge the job.
+        - `after_ack` and `after_nack` may run just before the outcome commits.
+        - `after_enqueue` runs before the commit in `enqueue_many`, and for the jobs that follow from an
+          outcome.
+        - `forks` run once for each worker process. When it ends, they get SIGTERM and 1 s to exit.
 
         Args:
             middleware: The middleware.

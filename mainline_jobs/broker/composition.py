@@ -71,5 +71,6 @@ def _members_and_callbacks(group: dramatiq.group, delay: Any) -> Iterator[Messag
     shared = {"tenant": tenants.pop()} if len(tenants) == 1 and "" not in tenants else {}
     for fields in group.completion_callbacks:
         # The callback gets a new id, because one message may be the callback of several groups or runs.
+        # The id of the app's own message then stands for the latest such job, in `why`, `show` and `after`.
         options = shared | fields["options"] | {MEMBERS: (fields["message_id"], last_steps)}
         yield dramatiq.Message(**fields | {"message_id": new_id(clock.milliseconds()), "options": options})

@@ -2,7 +2,7 @@
 
 import click
 
-from mainline_jobs.broker.broker import describe_strays
+from mainline_jobs.broker.publishing import describe_strays
 from mainline_jobs.cli.app import app_option, load_broker, load_broker_if_any
 from mainline_jobs.django_advice import MISSING, lacks_the_app, zone_warnings
 from mainline_jobs.store import Database, catalog, schema

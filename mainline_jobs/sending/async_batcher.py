@@ -119,7 +119,7 @@ class AsyncBatcher:
 
 
 def _may_be_one_jobs_fault(error: BaseException) -> bool:
-    # A failure to connect has no code.
+    # An error with no code is a refused connection, which is no job's fault.
     return isinstance(error, DatabaseError) and bool(error.code) and not isinstance(error, SchemaError)
 
 

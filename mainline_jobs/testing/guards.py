@@ -20,17 +20,17 @@ def assert_routing(broker: Broker, *, total_budget: int) -> None:
 
 def assert_every_kind_resolves(broker: Broker) -> None:
     """Raise `AssertionError` if one of the broker's actors is not routed to a declared queue."""
-    _fail_if_any(broker.registry.unresolved(broker))
+    _fail_if_any(broker.registry.boot_check(broker).unresolved())
 
 
 def assert_no_dead_routes(broker: Broker) -> None:
     """Raise `AssertionError` if a route names a kind that has no actor on the broker."""
-    _fail_if_any(broker.registry.dead_routes(broker))
+    _fail_if_any(broker.registry.boot_check(broker).dead_routes())
 
 
 def assert_every_queue_has_a_kind(broker: Broker) -> None:
     """Raise `AssertionError` if nothing is routed to one of the broker's queues."""
-    _fail_if_any(broker.registry.empty_queues())
+    _fail_if_any(broker.registry.boot_check(broker).empty_queues())
 
 
 def assert_no_kind_is_routed_twice(broker: Broker) -> None:

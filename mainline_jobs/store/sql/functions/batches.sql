@@ -126,7 +126,8 @@ BEGIN
     is_due := occasion = 'claim' AND due <= clock_timestamp();
     -- A single send needs no joining, so a claim starts it as it is.
     IF (CASE WHEN cardinality(sends) > 1 THEN total >= size OR is_due OR occasion = 'operator' ELSE total >= size AND NOT is_due END) THEN
-        -- One batch_tenant cost has grown is left for the next claim, which a stream of sends must not keep doing.
+        -- If joining raises the batch's cost, this claim leaves it for the next. Close it, or a stream of sends could
+        -- keep it from ever starting.
         PERFORM dramatiq.join_sends(
             sends, times, messages, total, total_cost, closed => total >= size OR (is_due AND total_cost > 0)
         );

@@ -108,8 +108,8 @@ BEGIN
             RETURN NULL;
         END IF;
     END IF;
-    -- dramatiq-pg's insert is an upsert, which would requeue a running job and leave our columns stale. So a finished
-    -- job with this id is deleted here, and an unfinished one makes the insert do nothing.
+    -- dramatiq-pg's insert is an upsert, which would requeue a running job and leave our columns stale. So the old row
+    -- with this id is deleted here, and if its job is running, the insert does nothing.
     PERFORM dramatiq.delete_jobs(ARRAY[NEW.message_id]);
     IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = NEW.message_id) THEN
         RETURN NULL;
