@@ -13,7 +13,7 @@ Place = int | str | None
 _PLAIN = (Any, object, NoneType, ..., Union, UnionType, Collection, Iterable, Mapping, Sequence)
 
 
-class Mismatch(Exception):
+class TypeMismatch(Exception):
     """A value does not fit an annotation. The text follows the value's name, and never quotes the value."""
 
 

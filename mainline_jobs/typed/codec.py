@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from mainline_jobs.typed.annotations import Mismatch
+from mainline_jobs.typed.annotations import TypeMismatch
 
 _CONFIG = ConfigDict(
     arbitrary_types_allowed=True,
@@ -27,10 +27,10 @@ class Codec:
             self._adapter.rebuild()
         except Exception as error:
             reason = str(error).partition("\n")[0]
-            raise Mismatch(f"is annotated {self._name}, which pydantic cannot use ({reason})") from None
+            raise TypeMismatch(f"is annotated {self._name}, which pydantic cannot use ({reason})") from None
 
     def dump(self, value: object) -> Any:
-        """Return plain data, after checking that it restores to an equal value. Raises Mismatch if not."""
+        """Return plain data that is checked to restore to an equal value, or raise TypeMismatch."""
         problem = ""
         try:
             # A job may ask a model which fields were set, so unset fields are left out where that is safe.
@@ -45,7 +45,7 @@ class Codec:
                     problem = f" ({_reason(error)})"
         except Exception as error:
             problem = f" ({type(error).__name__})"
-        raise Mismatch(f"would not come back equal as {self._name}{problem}")
+        raise TypeMismatch(f"would not come back equal as {self._name}{problem}")
 
     def restore(self, plain: object) -> Any:
         try:
@@ -54,7 +54,7 @@ class Codec:
             reason = _reason(error)
         except Exception as error:  # One of the app's validators or a __post_init__ has raised.
             reason = type(error).__name__
-        raise Mismatch(f"does not fit {self._name} ({reason})")
+        raise TypeMismatch(f"does not fit {self._name} ({reason})")
 
     def _validate(self, text: str | bytes) -> Any:
         # Fields go by name, because a model may read one alias and write another.

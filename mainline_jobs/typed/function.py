@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError, Misfits
 from mainline_jobs.model import EVERY_TYPED
-from mainline_jobs.typed.annotations import Mismatch, Place, annotation_at, is_plain
+from mainline_jobs.typed.annotations import Place, TypeMismatch, annotation_at, is_plain
 
 if TYPE_CHECKING:
     from mainline_jobs.typed.codec import Codec
@@ -71,7 +71,7 @@ class Types:
         """Read a command-line argument by its annotation. `plain` is `text` as parsed without one."""
         try:
             annotation = self._annotation(place)
-        except Mismatch:
+        except TypeMismatch:
             return plain
         if annotation in (str, str | None) and isinstance(plain, int | float):
             return text  # Text that looks like a number, such as a postcode or version 1.10.
@@ -82,7 +82,7 @@ class Types:
         for candidate in (text, plain) if isinstance(plain, int | float) else (plain,):
             try:
                 value = self._codec(place).restore(candidate)
-            except Mismatch as error:
+            except TypeMismatch as error:
                 problem = error
             else:
                 return value if encoding.is_unsupported(value) else plain
@@ -91,14 +91,14 @@ class Types:
     def names_a_type(self, place: Place) -> bool:
         try:
             self._codec(place)
-        except Mismatch:
+        except TypeMismatch:
             return False
         return True
 
     def _wants_restoring(self, place: Place) -> bool:
         try:
             return not is_plain(self._annotation(place))
-        except Mismatch:
+        except TypeMismatch:
             return False
 
     @cached_property
@@ -108,14 +108,14 @@ class Types:
     def _fits(self, place: Place, plain: object) -> bool:
         try:
             self._codec(place).restore(plain)
-        except Mismatch:
+        except TypeMismatch:
             return False
         return True
 
     def _dump(self, place: Place, value: object, doing: str) -> Any:
         try:
             return self._codec(place).dump(value)
-        except Mismatch as error:
+        except TypeMismatch as error:
             raise MessageError(
                 f"{self._name!r} {doing}: {self._label(place)} cannot be encoded "
                 f"({encoding.encoder_error(value)}), and {error}. "
@@ -125,7 +125,7 @@ class Types:
     def _restore(self, place: Place, plain: object, doing: str) -> Any:
         try:
             return self._codec(place).restore(plain)
-        except Mismatch as error:
+        except TypeMismatch as error:
             raise MessageError(
                 f"{self._name!r} {doing}: {self._label(place)} cannot be restored, since it {error}. "
                 "It is still stored: deploy an annotation that fits it, and try again."
@@ -134,7 +134,7 @@ class Types:
     def _codec(self, place: Place) -> "Codec":
         if (codec := self._codecs.get(place)) is None:
             if (annotation := self._annotation(place)) in (Any, object):
-                raise Mismatch("has no annotation that names a type")
+                raise TypeMismatch("has no annotation that names a type")
             from mainline_jobs.typed.codec import Codec
 
             codec = self._codecs[place] = Codec(annotation)
@@ -144,7 +144,7 @@ class Types:
         try:
             return annotation_at(self._fn, place)
         except Exception as error:
-            raise Mismatch(f"has an annotation that cannot be evaluated at run time ({error})") from None
+            raise TypeMismatch(f"has an annotation that cannot be evaluated at run time ({error})") from None
 
     def _label(self, place: Place) -> str:
         return "its result" if place is None else encoding.argument_label(place, self._positional)
