@@ -59,6 +59,19 @@ def printed(sandbox, capsys):
     return printed
 
 
+def test_every_page_is_listed_and_has_its_example_run_here_unless_it_is_excepted():
+    pages = {path.stem for path in PAGES.glob("*.md")} - {"README"}
+    assert set(re.findall(r"\(([\w-]+)\.md\)", (PAGES / "README.md").read_text())) == pages
+    run_in_other_files = {"async", "django", "encryption", "from-celery", "sending"}
+    # These show commands, or fragments that need an app around them.
+    not_run = {
+        *("audit", "dashboard", "deploying", "ecosystem", "from-dramatiq-pg", "local", "middleware"),
+        *("monitoring", "operating", "planning", "routing", "upgrading", "workers"),
+    }
+    run_here = {name.split("_")[1] for name in globals() if name.startswith("test_")}
+    assert pages - run_here == run_in_other_files | not_run
+
+
 def test_transactions_send_a_receipt_only_for_an_order_that_is_kept(example, printed, url):
     page = example("transactions")
     with psycopg.connect(url, autocommit=True) as connection:
