@@ -79,6 +79,8 @@ def send(
     given = {name: value for name, value in options.items() if value is not None}
     made = clock.milliseconds()
     message = assemble("", kind, tuple(args), kwargs, given, new_id(made), made)
+    # Check before connecting, so that a bad send is explained even without a database.
+    broker.sender.check(message, None if delay is None else delay * 1000)
 
     def enqueue(connection: Connection) -> str:
         with broker.using(connection):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from mainline_jobs.operators import current_operator
 from mainline_jobs.store.callers import Query
-from mainline_jobs.store.connection import Connection, Parameters, Row
+from mainline_jobs.store.connection import Connection, Row
 from mainline_jobs.store.database import Database
 
 
@@ -67,27 +67,14 @@ def record(database: Database, entry: str) -> None:
     database.query("SELECT dramatiq.record_action(%s)", [entry])
 
 
-class _LazyTransaction(Connection):
-    """It connects at its first statement, so that a send which is refused needs no database to say why."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._open_one: Connection | None = None
-
-    def query(self, sql: str, parameters: Parameters = None, timeout: float | None = 30.0) -> list[Row]:
-        if self._open_one is None:
-            self._open_one = self._database.connect()
-            self._open_one.query("BEGIN")
-        return self._open_one.query(sql, parameters, timeout)
-
-    def close(self) -> None:
-        if self._open_one is not None:
-            self._open_one.close()
-
-
 def record_send(database: Database, entry: str, send: Callable[[Connection], str]) -> str:
-    """`send` stores a job on the connection and returns its id. This returns the job that it stands for."""
-    with _LazyTransaction(database) as connection:
+    """Store a job and its audit entry in one transaction, and return the job's id.
+
+    `send` stores the job on the connection that it is given, and returns its message's id. If that send is
+    merged into another job, the entry names that job, and its id is returned.
+    """
+    with database.connect() as connection:
+        connection.query("BEGIN")
         [(job,)] = connection.query("SELECT (dramatiq.jobs_for(ARRAY[%s::uuid]))[1]", [send(connection)])
         named = "%s::jsonb || jsonb_build_object('job', %s::text)"
         connection.query(f"SELECT dramatiq.record_action({named}); COMMIT", (entry, job))
