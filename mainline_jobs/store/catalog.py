@@ -133,7 +133,7 @@ def kind_names(source: Connection | Database) -> list[list[str]]:
 
 def reused_names(source: Connection | Database, registry: Registry) -> list[str]:
     """Return an error message for each renamed kind whose names the app now gives to several kinds."""
-    routes, found = {**registry.routes, **registry.renamed}, []
+    routes, found = registry.by_any_name, []
     for (names,) in source.query(
         "SELECT array_agg(name ORDER BY number) FROM dramatiq.kind_name "
         "GROUP BY kind HAVING NOT bool_or(merged) ORDER BY kind"

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from mainline_jobs.store.database import Database
+from mainline_jobs.store.free_slots import SLOTS
 from mainline_jobs.store.reading import fleet
 from mainline_jobs.store.reading.rows import read, read_one
 
@@ -94,25 +95,7 @@ def waiting(database: Database) -> list[Waiting]:
 
 def slots(database: Database) -> list[Slots]:
     """Each limit on connections that applies to ours."""
-    rows = database.query(
-        """
-        -- Another role's backend_type is hidden, but only a client has both a database and a role.
-        WITH client AS (SELECT datid, usesysid FROM pg_stat_activity WHERE datid > 0 AND usesysid > 0)
-        SELECT 'server', '', (SELECT count(*) FROM client),
-            current_setting('max_connections')::integer
-                - current_setting('superuser_reserved_connections')::integer
-                -- From PostgreSQL 16. Even a role that may use them should leave them for an emergency.
-                - coalesce(current_setting('reserved_connections', true)::integer, 0)
-        UNION ALL
-        SELECT 'database', quote_ident(datname), (SELECT count(*) FROM client WHERE datid = oid), datconnlimit
-        FROM pg_database
-        WHERE datname = current_database() AND datconnlimit >= 0 AND current_setting('is_superuser') = 'off'
-        UNION ALL
-        SELECT 'role', quote_ident(rolname), (SELECT count(*) FROM client WHERE usesysid = oid), rolconnlimit
-        FROM pg_roles WHERE rolname = session_user AND rolconnlimit >= 0 AND NOT rolsuper
-        """
-    )
-    return [Slots(*row) for row in rows]
+    return [Slots(*row) for row in database.query(SLOTS)]
 
 
 def holders(database: Database, older_than: timedelta, transactions: int) -> list[Holder]:
