@@ -72,7 +72,7 @@ def _message_prefix(queue: str, kind: str) -> str:
 
 
 def encode_result(kind: str, result: object) -> str:
-    return encode_value(f"{kind!r} ran, but cannot finish", "its result", result)
+    return encode_scalar(result) or encode_value(f"{kind!r} ran, but cannot finish", "its result", result)
 
 
 def encode_value(what: str, label: str, value: object) -> str:

@@ -63,8 +63,8 @@ logger = logging.getLogger("mainline_jobs.broker")
 class Broker(PostgresBroker):
     """A Dramatiq broker that keeps its jobs in PostgreSQL. It connects at first use.
 
-    Make one and pass it to `dramatiq.set_broker` before any actor is declared. Each method that waits for the
-    database in an app's code has a twin to await, whose name starts with `a`. Any of them can raise
+    Make one and pass it to `dramatiq.set_broker` before any actor is declared. The methods that send and
+    read jobs have twins to await, such as `aenqueue`. Any method that uses the database can raise
     `DatabaseUnavailable` or `DatabaseError`.
 
     Args:
@@ -104,7 +104,7 @@ class Broker(PostgresBroker):
         self.hooks = Hooks(self)
         self.kinds = Kinds(lambda: catalog.kind_names(self.shards.current))
         self.metrics_address: str | None = None
-        self.backend: Any = None  # The next line calls add_middleware, which reads this, and then resets it.
+        self.backend: Any = None  # Dramatiq's __init__ calls add_middleware, which reads this.
         super().__init__(pool=self.database, results=False, middleware=[self.chain])  # type: ignore[no-untyped-call]
 
         self.actors = Actors(self.kinds)

@@ -16,15 +16,15 @@ _VARIANT = {digit: "89ab"[int(digit, 16) % 4] for digit in "0123456789abcdef"}
 class _Clock:
     """The clock for messages' timestamps, from which max_age counts. Workers set it to the database's."""
 
-    _behind = 0  # In milliseconds.
+    behind = 0  # In milliseconds.
 
     def milliseconds(self) -> int:
-        return time.time_ns() // 1_000_000 + self._behind
+        return time.time_ns() // 1_000_000 + self.behind
 
     def set(self, epoch_seconds: float) -> None:
         """Ignore a difference of under a second, which may be only the network's delay."""
-        _behind = epoch_seconds - time.time_ns() / 1e9
-        self._behind = int(_behind * 1000) if abs(_behind) > 1 else 0
+        behind = epoch_seconds - time.time_ns() / 1e9
+        self.behind = int(_behind * 1000) if abs(_behind) > 1 else 0
 
 
 clock = _Clock()
