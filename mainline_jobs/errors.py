@@ -74,7 +74,7 @@ class NoSuchJob(MainlineError, LookupError):
 
 
 class JobFinished(MainlineError):
-    """A signal was not sent, because its job is done, dead or cancelled."""
+    """A signal was not sent, because its job is done or cancelled."""
 
 
 class ErasureIncomplete(MainlineError):

@@ -305,7 +305,7 @@ class Broker(PostgresBroker):
 
         Raises:
             NoSuchJob: There is no such job.
-            JobFinished: The job is done, dead or cancelled.
+            JobFinished: The job is done or cancelled. A dead job keeps the signal for its retry.
             MessageError: The payload is not JSON, or is too large.
             OptionError: The id or the name is invalid.
         """

@@ -24,7 +24,7 @@ class _Clock:
     def set(self, epoch_seconds: float) -> None:
         """Ignore a difference of under a second, which may be only the network's delay."""
         behind = epoch_seconds - time.time_ns() / 1e9
-        self.behind = int(_behind * 1000) if abs(_behind) > 1 else 0
+        self.behind = int(behind * 1000) if abs(behind) > 1 else 0
 
 
 clock = _Clock()
