@@ -22,6 +22,8 @@ theme:
     - {media: "(prefers-color-scheme: light)", scheme: default, primary: teal}
     - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: teal}
 
+extra_css: [site.css]
+
 markdown_extensions:
   - admonition
   - tables

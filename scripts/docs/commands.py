@@ -27,8 +27,8 @@ def _section(context: click.Context) -> Iterator[str]:
     yield f"## {context.info_name}"
     yield f"```text\n{context.command_path} {' '.join(command.collect_usage_pieces(context))}\n```"
     yield from _paragraphs(command.help)
-    options = [record for option in command.params if (record := option.get_help_record(context))]
-    if options:
+    records = (one.get_help_record(context) for one in command.params if isinstance(one, click.Option))
+    if options := [record for record in records if record]:
         rows = (f"| `{names}` | {_as_text(meaning)} |" for names, meaning in options)
         yield "\n".join(["| Option | Meaning |", "|---|---|", *rows])
     yield from _paragraphs(command.epilog)
