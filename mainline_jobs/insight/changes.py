@@ -60,7 +60,7 @@ def plan_retry(database: Database, id: str, typed: str) -> RetryPlan:
         notes.append("If one of these undid an earlier step, as a refund undoes a charge, that stays undone.")
     if rewind.unfinished_children:
         notes.append(f"It cancels {counted(rewind.unfinished_children, 'unfinished job')} that they called.")
-    cancel_state = step_waits.standing(database, job.id)
+    cancel_state = step_waits.cancel_state(database, job.id)
     if cancel_state.cancelling and not cancel_state.told:
         notes.append("It withdraws the job's cancellation.")
     return RetryPlan(
@@ -81,7 +81,7 @@ def _again(step: ShownStep) -> tuple[str, str]:
 def retry_caveat(database: Database, id: str) -> str | None:
     """Return a warning if a plain retry of this job would only end as it did before."""
     for job in jobs.by_id(database, [job_id(id)]):
-        if job.state == "cancelled" and step_waits.standing(database, job.id).told:
+        if job.state == "cancelled" and step_waits.cancel_state(database, job.id).told:
             return "It has compensated, so it will only get Cancelled again. To do the work, send a new job."
         if job.state == "dead" and (why := why_job(database, job)).retry_from:
             return f"It will get the stored failure of step {why.retry_from!r} again. {why.fix}"

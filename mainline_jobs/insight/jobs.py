@@ -122,7 +122,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
             replace(one, name=mask.name(one.name), signals=list(map(mask.name, one.signals))) for one in waits
         ],
         now=fleet.now(database),
-        cancel_state=step_waits.standing(database, job.id),
+        cancel_state=step_waits.cancel_state(database, job.id),
         gathering=gathering.of_job(database, job.id) if job.state == "scheduled" else None,
         fatal_step=label(fatal, mask) if fatal else None,
         kept_for=retention.kept_for(database, job.state).get(job.queue) if ended else None,
@@ -150,7 +150,7 @@ def show_job(
     message, mask = decoded.message(whole), decoded.mask
     call = None if message.problem else decoded.call
     course = read_course(database, job.id, decoded, whole)
-    cancel_state = step_waits.standing(database, job.id)
+    cancel_state = step_waits.cancel_state(database, job.id)
     return JobDetail(
         **vars(masked(job, mask)),
         why=why_job(database, job, mask),

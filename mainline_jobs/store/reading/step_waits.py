@@ -105,7 +105,7 @@ def listening(database: Database, queues: Sequence[str]) -> dict[str, dict[str, 
     return found
 
 
-def standing(database: Database, id: str) -> StepStanding:
+def cancel_state(database: Database, id: str) -> StepStanding:
     """Return how far a cancellation of this job has got, and whether any worker can run it."""
     sql = """
         SELECT dramatiq.has_steps(message_id), cancelling, dramatiq.was_told(message_id),
