@@ -29,9 +29,11 @@ class Record:
         self.parents = {entry["id"]: entry["parents"] for entry in events["after"]}
         self.keys = {entry["id"]: entry["key"] for entry in events["once"]}
         self.committed = {id for entry in events["sent"] for id in entry["ids"]}
-        # These may run their steps again, by request.
+        stored = Counter(move["id"] for move in events["move"] if move["was"] is None)
+        # These may run their steps again, by request. Sending a message again stores a new job only if the
+        # first has finished. Otherwise it is the same job, and must keep its steps.
         self.restarted = {entry["id"] for entry in events["rewinding"]}
-        self.restarted |= {id for id, times in self.sendings.items() if times > 1}
+        self.restarted |= {id for id, times in self.sendings.items() if times > 1 and stored[id] > 1}
 
     def job_of(self, id):
         return self.job_of(self.folds[id]) if id in self.folds else id
@@ -52,6 +54,7 @@ class Record:
 
 
 def unanswered(record):
+    """Each committed send leads to a run that starts after it, or to a dead, cancelled or discarded job."""
     for entry in record.events["sent"]:
         for id in entry["ids"]:
             job = record.job_of(id)
@@ -62,6 +65,7 @@ def unanswered(record):
 
 
 def rolled_back(record):
+    """A send that was rolled back leaves nothing."""
     for entry in record.events["rolled_back"]:
         for id in entry["ids"]:
             if record.moves[id] or id in record.folds:
@@ -69,6 +73,10 @@ def rolled_back(record):
 
 
 def illegal_move(record):
+    """A job keeps to its life cycle, and is done only if it ran to its end.
+
+    No worker removes a job that is half finished.
+    """
     finished = {entry["id"] for entry in record.events["finished"]}
     for id, moves in record.moves.items():
         for move in moves:
@@ -83,19 +91,25 @@ def illegal_move(record):
 
 
 def never_ends(record):
+    """Every job ends, once pauses are lifted and it has the signals, events and parents that it awaits."""
     for entry in record.events["left"]:
         for id, state in entry["jobs"]:
             yield f"{id} is still {state}"
 
 
 def doctor(record):
+    """`doctor`, which is asked four times a second, never finds a stuck job."""
     for entry in record.events["examined"]:
         for sort, _, ids in entry["stuck"]:
             yield f"doctor said at {entry['at']:.1f} that nothing would wake {', '.join(ids)} ({sort})"
 
 
 def limits(record):
-    """A place is given up before the transaction that does so commits, and is taken only after that."""
+    """No claim passes a fleet limit, a tenant's limit or a concurrency key, even across a freeze.
+
+    The order of the moves can be trusted: a place is noted as free before that transaction commits, and is
+    taken only afterwards.
+    """
     running = Counter()
     for move in record.events["move"]:
         queue, places = app.QUEUES[move["queue"]], {}
@@ -112,6 +126,7 @@ def limits(record):
 
 
 def before_parent(record):
+    """No job is claimed before its parents are done, unless one was discarded or erased."""
     given_up = {record.job_of(entry["id"]) for entry in record.events["discarding"]}
     erased = {entry["tenant"] for entry in record.events["erasing"]}
     given_up |= {
@@ -127,6 +142,7 @@ def before_parent(record):
 
 
 def step_twice(record):
+    """Every run gets the same value from a step, and its writes commit once, unless it was restarted."""
     values = {}
     for entry in record.events["saw"]:
         id, (name, value) = entry["id"], entry["details"]
@@ -139,6 +155,7 @@ def step_twice(record):
 
 
 def wrong_signal(record):
+    """A job takes only the signals that were sent to it, or to a send that it stands for."""
     targets = {entry["payload"]: record.job_of(entry["id"]) for entry in record.events["signalling"]}
     for entry in record.events["took"]:
         if targets.get(payload := entry["details"][2]) != entry["id"]:
@@ -146,7 +163,10 @@ def wrong_signal(record):
 
 
 def not_erased(record):
-    """A job has surely been committed once it has moved again, or its send has been acknowledged."""
+    """Once `erase` returns, no job is left that its tenant had when it began.
+
+    A job has surely been committed once it has moved again, or its send has been acknowledged.
+    """
     acknowledged = {id: entry["at"] for entry in record.events["sent"] for id in entry["ids"]}
     merged = set(record.folds.values())  # These may have taken another send's tenant.
     for erasure in record.events["erased"]:
@@ -164,6 +184,7 @@ def not_erased(record):
 
 
 def key_twice(record):
+    """No two jobs have one idempotency key at once."""
     holders = {}
     for move in record.events["move"]:
         if (key := record.keys.get(move["id"])) and move["was"] is None:
@@ -185,6 +206,7 @@ def stale_arguments(record):
 
 
 def batches(record):
+    """A batch has the items of each of its sends once, is within its size, and is the same in every run."""
     runs = {}
     for entry in record.events["items"]:
         id, [items] = entry["id"], entry["details"]

@@ -1,10 +1,12 @@
 """Each check of the mixed storm finds its violation in a doctored ledger."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
 from tests.chaos.mixed.audit import CHECKS, Record, audit
+from tests.chaos.mixed.users import User
 
 _STATES = [None, "queued", "consumed", "done"]
 
@@ -18,6 +20,14 @@ def life(id, states=_STATES, ran=True, **fields):
 
 def sent(id):
     return [("sent", {"ids": [id], "began": None})]
+
+
+def sending(action):
+    """What a user writes down before this sort of send."""
+    entries = []
+    ledger = SimpleNamespace(write=lambda event, **fields: entries.append((event, fields)))
+    User(None, None, ledger, None, None).intends(action, [SimpleNamespace(message_id="a")])
+    return entries
 
 
 def saw(value):
@@ -56,6 +66,11 @@ VIOLATIONS = {
     "before_parent": AFTER + life("b") + life("a"),
     "not_erased": [*life("a", tenant="t"), ERASED],
     "step_twice: value": saw(1) + saw(2),
+    "step_twice: in a group": sending("send group") + life("a") + saw(1) + saw(2),
+    "step_twice: sent again while unfinished": [
+        *(*sending("send"), *life("a", RUNNING), *saw(1)),
+        *(*sending("send"), *saw(2)),
+    ],
     "step_twice: rows": [("rows", {"rows": [["a", "write", 2]]})],
     "key_twice": ONCE + life("a") + life("b"),
     "stale_arguments": [
@@ -86,6 +101,10 @@ ALLOWED = {
         *(*AFTER, ("erasing", {"tenant": "t"})),
         *life("a", [None, "queued", None], ran=False, tenant="t", by_worker=False),
         *(*life("b"), ERASED),
+    ],
+    "a group's member that is sent again once done": [
+        *(*sending("send group"), *life("a", [*_STATES, None]), *saw(1)),
+        *(*sending("send"), *life("a"), *saw(2)),
     ],
     "a retry from a step": [*saw(1), ("rewinding", {"id": "a"}), *saw(2)],
 }

@@ -95,7 +95,7 @@ class User:
 
     def intends(self, action, *details):
         self._began = time.time()
-        if action == "send":
+        if action in ("send", "send group"):
             self._ledger.write("sending", ids=[message.message_id for message in details[0]])
         elif action == "signal":
             self._ledger.write("signalling", id=details[0], payload=details[2])
