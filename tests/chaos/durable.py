@@ -1,4 +1,8 @@
-"""Jobs with transactional steps, some of which wait for signals and call children, and their errands."""
+"""Jobs with transactional steps, some of which wait for signals and call children, and their errands.
+
+Each step inserts a row in a transaction of its own. Half of the jobs try a failed transaction again by
+themselves, and the others fail and are retried.
+"""
 
 import time
 from contextlib import suppress

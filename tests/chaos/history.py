@@ -1,4 +1,9 @@
-"""The ledger's entries, put together: each run of each job, and what the storm did to it."""
+"""The ledger's entries, put together: each run of each job, and what the storm did to it.
+
+A fault explains a repeat only if it came during the run, or before the worker had had `LEEWAY`, thawed and
+with a database, to store the outcome. A database crash, a restore or a dropped connection explains nothing by
+itself. A freeze is long when it outlasts the rescue time, less a heartbeat at either end.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass

@@ -1,4 +1,16 @@
-"""Jobs that would harm their neighbours, and the errands that send them."""
+"""Jobs that would harm their neighbours, and the errands that send them.
+
+They share a queue with well-behaved jobs, and each must end in its own way:
+
+- One that logs in a loop is dead of `TimeLimitExceeded`. So is one that is interrupted while it holds a lock,
+  which leaves the next one stuck and has its process replaced.
+- One that raises an odd exception, or makes a log handler or filter raise, is dead of that error after a
+  retry.
+- One whose result or error a constraint refuses is dead of `DatabaseError`.
+- One that waits for a program, which may ignore SIGTERM, is done, cancelled or past its limit, and its
+  program is gone.
+- One that kills its process is dead after exactly three crashes.
+"""
 
 import json
 import logging

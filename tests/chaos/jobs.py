@@ -1,4 +1,8 @@
-"""The app under test. Each job writes down its start and end, and between them does as its arguments say."""
+"""The app under test. Each job writes down its start and end, and between them does as its arguments say.
+
+Async jobs hold no thread in one command, a thread in another that has a blocking layer, and a greenlet in the
+third.
+"""
 
 import asyncio
 import inspect

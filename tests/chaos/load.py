@@ -1,4 +1,10 @@
-"""The senders and the operator. They work through the storm, and write down what they were promised."""
+"""The senders and the operator. They work through the storm, and write down what they were promised.
+
+They send at the pace of the storm, so the work lasts as long as it does, and they repeat a send until it is
+acknowledged. One job is the child of 1,000 parents, of which a quarter are sent before it. An innocent job
+that the storm catches in three crashes is dead by design, so the run counts it and retries it as an operator
+would.
+"""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,19 @@
-"""A seeded plan of faults, and its execution."""
+"""A seeded plan of faults, and its execution.
+
+Faults come 0.3 to 3.2 s apart, and may overlap. Their sorts are:
+
+    kill        SIGKILL for a command
+    kill_child  SIGKILL for its worker, which the supervisor replaces
+    term        SIGTERM
+    freeze      SIGSTOP: brief, or until the heartbeat is stale, or for longer than the rescue time
+    drop        one command's connections are terminated
+    drop_all    every connection is terminated, the senders' too
+    crash       PostgreSQL stops in immediate mode, which loses its memory but not the system's unwritten data
+    restore     `pg_dump`, and a restore into a new cluster at the same address
+
+Each command that starts is of one of two deploys, at random. After the storm, the rest of the old deploy is
+replaced a command at a time.
+"""
 
 import itertools
 import signal

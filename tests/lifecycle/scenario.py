@@ -1,4 +1,16 @@
-"""One seed's run: random moves, and then an end to every fault, after which each job must end too."""
+"""One seed's run: random moves, and then an end to every fault, after which each job must end too.
+
+- The app sends with every option, and sets signals, events and schedules. Up to three of its transactions
+  stay open across moves, and then commit or roll back.
+- Jobs return, fail, snooze or stay running. They run steps, sleep, wait, call, race and compensate.
+- Workers claim, prefetch, hand back, report, tick, rescue and prune. A round trip may be slow to commit.
+- Operators cancel, retry, discard, move, pause, resume and erase, and change budgets and tenants' limits.
+- A deploy renames every kind and renames it back.
+- The faults are crashes, freezes, shutdowns, a lost reply, a late request, no notifications, and a database
+  clock that steps back.
+
+At the end a job gets only what the app or an operator owes it, such as a signal or a dead parent's retry.
+"""
 
 from collections import Counter
 from contextlib import nullcontext

@@ -8,6 +8,7 @@ from tests.chaos.ledger import command_of
 
 
 def lost(history):
+    """Every acknowledged job is still there, and one that is done has run to its end."""
     for id, job in history.sent.items():
         expected, state = job.get("expect", "done"), history.states.get(id)
         if expected is not None and state is None:
@@ -17,6 +18,7 @@ def lost(history):
 
 
 def stuck(history):
+    """Every job ends as it should: done, dead if it always fails, or cancelled if it was cancelled."""
     for id, state in history.states.items():
         expected = history.sent.get(id, {}).get("expect", "done")
         if state != expected and not (state == "cancelled" and id in history.called_off):
@@ -24,6 +26,7 @@ def stuck(history):
 
 
 def never_sent(history):
+    """Nothing runs that was not sent: no rolled-back send, and no send that matched a unique key."""
     for run in history.runs:
         if run.id not in history.sent and not {"tick", "caller", "order"} & run.labels.keys():
             yield f"{run} ran, though no send made it"
@@ -32,6 +35,7 @@ def never_sent(history):
 
 
 def overlap(history):
+    """No job overlaps itself, except across a long freeze."""
     for runs in history.runs_of.values():
         for first, second in combinations(runs, 2):
             if second.start < first.end and not (history.frozen_out(first) or history.frozen_out(second)):
@@ -39,6 +43,10 @@ def overlap(history):
 
 
 def repeat(history):
+    """An attempt runs again only for a reason that `History.excuse` accepts.
+
+    This covers pipeline steps, group callbacks and the fan-in's child too.
+    """
     for run, excuse in history.repeats():
         if excuse is None:
             yield f"{run} had run before, with no kill, interrupting shutdown or long freeze to explain it"
@@ -58,6 +66,7 @@ def attempts(history):
 
 
 def own_error(history):
+    """A job that is meant to die does so of its own error."""
     for id, error in history.errors.items():
         job = history.sent.get(id, {})
         if error != job.get("error", error):
@@ -82,14 +91,14 @@ def crashed_out(history):
 
 
 def early(history):
-    """Delays, pauses and open transactions."""
+    """No job starts before its delay ends, its transaction commits, or its pause is resumed or ends."""
     for run in history.runs:
         if (wait := history.sent.get(run.id, {}).get("not_before", 0) - run.start) > 0:
             yield f"{run} started {wait:.3f} s early"
 
 
 def order(history):
-    """Pipelines, group callbacks and the fan-in."""
+    """Pipeline steps, group callbacks and the fan-in's child start after all that they follow."""
     for id, job in history.sent.items():
         for parent in job.get("after", ()):
             done = min((run.end for run in history.runs_of.get(parent, ()) if run.how == "ok"), default=inf)
@@ -99,6 +108,7 @@ def order(history):
 
 
 def unique_key(history):
+    """Forty racing sends make one job, and each send's job starts after that send."""
     by_key = defaultdict(list)
     for job in history.sent.values():
         if "unique_key" in job:
@@ -114,6 +124,7 @@ def unique_key(history):
 
 
 def cancel(history):
+    """A cancelled job never starts if it was waiting, and stops if it was running."""
     for order in history.events["cancelled"]:
         had_not_started = order["at"] < history.sent[order["id"]].get("not_before", 0)
         for run in history.runs_of.get(order["id"], ()):

@@ -18,12 +18,14 @@ def crowds(history, runs):
 
 
 def fleet_limit(history):
+    """The fleet limit is never passed, not counting runs that a long freeze caught."""
     for run, running in crowds(history, history.of_kind("capped")):
         if running > settings.FLEET_LIMIT:
             yield f"{run} made {running} at once"
 
 
 def concurrency_key(history):
+    """No two jobs with one key run at once, not counting runs that a long freeze caught."""
     by_key = defaultdict(list)
     for run in history.of_kind("keyed"):
         by_key[history.sent.get(run.id, {}).get("key")].append(run)
@@ -42,6 +44,7 @@ def by_tenant(history, *kinds):
 
 
 def tenant_limit(history):
+    """No tenant passes the queue's limit or its own, not counting runs that a long freeze caught."""
     for tenant, runs in by_tenant(history, *settings.KINDS["tenants"]).items():
         for run, running in crowds(history, runs):
             if running > settings.OWN_TENANT_LIMITS.get(tenant, settings.TENANT_LIMIT):
@@ -75,11 +78,17 @@ def _started_too_fast(history, runs, rate):
 
 
 def rate_limit(history):
+    """No claim is too early, to the microsecond. A trigger notes the claims.
+
+    The starts keep to the limit too, given 1 s for a start to follow its claim. Those just after a thaw are
+    left out.
+    """
     yield from _too_fast(history, "rated", lambda claim: settings.RATE)
     yield from _started_too_fast(history, history.of_kind("rated"), settings.RATE)
 
 
 def tenant_rate_limit(history):
+    """Each tenant keeps to its rate, in the way that `rate_limit` describes."""
     yield from _too_fast(history, "tenant_rated", lambda claim: settings.TENANT_RATE)
     for runs in by_tenant(history, "tenant_rated").values():
         yield from _started_too_fast(history, runs, settings.TENANT_RATE)
@@ -95,6 +104,7 @@ def disputed_limit(history):
 
 
 def named_limit(history):
+    """Two kinds in two queues keep to one concurrency, and their claims' costs to one rate."""
     for run, running in crowds(history, [run for run in history.runs if run.kind in settings.SHARING]):
         if running > settings.SHARED_CONCURRENCY:
             yield f"{run} made {running} at once"

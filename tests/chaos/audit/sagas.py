@@ -11,13 +11,17 @@ def orders(history):
 
 
 def balance(history):
+    """Each order was charged, reserved and shipped once, or else all that it did was undone once."""
     for job, entries in orders(history):
         if entries != SHIPPED and entries not in UNDONE:
             yield f"{job['kind']} {job['id']} ({job['fate']}) booked {entries}"
 
 
 def order_fate(history):
-    """A balance alone would be met by refunding everything."""
+    """An order is shipped exactly when nothing stopped it, and is then done.
+
+    The balance alone would be met by refunding everything.
+    """
     for job, entries in orders(history):
         id, meant = job["id"], job["fate"] == "shipped"
         if "ship" in entries and not (meant and history.states.get(id) == "done"):

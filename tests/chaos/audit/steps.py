@@ -11,6 +11,7 @@ def _seen_otherwise(history, field, promise):
 
 
 def step_once(history):
+    """Each step's row is there exactly once, and every run gets the same values."""
     rows = {id: steps for entry in history.events["rows"] for id, steps in entry["rows"].items()}
     for id, job in history.sent.items():
         if "steps" in job and (left := sorted(rows.get(id, ()))) != list(range(job["steps"])):
@@ -19,6 +20,7 @@ def step_once(history):
 
 
 def lost_signal(history):
+    """A job gets each of its signals, once and in order."""
     yield from _seen_otherwise(history, "signals", "signals")
     finished = {entry["id"] for entry in history.events["stepped"]}
     for id, job in history.sent.items():
@@ -27,6 +29,7 @@ def lost_signal(history):
 
 
 def children_once(history):
+    """`step.call` sends each child once, and returns the results in order."""
     children = defaultdict(dict)
     for run in history.of_kind("called"):
         children[run.labels["caller"]][run.id] = run.labels["position"]

@@ -20,6 +20,7 @@ def ticks_of(history):
 
 
 def double_tick(history):
+    """No tick of a declared or stored schedule makes two jobs."""
     for schedule, ticks in ticks_of(history).items():
         for tick, runs in ticks.items():
             if len(jobs := {run.id for run in runs}) > 1:
@@ -57,6 +58,10 @@ def gaps(history, schedule):
 
 
 def missed_tick(history):
+    """With `catch_up="all"` there is no gap, even as the kind moves between queues.
+
+    Otherwise a gap needs downtime, or a previous tick that had not started.
+    """
     for schedule in UNBROKEN:
         for tick, excuse in gaps(history, schedule):
             if excuse is None:

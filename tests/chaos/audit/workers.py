@@ -8,6 +8,7 @@ from tests.chaos.ledger import command_of
 
 
 def gauge(history):
+    """At the end, `river_job_active` is 0 for every queue on each worker's /metrics."""
     if not history.events["gauges"]:
         yield "no worker's gauges were read"
     for reading in history.events["gauges"]:
@@ -48,7 +49,10 @@ def waits(history):
 
 
 def silent_delay(history):
-    """No stretch of a long wait goes without an unhealthy report for longer than the limit."""
+    """No well-behaved job waits `LONGEST_DELAY` without a 503 from some worker's /healthz.
+
+    Each is asked once a second. A 503 from a command that was told to stop does not count.
+    """
     reports = [entry["at"] for entry in history.events["unhealthy"]]
     for job, done in waits(history):
         moments = [job["at"], *(at for at in reports if job["at"] < at < done), done]
@@ -58,7 +62,7 @@ def silent_delay(history):
 
 
 def stray_program(history):
-    """A job's program ends with it, and before the job runs again."""
+    """A job's program is gone within 2 s of the job's end, and before the job runs again."""
     runs = {(run.worker, run.labels["run"]): run for run in history.of_kind("program")}
     last_signs = {(sign["worker"], sign["run"]): sign["at"] for sign in history.events["program"]}
     for key, at in last_signs.items():
