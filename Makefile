@@ -10,7 +10,8 @@ demo: .venv/.app postgres
 	@$(BIN)/mainline-demo
 
 test: .venv/.dev postgres
-	@scripts/install-programs pgbouncer prometheus promtool redis-server chromium gcc
+	@scripts/install-programs pgbouncer prometheus promtool redis-server gcc \
+		$(if $(shell command -v chromium-headless-shell),,chromium)
 	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 # Without DATABASE_URL, on the private PostgreSQL; without APP_STORE_URL, against the stand-in.

@@ -2,12 +2,14 @@ import gc
 import os
 import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import dramatiq
 import pytest
 
 from mainline_jobs import Broker, Registry, actor
-from mainline_jobs.local import temporary_postgres
+from mainline_jobs.local import LocalPostgres, temporary_postgres
 from mainline_jobs.store import Database
 from mainline_jobs.store.databases import scratch_database_on
 from mainline_jobs.worker import Worker
@@ -22,17 +24,46 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+def pytest_collection_modifyitems(items):
+    """Begin two of the four pytest workers on the modules whose tests mostly wait for other processes.
+
+    Each worker is dealt a quarter of the list. The other two then keep the cores busy, and the run ends on
+    short tests and not on a few that sleep.
+    """
+    by_module = {}
+    for item in items:
+        by_module.setdefault(item.path, []).append(item)
+    waiting, busy = [], []
+    for tests in by_module.values():
+        with_processes = sum(not {"app", "own_app"}.isdisjoint(test.fixturenames) for test in tests)
+        # The middleware's tests have an `app` of their own, which runs in this process.
+        waits = with_processes > len(tests) / 2 and "middleware" not in tests[0].nodeid.split("/")
+        (waiting if waits else busy).extend(tests)
+    half = len(waiting) // 2
+    middle = len(items) // 2 - half
+    items[:] = waiting[:half] + busy[:middle] + waiting[half:] + busy[middle:]
+
+
 def pytest_collection_finish():
-    """So that each full garbage collection does not walk every test and module again."""
+    """Freeze what has been collected, so that each full garbage collection does not walk it again."""
     gc.freeze()
 
 
 def _speed_up(url):
-    """A database for each test would mostly wait for the disk. tests/store/plans has JIT on."""
+    """Turn off what a throwaway server does not need. tests/store/plans has its own, with JIT on."""
     with Database(url).connect() as connection:
         for setting in ("fsync", "full_page_writes", "jit"):
             connection.query_alone(f"ALTER SYSTEM SET {setting} = off")
         connection.query("SELECT pg_reload_conf()")
+
+
+def _server_in_memory():
+    """A temporary server, in memory if there is room, since each test copies a database of 500 files."""
+    if not os.access("/dev/shm", os.W_OK) or shutil.disk_usage("/dev/shm").free < 8 * 2**30:
+        return temporary_postgres()
+    folder = Path(tempfile.mkdtemp(prefix="mainline-postgres-", dir="/dev/shm"))
+    folder.chmod(0o711)  # Under root, the server runs as another account.
+    return LocalPostgres(folder, temporary=True)
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +71,7 @@ def server_url():
     if GIVEN_URL:
         yield GIVEN_URL
     else:
-        with temporary_postgres() as server:
+        with _server_in_memory() as server:
             _speed_up(server.url)
             yield server.url
 
@@ -162,7 +193,9 @@ def app(tmp_path, url):
 def browser():
     from playwright.sync_api import sync_playwright
 
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    # The headless shell is Chromium without the browser's own interface, and takes half the CPU.
+    names = ("chromium-headless-shell", "chromium", "chromium-browser")
+    chromium = next(filter(None, map(shutil.which, names)), None)
     assert chromium, "These tests need Chromium on the PATH."
     flags = [
         "--host-resolver-rules=MAP rebound.test 127.0.0.1",
