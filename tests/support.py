@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -20,6 +21,8 @@ from mainline_jobs import Timings
 from mainline_jobs.store import Database, migrate
 from mainline_jobs.store.databases import scratch_database_on
 from mainline_jobs.supervisor.sessions import signal_session
+from mainline_middleware import current_job
+from mainline_middleware.interrupts import watchdog
 
 QUICK = Timings(
     poll=timedelta(seconds=0.1),
@@ -51,6 +54,33 @@ def wait_until(condition, timeout=30, what=None):
         )
         time.sleep(0.02)
     return value
+
+
+class Gate(threading.Event):
+    """An event that holds jobs, and knows which of them have reached it.
+
+    A job is "running" in the database from its claim on, and a worker may still hand it back unstarted. A
+    test that goes on to stop a worker, pause or lower a budget must wait for its jobs here instead.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self._arrived = set()
+
+    def wait(self, timeout=None):
+        self._arrived.add(current_job().id)
+        return super().wait(timeout)
+
+    def wait_for_jobs(self, count):
+        """Return once `count` different jobs have started and reached the gate."""
+        wait_until(lambda: len(self._arrived) >= count, what=lambda: f"{count} jobs, of {self._arrived}")
+
+
+def reach_time_limit():
+    """Make the calling job's time limit expire now. A short limit might expire before the job got here."""
+    job = current_job()
+    job._deadline = time.perf_counter()
+    watchdog.wake_by(job._deadline)
 
 
 def wait_for_socket(path):
@@ -119,6 +149,10 @@ class Process:
     def pids(self):
         """Those of a worker's processes, in the order in which they began to work."""
         return [int(pid) for pid in re.findall(r"Working on .* as pid (\d+)", self.log)]
+
+    def wait_for_pids(self, count):
+        """Return `pids` once it has `count` or more. A process may finish a job before it logs its pid."""
+        return wait_until(lambda: len(pids := self.pids) >= count and pids, what=lambda: self.log)
 
     @property
     def pid(self):

@@ -1,4 +1,3 @@
-import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +11,14 @@ from mainline_jobs.store import connection
 from mainline_jobs.store import control as store
 from mainline_jobs.testing import open_sandbox
 from tests.store.claiming import claim_now
-from tests.support import count_states, endings, job_row, state_of, wait_for_state, wait_until
+from tests.support import Gate, count_states, endings, job_row, state_of, wait_for_state, wait_until
 
 HOUR = timedelta(hours=1)
 
 
 @pytest.fixture
 def finish():
-    event = threading.Event()
+    event = Gate()
     yield event
     event.set()
 
@@ -57,7 +56,8 @@ def test_a_paused_queue_finishes_what_runs_and_starts_nothing_even_after_a_resta
     broker, database, start_worker, work, other, finish
 ):
     worker = start_worker()
-    wait_for_state(database, running := work.send("wait"), "running")
+    running = work.send("wait")
+    finish.wait_for_jobs(1)
     broker.control.pause("work")
     held = work.send()
     finish.set()
@@ -82,25 +82,33 @@ def test_a_paused_kind_holds_up_no_other_in_any_queue(broker, database, start_wo
 
 
 def test_a_budget_override_applies_to_running_workers_and_new_ones_until_it_is_reset(
-    broker, database, start_worker, work
+    broker, database, routed, start_worker, finish
 ):
-    def running(count):
-        wait_until(
-            lambda: count_states(database).get("running") == count, what=lambda: count_states(database)
-        )
+    starts = []
 
-    broker.enqueue_many(work.message("wait") for _ in range(20))
+    @routed(budget=2)
+    def work():
+        starts.append(None)
+        while not finish.wait(0.01):
+            pass
+
+    def running(count, starts_so_far):
+        wait_until(lambda: len(starts) >= starts_so_far)
+        assert (count_states(database)["running"], len(starts)) == (count, starts_so_far)
+
+    broker.enqueue_many(work.message() for _ in range(20))
     worker = start_worker()
-    running(2)
+    running(2, starts_so_far=2)
     broker.control.set_budget("work", 5)
-    running(5)
+    running(5, starts_so_far=5)
     broker.control.set_budget("work", 1)
     worker.stop(grace=0)
+    wait_until(lambda: count_states(database) == {"ready": 20})
     start_worker()
-    running(1)
+    running(1, starts_so_far=6)
     assert database.query("SELECT count(*) FROM dramatiq.history") == [(5,)]
     broker.control.reset_budget("work")
-    running(2)
+    running(2, starts_so_far=7)
 
 
 def test_a_lower_budget_lets_running_jobs_finish_and_then_holds(

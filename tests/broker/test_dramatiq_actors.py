@@ -8,7 +8,7 @@ import pytest
 from dramatiq.middleware import CurrentMessage
 
 from mainline_jobs import ConfigurationError, MessageError, RoutingError, actor, current_job
-from tests.support import count_states, endings, wait_for_state, wait_until
+from tests.support import Gate, count_states, endings, wait_for_state, wait_until
 
 pytestmark = pytest.mark.dramatiq
 
@@ -193,13 +193,13 @@ def test_dramatiqs_worker_is_refused_too_few_threads_or_an_unknown_queue(broker,
 
 def test_dramatiqs_worker_can_be_paused_with_a_job_running(broker, database, routed, monkeypatch):
     monkeypatch.setattr("dramatiq.worker.CONSUMER_RESTART_DELAY_SECS", 0)
-    release = threading.Event()
+    release = Gate()
     wait = routed(actor_name="wait")(lambda: release.wait(30) and None)
     worker = dramatiq.Worker(broker, worker_threads=2, worker_timeout=20)
     worker.start()
     try:
         first = wait.send()
-        wait_for_state(database, first, "running")
+        release.wait_for_jobs(1)
         pausing = threading.Thread(target=worker.pause)
         pausing.start()
         wait_until(worker.consumers["work"].paused_event.is_set)

@@ -170,7 +170,7 @@ def test_a_job_that_a_deploy_has_made_too_costly_dies_with_its_callbacks_and_use
     wait_for_state(database, behind, "done")
     wait_until(lambda: sorted(heard) == ["CostTooHigh", "exhausted"])
     assert ran == [2]
-    assert state_of(database, too_costly) == "dead"
+    wait_for_state(database, too_costly, "dead")
     [(error,)] = database.query("SELECT error FROM dramatiq.history WHERE error IS NOT NULL")
     assert "its cost is 80, and its rate limit now allows 50" in error
     assert database.query("SELECT sum(cost) FROM dramatiq.rate_start") == [(50,)]

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from mainline_jobs.web.app import build
 from tests.support import wait_until
+from tests.web.browsing import follow
 
 MOUNT = "/staff/jobs"
 # It gives every control something to act on.
@@ -95,8 +96,7 @@ def press(page, path, seen):
         menu.click()
     for field in form.locator("input[required]").all():
         field.fill(field.input_value() or "1")
-    with page.expect_navigation():
-        form.locator("button").first.click()
+    follow(form.locator("button").first)
 
 
 def test_each_user_has_exactly_their_rights_and_the_audit_shows_what_the_operator_did(project, browser):
@@ -105,7 +105,8 @@ def test_each_user_has_exactly_their_rights_and_the_audit_shows_what_the_operato
     base = serve(project)
 
     def log_in(user):
-        context = browser.new_context(base_url=base)
+        # The page that refuses the intern allows no fetch, which `post_from` needs.
+        context = browser.new_context(base_url=base, bypass_csp=user == "intern")
         cookies = {"sessionid": sessions[user], "mainline_csrf": "token"}
         context.add_cookies([{"name": name, "value": value, "url": base} for name, value in cookies.items()])
         # Fetching the styles and scripts through Django for each page would be most of this test's time.
@@ -155,7 +156,7 @@ def test_each_user_has_exactly_their_rights_and_the_audit_shows_what_the_operato
     rows = reader.locator("tbody tr")
     expect(rows).to_contain_text([action for _, _, action in entries()[: len(changes)]])
     expect(rows).to_have_count(len(changes))
-    rows.first.get_by_role("link").click()
+    follow(rows.first.get_by_role("link"))
     expect(reader.locator("#audit tbody tr").first).to_contain_text(
         re.compile(r"cancel\s+this job.*\s+operator")
     )

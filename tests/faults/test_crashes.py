@@ -142,7 +142,7 @@ def test_a_frozen_worker_is_rescued_and_on_thawing_drops_its_outcomes_and_stops_
     frozen.wait_for_log(f"Dropped the late outcome of job {job}")
     wait_for_note(app, f"interrupted in {frozen.pid}")
     frozen.wait_for_log(f"Dropped the late outcome of job {endless}")
-    assert count_states(app.database) == {"running": 2}
+    wait_until(lambda: count_states(app.database) == {"running": 2})
     open_gate(app, "finish")
     wait_for_state(app.database, job, "done")
     assert endings(app.database, job) == [("crashed", "WorkerCrashed"), ("done", None)]

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.faults.support import send, wait_for_note, write
+from tests.faults.support import open_gate, send, wait_for_note, write
 from tests.support import endings, wait_for_state, wait_until
 
 LOGGING = """
@@ -213,10 +213,17 @@ async def awaits(name):
     program = await asyncio.create_subprocess_shell(sleeper(name) + "; true")
     await program.wait()
 
-@job(time_limit=1000, max_retries=0)
+@job(max_retries=0)
 def limited():
+    from mainline_middleware.interrupts import watchdog
+
     subprocess.Popen(sleeper("own_session"), shell=True, start_new_session=True)
-    subprocess.run(sleeper("limited"), shell=True)
+    program = subprocess.Popen(sleeper("limited"), shell=True)
+    # The limit expires only once the test has seen both programs, however long they take to start.
+    wait_for("expire")
+    current_job()._deadline = time.perf_counter()
+    watchdog.wake_by(time.perf_counter())
+    program.wait()
 
 @job()
 def leaves():
@@ -247,6 +254,8 @@ def test_a_jobs_programs_end_with_it_and_no_others_do(app, mode):
     limited = send(app, "limited")
     own_session = psutil.Process(program(app, "own_session"))
     try:
+        program(app, "limited")
+        open_gate(app, "expire")
         wait_for_state(app.database, limited, "dead")
         assert endings(app.database, limited) == [("dead", "TimeLimitExceeded")]
         assert (running(program(app, "limited")), running(own_session.pid)) == (False, True)

@@ -55,7 +55,7 @@ def test_a_queue_whose_threads_keep_sticking_works_on_and_its_neighbours_long_jo
         wait_for_state(app.database, send(app, "quick", "b"), "done")
     assert app.notes.count("start a") == 1
     # The long job still fills its queue's budget, two processes later.
-    assert len(worker.pids) == 3
+    assert len(worker.wait_for_pids(3)) == 3
     assert job_row(app.database, behind)["state"] == "ready"
     assert len(set(re.findall("Metrics at (.*)", worker.log))) == 1
     wait_until(lambda: worker.get("/healthz") == (200, "ok\n"))

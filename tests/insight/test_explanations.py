@@ -1,6 +1,5 @@
 """An explanation is true, and a wait that an operator chose never hides one that nobody chose."""
 
-import threading
 from datetime import timedelta
 
 import dramatiq
@@ -14,13 +13,13 @@ from mainline_jobs.store import workers
 from mainline_jobs.store.reading import tenants
 from mainline_jobs.web.app import build
 from tests.deploys import StillGroup
-from tests.support import count_states, job_row, wait_for_state, wait_until
+from tests.support import Gate, count_states, job_row, wait_for_state, wait_until
 
 
 @pytest.fixture
 def gate(start_worker):
     """Holds jobs until the test is over, and opens before the workers stop."""
-    gate = threading.Event()
+    gate = Gate()
     yield gate
     gate.set()
 
@@ -62,7 +61,8 @@ def test_a_paused_job_and_those_that_wait_for_threads_are_both_explained(
 ):
     hold, old = (routed(actor_name=kind)(lambda: gate.wait()) for kind in ("hold", "old"))
     start_worker()
-    wait_for_state(database, old.send_with_options(concurrency_key=key), "running")
+    old.send_with_options(concurrency_key=key)
+    gate.wait_for_jobs(1)
     if key:
         parked = old.send_with_options(tenant="unpaid", concurrency_key=key)
         wait_until(lambda: job_row(database, parked)["hold"] == "key")

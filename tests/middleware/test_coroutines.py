@@ -9,6 +9,7 @@ from dramatiq.middleware import CurrentMessage, SkipMessage, TimeLimitExceeded
 
 from mainline_middleware import Panic, Snooze, current_job
 from tests.middleware.support import PATIENCE, unique, until
+from tests.support import reach_time_limit
 
 pytestmark = pytest.mark.dramatiq
 
@@ -137,9 +138,10 @@ def test_a_job_that_blocks_the_loop_is_logged_once(script, gevent):
 def test_an_interrupted_job_keeps_its_thread_until_its_coroutine_has_ended(app):
     cleaning, release = threading.Event(), threading.Event()
 
-    @app.actor(time_limit=200)
+    @app.actor
     async def work():
         try:
+            reach_time_limit()
             await asyncio.sleep(PATIENCE)
         finally:
             cleaning.set()

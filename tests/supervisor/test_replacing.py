@@ -172,7 +172,7 @@ def test_a_worker_past_its_memory_finishes_its_jobs_and_is_replaced(app, mode):
     later = send(app, "quick", "a")
     wait_for_state(app.database, later, "done")
     assert f":{first}:" not in job_row(app.database, later)["worker"]
-    assert worker.get("/healthz") == (200, "ok\n")
+    wait_until(lambda: worker.get("/healthz") == (200, "ok\n"))
 
     open_gate(app)
     wait_until(lambda: groups(app.database) == worker.pids[1:])
@@ -195,7 +195,7 @@ def test_a_memory_limit_keeps_a_slot_to_two_processes_however_long_their_jobs_ru
     open_gate(app, str(worker.pids[0]))
     wait_for_state(app.database, later, "done")
     assert endings(app.database, first) == [("done", None)]
-    assert groups(app.database) == sorted(worker.pids[1:])
+    assert groups(app.database) == sorted(worker.wait_for_pids(3)[1:])
 
 
 def test_a_job_that_kills_a_retiring_worker_is_charged_the_crash(app):

@@ -3,6 +3,27 @@
 from tests.support import wait_until
 
 
+def follow(control, **options):
+    """Click a link or a button that leads to a page, and wait until that page and its scripts have loaded."""
+    with control.page.expect_navigation():
+        control.click(**options)
+
+
+def open_without_refreshes(page, path):
+    """Open a page and turn Live off, so that it shows no change that is made after this returns."""
+    requests = []
+
+    def note(request):
+        requests.append(request)
+
+    page.on("request", note)
+    page.goto(path)
+    page.evaluate("document.querySelector('#live')?.click()")
+    page.remove_listener("request", note)
+    for request in requests:
+        request.response()  # On a slow machine, a refresh may have begun already.
+
+
 def press(page, control, fill=None, answer=None):
     """Press the control with this accessible name. If it asks, fill in its fields by name and agree."""
     button = page.get_by_label(control, exact=True)
@@ -13,8 +34,7 @@ def press(page, control, fill=None, answer=None):
         button = (
             page.get_by_role("button", name=answer) if answer else page.locator(".menu[open] form .primary")
         )
-    with page.expect_navigation():
-        button.click()
+    follow(button)
     return page.get_by_role("status").inner_text()
 
 

@@ -4,12 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 from jinja2 import FileSystemBytecodeCache
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Response
 
 from mainline_jobs.store import Database
 from mainline_jobs.web.app import build
+from tests.support import wait_until
 
 expect.set_options(timeout=30_000)
 
@@ -62,6 +63,17 @@ def base(tab):
     return tab.base
 
 
+def leave(page):
+    """Go to the blank page. Returns False if a navigation that the test left under way got in first."""
+    try:
+        page.goto("/")
+    except Error as error:
+        if "interrupted by another navigation" in error.message or "ERR_ABORTED" in error.message:
+            return False
+        raise
+    return True
+
+
 @pytest.fixture
 def page(tab, site):
     """The tab, on this test's dashboard. Whatever a test may change of it is put back."""
@@ -69,7 +81,7 @@ def page(tab, site):
     yield page
     tab.app = BLANK
     page.context.set_offline(False)
-    page.goto("/")
+    wait_until(lambda: leave(page))
     page.context.clear_cookies()
     page.set_viewport_size(WINDOW)
     page.emulate_media(color_scheme="light")

@@ -21,7 +21,7 @@ from mainline_jobs.web import dashboard
 from tests.faults.support import Proxy
 from tests.insight.blame.past import Past
 from tests.support import count_states, state_of, wait_for_state, wait_until
-from tests.web.browsing import press, refresh
+from tests.web.browsing import follow, open_without_refreshes, press, refresh
 
 PAGES = ("/", "/timeline", "/jobs", "/failures", "/workers", "/schedules")
 HOSTILE = "\"'></title></pre><img id=planted src=x><script>document.title='planted'</script>{{7*7}}"
@@ -66,8 +66,9 @@ def test_a_queue_is_paused_and_given_a_budget_by_keyboard_alone(divide, database
     for key in ("Enter", "Tab", "Escape"):
         page.keyboard.press(key)
     expect(page.get_by_label("Budget: work")).to_be_focused()
-    for key in ("Enter", "Tab", "5", "Enter"):
-        page.keyboard.press(key)
+    with page.expect_navigation():
+        for key in ("Enter", "Tab", "5", "Enter"):
+            page.keyboard.press(key)
     expect(page.get_by_role("article", name="work")).to_contain_text("0 of 5 threads")
 
     press(page, "Budget: work", answer="Reset to 2")
@@ -93,17 +94,18 @@ def test_a_job_is_found_explained_cancelled_and_retried(divide, database, page):
     message = divide.send_with_options(args=(1,), delay=timedelta(hours=1))
     page.goto("/jobs")
     page.get_by_label("Job id").fill(message.message_id)
-    page.keyboard.press("Enter")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
     expect(page.get_by_role("region", name="Why")).to_contain_text("Scheduled to run in")
 
-    page.get_by_role("button", name="Cancel").click()
+    follow(page.get_by_role("button", name="Cancel"))
     expect(page.get_by_role("status")).to_have_text("Cancelled 1 job.")
     assert state_of(database, message) == "cancelled"
-    page.get_by_role("button", name="Retry").click()
+    follow(page.get_by_role("button", name="Retry"))
     expect(page.get_by_role("region", name="Why")).to_contain_text("Scheduled to run in")
-    page.get_by_role("button", name="Run now").click()
+    follow(page.get_by_role("button", name="Run now"))
     expect(page.get_by_role("region", name="Why")).to_contain_text("it waited")
-    assert state_of(database, message) == "done"
+    wait_for_state(database, message, "done")
 
 
 def test_retrying_a_group_of_failures_leaves_the_others_dead(divide, broker, database, page):
@@ -113,7 +115,7 @@ def test_retrying_a_group_of_failures_leaves_the_others_dead(divide, broker, dat
     page.goto("/failures")
     group = page.get_by_role("row").filter(has_text="ZeroDivisionError")
     group.get_by_text("Retry dead").click()
-    group.get_by_role("button", name="Yes, retry them").click()
+    follow(group.get_by_role("button", name="Yes, retry them"))
 
     expect(page.get_by_role("status")).to_have_text("Retried 2 jobs.")
     assert [state_of(database, job) for job in (*zeros, word)] == ["ready", "ready", "dead"]
@@ -127,12 +129,11 @@ def test_pages_of_jobs_neither_repeat_nor_skip_and_cancel_all_reaches_them_all(
     broker.enqueue_many(job.message(n) for n in range(70))
     page.goto("/jobs?queue=work&state=ready")
     seen = page.locator("td .mono").all_inner_texts()
-    with page.expect_navigation():
-        page.get_by_role("link", name="Older jobs").click()
+    follow(page.get_by_role("link", name="Older jobs"))
     assert sorted(map(int, seen + page.locator("td .mono").all_inner_texts())) == list(range(70))
 
     page.get_by_text("Cancel all").click()
-    page.get_by_role("button", name="Yes, cancel them").click()
+    follow(page.get_by_role("button", name="Yes, cancel them"))
     expect(page.get_by_role("status")).to_have_text("Cancelled 70 jobs.")
     assert count_states(database) == {"cancelled": 70, "ready": 1}
 
@@ -150,15 +151,14 @@ def test_cancel_all_asks_about_the_filter_that_it_will_apply(routed, broker, dat
     expect(kind).to_have_value("")
 
     kind.select_option("drop")
-    with page.expect_navigation():
-        page.get_by_role("button", name="Filter").click()
+    follow(page.get_by_role("button", name="Filter"))
     page.go_back()
     expect(kind).to_have_value("")
     page.go_forward()
     job.send()  # It was not among those shown.
     page.get_by_text("Cancel all").click()
     expect(question).to_have_text("Cancel 3 ready jobs of kind drop for every tenant?")
-    page.get_by_role("button", name="Yes, cancel them").click()
+    follow(page.get_by_role("button", name="Yes, cancel them"))
     expect(page.get_by_role("status")).to_have_text("Cancelled 3 jobs.")
     assert count_states(database) == {"cancelled": 3, "ready": 3}
 
@@ -183,7 +183,7 @@ def test_a_banner_that_comes_or_goes_does_not_move_the_button_under_the_pointer(
 
     page.mouse.down()
     page.mouse.up()
-    page.get_by_role("button", name="Yes, pause it").click()
+    follow(page.get_by_role("button", name="Yes, pause it"))
     expect(page.get_by_role("status")).to_contain_text("Paused b")
     assert database.query("SELECT name FROM dramatiq.paused WHERE scope = 'queue'") == [("b",)]
     page.clock.fast_forward(8000)
@@ -192,19 +192,18 @@ def test_a_banner_that_comes_or_goes_does_not_move_the_button_under_the_pointer(
 
 def test_an_action_applies_once_and_only_to_the_state_that_was_shown(divide, broker, database, page):
     message = divide.send_with_options(args=(0,), delay=timedelta(hours=1))
-    page.goto(f"/jobs/{message.message_id}")
-    page.get_by_role("button", name="Live").click()
+    open_without_refreshes(page, f"/jobs/{message.message_id}")
     broker.control.cancel(message)
-    page.get_by_role("button", name="Run now").click()
+    follow(page.get_by_role("button", name="Run now"))
     expect(page.get_by_role("status")).to_contain_text(
         "has changed since that page was shown, and is now cancelled"
     )
     assert state_of(database, message) == "cancelled"
 
-    page.get_by_role("button", name="Retry").dblclick(delay=40)
+    follow(page.get_by_role("button", name="Retry"), click_count=2, delay=40)
     expect(page.get_by_role("status")).to_have_text("Retried 1 job.")
     assert state_of(database, message) == "scheduled"  # The second click did not run it now.
-    page.get_by_role("button", name="Run now").dblclick(delay=40)
+    follow(page.get_by_role("button", name="Run now"), click_count=2, delay=40)
     wait_for_state(database, message, "dead")
     assert database.query("SELECT count(*) FROM dramatiq.attempt") == [(1,)]
 
@@ -250,7 +249,7 @@ def test_the_workflow_graph_leads_to_parents_and_shows_steps_not_yet_sent(divide
 
     assert page.locator(".node .state").all_text_contents() == ["dead", "blocked", "blocked", "not sent yet"]
     expect(page.locator(".arrow")).to_have_count(3)
-    page.locator(".node.dead").click()
+    follow(page.locator(".node.dead"))
     expect(page.locator(".attempt")).to_contain_text("ZeroDivisionError")
 
 
@@ -262,7 +261,7 @@ def test_starvation_is_named_on_the_overview_and_the_timeline(database, page):
     page.goto("/")
     expect(page.locator(".alert")).to_contain_text(re.compile("cron waited .* held by scan"))
 
-    page.get_by_role("link", name="Timeline", exact=True).click()
+    follow(page.get_by_role("link", name="Timeline", exact=True))
     expect(page.locator("figcaption")).to_contain_text(re.compile(r"held by scan \(.*That starved cron"))
     box = page.locator(".plot").bounding_box()
     page.mouse.move(box["x"] + box["width"] * 0.25, box["y"] + 50)
@@ -346,7 +345,7 @@ def test_another_site_cannot_make_a_change_even_with_a_planted_token(divide, dat
     form = f"""<form method=post action="{base}/pause">
         <input name=queue value=work><input name=csrf_token value=planted><button>Go</button></form>"""
     page.goto(serve(Response(form, headers={"Set-Cookie": "mainline_csrf=planted"}, mimetype="text/html")))
-    page.get_by_role("button").click()
+    follow(page.get_by_role("button"))
 
     expect(page.get_by_role("heading")).to_have_text("Nothing was done")
     assert database.query("SELECT 1 FROM dramatiq.paused") == []
@@ -419,13 +418,13 @@ def test_a_tenant_is_found_paused_and_cancelled_alone(routed, database, page):
     for tenant in (HOSTILE, HOSTILE, "other"):
         job.send_with_options(tenant=tenant)
     page.goto("/jobs?state=ready")
-    page.locator("td.tenant a").last.click()
+    follow(page.locator("td.tenant a").last)
     expect(page.get_by_label("Tenant", exact=True)).to_have_value(HOSTILE)
     press(page, f"Pause tenant: {HOSTILE}")
     expect(page.get_by_text("Resume tenant…")).to_be_visible()
     page.get_by_text("Cancel all").click()
     expect(page.locator(".menu[open] p")).to_contain_text(f"in every queue for tenant {HOSTILE}?")
-    page.get_by_role("button", name="Yes, cancel them").click()
+    follow(page.get_by_role("button", name="Yes, cancel them"))
     expect(page.get_by_role("status")).to_have_text("Cancelled 2 jobs.")
     assert database.query("SELECT tenant FROM dramatiq.job WHERE state = 'ready'") == [("other",)]
 
@@ -449,7 +448,8 @@ def test_a_payload_that_is_not_json_stays_in_its_field_to_be_corrected(routed, s
     expect(payload).to_have_value("{ok: true}")
 
     payload.fill('{"ok": true}')
-    payload.press("Enter")
+    with page.expect_navigation():
+        payload.press("Enter")
     expect(page.get_by_role("status")).to_have_text("Sent the signal approval.")
     assert wait_until(lambda: answers) == [{"ok": True}]
 
@@ -479,12 +479,12 @@ def test_a_job_is_retried_from_a_step_once_the_page_has_said_what_runs_again(
     page.goto(f"/jobs/{id}")
     expect(page.locator(".steps .failed")).to_contain_text(f"LookupError {HOSTILE}")
     expect(page.get_by_role("link", name="Retry from ship…")).to_be_visible()
-    page.get_by_label(f"Retry from here: {HOSTILE}").click()
+    follow(page.get_by_label(f"Retry from here: {HOSTILE}"))
     expect(page.get_by_role("listitem")).to_have_text(
         [f"{HOSTILE} runs again, though it was done", "ship runs again", "log runs again, though it was done"]
     )
     assert state_of(database, id) == "dead"
-    page.get_by_role("button", name="Yes, retry it").click()
+    follow(page.get_by_role("button", name="Yes, retry it"))
     expect(page.get_by_role("status")).to_have_text(f"Retried 1 job from step {HOSTILE}.")
     expect(page).to_have_url(re.compile(f"/jobs/{id}$"))
     wait_for_state(database, id, "done")

@@ -9,7 +9,7 @@ import dramatiq
 import pytest
 
 from mainline_jobs.testing import open_sandbox
-from tests.support import count_states, state_of, wait_for_state, wait_until
+from tests.support import Gate, count_states, state_of, wait_for_state, wait_until
 
 TIMES = ["soon", "\0", "2030-13-01", "0001-01-01T00:00:00+23:59", "9999-12-31T23:59:59-23:59", "1e99"]
 NUMBERS = ["many", "\0", "-1", "nan", "inf", "1e99", "9" * 5000]
@@ -50,12 +50,12 @@ def test_a_stopping_worker_shows_the_threads_that_it_still_holds(site, routed, s
 def test_the_overview_counts_threads_past_a_lowered_budget_and_jobs_that_lost_their_worker(
     site, routed, broker, start_worker, database
 ):
-    gate, client = threading.Event(), site.test_client()
+    gate, client = Gate(), site.test_client()
     hold = routed(budget=2, actor_name="hold")(lambda: gate.wait())
     start_worker()
     broker.control.set_budget("work", 6)
     broker.enqueue_many(hold.message() for _ in range(6))
-    wait_until(lambda: count_states(database) == {"running": 6})
+    gate.wait_for_jobs(6)
     broker.control.reset_budget("work")
     wait_until(lambda: "6 of 2 threads" in words(client, "/"))
     assert "it is 4 threads over" in words(client, "/")

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from mainline_jobs import step
 from mainline_jobs.testing import open_sandbox
 from tests.support import count_states
-from tests.web.browsing import press, refresh
+from tests.web.browsing import follow, open_without_refreshes, press, refresh
 
 DAY = timedelta(days=1)
 TENANT = "Öresund\n100% \u202e"  # A form would rewrite the line break, and a page spells out the last mark.
@@ -167,8 +167,7 @@ def test_every_route_that_changes_anything_has_a_case(site):
 @pytest.mark.parametrize("make", CASES)
 def test_a_control_on_a_stale_page_does_nothing_and_says_so(make, shop, database, page):
     case = make(shop)
-    page.goto(case.path)
-    page.evaluate("document.querySelector('#live')?.click()")
+    open_without_refreshes(page, case.path)
     case.colleague()
     before = stored(database)
     with page.expect_request(lambda request: request.method == "POST") as posted:
@@ -189,10 +188,10 @@ def test_a_wide_pause_says_how_wide_it_is_and_a_tenants_reaches_its_exact_name(s
     expect(page.locator(".menu[open]")).to_contain_text("for every tenant, and the ticks of its 2 schedules")
 
     page.goto("/schedules")
-    page.get_by_role("link", name="Öresund").click()
+    follow(page.get_by_role("link", name="Öresund"))
     page.get_by_text("Pause tenant…").click()
     page.locator(".menu[open] select").select_option("3600")
-    page.get_by_role("button", name="Yes, pause it").click()
+    follow(page.get_by_role("button", name="Yes, pause it"))
     expect(page.get_by_role("status")).to_contain_text("Paused tenant")
     assert database.query("SELECT name, until > now() FROM dramatiq.paused") == [(TENANT, True)]
 
@@ -201,7 +200,7 @@ def test_paging_goes_past_a_page_of_schedules_and_keeps_text_that_was_typed(shop
     for number in range(52):
         shop.schedules.set(f"daily-{number:02}", shop.pay.message(), every=DAY)
     page.goto("/schedules?search=daily")
-    page.get_by_role("link", name="Next").click()
+    follow(page.get_by_role("link", name="Next"))
     expect(page.locator(".lead > a")).to_have_text(["daily-50", "daily-51"])
     expect(page.get_by_role("link", name="Next")).to_have_count(0)
 
@@ -227,8 +226,7 @@ def test_a_search_goes_on_past_its_limit_and_cancels_only_what_its_page_lists(
     expect(page.locator(".alert")).to_contain_text("The search stopped short")
     found = page.locator("td .mono").all_inner_texts()
     while (older := page.get_by_role("link", name="Older jobs")).count():
-        with page.expect_navigation():
-            older.click()
+        follow(older)
         found += page.locator("td .mono").all_inner_texts()
     assert found == [f'"needle {number}"' for number in (44, 33, 22, 11, 0)]
 

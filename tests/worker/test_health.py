@@ -90,7 +90,7 @@ def test_a_group_that_has_lost_its_dispatcher_is_replaced_and_gives_up_its_jobs(
     worker.wait_for_log("work has stalled: its dispatcher stopped")
     wait_for_state(app.database, job, "done")
     assert job_row(app.database, job)["attempt"] == 1
-    assert len(worker.pids) == 2
+    assert len(worker.wait_for_pids(2)) == 2
 
 
 def test_a_group_that_does_not_start_its_claims_stops_vouching_for_them(

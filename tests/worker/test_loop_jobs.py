@@ -19,7 +19,7 @@ from mainline_jobs.store import Connection
 from mainline_jobs.worker import threads
 from mainline_middleware.coroutines import in_event_loop
 from tests.faults.support import send, start, wait_for_health, wait_for_note, write
-from tests.support import count_states, endings, job_row, wait_for_state, wait_until
+from tests.support import count_states, endings, job_row, reach_time_limit, wait_for_state, wait_until
 from tests.worker.test_threads import job_threads
 
 
@@ -322,11 +322,13 @@ def test_a_time_limit_a_cancel_and_a_shutdown_each_end_a_job_that_holds_no_threa
     broker, routed, start_worker, database, ran
 ):
     @routed(budget=3, max_retries=0)
-    async def hang():
+    async def hang(too_long=False):
         ran.append(holds_thread())
+        if too_long:
+            reach_time_limit()
         await asyncio.sleep(60)
 
-    late, cancelled, stopped = hang.send_with_options(time_limit=100), hang.send(), hang.send()
+    late, cancelled, stopped = hang.send(too_long=True), hang.send(), hang.send()
     worker = start_worker()
     wait_until(lambda: ran == [False] * 3)
     broker.control.cancel(cancelled.message_id)
@@ -379,5 +381,5 @@ def test_a_loop_that_no_job_is_answerable_for_blocking_gets_its_process_replaced
     worker = start(app)
     wait_for_note(app, "blocked")
     wait_for_state(app.database, job := send(app, "awaited"), "done")
-    assert (len(worker.pids), endings(app.database, job)) == (2, [("done", None)])
+    assert (len(worker.wait_for_pids(2)), endings(app.database, job)) == (2, [("done", None)])
     wait_for_health(worker, 200, "ok")

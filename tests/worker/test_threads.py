@@ -9,7 +9,7 @@ import pytest
 from mainline_jobs.worker import threads
 from mainline_jobs.worker.process import worker
 from mainline_middleware import thread_pool
-from tests.support import count_states, job_row, wait_for_state, wait_until
+from tests.support import Gate, count_states, job_row, wait_for_state, wait_until
 
 
 def job_threads(queue="work"):
@@ -97,7 +97,7 @@ def test_a_claim_does_not_wait_for_a_later_thread_that_is_slow_to_boot(
     broker, routed, start_worker, database, monkeypatch
 ):
     monkeypatch.setattr(threads, "_SLOW_BOOT", 0.05)
-    booted, release = threading.Semaphore(1), threading.Event()
+    booted, release = threading.Semaphore(1), Gate()
 
     class Slow(dramatiq.Middleware):
         def after_worker_thread_boot(self, broker, thread):
@@ -107,7 +107,8 @@ def test_a_claim_does_not_wait_for_a_later_thread_that_is_slow_to_boot(
     long = routed(actor_name="long")(lambda: release.wait(30) and None)
     quick = routed(actor_name="quick")(lambda: None)
     start_worker()
-    wait_for_state(database, long.send(), "running")
+    long.send()
+    release.wait_for_jobs(1)
     second = quick.send()
     wait_until(lambda: (row := job_row(database, second))["state"] == "ready" and row["worker"])
     booted.release()

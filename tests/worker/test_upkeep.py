@@ -42,4 +42,4 @@ def test_a_duty_that_keeps_failing_does_not_stop_the_rescue(broker, routed, star
     start_worker()
 
     wait_until(lambda: not database.query("SELECT 1 FROM dramatiq.worker WHERE id = %s", [gone.id]))
-    assert "counting failed" in caplog.text
+    wait_until(lambda: "counting failed" in caplog.text)

@@ -10,7 +10,7 @@ from mainline_jobs.insight.timeline import read_timeline
 from mainline_jobs.store.reading import fleet
 from tests.faults.support import open_gate, send, start, wait_for_note, write
 from tests.insight.blame.past import shares
-from tests.support import count_states, wait_for_state, wait_until
+from tests.support import Gate, count_states, wait_for_state, wait_until
 
 BRIEF = timedelta(milliseconds=1)
 HOUR = timedelta(hours=1)
@@ -104,7 +104,7 @@ def test_a_limit_is_named_during_and_after(
 
 
 def test_the_time_that_a_job_ran_before_a_hand_back_is_not_a_wait(routed, start_worker, database):
-    gate = threading.Event()
+    gate = Gate()
 
     @routed(budget=3, max_wait=HOUR)
     def slow():
@@ -112,8 +112,9 @@ def test_the_time_that_a_job_ran_before_a_hand_back_is_not_a_wait(routed, start_
             pass
 
     old = start_worker()
-    for job in [slow.send() for _ in range(3)]:
-        wait_for_state(database, job, "running")
+    for _ in range(3):
+        slow.send()
+    gate.wait_for_jobs(3)
     old.stop(grace=0)
     wait_until(lambda: count_states(database) == {"ready": 3})
     database.query(
