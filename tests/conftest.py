@@ -42,6 +42,8 @@ def pytest_collection_modifyitems(items):
     half = len(waiting) // 2
     middle = len(items) // 2 - half
     items[:] = waiting[:half] + busy[:middle] + waiting[half:] + busy[middle:]
+    # In CI, `make lint` runs beside the first tests. Once it has filled mypy's cache, this test is quick.
+    items.sort(key=lambda item: "strict_mypy" in item.name)
 
 
 def pytest_collection_finish():
