@@ -42,7 +42,7 @@ class MessageError(MainlineError, ValueError, TypeError):
     """
 
 
-class Misfits(MessageError):
+class UnfitItems(MessageError):
     """Some of a batch's items do not fit the actor's annotation. They are moved to a job of their own."""
 
     def __init__(self, text: str, positions: set[int]) -> None:

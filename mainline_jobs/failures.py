@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, TracebackType
 
 from mainline_jobs.model import MAX_ERROR_BYTES, Failure
-from mainline_middleware.errors import from_the_job
+from mainline_middleware.errors import job_traceback
 
 _STORED_AS = "_mainline_type"
 _MOST_FRAMES = 30
@@ -43,7 +43,7 @@ def describe(error: BaseException) -> Failure:
 
 def _traceback_of(error: BaseException) -> str:
     """Jobs often fail in thousands at the same line, so the slow part, which is the frames, is kept."""
-    frames = from_the_job(error.__traceback__)
+    frames = job_traceback(error.__traceback__)
 
     def formatted(limit: int) -> str:
         lines = traceback.format_exception(type(error), error, frames, limit=limit)

@@ -60,7 +60,7 @@ class Timings:
     keep: timedelta = timedelta(days=7)
 
 
-class Terms(NamedTuple):
+class JobOptions(NamedTuple):
     """The options of a send that the database acts on. The type `new_job` in SQL has the same fields."""
 
     delay: float = 0.0
@@ -84,7 +84,7 @@ class NewJob(NamedTuple):
     kind: str
     priority: int
     message: str
-    options: Terms | None = None
+    options: JobOptions | None = None
 
 
 @dataclass(frozen=True)

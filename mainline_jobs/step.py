@@ -46,7 +46,7 @@ from mainline_jobs.steps.async_running import AsyncStepRun
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.policy import Policy
 from mainline_jobs.steps.running import StepRun, inside
-from mainline_jobs.steps.waiting import WaitTerms
+from mainline_jobs.steps.waiting import WaitSpec
 from mainline_jobs.store.steps import Sort
 from mainline_middleware import current_job
 
@@ -291,26 +291,26 @@ async def acall(name: str, messages: Messages[Any], *, return_exceptions: bool =
     return await _await("call", name, _children(name, messages, return_exceptions))
 
 
-def _wait(sort: Sort, name: str, terms: WaitTerms) -> Any:
+def _wait(sort: Sort, name: str, terms: WaitSpec) -> Any:
     return waiting.wait(_journal(sort, name), sort, name, terms)
 
 
-def _await(sort: Sort, name: str, terms: WaitTerms) -> Awaitable[Any]:
+def _await(sort: Sort, name: str, terms: WaitSpec) -> Awaitable[Any]:
     return async_running.wait(_journal(sort, name, awaited=True), sort, name, terms)
 
 
-def _sleep(duration: Due) -> WaitTerms:
+def _sleep(duration: Due) -> WaitSpec:
     waiting.check_due("a sleep", duration)
-    return WaitTerms(duration, cleaning_up=cleanup.is_cleaning_up())
+    return WaitSpec(duration, cleaning_up=cleanup.is_cleaning_up())
 
 
-def _until(timeout: Due | None) -> WaitTerms:
+def _until(timeout: Due | None) -> WaitSpec:
     if timeout is not None:
         waiting.check_due("timeout", timeout)
-    return WaitTerms(timeout)
+    return WaitSpec(timeout)
 
 
-def _any_of(signals: Iterable[str], timeout: Due | None) -> WaitTerms:
+def _any_of(signals: Iterable[str], timeout: Due | None) -> WaitSpec:
     names = [] if isinstance(signals, str) or not isinstance(signals, Iterable) else list(signals)
     if not names:
         raise OptionError(
@@ -321,9 +321,9 @@ def _any_of(signals: Iterable[str], timeout: Due | None) -> WaitTerms:
     return _until(timeout)._replace(signals=names)
 
 
-def _children(name: str, messages: Iterable[dramatiq.Message[Any]], return_exceptions: bool) -> WaitTerms:
+def _children(name: str, messages: Iterable[dramatiq.Message[Any]], return_exceptions: bool) -> WaitSpec:
     children = waiting.check_children(name, messages)
-    return WaitTerms(
+    return WaitSpec(
         messages=children, return_exceptions=return_exceptions, cleaning_up=cleanup.is_cleaning_up()
     )
 

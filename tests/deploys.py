@@ -33,7 +33,7 @@ class StillGroup:
     budget, stopping = 1, False
 
     def __init__(self, broker, queue):
-        self.broker, self.queue, self.held = broker, queue, {}
+        self.broker, self.queue, self.owned = broker, queue, {}
         self.membership = Membership(broker, queue)
         self.id = self.membership.id
 
@@ -49,7 +49,7 @@ class StillGroup:
 
     def beat(self):
         """A heartbeat, and the repair that it calls for. Returns whether it called for one."""
-        heartbeat = Heartbeat(self.broker.timings, list, sessions=list, troubles=list, on_orders=id)
+        heartbeat = Heartbeat(self.broker.timings, list, sessions=list, troubles=list, on_reply=id)
         with self.broker.database.connect() as connection:
             orders = heartbeat.send(connection, [self])
             if changed := orders["catalog_changed"] or bool(orders["undeclared"]):

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from mainline_jobs.fairness import NEWCOMERS, FairOrder, Lane
-from mainline_jobs.model import NewJob, Outcome, Terms
+from mainline_jobs.model import JobOptions, NewJob, Outcome
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, sending, workers
 from mainline_jobs.worker.claiming import tuning
@@ -108,7 +108,7 @@ class Group:
 
 def send(connection, jobs):
     new = [
-        NewJob(str(uuid.UUID(int=n)), "work", kind, priority, "{}", Terms(tenant=tenant or None))
+        NewJob(str(uuid.UUID(int=n)), "work", kind, priority, "{}", JobOptions(tenant=tenant or None))
         for n, kind, priority, tenant in jobs
     ]
     if new:

@@ -14,7 +14,7 @@ from mainline_jobs.insight.jobs import JobDetail, find_job, show_job
 from mainline_jobs.insight.lists import ListedJob, filter_from, last_changed, read_page
 from mainline_jobs.insight.steps import Course, progress_text, states_text
 from mainline_jobs.insight.text import counted, either, ending_text, listed, moment, never_comes
-from mainline_jobs.insight.typing_slips import meant_filter, tidied
+from mainline_jobs.insight.typed_names import meant_filter, tidied
 from mainline_jobs.store.reading import failures, fleet
 from mainline_jobs.store.reading.lists import Place, Stretch
 

@@ -7,7 +7,7 @@ from mainline_jobs.cli.orders import give
 from mainline_jobs.cli.output import TextTable, console, json_option, print_json, text
 from mainline_jobs.errors import OptionError
 from mainline_jobs.insight.text import clock_time
-from mainline_jobs.insight.typing_slips import meant
+from mainline_jobs.insight.typed_names import meant
 from mainline_jobs.orders.schedules import SwitchSchedule
 from mainline_jobs.sending.options import check_key
 from mainline_jobs.store import audit

@@ -102,8 +102,8 @@ def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
 
     from mainline_jobs.cli.app import load_broker
     from mainline_jobs.errors import ConfigurationError
-    from mainline_jobs.supervisor.link import Bulletin
-    from mainline_jobs.supervisor.patched import leave_behind
+    from mainline_jobs.supervisor.link import WorkerStatus
+    from mainline_jobs.supervisor.patched import replace_gevent_hub
     from mainline_jobs.worker.process.main import run
     from mainline_jobs.worker.process.signals import drop_unhandled_signals
     from mainline_jobs.worker.process.supervisor_client import SupervisorClient
@@ -114,14 +114,14 @@ def _work(options: WorkerOptions, assignment: Assignment) -> NoReturn:
     drop_unhandled_signals()
     broker = load_broker()
     if is_gevent_active() and not options.gevent:  # The app has patched the standard library itself.
-        os.register_at_fork(after_in_child=leave_behind)
+        os.register_at_fork(after_in_child=replace_gevent_hub)
     log_to_stderr()
     broker.registry.check(broker)
     names = dict.fromkeys(options.queues or broker.registry.queues)
-    queues, report = [broker.registry.declared(name).name for name in names], Bulletin()
+    queues, report = [broker.registry.declared(name).name for name in names], WorkerStatus()
     if options.processes and queues:
         queue = assignment.queue or queues[assignment.slot // options.processes % len(queues)]
-        queues, report = [queue], Bulletin(queue=queue, slots=len(queues) * options.processes)
+        queues, report = [queue], WorkerStatus(queue=queue, slots=len(queues) * options.processes)
     port = options.metrics_port
     if port and port + report.slots - 1 > 65535:
         raise ConfigurationError(f"{report.slots} processes need as many ports. Lower --metrics-port.")

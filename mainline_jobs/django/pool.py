@@ -19,7 +19,7 @@ from django.db import connections
 from mainline_jobs.django.admission import Admission, ConnectionRequest
 from mainline_jobs.store import free_slots
 from mainline_middleware import Job, current_job, safe_logger
-from mainline_middleware.loop import stand_aside
+from mainline_middleware.loop import allow_extra_thread
 
 logger = safe_logger("mainline_jobs.django")
 
@@ -86,7 +86,9 @@ class OrmPool:
         self._admission.join(request)
         if request.admitted.wait(_WAKE_EVERY):
             return True
-        with stand_aside():  # A job that holds a connection may need a thread before it can give that back.
+        with (
+            allow_extra_thread()
+        ):  # A job that holds a connection may need a thread before it can give that back.
             return self._keep_waiting(request, earlier)
 
     def _keep_waiting(self, request: ConnectionRequest, earlier: object) -> bool:

@@ -47,7 +47,7 @@ def around_a_job(block: Atomic) -> Atomic:
     return block
 
 
-def only_the_tests(alias: str) -> bool:
+def in_test_transaction_only(alias: str) -> bool:
     """Whether a job is in a TestCase's transaction, and has opened no atomic block of its own."""
     connection = in_test_case_transaction().get(alias)
     return connection is not None and "around_a_job" in vars(connection.atomic_blocks[-1])

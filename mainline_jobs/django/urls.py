@@ -113,36 +113,40 @@ def _access(request: HttpRequest) -> "Access | None":
 
 def _outage(request: HttpRequest, root: str) -> HttpResponse:
     """The page for a database outage. It names no host or error, since the visitor is not identified."""
-    from mainline_jobs.web.doorstep import doorstep
+    from mainline_jobs.web.standalone_page import standalone_page
 
     reading = request.method != "POST"
     title = "The database cannot be read" if reading else "Nothing was done"
     message = "The database is unavailable, so your log-in could not be checked."
-    page, headers = doorstep(title, message, link=("Go to the overview", f"{root}/"), retry=reading)
+    page, headers = standalone_page(title, message, link=("Go to the overview", f"{root}/"), retry=reading)
     return HttpResponse(page, status=503, headers=headers)
 
 
 def _forbidden(root: str) -> HttpResponse:
     """Our own page, since Django's page for PermissionDenied does not show the reason."""
-    from mainline_jobs.web.doorstep import doorstep
+    from mainline_jobs.web.standalone_page import standalone_page
 
     message = (
         'Ask an administrator for the permission mainline_jobs.view_job ("Can view jobs") to read this '
         'dashboard, or mainline_jobs.change_job ("Can control jobs") to act on jobs too.'
     )
-    page, headers = doorstep("You need a permission", message, link=("Try again", f"{root}/"), retry=False)
+    page, headers = standalone_page(
+        "You need a permission", message, link=("Try again", f"{root}/"), retry=False
+    )
     return HttpResponse(page, status=403, headers=headers)
 
 
 def _log_in(request: HttpRequest, root: str) -> HttpResponse:
-    from mainline_jobs.web.doorstep import doorstep
+    from mainline_jobs.web.standalone_page import standalone_page
 
     if request.method != "POST":
         return redirect_to_login(request.get_full_path(), _admin_login())
     # Logging in loses the form's data, so return to the form's page. The log-in view checks that address.
     login = redirect_to_login(request.headers.get("Referer") or f"{root}/", _admin_login())
     message = "Your session has ended. Log in, look at the page again, and then press the button."
-    page, headers = doorstep("Nothing was done", message, link=("Log in", login["Location"]), retry=False)
+    page, headers = standalone_page(
+        "Nothing was done", message, link=("Log in", login["Location"]), retry=False
+    )
     return HttpResponse(page, status=403, headers=headers)
 
 

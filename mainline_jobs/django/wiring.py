@@ -9,7 +9,7 @@ from mainline_jobs.django.connections import WorkerConnections, around_async_job
 from mainline_jobs.django.database import DjangoDatabase
 from mainline_jobs.django.settings import read_settings
 from mainline_jobs.django.tenants import follow_in_thread
-from mainline_jobs.django.test_state import follow_connections, only_the_tests
+from mainline_jobs.django.test_state import follow_connections, in_test_transaction_only
 from mainline_jobs.django.transactions import aopen_transaction, open_transaction
 from mainline_jobs.store.shards import no_shard_chosen
 from mainline_middleware.loop import around_thread_call
@@ -41,7 +41,7 @@ def project_broker() -> Broker:
     transactions = broker.sender.writer.transactions
     transactions.ambient = lambda: open_transaction(project_database(), settings.shards)
     transactions.async_ambient = lambda: aopen_transaction(project_database(), settings.shards)
-    transactions.only_the_tests = lambda: only_the_tests(project_database().alias)
+    transactions.in_test_transaction_only = lambda: in_test_transaction_only(project_database().alias)
     follow_connections()
     dramatiq.set_broker(broker)
     return broker

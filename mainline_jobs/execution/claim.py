@@ -12,7 +12,7 @@ from mainline_jobs.errors import StepError
 from mainline_jobs.masking.run import RunMask
 from mainline_jobs.model import NewJob, Outcome
 from mainline_jobs.sending.messages import assemble
-from mainline_jobs.steps import verdict
+from mainline_jobs.steps import run_outcome
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.journals import Journals
 from mainline_jobs.steps.progress import ProgressReporter
@@ -127,7 +127,7 @@ class Claim(Proxy):
         )
         # setdefault is atomic, and several of a job's threads may reach their first steps together.
         opened: Journal = vars(self).setdefault("journal", new)
-        self.job.review = partial(verdict.review, opened)
+        self.job.review = partial(run_outcome.review, opened)
         return opened
 
     def report_progress(self, done: float, total: float | None, note: str | None) -> None:
@@ -143,7 +143,7 @@ class Claim(Proxy):
         """Finish writing the job's steps and progress, once its own code has ended."""
         self.closed = True
         if self.journal is not None:
-            self.hopeless = error is not None and verdict.is_hopeless(self.journal, error)
+            self.hopeless = error is not None and run_outcome.would_fail_again(self.journal, error)
             off_loop(self.journal.close, returned=returned, hopeless=self.hopeless)
             # Break the reference cycle. Leaving it to the garbage collector slows short jobs by a tenth.
             self.journal.job.review = None

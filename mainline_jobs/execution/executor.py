@@ -23,7 +23,7 @@ from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries, S
 from dramatiq.results import Results
 
 from mainline_jobs import encoding, failures
-from mainline_jobs.errors import MessageError, Misfits
+from mainline_jobs.errors import MessageError, UnfitItems
 from mainline_jobs.execution.claim import Claim, MustNotRun
 from mainline_jobs.execution.invalid_items import set_aside
 from mainline_jobs.hooks import Hook, Hooks
@@ -35,7 +35,7 @@ from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.sender import Sender
 from mainline_jobs.steps.journals import Journals
 from mainline_middleware import current_job, safe_logger
-from mainline_middleware.errors import from_the_job
+from mainline_middleware.errors import job_traceback
 from mainline_middleware.fibers import off_loop
 
 logger = safe_logger("mainline_jobs.worker")
@@ -75,7 +75,7 @@ class Executor:
                 claim.stuff_exception(skip)
             self.after_skip(claim)
         except BaseException as error:
-            BaseException.with_traceback(error, from_the_job(error.__traceback__))
+            BaseException.with_traceback(error, job_traceback(error.__traceback__))
             claim.stuff_exception(error)
             off_loop(self.after_process, claim, exception=error)  # It calls the app's retry_when.
         else:
@@ -107,7 +107,7 @@ class Executor:
             claim.args, claim.kwargs = kind.restore(claim.args, claim.kwargs, claim.options)
         except MessageError as error:
             assert claim.job is not None
-            claim.job.refusal = set_aside(claim, error.positions) if isinstance(error, Misfits) else error
+            claim.job.refusal = set_aside(claim, error.positions) if isinstance(error, UnfitItems) else error
 
     def after_process(
         self, claim: Claim, result: object = None, exception: BaseException | None = None

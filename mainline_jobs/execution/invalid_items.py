@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from mainline_jobs import encoding
 from mainline_jobs.execution.claim import Claim
-from mainline_jobs.model import NewJob, Terms
+from mainline_jobs.model import JobOptions, NewJob
 from mainline_middleware import Snooze, safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
@@ -26,7 +26,7 @@ def set_aside(claim: Claim, positions: Collection[int]) -> Snooze:
     id = row.id[:24] + hashlib.sha256((row.id + encoding.encode(invalid)).encode()).hexdigest()[:12]
     message = encoding.encode(fields | {"args": [invalid], "message_id": id})
     key = fields["options"].get("concurrency_key")
-    terms = Terms(tenant=row.tenant or None, concurrency_key=key, min_version=3)
+    terms = JobOptions(tenant=row.tenant or None, concurrency_key=key, min_version=3)
     claim.followers += (NewJob(id, claim.queue, row.kind, row.priority, message, terms),)
     claim.row = row._replace(message=encoding.encode(fields | {"args": [others]}))
     logger.warning(

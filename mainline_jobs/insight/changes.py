@@ -53,7 +53,7 @@ def plan_retry(database: Database, id: str, typed: str) -> RetryPlan:
     rewind = rewinding.preview(database, job.id, step)
     if any(row.ending == "cancelled" for row in rewind.steps):
         raise refusal("compensated", job.id, shown)
-    forgotten = [one for one in show_steps(rewind.steps, [], (), decoded) if not one.is_mark]
+    forgotten = [one for one in show_steps(rewind.steps, [], (), decoded) if not one.is_internal]
     notes = []
     forgets_work = any(step.state == "done" and step.sort in ("run", "call") for step in forgotten)
     if forgets_work:

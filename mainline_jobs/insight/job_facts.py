@@ -8,7 +8,7 @@ from mainline_jobs.insight.limits import TenantTurn
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.store.reading.gathering import Gathering
 from mainline_jobs.store.reading.jobs import AttemptRow, JobRow, Relative
-from mainline_jobs.store.reading.step_waits import OpenWait, StepStanding
+from mainline_jobs.store.reading.step_waits import CancelState, OpenWait
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class JobFacts:
     cost: int = 1
     waits: Sequence[OpenWait] = ()
     pending_signals: Sequence[str] = ()  # The names of the first signals that no step has taken.
-    cancel_state: StepStanding = field(default_factory=StepStanding)
+    cancel_state: CancelState = field(default_factory=CancelState)
     gathering: Gathering | None = None  # If it is scheduled only because more sends may come.
     fatal_step: str | None = None  # The label of the step whose final failure it died of.
     kept_for: timedelta | None = None  # How long its queue keeps a job that has ended so, if it says.

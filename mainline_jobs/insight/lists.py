@@ -16,7 +16,7 @@ from mainline_jobs.store import Database, control
 from mainline_jobs.store.control import Scope
 from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading import jobs, lists
-from mainline_jobs.store.reading.jobs import Glimpse, JobRow
+from mainline_jobs.store.reading.jobs import JobPreview, JobRow
 from mainline_jobs.store.reading.lists import Place, Stretch, Total
 
 # A search looks for candidates in the database for this long, and then checks them for at most as long again.
@@ -101,7 +101,7 @@ def listed(database: Database, ids: Sequence[str]) -> list[ListedJob]:
     return [_listed(rows[id], glimpses[id], decoded[id]) for id in ids if id in rows and id in glimpses]
 
 
-def _listed(job: JobRow, seen: Glimpse, decoded: MaskedMessage) -> ListedJob:
+def _listed(job: JobRow, seen: JobPreview, decoded: MaskedMessage) -> ListedJob:
     line, error = str(decoded.call or "…"), seen.error and decoded.mask.text(seen.error)[:300]
     if seen.message is None:
         # The message is too large to read for a list. Without it we cannot mask the keys or the error, so we
@@ -149,7 +149,7 @@ def _search(
     return found, None
 
 
-def _texts(database: Database, seen: Glimpse, decoded: MaskedMessage) -> Iterator[str]:
+def _texts(database: Database, seen: JobPreview, decoded: MaskedMessage) -> Iterator[str]:
     """Yield the texts that a search may match, masked so that no secret can be guessed letter by letter."""
     if seen.message is None:  # The list's query left the message out for its size.
         whole = replace(seen, message=jobs.contents(database, seen.id).message)

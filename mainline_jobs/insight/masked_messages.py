@@ -13,7 +13,7 @@ from mainline_jobs.masking import Mask, subject_ids
 from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import fleet, jobs, steps
-from mainline_jobs.store.reading.jobs import Glimpse
+from mainline_jobs.store.reading.jobs import JobPreview
 
 
 class _StepLimit(NamedTuple):
@@ -31,7 +31,7 @@ def read_masked(database: Database, id: str, message: str | None, parse: Parse =
     return _read(database, {id: message}, [id], _ALONE, parse)[id]
 
 
-def read_masked_list(database: Database, glimpses: Collection[Glimpse]) -> dict[str, MaskedMessage]:
+def read_masked_list(database: Database, glimpses: Collection[JobPreview]) -> dict[str, MaskedMessage]:
     """Decode and mask the messages of a list, by id.
 
     We read a job's steps only if the list shows its error or the names that it waits for. Nothing else in a

@@ -75,20 +75,20 @@ class QueueFacts:
         """How many threads the queue has. If some groups can claim, we leave out the others' idle threads."""
         failing = [] if self.claim_error else [group for group in self.serving if group.id in self.failing]
         return sum(group.budget for group in self.serving if group not in failing) + len(
-            self.held_in(failing)
+            self.jobs_on_threads_of(failing)
         )
 
     @cached_property
     def on_threads(self) -> list[Running]:
         """The jobs that hold the threads of the serving groups."""
-        return self.held_in(self.serving)
+        return self.jobs_on_threads_of(self.serving)
 
     @cached_property
     def alive(self) -> list[GroupRow]:
         """The groups that may be running a job, also those that are stopping."""
         return [group for group in self.groups if group.health != "gone"]
 
-    def held_in(self, groups: Iterable[GroupRow]) -> list[Running]:
+    def jobs_on_threads_of(self, groups: Iterable[GroupRow]) -> list[Running]:
         """Return the jobs that hold these groups' threads. Prefetched jobs are claimed, but hold none."""
         free = Counter({group.id: group.budget for group in groups})
         live = {group.id for group in self.groups if group.health == "live"}
@@ -115,11 +115,11 @@ class QueueFacts:
     @property
     def in_use(self) -> dict[str, int]:
         """Like `holders`, but including the threads of workers that are stopping."""
-        return dict(Counter(job.kind for job in self.held_in(self.alive)).most_common())
+        return dict(Counter(job.kind for job in self.jobs_on_threads_of(self.alive)).most_common())
 
     @property
     def in_use_by_tenant(self) -> Counter[str]:
-        return Counter(job.tenant for job in self.held_in(self.alive) if job.tenant)
+        return Counter(job.tenant for job in self.jobs_on_threads_of(self.alive) if job.tenant)
 
     @property
     def paused_jobs(self) -> int:

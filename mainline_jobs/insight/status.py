@@ -129,7 +129,7 @@ def _summarise(
         workers=len(queue.serving),
         threads=queue.threads,
         threads_in_use=sum(queue.in_use.values()),
-        threads_stopping=len(queue.held_in(queue.alive)) - len(queue.on_threads),
+        threads_stopping=len(queue.jobs_on_threads_of(queue.alive)) - len(queue.on_threads),
         left_running=queue.left_running,
         threads_stuck=stuck,
         held_by=queue.in_use,

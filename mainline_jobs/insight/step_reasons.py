@@ -7,7 +7,7 @@ from shlex import quote
 from mainline_jobs.insight.steps import states_text
 from mainline_jobs.insight.text import counted, duration, either, moment
 from mainline_jobs.store.reading.jobs import AttemptRow
-from mainline_jobs.store.reading.step_waits import OpenWait, StepStanding
+from mainline_jobs.store.reading.step_waits import CancelState, OpenWait
 from mainline_jobs.store.reading.steps import FailureRow, StepName
 
 REASONS = {
@@ -71,7 +71,7 @@ def answer_command(id: str, waits: Sequence[OpenWait]) -> str | None:
     return None
 
 
-def cancelling_text(id: str, cancel_state: StepStanding) -> tuple[str, str]:
+def cancelling_text(id: str, cancel_state: CancelState) -> tuple[str, str]:
     """Return how far a job's cancellation has got, and what an operator can do about it."""
     discard = f"`mainline-jobs discard {id}` ends it with nothing more run, once it is not running."
     if cancel_state.told:

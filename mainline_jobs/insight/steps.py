@@ -43,7 +43,7 @@ class ShownStep:
     failures: Sequence[ShownFailure] = ()  # The oldest first.
 
     @property
-    def is_mark(self) -> bool:
+    def is_internal(self) -> bool:
         return self.sort in _INTERNAL_LABELS
 
 

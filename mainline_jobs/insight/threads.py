@@ -10,7 +10,7 @@ from mainline_jobs.store.reading.fleet import GroupRow
 def thread_notes(queue: QueueFacts) -> Iterator[str]:
     if (over := len(queue.on_threads) - queue.threads) > 0:
         yield f"its budget was lowered while jobs ran, so it is {counted(over, 'thread')} over until they end"
-    if stopping := len(queue.held_in(queue.alive)) - len(queue.on_threads):
+    if stopping := len(queue.jobs_on_threads_of(queue.alive)) - len(queue.on_threads):
         yield f"a worker that is stopping is still running {counted(stopping, 'job')}"
     if queue.left_running:
         rescuer = "another worker" if queue.serving else "the next worker to start"

@@ -6,7 +6,7 @@ from typing import Literal
 
 from mainline_jobs.errors import DatabaseUnavailable, OutcomeUnknown
 from mainline_jobs.store import Database
-from mainline_jobs.store.taking_turns import alone_with
+from mainline_jobs.store.operator_locks import operator_lock
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def carry_out(database: Database, order: Order) -> Receipt:
     app never take this lock. So an order that could race with them checks again in its own statement, by a
     job's `mtime` or a signal's `for_wait`.
     """
-    with alone_with(database, order.subject):
+    with operator_lock(database, order.subject):
         if objection := order.objection(database):
             return nothing(objection)
         try:

@@ -22,7 +22,7 @@ from mainline_jobs.store.reading.switches import PauseRow
 SCOPES: tuple[Scope, ...] = ("queue", "kind", "tenant", "limit")
 
 
-class Switches:
+class CurrentSettings:
     """The current settings, and offers to change them. A page reads each table once for all its offers."""
 
     def __init__(self, database: Database) -> None:

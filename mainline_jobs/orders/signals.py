@@ -11,7 +11,7 @@ from mainline_jobs.insight.masked_messages import read_masked
 from mainline_jobs.insight.signalling import recording_signal
 from mainline_jobs.insight.steps import label
 from mainline_jobs.insight.text import either
-from mainline_jobs.insight.typing_slips import folded, tidied
+from mainline_jobs.insight.typed_names import folded, tidied
 from mainline_jobs.model import MAX_STEPS
 from mainline_jobs.orders.order import Offer, Order, Receipt, nothing
 from mainline_jobs.steps import signals

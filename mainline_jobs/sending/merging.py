@@ -11,7 +11,7 @@ from typing import Any
 from mainline_jobs.batch import Batch
 from mainline_jobs.errors import MessageError, OptionError
 from mainline_jobs.kinds import Kind
-from mainline_jobs.model import CALLER, MEMBERS, Terms
+from mainline_jobs.model import CALLER, MEMBERS, JobOptions
 from mainline_jobs.routes import CALLBACKS
 from mainline_jobs.sending.messages import Message
 
@@ -100,8 +100,8 @@ def as_batch_send(message: Message, batch: Batch) -> Message:
 
 
 def with_merging(
-    job_options: Terms, kind: Kind | None, message: Message, options: Mapping[str, Any]
-) -> Terms:
+    job_options: JobOptions, kind: Kind | None, message: Message, options: Mapping[str, Any]
+) -> JobOptions:
     """Add what the database needs to batch or debounce this send."""
     if kind and kind.batch:
         # An empty list counts as one item, so that a batch has a bounded number of sends.

@@ -11,7 +11,7 @@ import dramatiq
 
 from mainline_jobs import encoding
 from mainline_jobs.errors import MessageError, OptionError, RoutingError
-from mainline_jobs.model import MAX_DEPTH, MEMBERS, NewJob, Terms
+from mainline_jobs.model import MAX_DEPTH, MEMBERS, JobOptions, NewJob
 from mainline_jobs.names import Kinds
 from mainline_jobs.options import job_id
 from mainline_jobs.routes import CALLBACKS, is_kind_name
@@ -45,7 +45,7 @@ class Preparer:
         tenant: str | None = None,
         piped: bool = False,
         stored: bool = False,
-    ) -> tuple[Message, int, Terms | None]:
+    ) -> tuple[Message, int, JobOptions | None]:
         """Return the message as it will be stored, with its job's priority and options.
 
         The message gets `tenant` unless it names its own. `piped` says that it is a pipeline's next step,
@@ -86,7 +86,7 @@ class Preparer:
             job_options if any(job_options) else None,
         )
 
-    def encode(self, message: Message, priority: int, job_options: Terms | None) -> NewJob:
+    def encode(self, message: Message, priority: int, job_options: JobOptions | None) -> NewJob:
         kind = self._kinds.get(message.actor_name)
         if kind and kind.secret:
             message = dataclasses.replace(message, options=message.options | {RULES: kind.secret})
@@ -94,7 +94,9 @@ class Preparer:
         # is taken to be that middleware's own option.
         if message.options and (tenant := message.options.get("tenant")) is not None:
             with suppress(OptionError):
-                job_options = (job_options or Terms())._replace(tenant=options.check_key("tenant", tenant))
+                job_options = (job_options or JobOptions())._replace(
+                    tenant=options.check_key("tenant", tenant)
+                )
         text = encoding.encode_message(message, kind.positional if kind else ())
         if self._registry.renamed and (stored := under_oldest_names(message, self._registry)) is not message:
             # It was first encoded under its present name, so that an error has the name that the caller
@@ -165,7 +167,7 @@ class Preparer:
                 check(plain[name], None, [None, None], {})
         return plain
 
-    def _job_options(self, id: str, plain: dict[str, Any], delay: float | None) -> Terms:
+    def _job_options(self, id: str, plain: dict[str, Any], delay: float | None) -> JobOptions:
         delay = delay or plain.get("delay")
         if delay and plain.get("run_at"):
             raise OptionError("the send has both delay and run_at. Keep one of them.")
@@ -179,7 +181,7 @@ class Preparer:
         after = [*(parent for parent, _ in plain.get("after") or ()), *map(job_id, members)]
         if id in after:
             raise OptionError("the job is after itself, so it could never run. Remove it from after.")
-        return Terms(
+        return JobOptions(
             delay=(delay or 0) / 1000,
             run_at=run_at,
             unique_key=plain.get("unique_key"),

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 
 from mainline_jobs.errors import ConfigurationError, MessageError, NoSuchJob
 from mainline_jobs.hooks import Hooks
-from mainline_jobs.model import NewJob, Terms
+from mainline_jobs.model import JobOptions, NewJob
 from mainline_jobs.sending.async_writer import AsyncWriter
 from mainline_jobs.sending.carrying import Carrier
 from mainline_jobs.sending.chunks import AsyncChunks, Chunks
@@ -57,7 +57,9 @@ class Sender:
             self._hooks.call("before_enqueue", message, delay)
         return self.encode(message, priority, job_options)
 
-    def encode(self, message: Message, priority: int, job_options: Terms | None) -> tuple[Message, NewJob]:
+    def encode(
+        self, message: Message, priority: int, job_options: JobOptions | None
+    ) -> tuple[Message, NewJob]:
         try:
             return message, self._preparer.encode(message, priority, job_options)
         except MessageError:

@@ -22,7 +22,7 @@ class Transactions:
         self.ambient: Callable[[], object | None] | None = None
         self.async_ambient: Callable[[], Awaitable[AsyncQuery | None]] | None = None
         # Whether the framework's transaction is only the one that wraps a test. By default it returns False.
-        self.only_the_tests: Callable[[], bool] = bool
+        self.in_test_transaction_only: Callable[[], bool] = bool
 
     def current(self) -> CallerConnection | None:
         """The caller's connection, for a blocking call."""

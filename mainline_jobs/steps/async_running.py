@@ -15,7 +15,7 @@ from mainline_jobs.steps.running import StepRun, inside
 from mainline_jobs.steps.sequencer import Sequencer
 from mainline_jobs.steps.transactions import Transaction
 from mainline_jobs.steps.turns import Turn
-from mainline_jobs.steps.waiting import WaitTerms
+from mainline_jobs.steps.waiting import WaitSpec
 from mainline_jobs.store import steps
 from mainline_jobs.store.callers import AsyncQuery, async_savepoint
 from mainline_jobs.store.steps import Sort
@@ -47,7 +47,7 @@ async def _sequencer(journal: Journal, sort: Sort, name: str) -> AsyncIterator[t
         await sequencer.finish()
 
 
-async def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
+async def wait(journal: Journal, sort: Sort, name: str, terms: WaitSpec) -> Any:
     async with _sequencer(journal, sort, name) as (sequencer, branch):
         kinds = journal.shared.kinds
         digests = (
@@ -61,7 +61,7 @@ async def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any
                 return waiting.result(journal, step, terms, ended)
             if step.stored is None:
                 async with sequencer.running(step):
-                    if journal.has_to_settle or sort == "call":
+                    if journal.has_pending_endings or sort == "call":
                         joined = await joining.abefore_wait(journal)
                         await sequencer.to_its_end(partial(waiting.begin, journal, step, terms, joined))
             ended, turn = await sequencer.wait(step, terms)
@@ -131,8 +131,8 @@ class AsyncStepRun(StepRun):
 
     async def _run_without_transaction(self) -> Any:
         journal, sequencer = self.journal, self._sequencer
-        if journal.has_to_settle:
-            await sequencer.to_its_end(partial(journal.go_on, self.step))
+        if journal.has_pending_endings:
+            await sequencer.to_its_end(partial(journal.finalize_endings, self.step))
         record, value = self.record(await self._acall())
         self._turn = sequencer.reserve(self.step, record.position)
         self._write = sequencer.in_thread(partial(journal.write, record))
@@ -167,9 +167,9 @@ class AsyncStepRun(StepRun):
         try:
             transaction, lost = await joining.ajoin(journal, query)
         except Exception:
-            await self._sequencer.to_its_end(partial(journal.go_on, self.step))
+            await self._sequencer.to_its_end(partial(journal.finalize_endings, self.step))
             raise
-        await self._sequencer.to_its_end(partial(journal.go_on, self.step, transaction, lost))
+        await self._sequencer.to_its_end(partial(journal.finalize_endings, self.step, transaction, lost))
         return transaction
 
     async def _acall(self) -> Any:

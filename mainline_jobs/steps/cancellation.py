@@ -59,11 +59,11 @@ class Cancellation:
         self._known, self.due, self.unreported = True, False, True
         self._job.cancelled = False
         if self._job.interruption is Cancelled:
-            self._job.carry_on()
+            self._job.clear_interrupt()
 
     def resolve_interrupt(self) -> bool:
         """Clear the interrupt of a job that has reached a step. Returns whether it had been raised."""
-        if raised := self._job.carry_on():
+        if raised := self._job.clear_interrupt():
             self.deliver()
         else:
             self.due = True

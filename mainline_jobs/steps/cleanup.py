@@ -13,7 +13,7 @@ from itertools import takewhile
 from traceback import walk_stack
 from types import CodeType, FrameType
 
-from mainline_middleware.awaited import is_the_apps
+from mainline_middleware.awaited import is_app_code
 
 # The modules that call a job's code. Frames from there outwards are not the job's.
 _RUNNERS = ("mainline_middleware.", "asyncio.events")
@@ -33,7 +33,7 @@ def job_frames(innermost: FrameType | None) -> list[FrameType]:
 
 def in_cleanup(frames: Iterable[FrameType]) -> bool:
     return any(
-        frame.f_code.co_name in _EXITS or (is_the_apps(frame) and is_cleanup(frame.f_code, frame.f_lineno))
+        frame.f_code.co_name in _EXITS or (is_app_code(frame) and is_cleanup(frame.f_code, frame.f_lineno))
         for frame in frames
     )
 

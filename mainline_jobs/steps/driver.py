@@ -162,7 +162,7 @@ class Driver:
         if journal.pending_endings and not self._at_rest() and perf_counter() < start_at:
             return start_at
         if journal.shared.replaying and not (self.running or self.turns.first()):
-            await self.to_its_end(partial(journal.go_on, None))
+            await self.to_its_end(partial(journal.finalize_endings, None))
             journal.start_again_if_replaying()
         _allow(self.starting)
         return 0.0

@@ -83,4 +83,4 @@ async def aprevent_commit(journal: Journal) -> None:
 
 def _only_the_tests(journal: Journal) -> bool:
     transactions = journal.shared.sender.writer.transactions
-    return transactions.only_the_tests() and not transactions.block.get()
+    return transactions.in_test_transaction_only() and not transactions.block.get()

@@ -63,7 +63,9 @@ class Journal:
         self.loaded = first_run
         self.history = _NO_HISTORY
         self.cancellation = Cancellation(self._is_replaying, job)
-        self.transactions = OpenTransactions(self.database, shared.sender.writer.transactions.only_the_tests)
+        self.transactions = OpenTransactions(
+            self.database, shared.sender.writer.transactions.in_test_transaction_only
+        )
         self.spans = Spans(shared.tracing, job.id, secrets) if shared.tracing else None
         self.stopped: BaseException | None = None  # The exception that is ending the run, if any.
         self.pending_endings: dict[int, PendingEnding] = {}  # Keyed by position.
@@ -99,7 +101,7 @@ class Journal:
         with self._storing:
             if self.loaded:
                 return
-            stored, cancelling = self.patiently(lambda: steps.load(self.database, self.fence.job))
+            stored, cancelling = self.retry_in_outage(lambda: steps.load(self.database, self.fence.job))
             if any(key.sort == "cancel" for key in stored):
                 self.refuse(
                     "the job was cancelled while it ran code outside any step, and then ran steps. A replay "
@@ -225,10 +227,10 @@ class Journal:
         self._failures.append(FailureRecord(*step.key[1:], next(self.order), type, text, traceback))
 
     @property
-    def has_to_settle(self) -> bool:
+    def has_pending_endings(self) -> bool:
         return bool(self.pending_endings or self._failures or self.transactions.by_id)
 
-    def go_on(
+    def finalize_endings(
         self, step: LiveStep | None, current: Transaction | None = None, lost: Iterable[StepRecord] = ()
     ) -> None:
         """Store the pending endings, which makes them final, before `step` starts or the job is suspended.
@@ -239,7 +241,10 @@ class Journal:
         with self._storing:
             name, digests = (step.key.name, step.digests) if step else ("", None)
             try:
-                lost = [*lost, *self.patiently(lambda: self.transactions.settle(current, name, digests))]
+                lost = [
+                    *lost,
+                    *self.retry_in_outage(lambda: self.transactions.settle(current, name, digests)),
+                ]
             except CommitInDoubt:
                 # Run the job again from the top. Steps that did commit are then replayed, so the job does not
                 # repeat their writes.
@@ -255,8 +260,8 @@ class Journal:
 
     def suspend(self, delay: timedelta, waits: Iterable[LiveStep]) -> NoReturn:
         """End the run. The job runs again after `delay`, or as soon as one of `waits` is over."""
-        if self.has_to_settle:
-            self.go_on(None)
+        if self.has_pending_endings:
+            self.finalize_endings(None)
         # A backoff may begin inside a transaction. As in a retry of the job, the transaction is rolled back
         # and later tried again as a whole.
         waiting = [step for step in waits if step.key.sort not in ("backoff", "timer")]
@@ -275,10 +280,10 @@ class Journal:
     def write(self, record: StepRecord) -> None:
         """Store a step's value, in a batch with other jobs' steps if possible."""
         if not (self._writer and len(record.value) <= _SHARED_BYTES and self._writer.write(record)):
-            self.patiently(lambda: self.database.query(*steps.record_one(record)))
+            self.retry_in_outage(lambda: self.database.query(*steps.record_one(record)))
         self.has_new_steps = True
 
-    def patiently(self, work: Callable[[], T]) -> T:
+    def retry_in_outage(self, work: Callable[[], T]) -> T:
         """Call `work`, and retry it through a database outage for as long as the claim may last.
 
         Giving up sooner would run a finished step again. Any other database error ends the attempt, so that
@@ -342,7 +347,7 @@ class Journal:
     def _store(self, endings: list[EndingRecord]) -> None:
         failures, delivered = list(self._failures), self.cancellation.unreported
         if endings or failures or delivered:
-            self.patiently(
+            self.retry_in_outage(
                 lambda: steps.record_endings(self.database, self.fence, endings, failures, delivered)
             )
             if not self.shared.threaded:

@@ -12,7 +12,7 @@ from mainline_jobs.steps import waiting
 from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.steps.turns import Turn, Turns
-from mainline_jobs.steps.waiting import WaitTerms
+from mainline_jobs.steps.waiting import WaitSpec
 from mainline_jobs.store.steps import StoredStep
 
 # While a job is busy with other things, its waits are checked this often, in seconds.
@@ -27,10 +27,10 @@ class OpenWaits:
         self._journal = journal
         self._turns = turns
         self._in_thread = in_thread
-        self.by_step: dict[LiveStep, tuple[WaitTerms, Over]] = {}
+        self.by_step: dict[LiveStep, tuple[WaitSpec, Over]] = {}
         self.look_at = inf  # When the next look is due.
 
-    def add(self, step: LiveStep, terms: WaitTerms) -> Over:
+    def add(self, step: LiveStep, terms: WaitSpec) -> Over:
         self.by_step[step] = terms, (over := asyncio.get_running_loop().create_future())
         self.look_at = 0.0
         return over

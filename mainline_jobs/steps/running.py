@@ -19,7 +19,7 @@ from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.steps.policy import Policy
 from mainline_jobs.steps.transactions import Transaction
-from mainline_jobs.steps.waiting import WaitTerms
+from mainline_jobs.steps.waiting import WaitSpec
 from mainline_jobs.store import steps
 from mainline_jobs.store.callers import CallerConnection, condition, sqlstate
 from mainline_jobs.store.steps import StepRecord, StoredStep
@@ -90,8 +90,8 @@ class StepRun:
 
     def _run_alone(self) -> Any:
         journal = self.journal
-        if journal.has_to_settle:
-            journal.go_on(self.step)
+        if journal.has_pending_endings:
+            journal.finalize_endings(self.step)
         journal.start_again_if_replaying()
         record, value = self.record(self._call())
         journal.write(record)
@@ -103,9 +103,9 @@ class StepRun:
         try:
             transaction, lost = joining.join(journal, caller)
         except Exception:
-            journal.go_on(self.step)
+            journal.finalize_endings(self.step)
             raise
-        journal.go_on(self.step, transaction, lost)
+        journal.finalize_endings(self.step, transaction, lost)
         journal.start_again_if_replaying()
         try:
             savepoint = caller.savepoint()
@@ -217,7 +217,7 @@ class StepRun:
             "from that step."
         )
 
-    def stored_backoff(self) -> tuple[LiveStep, WaitTerms] | None:
+    def stored_backoff(self) -> tuple[LiveStep, WaitSpec] | None:
         """The backoff that the step was in when an earlier run was suspended, if any."""
         stored = self.journal.history.stored.get(self.step.key._replace(sort="backoff"))
         if stored is None:
@@ -225,7 +225,7 @@ class StepRun:
         self.tries = stored.tries or 0
         return self._backoff(0)
 
-    def backoff_after(self, error: BaseException) -> tuple[LiveStep, WaitTerms] | None:
+    def backoff_after(self, error: BaseException) -> tuple[LiveStep, WaitSpec] | None:
         """Note a failure. Returns the wait before the next try, or None if the job is to get the error."""
         journal = self.journal
         # If this were treated as a lost claim, the job would start again for ever.
@@ -266,7 +266,7 @@ class StepRun:
         if condition(transaction.driver) == "broken":
             return False
         journal = self.journal
-        status = journal.patiently(lambda: steps.transaction_status(journal.database, transaction.id))
+        status = journal.retry_in_outage(lambda: steps.transaction_status(journal.database, transaction.id))
         if status == "committed":
             self.refuse_ended_transaction()
         return status != "aborted"
@@ -284,9 +284,9 @@ class StepRun:
                 "Begin one around the step, or turn autocommit off. Then retry the job."
             )
 
-    def _backoff(self, seconds: float) -> tuple[LiveStep, WaitTerms]:
+    def _backoff(self, seconds: float) -> tuple[LiveStep, WaitSpec]:
         backoff = LiveStep(self.step.key._replace(sort="backoff"), None, self.step.began, None)
-        return backoff, WaitTerms(timedelta(seconds=seconds), tries=self.tries)
+        return backoff, WaitSpec(timedelta(seconds=seconds), tries=self.tries)
 
     def _digests(self) -> Digests:
         """The call's digests, without any argument that the function has changed in place."""

@@ -25,7 +25,7 @@ from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.steps.task_cancellation import TasksToCancel
 from mainline_jobs.steps.turns import Turn
-from mainline_jobs.steps.waiting import WaitTerms
+from mainline_jobs.steps.waiting import WaitSpec
 from mainline_jobs.store.steps import Sort, StoredStep
 from mainline_middleware import Cancelled
 from mainline_middleware.awaited import suspended_frames
@@ -167,7 +167,7 @@ class Sequencer:
                 await self.turn(turn)
             raise
 
-    async def wait(self, step: LiveStep, terms: WaitTerms) -> tuple[StoredStep, Turn]:
+    async def wait(self, step: LiveStep, terms: WaitSpec) -> tuple[StoredStep, Turn]:
         """Return a wait's ending once it is over, and the turn that the caller must then await."""
         over = self._driver.waits.add(step, terms)
         try:

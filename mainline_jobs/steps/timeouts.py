@@ -12,7 +12,7 @@ from mainline_jobs.steps.journal import Journal
 from mainline_jobs.steps.live_step import LiveStep
 from mainline_jobs.steps.open_waits import OpenWaits
 from mainline_jobs.steps.turns import Turn, Turns
-from mainline_jobs.steps.waiting import WaitTerms
+from mainline_jobs.steps.waiting import WaitSpec
 from mainline_middleware.tasks import JobTasks, Timer
 
 
@@ -56,7 +56,7 @@ class Timeouts:
 
     def _wait_for(self, timer: Timer, step: LiveStep) -> None:
         left = timer.handle.when() - asyncio.get_running_loop().time()
-        over = self._waits.add(step, WaitTerms(timedelta(seconds=min(max(left, 0), LONGEST.total_seconds()))))
+        over = self._waits.add(step, WaitSpec(timedelta(seconds=min(max(left, 0), LONGEST.total_seconds()))))
         over.add_done_callback(lambda _: self._fire_in(over.result()[1], timer, stored=True))
 
     def _fire_in(self, turn: Turn, timer: Timer, *, stored: bool) -> None:

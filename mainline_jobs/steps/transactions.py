@@ -35,9 +35,9 @@ class Transaction:
 
 
 class OpenTransactions:
-    def __init__(self, database: Database, only_the_tests: Callable[[], bool]) -> None:
+    def __init__(self, database: Database, in_test_transaction_only: Callable[[], bool]) -> None:
         self._database = database
-        self._only_the_tests = only_the_tests
+        self._only_the_tests = in_test_transaction_only
         self.by_id: dict[str, Transaction] = {}
 
     def get(self, id: str, driver: object) -> Transaction:

@@ -27,7 +27,7 @@ from mainline_middleware import Cancelled
 NO_END = timedelta(days=36_500)
 
 
-class WaitTerms(NamedTuple):
+class WaitSpec(NamedTuple):
     """What a step waits for."""
 
     due: timedelta | datetime | None = None
@@ -72,37 +72,35 @@ def check_children(name: str, messages: Iterable[Message]) -> list[Message]:
     return list(children.values())
 
 
-def wait(journal: Journal, sort: Sort, name: str, terms: WaitTerms) -> Any:
+def wait(journal: Journal, sort: Sort, name: str, spec: WaitSpec) -> Any:
     """Return what the step gives if its wait is over, and otherwise suspend the job."""
     digests = (
-        inputs.of_call(terms.messages, "", journal.shared.kinds)
-        if sort == "call"
-        else Digests("", "", "", {})
+        inputs.of_call(spec.messages, "", journal.shared.kinds) if sort == "call" else Digests("", "", "", {})
     )
     step = journal.reach(journal.number(sort, name), digests, sys.exception())
     if (ended := step.ended) is None:
         journal.check_same_path()
-        if journal.cancellation.due and not terms.cleaning_up:
+        if journal.cancellation.due and not spec.cleaning_up:
             raise journal.cancelled(step)
-        begin(journal, step, terms, joining.before_wait(journal))
+        begin(journal, step, spec, joining.before_wait(journal))
         journal.start_again_if_replaying()
-        if terms.messages and step.stored is None:
+        if spec.messages and step.stored is None:
             _suspend(journal, NO_END, step)
-        ended = wait_out(journal, step, terms)
-    return result(journal, step, terms, ended)
+        ended = wait_out(journal, step, spec)
+    return result(journal, step, spec, ended)
 
 
-def begin(journal: Journal, step: LiveStep, terms: WaitTerms, joined: joining.Joined | None) -> None:
+def begin(journal: Journal, step: LiveStep, spec: WaitSpec, joined: joining.Joined | None) -> None:
     """Before a new wait: make what came before it final, and send a call's children."""
-    if journal.has_to_settle:
-        journal.go_on(step, *joined or ())
+    if journal.has_pending_endings:
+        journal.finalize_endings(step, *joined or ())
     if step.key.sort == "call" and step.stored is None:
         sender, fence = journal.shared.sender, journal.fence
-        children = [sender.prepare(_called_by(message, fence.job)) for message in terms.messages]
+        children = [sender.prepare(_called_by(message, fence.job)) for message in spec.messages]
         jobs, inputs = [job for _, job in children], str(step.digests)
-        journal.patiently(
+        journal.retry_in_outage(
             lambda: steps.begin_call(
-                journal.database, fence, step.key, jobs, step.began, inputs, terms.cleaning_up
+                journal.database, fence, step.key, jobs, step.began, inputs, spec.cleaning_up
             )
         )
         sender.announce(message for message, _ in children)
@@ -121,15 +119,15 @@ def _called_by(message: Message, caller: str) -> Message:
     )
 
 
-def store_backoff(journal: Journal, backoff: LiveStep, terms: WaitTerms) -> None:
+def store_backoff(journal: Journal, backoff: LiveStep, spec: WaitSpec) -> None:
     """Count a step's failed try and start its backoff, leaving the job's other waits as they are."""
-    asked = [_as_wait(backoff, terms)]
-    journal.patiently(lambda: steps.wait(journal.database, journal.fence, asked, None))
+    asked = [_as_wait(backoff, spec)]
+    journal.retry_in_outage(lambda: steps.wait(journal.database, journal.fence, asked, None))
 
 
-def wait_out(journal: Journal, step: LiveStep, terms: WaitTerms) -> StoredStep:
+def wait_out(journal: Journal, step: LiveStep, spec: WaitSpec) -> StoredStep:
     """Return the stored ending of a wait that is over, and otherwise suspend the job."""
-    ended, delay = look(journal, [(step, terms)], reserve_positions(journal, 1))
+    ended, delay = look(journal, [(step, spec)], reserve_positions(journal, 1))
     return ended[step] if ended else _suspend(journal, delay, step)
 
 
@@ -146,13 +144,13 @@ def reserve_positions(journal: Journal, count: int) -> int:
 
 
 def look(
-    journal: Journal, waits: Sequence[tuple[LiveStep, WaitTerms]], position: int
+    journal: Journal, waits: Sequence[tuple[LiveStep, WaitSpec]], position: int
 ) -> tuple[dict[LiveStep, StoredStep], timedelta]:
     """Ask the database about the waits. Returns those that have ended, and how soon the next is due."""
     database, fence = journal.database, journal.fence
-    asked = [_as_wait(step, terms) for step, terms in waits]
+    asked = [_as_wait(step, spec) for step, spec in waits]
     ended, delay = {}, NO_END
-    for state in journal.patiently(lambda: steps.wait(database, fence, asked, position)):
+    for state in journal.retry_in_outage(lambda: steps.wait(database, fence, asked, position)):
         step = waits[state.place][0]
         if state.ending is None:
             delay = min(delay, NO_END if state.remaining is None else timedelta(seconds=state.remaining))
@@ -167,15 +165,15 @@ def look(
 
 
 def result(
-    journal: Journal, step: LiveStep, terms: WaitTerms, ended: StoredStep, position: int | None = None
+    journal: Journal, step: LiveStep, spec: WaitSpec, ended: StoredStep, position: int | None = None
 ) -> Any:
     """What a wait that has ended returns or raises. `position` is for a failed call that has none yet."""
     error: BaseException
     if ended.ending == "cancelled":
         error = Cancelled()
     elif ended.ending == "timeout":
-        error = TimeoutError(f"no {_awaited(step, terms)} came in time")
-    elif ended.ending == "failed" and not terms.return_exceptions:
+        error = TimeoutError(f"no {_awaited(step, spec)} came in time")
+    elif ended.ending == "failed" and not spec.return_exceptions:
         error = next(_failure(child) for child in ended.children if child.ending != "done")
         if ended.position is None:  # An operator may yet retry the child.
             journal.hold(step, "failed", error, position=position)
@@ -189,28 +187,30 @@ def result(
     raise error
 
 
-def _as_wait(step: LiveStep, terms: WaitTerms) -> WaitRequest:
-    due = terms.due
+def _as_wait(step: LiveStep, spec: WaitSpec) -> WaitRequest:
+    due = spec.due
     return WaitRequest(
         *step.key,
         began=step.began,
         seconds=due.total_seconds() if isinstance(due, timedelta) else None,
         until=due.isoformat() if isinstance(due, datetime) else None,
         inputs=str(step.digests) if step.digests else None,
-        signals=terms.signals,
-        tries=terms.tries,
-        afresh=not terms.return_exceptions,
+        signals=spec.signals,
+        tries=spec.tries,
+        afresh=not spec.return_exceptions,
     )
 
 
-def _awaited(step: LiveStep, terms: WaitTerms) -> str:
+def _awaited(step: LiveStep, spec: WaitSpec) -> str:
     if step.key.sort == "wait_for_event":
         return f"event {step.key.name!r}"
-    return "signal " + " or ".join(map(repr, terms.signals or [step.key.name]))
+    return "signal " + " or ".join(map(repr, spec.signals or [step.key.name]))
 
 
 def _children(journal: Journal, step: LiveStep) -> list[ChildEnding]:
-    found = journal.patiently(lambda: steps.child_endings(journal.database, journal.fence.job, step.key))
+    found = journal.retry_in_outage(
+        lambda: steps.child_endings(journal.database, journal.fence.job, step.key)
+    )
     return found.get(step.key, [])
 
 

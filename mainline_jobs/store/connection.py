@@ -84,7 +84,7 @@ def error_for(code: str, text: str, *, lost: bool = False) -> MainlineError:
     return ours
 
 
-def is_servers_own(error: Exception) -> bool:
+def is_server_fault(error: Exception) -> bool:
     """Whether the server's own state caused the error, so that the statement's data is not to blame."""
     if not isinstance(error, DatabaseError | DatabaseUnavailable):
         return False

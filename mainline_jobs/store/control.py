@@ -38,7 +38,10 @@ def change(
         ids, pages = _JOBS_FOR, iter([list(jobs.ids)])
     else:
         if jobs.ids is not None:
-            jobs = replace(jobs, ids=giving_way(database, f"{_JOBS_FOR}::text[]", {"batch": list(jobs.ids)}))
+            jobs = replace(
+                jobs,
+                ids=change_with_lock_retries(database, f"{_JOBS_FOR}::text[]", {"batch": list(jobs.ids)}),
+            )
         states = _states_to_search(action, jobs)
         pages = _matching(database, jobs, jobs.where(states))
         # Do not check `uncommitted` again. Our own batch may update the next batch's jobs, as when it passes
@@ -56,7 +59,7 @@ def change(
     # The first batch runs even if it is empty, so that the action is always audited.
     batch = list(islice(found, BATCH))
     while True:
-        total += int(giving_way(database, call, given | {"batch": batch}))
+        total += int(change_with_lock_retries(database, call, given | {"batch": batch}))
         if not (batch := list(islice(found, BATCH))):
             return total
 
@@ -79,7 +82,7 @@ def _entry(action: Action, jobs: Filter, to_queue: str | None) -> str:
     )
 
 
-def giving_way(database: Database, call: str, parameters: Mapping[str, object]) -> Any:
+def change_with_lock_retries(database: Database, call: str, parameters: Mapping[str, object]) -> Any:
     """Run a SQL call and return its value. After waiting 50 ms for a lock, it rolls back and tries again.
 
     A worker locks its outcomes' jobs in no fixed order, so a change that kept its locks while it waited could

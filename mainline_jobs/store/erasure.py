@@ -6,7 +6,7 @@ listed there as holding neither.
 
 from typing import Any, NamedTuple
 
-from mainline_jobs.store.control import BATCH, PAGE, giving_way
+from mainline_jobs.store.control import BATCH, PAGE, change_with_lock_retries
 from mainline_jobs.store.database import Database
 
 # Few tables have an index by tenant, since every job would pay for it. So finding a tenant's rows reads whole
@@ -108,7 +108,7 @@ class Eraser:
         )
         while self._query(f"SELECT dramatiq.forget_unused_keys({_KEY_BATCH})") == [(True,)]:
             pass
-        giving_way(self._database, "dramatiq.forget_last_outcomes()", {})
+        change_with_lock_retries(self._database, "dramatiq.forget_last_outcomes()", {})
         self._query("SELECT dramatiq.erase_from_history(%(tenant)s)")
         self._query("SELECT dramatiq.erase_from_audit(%(tenant)s)")
 
@@ -157,7 +157,7 @@ class Eraser:
         # The newest first, so that most children go before their parents and need no cancelling.
         ids = sorted((str(id) for (id,) in self._query(find)), reverse=True)
         return [
-            giving_way(self._database, change, self._given | {"batch": ids[n : n + BATCH]})
+            change_with_lock_retries(self._database, change, self._given | {"batch": ids[n : n + BATCH]})
             for n in range(0, len(ids), BATCH)
         ]
 

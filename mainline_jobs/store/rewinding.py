@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Literal, cast
 
 from mainline_jobs.store import audit
-from mainline_jobs.store.control import giving_way
+from mainline_jobs.store.control import change_with_lock_retries
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read
 from mainline_jobs.store.reading.steps import STEP_COLUMNS, StepName, StepRow, in_order
@@ -64,7 +64,7 @@ def retry_from(
         FROM done
     )"""
     entry = audit.entry("retry from step", job=id, name=shown_as)
-    answer = giving_way(
+    answer = change_with_lock_retries(
         database, call, {"id": id, "changed_at": changed_at, "entry": entry, **step._asdict()}
     )
     return None if answer == "retried" else cast(Refusal, answer)

@@ -38,7 +38,7 @@ class Identity:
         return f"{self.host}:{self.pid}:{self.token}"
 
 
-class Vitals(NamedTuple):
+class GroupHeartbeat(NamedTuple):
     """What a heartbeat says of one group."""
 
     id: str
@@ -118,7 +118,7 @@ def enter(
 
 def beat(
     connection: Connection,
-    groups: Sequence[Vitals],
+    groups: Sequence[GroupHeartbeat],
     *,
     sessions: Sequence[int] = (),
     horizon: timedelta = 2 * Timings.heartbeat,

@@ -9,7 +9,7 @@ from math import inf
 
 from mainline_jobs.supervisor import sessions
 from mainline_jobs.supervisor.launch import ASSIGNMENT, Assignment
-from mainline_jobs.supervisor.link import TIME_TO_EXIT, Bulletin, Instructions, Link, Predecessor
+from mainline_jobs.supervisor.link import TIME_TO_EXIT, Instructions, Link, Predecessor, WorkerStatus
 from mainline_jobs.supervisor.log import log
 
 # The metrics server reads this, in mainline_middleware.
@@ -25,7 +25,7 @@ class Child:
         self, command: Sequence[str], slot: int, queue: str | None, listener: socket.socket | None, now: float
     ) -> None:
         ours, theirs = socket.socketpair()
-        self.link = Link(ours, Bulletin())
+        self.link = Link(ours, WorkerStatus())
         self.instructions = Instructions()
         env = {ASSIGNMENT: json.dumps(Assignment(os.getpid(), theirs.fileno(), slot, queue))}
         keep = [theirs.fileno()]
@@ -45,7 +45,7 @@ class Child:
         self._killed = False
 
     @property
-    def report(self) -> Bulletin:
+    def report(self) -> WorkerStatus:
         return self.link.heard
 
     @property

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 TIME_TO_EXIT = 3.5
 
 
-class Bulletin(NamedTuple):
+class WorkerStatus(NamedTuple):
     """What a worker reports to its supervisor."""
 
     ready: bool = False  # It has booted, and waits for the order to start.
@@ -55,7 +55,7 @@ class Instructions(NamedTuple):
     predecessors: Sequence[Sequence[Any]] = ()  # The fields of each Predecessor.
 
 
-Heard = TypeVar("Heard", Bulletin, Instructions)
+Heard = TypeVar("Heard", WorkerStatus, Instructions)
 
 
 class Link(Generic[Heard]):
@@ -68,10 +68,10 @@ class Link(Generic[Heard]):
         self.heard: Heard = initial
         self.closed = False
         self.sockets: list[socket.socket] = []  # Those that the peer has passed over.
-        self._told: Bulletin | Instructions | None = None
+        self._told: WorkerStatus | Instructions | None = None
         self._incoming = self._outgoing = b""
 
-    def tell(self, state: Bulletin | Instructions, *, ping: bool = False) -> None:
+    def tell(self, state: WorkerStatus | Instructions, *, ping: bool = False) -> None:
         """Send the state if it has changed. Otherwise `ping` sends an empty line, as a sign of life."""
         if not self._outgoing:
             if state != self._told:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 
-def leave_behind() -> None:
+def replace_gevent_hub() -> None:
     """Give a forked child a hub of its own. On its parent's, it would run the other jobs a second time."""
     hubs: Any = sys.modules["gevent.hub"]
     hubs.get_hub().loop.destroy()
@@ -23,7 +23,7 @@ if __name__ == "__main__":
 
     monkey.patch_all()
     # This must come before the hooks of the app's libraries. OpenTelemetry's yields to the hub.
-    os.register_at_fork(after_in_child=leave_behind)
+    os.register_at_fork(after_in_child=replace_gevent_hub)
     import runpy
 
     how, *sys.argv = sys.argv[1:]

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, get_args
 
 from mainline_jobs import encoding
-from mainline_jobs.errors import MessageError, Misfits
+from mainline_jobs.errors import MessageError, UnfitItems
 from mainline_jobs.model import EVERY_TYPED
 from mainline_jobs.typed.annotations import Place, TypeMismatch, annotation_at, is_plain
 
@@ -48,7 +48,7 @@ class Types:
     def restore_items(self, items: list[object], *, typed: bool) -> object:
         """Restore a batch's list. Even plain data is validated, so that one sender cannot fail the others.
 
-        Raises Misfits if some of the items do not fit, and MessageError if none does.
+        Raises UnfitItems if some of the items do not fit, and MessageError if none does.
         """
         if not (typed or (encoding.is_default() and self._has_item_type)):
             return items
@@ -57,7 +57,7 @@ class Types:
         except MessageError as error:
             unfit = {n for n, item in enumerate(items) if not self._fits(0, [item])}
             if 0 < len(unfit) < len(items):
-                raise Misfits(str(error), unfit) from None
+                raise UnfitItems(str(error), unfit) from None
             raise
 
     def dump_result(self, result: object) -> str:

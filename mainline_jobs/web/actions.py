@@ -10,7 +10,7 @@ from mainline_jobs.insight.text import printable
 from mainline_jobs.orders import jobs, schedules, signals
 from mainline_jobs.orders.jobs import RetryFrom
 from mainline_jobs.orders.order import Receipt, carry_out, nothing
-from mainline_jobs.orders.settings import Switches
+from mainline_jobs.orders.settings import CurrentSettings
 from mainline_jobs.web import forms
 from mainline_jobs.web.access import set_cookie
 from mainline_jobs.web.pages import database
@@ -56,8 +56,8 @@ for offer in (
 
 
 @blueprint.app_template_global()
-def switches() -> Switches:
-    found: Switches = g.setdefault("switches", Switches(database()))
+def switches() -> CurrentSettings:
+    found: CurrentSettings = g.setdefault("switches", CurrentSettings(database()))
     return found
 
 

@@ -17,7 +17,7 @@ from mainline_jobs.insight.lists import Page, filter_from, read_page
 from mainline_jobs.insight.queues import gather
 from mainline_jobs.insight.status import read_status
 from mainline_jobs.insight.timeline import read_timeline
-from mainline_jobs.insight.typing_slips import meant_filter, tidied
+from mainline_jobs.insight.typed_names import meant_filter, tidied
 from mainline_jobs.insight.workflow import read_workflow
 from mainline_jobs.model import STATES
 from mainline_jobs.options import job_id
@@ -160,7 +160,7 @@ def workers() -> str:
     groups = [group for queue in queues for group in queue.groups]
     running: dict[str, Counter[str]] = {group.id: Counter() for group in groups}
     for queue in queues:
-        for job in queue.held_in(queue.alive):
+        for job in queue.jobs_on_threads_of(queue.alive):
             running[job.worker][job.kind] += 1
     failing = {group: trouble for queue in queues for group, trouble in queue.failing.items()}
     # The queues that have each error. A process's groups usually fail with the same one.

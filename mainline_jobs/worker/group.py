@@ -75,7 +75,7 @@ class Group:
         if self.closed or health.active or health.frozen:
             return self.closed
         lost = len(health.stuck) + len(health.given_up)
-        return "dispatcher" in health.halted or 0 < lost == len(self._dispatcher.held)
+        return "dispatcher" in health.halted or 0 < lost == len(self._dispatcher.owned)
 
     def flush(self, timeout: float) -> bool:
         """Wait until every outcome so far is stored."""
@@ -100,7 +100,7 @@ class Group:
 
     def unsettled(self) -> list[Claim]:
         """The claims that are running, or may yet start."""
-        return [claim for claim in list(self._dispatcher.held.values()) if not claim.settled]
+        return [claim for claim in list(self._dispatcher.owned.values()) if not claim.settled]
 
     def running(self) -> list[Claim]:
         return self._dispatcher.running()

@@ -60,7 +60,7 @@ class Member(Protocol):
     queue: str
     membership: Membership
     budget: int
-    held: dict[int, Claim]
+    owned: dict[int, Claim]
     stopping: bool
     error: str | None
 

@@ -37,7 +37,7 @@ class Services:
             self.members,
             sessions=self._sessions,
             troubles=self._troubles,
-            on_orders=self._on_heartbeat_reply,
+            on_reply=self._on_heartbeat_reply,
         )
         self._poll = Poller(app.timings, self.members).run
         self.listener = Listener(

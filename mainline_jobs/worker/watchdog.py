@@ -64,7 +64,7 @@ class Watchdog:
 
     def check(self) -> Health:
         """Return the group's health. Any thread may call this, and one must about once a second."""
-        reuse_for = min(len(self._dispatcher.held) * _REUSE_PER_CLAIM, _LONGEST_GAP / 2)
+        reuse_for = min(len(self._dispatcher.owned) * _REUSE_PER_CLAIM, _LONGEST_GAP / 2)
         if self._latest is _IDLE or perf_counter() - self._checked_at >= reuse_for:
             self._latest = self._check()
         return self._latest
@@ -73,7 +73,7 @@ class Watchdog:
         now, before = perf_counter(), self._lasted
         gap, self._checked_at = min(now - self._checked_at, _LONGEST_GAP), now
         lasted: dict[Hashable, float] = {}
-        busy = self._dispatcher.held or self._threads.booting
+        busy = self._dispatcher.owned or self._threads.booting
         if not busy and now <= self._dispatcher.deadline and now <= self._services.deadline:
             self._lasted = lasted
             return _IDLE  # Return early, since a process may have hundreds of idle groups.
@@ -85,7 +85,7 @@ class Watchdog:
         lists: dict[str, list[Claim]] = {
             name: [] for name in ("active", "stuck", "frozen", "given_up", "unstarted")
         }
-        for claim in list(self._dispatcher.held.values()):
+        for claim in list(self._dispatcher.owned.values()):
             if claim.settled:
                 continue
             which, job, state = (claim.row.id, claim.number), claim.job, "active"

@@ -43,7 +43,7 @@ def awaited_by(task: asyncio.Task[Any]) -> tuple[Awaited, list[Any] | None]:
         return Awaited.TASKS, list(getattr(names["self"], "_tasks", ()))
     if package_of(innermost) != "asyncio":
         chained = any("_chain_future" in repr(callback) for callback, _ in future._callbacks or ())
-        return Awaited.LOCK if is_the_apps(innermost) and not chained else Awaited.OUTSIDE, []
+        return Awaited.LOCK if is_app_code(innermost) and not chained else Awaited.OUTSIDE, []
     if function == "sleep":
         return Awaited.TIME, []
     if function in ("_wait", "wait_for", "_cancel_and_wait"):
@@ -53,7 +53,7 @@ def awaited_by(task: asyncio.Task[Any]) -> tuple[Awaited, list[Any] | None]:
     if any(frame.f_code.co_name == "_wait_for_one" for frame in frames):
         return Awaited.TASKS, None
     callers = [frame for frame in frames if package_of(frame) != "asyncio"]
-    return Awaited.LOCK if not callers or is_the_apps(callers[-1]) else Awaited.OUTSIDE, []
+    return Awaited.LOCK if not callers or is_app_code(callers[-1]) else Awaited.OUTSIDE, []
 
 
 def parts_of(future: Any) -> list[Any]:
@@ -71,7 +71,7 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def is_the_apps(frame: FrameType) -> bool:
+def is_app_code(frame: FrameType) -> bool:
     """Whether the frame runs the app's own code, and not the standard library's or an installed package's."""
     package = package_of(frame)
     return package != "mainline_jobs" and (

@@ -87,7 +87,7 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def from_the_job(frames: TracebackType | None) -> TracebackType | None:
+def job_traceback(frames: TracebackType | None) -> TracebackType | None:
     """Drop a traceback's leading worker and chain frames. They are always the same, and slow to print."""
     machinery = ("mainline_jobs.", "mainline_middleware.", "dramatiq.")
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(machinery):

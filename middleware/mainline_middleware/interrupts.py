@@ -78,7 +78,7 @@ class Interruptible:
         """The interrupt that the job has been sent, if any."""
         return self._interrupt
 
-    def carry_on(self) -> bool:
+    def clear_interrupt(self) -> bool:
         """Clear the job's interrupt, so that the job can go on. Returns whether it had been raised."""
         with watchdog.lock:
             delivery, self._interrupt, self._delivery = self._delivery, None, None
@@ -107,7 +107,7 @@ class Interruptible:
             raise error from interrupt
         finally:
             if self._interrupt is TimeLimitExceeded and perf_counter() < own:
-                self.carry_on()
+                self.clear_interrupt()
                 watchdog.watch_again(self)
 
     @property

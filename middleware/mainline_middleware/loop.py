@@ -64,7 +64,7 @@ def running_for(loop: asyncio.AbstractEventLoop) -> object:
     return (task := asyncio.current_task(loop)) and _name_of(task)
 
 
-def stand_aside() -> AbstractContextManager[None]:
+def allow_extra_thread() -> AbstractContextManager[None]:
     """Wrap a wait for other jobs. If the caller is a `to_thread` thread, its pool grows by one meanwhile.
 
     Otherwise the waiters could fill the pool, and keep out the jobs that they are waiting for.

@@ -8,7 +8,7 @@ from itertools import pairwise
 from traceback import walk_stack
 from types import CodeType, FrameType
 
-from .awaited import is_the_apps, package_of
+from .awaited import is_app_code, package_of
 
 LOCKING = re.compile("acquire|release|__enter__|__exit__")
 _WAITING = re.compile("wait|join")
@@ -49,7 +49,7 @@ def is_near_a_lock(frame: FrameType) -> bool:
 
 def in_library(frame: FrameType) -> bool:
     frozen = frame.f_code.co_filename.startswith("<frozen ")
-    return frozen or package_of(frame) == __package__ or not is_the_apps(frame)
+    return frozen or package_of(frame) == __package__ or not is_app_code(frame)
 
 
 def library_frames(innermost: FrameType) -> Iterator[FrameType]:

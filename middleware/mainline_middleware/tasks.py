@@ -21,7 +21,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from .awaited import Awaited, awaited_by, is_the_apps, package_of, parts_of
+from .awaited import Awaited, awaited_by, is_app_code, package_of, parts_of
 from .digests import digest_of
 
 # These make tasks and timers on behalf of whoever calls them.
@@ -149,7 +149,7 @@ class JobTasks:
             place = str(parent.children)
         path = zlib.crc32(f"{parent.path}.{place}".encode())
         stack = walk_stack(sys._getframe(1))
-        lines = [(one.f_code, n) for one, n in stack if package_of(one) != __package__ and is_the_apps(one)]
+        lines = [(one.f_code, n) for one, n in stack if package_of(one) != __package__ and is_app_code(one)]
         handled = sys.exception() or parent.handled
         self._branches[task] = _Branch(f"{path:x}", handled, (*{*parent.made_at, *lines},))
 
@@ -179,7 +179,7 @@ class JobTasks:
                 return "task" if asyncio.current_task() in self._branches else None, in_set_order
             in_set_order |= frame.f_code.co_name == "as_completed"
             frame = frame.f_back
-        return frame.f_code.co_qualname if frame is not None and is_the_apps(frame) else None, in_set_order
+        return frame.f_code.co_qualname if frame is not None and is_app_code(frame) else None, in_set_order
 
 
 # The job whose own code runs in this context. A broker sets it to None around code that it does not replay.

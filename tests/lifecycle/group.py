@@ -153,14 +153,14 @@ class Group:
 
     @property
     def has_free_thread(self):
-        return self.is_working and len(self.dispatcher.held) < self.dispatcher.budget
+        return self.is_working and len(self.dispatcher.owned) < self.dispatcher.budget
 
     @property
     def trip_is_due(self):
         return self.is_up and self._pool.is_due(self.dispatcher, self._world.clock.elapsed)
 
     def holds(self, id, number):
-        return any((claim.row.id, claim.number) == (id, number) for claim in self.dispatcher.held.values())
+        return any((claim.row.id, claim.number) == (id, number) for claim in self.dispatcher.owned.values())
 
     def hear(self, channels):
         self._services.listener.hear(channels)

@@ -160,7 +160,7 @@ class Scenario:
 
     def advance(self):
         """One job starts, or goes on until it next pauses."""
-        group = self._group(lambda group: group.is_up and group.dispatcher.held)
+        group = self._group(lambda group: group.is_up and group.dispatcher.owned)
         if group and (run := group.take_claim() or (group.runs and self.random.choice(group.runs))):
             self.world.advance(run)
 
@@ -270,7 +270,7 @@ class Scenario:
     def _busy_group(self):
         """A fault that befalls an idle group shows little."""
         self.trip()
-        return self._group(lambda group: group.is_up and group.dispatcher.held) or self._group()
+        return self._group(lambda group: group.is_up and group.dispatcher.owned) or self._group()
 
     def _may(self, long_move):
         """Each only once in a run, and only while a job is running."""

@@ -73,8 +73,8 @@ def test_a_retry_from_a_step_in_its_backoff_tries_it_now_and_keeps_the_earlier_s
     @routed()
     def pay():
         step.run("charge", lambda: ran.append("charge"))
-        patiently = step.with_options(max_retries=5, min_backoff=timedelta(hours=1))
-        patiently.run("ship", lambda: ran.append("ship") or 1 / 0)
+        retry_in_outage = step.with_options(max_retries=5, min_backoff=timedelta(hours=1))
+        retry_in_outage.run("ship", lambda: ran.append("ship") or 1 / 0)
 
     id = pay.send().message_id
     jobs.drain()

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from mainline_jobs.model import NewJob, Outcome, Terms
+from mainline_jobs.model import JobOptions, NewJob, Outcome
 from mainline_jobs.routing import Queue
 from mainline_jobs.store import claims, sending, workers
 from mainline_jobs.worker.claiming import tuning
@@ -22,7 +22,9 @@ class Driver:
         self.now = self.due = 1000.0
 
     def send(self, *tenants, kind="a", **terms):
-        jobs = [NewJob(str(uuid.uuid4()), "work", kind, 0, "{}", Terms(tenant=t, **terms)) for t in tenants]
+        jobs = [
+            NewJob(str(uuid.uuid4()), "work", kind, 0, "{}", JobOptions(tenant=t, **terms)) for t in tenants
+        ]
         sending.send(self.connection, jobs, 0.0)
         return [job.id for job in jobs]
 

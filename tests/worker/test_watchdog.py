@@ -21,7 +21,7 @@ class Watched:
             settled=False,
             overdue=lambda: max(self.now - 100, 0),
         )
-        dispatcher = SimpleNamespace(held={1: claim}, deadline=float("inf"), finished=Event())
+        dispatcher = SimpleNamespace(owned={1: claim}, deadline=float("inf"), finished=Event())
         self.watchdog = watchdog.Watchdog(Timings(), dispatcher, SimpleNamespace(deadline=float("inf")), ())
 
     def is_stuck_at(self, *seconds):

@@ -55,7 +55,7 @@ class JobRow:
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class JobPreview:
     """What a list shows of a job beside its row."""
 
     id: str
@@ -162,7 +162,7 @@ def by_id(database: Database, ids: Sequence[str]) -> list[JobRow]:
     return read(database, JobRow, sql, ids=list(ids))
 
 
-def glimpses(database: Database, ids: Sequence[str]) -> list[Glimpse]:
+def glimpses(database: Database, ids: Sequence[str]) -> list[JobPreview]:
     sql = f"""
         SELECT message_id::text, CASE WHEN pg_column_size(message) < 20000 THEN message::text END,
             failed.error_type, error, signals, events, cancelling AND state::text IN ('queued', 'consumed')
@@ -171,7 +171,7 @@ def glimpses(database: Database, ids: Sequence[str]) -> list[Glimpse]:
         ) AS queue LEFT JOIN LATERAL {LATEST_ERROR} AS failed ON true
         WHERE message_id = ANY (%(ids)s::uuid[])
     """
-    return read(database, Glimpse, sql, ids=list(ids))
+    return read(database, JobPreview, sql, ids=list(ids))
 
 
 def contents(database: Database, id: str) -> Stored:

@@ -49,7 +49,21 @@ def exists(database: Database, sort: Named, name: str) -> bool:
     return read_one(database, bool, sql, name=name)
 
 
+def any_alike(database: Database, sort: Named, name: str, tidy: str) -> bool:
+    """Whether a stored name equals `name` or matches `tidy` loosely. It stops at the first that does."""
+    sql = f"""
+        SELECT EXISTS (
+            SELECT FROM ({_SOURCES[sort]}) AS known (name) WHERE name = %(name)s OR name ~ %(pattern)s
+        )
+    """
+    return read_one(database, bool, sql, name=name, pattern=_whole_pattern(tidy))
+
+
 def alike(database: Database, sort: Named, name: str) -> list[str]:
     """Return up to two stored names that match this one loosely."""
     sql = f"SELECT DISTINCT name FROM ({_SOURCES[sort]}) AS known (name) WHERE name ~ %(pattern)s LIMIT 2"
-    return read(database, str, sql, pattern=f"^{_SPACES}*{loose_pattern(name)}{_SPACES}*$")
+    return read(database, str, sql, pattern=_whole_pattern(name))
+
+
+def _whole_pattern(name: str) -> str:
+    return f"^{_SPACES}*{loose_pattern(name)}{_SPACES}*$"

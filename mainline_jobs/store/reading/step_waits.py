@@ -37,7 +37,7 @@ class OpenWait:
 
 
 @dataclass(frozen=True)
-class StepStanding:
+class CancelState:
     """What a job's steps mean for cancelling and retrying it."""
 
     has_steps: bool = False
@@ -105,7 +105,7 @@ def listening(database: Database, queues: Sequence[str]) -> dict[str, dict[str, 
     return found
 
 
-def cancel_state(database: Database, id: str) -> StepStanding:
+def cancel_state(database: Database, id: str) -> CancelState:
     """Return how far a cancellation of this job has got, and whether any worker can run it."""
     sql = """
         SELECT dramatiq.has_steps(message_id), cancelling, dramatiq.was_told(message_id),
@@ -114,7 +114,7 @@ def cancel_state(database: Database, id: str) -> StepStanding:
             ), false)
         FROM dramatiq.queue AS job WHERE message_id = %(id)s
     """
-    return next(iter(read(database, StepStanding, sql, id=id)), StepStanding())
+    return next(iter(read(database, CancelState, sql, id=id)), CancelState())
 
 
 def cancel_reach(database: Database, wanted: Filter) -> CancelReach:

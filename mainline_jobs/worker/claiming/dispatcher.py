@@ -61,7 +61,7 @@ class Dispatcher:
         self._budget_lock = threading.Lock()
         self.membership = Membership(app, queue, max_budget=self.budget if threads is None else None)
         # Every claim whose outcome is not yet stored, by identity. Only a trip changes it.
-        self.held: dict[int, Claim] = {}
+        self.owned: dict[int, Claim] = {}
         self.stopping = False
         self.finished = threading.Event()
         self.answered = False  # Whether any trip has been answered yet.
@@ -125,7 +125,7 @@ class Dispatcher:
         return self._has_claimed and self._losses_seen != self._services.pool.losses
 
     def running(self) -> list[Claim]:
-        return [claim for claim in list(self.held.values()) if claim.started and not claim.settled]
+        return [claim for claim in list(self.owned.values()) if claim.started and not claim.settled]
 
     def obey(self, budget: int | None, cancelled: Iterable[Claim]) -> None:
         """Apply an operator's budget override, or its absence, and cancel running jobs."""
@@ -159,7 +159,7 @@ class Dispatcher:
         deadline = perf_counter() + timeout
         while not self.finished.wait(0.005):
             # If there are no claims at all, wait for the group to leave as well.
-            if (claims := list(self.held.values())) and not any(claim.settled for claim in claims):
+            if (claims := list(self.owned.values())) and not any(claim.settled for claim in claims):
                 break
             if perf_counter() > deadline:
                 return False
@@ -173,8 +173,8 @@ class Dispatcher:
             return self._not_before
         self._trip_requested = False
         self.deadline = now + self._timeout + self._poll
-        again = self._try_trip(connect) if self.held or not self.stopping else inf
-        if self.stopping and not self.held:
+        again = self._try_trip(connect) if self.owned or not self.stopping else inf
+        if self.stopping and not self.owned:
             self._leave(connect)
             again = inf
         self.deadline = inf
@@ -261,12 +261,12 @@ class Dispatcher:
         idle_until = self._planner.learn(request, rows, report, now)
         self._prefetch.note_trip(outcomes, self.budget, report["cut"], now)
         ended = len(self._outbox)
-        self._not_before = now + self._prefetch.delay_next_trip(len(self.held) - ended, self.budget, ended)
+        self._not_before = now + self._prefetch.delay_next_trip(len(self.owned) - ended, self.budget, ended)
         if not report["member"]:
             logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
             self._must_enter = True
             return now
-        if rows and self._may_prefetch and self._prefetch.room(len(self.held) - ended - self.budget):
+        if rows and self._may_prefetch and self._prefetch.room(len(self.owned) - ended - self.budget):
             # Claim the other half of the prefetch now. Once the threads have the GIL, they may finish all of
             # these jobs before the dispatcher runs again.
             return now
@@ -281,12 +281,12 @@ class Dispatcher:
 
     def _enter(self, connection: Connection) -> None:
         """Register the group under a new epoch, and interrupt any jobs that were rescued from it."""
-        held = [(claim.row.id, claim.number) for claim in self.held.values()]
+        held = [(claim.row.id, claim.number) for claim in self.owned.values()]
         self._has_claimed, self._losses_seen = bool(held), self._services.pool.losses
         self.membership.enter(connection, self.budget, held)
         self._said_stopping = False
         current = claims.current(connection, [job for job, _ in held]) if held else set()
-        for claim in self.held.values():
+        for claim in self.owned.values():
             if not claim.settled and (claim.row.id, claim.number) not in current:
                 logger.warning("Interrupting %s: it was rescued, and may be running elsewhere.", claim)
                 claim.interrupt(Job.shut_down)
@@ -302,23 +302,23 @@ class Dispatcher:
         # A refused outcome does not use up the budget. But if more than a budget's worth are refused, all are
         # probably failing, so the group claims less.
         gone = len(batch) + min(len(self._refused), self.budget)
-        spare = 0 if self.stopping else self.budget - self.reserved - len(self.held) + gone
+        spare = 0 if self.stopping else self.budget - self.reserved - len(self.owned) + gone
         free = max(spare, 0)
-        ahead = self._prefetch.room(free - spare) if self._may_prefetch and self.held else 0
+        ahead = self._prefetch.room(free - spare) if self._may_prefetch and self.owned else 0
         me = (self.membership.id, self.membership.epoch, self.queue)
         # This is longer than the poll's horizon, so the trip sees any job that the poll woke it for.
         horizon = 2 * self._poll
         bare = Request(*me, free, ahead, not _suspect.locked(), horizon=horizon)
         self._planner.note_ends((claim.row, outcome) for claim, outcome in batch)
         ending = {id(claim) for claim, _ in batch}
-        staying = (claim.row for key, claim in self.held.items() if key not in ending)
+        staying = (claim.row for key, claim in self.owned.items() if key not in ending)
         return self._planner.request(bare, staying, self.budget, now)
 
     def _forget(self, stored: list[Claim]) -> None:
         for claim in stored:
-            self.held.pop(id(claim), None)
+            self.owned.pop(id(claim), None)
             claim.job = None  # Break the reference cycle, so that the job is freed at once.
-        if self._suspect is not None and id(self._suspect) not in self.held:
+        if self._suspect is not None and id(self._suspect) not in self.owned:
             self._suspect = None
             _suspect.release()
             self.start_over()
@@ -330,7 +330,7 @@ class Dispatcher:
         last = None
         for row in rows:
             claim = Claim(row, self.queue, number, offset, self._settle)
-            self.held[id(claim)] = claim
+            self.owned[id(claim)] = claim
             if self.stopping or (row.crashes == 2 and not _suspect.acquire(blocking=False)):
                 claim.hand_back()
                 continue
@@ -339,7 +339,7 @@ class Dispatcher:
             self._ready.put(last := claim)
         if self._threads is not None:
             self._threads.wake()
-        if last is not None and len(self.held) > self.budget:
+        if last is not None and len(self.owned) > self.budget:
             self._prefetch.note_waiting(last, now)
 
     def _next_trip(self, report: Report, idle_until: float, now: float) -> float:
@@ -352,7 +352,7 @@ class Dispatcher:
         if self.stopping:
             return due
         if (
-            len(self.held) - len(self._refused) < self.budget - self.reserved
+            len(self.owned) - len(self._refused) < self.budget - self.reserved
             and len(self._refused) < 2 * self.budget
         ):
             return min(due, idle_until)

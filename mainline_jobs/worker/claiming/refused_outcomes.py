@@ -14,7 +14,7 @@ from mainline_jobs.errors import DatabaseUnavailable, MainlineError
 from mainline_jobs.execution.claim import Claim
 from mainline_jobs.model import Failure, Outcome
 from mainline_jobs.store import Connection, claims
-from mainline_jobs.store.connection import is_servers_own
+from mainline_jobs.store.connection import is_server_fault
 from mainline_middleware import safe_logger
 
 logger = safe_logger("mainline_jobs.worker")
@@ -83,7 +83,7 @@ class Refused:
         if not refusal.failures:
             logger.warning("The outcome of %s cannot be stored, and is set aside: %s", refusal.claim, reason)
         refusal.failures += 1
-        if is_servers_own(error):
+        if is_server_fault(error):
             refusal.fallback_successes = 0
             return
         refusal.fallbacks = fallbacks(refusal.outcome, reason)

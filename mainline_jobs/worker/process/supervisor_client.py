@@ -14,7 +14,7 @@ import time
 from math import inf
 
 from mainline_jobs.errors import ConfigurationError
-from mainline_jobs.supervisor.link import TIME_TO_EXIT, Bulletin, Instructions, Link, Predecessor
+from mainline_jobs.supervisor.link import TIME_TO_EXIT, Instructions, Link, Predecessor, WorkerStatus
 from mainline_jobs.worker.process.predecessors import Predecessors
 from mainline_jobs.worker.process.worker import Worker
 from mainline_middleware import add_health_check
@@ -37,7 +37,7 @@ class SupervisorClient:
         self,
         worker: Worker,
         descriptor: int,
-        report: Bulletin,
+        report: WorkerStatus,
         signals: list[int],
         *,
         grace: float,
@@ -140,7 +140,7 @@ class SupervisorClient:
             # Only a clean exit runs the app's exit handlers, which get as long as at a stop.
             self._exit_in = TIME_TO_EXIT + (self._grace if closed else 0)
 
-    def _describe(self) -> Bulletin:
+    def _describe(self) -> WorkerStatus:
         groups = self._worker.groups
         self._report = self._report._replace(
             ready=True,

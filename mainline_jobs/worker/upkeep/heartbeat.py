@@ -15,7 +15,7 @@ from mainline_jobs.errors import MainlineError
 from mainline_jobs.model import Timings
 from mainline_jobs.sending.messages import clock
 from mainline_jobs.store import Connection, catalog, workers
-from mainline_jobs.store.workers import HeartbeatReply, Trouble, Vitals
+from mainline_jobs.store.workers import GroupHeartbeat, HeartbeatReply, Trouble
 from mainline_jobs.worker.membership import Member, Members
 
 
@@ -51,13 +51,13 @@ class Heartbeat:
         *,
         sessions: Callable[[], list[int]],
         troubles: Callable[[], list[Trouble]],
-        on_orders: Callable[[HeartbeatReply], None],
+        on_reply: Callable[[HeartbeatReply], None],
     ) -> None:
         self._timings = timings
         self._members = members
         self._sessions = sessions
         self._troubles = troubles
-        self._on_orders = on_orders
+        self._on_reply = on_reply
         self._every = timings.heartbeat.total_seconds()
         self._ran_at = time.monotonic()
         self._database_time = 0.0
@@ -92,7 +92,7 @@ class Heartbeat:
         """Send a heartbeat for these groups, and apply the reply to each."""
         # Note the claims first. The reply names cancelled jobs by id, and by then one may have been claimed
         # again to run its clean-up, which must not be interrupted.
-        held = [list(one.held.values()) for one in members]
+        held = [list(one.owned.values()) for one in members]
         began = time.monotonic()
         reply = workers.beat(
             connection,
@@ -111,7 +111,7 @@ class Heartbeat:
                 one.request_trip()  # The trip finds out whether the group was taken for dead.
         for digest in reply["undeclared"]:
             self._declare(connection, members, digest)
-        self._on_orders(reply)
+        self._on_reply(reply)
         return reply
 
     def _note_answer(self, connection: Connection, began: float, now: float, recorded: str | None) -> None:
@@ -150,6 +150,6 @@ class Heartbeat:
                     raise
 
 
-def _vitals(one: Member, *, busy: bool) -> Vitals:
+def _vitals(one: Member, *, busy: bool) -> GroupHeartbeat:
     membership, stuck = one.membership, one.membership.stuck if busy else 0
-    return Vitals(membership.id, one.queue, membership.epoch, one.budget, stuck, one.stopping, busy)
+    return GroupHeartbeat(membership.id, one.queue, membership.epoch, one.budget, stuck, one.stopping, busy)

@@ -7,7 +7,7 @@ from typing import Any
 from dramatiq import Actor, RateLimitExceeded, Retry
 from dramatiq.middleware import SkipMessage
 
-from ..errors import from_the_job, summary
+from ..errors import job_traceback, summary
 from ..job import Job, Proceed, current
 from ..logs import check_records_can_be_labelled, safe_logger
 
@@ -32,7 +32,7 @@ def log(proceed: Proceed, actors: Mapping[str, Actor[Any, Any]]) -> Proceed:
             elif _expected(error, job._options.get("throws") or actors[job.kind].options.get("throws")):
                 logger.info("Job failed as expected: %s error=%s", _identify(job), summary(error))
             else:
-                raised = (type(error), error, from_the_job(error.__traceback__))
+                raised = (type(error), error, job_traceback(error.__traceback__))
                 logger.error("Job failed: %s error=%s", _identify(job), summary(error), exc_info=raised)
             raise
         if logger.logger.isEnabledFor(logging.DEBUG):

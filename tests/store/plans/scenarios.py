@@ -7,7 +7,7 @@ import dramatiq
 
 from mainline_jobs.model import Outcome
 from mainline_jobs.store import catalog, claims, rewinding, steps, workers
-from mainline_jobs.store.control import giving_way
+from mainline_jobs.store.control import change_with_lock_retries
 from mainline_jobs.worker.upkeep.scheduler import Scheduler
 from tests.store.plans.still_app import HOUR
 from tests.support import wait_until
@@ -359,7 +359,7 @@ def a_batch_of_an_erasure(app):
     parent = send(app.plain, tenant="erased", concurrency_key="erased", unique_key=uuid.uuid4())
     child = send(app.plain, after=[parent])
     call = "dramatiq.erase_jobs('erased', %(ids)s::uuid[], NULL)"
-    assert giving_way(app.alone("erase"), call, {"ids": [parent.message_id]}) == 1
+    assert change_with_lock_retries(app.alone("erase"), call, {"ids": [parent.message_id]}) == 1
     assert not app.drain()
     assert app.operate("discard", child) == 1
 

@@ -161,7 +161,9 @@ class StillApp:
 
     def beat(self, queue):
         me, epoch = self.groups[queue]
-        return self.call(workers.beat, [workers.Vitals(me.id, queue, epoch, budget=50)], horizon=2 * HOUR)
+        return self.call(
+            workers.beat, [workers.GroupHeartbeat(me.id, queue, epoch, budget=50)], horizon=2 * HOUR
+        )
 
     def claim(self, queue="work", free=10, *, look_back=True, group=None, wait=True):
         """Up to `free` claims. If there are none, nothing is about to be released either."""

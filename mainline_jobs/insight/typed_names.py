@@ -26,11 +26,16 @@ def folded(typed: str) -> str:
 
 def meant(database: Database, sort: Named, typed: str | None) -> str | None:
     """Return the one known name that the text matches, or else the tidied text."""
-    if not typed or names.exists(database, sort, typed):
-        return typed or None
-    if not (tidy := tidied(typed)):
+    if not typed:
         return None
-    alike = names.alike(database, sort, tidy)
+    tidy = tidied(typed)
+    # No index has tenants, so this comes first: a name that is nowhere then costs one scan and not two.
+    is_known = names.any_alike(database, sort, typed, tidy)
+    if is_known and names.exists(database, sort, typed):
+        return typed
+    if not tidy:
+        return None
+    alike = names.alike(database, sort, tidy) if is_known else []
     if sort == "error" and not alike and (pasted := _AS_IN_A_TRACEBACK.fullmatch(tidy)):
         # This was pasted from a traceback. Drop its message, and then one module at a time, since a type's
         # own name may contain a dot.

@@ -25,7 +25,7 @@ def review(journal: Journal, error: BaseException | None) -> None:
     elif error is None:
         journal.check_same_path(ended=True)
         if journal.shared.replaying:
-            journal.go_on(None)
+            journal.finalize_endings(None)
             journal.start_again_if_replaying()
     elif isinstance(error, BaseExceptionGroup) and error.subgroup(Cancelled):
         raise error.split(Cancelled)[1] or Cancelled
@@ -39,7 +39,7 @@ def review(journal: Journal, error: BaseException | None) -> None:
 
 def _check_rolled_back(journal: Journal) -> None:
     """Fail a job that got past `joining.prevent_commit`, so that its half transaction does not go unseen."""
-    if record := off_loop(journal.patiently, journal.transactions.committed_anyway):
+    if record := off_loop(journal.retry_in_outage, journal.transactions.committed_anyway):
         raise StepError(
             f"step {record.name!r} was committed without the rest of its transaction, because the job caught "
             "the exception that suspends it and rolled back only a savepoint. Catch Exception there, not "
@@ -47,7 +47,7 @@ def _check_rolled_back(journal: Journal) -> None:
         )
 
 
-def is_hopeless(journal: Journal, error: BaseException) -> bool:
+def would_fail_again(journal: Journal, error: BaseException) -> bool:
     """Whether every later attempt would fail in the same way."""
     final = {id(one) for one in (*journal.final_errors, *journal.exhausted_errors)}
     cancellation = journal.cancellation

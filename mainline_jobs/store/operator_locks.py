@@ -11,7 +11,7 @@ _PATIENCE = 30.0  # Seconds.
 
 
 @contextmanager
-def alone_with(database: Database, subject: str) -> Iterator[None]:
+def operator_lock(database: Database, subject: str) -> Iterator[None]:
     """Hold the operators' lock on `subject` for the block. Workers and senders never take it.
 
     The lock has a connection of its own, since a change may take many transactions. It belongs to a
