@@ -74,7 +74,7 @@ def actor(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
             and cannot have a schedule. Its `max_age` counts from the batch's last send, and must be longer
             than `wait`. Its sends can set `tenant`, `queue`, `priority`, `concurrency_key` and `cost`, and no
             other built-in option. They cannot have a pipeline after them, or come from a stored schedule, a
-            `step.call` or a group's callback.
+            `step.call` or a group's callback. A send of more than `size` items is refused.
         cron (str): Run on a schedule of minute, hour, day, month and weekday. A fixed hour and minute ticks
             once on both daylight-saving days: straight after the gap if it is skipped, and the first time
             round if it comes twice. With `*` in the hour or minute, it ticks whenever the clock matches.

@@ -413,6 +413,10 @@ class Broker(PostgresBroker):
 
         It also works in a coroutine, and covers the tasks that start in it. A new thread needs its own block.
 
+        Results, signals, `job` and `control` raise `NoSuchJob` for another shard's job, and name that shard.
+        `after` refuses another shard's message. `using` refuses a connection to another shard, and takes one
+        round trip in each block to check that.
+
         Raises:
             ConfigurationError: The broker has no such shard.
         """

@@ -167,8 +167,10 @@ A step's state is one of:
 Without --json, it prints the latest 200 steps and 200 failures, each step's last traceback, and steps' values
 of up to 10 kB. It cuts a message or a result of over 100,000 characters.
 
+A job keeps its latest 50 attempts. Each error is cut to 16 kB, with its traceback, before it is stored.
+
 \b
---json prints those whole. It has the fields of `list` from id to cancelling, and:
+--json prints all that is stored. It has the fields of `list` from id to cancelling, and:
   why                    The answer of `why`.
   args, kwargs, options  The message. A NaN is the string "NaN".
   unreadable             Why the message cannot be shown, or null.

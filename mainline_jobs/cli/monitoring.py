@@ -16,7 +16,7 @@ from mainline_jobs.monitoring import render, write
     default="http://127.0.0.1:8642",
     show_default=True,
     metavar="URL",
-    help="Where Prometheus reaches `mainline-jobs web`.",
+    help="Where Prometheus reaches the dashboard, with its path if it is mounted.",
 )
 @click.option(
     "--password-file",

@@ -13,7 +13,8 @@ from mainline_jobs.store import Connection, audit
 
 _SEND_DETAILS = """
 A value is read as JSON if it is JSON, and as text if not. If the actor annotates the parameter as a str, a
-UUID, a date, a dataclass or the like, the value is converted to that.
+UUID, a date, a dataclass or the like, the value is converted to that. A value that starts with { or [ must be
+valid JSON.
 """
 
 

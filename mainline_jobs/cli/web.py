@@ -27,6 +27,14 @@ _WEB_DETAILS = """
 Environment variables:
   MAINLINE_DASHBOARD_PASSWORD  If it is set, every request needs this
                                password, under any user name.
+
+Without a password, it refuses a request that has a proxy's forwarding headers, or a Host other than localhost
+or a loopback address. The audit then names the user "anonymous".
+
+It ignores $PORT, which in a Procfile is meant for the app's own web process.
+
+/discovery lists each live worker by the address of its metrics. If workers on several hosts listen on
+loopback, those that are not on the dashboard's host are listed by their host's name.
 """
 
 
@@ -38,7 +46,6 @@ Environment variables:
     metavar="ADDRESS",
     help="The address to listen on. Any but loopback needs a password.",
 )
-# We do not read $PORT, because in a Procfile that is meant for the app's own web process.
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),

@@ -27,10 +27,26 @@ _WORKER_DETAILS = """
 Environment variables:
   OTEL_EXPORTER_PROMETHEUS_HOST  The default for --metrics-host.
 
-With --processes, the metrics' ports count up from --metrics-port, queue by queue.
+With --processes, the metrics' ports count up from --metrics-port, queue by queue. It is an error if a port
+that you chose is taken.
 
 For --max-memory, a MB is 1,048,576 bytes, and the programs that jobs start are not counted. A worker that is
 already past the limit as it boots refuses to start.
+
+--reload watches the Python files under the current folder and in the app's package. At a change, new
+processes start and the old ones stop as on SIGTERM. If the new code does not boot, the command prints the
+error and waits for the next change.
+
+A successor that fails to boot is tried again every few seconds, and a worker with stuck threads works on
+meanwhile. One that hangs as it boots is killed after 30 s, or three times as long as the last boot if that is
+more, and gets twice as long at the next try. A first boot gets ten minutes.
+
+A second SIGTERM does not end the grace, since platforms often send two. Ctrl-Z suspends the workers too, and
+SIGKILL ends them and their jobs' programs. Outside Linux, a program with a process group of its own outlives
+its worker.
+
+If fewer than two connections are free for each process, one process logs an error and starts. Several wait
+3 s for room, and then refuse to start.
 
 The command ends within 5 s of the grace, so set your platform's stop timeout at least that far above --grace.
 

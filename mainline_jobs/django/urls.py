@@ -1,7 +1,8 @@
 """The dashboard: `path("admin/jobs/", include("mainline_jobs.django.urls"))`.
 
 As in the admin, it is for staff: `view_job` lets them read, and `change_job` lets them act too.
-With shards, the path names one: "admin/jobs/<shard>/".
+`manage.py migrate` creates both, and the admin lists them as "Can view jobs" and "Can control jobs".
+With shards, the path names one: `"admin/jobs/<shard>/"`.
 """
 
 import logging

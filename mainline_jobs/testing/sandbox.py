@@ -95,6 +95,8 @@ class SeenStep:
 class Sandbox:
     """An app's broker on a test's own database. Get one from `mainline_sandbox` or `open_sandbox`.
 
+    If the broker has shards, all of them are on this one database.
+
     Attributes:
         broker: The app's broker.
         url: The URL of the sandbox's database.

@@ -67,6 +67,13 @@ class Chain(dramatiq.Middleware):
     The chain reads two options, from the message or else the actor. `time_limit` is in milliseconds. With
     `notify_shutdown=True`, a job is interrupted as soon as its worker starts to stop.
 
+    An interrupt waits up to half a second for the job to leave library code, unless the job has a program
+    running. A library is the standard library, or an installed package that declares no actor. An interrupted
+    async job keeps its place in the budget until its coroutine has ended.
+
+    Tracing is on if `OTEL_EXPORTER_OTLP_ENDPOINT` or `OTEL_EXPORTER_OTLP_TRACES_ENDPOINT` is set, or with
+    `OTEL_TRACES_EXPORTER=console`. Each message then carries its sender's span in the option `trace_context`.
+
     Args:
         prefix: The start of every metric's name: lower-case words joined by `_` or `.`.
         time_limit: The default time limit in milliseconds, ten minutes unless given. It may be
