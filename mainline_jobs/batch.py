@@ -19,6 +19,7 @@ class Batch(NamedTuple):
 
 
 def batch_of(options: Mapping[str, Any], signature: inspect.Signature | None) -> Batch | None:
+    """Check an actor's `batch` option, and return it, or None if the actor has none."""
     match options.get("batch"):
         case None:
             return None
@@ -54,8 +55,9 @@ def _takes_one_list(signature: inspect.Signature) -> bool:
 def as_one_message(sends: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Join the messages of a batch's sends into one.
 
-    It has the first send's id, the items of all, and the last one's time. It keeps only the options that are
-    the same in all, so that one send's trace or context is never applied to the others.
+    It has the first send's id, the items of all, and the latest timestamp. It keeps only the options that are
+    the same in all, so that one send's trace or context is never applied to the others. The exceptions are
+    the lists of typed and of secret arguments, which get the entries of every send.
     """
     first = sends[0]
     shared = dict(first["options"])

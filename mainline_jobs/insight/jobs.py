@@ -82,11 +82,13 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
         Settings(job.queue), routes={route.kind: route for route in fleet.routes(database)}
     )
     holding = queue.in_use_by_tenant.keys()
-    rivals = tenants.rivals(database, job, holding, queue.full_tenants) if ready and queue.serving else []
+    competitors = (
+        tenants.competitors(database, job, holding, queue.full_tenants) if ready and queue.serving else []
+    )
     turn = None
     if ready and job.tenant:
         turn = TenantTurn(
-            job.tenant, place_in_lane(job, rivals), limits.tenant_rates(database, job.kind, job.tenant)
+            job.tenant, place_in_lane(job, competitors), limits.tenant_rates(database, job.kind, job.tenant)
         )
     parents = jobs.parents(database, [job.id], _MOST_RELATIVES) if blocked else []
     waits = step_waits.waiting_in(database, job.id) if job.hold in ("time", "parents") else []
@@ -108,7 +110,7 @@ def why_job(database: Database, job: JobRow, mask: Mask | None = None) -> Why:
     facts = JobFacts(
         masked(job, mask),
         queue=queue,
-        ahead=jobs_ahead(queue, job, rivals),
+        ahead=jobs_ahead(queue, job, competitors),
         turn=turn,
         cost=limits.cost_of(database, job.id) if ready else 1,
         last_attempt=last_attempt,

@@ -36,8 +36,10 @@ def read_misses(
 ) -> dict[str, list[Miss]]:
     """Return each queue's missed waits, with ongoing ones first and those that a pause explains last."""
     targets = {queue.name: queue.settings.max_wait or inf for queue in queues}
-    ready = [pile for queue in queues for pile in queue.piles if pile.state == "ready"]
-    found = waits.ongoing(database, [pile for pile in ready if pile.age > targets[pile.queue]], coverage.now)
+    ready = [count for queue in queues for count in queue.job_counts if count.state == "ready"]
+    found = waits.ongoing(
+        database, [count for count in ready if count.age > targets[count.queue]], coverage.now
+    )
     # We read ended waits after ongoing ones. A wait that ends in between is then seen twice, and is not lost.
     late = [queue.name for queue in queues if any(record.late for record in queue.records)]
     if late := [*late, *(wait.queue for wait in found)]:

@@ -1,6 +1,6 @@
 """Estimating how many jobs will start before a ready job. It makes no queries.
 
-A `Rival` is a lane, or a set of alike lanes, whose ready jobs compete with this job for threads.
+A `Competitor` is a lane, or a set of alike lanes, whose ready jobs compete with this job for threads.
 """
 
 from collections import Counter
@@ -12,51 +12,52 @@ from statistics import fmean
 from mainline_jobs.fairness import FairOrder, Lane
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.store.reading.jobs import JobRow
-from mainline_jobs.store.reading.tenants import Rival
+from mainline_jobs.store.reading.tenants import Competitor
 
 # We simulate this many starts, and assume that the kinds' shares stay the same after that.
 _MOST_STARTS = 2000
 
 
-def place_in_lane(job: JobRow, rivals: Sequence[Rival]) -> int:
+def place_in_lane(job: JobRow, competitors: Sequence[Competitor]) -> int:
     """Return how many of the same tenant's jobs are ahead of this one."""
-    return sum(rival.earlier for rival in rivals if rival.tenant == (job.tenant or ""))
+    return sum(competitor.earlier for competitor in competitors if competitor.tenant == (job.tenant or ""))
 
 
-def jobs_ahead(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Counter[str]:
+def jobs_ahead(queue: QueueFacts, job: JobRow, competitors: Sequence[Competitor]) -> Counter[str]:
     """How many jobs of each kind would start before this one, if no more were sent."""
     ahead: Counter[str] = Counter()
     same_priority = []
-    for rival in rivals:
-        if rival.kind != job.kind and not queue.route(rival.kind).room:
+    for competitor in competitors:
+        if competitor.kind != job.kind and not queue.route(competitor.kind).room:
             continue
-        if rival.priority < job.priority:
-            ahead[rival.kind] += rival.lanes * rival.jobs
+        if competitor.priority < job.priority:
+            ahead[competitor.kind] += competitor.lanes * competitor.jobs
         elif not queue.settings.fair:
-            ahead[rival.kind] += rival.lanes * rival.earlier
-        elif queue.may_start(rival.kind):
-            same_priority.append(rival)
-    # The job may have started since we read it, and then its lane may be missing from the rivals.
-    if queue.threads and any(rival.tenant == (job.tenant or "") for rival in same_priority):
+            ahead[competitor.kind] += competitor.lanes * competitor.earlier
+        elif queue.may_start(competitor.kind):
+            same_priority.append(competitor)
+    # The job may have started since we read it, and then its lane may be missing from the competitors.
+    if queue.threads and any(competitor.tenant == (job.tenant or "") for competitor in same_priority):
         ahead += _ahead_in_fair_order(queue, job, same_priority)
     return +ahead
 
 
-def _ahead_in_fair_order(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]) -> Counter[str]:
+def _ahead_in_fair_order(queue: QueueFacts, job: JobRow, competitors: Sequence[Competitor]) -> Counter[str]:
     """Count the jobs of the same priority that a fair queue would start first, by kind."""
-    place, tenant = place_in_lane(job, rivals), job.tenant or ""
-    if len(rivals) == 1:
+    place, tenant = place_in_lane(job, competitors), job.tenant or ""
+    if len(competitors) == 1:
         return Counter({job.kind: place})
     # We assume that all jobs of a kind take equally long, so its tenants simply take turns.
-    of_kind = [rival for rival in rivals if rival.kind == job.kind]
-    head = next(rival.head for rival in of_kind if rival.tenant == tenant)
+    of_kind = [competitor for competitor in competitors if competitor.kind == job.kind]
+    head = next(competitor.head for competitor in of_kind if competitor.tenant == tenant)
     turns = sum(
-        rival.lanes * min(rival.jobs, place + (rival.earlier > 0 and rival.head < head)) for rival in of_kind
+        competitor.lanes * min(competitor.jobs, place + (competitor.earlier > 0 and competitor.head < head))
+        for competitor in of_kind
     )
-    all_named = all(rival.tenant is not None for rival in of_kind)
+    all_named = all(competitor.tenant is not None for competitor in of_kind)
 
     seen: Counter[str] = Counter()
-    for lane in islice(_simulate_starts(queue, rivals), _MOST_STARTS):
+    for lane in islice(_simulate_starts(queue, competitors), _MOST_STARTS):
         if lane.kind == job.kind:
             if not all_named and seen[job.kind] == turns:
                 return seen
@@ -67,14 +68,14 @@ def _ahead_in_fair_order(queue: QueueFacts, job: JobRow, rivals: Sequence[Rival]
         seen[lane.kind] += 1
     scale = max(turns / max(seen[job.kind], 1), 1)
     others = {
-        rival.kind: min(rival.lanes * rival.jobs, round(seen[rival.kind] * scale))
-        for rival in rivals
-        if rival.kind != job.kind
+        competitor.kind: min(competitor.lanes * competitor.jobs, round(seen[competitor.kind] * scale))
+        for competitor in competitors
+        if competitor.kind != job.kind
     }
     return Counter(others | {job.kind: max(turns, seen[job.kind])})
 
 
-def _simulate_starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lane]:
+def _simulate_starts(queue: QueueFacts, competitors: Sequence[Competitor]) -> Iterator[Lane]:
     """Yield the lane of each job in the order of starting, if every job takes its kind's mean duration."""
     durations = queue.durations
     usual = fmean(durations.values()) if durations else 1.0
@@ -90,10 +91,10 @@ def _simulate_starts(queue: QueueFacts, rivals: Sequence[Rival]) -> Iterator[Lan
     # Only the workers know which lane they served last. We assume that the lanes with running jobs were
     # served when those started, and order the other lanes by their oldest jobs.
     shares, left = FairOrder(), {}
-    for rival in rivals:
-        left[Lane(rival.kind, rival.priority, rival.tenant or "", rival.head.timestamp())] = (
-            rival.lanes * rival.jobs
-        )
+    for competitor in competitors:
+        left[
+            Lane(competitor.kind, competitor.priority, competitor.tenant or "", competitor.head.timestamp())
+        ] = competitor.lanes * competitor.jobs
     latest = {(job.kind, job.tenant or ""): -job.elapsed for job in queue.on_threads}
     kinds = {job.kind: -job.elapsed for job in queue.on_threads}
     for kind in sorted(kinds, key=kinds.__getitem__):

@@ -12,7 +12,7 @@ from typing import TypeVar
 from mainline_jobs.model import STATES
 from mainline_jobs.store import Database
 from mainline_jobs.store.reading import backlog, fleet, gathering, history, limits, step_waits, tenants
-from mainline_jobs.store.reading.backlog import Pile, Running
+from mainline_jobs.store.reading.backlog import JobCount, Running
 from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings, TroubleRow
 from mainline_jobs.store.reading.history import Period, Record
 from mainline_jobs.store.reading.limits import RateUse
@@ -23,21 +23,21 @@ LATELY = timedelta(minutes=5)  # For throughput and the error rate.
 # After this many seconds, a live worker has either started a prefetched job or handed it back.
 _PREFETCH_LASTS = 1.0
 
-T = TypeVar("T", GroupRow, Running, Pile, Record, TroubleRow)
+T = TypeVar("T", GroupRow, Running, JobCount, Record, TroubleRow)
 
 
 @dataclass(frozen=True)
 class QueueFacts:
     """One queue's settings, workers and jobs at one moment.
 
-    `piles` counts its waiting and failed jobs by kind and state. `records` has each kind's totals for the
+    `job_counts` has its waiting and failed jobs by kind and state. `records` has each kind's totals for the
     last hour, and `troubles` has the errors that its groups report.
     """
 
     settings: Settings
     groups: Sequence[GroupRow] = ()
     running: Sequence[Running] = ()
-    piles: Sequence[Pile] = ()
+    job_counts: Sequence[JobCount] = ()
     records: Sequence[Record] = ()
     routes: Mapping[str, RouteRow] = field(default_factory=dict)  # Of every kind, since a job can be moved.
     troubles: Sequence[TroubleRow] = ()
@@ -124,7 +124,7 @@ class QueueFacts:
     @property
     def paused_jobs(self) -> int:
         """How many ready jobs belong to paused tenants."""
-        return sum(pile.paused for pile in self.piles)
+        return sum(count.paused for count in self.job_counts)
 
     @property
     def full_tenants(self) -> list[str]:
@@ -139,13 +139,15 @@ class QueueFacts:
     @cached_property
     def jobs(self) -> dict[str, int]:
         counts = dict.fromkeys(STATES, 0)
-        for pile in self.piles:
-            counts[pile.state] += pile.jobs
+        for count in self.job_counts:
+            counts[count.state] += count.jobs
         return counts | {"running": len(self.running), "done": sum(record.done for record in self.records)}
 
-    def oldest(self, state: str) -> Pile | None:
+    def oldest(self, state: str) -> JobCount | None:
         return max(
-            (pile for pile in self.piles if pile.state == state), key=lambda pile: pile.age, default=None
+            (count for count in self.job_counts if count.state == state),
+            key=lambda count: count.age,
+            default=None,
         )
 
     def route(self, kind: str) -> RouteRow:
@@ -162,9 +164,9 @@ class QueueFacts:
 def gather(database: Database, only: str | None = None, *, count: bool = True) -> dict[str, QueueFacts]:
     """Read every queue that is declared or has jobs, or `only` one.
 
-    `count=False` leaves out `piles`, since counting a large backlog is slow.
+    `count=False` leaves out `job_counts`, since counting a large backlog is slow.
     """
-    return _gather(database, only, backlog.piles(database, only) if count else (), ())
+    return _gather(database, only, backlog.job_counts(database, only) if count else (), ())
 
 
 def gather_with_history(
@@ -174,18 +176,18 @@ def gather_with_history(
     known = history.coverage(database)
     since = max(known.now - RECENT.total_seconds(), known.since)
     with ThreadPoolExecutor(1) as aside:  # Both parts are slow, so they are read at once.
-        counting = aside.submit(backlog.piles, database, only) if count else None
+        counting = aside.submit(backlog.job_counts, database, only) if count else None
         records = history.records(database, known, since, known.now - LATELY.total_seconds())
     period = Period.between(since, known.now)
     return period, _gather(database, only, counting.result() if counting else (), records)
 
 
 def _gather(
-    database: Database, only: str | None, all_piles: Iterable[Pile], all_records: Iterable[Record]
+    database: Database, only: str | None, all_job_counts: Iterable[JobCount], all_records: Iterable[Record]
 ) -> dict[str, QueueFacts]:
     settings = {queue.name: queue for queue in fleet.settings(database)}
     routes = {route.kind: route for route in fleet.routes(database)}
-    piles, records = _by_queue(all_piles), _by_queue(all_records)
+    job_counts, records = _by_queue(all_job_counts), _by_queue(all_records)
     running = _by_queue(backlog.running(database, only))
     groups = _by_queue(fleet.workers(database))
     troubles = _by_queue(fleet.troubles(database))
@@ -196,14 +198,14 @@ def _gather(
                 settings.get(name) or Settings(name),
                 groups[name],
                 running[name],
-                piles[name],
+                job_counts[name],
                 records[name],
                 routes,
                 troubles[name],
                 pause_ends,
             )
         )
-        for name in sorted({*settings, *piles, *running, *records, *groups, *troubles})
+        for name in sorted({*settings, *job_counts, *running, *records, *groups, *troubles})
         if only in (None, name)
     }
 

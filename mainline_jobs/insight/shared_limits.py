@@ -24,7 +24,9 @@ class LimitStatus:
 
 
 def limit_status(limit: SharedLimit, queues: Sequence[QueueFacts]) -> LimitStatus:
-    piles = [pile for queue in queues for pile in queue.piles if pile.kind in limit.kinds]
+    job_counts = [
+        job_count for queue in queues for job_count in queue.job_counts if job_count.kind in limit.kinds
+    ]
     tightest = min(limit.rates, key=lambda use: use.count - use.used, default=None)
     return LimitStatus(
         limit.name,
@@ -34,7 +36,7 @@ def limit_status(limit: SharedLimit, queues: Sequence[QueueFacts]) -> LimitStatu
         tightest.used if tightest else 0,
         limit.concurrency,
         sum(job.kind in limit.kinds for queue in queues for job in queue.running),
-        sum(pile.jobs for pile in piles if pile.state == "ready"),
+        sum(job_count.jobs for job_count in job_counts if job_count.state == "ready"),
         limit.paused,
         use_text(limit),
     )

@@ -79,7 +79,7 @@ class Timeline:
     # period may then lack some.
     behind_since: datetime | None
     # One chart for each queue: those that missed their max_wait first, then the busiest.
-    lanes: Sequence[QueueTimeline]
+    queues: Sequence[QueueTimeline]
     quiet: Sequence[str]  # The queues in which nothing happened.
 
     @property
@@ -123,9 +123,9 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
     end = min(until.timestamp(), coverage.now) if until else coverage.now
     start = end - (span or RECENT).total_seconds()
     queues = gather(database)
-    piles = [pile for queue in queues.values() for pile in queue.piles if pile.state == "ready"]
-    piles = [pile for pile in piles if pile.ready_at and pile.ready_at.timestamp() < end]
-    waiting = [wait for wait in waits.ongoing(database, piles, coverage.now) if wait.since < end]
+    job_counts = [count for queue in queues.values() for count in queue.job_counts if count.state == "ready"]
+    job_counts = [count for count in job_counts if count.ready_at and count.ready_at.timestamp() < end]
+    waiting = [wait for wait in waits.ongoing(database, job_counts, coverage.now) if wait.since < end]
     grid = _grid(
         coverage, *((start, end) if span else _active_period(database, coverage, start, end, waiting))
     )
@@ -142,16 +142,16 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
         )
     for wait_cell in ended:
         wait_cells[wait_cell.queue].append(wait_cell)
-    lanes = [
+    charts = [
         _queue_timeline(queues.get(name) or QueueFacts(Settings(name)), cells[name], wait_cells[name], grid)
         for name in sorted({*cells, *wait_cells})
     ]
-    lanes.sort(key=lambda chart: (not chart.missed, -sum(map(sum, chart.threads.values()))))
+    charts.sort(key=lambda chart: (not chart.missed, -sum(map(sum, chart.threads.values()))))
 
     if names := {wait_cell.queue for wait_cell in ended}:
         for wait in waits.ended(database, coverage, grid.since, grid.until, grid.width, names):
             waits_by_queue[wait.queue].append(wait)
-    worst = {chart.queue: _worth_listing(chart, waits_by_queue[chart.queue]) for chart in lanes}
+    worst = {chart.queue: _worth_listing(chart, waits_by_queue[chart.queue]) for chart in charts}
     blames = explain_waits(database, coverage, worst, queues.values())
     return Timeline(
         Period.between(grid.since, grid.until),
@@ -159,7 +159,7 @@ def read_timeline(database: Database, span: timedelta | None, until: datetime | 
         _part(grid.since, min(coverage.since, grid.until)),
         _part(max(coverage.until, grid.since), grid.until),
         datetime.fromtimestamp(coverage.until, UTC) if coverage.until < coverage.now else None,
-        [replace(chart, blames=blames[chart.queue]) for chart in lanes],
+        [replace(chart, blames=blames[chart.queue]) for chart in charts],
         sorted(queues.keys() - blames.keys()),
     )
 

@@ -13,7 +13,7 @@ from mainline_jobs.insight.not_waiting import not_waiting, with_error
 from mainline_jobs.insight.queues import QueueFacts
 from mainline_jobs.insight.step_reasons import REASONS, answer_command, cancelling_text, waits_text
 from mainline_jobs.insight.text import counted, duration, listed, moment, never_comes
-from mainline_jobs.store.reading.backlog import Pile
+from mainline_jobs.store.reading.backlog import JobCount
 from mainline_jobs.store.reading.fleet import TroubleRow
 from mainline_jobs.store.reading.jobs import JobRow, Postponed, Relative
 
@@ -79,12 +79,14 @@ def explain_queue(queue: QueueFacts) -> Why:
     oldest = queue.oldest("ready")
     if oldest is None:
         return _nothing_ready(queue)
-    piles = sorted((pile for pile in queue.piles if pile.state == "ready"), key=lambda pile: -pile.age)
-    of_paused_kinds = [pile for pile in piles if queue.route(pile.kind).paused]
-    piles = [pile for pile in piles if pile not in of_paused_kinds]
+    job_counts = sorted(
+        (count for count in queue.job_counts if count.state == "ready"), key=lambda count: -count.age
+    )
+    of_paused_kinds = [count for count in job_counts if queue.route(count.kind).paused]
+    job_counts = [count for count in job_counts if count not in of_paused_kinds]
     ready: Counter[str] = Counter()
-    for pile in piles:
-        ready[pile.kind] += pile.jobs - pile.paused if pile.hold != "key" else 0
+    for count in job_counts:
+        ready[count.kind] += count.jobs - count.paused if count.hold != "key" else 0
 
     parts = [f"{counted(queue.jobs['ready'], 'job')} ready, the oldest for {duration(oldest.age)}"]
     if (awaiting := queue.awaiting).jobs:
@@ -97,16 +99,16 @@ def explain_queue(queue: QueueFacts) -> Why:
             )
     pauses = []  # Each with the number of jobs that it holds.
     if of_paused_kinds:
-        pauses.append((sum(pile.jobs for pile in of_paused_kinds), _paused_kinds(queue, of_paused_kinds)))
+        pauses.append((sum(count.jobs for count in of_paused_kinds), _paused_kinds(queue, of_paused_kinds)))
     of_paused_limits: Counter[str] = Counter()
-    for pile in list(piles):
-        if (limit := queue.route(pile.kind).limit) and limit.paused:
-            of_paused_limits[limit.name] += pile.jobs
-            piles.remove(pile)
+    for count in list(job_counts):
+        if (limit := queue.route(count.kind).limit) and limit.paused:
+            of_paused_limits[limit.name] += count.jobs
+            job_counts.remove(count)
     pauses += [(jobs, _paused(queue, "limit", name)) for name, jobs in of_paused_limits.items()]
-    if of_paused_tenants := sum(pile.paused for pile in piles):
+    if of_paused_tenants := sum(count.paused for count in job_counts):
         pauses.append((of_paused_tenants, _paused_tenants(queue)))
-    if first := next((pile for pile in piles if pile.jobs > pile.paused), None):
+    if first := next((count for count in job_counts if count.jobs > count.paused), None):
         why = _explain_oldest(queue, first, ready)
     else:
         why = (_obstacle(queue, None) if queue.settings.paused else None) or pauses.pop()[1]
@@ -114,17 +116,16 @@ def explain_queue(queue: QueueFacts) -> Why:
     return replace(why, text="; ".join([*parts, why.text]))
 
 
-def _explain_oldest(queue: QueueFacts, pile: Pile, ready: Counter[str]) -> Why:
-    kind, turn = pile.kind, None
-    # Prefer the oldest job of a tenant that is not paused, since the pile's oldest job may belong to one that
-    # is.
+def _explain_oldest(queue: QueueFacts, count: JobCount, ready: Counter[str]) -> Why:
+    kind, turn = count.kind, None
+    # Prefer the oldest job of a tenant that is not paused, since the oldest of all may belong to one that is.
     if (first := queue.awaiting.first) and (
-        first.age >= pile.age or (queue.paused_jobs and pile.hold != "key")
+        first.age >= count.age or (queue.paused_jobs and count.hold != "key")
     ):
         kind, turn = first.kind, TenantTurn(first.tenant, rates=queue.first_rates)
     if obstacle := _obstacle(queue, kind):
         return obstacle
-    if pile.hold == "key" and turn is None:
+    if count.hold == "key" and turn is None:
         return Why("concurrency_key", f"jobs of {kind} are taking turns at a concurrency key")
     # We estimate for the last job, so we leave it out of the count.
     ahead = _startable(queue, ready - Counter([kind]))
@@ -136,8 +137,8 @@ def _explain_oldest(queue: QueueFacts, pile: Pile, ready: Counter[str]) -> Why:
     return replace(why, text=f"{why.text}; the last should start in about {duration(why.starts_in)}")
 
 
-def _paused_kinds(queue: QueueFacts, piles: Sequence[Pile]) -> Why:
-    kind, *others = kinds = list(dict.fromkeys(pile.kind for pile in piles))
+def _paused_kinds(queue: QueueFacts, job_counts: Sequence[JobCount]) -> Why:
+    kind, *others = kinds = list(dict.fromkeys(count.kind for count in job_counts))
     if others:
         fix = "Run `mainline-jobs resume --kind KIND` for each."
         return Why("paused", f"kinds {listed(kinds)} are paused", fix)
@@ -145,7 +146,7 @@ def _paused_kinds(queue: QueueFacts, piles: Sequence[Pile]) -> Why:
 
 
 def _paused_tenants(queue: QueueFacts) -> Why:
-    tenant, *others = sorted({tenant for pile in queue.piles for tenant in pile.paused_tenants})
+    tenant, *others = sorted({tenant for count in queue.job_counts for tenant in count.paused_tenants})
     if others:
         fix = "Run `mainline-jobs resume --tenant TENANT` for each. `mainline-jobs status` lists them."
         return Why("paused", f"tenant {tenant} and others are paused", fix)
@@ -322,7 +323,7 @@ def _not_due(facts: JobFacts) -> Why:
 
 
 def _nothing_ready(queue: QueueFacts) -> Why:
-    if stray := next((pile for pile in queue.piles if pile.hold == "route"), None):
+    if stray := next((count for count in queue.job_counts if count.hold == "route"), None):
         return _unrouted(stray.kind, queue.name)
     if obstacle := _obstacle(queue, None):
         left = f"a worker that has gone left {counted(queue.left_running, 'job')} running"
@@ -337,7 +338,11 @@ def _nothing_ready(queue: QueueFacts) -> Why:
         for what, count in jobs.items()
     ]
     text = f"no job is ready; {listed(counts, len(counts))}"
-    due = [timedelta(seconds=-pile.age) for pile in queue.piles if pile.state in ("retrying", "scheduled")]
+    due = [
+        timedelta(seconds=-count.age)
+        for count in queue.job_counts
+        if count.state in ("retrying", "scheduled")
+    ]
     if due and not never_comes(min(due)):
         text += f"; the next is due in {duration(min(due))}"
     return Why(next((what for what in jobs if what != "running"), "running"), text)

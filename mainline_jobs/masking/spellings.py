@@ -1,7 +1,7 @@
-"""A text with its escapes undone, one layer at a time, and the way back to its own characters.
+"""Undoing a text's escapes one layer at a time, and mapping positions back to the original text.
 
-A secret and a text that quotes it are both unescaped like this, so they meet in some layer whichever
-escapings were applied, in whichever order.
+Masking unescapes both a secret and a text that may quote it. They then match in some layer, whichever kinds
+of escaping were applied, and in whichever order.
 """
 
 import html
@@ -18,7 +18,7 @@ _HEX = "[0-9a-fA-F]"
 
 
 def _utf8(prefix: str) -> str:
-    """One character of several bytes, each of which is written after `prefix`."""
+    """Return a pattern for one multi-byte UTF-8 character, with each byte written as `prefix` and hex."""
     more = f"(?:{prefix}[89abAB]{_HEX})"
     return f"{prefix}(?:[cdCD]{_HEX}{more}|[eE]{_HEX}{more}{{2}}|[fF][0-4]{more}{{3}})"
 
@@ -63,7 +63,7 @@ class Spelling:
     source: tuple[Self, re.Pattern[str], Callable[[re.Match[str]], str]] | None = None
 
     def origin(self, start: int, end: int) -> Span:
-        """The part of the first text that these characters stand for."""
+        """Return the span of the original text that these characters came from."""
         if self.source is None:
             return start, end
         starts, ends = self._places
@@ -87,7 +87,7 @@ class Spelling:
 
 
 def layers(text: str) -> list[Spelling]:
-    """The text as it is, and after each round of unescaping that changes it."""
+    """Return the text as it is, and after each round of unescaping that changes it."""
     found = [Spelling(text)]
     while len(found) < _MOST_LAYERS and (plainer := _ESCAPE.sub(_unescape, found[-1].text)) != found[-1].text:
         found.append(Spelling(plainer, (found[-1], _ESCAPE, _unescape)))
@@ -95,7 +95,7 @@ def layers(text: str) -> list[Spelling]:
 
 
 def skeleton(of: Spelling) -> Spelling:
-    """Only the letters and digits, in lower case, which no regrouping, wrapping or recasing changes."""
-    # This is the one letter whose lower case is longer, which would shift the rest.
+    """Keep only letters and digits, in lower case, so that a respaced or recased secret still matches."""
+    # U+0130 is the only letter whose lower case is two characters, which would shift the later positions.
     letters = _SEPARATORS.sub("", of.text).replace("\u0130", "i").lower()
     return Spelling(letters, (of, _SEPARATORS, lambda separator: ""))

@@ -196,11 +196,13 @@ class Journal:
         interrupt = self.job.interruption
         if interrupt is Cancelled and (self.cancellation.interrupted or not self.history.stored):
             if self.cancellation.resolve_interrupt():
-                self.hold(LiveStep(StepKey("cancel", "", 1), None, next(self.order), None), "cancelled")
+                self.add_pending(
+                    LiveStep(StepKey("cancel", "", 1), None, next(self.order), None), "cancelled"
+                )
         elif interrupt is not None:
             raise interrupt
 
-    def hold(
+    def add_pending(
         self,
         step: LiveStep,
         ending: StepEnding,
@@ -218,7 +220,7 @@ class Journal:
     def cancelled(self, step: LiveStep, position: int | None = None) -> Cancelled:
         """Deliver the job's cancellation at this step, and return the error for the step to raise."""
         self.cancellation.deliver()
-        self.hold(step, "cancelled", error := Cancelled(), position=position)
+        self.add_pending(step, "cancelled", error := Cancelled(), position=position)
         return error
 
     def note_failure(self, step: LiveStep, type: str, text: str, traceback: str) -> None:

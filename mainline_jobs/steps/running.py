@@ -255,7 +255,7 @@ class StepRun:
     def fail(self, error: BaseException, position: int | None = None) -> None:
         """Make this error the step's pending ending, just before it is raised to the job."""
         self.step.digests = self._digests()
-        self.journal.hold(self.step, "failed", error, stored_errors.dump(tame(error)), position)
+        self.journal.add_pending(self.step, "failed", error, stored_errors.dump(tame(error)), position)
         # The step's own options allow no further try, so the job's retries must not give it one.
         if self.policy.retries and not isinstance(error, SkipMessage):
             self.journal.exhausted_errors.append(error)

@@ -110,7 +110,7 @@ class Sequencer:
                 try:
                     await self.turn(turn)
                 finally:  # The task may be cancelled again.
-                    journal.hold(step, "abandoned", position=turn.position)
+                    journal.add_pending(step, "abandoned", position=turn.position)
                 raise
         except Cancelled:
             if self._to_cancel is None:

@@ -63,7 +63,7 @@ class Timeouts:
         def fire(_: object) -> None:
             if timer.pending:
                 if not stored:
-                    self._journal.hold(turn.step, "done", position=turn.position)
+                    self._journal.add_pending(turn.step, "done", position=turn.position)
                 self.final, self._journal.has_timed_out = stored, True
                 timer.fire()
 

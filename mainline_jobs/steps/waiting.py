@@ -176,7 +176,7 @@ def result(
     elif ended.ending == "failed" and not spec.return_exceptions:
         error = next(_failure(child) for child in ended.children if child.ending != "done")
         if ended.position is None:  # An operator may yet retry the child.
-            journal.hold(step, "failed", error, position=position)
+            journal.add_pending(step, "failed", error, position=position)
             raise error
     elif step.key.sort == "call":
         return [_result_of(journal, step, child) for child in ended.children]

@@ -2,6 +2,9 @@
 
 Times are the database's epoch seconds. The fields of `Request`, `Look` and `Report` are the keys of the JSON
 that `trip` in claim.sql reads and writes. The last release's workers call that too, so no key can be renamed.
+
+A group is one queue's threads in one worker. A lane is one tenant's ready jobs of one kind and priority, and
+its head is the time at which the oldest of them came due.
 """
 
 import json
@@ -31,7 +34,7 @@ class Claimed(NamedTuple):
     priority: int
     tenant: str  # "" for none.
     run_at: float
-    scheduled_at: float | None  # The first run_at, if that has moved on.
+    scheduled_at: float | None  # The original run_at, if a retry or a wait has changed it since.
     sent_at: float  # When it was sent, or else last handed back or moved.
     attempt: int
     crashes: int
@@ -84,7 +87,7 @@ class Request(NamedTuple):
     """What a group asks of one round trip."""
 
     worker: str
-    epoch: int
+    epoch: int  # Rises each time the group registers. A trip with an older epoch claims nothing.
     queue: str
     free: int = 0  # How many jobs to claim for free threads.
     ahead: int = 0  # How many more to prefetch.
@@ -104,7 +107,7 @@ class Request(NamedTuple):
     # Every running job was either claimed after `running_since`, or is named in `running_before`.
     running_since: float = BEGINNING
     running_before: Sequence[str] = ()
-    running_age: float | None = None  # The most seconds that have passed since then, by the worker's clock.
+    running_age: float | None = None  # The most seconds since `running_since`, by the worker's clock.
     # Ask for a count of the running jobs: "recent", or "full" to ignore the three fields above. The key is
     # called `census` because the last release's workers send it under that name.
     census: str | None = None
@@ -138,7 +141,7 @@ class Counted(TypedDict):
 class Report(TypedDict):
     """What a round trip returns besides the claimed jobs."""
 
-    member: bool  # False once the group has been taken for dead. It claims nothing until it enters again.
+    member: bool  # False once the group has been taken for dead. It claims nothing until it registers.
     claim: int  # The number of this trip's claim.
     began: float  # When the trip began and ended.
     now: float
@@ -153,7 +156,7 @@ class Report(TypedDict):
     # For the request's lanes: their heads now (None if empty), their quotas within the limits, and their
     # `wait` and `whole_kind` as in `FoundLane`.
     lanes: tuple[list[float | None], list[int], list[float | None], list[bool]] | None
-    unparked: list[FoundLane] | None  # Jobs that a freed key has made ready.
+    unparked: list[FoundLane] | None  # Jobs that became ready when their concurrency key was released.
     look: Looked | None
     census: Counted | None
     too_costly: dict[str, str] | None  # The error of each `TooCostly` job, by id.
@@ -210,13 +213,13 @@ def end_alone(connection: Connection, queue: str, outcome: Outcome, *, trial: bo
 
 
 def current(connection: Connection, ids: list[str]) -> set[tuple[str, int]]:
-    """Return each of these jobs' ids with the number of the claim that now owns it."""
+    """Return each of these jobs' ids with the number of the claim that now owns it, or None if none does."""
     sql = "SELECT message_id::text, claim FROM dramatiq.queue WHERE message_id = ANY (%s::uuid[])"
     return set(connection.query(sql, [ids]))
 
 
 def was_sent_within(database: Database, id: str, seconds: float) -> bool:
-    """Whether a send that was merged into this job is that recent."""
+    """Whether a send was merged into this job in the last `seconds`. That keeps it within `max_age`."""
     sql = """
         SELECT 1 FROM dramatiq.duplicate WHERE job = %s AND sent_at > now() - make_interval(secs => %s)
         LIMIT 1

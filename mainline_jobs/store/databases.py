@@ -11,7 +11,10 @@ from mainline_jobs.store.database import Database
 
 @contextmanager
 def scratch_database_on(url: str, options: str = "") -> Iterator[str]:
-    """Create a database beside the one at `url`, yield its URL, and drop it. `options` are SQL."""
+    """Create a database on the same server as `url`, yield its URL, and drop it.
+
+    `options` is SQL that is appended to CREATE DATABASE, such as a TEMPLATE clause.
+    """
     name = f"mainline_scratch_{uuid.uuid4().hex[:12]}"
     with Database(url) as server:
         try:

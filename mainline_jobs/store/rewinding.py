@@ -10,6 +10,8 @@ from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading.rows import read
 from mainline_jobs.store.reading.steps import STEP_COLUMNS, StepName, StepRow, in_order
 
+# Why a retry was refused. "unknown" means that there is no such job. "compensated" means that a step to be
+# forgotten received Cancelled, so the job would go on as if it had never been cancelled.
 Refusal = Literal["unknown", "no step", "running", "done", "compensated", "changed"]
 
 
@@ -18,7 +20,7 @@ class Rewind:
     """What a retry from a step would undo."""
 
     steps: list[StepRow]
-    unfinished_children: int  # Children of the `step.call` steps among them.
+    unfinished_children: int  # Jobs that those steps sent with `step.call`. The retry cancels them.
 
 
 def starting_points(database: Database, id: str) -> list[StepName]:

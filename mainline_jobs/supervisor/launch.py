@@ -17,13 +17,15 @@ APP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 class SupervisorSettings(NamedTuple):
     command: list[str]  # What starts a worker.
     watcher: list[str] | None  # What reports changed files, under --reload.
-    grace: float
+    grace: float  # Seconds that running jobs get to finish when a worker stops.
 
 
 class Assignment(NamedTuple):
+    """What the supervisor tells a worker that it starts, through the environment."""
+
     supervisor: int  # Its pid.
-    link: int  # The descriptor of the worker's end.
-    slot: int
+    link: int  # The file descriptor of the worker's end of its connection to the supervisor.
+    slot: int  # Which of the supervisor's workers this is. A replacement takes over the slot.
     queue: str | None  # The slot's queue under --processes, once its first process has chosen it.
 
 

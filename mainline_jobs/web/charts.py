@@ -49,10 +49,10 @@ class Part:
 
 
 @dataclass(frozen=True)
-class LaneChart:
+class QueueChart:
     """Everything that the Timeline draws for one queue. The lines and areas are SVG paths."""
 
-    lane: QueueTimeline
+    timeline: QueueTimeline
     bands: Sequence[Band]
     unheard_area: str  # On top of the bands: the threads that silent workers may have held.
     legend: Mapping[str, str]  # Each kind's colour. Those that waited come first.
@@ -92,14 +92,18 @@ def thread_bar(held_by: Mapping[str, int], threads: int) -> list[ThreadMark]:
     return slots
 
 
-def lane_chart(lane: QueueTimeline, unknown: Sequence[tuple[float, float]]) -> LaneChart:
+def queue_chart(timeline: QueueTimeline, unknown: Sequence[tuple[float, float]]) -> QueueChart:
     """`unknown` has the x and the width of each part of the period that is not known."""
-    totals = [sum(step) for step in zip(*lane.threads.values(), lane.unheard, strict=True)]
+    totals = [sum(step) for step in zip(*timeline.threads.values(), timeline.unheard, strict=True)]
     # Half a thread is subtracted, because a prefetched job briefly overlaps the one before it.
-    top_threads = max(lane.capacity, math.ceil(max(totals, default=0) - 0.5), 1)
+    top_threads = max(timeline.capacity, math.ceil(max(totals, default=0) - 0.5), 1)
     # The scale reaches at least a second, or trivial waits would fill the chart.
-    shown = lane.waits if max(lane.waits) > (lane.max_wait or 1) else [*lane.waits, *lane.paused_waits]
-    top_wait = _round_up(max(max(shown) * 1.05, (lane.max_wait or 0) * 1.5 or 1))
+    shown = (
+        timeline.waits
+        if max(timeline.waits) > (timeline.max_wait or 1)
+        else [*timeline.waits, *timeline.paused_waits]
+    )
+    top_wait = _round_up(max(max(shown) * 1.05, (timeline.max_wait or 0) * 1.5 or 1))
 
     def wait_y(seconds: float) -> float:
         return round(max(100 - seconds / top_wait * 100, 0), 1)
@@ -110,16 +114,16 @@ def lane_chart(lane: QueueTimeline, unknown: Sequence[tuple[float, float]]) -> L
     bands, floor = [], [100.0] * STEPS
     # There are few colours, so they go in turn to the kinds that caused waits, that waited, and that were
     # busiest.
-    blamed = [cause.kind for blame in lane.blames for cause in blame.causes[:3] if cause.kind]
-    turns = chain.from_iterable(zip_longest(blamed, lane.waited, lane.threads))
+    blamed = [cause.kind for blame in timeline.blames for cause in blame.causes[:3] if cause.kind]
+    turns = chain.from_iterable(zip_longest(blamed, timeline.waited, timeline.threads))
     palette = colours(dict.fromkeys(kind for kind in turns if kind is not None))
-    for kind in lane.threads:
-        roof = stacked(floor, lane.threads[kind])
-        waits = lane.started_after.get(kind, {})
+    for kind in timeline.threads:
+        roof = stacked(floor, timeline.threads[kind])
+        waits = timeline.started_after.get(kind, {})
         dots = "".join(f"M{(n + 0.5) * _STEP:.2f} {wait_y(wait)}h0" for n, wait in waits.items())
         bands.append(Band(kind, palette[kind], _between(floor, roof), dots))
         floor = roof
-    unheard = _between(floor, stacked(floor, lane.unheard)) if any(lane.unheard) else ""
+    unheard = _between(floor, stacked(floor, timeline.unheard)) if any(timeline.unheard) else ""
 
     def points(waits: Iterable[float]) -> list[str]:
         return [f"{(n + 0.5) * _STEP:.2f},{wait_y(wait)}" for n, wait in enumerate(waits)]
@@ -127,18 +131,18 @@ def lane_chart(lane: QueueTimeline, unknown: Sequence[tuple[float, float]]) -> L
     # The line has a gap where the history is missing, since a line at zero would claim that nothing waited.
     known = [not any(x <= (n + 0.5) * _STEP <= x + width for x, width in unknown) for n in range(STEPS)]
     wait_line = _line(
-        points(lane.waits), [sure or wait > 0 for sure, wait in zip(known, lane.waits, strict=True)]
+        points(timeline.waits), [sure or wait > 0 for sure, wait in zip(known, timeline.waits, strict=True)]
     )
-    paused_line = _line(points(lane.paused_waits), [wait > 0 for wait in lane.paused_waits])
+    paused_line = _line(points(timeline.paused_waits), [wait > 0 for wait in timeline.paused_waits])
     target_y, late_area = None, ""
-    if (target := lane.max_wait) is not None:
-        target_y, late = wait_y(target), points(max(wait, target) for wait in lane.waits)
+    if (target := timeline.max_wait) is not None:
+        target_y, late = wait_y(target), points(max(wait, target) for wait in timeline.waits)
         late_area = f"M{_STEP / 2:.2f},{target_y} {' '.join(late)}V{target_y}Z"
-    legend = {kind: palette[kind] for kind in (*lane.waited, *palette)}
-    named = min(max(len(lane.waited) + 3, _LEGEND), _LONGEST_LEGEND)
-    bars = [_bar(blame, palette) for blame in lane.blames]
-    return LaneChart(
-        lane,
+    legend = {kind: palette[kind] for kind in (*timeline.waited, *palette)}
+    named = min(max(len(timeline.waited) + 3, _LEGEND), _LONGEST_LEGEND)
+    bars = [_bar(blame, palette) for blame in timeline.blames]
+    return QueueChart(
+        timeline,
         bands,
         unheard,
         legend,

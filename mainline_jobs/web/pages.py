@@ -73,7 +73,7 @@ def timeline() -> ResponseReturnValue:
     return render_template(
         "timeline.html",
         timeline=found,
-        charts=[charts.lane_chart(lane, unknown) for lane in found.lanes],
+        charts=[charts.queue_chart(queue, unknown) for queue in found.queues],
         unknown=unknown,
         ticks=charts.time_ticks(found.period),
         span=span,

@@ -30,7 +30,7 @@ def test_threads_and_waits_are_placed_in_their_steps(database):
     record(database, "cron", 20, 30.5, 30.75)
     record(database, "cron", 118, 121, 122)
 
-    [lane] = two_minutes(database).lanes
+    [lane] = two_minutes(database).queues
     assert lane.threads["scan"] == pytest.approx([1] * 10 + [2] * 20 + [1.5] + [1] * 89)
     assert lane.threads["cron"] == pytest.approx([0] * 30 + [0.25] + [0] * 89)
     assert lane.waits == pytest.approx([0] * 20 + [*range(1, 11), 10.5] + [0] * 87 + [1, 2])

@@ -14,7 +14,7 @@ from mainline_jobs.store.reading.fleet import GroupRow, RouteRow, Settings
 from mainline_jobs.store.reading.history import Record
 from mainline_jobs.store.reading.jobs import JobRow
 from mainline_jobs.store.reading.limits import RateUse
-from mainline_jobs.store.reading.tenants import Rival
+from mainline_jobs.store.reading.tenants import Competitor
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 SENT = NOW - timedelta(seconds=94)
@@ -106,19 +106,22 @@ def test_a_job_of_three_crashes_is_not_said_to_be_about_to_run():
 def test_among_very_many_tenants_each_earlier_one_is_ahead_once_for_each_turn():
     queue = QueueFacts(Settings("scans", 10), [GROUP])
     early = SENT - timedelta(hours=1)
-    crowd = Rival("scan", 0, None, 100_000, 5, 5, early)
-    own = Rival("scan", 0, "", 1, 3, 2, SENT - timedelta(seconds=1))
+    crowd = Competitor("scan", 0, None, 100_000, 5, 5, early)
+    own = Competitor("scan", 0, "", 1, 3, 2, SENT - timedelta(seconds=1))
     assert jobs_ahead(queue, JOB, [crowd, own]) == {"scan": 300_002}
 
 
 def test_kinds_share_thread_time_so_a_slow_one_has_fewer_jobs_ahead():
     records = [Record("scans", "scan", mean_duration=1), Record("scans", "other", mean_duration=10)]
     queue = QueueFacts(Settings("scans", 10), [GROUP], records=records)
-    rivals = [Rival("other", 0, None, 1, 10**6, 10**6, SENT), Rival("scan", 0, "", 1, 50_001, 50_000, SENT)]
-    assert jobs_ahead(queue, JOB, rivals) == {"scan": 50_000, "other": pytest.approx(5000, rel=0.05)}
+    competitors = [
+        Competitor("other", 0, None, 1, 10**6, 10**6, SENT),
+        Competitor("scan", 0, "", 1, 50_001, 50_000, SENT),
+    ]
+    assert jobs_ahead(queue, JOB, competitors) == {"scan": 50_000, "other": pytest.approx(5000, rel=0.05)}
 
 
 def test_a_kind_that_is_over_its_rate_has_no_jobs_ahead():
     routes = {"other": RouteRow("other", "scans", rates=[RateUse(5, 60, 5)])}
-    rivals = [Rival("other", -1, None, 1, 500, 500, SENT), Rival("scan", 0, "", 1, 1, 0, SENT)]
-    assert jobs_ahead(QueueFacts(Settings("scans", 10), [GROUP], routes=routes), JOB, rivals) == {}
+    competitors = [Competitor("other", -1, None, 1, 500, 500, SENT), Competitor("scan", 0, "", 1, 1, 0, SENT)]
+    assert jobs_ahead(QueueFacts(Settings("scans", 10), [GROUP], routes=routes), JOB, competitors) == {}

@@ -24,6 +24,7 @@ _CLAUSES = NOT_KNOWN | {
     "tenant_rate_limit": "tenant {tenant} was at its rate limit for {kind}",
     "tenant_limit": "tenant {tenant} was at its tenant limit",
     "shared_limit": "threads were free, but {kind} was under the shared limit {limit}",
+    # Only these two reasons have causes that name a kind. `_holders` finishes their clauses.
     "fleet_limit": "the fleet limit was filled by",
     "threads": "its threads were held by",
 }
@@ -40,6 +41,7 @@ def by_reason(causes: Sequence[Cause]) -> list[list[Cause]]:
 
 
 def describe(wait: Wait, causes: Sequence[Cause]) -> str:
+    """Return a clause for each reason, with its share of the wait, the largest first."""
     clauses: list[str] = []
     for same in by_reason(causes):
         if (share := sum(cause.share for cause in same)) >= _WORTH_SAYING or not clauses:
@@ -53,6 +55,7 @@ def describe(wait: Wait, causes: Sequence[Cause]) -> str:
 
 
 def _holders(causes: Sequence[Cause], least: float) -> str:
+    """List the kinds whose jobs held the threads, leaving out shares that are below `least`."""
     named = [_holder(cause) for cause in causes[:_MOST_KINDS] if cause is causes[0] or cause.share >= least]
     others = causes[len(named) :]
     if others and (share := sum(cause.share for cause in others)) >= least:
@@ -63,6 +66,7 @@ def _holders(causes: Sequence[Cause], least: float) -> str:
 
 
 def _holder(cause: Cause) -> str:
+    """Name one kind, with its share of the wait and its main tenants."""
     whole = _percent(cause.share)
     tenants = [(name, _percent(share)) for name, share in cause.tenants.items() if share >= cause.share / 10]
     if tenants and tenants[0][1] == whole:

@@ -20,7 +20,7 @@ def workers(
         fix = "Start one with `mainline-jobs worker --app MODULE`."
         yield Finding("workers", "error", "No worker has declared a queue in this database yet.", fix)
     for name in sorted(unserved):
-        jobs = sum(pile.jobs for pile in waiting if pile.queue == name)
+        jobs = sum(job_count.jobs for job_count in waiting if job_count.queue == name)
         problem = f"Queue {name} has no live worker, and {counted(jobs, 'job')} waiting."
         yield Finding(
             "workers", "error", problem, f"Start one with `mainline-jobs worker {name} --app MODULE`."
@@ -63,7 +63,7 @@ def stranded(
     `waiting` is sorted by queue and kind. `known` has the kinds that each queue's workers can run.
     """
     for (queue, kind), group in groupby(waiting, key=attrgetter("queue", "kind")):
-        piles, route = list(group), routes.get(kind)
+        job_counts, route = list(group), routes.get(kind)
         if kind in known.get(queue, ()):
             continue
         if queue not in declared:
@@ -79,12 +79,12 @@ def stranded(
         if route and route != queue:
             fix = f"Send them to the kind's queue with `mainline-jobs move {chosen} --to {route}`."
         else:
-            states = sorted({pile.state for pile in piles})
+            states = sorted({job_count.state for job_count in job_counts})
             discard = " and ".join(f"`mainline-jobs discard {chosen} --state {state}`" for state in states)
             fix = f"Deploy a worker that has {missing}, or delete them with {discard}."
             if route is None:  # This advice goes first, since the other advice deletes jobs.
                 fix = f"If the kind was renamed, route its new name with formerly=[{kind!r}]. {fix}"
-        jobs = counted(sum(pile.jobs for pile in piles), "job")
+        jobs = counted(sum(job_count.jobs for job_count in job_counts), "job")
         yield Finding("stranded", "error", f"{jobs} of {kind} cannot start in queue {queue}, {cause}.", fix)
 
 

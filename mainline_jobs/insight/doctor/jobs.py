@@ -18,6 +18,7 @@ def stuck(found: Iterable[Stuck]) -> Iterator[Finding]:
     for one in found:
         ids = " ".join(one.examples)
         more = " Then run doctor again for the rest." if one.jobs > len(one.examples) else ""
+        # A circle is a cycle of dependencies. Here `jobs` counts the cycles, and each has one example.
         if one.sort == "circle":
             problem = f"Jobs wait for each other in {counted(one.jobs, 'circle')}, so they will never start."
             fix = f"Delete one job of each with `mainline-jobs discard {ids}`, and retry its children."

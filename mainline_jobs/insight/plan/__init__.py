@@ -1,4 +1,4 @@
-"""What the waits would have been under other budgets and routes, from a replay of the history."""
+"""The `plan` command, which replays the history to predict the waits under other budgets and routes."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -57,14 +57,15 @@ class Plan:
     until: datetime | None
     attempts: int
     enough_history: bool  # Whether at least one queue has enough attempts to judge by.
-    pickup: float
-    handover: float
+    pickup: float  # Typical seconds from ready to started, when a thread is free.
+    handover: float  # Typical seconds from one job's end to the start of the job that waited for its thread.
     queues: list[QueuePlan]
     slow_neighbours: list[SlowNeighbour]
     notes: list[str]
 
 
 def read_plan(database: Database, changes: Changes, within: timedelta | None = None) -> Plan:
+    """Read the current settings and the history, and replay the history with `changes` applied."""
     facts, routes = gather(database), fleet.routes(database)
     rates: dict[str, list[Rate]] = {}
     tenant_rates: dict[str, list[Rate]] = {}
@@ -106,12 +107,13 @@ def read_plan(database: Database, changes: Changes, within: timedelta | None = N
             plan.notes.append(
                 f"{name} keeps only {duration(keep)} of history, so its earlier load is unknown."
             )
-    plan.notes.extend(_notes_on_now(facts, changes))
+    plan.notes.extend(_notes_on_current_state(facts, changes))
     plan.notes.extend(not_modelled(recorded, sharing, facts, rates.keys() | tenant_rates.keys()))
     return plan
 
 
 def make_plan(history: History, current: Setup, changes: Changes) -> Plan:
+    """Replay the history with `changes` applied, and advise on each queue. It makes no queries."""
     proposed = propose(current, changes, history)
     queue_of = destinations(history, current, proposed)
     workers = count_workers(history, proposed, queue_of)
@@ -143,8 +145,8 @@ def make_plan(history: History, current: Setup, changes: Changes) -> Plan:
             notes.append(f"The history covers {duration(span)}, so it may lack the day's peak.")
     if len(history.attempts) >= MOST_ATTEMPTS:
         notes.append(f"Only the latest {MOST_ATTEMPTS:,} attempts are replayed.")
-    if homeless := sorted({kind for _, kind in history.flows.keys() - queue_of.keys()}):
-        notes.append(f"Left out, for want of a route: {listed(homeless, 12)}.")
+    if unrouted := sorted({kind for _, kind in history.flows.keys() - queue_of.keys()}):
+        notes.append(f"Left out, for want of a route: {listed(unrouted, 12)}.")
     enough = any(queue.enough_history for queue in queues)
     return Plan(since, until, len(attempts), enough, history.pickup, history.handover, queues, slow, notes)
 
@@ -203,7 +205,8 @@ def _advise(queue: Queue, budget: int | None, slowest_pickup: float) -> str:
     return advice
 
 
-def _notes_on_now(facts: Mapping[str, QueueFacts], changes: Changes) -> Iterator[str]:
+def _notes_on_current_state(facts: Mapping[str, QueueFacts], changes: Changes) -> Iterator[str]:
+    """Yield notes on what the replay does not see: a present backlog, or an overridden budget."""
     for name, queue in facts.items():
         if queue.jobs["ready"] > queue.threads:
             ready = counted(queue.jobs["ready"], "ready job")

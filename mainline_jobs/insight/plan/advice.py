@@ -10,8 +10,9 @@ from mainline_jobs.insight.plan.replay import Attempt, Replay, Rules
 from mainline_jobs.insight.text import duration, listed
 from mainline_jobs.routing import Queue
 
-_SLICE = 5000
-# A long history is slow to replay, so its search stops when it is close: within 5% at a million attempts.
+_SLICE = 5000  # Attempts in each of the short replays that find a lower bound for the budget.
+# A long history is slow to replay, so the search for a budget may stop when it is close. This is the error
+# allowed for each attempt, which comes to 5% at a million attempts.
 _SLACK = 0.05 / 1_000_000
 _SLOW = 10  # A kind is slow if it takes this many times as long as another in its queue.
 _NOTICEABLE = 0.25  # Seconds of waiting, in a queue that declares no max_wait.
@@ -19,7 +20,7 @@ _NOTICEABLE = 0.25  # Seconds of waiting, in a queue that declares no max_wait.
 
 @dataclass(frozen=True)
 class Spread:
-    """In seconds."""
+    """The median, 95th percentile and maximum of some durations, in seconds."""
 
     p50: float
     p95: float
@@ -48,6 +49,8 @@ class KindPlan:
 
 @dataclass(frozen=True)
 class SlowNeighbour:
+    """A slow kind, and the quick kinds in the same queue that it `delays`."""
+
     queue: str
     kind: str
     delays: list[str]
@@ -61,13 +64,13 @@ def threads(queue: Queue, budget: int, workers: int) -> int:
 def smallest_budget(
     queue: Queue, workers: int, attempts: list[Attempt], rules: Rules, ends: Mapping[Attempt, float]
 ) -> int | None:
-    """The least with which none of a queue's attempts waits past max_wait. None if no budget is enough."""
+    """Return the smallest budget with which no attempt waits past max_wait, or None if none is enough."""
     assert queue.max_wait is not None
     target = queue.max_wait.total_seconds()
     most = ceil(min(len(attempts), queue.fleet_limit or len(attempts)) / workers)
 
-    # Part of the history needs no more than the whole. So cheap searches in slices find a floor, which
-    # one replay of the whole then usually confirms.
+    # A slice of the history never needs a larger budget than the whole. So cheap searches in slices find a
+    # lower bound, which one replay of the whole then usually confirms.
     unlinked = [attempt for attempt in attempts if attempt.after is None]
     slices = [unlinked[first : first + _SLICE] for first in range(0, len(unlinked), _SLICE)]
 
@@ -82,7 +85,11 @@ def smallest_budget(
 
 
 def _least(longest: Callable[[int], float], budget: int, most: int, slack: float) -> int | None:
-    """The least from `budget` up whose longest wait, as a share of the target, is at most 1."""
+    """Search from `budget` to `most` for the smallest budget that meets the target.
+
+    `longest` gives a budget's longest wait as a multiple of the target. The answer may be too high by the
+    fraction `slack`.
+    """
     fails, meets = budget - 1, None
     for tries in count():
         if (wait := longest(budget)) <= 1:
@@ -99,14 +106,14 @@ def _least(longest: Callable[[int], float], budget: int, most: int, slack: float
         elif meets - fails <= step:
             break
         else:
-            # Other loads mislead the guess, so halve the range now and then.
+            # That guess is poor for other loads, so bisect if it is out of range, and on every fourth try.
             guess = guess if fails <= guess <= meets and tries % 4 != 3 else (fails + meets) // 2
             budget = max(min(guess, meets - step), min(fails + step, meets - 1))
     return meets
 
 
 def slow_neighbours(queue: Queue, kinds: Sequence[KindPlan]) -> list[SlowNeighbour]:
-    """Kinds that hold a thread for long, in a queue with quick kinds that cannot or should not wait."""
+    """Find the slow kinds that delay much quicker kinds in the same queue."""
     target = queue.max_wait and queue.max_wait.total_seconds()
 
     def delays(slow: KindPlan, quick: KindPlan) -> bool:
@@ -121,7 +128,7 @@ def slow_neighbours(queue: Queue, kinds: Sequence[KindPlan]) -> list[SlowNeighbo
 
     found = []
     for slow in sorted(kinds, key=busy, reverse=True):
-        # Beside a far heavier kind, one that is within the target by itself is a victim, not a cause.
+        # Do not blame a kind if another uses far more thread time, unless its own jobs outlast max_wait.
         culprit = busy(slow) * _SLOW >= max(map(busy, kinds)) or (target and slow.duration.p95 > target)
         if culprit and (delayed := [quick for quick in kinds if delays(slow, quick)]):
             names = [quick.kind for quick in delayed]

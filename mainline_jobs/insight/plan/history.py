@@ -1,4 +1,8 @@
-"""From recorded attempts to what a replay needs: their order, their links, and the overheads they show."""
+"""Preparing recorded attempts for a replay: ordering them, linking them, and measuring overheads.
+
+There are two overheads. The pickup is the time from ready to started when a thread is free. The handover is
+the time from one job's end to the start of the job that waited for its thread.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
@@ -12,10 +16,12 @@ from statistics import median, median_low
 from mainline_jobs.insight.plan.replay import After, Attempt, Flow
 from mainline_jobs.store.reading.plan import Dependant, Recorded
 
-# Overheads are measured on each queue's latest attempts, in stretches of a steady budget.
+# Overheads are measured on each queue's latest `_SAMPLE` attempts. We assume that the number of threads is
+# constant within each `_STRETCH` attempts.
 _SAMPLE = 20_000
 _STRETCH = 64
-# Longer than a poll, so a job that took this long to reach a free thread was paused, or had no worker.
+# This is longer than a poll, so a job that took this long to reach a free thread was paused, or had no
+# worker.
 _SLOWEST_PICKUP = 1.0
 _BATCH = 0.001  # Jobs that were ready this close together were sent together.
 
@@ -53,7 +59,7 @@ def assemble(
 
 
 def _link(attempts: list[Attempt], jobs: list[int], children: Iterable[Dependant]) -> None:
-    """Tie each retry to the attempt before it, and each job's first attempt to its parents' last."""
+    """Link each retry to the attempt before it, and each job's first attempt to its parents' last."""
     only = dict(zip(jobs, attempts, strict=True))
     several: dict[int, list[Attempt]] = {}
     for job, attempt in zip(jobs, attempts, strict=True):
@@ -85,7 +91,10 @@ def _follow(attempt: Attempt, after: After) -> None:
 def _measure_overheads(
     attempts: list[Attempt], rate_limited: Container[str], tenant_limited: Container[Flow]
 ) -> tuple[float, float]:
-    """Give each attempt a pick-up time, and return the typical pick-up and hand-over."""
+    """Give each attempt a pickup time, and return the typical pickup and handover.
+
+    An attempt that found a free thread keeps its own pickup. The others get one drawn from those.
+    """
     queues: defaultdict[str, list[Attempt]] = defaultdict(list)
     for attempt in attempts:
         queues[attempt.flow.queue].append(attempt)
@@ -104,12 +113,12 @@ def _measure_overheads(
             elif attempt.started - attempt.ready < _SLOWEST_PICKUP:
                 pickups[attempt] = attempt.started - attempt.ready
 
-    # A batch's waits include the transaction that sent it, which says nothing about other jobs.
+    # The waits of jobs that were sent together include their transaction, so we draw no pickups from them.
     neighbours = pairwise(sorted(pickups, key=attrgetter("ready")))
     batched = {one for pair in neighbours if pair[1].ready - pair[0].ready < _BATCH for one in pair}
     alone = [pickup for attempt, pickup in pickups.items() if attempt not in batched]
     if 0 < len(alone) < 20:
-        # Among so few, one wait for a worker to boot would be drawn often enough to set every p95.
+        # In so small a sample, one wait for a worker to boot would be drawn often enough to set every p95.
         usual = median_low(alone)
         alone = [pickup for pickup in alone if pickup <= 20 * usual]
     typical = alone or [min(pickups.values(), default=0.0)]
@@ -122,7 +131,7 @@ def _measure_overheads(
 
 
 def _threads_freed(by_start: list[Attempt], ends: list[float]) -> Iterable[float]:
-    """When each attempt's thread became free: with n threads, the kth start follows the (k - n)th end."""
+    """Yield when each attempt's thread became free. With n threads, start k follows end k - n."""
     for first in range(0, len(by_start), _STRETCH):
         numbers = range(first, min(first + _STRETCH, len(by_start)))
         threads = max(k + 1 - min(bisect_right(ends, by_start[k].started), k) for k in numbers)
@@ -130,7 +139,10 @@ def _threads_freed(by_start: list[Attempt], ends: list[float]) -> Iterable[float
 
 
 def _usual_workers(recorded: Sequence[Recorded]) -> dict[str, int]:
-    """The commonest number at work when a job started, so that neither a restart nor a deploy adds one."""
+    """Return the number of workers that each queue most often had when a job started.
+
+    Counting the workers' names instead would add one for every restart or deploy.
+    """
     spans: defaultdict[str, dict[str | None, tuple[float, float]]] = defaultdict(dict)
     for part in recorded:
         first, last = spans[part.queue].get(part.worker, (part.started[0], part.ended[0]))

@@ -1,4 +1,4 @@
-"""What the recorded jobs have used that a replay does not model. Pure."""
+"""Notes on the features that the recorded jobs used and a replay does not model. It makes no queries."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -15,16 +15,20 @@ def not_modelled(
     queues: Mapping[str, QueueFacts],
     rate_limited: Collection[str],
 ) -> Iterator[str]:
-    """`sharing` are the kinds that have a named limit, and `rate_limited` those with a rate of their own."""
-    hopeful = "may wait longer than predicted, whatever the budget"
+    """Yield a note for each such feature.
+
+    `sharing` has the kinds that are under a named limit, and `rate_limited` has those with a rate limit of
+    their own.
+    """
+    warning = "may wait longer than predicted, whatever the budget"
     for names, note in (
         (
             {one.kind for one in recorded if one.kind in sharing},
-            f"Named limits are not modelled, so jobs of {{}} {hopeful}.",
+            f"Named limits are not modelled, so jobs of {{}} {warning}.",
         ),
         (
             {one.kind for one in recorded if one.has_costs and one.kind in rate_limited},
-            f"Costs are not modelled: each start counts as 1, so jobs of {{}} {hopeful}.",
+            f"Costs are not modelled: each start counts as 1, so jobs of {{}} {warning}.",
         ),
         (
             {one.queue for one in recorded if one.queue in queues and queues[one.queue].settings.own_limits},

@@ -13,15 +13,17 @@ from mainline_jobs.fairness import FairOrder, Lane
 @dataclass(slots=True, eq=False)
 class WaitingLane(Lane):
     jobs: list[Any] = field(default_factory=list)  # A heap of tuples that start with a time and a number.
-    held: bool = False  # By one of its tenant's limits.
+    held: bool = False  # Whether one of its tenant's limits stops it for now.
 
 
 class Pool(ABC):
+    """One queue's threads, across all of its workers, and the jobs that wait for them."""
+
     def __init__(self, threads: int, tenant_limit: int | None) -> None:
         self.free = threads
         self.tenant_limit = tenant_limit
-        self.open_lanes = 0  # Those that have jobs and are not held.
-        self.held_kinds: set[str] = set()
+        self.open_lanes = 0  # How many lanes have jobs and are not held.
+        self.held_kinds: set[str] = set()  # The kinds that a rate limit stops for now.
         self._lanes: dict[tuple[str, int, str], WaitingLane] = {}
         self._by_kind: defaultdict[str, int] = defaultdict(int)
         self._by_lane: defaultdict[tuple[str, str], int] = defaultdict(int)
@@ -83,24 +85,26 @@ class Pool(ABC):
 
     @abstractmethod
     def next_lane(self) -> WaitingLane | None:
-        """The lane whose turn it is, leaving out the kinds that are held."""
+        """Return the lane whose turn it is, leaving out the kinds that are held."""
 
     @abstractmethod
     def _offer(self, lane: WaitingLane) -> None:
-        """The lane is open, and may have a new first job."""
+        """Tell the ordering that the lane may start jobs, and may have a new first job."""
 
     @abstractmethod
     def _withdraw(self, lane: WaitingLane) -> None: ...
 
 
 class FairPool(Pool):
+    """A pool that starts jobs in the order of fairness.py."""
+
     def __init__(self, threads: int, tenant_limit: int | None) -> None:
         super().__init__(threads, tenant_limit)
         self._order = FairOrder()
         self._last: WaitingLane | None = None
 
     def next_lane(self) -> WaitingLane | None:
-        # With one lane there is nothing to choose, and that is most of most replays.
+        # With one open lane there is nothing to choose. That is the usual case, so it skips the ordering.
         if not (self.open_lanes == 1 and self._last and self._last.waiting and not self.held_kinds):
             turns = self._order.turns(self._by_kind, self._by_lane, self._kind_may)
             self._last = cast(WaitingLane | None, next(turns, None))
@@ -121,6 +125,8 @@ class FairPool(Pool):
 
 
 class ArrivalPool(Pool):
+    """A pool for a queue with `fair=False`, which starts the oldest job of the most urgent priority."""
+
     def __init__(self, threads: int, tenant_limit: int | None) -> None:
         super().__init__(threads, tenant_limit)
         # For each kind, a heap of its lanes by their first jobs. An entry may be out of date.
@@ -142,7 +148,7 @@ class ArrivalPool(Pool):
         heappush(self._heads[lane.kind], (lane.priority, lane.jobs[0], next(self._numbers), lane))
 
     def _withdraw(self, lane: WaitingLane) -> None:
-        """Its entry is dropped when it comes to the top."""
+        """Do nothing, since `next_lane` drops the lane's entry when it reaches the top of the heap."""
 
 
 def _is_current(job: object, lane: WaitingLane) -> bool:

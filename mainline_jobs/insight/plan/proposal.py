@@ -1,4 +1,4 @@
-"""The budgets and routes to replay under."""
+"""Applying the changes that a user proposes to the current budgets and routes, for a replay."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,8 @@ from mainline_jobs.routing import Queue, Registry
 class Setup:
     queues: Mapping[str, Queue]
     routes: Mapping[str, str]
-    workers: Mapping[str, int] = field(default_factory=dict)  # A queue that is left out goes by its history.
+    # A queue that is left out gets the number of workers that it usually had.
+    workers: Mapping[str, int] = field(default_factory=dict)
     rates: Mapping[str, Sequence[Rate]] = field(default_factory=dict)
     tenant_rates: Mapping[str, Sequence[Rate]] = field(default_factory=dict)
 
@@ -54,12 +55,13 @@ def propose(current: Setup, changes: Changes, history: History) -> Setup:
 
 
 def destinations(history: History, current: Setup, proposed: Setup) -> dict[Flow, str]:
-    """The queue that each flow is replayed in. One with nowhere to go is left out."""
+    """Return the queue in which each flow is replayed. A flow that has no declared queue is left out."""
     found = {}
     for flow, attempts in history.flows.items():
         queue, kind = flow
         route = proposed.routes.get(kind, queue)
-        # Jobs that ran elsewhere while their route was in use were sent there with `queue=`, and stay.
+        # If jobs ran in another queue while their kind's route was in use, they were sent there with
+        # `queue=`. They stay in that queue.
         routed = history.flows.get(Flow(route, kind))
         beside_route = routed and routed[0].ready < attempts[-1].ready and route == current.routes.get(kind)
         if beside_route and queue in proposed.queues:
@@ -70,7 +72,7 @@ def destinations(history: History, current: Setup, proposed: Setup) -> dict[Flow
 
 
 def count_workers(history: History, proposed: Setup, queue_of: Mapping[Flow, str]) -> dict[str, int]:
-    """A queue that has never had workers gets as many as the queue that its jobs come from."""
+    """Return each queue's number of workers. A new queue gets as many as the queue its jobs come from."""
     known = {**history.workers, **proposed.workers}
     return {
         name: known.get(name)

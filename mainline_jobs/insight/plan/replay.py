@@ -35,11 +35,14 @@ class Attempt:
     tenant: str = ""
     pickup: float = 0.0  # From ready to started, when a thread is free.
     after: "After | None" = None
-    awaited: bool = False  # Whether it is in another's `after`.
+    awaited: bool = False  # Whether another attempt's `after` names it.
 
 
 class After(NamedTuple):
-    """Ready `lag` after these have ended, and not before `due`: a job's parents, or its last attempt."""
+    """When a dependent attempt becomes ready: `lag` seconds after `attempts` end, and not before `due`.
+
+    `attempts` are those of the job's parents, or the job's own previous attempt.
+    """
 
     attempts: list[Attempt]
     lag: float
@@ -56,13 +59,14 @@ class Rules:
     queues: Mapping[str, Queue] = field(default_factory=dict)  # For `fair` and `tenant_limit`.
 
 
-# Ready, and a number that breaks ties. It is a plain tuple because a replay makes millions.
+# A waiting job: its ready time, a number that breaks ties, and its attempt. It is a plain tuple because a
+# replay makes millions.
 _Waiting = tuple[float, int, Attempt]
 _ENDS, _ARRIVES, _KIND_ALLOWED, _LANE_ALLOWED = range(4)
 
 
 class _Window:
-    """The latest starts under some rate limits."""
+    """The latest starts that some rate limits count. `opens` is when the limits next allow a start."""
 
     def __init__(self, rates: Sequence[Rate]) -> None:
         self._rates = rates
@@ -78,12 +82,17 @@ class _Window:
 
 
 class Replay:
-    """One run. An awaited attempt that is not replayed ends when `ends` says, or else as recorded."""
+    """One run of the simulation.
+
+    An attempt may wait for another that this run does not replay. That one ends when `ends` says, or else
+    when it really did.
+    """
 
     def __init__(self, rules: Rules, ends: Mapping[Attempt, float] | None = None) -> None:
         self.waits: defaultdict[Flow, list[float]] = defaultdict(list)
         self.ends: dict[Attempt, float] = {}
-        # The longest wait of a job that something held up, as opposed to one that was slow to be picked up.
+        # The longest wait for a thread, a key or a limit. It leaves out slow pickups, which no budget
+        # shortens.
         self.longest = 0.0
         self._outside = ends or {}
         self._handover = rules.handover

@@ -12,7 +12,7 @@ _IN_QUEUE = "(%(queue)s IS NULL OR queue_name = %(queue)s)"
 
 
 @dataclass(frozen=True)
-class Pile:
+class JobCount:
     """A count of one queue's jobs in one state. Ready and blocked jobs are also counted by kind."""
 
     queue: str
@@ -37,7 +37,7 @@ class Running:
     tenant: str | None = None
 
 
-def piles(database: Database, queue: str | None = None) -> list[Pile]:
+def job_counts(database: Database, queue: str | None = None) -> list[JobCount]:
     """Count the waiting, dead and cancelled jobs of one queue, or of all."""
     # Unless a tenant is paused, the ready jobs can be counted from their index alone.
     names = fleet.paused_tenants(database)
@@ -100,9 +100,9 @@ def piles(database: Database, queue: str | None = None) -> list[Pile]:
     sql = f"""
         SELECT queue, state, jobs, kind, hold, date_part('epoch', now() - ready_at), ready_at,
             paused, paused_tenants
-        FROM ({sql}) AS pile (queue, state, jobs, kind, hold, ready_at, paused, paused_tenants)
+        FROM ({sql}) AS job_count (queue, state, jobs, kind, hold, ready_at, paused, paused_tenants)
     """
-    return read(database, Pile, sql, queue=queue, paused=names)
+    return read(database, JobCount, sql, queue=queue, paused=names)
 
 
 def running(database: Database, queue: str | None = None) -> list[Running]:

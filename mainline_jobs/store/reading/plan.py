@@ -9,7 +9,7 @@ _TIMEOUT = 120.0
 
 
 class Recorded(NamedTuple):
-    """One worker's attempts at one kind, as columns: a million rows would take several times as long."""
+    """One worker's attempts at one kind, as columns, which are several times quicker to fetch than rows."""
 
     queue: str
     kind: str
@@ -26,13 +26,15 @@ class Recorded(NamedTuple):
 
 
 class Dependant(NamedTuple):
+    """A job that was sent to run after other jobs. The ids are hashed as in `Recorded.jobs`."""
+
     job: int
     parents: list[int]
-    due: float  # When it would have been ready without them.
+    due: float  # When it would have been ready if it had no parents.
 
 
 def attempts(database: Database, within: timedelta | None, most: int) -> list[Recorded]:
-    """The latest attempts that have ended."""
+    """Read the latest `most` attempts that have ended, going back no further than `within`."""
     rows = database.query(
         """
         SET LOCAL jit = off;
@@ -68,7 +70,7 @@ def attempts(database: Database, within: timedelta | None, most: int) -> list[Re
             coalesce(max(cost) > 1, false),
             bool_or(merged)
         FROM ended
-        -- What dramatiq-pg's own workers ran has no start.
+        -- Jobs that dramatiq-pg's own workers ran have no start time.
         WHERE ended_at > (SELECT moment FROM edge) AND started_at IS NOT NULL
         GROUP BY queue_name, kind, worker
         """,
@@ -79,7 +81,7 @@ def attempts(database: Database, within: timedelta | None, most: int) -> list[Re
 
 
 def children(database: Database) -> list[Dependant]:
-    """The jobs that were sent to run after others."""
+    """Read the jobs that were sent to run after others."""
     rows = database.query(
         """
         SELECT uuid_hash_extended(child, 0), array_agg(uuid_hash_extended(parent, 0)),

@@ -39,7 +39,7 @@ class Awaiting:
 
 
 @dataclass(frozen=True)
-class Rival:
+class Competitor:
     """Lanes that compete with a given job for threads.
 
     Each of the `lanes` lanes has `jobs` ready jobs, of which `earlier` came due before that job.
@@ -94,7 +94,9 @@ def awaiting(database: Database, queues: Collection[str]) -> list[Awaiting]:
     return read(database, make, sql, queues=list(queues), most=max(_MOST_READ // len(queues), 1000))
 
 
-def rivals(database: Database, job: JobRow, holding: Collection[str], full: Collection[str]) -> list[Rival]:
+def competitors(
+    database: Database, job: JobRow, holding: Collection[str], full: Collection[str]
+) -> list[Competitor]:
     """Count the ready jobs that could start before this one, including those in its own lane.
 
     Other tenants are left out if they are paused, over their rate or `full`. Only the job's own kind and
@@ -132,7 +134,7 @@ def rivals(database: Database, job: JobRow, holding: Collection[str], full: Coll
     named = [job.tenant or "", *holding]
     return read(
         database,
-        Rival,
+        Competitor,
         sql,
         **vars(job),
         named=named,

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.reading import history
-from mainline_jobs.store.reading.backlog import Pile
+from mainline_jobs.store.reading.backlog import JobCount
 from mainline_jobs.store.reading.history import Coverage
 from mainline_jobs.store.reading.rows import read
 
 _MOST_TENANTS = 8  # Of one kind, among those whose waits have ended.
-_MOST_LANES, _FEWEST_LANES = 4000, 20  # Shared among the piles, and for each.
+_MOST_LANES, _FEWEST_LANES = 4000, 20  # For all kinds together, and for each kind.
 _MOST_OLD_JOBS = 500
 _WAIT = "queue_name, kind, ready_at, ready_at + seconds, unchosen, tenant, key_hash"
 
@@ -65,50 +65,50 @@ def ended(
     return history.read_summaries(database, known, Wait, sql, **period, queues=list(queues))
 
 
-def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]:
-    """Return the worst waits, up to `now`, among the ready jobs that `piles` counted.
+def ongoing(database: Database, job_counts: Sequence[JobCount], now: float) -> list[Wait]:
+    """Return the worst waits, up to `now`, among the ready jobs that `job_counts` counted.
 
-    A backlog may be too large to read. So this reads each pile's oldest job, the first job of each of its
+    A backlog may be too large to read. So this reads each kind's oldest job, the first job of each of its
     first lanes, and its queue's oldest jobs whose tenants are not paused.
     """
-    if not piles:
+    if not job_counts:
         return []
     job = "kind, tenant, concurrency_key AS key, greatest(run_at, sent_at, ready_again_at) AS ready_at"
     ready = "state = 'queued' AND hold IS NULL"
     lane = "priority, coalesce(tenant, '')"
-    of_pile = "queue_name = pile.queue AND kind = pile.kind"
+    same_kind = "queue_name = job_count.queue AND kind = job_count.kind"
     oldest = f"""
         SELECT tenant, concurrency_key AS key FROM dramatiq.queue
-        WHERE {of_pile} AND run_at <= pile.ready_at
-            AND greatest(run_at, sent_at, ready_again_at) = pile.ready_at
+        WHERE {same_kind} AND run_at <= job_count.ready_at
+            AND greatest(run_at, sent_at, ready_again_at) = job_count.ready_at
     """
     unpaused = f"""
         SELECT {job} FROM dramatiq.queue
         WHERE queue_name = line.queue AND coalesce(tenant, '') NOT IN (TABLE paused_tenant)
     """
     sql = f"""
-        WITH pile AS (
+        WITH job_count AS (
             SELECT * FROM unnest(%(queues)s, %(kinds)s, %(holds)s::text[], %(times)s)
-                AS pile (queue, kind, held, ready_at)
+                AS job_count (queue, kind, held, ready_at)
         ), paused_tenant AS MATERIALIZED (
             SELECT name FROM dramatiq.pause WHERE scope = 'tenant'
         ), candidate AS (
             -- The oldest job counts even if it has just started. It may also have been parked since.
-            SELECT queue, kind, tenant, key, ready_at FROM pile LEFT JOIN LATERAL (
+            SELECT queue, kind, tenant, key, ready_at FROM job_count LEFT JOIN LATERAL (
                 {oldest} AND held IS NULL AND {ready}
                 UNION ALL {oldest} AND hold = coalesce(held, 'key')::dramatiq.hold LIMIT 1
             ) AS job ON true
             UNION ALL
-            SELECT queue, head.* FROM pile, LATERAL (
+            SELECT queue, head.* FROM job_count, LATERAL (
                 WITH RECURSIVE head (number, priority, name) AS (
                     (
-                        SELECT 1, {lane}, {job} FROM dramatiq.queue WHERE {ready} AND {of_pile}
+                        SELECT 1, {lane}, {job} FROM dramatiq.queue WHERE {ready} AND {same_kind}
                         ORDER BY {lane}, run_at LIMIT 1
                     )
                     UNION ALL
                     SELECT number + 1, next.* FROM head, LATERAL (
                         SELECT {lane}, {job} FROM dramatiq.queue
-                        WHERE {ready} AND {of_pile} AND ({lane}) > (head.priority, head.name)
+                        WHERE {ready} AND {same_kind} AND ({lane}) > (head.priority, head.name)
                         ORDER BY {lane}, run_at LIMIT 1
                     ) AS next
                     WHERE number < %(lanes)s
@@ -117,7 +117,7 @@ def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]
             ) AS head
             WHERE held IS NULL
             UNION ALL
-            SELECT queue, old.* FROM (SELECT DISTINCT queue, held FROM pile) AS line, LATERAL (
+            SELECT queue, old.* FROM (SELECT DISTINCT queue, held FROM job_count) AS line, LATERAL (
                 ({unpaused} AND held IS NULL AND {ready} AND tenant IS NOT NULL
                     ORDER BY mtime LIMIT {_MOST_OLD_JOBS})
                 UNION ALL
@@ -145,12 +145,12 @@ def ongoing(database: Database, piles: Sequence[Pile], now: float) -> list[Wait]
         database,
         Wait,
         # The planner expects a sequential scan to find the job early, but it may be the table's last row. A
-        # bitmap scan would go on through the whole pile after finding it.
+        # bitmap scan would go on through all of the kind's jobs after finding it.
         "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; " + sql,
-        queues=[pile.queue for pile in piles],
-        kinds=[pile.kind for pile in piles],
-        holds=[pile.hold for pile in piles],
-        times=[pile.ready_at for pile in piles],
+        queues=[job_count.queue for job_count in job_counts],
+        kinds=[job_count.kind for job_count in job_counts],
+        holds=[job_count.hold for job_count in job_counts],
+        times=[job_count.ready_at for job_count in job_counts],
         now=now,
-        lanes=max(_MOST_LANES // len(piles), _FEWEST_LANES),
+        lanes=max(_MOST_LANES // len(job_counts), _FEWEST_LANES),
     )

@@ -11,7 +11,7 @@ from ..telemetry.series import JobSeries
 def metrics(proceed: Proceed, all_series: JobSeries) -> Proceed:
     def measure(job: Job) -> object:
         series = all_series[job.queue, job.kind]
-        status = series.error  # Stays so unless the job returns: a panic is an error too.
+        status = series.error  # Stays so unless the job returns: SystemExit is an error too.
         started = perf_counter()
         series.wait.record(started - job.ready if started > job.ready else 0.0)
         series.active += 1
@@ -20,6 +20,8 @@ def metrics(proceed: Proceed, all_series: JobSeries) -> Proceed:
             status = series.ok
             return result
         except SkipMessage:
+            # Cancelling and snoozing both end a job with SkipMessage. If a middleware skipped the job
+            # instead, that is an error only if it also failed the message.
             if job.ending == "cancelled":
                 status = series.cancelled
             elif job.ending is not None:
@@ -29,6 +31,7 @@ def metrics(proceed: Proceed, all_series: JobSeries) -> Proceed:
             raise
         finally:
             series.active -= 1
+            # The three counters are for first, second, and all later attempts.
             status.attempts[job.attempt - 1 if job.attempt < 3 else 2] += 1
             status.record(perf_counter() - started)
 

@@ -95,7 +95,7 @@ class Past:
         self.change(second, "SELECT dramatiq.cancel(%s::uuid[])", ids)
 
     def lane(self, span=None, until=None):
-        lanes = read_timeline(self.database, span and timedelta(seconds=span), self.at(until)).lanes
+        lanes = read_timeline(self.database, span and timedelta(seconds=span), self.at(until)).queues
         return next((lane for lane in lanes if lane.queue == "work"), None)
 
 

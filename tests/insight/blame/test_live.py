@@ -122,7 +122,7 @@ def test_the_time_that_a_job_ran_before_a_hand_back_is_not_a_wait(routed, start_
     )
 
     def check():
-        [queue], [lane] = read_status(database).queues, read_timeline(database, None, None).lanes
+        [queue], [lane] = read_status(database).queues, read_timeline(database, None, None).queues
         assert queue.missed is None
         assert not lane.missed
 
@@ -157,7 +157,7 @@ def test_a_killed_worker_is_missed_from_its_death_and_not_from_its_rescue(app, d
     )
     assert ready == ended
     # This period ends before the rescue, which begins another wait.
-    [lane] = read_timeline(database, BRIEF, ended.fromtimestamp(since + 1, ended.tzinfo)).lanes
+    [lane] = read_timeline(database, BRIEF, ended.fromtimestamp(since + 1, ended.tzinfo)).queues
     [blame] = lane.blames
     seconds = {cause: share * blame.wait.seconds for cause, share in shares(blame.causes).items()}
     assert seconds["no_worker"] == pytest.approx(entered - heard, abs=ROUNDING)

@@ -242,4 +242,4 @@ def test_workers_write_the_summaries(routed, start_worker, database, monkeypatch
     wait_until(lambda: database.query("SELECT 1 FROM dramatiq.summary"))
     database.query("DELETE FROM dramatiq.queue")
     assert read_status(database).queues[0].jobs["done"] == 1
-    assert list(read_timeline(database, timedelta(hours=1), None).lanes[0].threads) == ["work"]
+    assert list(read_timeline(database, timedelta(hours=1), None).queues[0].threads) == ["work"]

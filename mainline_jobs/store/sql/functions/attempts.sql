@@ -1,6 +1,6 @@
--- Single attempts, as the summaries and the explanations of waits read them.
+-- Reading individual attempts, for the summaries of the history and for the explanations of waits.
 
--- Attempts that ended before this are in the summaries.
+-- Return the time up to which the summaries have counted the attempts that ended.
 CREATE FUNCTION dramatiq.summarised_until() RETURNS timestamptz
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -8,8 +8,9 @@ BEGIN
 END
 $$;
 
--- Every running job. The older ones are found by their ids, so that the scan need not start among the dead index
--- entries of every job since the last vacuum. It starts a little early, for claims that were slow to commit.
+-- Return every running job. The latest summary lists the ids of the jobs that were running then, so the index scan
+-- needs to cover only later claims. That skips the dead index entries of every job since the last vacuum. The scan
+-- starts 10 s early, to find claims that were slow to commit.
 CREATE FUNCTION dramatiq.running_jobs() RETURNS SETOF dramatiq.queue
 LANGUAGE sql STABLE AS $$
     WITH known AS MATERIALIZED (
@@ -30,12 +31,15 @@ LANGUAGE sql STABLE AS $$
     WHERE job.state = 'consumed' AND job.mtime < before
 $$;
 
--- The attempts that are running or ended `since`, in one queue or in all, and of each sort the first `most` to end.
+-- Return the attempts that are running or have ended since `since`, in one queue or in all. From each table it reads
+-- only the first `most` to end.
 --
--- An attempt held a thread until `ended_at`. If its worker fell silent, that is the last heartbeat, and the job stayed
--- claimed until `claimed_until`. Besides the usual endings there are 'running'; 'unheard', for a running job whose
--- worker may have died; and 'left', for `jobs` late jobs that left their queue while they waited.
--- Where `id` is set, the concurrency key and the cost are in that job's row.
+-- An attempt held a thread until `ended_at`. If its worker stopped sending heartbeats, that is the time of the last
+-- one, and the job stayed claimed until `claimed_until`. Besides the usual endings there are three more. 'running' is a
+-- running job, and 'unheard' is one whose worker may have died. 'left' stands for jobs that were cancelled, discarded
+-- or moved while they waited, and `jobs` says how many of them were past max_wait.
+--
+-- Where `id` is set, the caller must read the concurrency key and the cost from that job's row.
 CREATE FUNCTION dramatiq.attempts_since(since timestamptz, of_queue text, most integer)
 RETURNS TABLE (
     id uuid, queue_name text, kind text, tenant text, key text, worker text, ready_at timestamptz,
@@ -67,14 +71,14 @@ LANGUAGE sql STABLE AS $$
         ) UNION ALL
         SELECT NULL, queue_name, kind, tenant, concurrency_key, worker, greatest(run_at, sent_at, ready_again_at), started_at,
             CASE
-                -- It may have no thread yet. Within a second it has started, or has been given back.
+                -- A prefetched job may have no thread yet. Within a second it starts or is given back.
                 WHEN ahead AND started_at > now() - interval '1 s' THEN started_at
                 WHEN alive THEN greatest(started_at, now())
                 ELSE greatest(started_at, heartbeat_at)
             END,
             CASE WHEN alive IS NOT TRUE THEN now() END, CASE WHEN alive IS NULL THEN 'unheard' ELSE 'running' END, 1, cost
         FROM dramatiq.running_jobs() AS job JOIN (
-            -- Behind a pooler there are no sessions to go by, so nobody knows whether a silent worker is alive.
+            -- Behind a pooler we cannot check for a worker's sessions, so `alive` is NULL while its heartbeat is late.
             SELECT id, heartbeat_at, CASE
                 WHEN heartbeat_at < now() - coalesce(silent_after, '90 s') THEN false
                 WHEN sessions IS NOT NULL THEN EXISTS (SELECT FROM dramatiq.sessions_of(w))
@@ -86,7 +90,7 @@ LANGUAGE sql STABLE AS $$
     WHERE of_queue IS NULL OR queue_name = of_queue
 $$;
 
--- Attempts that are being deleted still count in the summaries.
+-- Copy attempts that are being deleted to removed_attempt, if the summaries have not counted them yet.
 CREATE FUNCTION dramatiq.keep_for_summary(attempts dramatiq.attempt[]) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
@@ -97,8 +101,8 @@ BEGIN
 END
 $$;
 
--- Outcomes that are stored so late that their time has been summarised, as after an outage. Their jobs showed as
--- running then, so only their endings are still to be counted.
+-- Count outcomes that are stored after the period in which they ended has been summarised, as happens after an outage.
+-- The summaries have counted those jobs as running, so only their endings are added here.
 CREATE FUNCTION dramatiq.count_late_outcomes(ids uuid[], endings text[], seconds_ago float8[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,7 +1,10 @@
--- step.call. The caller waits for the jobs that it sent on the edges that `after` uses, so in `dependency` it is
--- the child and they are its parents. Such an edge is marked as `called`, and is met however its parent ends.
+-- The routines behind step.call. A calling job waits for the jobs that it sent through rows of `dependency`, as `after`
+-- does. Such a row is marked as `called`, and is met however the called job ends.
+--
+-- The two tables use "child" in opposite senses. In `called`, and in the comments here, the children are the called
+-- jobs. In `dependency`, the child is whichever job waits, so it is the caller, and the called jobs are its parents.
 
--- How a job ended. `ending` is NULL if it has not.
+-- Return how a job ended. `ending` is NULL if the job has not ended.
 CREATE FUNCTION dramatiq.ending_of(id uuid) RETURNS TABLE (ending text, result json, error_type text, error text)
 LANGUAGE sql STABLE AS $$
     SELECT CASE
@@ -15,7 +18,7 @@ LANGUAGE sql STABLE AS $$
     ) AS last ON true
 $$;
 
--- Send a call's children, unless that has been done.
+-- Store a call step and send its children, unless the step is already stored.
 CREATE FUNCTION dramatiq.begin_call(
     of_job uuid, by_claim bigint, its_name text, nth integer, children json,
     beginning bigint DEFAULT NULL, digests text DEFAULT NULL, cleaning_up boolean DEFAULT false
@@ -42,7 +45,7 @@ BEGIN
     INSERT INTO dramatiq.called (job, name, occurrence, position, child, kind, cleanup)
     SELECT of_job, its_name, nth, ordinality, id, CASE WHEN renamed THEN dramatiq.stored_kind(kind) ELSE kind END, cleaning_up
     FROM unnest(jobs) WITH ORDINALITY;
-    -- They cannot end before this commits, so the edges need no check.
+    -- The children cannot end before this commits, so no worker needs to check whether they already have.
     INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, status, called)
     SELECT of_job, id, queue_name, priority, 'wait', true FROM dramatiq.queue, unnest(ids) AS id
     WHERE message_id = of_job
@@ -51,8 +54,9 @@ BEGIN
 END
 $$;
 
--- Returns whether every child has ended, and then `called` says how. With `afresh`, a call that failed looks at
--- its failed children again, since an operator may have retried them, unless the job has gone on from it.
+-- Copy the endings of a call's children to `called`, and return whether every child has ended. With `afresh`, a call
+-- that failed reads its failed children again, since an operator may have retried them. It does not if the caller has
+-- already gone on to a later step.
 CREATE FUNCTION dramatiq.end_call(of_job uuid, by_claim bigint, its_name text, nth integer, afresh boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -72,12 +76,12 @@ BEGIN
     ELSIF it.ending IS NOT NULL THEN
         RETURN true;
     END IF;
-    -- The note is for a cancel that comes now, and cannot see the children that this brings back.
+    -- A concurrent cancel cannot see the children that this retries, so leave a note for the workers to check the job.
     IF dramatiq.retry_called(ARRAY[of_job]) THEN
         PERFORM dramatiq.note_waiters(ARRAY[of_job]);
     END IF;
 
-    -- A child that was cancelled along with its caller has not ended for good, since a retry brings it back.
+    -- A child that was cancelled along with its caller does not count as ended, since retrying the caller retries it.
     WITH copied AS (
         UPDATE dramatiq.called SET (ending, result, error_type, error) = (
             SELECT * FROM dramatiq.ending_of(child) AS its WHERE NOT (cancelled_along AND its.ending = 'cancelled')
@@ -87,7 +91,7 @@ BEGIN
     )
     SELECT array_agg(child) INTO unfinished FROM copied WHERE ending IS NULL;
     IF unfinished IS NOT NULL THEN
-        -- Version 2 left such an edge behind when it moved the job.
+        -- Version 2 could leave a dependency marked as met, and in the job's old queue, when it moved the job.
         UPDATE dramatiq.dependency
         SET status = 'check', noted_at = clock_timestamp(),
             queue_name = (SELECT queue_name FROM dramatiq.queue WHERE message_id = of_job)
@@ -105,7 +109,7 @@ BEGIN
 END
 $$;
 
--- Whether a call has no child left to wait for. Its last child is the likeliest to be unfinished.
+-- Whether a call has no child left to wait for. It checks the last child first, as the likeliest to be unfinished.
 CREATE FUNCTION dramatiq.call_is_over(of_job uuid, its_name text, nth integer) RETURNS boolean
 LANGUAGE sql STABLE AS $$
     SELECT (

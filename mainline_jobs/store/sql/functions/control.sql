@@ -3,22 +3,22 @@
 -- jobs under that.
 
 -- Cancel these jobs, but not the jobs that they have called. Returns the ones that changed. A waiting job that has
--- steps (`to_tell`) is made ready instead, so that it gets Cancelled at a step and can compensate.
+-- steps is made ready instead, so that it gets Cancelled at a step and can compensate.
 CREATE FUNCTION dramatiq.cancel_only(ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
     changed uuid[];
-    to_tell uuid[];
+    to_compensate uuid[];
 BEGIN
     PERFORM dramatiq.end_waits(ids);
     -- A job that is already compensating is left to finish.
     SELECT coalesce(array_agg(message_id), '{}'),
         coalesce(array_agg(message_id) FILTER (WHERE state = 'queued' AND dramatiq.has_steps(message_id)), '{}')
-    INTO changed, to_tell FROM (
+    INTO changed, to_compensate FROM (
         SELECT message_id, state FROM dramatiq.queue
         WHERE message_id = ANY (ids) AND state IN ('queued', 'consumed') AND NOT cancelling FOR NO KEY UPDATE
     ) AS job;
-    PERFORM dramatiq.wake_to_cancel(to_tell);
+    PERFORM dramatiq.wake_to_cancel(to_compensate);
     PERFORM dramatiq.cancel_jobs(changed);
     PERFORM dramatiq.tell_callers(changed);
     PERFORM pg_notify('dramatiq.control', '');

@@ -1,7 +1,12 @@
--- A renamed kind has several names, and the database goes by one of them at a time: the newest that all live workers
--- know. Sends are stored under that name, and jobs start under no other. So keys, limits, pauses and schedules need
--- to know nothing of renames. This file chooses the name, and renaming.sql moves what has another.
+-- A renamed kind has several names, and the database goes by one of them at a time. This stored name is the newest that
+-- all live workers know. Sends are stored under it, and jobs start under no other, so keys, limits, pauses and
+-- schedules need to know nothing of renames. This file chooses the stored name, and renaming.sql renames the rows that
+-- have another.
+--
+-- A rollback is a rename in the other direction: once a worker that knows only the old name is live, that becomes the
+-- stored name again.
 
+-- Return a kind's stored name, given any of its names.
 CREATE FUNCTION dramatiq.stored_kind(given text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -9,7 +14,7 @@ BEGIN
 END
 $$;
 
--- All of a kind's names, oldest first, given any of them. Done jobs keep the name that they had.
+-- Return all of a kind's names, oldest first, given any of them. Filters need this, because done jobs are not renamed.
 CREATE FUNCTION dramatiq.names_of(given text) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -22,6 +27,7 @@ BEGIN
 END
 $$;
 
+-- Return the jobs with each kind replaced by its stored name.
 CREATE FUNCTION dramatiq.under_stored_kinds(jobs dramatiq.new_job[]) RETURNS dramatiq.new_job[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -49,12 +55,15 @@ BEGIN
 END
 $$;
 
--- A trigger, since the last release's senders write to this table themselves.
+-- This is a trigger because the last release's senders insert into the table directly.
 CREATE TRIGGER store_under_kind BEFORE INSERT ON dramatiq.stored_schedule
 FOR EACH ROW EXECUTE FUNCTION dramatiq.store_under_kind();
 
--- What `kind_name` should hold, given what it holds and what these deploys declare. `is_new` says that jobs have not
--- been starting under that stored name.
+-- Work out the rows that `kind_name` should have, from its present rows and the deploys' `formerly`. `is_new` means
+-- that jobs have not been starting under the chosen stored name.
+--
+-- A `family` is all the names that renames connect. Its stored name is the one that the most live deploys know. A tie
+-- goes to the name that the newest live deploy gives its actor, and then to the present stored name.
 CREATE FUNCTION dramatiq.wanted_names(deploys dramatiq.deploy[])
 RETURNS TABLE (name text, kind text, number bigint, is_new boolean)
 LANGUAGE sql STABLE AS $$
@@ -80,7 +89,8 @@ LANGUAGE sql STABLE AS $$
         FROM named, unnest(deploys) WITH ORDINALITY AS deploy
         WHERE body -> 'routes' ? name OR (deploy.ordinality, name) IN (SELECT deploy, name FROM former)
     ), separate AS (
-        -- A deploy that routes two of the names has an actor for each, as before a merge, so they are not one kind.
+        -- If a deploy routes two of the names, it has an actor for each, as it does before two kinds are merged. Those
+        -- names stay separate kinds.
         SELECT name FROM (
             SELECT name, row_number() OVER (PARTITION BY deploy, family ORDER BY is_stored DESC, number) AS rank
             FROM known WHERE own
@@ -88,7 +98,7 @@ LANGUAGE sql STABLE AS $$
         WHERE rank > 1
     ), chosen AS (
         SELECT name, number, count(*) OVER whole AS names, first_value(name) OVER best AS kind,
-            -- Until a rename is known here, senders use the oldest name.
+            -- Until the database knows of a rename, senders use the oldest name.
             NOT CASE WHEN bool_or(is_stored) OVER whole THEN first_value(is_stored) OVER best
                 ELSE first_value(number) OVER best = 1 END AS is_new
         FROM named, LATERAL (

@@ -190,45 +190,48 @@ BEGIN
 END
 $$;
 
--- Running -> done, dead, cancelled, retrying, scheduled or ready. `verdicts` has each job's final ending, which
--- end_claims has worked out from its outcome. A job that was interrupted, returned unstarted or crashed keeps its
--- run_at, and so its position in the queue, because the job was not at fault.
+-- Running -> done, dead, cancelled, retrying, scheduled or ready. end_claims has worked out each job's final ending
+-- from its outcome, any cancellation and its crashes. A job that was interrupted, returned unstarted or crashed keeps
+-- its run_at, and so its position in the queue, because the job was not at fault.
 CREATE FUNCTION dramatiq.end_runs(
-    places tid[], verdicts text[], crash_counts integer[], outcomes dramatiq.outcome[], moment timestamptz
+    places tid[], final_endings text[], crash_counts integer[], outcomes dramatiq.outcome[], moment timestamptz
 ) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE dramatiq.queue AS job
     SET claim = NULL,
         crashes = o.crashes,
-        state = CASE WHEN verdict = 'done' THEN 'done' WHEN verdict IN ('dead', 'cancelled') THEN 'rejected' ELSE 'queued' END::dramatiq.state,
-        cancelled = verdict = 'cancelled',
-        error_type = CASE verdict WHEN 'returned' THEN job.error_type ELSE o.error_type END,
+        state = CASE
+            WHEN final_ending = 'done' THEN 'done' WHEN final_ending IN ('dead', 'cancelled') THEN 'rejected' ELSE 'queued'
+        END::dramatiq.state,
+        cancelled = final_ending = 'cancelled',
+        error_type = CASE final_ending WHEN 'returned' THEN job.error_type ELSE o.error_type END,
         started_at = CASE
             -- This claim did not start the job, so restore the start of its last attempt, if any. A job with no
             -- scheduled_at has never run, and any attempts belong to an earlier send of the same message.
-            WHEN verdict = 'returned' THEN (
+            WHEN final_ending = 'returned' THEN (
                 SELECT max(earlier.started_at) FROM dramatiq.attempt AS earlier
                 WHERE earlier.message_id = job.message_id AND job.scheduled_at IS NOT NULL
             )
             ELSE coalesce(moment - make_interval(secs => started_ago), started_at)
         END,
         mtime = ended,
-        ready_again_at = CASE WHEN verdict IN ('interrupted', 'crashed') THEN ended ELSE ready_again_at END,
-        result = CASE WHEN verdict = 'done' THEN o.result::json END,
-        result_ttl = CASE WHEN verdict = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
-        attempt = attempt + (verdict = 'retry')::integer,
-        never_ahead = never_ahead OR verdict = 'crashed',
+        ready_again_at = CASE WHEN final_ending IN ('interrupted', 'crashed') THEN ended ELSE ready_again_at END,
+        result = CASE WHEN final_ending = 'done' THEN o.result::json END,
+        result_ttl = CASE WHEN final_ending = 'done' THEN moment + make_interval(secs => o.result_ttl) END,
+        attempt = attempt + (final_ending = 'retry')::integer,
+        -- A job that was caught in a crash is never prefetched again.
+        never_ahead = never_ahead OR final_ending = 'crashed',
         -- Set scheduled_at whenever a job may run again. A job without one has then never run, and its worker need not
         -- read its steps.
-        scheduled_at = CASE WHEN verdict IN ('done', 'returned') THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
+        scheduled_at = CASE WHEN final_ending IN ('done', 'returned') THEN scheduled_at ELSE coalesce(scheduled_at, run_at) END,
         run_at = coalesce(due, run_at),
         hold = dramatiq.hold_until(due),
         message = CASE WHEN due IS NULL OR o.message IS NULL THEN job.message ELSE o.message::json END
-    FROM unnest(places, verdicts, crash_counts, outcomes) AS o (place, verdict, crashes),
+    FROM unnest(places, final_endings, crash_counts, outcomes) AS o (place, final_ending, crashes),
         LATERAL (SELECT moment - make_interval(secs => coalesce(ended_ago, 0))) AS at (ended),
         LATERAL (
-            SELECT CASE WHEN verdict IN ('retry', 'snoozed') THEN ended + make_interval(secs => coalesce(delay, 0)) END
+            SELECT CASE WHEN final_ending IN ('retry', 'snoozed') THEN ended + make_interval(secs => coalesce(delay, 0)) END
         ) AS next (due)
     WHERE job.ctid = o.place;
 END
@@ -241,6 +244,7 @@ $$;
 CREATE FUNCTION dramatiq.suspend_jobs(ids uuid[], times timestamptz[], calls boolean[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
+    -- A run_at that is later than this stands for a wait with no time limit.
     never timestamptz := now() + interval '50 years';
 BEGIN
     UPDATE dramatiq.queue

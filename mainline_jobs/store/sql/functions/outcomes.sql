@@ -60,27 +60,28 @@ DECLARE
     done uuid[];
     requeued boolean;
     to_send dramatiq.new_job[];
-    for_stock boolean;
+    notify_results boolean;
     unstarted uuid[];
-    to_tell uuid[];
+    to_compensate uuid[];
     any_late boolean;
     oldest dramatiq.attempt[];
 BEGIN
-    -- Lock each job, and work out its final ending (`verdict`) from its outcome, any cancellation and its crashes. A
-    -- job that has crashed three times is claimed once more, only so that a worker can declare it dead.
-    SELECT array_agg(place), array_agg(verdict.ending), array_agg(counted.crashes),
+    -- Lock each job, and work out its final ending from its outcome, any cancellation and its crashes. A job that has
+    -- crashed three times is claimed once more, only so that a worker can declare it dead.
+    SELECT array_agg(place), array_agg(final.ending), array_agg(counted.crashes),
         coalesce(array_agg(o.id) FILTER (WHERE place IS NULL), '{}'),
-        array_agg(o.id) FILTER (WHERE verdict.ending = 'done'),
+        array_agg(o.id) FILTER (WHERE final.ending = 'done'),
         array_agg(kind) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL),
-        bool_or(verdict.ending NOT IN ('done', 'dead', 'cancelled')),
+        bool_or(final.ending NOT IN ('done', 'dead', 'cancelled')),
         bool_or(result IS NOT NULL AND substr(o.id::text, 15, 1) <> '7'),
-        array_agg(o.id) FILTER (WHERE verdict.ending = 'returned' AND unique_key IS NOT NULL),
-        array_agg(o.id) FILTER (WHERE untold), bool_or(ended_ago > 1)
-    INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, for_stock, unstarted, to_tell, any_late
+        array_agg(o.id) FILTER (WHERE final.ending = 'returned' AND unique_key IS NOT NULL),
+        array_agg(o.id) FILTER (WHERE cancel_pending), bool_or(ended_ago > 1)
+    INTO places, endings, crash_counts, dropped, done, kinds, keys, requeued, notify_results, unstarted, to_compensate,
+        any_late
     FROM unnest(outcomes) AS o LEFT JOIN LATERAL (
         SELECT ctid AS place, kind, concurrency_key AS key, unique_key, crashes, cancelled, ahead,
             -- The job has steps and was cancelled while it ran, but has not yet got Cancelled at a step.
-            cancelled AND o.ending NOT IN ('done', 'dead') AND dramatiq.has_steps(message_id) AS untold
+            cancelled AND o.ending NOT IN ('done', 'dead') AND dramatiq.has_steps(message_id) AS cancel_pending
         FROM dramatiq.queue
         WHERE message_id = o.id AND claim = o.claim FOR NO KEY UPDATE
     ) AS job ON true, LATERAL (
@@ -96,18 +97,18 @@ BEGIN
     ) AS counted (crashes), LATERAL (
         SELECT CASE
             WHEN place IS NULL THEN NULL
-            WHEN untold THEN CASE o.ending WHEN 'cancelled' THEN 'interrupted' ELSE o.ending END
+            WHEN cancel_pending THEN CASE o.ending WHEN 'cancelled' THEN 'interrupted' ELSE o.ending END
             WHEN cancelled AND o.ending <> 'done' THEN 'cancelled'
             WHEN counted.crashes > 3 THEN 'dead'
             ELSE o.ending
         END
-    ) AS verdict (ending);
+    ) AS final (ending);
 
     -- Keep only a job's latest 50 attempts, since it may snooze or retry without end. `greatest` keeps their claim
     -- numbers rising even if the clock has been set back.
     IF cardinality(done) IS DISTINCT FROM cardinality(outcomes) THEN
         WITH ended AS MATERIALIZED (
-            SELECT o.*, job.*, earlier.* FROM unnest(places, endings, outcomes) AS o (place, verdict),
+            SELECT o.*, job.*, earlier.* FROM unnest(places, endings, outcomes) AS o (place, final_ending),
                 LATERAL (
                     SELECT attempt, queue_name, kind, tenant, worker, started_at,
                         greatest(run_at, sent_at, ready_again_at) AS ready_at
@@ -116,7 +117,7 @@ BEGIN
                 LATERAL (
                     SELECT min(claim) AS first, max(claim) AS last, count(*) FROM dramatiq.attempt WHERE message_id = o.id
                 ) AS earlier
-            WHERE verdict NOT IN ('done', 'returned')
+            WHERE final_ending NOT IN ('done', 'returned')
         ), recorded AS (
             INSERT INTO dramatiq.attempt (
                 message_id, claim, attempt, queue_name, kind, tenant, worker, ready_at, started_at, ended_at,
@@ -124,7 +125,7 @@ BEGIN
             )
             SELECT id, greatest(claim, last + 1), attempt, queue_name, kind, tenant, worker, ready_at,
                 coalesce(moment - make_interval(secs => started_ago), started_at),
-                moment - make_interval(secs => coalesce(ended_ago, 0)), verdict, error_type, error, traceback,
+                moment - make_interval(secs => coalesce(ended_ago, 0)), final_ending, error_type, error, traceback,
                 -- Only a rescue does not know when the job ended.
                 CASE WHEN ended_ago IS NULL AND ending IN ('crashed', 'interrupted') THEN (
                     SELECT least(heartbeat_at, moment) FROM dramatiq.worker AS w WHERE w.id = ended.worker
@@ -149,8 +150,8 @@ BEGIN
         PERFORM dramatiq.suspend(array_agg(id), array_agg(claim)) FROM unnest(outcomes) WITH ORDINALITY
         WHERE endings[ordinality] = 'snoozed';
     END IF;
-    IF to_tell IS NOT NULL THEN
-        PERFORM dramatiq.wake_to_cancel(to_tell), dramatiq.cancel_called(to_tell);
+    IF to_compensate IS NOT NULL THEN
+        PERFORM dramatiq.wake_to_cancel(to_compensate), dramatiq.cancel_called(to_compensate);
     END IF;
     IF endings && '{dead,cancelled}' THEN
         PERFORM dramatiq.tell_callers(array_agg(id)) FROM unnest(outcomes) WITH ORDINALITY
@@ -168,7 +169,7 @@ BEGIN
     END IF;
     unparked := CASE WHEN keys IS NULL THEN '{}' ELSE dramatiq.pass_keys(of_queue, kinds, keys) END;
     -- dramatiq-pg's producers wait for a result on this channel. Their ids, unlike ours, are never UUIDs of version 7.
-    IF for_stock THEN
+    IF notify_results THEN
         PERFORM pg_notify('dramatiq.' || id || '.results', result) FROM unnest(outcomes)
         WHERE id = ANY (done) AND octet_length(result) < 8000;
     END IF;

@@ -1,9 +1,10 @@
 -- Renaming a kind's rows to its stored name, which is the one of its names that the database goes by (see
 -- kind_names.sql). Workers do this in batches, and never wait for a job's lock.
 --
--- When the stored name changes, none of the kind's jobs starts until its keyed jobs and its rate limits' starts have
--- been renamed. The other ready jobs come next, and last the schedules and the scheduled, blocked and dead jobs. A job
--- that this misses, such as one in an open transaction, is renamed once it is ready. Done jobs keep their old name.
+-- When the stored name changes, none of the kind's jobs starts until two things have been renamed: its jobs that have a
+-- unique or concurrency key, and the recent starts that its rate limits count. The other ready jobs come next, and last
+-- the stored schedules and the scheduled, blocked and dead jobs. A job that this misses, such as one in an open
+-- transaction, is renamed once it is ready. Done jobs keep their old name.
 
 -- Rename each kind's pause and declared schedule, and delete its old route. This runs in the transaction that changes
 -- the stored name.
@@ -34,8 +35,8 @@ BEGIN
 END
 $$;
 
--- Rename those of these jobs that are not locked, and leave notes so that their keys are checked under the new name.
--- Returns how many it renamed.
+-- Rename those of these jobs that are not locked. Returns how many it renamed. It also leaves notes, which are rows
+-- that ask the workers to check these jobs' keys again under the new name.
 CREATE FUNCTION dramatiq.rename_unlocked(ids uuid[]) RETURNS integer
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -73,25 +74,26 @@ LANGUAGE sql STABLE AS $$
     )
 $$;
 
--- Return a batch of the ready jobs that have one of these names. It descends the index once for each queue and kind.
+-- Return a batch of the ready jobs that have one of these names. It descends the index once for each pair of queue and
+-- kind. 2147483648 is above every priority, so comparing with it skips to the next pair.
 CREATE FUNCTION dramatiq.ready_jobs_named(old text[], batch integer) RETURNS SETOF uuid
 LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE pile (queue_name, kind) AS (
+    WITH RECURSIVE pair (queue_name, kind) AS (
         SELECT '' COLLATE "C", '' COLLATE "C"
         UNION ALL
-        SELECT next.* FROM pile, LATERAL (
+        SELECT next.* FROM pair, LATERAL (
             SELECT queue_name, kind FROM dramatiq.queue
             WHERE state = 'queued' AND hold IS NULL
-                AND (queue_name, kind, priority) > (pile.queue_name, pile.kind, 2147483648)
+                AND (queue_name, kind, priority) > (pair.queue_name, pair.kind, 2147483648)
             ORDER BY queue_name, kind, priority LIMIT 1
         ) AS next
     )
-    SELECT message_id FROM pile, LATERAL (
+    SELECT message_id FROM pair, LATERAL (
         SELECT message_id FROM dramatiq.queue
-        WHERE state = 'queued' AND hold IS NULL AND queue_name = pile.queue_name AND kind = pile.kind
+        WHERE state = 'queued' AND hold IS NULL AND queue_name = pair.queue_name AND kind = pair.kind
         ORDER BY priority, coalesce(tenant, ''), run_at LIMIT batch
     ) AS job
-    WHERE pile.kind = ANY (old) LIMIT batch
+    WHERE pair.kind = ANY (old) LIMIT batch
 $$;
 
 -- Rename a batch of the starts that a kind's rate limits count. Returns whether there may be more.
@@ -160,7 +162,8 @@ BEGIN
         RETURN true;
     END IF;
 
-    -- No index finds a kind's schedules that are pinned to a queue, so look for those only while `page` is 0.
+    -- No index finds a kind's schedules that are pinned to a queue, so look for those only while `page` is 0, which is
+    -- before the scan below has begun.
     UPDATE dramatiq.stored_schedule SET kind = dramatiq.stored_kind(kind) WHERE name = ANY (ARRAY(
         SELECT name FROM dramatiq.stored_schedule WHERE queue_name IS NULL AND kind = ANY (old)
         LIMIT batch FOR NO KEY UPDATE SKIP LOCKED

@@ -1,8 +1,8 @@
 -- How long finished jobs are kept, and pruning them. Each queue's setting is read from the database, so every worker
 -- obeys it, whichever queues and release it has. `default_keep` is the pruning worker's own `Timings.keep`.
 
--- Store what the deploys declare. Pruning cannot be undone, so while they disagree the longest setting counts.
--- A deploy of version 2 cannot declare any, and so stands for what is stored.
+-- Store the retention that the deploys declare. Pruning cannot be undone, so while they disagree the longest setting
+-- wins. A deploy of version 2 cannot declare retention, so it counts as declaring what is already stored.
 CREATE FUNCTION dramatiq.settle_retention(deploys dramatiq.deploy[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -23,6 +23,7 @@ BEGIN
 END
 $$;
 
+-- Return how long a queue's done and cancelled jobs are kept.
 CREATE FUNCTION dramatiq.keep_of(of_queue text, default_keep interval) RETURNS interval
 LANGUAGE sql STABLE AS $$
     SELECT coalesce(
@@ -31,7 +32,7 @@ LANGUAGE sql STABLE AS $$
     )
 $$;
 
--- Lock a batch of any queue's done jobs that have had their time, and whose results have too.
+-- Lock and return a batch of done jobs, from any queue, that are past their retention and have no unexpired result.
 CREATE FUNCTION dramatiq.old_done_jobs(default_keep interval, batch integer) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -41,7 +42,7 @@ DECLARE
     ended_before timestamptz;
     ids uuid[] := '{}';
 BEGIN
-    -- So that an idle worker does not look at each queue.
+    -- Return early if no job is old enough, so that an idle worker does not look at each queue.
     PERFORM FROM dramatiq.queue WHERE state = 'done' AND mtime < now() - shortest ORDER BY mtime LIMIT 1;
     IF NOT FOUND THEN
         RETURN ids;
@@ -65,8 +66,8 @@ BEGIN
 END
 $$;
 
--- Lock a batch of old cancelled and dead jobs, in these queues and in any that has a setting. One that a child still
--- waits for stays, or the child would wait for a job that nobody can see.
+-- Lock and return a batch of cancelled and dead jobs that are past their retention, in these queues and in any that has
+-- a setting. A job that a child still waits for is kept, or the child would wait for a job that nobody can see.
 CREATE FUNCTION dramatiq.old_undone_jobs(queues text[], default_keep interval, batch integer) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -88,7 +89,8 @@ BEGIN
 END
 $$;
 
--- Remove one batch of old jobs, and of all else that expires. Returns whether there may be more.
+-- Remove one batch of old jobs, and one batch of every other sort of row that expires. Returns whether there may be
+-- more.
 CREATE FUNCTION dramatiq.prune_queues(queues text[], keep interval, batch integer) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -101,7 +103,9 @@ BEGIN
         PERFORM dramatiq.remove(ids);
     END IF;
 
-    -- A merged send stands for its job for as long as that is kept or waited for, and is then done if that was.
+    -- A row of `duplicate` maps a merged send's id to its job. It is kept while that job is unfinished, is done and
+    -- still kept, or is waited for. When the row goes, `was_done` records the id if the job was done, so that a later
+    -- send with `after` that id can still start.
     duplicates := ARRAY(
         SELECT message_id FROM dramatiq.duplicate WHERE sent_at < now() - keep LIMIT batch FOR UPDATE SKIP LOCKED
     );
@@ -111,7 +115,7 @@ BEGIN
                 SELECT true FROM dramatiq.dependency WHERE parent = job AND (status = 'met')::integer = 0 LIMIT 1
             ) IS NOT NULL AS needed
             FROM dramatiq.duplicate, dramatiq.fate(job) LEFT JOIN LATERAL (
-                -- So that the two expire together, and this never before its job.
+                -- Choose a new sent_at with which this row expires along with its job, and never before it.
                 SELECT CASE WHEN expires_at >= now() THEN expires_at - keep ELSE now() END
                 FROM dramatiq.queue, greatest(mtime + dramatiq.keep_of(queue_name, keep), result_ttl) AS expires_at
                 WHERE queue.message_id = job AND fate = 'done'

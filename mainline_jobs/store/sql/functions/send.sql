@@ -1,16 +1,19 @@
--- Sending. There are two ways in: `enqueue_plain` for jobs with no terms, and `enqueue` for any.
+-- Sending. Senders call `enqueue_plain` for jobs that have no options, and `enqueue` for any job.
 --
--- An id that is already waiting or running is left alone, so a repeated send makes one job.
--- One that has finished runs again, as in Dramatiq, unless it finished within the last `doubt` seconds:
--- a sender that lost a reply gives the time since its first try.
+-- A send whose id is already waiting or running changes nothing, so a repeated send makes one job. A send whose id has
+-- finished runs the job again, as in Dramatiq, unless the job finished within the last `since_first_try` seconds. That
+-- is 0 on a first try. A sender that lost a reply passes the time since its first try, so that its retry does not run
+-- the job twice. The routines that version 2 also has keep that version's name for the parameter, `doubt`.
 
--- `notify` is NULL to notify in any case, true to do so unless another sender is doing it, and false not to.
--- Transactions that notify commit one at a time. A woken worker looks again soon, and finds the others' jobs.
+-- Whether a sender should notify the queue's workers. If `notify` is NULL it always does, if false it never does, and
+-- if true it does unless another sender is doing so. Transactions that notify commit one at a time, so skipping saves
+-- waiting. No job is missed, because a woken worker soon looks again and finds the other senders' jobs.
 CREATE FUNCTION dramatiq.should_wake(queue text, notify boolean) RETURNS boolean
 LANGUAGE sql AS $$
     SELECT notify IS NULL OR (notify AND pg_try_advisory_xact_lock(hashtext('dramatiq.wake'), hashtext(queue)))
 $$;
 
+-- Delete those of these jobs that have finished, so that their ids can be sent again. Returns whether it deleted any.
 CREATE FUNCTION dramatiq.forget_finished(ids uuid[], doubt float8) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -19,14 +22,14 @@ BEGIN
     SELECT array_agg(message_id) INTO forgotten FROM (
         SELECT message_id FROM dramatiq.queue
         WHERE message_id = ANY (ids) AND state IN ('done', 'rejected')
-            -- With no doubt the time is not compared, since the clock may have been set back.
+            -- On a first try we do not compare the time, since the clock may have been set back.
             AND (doubt = 0 OR mtime <= clock_timestamp() - make_interval(secs => doubt))
         FOR UPDATE
     ) AS finished;
     IF forgotten IS NULL THEN
         RETURN false;
     END IF;
-    -- Only the steps tell which secrets these errors may quote.
+    -- Masking needs the steps' values to find the secrets that these errors may quote, so the text goes with the steps.
     UPDATE dramatiq.attempt SET error = '', traceback = ''
     WHERE message_id = ANY (forgotten) AND error_type IS NOT NULL
         AND (SELECT true FROM dramatiq.step WHERE job = message_id LIMIT 1);
@@ -37,22 +40,24 @@ BEGIN
 END
 $$;
 
--- Jobs with no terms, as lists, which are quicker to write and to read than JSON. The lists are joined by a character
--- that JSON and kinds cannot hold. A queue, kind or priority that all of the jobs share is given once.
--- A procedure, because a call needs no plan and returns no row.
+-- Send jobs that have no options. They come as lists, which are quicker to write and to read than JSON. Each list is
+-- joined by a character that JSON and kinds cannot contain. A queue, kind or priority that all of the jobs share is
+-- given once. This is a procedure because a CALL needs no query plan and returns no row.
 CREATE PROCEDURE dramatiq.enqueue_plain(
-    ids uuid[], queues text, kinds text, priorities integer[], messages text, doubt float8, notify boolean
+    ids uuid[], queues text, kinds text, priorities integer[], messages text, since_first_try float8,
+    notify boolean
 )
 LANGUAGE plpgsql AS $$
 DECLARE
     added integer;
 BEGIN
-    -- Not `has_renames`: the table is mostly empty, and then opening its index is the larger part of the cost.
+    -- We do not call `has_renames`, because the table is usually empty, and opening its index would then be most of the
+    -- cost.
     IF EXISTS (SELECT FROM dramatiq.kind_name) THEN
         kinds := array_to_string(ARRAY(SELECT dramatiq.stored_kind(string_to_table(kinds, E'\x1e'))), E'\x1e');
     END IF;
     LOOP
-        -- The commonest send has nothing to split.
+        -- Most sends are of one job, and have no lists to split.
         IF cardinality(ids) = 1 THEN
             INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
             VALUES (ids[1], queues, 'queued', kinds, priorities[1], messages::json, clock_timestamp())
@@ -70,7 +75,7 @@ BEGIN
             GET DIAGNOSTICS added = ROW_COUNT;
             EXIT WHEN added = cardinality(ids);
         END IF;
-        EXIT WHEN NOT dramatiq.forget_finished(ids, doubt);
+        EXIT WHEN NOT dramatiq.forget_finished(ids, since_first_try);
     END LOOP;
     IF strpos(queues, E'\x1e') > 0 THEN
         PERFORM dramatiq.wake(queue) FROM (SELECT DISTINCT string_to_table(queues, E'\x1e')) AS sent (queue)
@@ -81,7 +86,7 @@ BEGIN
 END
 $$;
 
--- Returns the ids that it stored. It passes over the positions in `left_out`.
+-- Insert the jobs, except those at the positions in `left_out` and those whose id exists. Returns the inserted ids.
 CREATE FUNCTION dramatiq.insert_jobs(jobs dramatiq.new_job[], left_out bigint[]) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -96,9 +101,10 @@ BEGIN
             CASE WHEN json_array_length(after) > 0 THEN 'parents' ELSE dramatiq.hold_until(due) END,
             key, concurrency_key, tenant, cost,
             CASE WHEN at_most IS NOT NULL THEN due + make_interval(secs => at_most - delay) END, items, batch_size,
-            -- Version 2 knows no cost, and cannot read what its own claim would join.
+            -- Version 2's workers must not claim these jobs: they ignore costs, and cannot read a batch's joined
+            -- message.
             CASE WHEN cost IS NULL AND batch_size IS NULL THEN min_version ELSE 3 END,
-            -- The rows of a key are in the order of their sends, and not of their transactions.
+            -- Jobs that share a key are ordered by when they were sent, and not by when their transactions began.
             CASE WHEN key IS NULL THEN now() ELSE clock_timestamp() END
         FROM (
             SELECT *, coalesce(run_at, clock_timestamp() + make_interval(secs => coalesce(delay, 0))) AS due,
@@ -114,8 +120,9 @@ BEGIN
 END
 $$;
 
--- A job that met another row, by its id or by a key. Returns whether it was stored after all, or else the
--- message of the job that stands for it. If it was `tried`, any idempotency key of its was new.
+-- Send one job whose id or key may match an existing row. Returns whether it was stored after all, or else the message
+-- of the job that it was merged into. `tried` means that `put` has already tried to insert it, so any idempotency key
+-- that it has is new.
 CREATE FUNCTION dramatiq.send_again(
     job dramatiq.new_job, doubt float8, alone boolean, tried boolean, OUT stored boolean, OUT matched text
 )
@@ -125,13 +132,14 @@ BEGIN
     IF job.idempotency_key IS NOT NULL AND NOT tried THEN
         matched := dramatiq.merge_repeat(job);
     END IF;
-    -- Merged a second time, a message would add its items again, or bring back old arguments.
+    -- A message must not be merged twice, since that would add its items again or bring back old arguments.
     IF matched IS NOT NULL OR (num_nonnulls(job.at_most, job.batch_size) > 0 AND dramatiq.is_answered_for(job.id, doubt)) THEN
         RETURN;
     END IF;
     LOOP
         IF EXISTS (SELECT FROM dramatiq.queue WHERE message_id = job.id) THEN
-            -- That job would take this key too, and every send of the key would be dropped.
+            -- If we went on, the existing job would get this idempotency key, and every send of the key would be
+            -- dropped.
             IF job.idempotency_key IS NOT NULL THEN
                 PERFORM dramatiq.refuse_send(
                     job.kind, 'a job without its idempotency_key has its id. Make a new message, since a copy keeps the id'
@@ -149,15 +157,16 @@ BEGIN
 END
 $$;
 
--- Any jobs. Returns the waiting job's message for each one that was merged at once. `alone` says that this is a
--- brief transaction of our own, and not a caller's.
+-- Send any jobs. For each one that was merged at once, it returns the message of the waiting job that it joined.
+-- `alone` means that this is a brief transaction of our own, and not a caller's.
 CREATE FUNCTION dramatiq.put(jobs dramatiq.new_job[], doubt float8, notify boolean, alone boolean)
 RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
 DECLARE
     since timestamptz := CASE WHEN alone THEN '-infinity' ELSE now() END;
-    -- Under SERIALIZABLE, reading the keys would make it conflict with senders of other keys. A worker folds its rows.
+    -- Under SERIALIZABLE, reading the keys would make the caller's transaction conflict with senders of other keys. So
+    -- we only insert the rows, and a worker merges them later.
     may_read boolean := alone OR current_setting('transaction_isolation') <> 'serializable';
     mergeable bigint[] := '{}';
     any_idempotent boolean := false;
@@ -178,7 +187,8 @@ BEGIN
     IF dramatiq.has_renames() THEN
         jobs := dramatiq.under_stored_kinds(jobs);
     END IF;
-    -- The jobs whose key has a row that they may merge into, or comes earlier in the batch, are left for the loop.
+    -- `mergeable` has the positions of the jobs that the bulk insert leaves to the loop below. These are the jobs whose
+    -- unique key matches a waiting row, or an earlier job in `jobs`.
     IF may_read AND cardinality(jobs) > 1 THEN
         mergeable := ARRAY(
             SELECT ordinality FROM (
@@ -193,7 +203,7 @@ BEGIN
         PERFORM FROM dramatiq.newest_with_key(jobs[1].kind, dramatiq.scoped_key(jobs[1].unique_key, jobs[1].tenant), since);
         mergeable := CASE WHEN FOUND THEN '{1}' ELSE mergeable END;
     END IF;
-    -- So are those that may be repeats, of a key or of a message that was merged.
+    -- The loop also gets the jobs that may repeat an idempotency key, or a message that has been merged.
     IF cardinality(jobs) > 1 OR num_nonnulls(jobs[1].idempotency_key, jobs[1].at_most, jobs[1].batch_size) > 0 THEN
         SELECT bool_or(idempotency_key IS NOT NULL), mergeable || array_agg(ordinality) FILTER (
             WHERE may_read AND num_nonnulls(at_most, batch_size) > 0 AND ordinality <> ALL (mergeable)
@@ -214,10 +224,11 @@ BEGIN
         IF job.queue <> ALL (queues) THEN
             queues := queues || job.queue;
         END IF;
-        -- The rows were inserted in order.
+        -- `added` is in the order of `jobs`, so one pass finds which jobs were inserted.
         IF next <= inserted AND added[next] = job.id THEN
             next := next + 1;
-            -- It needs no note: a rival in a caller's transaction has one, and the claim will fold any other.
+            -- This job needs no note to have its key checked. A send of the same key in a caller's transaction leaves
+            -- its own note, and any other is merged when it is claimed.
             CONTINUE WHEN alone AND num_nonnulls(job.delay, job.run_at, job.after) = 0;
         ELSE
             again := dramatiq.send_again(job, doubt, alone, tried => place <> ALL (mergeable));
@@ -228,7 +239,7 @@ BEGIN
             added := added || job.id;
         END IF;
         IF job.unique_key IS NOT NULL OR job.batch_size IS NOT NULL THEN
-            -- Of several sends in a row to one batch, the last stands for all in the note.
+            -- Of several consecutive sends to one batch, the note needs to name only the last.
             batch := CASE WHEN job.batch_size IS NOT NULL THEN
                 ROW(job.kind, job.queue, job.priority, job.tenant, job.concurrency_key)::text
             END;
@@ -237,14 +248,15 @@ BEGIN
             keyed_queue := job.queue;
         END IF;
     END LOOP;
-    -- Other transactions may have sent the same keys.
+    -- Other transactions may have sent the same keys, so leave a note that asks the workers to merge them.
     IF keyed_queue IS NOT NULL THEN
         PERFORM dramatiq.note_keyed(keyed_queue, keyed);
     END IF;
 
     IF related THEN
-        -- A parent that this transaction has written cannot finish unseen, so its edge needs no check. Nor
-        -- does a group's member that is done: that was an earlier run.
+        -- Workers check whether each new dependency's parent has already finished, except in two cases. A parent that
+        -- this transaction has written cannot finish before we commit. And if a Dramatiq group's member is done, that
+        -- was an earlier run of it.
         INSERT INTO dramatiq.dependency (child, parent, queue_name, priority, noted_at, status)
         SELECT new.id, parent.id, new.queue, new.priority, clock_timestamp(), coalesce((
             SELECT 'wait' FROM dramatiq.queue WHERE message_id = parent.id AND CASE state
@@ -273,17 +285,21 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION dramatiq.enqueue(jobs json, doubt float8, notify boolean, alone boolean)
+-- The same as `put`, for jobs that are given as JSON.
+CREATE FUNCTION dramatiq.enqueue(jobs json, since_first_try float8, notify boolean, alone boolean)
 RETURNS TABLE (id uuid, message text)
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY
-    SELECT * FROM dramatiq.put(ARRAY(SELECT json_populate_recordset(NULL::dramatiq.new_job, jobs)), doubt, notify, alone);
+    SELECT * FROM dramatiq.put(
+        ARRAY(SELECT json_populate_recordset(NULL::dramatiq.new_job, jobs)), since_first_try, notify, alone
+    );
 END
 $$;
 
--- How a worker sends. A caller's open transaction may have sent the very same message, and waiting for that
--- would stop the whole group. Then the jobs are kept, each by itself, and the queue's workers send them later.
+-- Send jobs from a worker. A caller's open transaction may have sent the very same message, and waiting for that would
+-- stall all of the queue's threads. In that case we store each job in `postponed`, and the queue's workers send it
+-- later.
 CREATE FUNCTION dramatiq.send_or_postpone(of_queue text, jobs dramatiq.new_job[]) RETURNS void
 LANGUAGE plpgsql SET lock_timeout = '5ms' AS $$
 BEGIN
@@ -293,6 +309,7 @@ EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
 END
 $$;
 
+-- Try a queue's postponed sends again, for about 5 ms at most. One that fails backs off, for up to 5 s.
 CREATE FUNCTION dramatiq.send_postponed(of_queue text) RETURNS void
 LANGUAGE plpgsql SET lock_timeout = '1ms' AS $$
 DECLARE

@@ -1,12 +1,13 @@
--- Steps. A record is written under the weakest lock on its job's row, and only if the claim still owns the job.
--- Outcomes, rescues and operators do not wait for that lock. A claim skips it, so the job cannot start again
--- until the record has committed or is gone.
+-- Storing steps. A step is written under the weakest lock on its job's row (FOR KEY SHARE), and only if the claim still
+-- owns the job. Outcomes, rescues and operators do not wait for that lock. A claim skips a locked row, so the job
+-- cannot start again until the step has committed or rolled back.
 
+-- Take that lock, and raise an error if the claim no longer owns the job.
 CREATE FUNCTION dramatiq.fence(of_job uuid, by_claim bigint) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
     PERFORM FROM dramatiq.queue WHERE message_id = of_job AND claim = by_claim FOR KEY SHARE;
-    -- An error, so that a caller's transaction cannot commit whatever its owner catches.
+    -- An error aborts the caller's transaction, so it cannot commit even if the app catches the exception.
     IF NOT FOUND THEN
         PERFORM FROM dramatiq.queue WHERE message_id = of_job;
         RAISE 'this claim no longer owns job %', of_job || CASE WHEN FOUND THEN '' ELSE ', which is not here' END;
@@ -14,8 +15,8 @@ BEGIN
 END
 $$;
 
--- Any jobs' finished steps. Returns the places of those whose claim is late. The names, values and digests are
--- each joined by a character that they cannot hold.
+-- Store finished steps of any number of jobs. Returns the indexes, from 0, of those whose claim no longer owns the job.
+-- The names, results and digests are each joined by a character that they cannot contain.
 CREATE FUNCTION dramatiq.record_steps(
     jobs uuid[], claims bigint[], names text, occurrences integer[], durations float8[], results text,
     beginnings bigint[] DEFAULT NULL, positions bigint[] DEFAULT NULL, digests text DEFAULT NULL
@@ -45,8 +46,9 @@ BEGIN
 END
 $$;
 
--- One finished step. If it is there already, that is an error in a caller's transaction, whose writes would
--- otherwise count twice. Elsewhere it is a repeat after a lost reply, and the stored value is returned.
+-- Store one finished step. If it is already stored and this is a caller's transaction, raise an error, because that
+-- transaction's writes would otherwise happen twice. In any other case this is a repeat after a lost reply, so return
+-- the stored value.
 CREATE FUNCTION dramatiq.record_step(
     of_job uuid, by_claim bigint, its_name text, nth integer, seconds float8, its_value json, in_transaction boolean,
     beginning bigint DEFAULT NULL, place bigint DEFAULT NULL, digests text DEFAULT NULL
@@ -76,8 +78,8 @@ CREATE TYPE dramatiq.step_ending AS (
     ending text, seconds float8, value text, error text
 );
 
--- Store the endings that a job has gone on from, and add to its steps' failures. With `told`, the job has had
--- its Cancelled, so whatever it does from now on is compensation.
+-- Store the endings of steps that a job has gone on from, and add to its steps' failures. `told` means that the job has
+-- received Cancelled at a step, so whatever it does from now on is compensation.
 CREATE FUNCTION dramatiq.record_endings(of_job uuid, by_claim bigint, endings json, failures json, told boolean)
 RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
@@ -97,7 +99,7 @@ BEGIN
     SET claim = by_claim, ended_at = moment, ending = excluded.ending, began = excluded.began, position = excluded.position
     WHERE old.position IS NULL AND (old.ending IS NULL OR old.sort = 'call');
 
-    -- The job no longer waits for the children of a call that it has left.
+    -- Once a job has gone on from a call, it no longer waits for that call's children.
     UPDATE dramatiq.dependency SET status = 'met' WHERE child = of_job AND status <> 'met' AND parent = ANY (ARRAY(
         SELECT called.child FROM unnest(ended) AS e
         JOIN dramatiq.called ON (called.job, called.name, called.occurrence) = (of_job, e.name, e.occurrence)
@@ -107,7 +109,7 @@ BEGIN
     INSERT INTO dramatiq.step_failure (job, name, occurrence, claim, number, error_type, error, traceback)
     SELECT of_job, name, occurrence, by_claim, number, error_type, error, traceback FROM unnest(failed)
     ON CONFLICT DO NOTHING;
-    -- A step keeps its latest 25.
+    -- Keep only each step's latest 25 failures.
     DELETE FROM dramatiq.step_failure WHERE ctid = ANY (ARRAY(
         SELECT place FROM unnest(failed) AS new, LATERAL (
             SELECT ctid AS place FROM dramatiq.step_failure WHERE (job, name, occurrence) = (of_job, new.name, new.occurrence)
@@ -121,8 +123,9 @@ BEGIN
 END
 $$;
 
--- A replay puts a row in must_roll_back for a step that was rolled back, so that its transaction ends as it did
--- the first time. The code is that of a serialization failure, which is what a loop that retries expects.
+-- When a job replays a step that was rolled back, it inserts a row in must_roll_back, and this trigger then fails the
+-- commit. So the transaction ends as it did the first time. The error code is that of a serialization failure, which is
+-- what an app's retry loop expects.
 CREATE FUNCTION dramatiq.fail_commit() RETURNS trigger
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -134,18 +137,20 @@ $$;
 CREATE CONSTRAINT TRIGGER fail_commit AFTER INSERT ON dramatiq.must_roll_back DEFERRABLE INITIALLY DEFERRED
 FOR EACH ROW EXECUTE FUNCTION dramatiq.fail_commit();
 
+-- Return the advisory lock key that identifies a claim's transactions.
 CREATE FUNCTION dramatiq.claim_mark(job uuid, claim bigint) RETURNS integer
 LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtext(job::text || claim::text) & 2147483647
 $$;
 
--- Before a step runs in a caller's transaction. An advisory lock, for which nobody waits, says whose transaction
--- it is. If the occurrence `latest` has been rolled back, it returns those that this claim still has stored.
+-- Call this before a step runs in a caller's transaction. It takes an advisory lock that blocks nobody, and that only
+-- shows `end_stale_steps` which claim the transaction belongs to. Returns what `left_by_rollback` does, if `latest` is
+-- given.
 CREATE FUNCTION dramatiq.begin_step(of_job uuid, by_claim bigint, its_name text, latest integer) RETURNS text
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock_shared(1937007984, dramatiq.claim_mark(of_job, by_claim));
-    -- The last resort, where the workers' role may not end this session.
+    -- This timeout ends an abandoned transaction if the workers' role may not terminate the session.
     IF current_setting('idle_in_transaction_session_timeout') = '0' THEN
         PERFORM set_config('idle_in_transaction_session_timeout', '1h', true);
     END IF;
@@ -154,6 +159,8 @@ BEGIN
 END
 $$;
 
+-- Return NULL if the step's occurrence `latest` is still stored. Otherwise that was rolled back, so return the
+-- occurrences that this claim still has stored, as JSON.
 CREATE FUNCTION dramatiq.left_by_rollback(of_job uuid, by_claim bigint, its_name text, latest integer) RETURNS text
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -166,6 +173,7 @@ BEGIN
 END
 $$;
 
+-- List the open transactions that have called `begin_step`.
 CREATE FUNCTION dramatiq.step_transactions() RETURNS TABLE (pid integer, transaction text, mark integer)
 LANGUAGE sql AS $$
     SELECT pid, virtualtransaction, objid::integer FROM pg_locks
@@ -173,7 +181,8 @@ LANGUAGE sql AS $$
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 $$;
 
--- End the transactions of steps whose claim has ended. A frozen worker's would keep its job from starting again.
+-- Terminate the step transactions whose claim has ended. Otherwise a frozen worker's transaction would keep its job
+-- from starting again.
 CREATE FUNCTION dramatiq.end_stale_steps() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -184,7 +193,8 @@ BEGIN
     IF cardinality(open) = 0 THEN
         RETURN;
     END IF;
-    -- In this order, a transaction is stale only if it was open both before and after its claim was missed.
+    -- We list the transactions both before and after the running claims, and terminate only those in both lists. So one
+    -- whose claim began in between is safe.
     running := ARRAY(SELECT dramatiq.claim_mark(message_id, claim) FROM dramatiq.queue WHERE state = 'consumed');
     FOR stale IN SELECT pid FROM dramatiq.step_transactions() WHERE transaction = ANY (open) AND mark <> ALL (running) LOOP
         BEGIN
@@ -196,6 +206,7 @@ BEGIN
 END
 $$;
 
+-- Store running jobs' progress. It ignores a report that is out of order, or whose claim no longer owns the job.
 CREATE FUNCTION dramatiq.record_progress(reports json) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '100ms' AS $$
 BEGIN
@@ -208,7 +219,8 @@ BEGIN
 END
 $$;
 
--- Before these jobs' rows are removed: leave their callers what they need, and remove what is their own.
+-- Call this before deleting these jobs. It copies their endings to the jobs that called them, and deletes their steps,
+-- signals and progress.
 CREATE FUNCTION dramatiq.forget_steps(ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -218,7 +230,7 @@ BEGIN
             SELECT coalesce(ending, 'discarded'), result, error_type, error FROM dramatiq.ending_of(child)
         )
         WHERE child = ANY (ids) AND ending IS NULL;
-        -- So that erasing the child's tenant finds the copy.
+        -- Record the child's tenant if it is not the caller's, so that erasing that tenant finds this copy.
         UPDATE dramatiq.called SET tenant = (SELECT tenant FROM dramatiq.queue WHERE message_id = child)
         WHERE child = ANY (ids) AND nullif(
             (SELECT tenant FROM dramatiq.queue WHERE message_id = child), (SELECT tenant FROM dramatiq.queue WHERE message_id = job)
