@@ -145,7 +145,7 @@ class Interruptible:
             raise delivery.interrupt
 
 
-class Watchdog:
+class TimeLimitWatchdog:
     """Enforces time limits and retries pending interrupts, from one real thread.
 
     The thread sleeps until `wake_at`. A job adds itself to `running`, and wakes the thread only if its own
@@ -284,5 +284,5 @@ def _throw_from_hub(job: Interruptible, delivery: Delivery) -> None:
         delivery.try_greenlet(job._target)
 
 
-watchdog = Watchdog()
+watchdog = TimeLimitWatchdog()
 os.register_at_fork(after_in_child=watchdog.reset)
