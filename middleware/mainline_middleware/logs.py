@@ -103,6 +103,8 @@ def _mask_errors(record: logging.LogRecord) -> None:
     record.msg = _masked(record.msg)
     if isinstance(record.args, tuple):
         record.args = tuple(map(_masked, record.args))
+    elif type(record.args) is dict:  # The dict is the caller's own, so it is copied.
+        record.args = {name: _masked(value) for name, value in record.args.copy().items()}
 
 
 _is_masking = ContextVar("mainline_is_masking", default=False)

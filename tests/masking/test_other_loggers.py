@@ -26,13 +26,14 @@ def test_an_error_that_a_job_logs_is_masked_however_it_is_passed(routed, start_w
             logger.exception("attached")
             logger.error("argument %s %r", error, error)
             logger.error(error)
+            logger.error("named %(error)s", {"error": error})
         logger.error("harmless", exc_info=harmless)
         logger.error("unprintable %s", Unprintable(token))
 
     start_worker()
     wait_for_state(database, charge.send(TOKEN), "done")
     assert TOKEN not in caplog.text
-    assert caplog.text.count("declined ********") == 4
+    assert caplog.text.count("declined ********") == 5
     assert [record.exc_info[1] for record in caplog.records if record.msg == "harmless"] == [harmless]
 
 

@@ -106,6 +106,24 @@ def test_sends_of_a_key_merge_only_within_a_tenant_however_they_are_made(
     assert Counter(ran) == Counter((kept, None, tenant) for tenant in ("a", "7", None))
 
 
+def test_no_key_can_be_spelt_so_that_it_merges_with_a_tenants(broker, database, jobs, ran):
+    work = broker.actors["work"]
+    work.send_with_options(args=["tenant's"], unique_key="k", tenant="a")
+    [(stored,)] = database.query("SELECT unique_key FROM dramatiq.queue")
+    for value in "crafted", "repeated":
+        work.send_with_options(args=[value], unique_key=stored)
+    assert database.query("SELECT unique_key FROM dramatiq.job WHERE tenant IS NULL") == [(stored,)]
+    jobs.drain()
+    assert sorted(value for value, *_ in ran) == ["crafted", "tenant's"]
+
+
+def test_an_inserted_job_with_a_cost_is_kept_from_workers_that_know_no_costs(database, jobs):
+    message = {"actor_name": "work", "args": [1], "kwargs": {}, "options": {"cost": 2}}
+    sql = "INSERT INTO dramatiq.queue (message_id, queue_name, message) VALUES (%s, 'work', %s)"
+    database.query(sql, (str(uuid4()), json.dumps(message)))
+    assert database.query("SELECT cost, min_version FROM dramatiq.queue") == [(2, 3)]
+
+
 def test_a_send_that_could_not_work_is_refused_with_the_reason(jobs, send):
     for arguments, reason in {
         "'wrok'": "no route",

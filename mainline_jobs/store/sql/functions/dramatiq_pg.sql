@@ -119,6 +119,8 @@ BEGIN
         NEW.tenant := given.tenant;
         NEW.concurrency_key := given.concurrency_key;
         NEW.cost := given.cost;
+        -- Version 2's workers would run a job that is claimed only to be failed as too costly.
+        NEW.min_version := CASE WHEN given.cost IS NULL THEN NEW.min_version ELSE 3 END;
         NEW.priority := coalesce(given.priority, NEW.priority);
     END IF;
     IF given.unique_key IS NOT NULL AND NEW.state = 'queued' THEN

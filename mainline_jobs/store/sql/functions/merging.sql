@@ -16,10 +16,11 @@
 -- The value of the column `unique_key` for a send. Each tenant has its own keys, so that one tenant's send is never
 -- dropped in favour of another's job. The tenant is hashed so that the key fits an index entry. The view `job`
 -- removes this prefix of 28 characters again.
+-- A key with no tenant gets a prefix only if it could otherwise pass for a tenant's key or a batch's.
 CREATE FUNCTION dramatiq.scoped_key(key text, tenant text) RETURNS text
 LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN key IS NULL OR tenant IS NULL THEN key
-        ELSE E'\x1etenant ' || encode(substr(sha256(convert_to(tenant, 'UTF8')), 1, 15), 'base64') || key END
+    SELECT CASE WHEN key IS NULL OR (tenant IS NULL AND NOT starts_with(key, E'\x1e')) THEN key
+        ELSE E'\x1etenant ' || encode(substr(sha256(convert_to(coalesce(tenant, ''), 'UTF8')), 1, 15), 'base64') || key END
 $$;
 
 -- The job that a message's id stands for: its own, or the one that it was merged into.
