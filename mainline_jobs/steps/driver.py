@@ -90,8 +90,14 @@ class Driver:
     async def to_its_end(self, work: Callable[[], T]) -> T:
         """Run blocking work in a thread. The attempt waits for it even if this task is cancelled."""
         self.writes.add(write := self.in_thread(work))
-        write.add_done_callback(self.writes.discard)
+        write.add_done_callback(self._forget)
         return await asyncio.shield(write)
+
+    def _forget(self, write: "asyncio.Future[Any]") -> None:
+        self.writes.discard(write)
+        if not write.cancelled():
+            # If its task was cancelled, nothing else reads the error, and asyncio would log it as a fault.
+            write.exception()
 
     async def drive(self) -> None:
         journal = self._journal
