@@ -1,6 +1,7 @@
 """The mask of a job that is running, for the worker's own log lines and spans."""
 
 import json
+import re
 import threading
 from collections import deque
 from collections.abc import Collection
@@ -16,6 +17,10 @@ from mainline_jobs.masking.mask import Mask
 # Steps' values are kept in memory in case they hold secrets. Small ones always are. A secret is seldom
 # large, so the others are kept only until they add up to this many characters.
 _SMALL, _MOST_KEPT = 2000, 5_000_000
+
+# The commonest message: positional arguments only, with no dict, URL or escape. Unless its kind has rules,
+# it holds no secret, and reading it would add a tenth to the cost of a failure.
+_NOTHING_NAMED = re.compile(r'\{"queue_name"[^{/\\]*"kwargs":\{\},"options":\{\},"message_id"[^{/\\]*')
 
 
 class RunMask:
@@ -51,6 +56,8 @@ class RunMask:
         return self.text(text) if text and self._only_the_app_can_read() else text
 
     def _read_message(self) -> Mask:
+        if not self._rules and encoding.is_default() and _NOTHING_NAMED.fullmatch(self._stored):
+            return Mask(None, {}, (), subjects_read=False)
         message = decoded(self._stored)
         # The message has the name that it was sent under, which a rename does not change.
         sent_as = message.get("actor_name") if isinstance(message, dict) else None
