@@ -7,6 +7,7 @@ step that has those arguments, or else the job fails with StepError.
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import chain
 
 from mainline_jobs.errors import StepError
@@ -27,10 +28,9 @@ class StoredSteps:
         self.stored = stored
         # The steps that this run has yet to reach, by sort and name, and then by occurrence.
         self._unreached: defaultdict[tuple[Sort, str], _Unreached] = defaultdict(dict)
-        # A name's occurrences, indexed by the task that stored them and by their arguments. Each list is in
-        # descending order, so that the earliest can be popped.
+        # A name's occurrences, indexed by the task that stored them. Each list is in descending order, so
+        # that the earliest can be popped.
         self._by_branch: defaultdict[object, list[int]] = defaultdict(list)
-        self._by_arguments: defaultdict[object, list[int]] = defaultdict(list)
         # The unreached steps that ran while the job handled an error from outside any step, each with its
         # place in the run.
         self.after_own_errors: dict[StepKey, int] = {}
@@ -50,13 +50,22 @@ class StoredSteps:
             if digests:
                 self._by_place[digests.place] = key
                 self._by_branch[key.sort, key.name, digests.branch].append(key.occurrence)
-                self._by_arguments[_call(key, digests)].append(key.occurrence)
                 self._functions.add((key.name, digests.function))
             if step.began is not None and key.sort != "backoff" and (step.ending or key.sort != "timer"):
                 self._awaited.append((step.began, key))
         self._awaited.sort(reverse=True)
         ordered = [key for key in reversed(list(stored)) if key.sort not in ("timer", "backoff")]
         self._last = max(ordered, key=lambda key: stored[key].began or 0, default=None)
+
+    @cached_property
+    def _by_arguments(self) -> dict[object, list[int]]:
+        """Like `_by_branch`, but by arguments. Most replays reach their steps in order and never need it."""
+        found: defaultdict[object, list[int]] = defaultdict(list)
+        for name, unreached in self._unreached.items():
+            for occurrence, digests in unreached.items():
+                if digests:
+                    found[_call(name, digests)].append(occurrence)
+        return found
 
     @property
     def is_replaying(self) -> bool:
@@ -112,16 +121,13 @@ class StoredSteps:
         if key.occurrence in unreached and unreached[key.occurrence] is None:
             return key
         own = _first(self._by_branch.get((*key[:2], digests.branch), []), unreached)
-        equal = _first(self._by_arguments.get(_call(key, digests), []), unreached)
         if key not in self.stored and key not in self._matched and not (own and digests.branch):
             return key
-        for occurrence in filter(None, (own, equal)):
-            if (
-                (other := unreached[occurrence])
-                and other.branch == digests.branch
-                and not other.difference(digests)
-            ):
-                return key._replace(occurrence=occurrence)
+        if own and _is_same_call(unreached[own], digests):
+            return key if own == key.occurrence else key._replace(occurrence=own)
+        equal = _first(self._by_arguments.get(_call(key[:2], digests), []), unreached)
+        if equal and _is_same_call(unreached[equal], digests):
+            return key._replace(occurrence=equal)
         if not must_decide:
             raise AmbiguousStep
         # Try the counted occurrence, and then one with equal arguments. Last, search them all, since a deploy
@@ -168,8 +174,12 @@ def _first(occurrences: list[int], unreached: _Unreached) -> int | None:
     return occurrences[-1] if occurrences else None
 
 
-def _call(key: StepKey, digests: Digests) -> object:
-    return key.sort, key.name, frozenset(digests.arguments.items())
+def _is_same_call(stored: Digests | None, digests: Digests) -> bool:
+    return stored is not None and stored.branch == digests.branch and not stored.difference(digests)
+
+
+def _call(name: tuple[Sort, str], digests: Digests) -> object:
+    return name, frozenset(digests.arguments.items())
 
 
 def _label(place: str | None) -> str:

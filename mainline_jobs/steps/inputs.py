@@ -51,6 +51,9 @@ class Digests:
             text = f"{text} {place} {digest}"
         return text
 
+    def has_annotation_of(self, stored: str) -> bool:
+        return stored.split(" ", 2)[1] == self.annotation
+
     def same_task(self, other: "Digests") -> bool:
         return self.branch.rpartition(".")[:2] == other.branch.rpartition(".")[:2]
 

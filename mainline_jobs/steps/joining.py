@@ -14,11 +14,15 @@ Joined = tuple[Transaction, list[StepRecord]]
 
 def caller(journal: Journal) -> CallerConnection | None:
     """The connection of the app's open transaction, or None. A test's own transaction does not count."""
-    return None if _only_the_tests(journal) else journal.shared.sender.writer.transactions.current()
+    return None if _in_test_transaction_only(journal) else journal.shared.sender.writer.transactions.current()
 
 
 async def acaller(journal: Journal) -> AsyncQuery | None:
-    return None if _only_the_tests(journal) else await journal.shared.sender.writer.transactions.acurrent()
+    return (
+        None
+        if _in_test_transaction_only(journal)
+        else await journal.shared.sender.writer.transactions.acurrent()
+    )
 
 
 def async_connection(journal: Journal) -> AsyncCallerConnection | None:
@@ -81,6 +85,6 @@ async def aprevent_commit(journal: Journal) -> None:
                 transaction.must_roll_back = True
 
 
-def _only_the_tests(journal: Journal) -> bool:
+def _in_test_transaction_only(journal: Journal) -> bool:
     transactions = journal.shared.sender.writer.transactions
     return transactions.in_test_transaction_only() and not transactions.block.get()

@@ -194,10 +194,7 @@ class StepRun:
         journal, name = self.journal, self.step.key.name
         if ended.value is not None:
             assert self.step.digests is not None
-            changed = (
-                ended.inputs is not None
-                and Digests.parse(ended.inputs).annotation != self.step.digests.annotation
-            )
+            changed = ended.inputs is not None and not self.step.digests.has_annotation_of(ended.inputs)
             try:
                 return restore_returned(name, self.fn, ended.value, reannotated=changed)
             except MessageError as error:
