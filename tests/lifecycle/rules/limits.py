@@ -14,17 +14,22 @@ def _sharing(kind):
     return app.SHARING if kind in app.SHARING else (kind,)
 
 
-def _has_room(records, kind, since, costs):
-    """For one more job of each of these costs."""
-    spent = sum(cost for one, cost, at in records.spent if one in _sharing(kind) and at > since)
+def _has_room(records, kind, since, costs, really=False):
+    """For one more job of each of these costs: by the database's clock, or `really` in true time."""
+    spent = sum(
+        cost
+        for one, cost, at, set_back in records.spent
+        if one in _sharing(kind) and at - really * (records.clock.steps_back - set_back) > since
+    )
     if kind not in app.SHARING:
         return spent + sum(costs) <= app.RATES.get(kind, float("inf"))
     running = sum(other.kind in app.SHARING for other in records.live("running"))
     return spent + sum(costs) <= app.SHARED_RATE and running + len(costs) <= app.SHARED_CONCURRENCY
 
 
-def passes_named_limit(records, job, now):
-    return job.kind in app.SHARING and not _has_room(records, job.kind, now - app.RATE_PERIOD, [cost_of(job)])
+def passes_named_limit(records, job, now, really):
+    since = now - app.RATE_PERIOD
+    return job.kind in app.SHARING and not _has_room(records, job.kind, since, [cost_of(job)], really)
 
 
 def note_who_asks(records):

@@ -7,6 +7,7 @@ from tests.lifecycle.rules.records import SLACK, require
 def follow_repeat(job, first):
     require(first.once == job.once, job, f"was taken for a repeat of {first}, which has another key")
     job.stored, job.into = False, first.id
+    first.signals += job.signals
 
 
 def check_keys(records):

@@ -201,7 +201,7 @@ class Records:
         self.discarded = set()
         self.events = {}  # Each one's payloads, with when they were committed.
         self.starts = []  # Each start's kind, tenant and time, and how far the clock had been set back.
-        self.spent = []  # Each start's kind, cost and time.
+        self.spent = []  # Each start's kind, cost and time, and how far the clock had been set back.
         self.asking = {}  # When a job of each queue, kind and cost last waited under a rate.
         self.groups = []
         # Some transaction other than a sender's is open, so that rows may be locked.

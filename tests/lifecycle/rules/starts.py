@@ -32,7 +32,7 @@ def limit_on(records, job, now, really=False):
         return "its rate limit"
     if tenant and lately.count(tenant) >= app.TENANT_RATES.get(job.kind, float("inf")):
         return "its tenant's rate limit"
-    if named.passes_named_limit(records, job, now):
+    if named.passes_named_limit(records, job, now, really):
         return "its named limit"
     return None
 
@@ -76,7 +76,7 @@ def check_claim(records, trip):
         job.claimed_after_cancel = job.cancelling
         job.freed_key, job.has_key = job.has_key, False
         records.starts.append((job.kind, job.row.tenant, report["began"], records.clock.steps_back))
-        records.spent.append((job.kind, named.cost_of(job), report["began"]))
+        records.spent.append((job.kind, named.cost_of(job), report["began"], records.clock.steps_back))
 
     ahead = [job for job in jobs if job.row.ahead]
     require(len(jobs) - len(ahead) <= request.free, trip.group, "claimed past its free threads")
