@@ -6,8 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
-
-import dramatiq
+from functools import cached_property
 
 from mainline_jobs import encoding
 from mainline_jobs.masking.decoding import decoded
@@ -53,7 +52,7 @@ class RunMask:
 
     def for_storing(self, text: str) -> str:
         """The text to store. It is masked now only if commands and pages could not mask it as they read."""
-        return self.text(text) if text and self._only_the_app_can_read() else text
+        return self.text(text) if text and not encoding.is_default() and self._only_the_app_can_read else text
 
     def _read_message(self) -> Mask:
         if not self._rules and encoding.is_default() and _NOTHING_NAMED.fullmatch(self._stored):
@@ -63,10 +62,9 @@ class RunMask:
         sent_as = message.get("actor_name") if isinstance(message, dict) else None
         return Mask(message, {str(sent_as): self._rules}, (), subjects_read=False)
 
+    @cached_property
     def _only_the_app_can_read(self) -> bool:
         """Whether the app's encoder stores the message in a form that plain JSON does not give back."""
-        if type(dramatiq.get_encoder()) is dramatiq.JSONEncoder:
-            return False
         with suppress(Exception):
             return bool(json.loads(encoding.unwrap(self._stored)) != decoded(self._stored))
         return True
