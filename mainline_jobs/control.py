@@ -68,8 +68,8 @@ class Control:
     ) -> None:
         """Start no more jobs of a queue, a kind, a tenant or a named limit.
 
-        Running jobs finish, and sends still work. A new pause never shortens one that is in force: to shorten
-        a pause, resume first.
+        Running jobs finish, and sends still work: a job that is sent after this returns waits. A new pause
+        never shortens one that is in force. To shorten a pause, resume first.
 
         Args:
             queue: The queue to pause.

@@ -125,8 +125,8 @@ def test_a_signal_that_the_app_does_not_handle_does_nothing_even_while_it_boots(
     open_gate(app, "imported")
     wait_for_note(app, "start a")
     worker.signal(signal.SIGUSR1)
-    worker.signal(signal.SIGUSR2)
-    worker.wait_for_log("most recent call first")
+    # faulthandler prints nothing if the kernel gives the signal to a thread that Python has not set up yet.
+    wait_until(lambda: worker.signal(signal.SIGUSR2) or "most recent call first" in worker.log)
 
     open_gate(app)
     send(app, "starts")

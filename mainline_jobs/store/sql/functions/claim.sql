@@ -81,6 +81,7 @@ DECLARE
     unique_kinds text[];
     unique_keys text[];
     must_measure boolean;
+    any_pause boolean;
     locked integer;
 BEGIN
     -- MATERIALIZED: inlined, the planner may run this more than once and claim past the limit.
@@ -100,8 +101,18 @@ BEGIN
     )
     SELECT array_agg(place), array_agg(NOT (suspect_or_large OR never_ahead OR rated)),
         bool_or(has_key), bool_or(suspect_or_large),
-        array_agg(kind) FILTER (WHERE unique_key IS NOT NULL), array_agg(unique_key) FILTER (WHERE unique_key IS NOT NULL)
-    INTO places, may_prefetch, keyed, must_measure, unique_kinds, unique_keys FROM job;
+        array_agg(kind) FILTER (WHERE unique_key IS NOT NULL), array_agg(unique_key) FILTER (WHERE unique_key IS NOT NULL),
+        EXISTS (SELECT FROM dramatiq.paused)
+    INTO places, may_prefetch, keyed, must_measure, unique_kinds, unique_keys, any_pause FROM job;
+    -- Each statement sees newer commits than the last. So these jobs may have been sent after a pause that the trip's
+    -- earlier checks missed, and they must not start. The next trip claims from the lanes that are still open.
+    IF any_pause AND places IS NOT NULL THEN
+        IF dramatiq.is_any_lane_paused(asked, lanes) THEN
+            places := NULL;
+            cut := false;
+            RETURN;
+        END IF;
+    END IF;
     locked := cardinality(places);
 
     IF locked > free THEN

@@ -151,6 +151,22 @@ BEGIN
 END
 $$;
 
+-- Whether a pause stops any of the lanes that have a quota.
+CREATE FUNCTION dramatiq.is_any_lane_paused(asked dramatiq.request, lanes dramatiq.lane[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM (
+            SELECT 'queue', asked.queue
+            UNION SELECT 'kind', kind FROM unnest(lanes) WHERE quota > 0
+            UNION SELECT 'tenant', tenant FROM unnest(lanes) WHERE quota > 0
+            UNION SELECT 'limit', limit_name FROM unnest(lanes) AS lane, dramatiq.rules_of(lane.kind, '', asked.rates)
+            WHERE quota > 0 AND rated
+        ) AS named (scope, name), dramatiq.pause_of(scope, name)
+    );
+END
+$$;
+
 -- Returns a row if the tenant has its own limit in the queue. `pause_of` explains the OFFSET.
 CREATE FUNCTION dramatiq.own_limit(of_queue text, its_tenant text) RETURNS TABLE (most integer)
 LANGUAGE sql STABLE AS $$
