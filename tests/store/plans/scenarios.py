@@ -360,7 +360,8 @@ def a_batch_of_an_erasure(app):
     child = send(app.plain, after=[parent])
     call = "dramatiq.erase_jobs('erased', %(ids)s::uuid[], NULL)"
     assert change_with_lock_retries(app.alone("erase"), call, {"ids": [parent.message_id]}) == 1
-    assert not app.drain()
+    # A look back steps over all dead rows. Other scenarios measure it, averaged with their trips that claim.
+    assert not app.drain(look_back=False)
     assert app.operate("discard", child) == 1
 
 

@@ -175,7 +175,7 @@ $$;
 
 -- List the open transactions that have called `begin_step`.
 CREATE FUNCTION dramatiq.step_transactions() RETURNS TABLE (pid integer, transaction text, mark integer)
-LANGUAGE sql AS $$
+LANGUAGE sql STABLE AS $$
     SELECT pid, virtualtransaction, objid::integer FROM pg_locks
     WHERE locktype = 'advisory' AND classid = 1937007984 AND objsubid = 2
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())

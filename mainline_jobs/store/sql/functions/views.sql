@@ -51,8 +51,12 @@ FROM dramatiq.queue
 WHERE state = 'done';
 
 -- Count these queues' unfinished and dead jobs by state. Each branch reads one partial index, and no done jobs.
+-- Every worker calls this each second. It is in PL/pgSQL, which keeps its plan, since planning is most of the cost.
 CREATE FUNCTION dramatiq.depths(queues text[]) RETURNS TABLE (queue text, state text, jobs bigint, oldest_age float8)
-LANGUAGE sql STABLE SET jit = off AS $$
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
     SELECT of_queue, state, count(*), date_part('epoch', now() - min(ready_at))
     FROM unnest(queues) AS of_queue, LATERAL (
         SELECT 'ready' AS state, ready_at FROM dramatiq.job
@@ -63,7 +67,7 @@ LANGUAGE sql STABLE SET jit = off AS $$
         UNION ALL
         SELECT state, ready_at FROM dramatiq.job
         WHERE queue = of_queue AND stored_state IN ('consumed', 'rejected') AND state <> 'cancelled'
-        OFFSET 0  -- One queue at a time: a join would read every queue's jobs.
     ) AS unfinished
-    GROUP BY of_queue, state
+    GROUP BY of_queue, state;
+END
 $$;
