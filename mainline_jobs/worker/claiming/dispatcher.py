@@ -266,7 +266,8 @@ class Dispatcher:
             logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
             self._must_enter = True
             return now
-        if rows and self._may_prefetch and self._prefetch.room(len(self.owned) - ended - self.budget):
+        may_be_more = rows and idle_until <= now
+        if may_be_more and self._may_prefetch and self._prefetch.room(len(self.owned) - ended - self.budget):
             # Claim the other half of the prefetch now. Once the threads have the GIL, they may finish all of
             # these jobs before the dispatcher runs again.
             return now
