@@ -70,40 +70,37 @@ def test_a_paused_queue_finishes_what_runs_and_starts_nothing_even_after_a_resta
     wait_for_state(database, held, "done")
 
 
-# Makes a claim wait for an advisory lock once it has read the pauses, and before it takes its jobs.
-STALL_CLAIMS = """
-ALTER FUNCTION dramatiq.within_limits RENAME TO unstalled;
-CREATE FUNCTION dramatiq.within_limits(asked dramatiq.request, lanes dramatiq.lane[], claiming boolean)
-RETURNS dramatiq.lane[] LANGUAGE plpgsql SET lock_timeout = 0 AS $$
-BEGIN
-    lanes := dramatiq.unstalled(asked, lanes, claiming);
-    PERFORM pg_advisory_xact_lock(1) WHERE claiming;
-    RETURN lanes;
+# Makes a claim wait for an advisory lock just before it calls one of its routines.
+STALL = """
+DO $$ DECLARE source text := pg_get_functiondef('dramatiq.{routine}'::regproc); BEGIN
+    EXECUTE regexp_replace(source, '\\mBEGIN\\M', 'BEGIN SET LOCAL lock_timeout = 0;
+        PERFORM pg_advisory_xact_lock(1) WHERE EXISTS (SELECT FROM dramatiq.queue WHERE kind = ''work'');');
 END $$;
 SELECT pg_advisory_lock(1)
 """
 
 
+@pytest.mark.parametrize("routine", ["admit", "pick", "fold_picked"])
 @pytest.mark.parametrize("pause", [{"queue": "work"}, {"kind": "work"}, {"tenant": "acme"}, {"limit": "api"}])
-def test_a_claim_that_is_under_way_takes_no_job_that_was_sent_after_a_pause(
-    broker, database, routed, start_worker, pause
+def test_a_claim_that_is_under_way_takes_nothing_that_was_sent_after_a_pause(
+    broker, database, routed, pause, routine
 ):
-    other = routed("other", actor_name="other")(lambda: None)
     broker.registry.add_limit("api", concurrency=10)
     work = routed("work", budget=2, actor_name="work", limit="api")(lambda: None)
-    work.send_with_options(tenant="acme")
-    with database.connect() as holder:
-        holder.query(STALL_CLAIMS)
-        start_worker()
+    database.retrying(broker.publish)
+    queue = broker.registry.queues["work"]
+    work.send_with_options(tenant="acme", unique_key="same")
+    with ThreadPoolExecutor() as threads, database.connect() as holder:
+        holder.query(STALL.format(routine=routine))
+        claim = threads.submit(claim_now, database, queue, ["work"], 2)
         sessions = "SELECT wait_event FROM pg_stat_activity WHERE datname = current_database()"
         wait_until(lambda: ("advisory",) in database.query(sessions))
         broker.control.pause(**pause)
-        held = work.send_with_options(tenant="acme")
+        work.send_with_options(tenant="acme", unique_key="same")
         holder.query("SELECT pg_advisory_unlock(1)")
-    wait_for_state(database, other.send(), "done")
-    assert job_row(database, held)["started_at"] is None
+        assert not any(claim.result())
     broker.control.resume(**pause)
-    wait_for_state(database, held, "done")
+    assert any(claim_now(database, queue, ["work"], 2))
 
 
 def test_a_paused_kind_holds_up_no_other_in_any_queue(broker, database, start_worker, work, other):

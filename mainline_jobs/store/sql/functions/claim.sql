@@ -104,15 +104,6 @@ BEGIN
         array_agg(kind) FILTER (WHERE unique_key IS NOT NULL), array_agg(unique_key) FILTER (WHERE unique_key IS NOT NULL),
         EXISTS (SELECT FROM dramatiq.paused)
     INTO places, may_prefetch, keyed, must_measure, unique_kinds, unique_keys, any_pause FROM job;
-    -- Each statement sees newer commits than the last. So these jobs may have been sent after a pause that the trip's
-    -- earlier checks missed, and they must not start. The next trip claims from the lanes that are still open.
-    IF any_pause AND places IS NOT NULL THEN
-        IF dramatiq.is_any_lane_paused(asked, lanes) THEN
-            places := NULL;
-            cut := false;
-            RETURN;
-        END IF;
-    END IF;
     locked := cardinality(places);
 
     IF locked > free THEN
@@ -137,12 +128,21 @@ BEGIN
     cut := coalesce(cardinality(places) < locked, false);
     IF unique_keys IS NOT NULL THEN
         places := dramatiq.fold_picked(places, unique_kinds, unique_keys);
+        any_pause := EXISTS (SELECT FROM dramatiq.paused);
         -- A batch that has grown costs more than was admitted, so it is left for the next claim.
         IF cardinality(admitted) > 0 THEN
             places := ARRAY(
                 SELECT place FROM unnest(places) AS place
                 WHERE place = ANY (admitted) OR (SELECT cost IS NULL FROM dramatiq.queue WHERE ctid = place)
             );
+        END IF;
+    END IF;
+    -- Each statement sees newer commits than the last. So these jobs, or the sends that were folded into them, may have
+    -- come after a pause that the trip's earlier checks missed. The next trip claims from the lanes that are still open.
+    IF any_pause AND locked > 0 THEN
+        IF dramatiq.is_any_lane_paused(asked, lanes) THEN
+            places := NULL;
+            RETURN;
         END IF;
     END IF;
     IF keyed THEN
