@@ -142,7 +142,8 @@ class Witness:
 
     def event_set(self, name, payload, is_new):
         now, earlier = self._world.clock.now, self._records.events.setdefault(name, [])
-        kept = [at for _, at in earlier if at > now - self._judge.keep + 1]
+        # An event that was old enough to prune before the clock stepped back stays gone.
+        kept = [at for _, at in earlier if at > self._records.latest - self._judge.keep + 1]
         require(not (is_new and kept), name, "was set twice")
         require(is_new or earlier or self._current, name, "was new, and was not set")
         if is_new:
