@@ -81,7 +81,6 @@ DECLARE
     unique_kinds text[];
     unique_keys text[];
     must_measure boolean;
-    any_pause boolean;
     locked integer;
 BEGIN
     -- MATERIALIZED: inlined, the planner may run this more than once and claim past the limit.
@@ -101,9 +100,8 @@ BEGIN
     )
     SELECT array_agg(place), array_agg(NOT (suspect_or_large OR never_ahead OR rated)),
         bool_or(has_key), bool_or(suspect_or_large),
-        array_agg(kind) FILTER (WHERE unique_key IS NOT NULL), array_agg(unique_key) FILTER (WHERE unique_key IS NOT NULL),
-        EXISTS (SELECT FROM dramatiq.paused)
-    INTO places, may_prefetch, keyed, must_measure, unique_kinds, unique_keys, any_pause FROM job;
+        array_agg(kind) FILTER (WHERE unique_key IS NOT NULL), array_agg(unique_key) FILTER (WHERE unique_key IS NOT NULL)
+    INTO places, may_prefetch, keyed, must_measure, unique_kinds, unique_keys FROM job;
     locked := cardinality(places);
 
     IF locked > free THEN
@@ -128,7 +126,6 @@ BEGIN
     cut := coalesce(cardinality(places) < locked, false);
     IF unique_keys IS NOT NULL THEN
         places := dramatiq.fold_picked(places, unique_kinds, unique_keys);
-        any_pause := EXISTS (SELECT FROM dramatiq.paused);
         -- A batch that has grown costs more than was admitted, so it is left for the next claim.
         IF cardinality(admitted) > 0 THEN
             places := ARRAY(
@@ -139,11 +136,9 @@ BEGIN
     END IF;
     -- Each statement sees newer commits than the last. So these jobs, or the sends that were folded into them, may have
     -- come after a pause that the trip's earlier checks missed. The next trip claims from the lanes that are still open.
-    IF any_pause AND locked > 0 THEN
-        IF dramatiq.is_any_lane_paused(asked, lanes) THEN
-            places := NULL;
-            RETURN;
-        END IF;
+    IF locked > 0 AND dramatiq.is_any_lane_paused(asked, lanes) THEN
+        places := NULL;
+        RETURN;
     END IF;
     IF keyed THEN
         places := dramatiq.grant_keys(places);

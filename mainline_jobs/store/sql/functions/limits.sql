@@ -155,6 +155,10 @@ $$;
 CREATE FUNCTION dramatiq.is_any_lane_paused(asked dramatiq.request, lanes dramatiq.lane[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
+    -- Every claim asks, and usually nothing is paused.
+    IF NOT EXISTS (SELECT FROM dramatiq.paused) THEN
+        RETURN false;
+    END IF;
     RETURN EXISTS (
         SELECT FROM (
             SELECT 'queue', asked.queue
