@@ -1,11 +1,12 @@
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
 
-from mainline_jobs import OptionError, RoutingError, current_job
+from mainline_jobs import OptionError, RoutingError, actor, current_job
 from mainline_jobs.control import Control
 from mainline_jobs.store import connection
 from mainline_jobs.store import control as store
@@ -80,6 +81,18 @@ SELECT pg_advisory_lock(1)
 """
 
 
+@contextmanager
+def claim_stalled_at(routine, broker, database, count):
+    """Start a claim, and hold it for the length of the block. Gives the future of its jobs."""
+    with ThreadPoolExecutor() as threads, database.connect() as holder:
+        holder.query(STALL.format(routine=routine))
+        claim = threads.submit(claim_now, database, broker.registry.queues["work"], ["work"], count)
+        sessions = "SELECT wait_event FROM pg_stat_activity WHERE datname = current_database()"
+        wait_until(lambda: ("advisory",) in database.query(sessions))
+        yield claim
+        holder.query("SELECT pg_advisory_unlock(1)")
+
+
 @pytest.mark.parametrize("routine", ["admit", "pick", "fold_picked"])
 @pytest.mark.parametrize("pause", [{"queue": "work"}, {"kind": "work"}, {"tenant": "acme"}, {"limit": "api"}])
 def test_a_claim_that_is_under_way_takes_nothing_that_was_sent_after_a_pause(
@@ -88,19 +101,34 @@ def test_a_claim_that_is_under_way_takes_nothing_that_was_sent_after_a_pause(
     broker.registry.add_limit("api", concurrency=10)
     work = routed("work", budget=2, actor_name="work", limit="api")(lambda: None)
     database.retrying(broker.publish)
-    queue = broker.registry.queues["work"]
     work.send_with_options(tenant="acme", unique_key="same")
-    with ThreadPoolExecutor() as threads, database.connect() as holder:
-        holder.query(STALL.format(routine=routine))
-        claim = threads.submit(claim_now, database, queue, ["work"], 2)
-        sessions = "SELECT wait_event FROM pg_stat_activity WHERE datname = current_database()"
-        wait_until(lambda: ("advisory",) in database.query(sessions))
+    with claim_stalled_at(routine, broker, database, 2) as claim:
         broker.control.pause(**pause)
         work.send_with_options(tenant="acme", unique_key="same")
-        holder.query("SELECT pg_advisory_unlock(1)")
-        assert not any(claim.result())
+    assert not any(claim.result())
     broker.control.resume(**pause)
-    assert any(claim_now(database, queue, ["work"], 2))
+    assert any(claim_now(database, broker.registry.queues["work"], ["work"], 2))
+
+
+@pytest.mark.parametrize(
+    ("declared", "own_before", "own_after"), [(None, None, 1), (5, None, 1), (None, 5, 1), (1, 5, None)]
+)
+def test_a_claim_that_is_under_way_keeps_to_a_tenants_lower_limit(
+    broker, database, declared, own_before, own_after
+):
+    broker.registry.add_queue("work", budget=8, tenant_limit=declared)
+    broker.registry.add_kind("work", queue="work")
+    work = actor(lambda: None, actor_name="work", broker=broker)
+    database.retrying(broker.publish)
+    if own_before:
+        broker.control.set_tenant_limit("work", "acme", own_before)
+    work.send_with_options(tenant="acme")
+    with claim_stalled_at("pick", broker, database, 8):
+        broker.control.set_tenant_limit("work", "acme", own_after)
+        for _ in range(7):
+            work.send_with_options(tenant="acme")
+    claim_now(database, broker.registry.queues["work"], ["work"], 8)
+    assert count_states(database) == {"running": 1, "ready": 7}
 
 
 def test_a_paused_kind_holds_up_no_other_in_any_queue(broker, database, start_worker, work, other):

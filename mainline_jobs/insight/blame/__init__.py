@@ -107,11 +107,11 @@ def _explain(
     circumstances = evidence.circumstances(database, waits, gone)
     scopes = [_scope(wait, circumstances, coverage) for wait in waits]
     summed = evidence.summaries(database, coverage, scopes)
-    singles = evidence.attempts(database, scopes, MOST_SCANNED // len(waits), MOST_USED // len(waits))
-    for wait, scope, uses, attempts in zip(waits, scopes, summed, singles, strict=True):
+    singles = _single_attempts(database, scopes, summed)
+    for wait, scope, uses in zip(waits, scopes, summed, strict=True):
         span, width = (coverage.since, inf if coverage.until == coverage.now else coverage.until), scope.width
-        if attempts.uses is not None and _are_all_there(attempts, uses, scope):
-            uses, width = attempts.uses, 0
+        if scope in singles:
+            uses, width = singles[scope], 0
         # The summaries are too wide: a kind that ran in one may not have run during the wait.
         elif width > max(1, wait.seconds / 2):
             uses, span = [], (0, 0)
@@ -128,6 +128,24 @@ def _scope(wait: Wait, circumstances: Iterable[Circumstance], coverage: Coverage
     width = next((width for width in widths if wait.seconds <= width * _MOST_PERIODS), widths[-1])
     since = wait.since - HANDOVER
     return Scope(wait.queue, wait.kind, wait.key_hash, since - reach, since, wait.until, width)
+
+
+def _single_attempts(
+    database: Database, scopes: Sequence[Scope], summed: Sequence[Sequence[Use]]
+) -> dict[Scope, list[Use]]:
+    """Return the attempts of those scopes whose attempts are few enough to read, and all still there."""
+    scanned, used = MOST_SCANNED // len(scopes), MOST_USED // len(scopes)
+    small = {
+        scope: uses
+        for scope, uses in zip(scopes, summed, strict=True)
+        if sum(use.starts for use in uses) <= scanned
+    }
+    found = evidence.attempts(database, list(small), scanned, used) if small else []
+    return {
+        scope: attempts.uses
+        for scope, attempts in zip(small, found, strict=True)
+        if attempts.uses is not None and _are_all_there(attempts, small[scope], scope)
+    }
 
 
 def _are_all_there(attempts: Attempts, summed: Sequence[Use], scope: Scope) -> bool:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 from math import inf
 from typing import TypeVar
@@ -67,6 +68,7 @@ def share_out(spans: Sequence[Span], holdings: Sequence[tuple[T, Load]]) -> dict
     starts = [since for since, _ in spans]
     before = [0.0, *accumulate(until - since for since, until in spans)]
 
+    @cache  # Summaries begin and end at only a few moments.
     def covered_by(moment: float) -> float:
         n = bisect_right(starts, moment)
         return before[n] - max(spans[n - 1][1] - moment, 0) if n else 0.0

@@ -52,9 +52,12 @@ class Scope(NamedTuple):
     width: int
 
     def in_whole_periods(self) -> "Scope":
+        """The scope of the summaries that overlap this one."""
         since, until = history.whole_periods(self.since, self.until, self.width)
         own_since, _ = history.whole_periods(self.own_since, self.until, self.width)
-        return self._replace(own_since=own_since, since=since, until=until)
+        # The kind matters only if more of it is read. Leaving it out makes more scopes equal.
+        kind = self.kind if own_since < since else ""
+        return Scope(self.queue, kind, None, own_since, since, until, self.width)
 
 
 class Attempts(NamedTuple):
@@ -140,7 +143,9 @@ def summaries(database: Database, known: Coverage, scopes: Sequence[Scope]) -> l
             date_part('epoch', now()) AS now, {_SCOPES},
             LATERAL {history.summaries("its_width", condition)} AS summary
     """
-    found: list[list[Use]] = [[] for _ in scopes]
+    whole = [scope.in_whole_periods() for scope in scopes]
+    distinct = list(dict.fromkeys(whole))
+    found: dict[Scope, list[Use]] = {scope: [] for scope in distinct}
 
     def add(
         number: int,
@@ -153,16 +158,15 @@ def summaries(database: Database, known: Coverage, scopes: Sequence[Scope]) -> l
     ) -> None:
         if until <= since:
             return
-        uses, seconds = found[number - 1], until - since
+        uses, seconds = found[distinct[number - 1]], until - since
         for tenant, (its_held, its_starts) in (tenants or {}).items():
             uses.append(Use(kind, tenant, since, until, threads=its_held / seconds, starts=its_starts))
             held, starts = held - its_held, starts - its_starts
         if held > 0.001 or starts > 0:
             uses.append(Use(kind, None, since, until, threads=max(held, 0) / seconds, starts=starts))
 
-    whole = [scope.in_whole_periods() for scope in scopes]
-    history.read_summaries(database, known, add, sql, **_columns(whole))
-    return found
+    history.read_summaries(database, known, add, sql, **_columns(distinct))
+    return [found[scope] for scope in whole]
 
 
 def attempts(database: Database, scopes: Sequence[Scope], scanned: int, returned: int) -> list[Attempts]:

@@ -46,7 +46,7 @@ def ended(
             SELECT queue_name, kind, tenant,
                 max(ARRAY[unchosen, seconds, ready_at, key_hash]) AS worst,
                 max(ARRAY[seconds, unchosen, ready_at, key_hash]) AS longest
-            FROM {history.LONG_WAITS} AS wait WHERE queue_name = ANY (%(queues)s) GROUP BY 1, 2, 3
+            FROM {history.WORST_WAITS} AS wait WHERE queue_name = ANY (%(queues)s) GROUP BY 1, 2, 3
         )
         SELECT {_WAIT} FROM (
             SELECT queue_name, kind, tenant, worst[1], worst[2], worst[3], worst[4]::integer FROM (
@@ -61,7 +61,7 @@ def ended(
             )
         ) AS wait (queue_name, kind, tenant, unchosen, seconds, ready_at, key_hash)
     """
-    period = history.window(since, until, width)
+    period = history.window(since, until, width) | history.wide_window(known, since, until, width)
     return history.read_summaries(database, known, Wait, sql, **period, queues=list(queues))
 
 

@@ -22,7 +22,9 @@ CREATE TYPE dramatiq.request AS (
     fair boolean, fleet_limit integer, tenant_limit integer, rates jsonb,
     kinds text[], priorities integer[], tenants text[], heads float8[], quotas integer[],
     held_since float8, horizon float8, running_since float8, running_age float8, running_before uuid[],
-    census text, shared boolean, look json, version integer, tenants_here text[]
+    census text, shared boolean, look json, version integer, tenants_here text[],
+    -- `trip` fills this in: the own limits of the request's tenants, or NULL if no tenant of the queue has one.
+    own_limits jsonb
 );
 
 -- Whether a worker may run a job. A suspect was running in two crashes, and a process runs only one at a time. A worker
@@ -135,8 +137,8 @@ BEGIN
         END IF;
     END IF;
     -- Each statement sees newer commits than the last. So these jobs, or the sends that were folded into them, may have
-    -- come after a pause that the trip's earlier checks missed. The next trip claims from the lanes that are still open.
-    IF locked > 0 AND dramatiq.is_any_lane_paused(asked, lanes) THEN
+    -- come after a pause or a limit that the trip's earlier checks missed. The next trip goes by the new one.
+    IF locked > 0 AND dramatiq.are_quotas_outdated(asked, lanes) THEN
         places := NULL;
         RETURN;
     END IF;
@@ -169,7 +171,6 @@ DECLARE
     closed boolean;  -- Nothing may be claimed.
     paused_for float8;
     has_own_limits boolean;
-    own_limits json;
     dropped uuid[] := '{}';
     ended record;
     released record;
@@ -218,7 +219,7 @@ BEGIN
         counting := asked.census IS NOT NULL;
         IF has_own_limits THEN
             asked.tenant_limit := coalesce(asked.tenant_limit, 2147483647);
-            SELECT coalesce(json_object_agg(name, most), '{}') INTO own_limits
+            SELECT coalesce(jsonb_object_agg(name, most), '{}') INTO asked.own_limits
             FROM unnest(asked.tenants || asked.tenants_here) AS name, dramatiq.own_limit(asked.queue, name);
         END IF;
         IF coalesce(asked.fleet_limit, asked.tenant_limit) IS NOT NULL THEN
@@ -294,7 +295,7 @@ BEGIN
     message := json_build_object(
         'member', member, 'claim', token, 'now', date_part('epoch', clock_timestamp()), 'dropped', dropped,
         'began', date_part('epoch', now()), 'again', least(released.again, nullif(paused_for, -1)),
-        'behind', released.behind, 'own_limits', own_limits,
+        'behind', released.behind, 'own_limits', asked.own_limits,
         'held_seconds', released.seconds, 'surprised', surprised,
         'room', CASE WHEN NOT closed THEN free + asked.ahead ELSE 0 END, 'cut', cut, 'lanes', afterwards,
         'unparked', CASE WHEN cardinality(unparked) > 0 THEN dramatiq.lanes_as_json(unparked) END,

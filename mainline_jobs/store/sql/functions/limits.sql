@@ -86,8 +86,12 @@ BEGIN
                 -- A kind also stops while it is being renamed.
                 SELECT -1 FROM dramatiq.kind_name WHERE name = listed.kind AND NOT may_start
             ) AS stop
+            -- Usually nothing is stopped, and this saves a look-up for each lane.
+            WHERE EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'kind') OR EXISTS (SELECT FROM dramatiq.kind_name)
+        ), (
+            SELECT jsonb_object_agg(tenant, wait) FROM unnest(l.tenants) AS tenant, dramatiq.pause_of('tenant', tenant)
+            WHERE EXISTS (SELECT FROM dramatiq.paused WHERE scope = 'tenant')
         ),
-        (SELECT jsonb_object_agg(tenant, wait) FROM unnest(l.tenants) AS tenant, dramatiq.pause_of('tenant', tenant)),
         ARRAY(SELECT kind FROM dramatiq.rate_rule WHERE kind = ANY (l.kinds))
     INTO kinds, tenants, stopped_kinds, paused_tenants, rated
     FROM (SELECT array_agg(kind), array_agg(tenant) FROM unnest(lanes)) AS l (kinds, tenants);
@@ -151,15 +155,18 @@ BEGIN
 END
 $$;
 
--- Whether a pause stops any of the lanes that have a quota.
-CREATE FUNCTION dramatiq.is_any_lane_paused(asked dramatiq.request, lanes dramatiq.lane[]) RETURNS boolean
+-- Whether the quotas are out of date: a lane that has one has been paused, or its tenant's own limit has changed.
+CREATE FUNCTION dramatiq.are_quotas_outdated(asked dramatiq.request, lanes dramatiq.lane[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-    -- Every claim asks, and usually nothing is paused.
-    IF NOT EXISTS (SELECT FROM dramatiq.paused) THEN
+    -- Every claim asks, and usually there are no pauses or own limits.
+    IF asked.own_limits IS NULL AND NOT EXISTS (SELECT FROM dramatiq.paused UNION ALL SELECT FROM dramatiq.tenant_limit) THEN
         RETURN false;
     END IF;
     RETURN EXISTS (
+        SELECT FROM unnest(lanes) AS lane LEFT JOIN dramatiq.own_limit(asked.queue, lane.tenant) ON true
+        WHERE quota > 0 AND most IS DISTINCT FROM (asked.own_limits ->> lane.tenant)::integer
+    ) OR EXISTS (
         SELECT FROM (
             SELECT 'queue', asked.queue
             UNION SELECT 'kind', kind FROM unnest(lanes) WHERE quota > 0
