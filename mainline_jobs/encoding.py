@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import dramatiq
 from dramatiq import JSONEncoder, get_encoder
@@ -88,14 +88,13 @@ def encode_value(what: str, label: str, value: object) -> str:
 
 def encode_scalar(value: object) -> str | None:
     """A fast path for the small scalars that most steps return. For any other value it returns None."""
-    cls = type(value)
-    if cls not in (int, str, bool, type(None)) or type(get_encoder()) is not JSONEncoder:
+    if type(get_encoder()) is not JSONEncoder:
         return None
-    if isinstance(value, str):
+    if type(value) is int:
+        return repr(value) if value.bit_length() < 64 else None
+    if type(value) is str:
         return _dump(value) if len(value) < 1000 else None
-    if value is None or cls is bool:
-        return "null" if value is None else "true" if value else "false"
-    return repr(value) if -(2**63) < cast(int, value) < 2**63 else None
+    return "null" if value is None else "true" if value is True else "false" if value is False else None
 
 
 def encode(value: Any) -> str:

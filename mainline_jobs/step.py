@@ -110,7 +110,8 @@ class StepRunner:
             StepError: The step cannot be stored or replayed, as listed for this module.
         """
         _check_callable(name, fn)
-        return cast(R, StepRun(_journal("run", name), self._policy, fn, args, kwargs).run(name))
+        result: R = StepRun(_journal("run", name), self._policy, fn, args, kwargs).run(name)
+        return result
 
     @overload
     def arun(

@@ -1,12 +1,12 @@
 """`step.run`: call a function and store its result, by itself or in the caller's transaction."""
 
-import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from time import perf_counter
+from types import CoroutineType
 from typing import Any, NoReturn
 
 from dramatiq.middleware import Interrupt, SkipMessage
@@ -140,7 +140,7 @@ class StepRun:
         finally:
             journal.cancellation.in_step = False
             inside.reset(token)
-        if inspect.iscoroutine(value):
+        if isinstance(value, CoroutineType):
             value.close()
             journal.refuse(f"step {name!r} was given an async function. Use `await step.arun(...)`.")
         return value
@@ -180,10 +180,9 @@ class StepRun:
         except MessageError as error:
             journal.stop(StoredValueError(f"step {error} A retry of the job runs the step again."))
         journal.secrets.note_step("run", name, text)
-        seconds, digests = round(perf_counter() - step.clock, 6), str(self._digests())
-        return StepRecord(
-            *journal.fence, name, occurrence, seconds, text, step.began, next(journal.order), digests
-        ), value
+        job, claim = journal.fence
+        seconds, position, digests = perf_counter() - step.clock, next(journal.order), str(self._digests())
+        return StepRecord(job, claim, name, occurrence, seconds, text, step.began, position, digests), value
 
     def written(self, transaction: Transaction, record: StepRecord) -> None:
         transaction.records.append(record)

@@ -83,7 +83,7 @@ class Shards:
     @property
     def away(self) -> bool:
         """Whether a `broker.shard` block has chosen a shard other than the process's own."""
-        return self.current is not self.home
+        return self._block.get() is not None and self.current is not self.home
 
     @contextmanager
     def choose(self, name: str) -> Iterator[None]:

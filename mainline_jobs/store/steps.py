@@ -179,23 +179,23 @@ def record_many(connection: Connection, records: Sequence[StepRecord]) -> list[i
     [(late,)] = connection.query(
         "SELECT dramatiq.record_steps(%s,%s,%s,%s,%s,%s,%s,%s,%s)",
         (
-            _array(jobs),
-            _array(claims),
+            _array(jobs, "%s"),
+            _array(claims, "%d"),
             "\x1e".join(names),
-            _array(occurrences),
-            _array(seconds),
+            _array(occurrences, "%d"),
+            _array(seconds, "%f"),
             "\x1e".join(values),
-            _array(began),
-            _array(positions),
+            _array(began, "%d"),
+            _array(positions, "%d"),
             "\x1e".join(inputs),
         ),
     )
     return list(late)
 
 
-def _array(items: Iterable[object]) -> str:
+def _array(items: tuple[object, ...], form: str) -> str:
     """Build an array literal. With a list, psycopg2 would adapt and PostgreSQL parse each item apart."""
-    return "{" + ",".join(map(str, items)) + "}"
+    return "{" + ",".join([form] * len(items)) % items + "}"
 
 
 def _records(records: Iterable[EndingRecord | FailureRecord | WaitRequest | ProgressReport]) -> str:

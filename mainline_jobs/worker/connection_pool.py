@@ -29,8 +29,9 @@ MAX_FOR_RETRIES = MAX_CONNECTIONS // 2
 # A trip waits this many seconds for a busy connection before the pool opens one, which takes as long.
 # Upkeep waits far longer, so that an idle process needs only one.
 _TRIP_PATIENCE, _UPKEEP_PATIENCE = 0.015, 0.2
-# Every connection but the oldest is closed after this many seconds without a trip.
-IDLE_SECONDS = 5.0
+# Every connection but the oldest is closed after this many seconds without a trip. That is longer than the
+# gaps in housekeeping, or a busy process would open a connection and plan its queries again for each round.
+IDLE_SECONDS = 7.0
 # After a failed connect: the seconds until the pool tries to grow, and until any task tries to connect.
 _GROWTH_PAUSE, _CONNECT_PAUSE = 1.0, 0.1
 _AGE = attrgetter("number")  # The oldest slot sorts first.

@@ -17,7 +17,8 @@ T = TypeVar("T")
 # If more attempts than this are unsummarised, a reader leaves them to the workers, and reports that time as
 # unknown.
 MOST_UNSUMMARISED = 300_000
-# A summary keeps the waits of only five tenants of a kind, so a period's worst are taken from at least this many.
+# A summary keeps the waits of only five of a kind's tenants. So a period's worst waits are taken from at
+# least this many summaries.
 _FEWEST_WIDE_PERIODS = 10
 
 _WITH_FRESH = """

@@ -100,7 +100,7 @@ class Dispatcher:
 
     def request_trip(self) -> None:
         self._trip_requested = True
-        self._services.pool.schedule(self, perf_counter())
+        self._services.pool.schedule(self, max(perf_counter(), self._not_before))
 
     def wake(self) -> None:
         """Request a trip and a few more soon after, since more jobs may follow without a notification."""

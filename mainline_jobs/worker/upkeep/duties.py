@@ -22,7 +22,7 @@ logger = safe_logger("mainline_jobs.worker")
 
 PRUNE_BATCH = 1000
 # Tidying and counting each take at most this share of the time.
-_SHARE = 0.01
+_SHARE = 0.005
 
 Queues = Callable[[], Sequence[str]]
 
@@ -141,4 +141,4 @@ class DepthReader:
         seconds_per_job = (time.monotonic() - began) / max(sum(sizes.values()), 1)
         for queue, size in sizes.items():
             self._due[queue] = began + min(size * seconds_per_job / _SHARE, 60.0)
-        return max(len(queues) / 100, 1.0)
+        return max(len(queues) / 100, 2.0)

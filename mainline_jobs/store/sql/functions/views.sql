@@ -51,7 +51,7 @@ FROM dramatiq.queue
 WHERE state = 'done';
 
 -- Count these queues' unfinished and dead jobs by state. Each branch reads one partial index, and no done jobs.
--- Every worker calls this each second. It is in PL/pgSQL, which keeps its plan, since planning is most of the cost.
+-- Every worker calls this every other second. It is in PL/pgSQL, which keeps its plan, since planning is most of the cost.
 CREATE FUNCTION dramatiq.depths(queues text[]) RETURNS TABLE (queue text, state text, jobs bigint, oldest_age float8)
 LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
