@@ -1,4 +1,4 @@
-"""`waits.ended` reads the middle of a long period from wider summaries, and must find the same waits."""
+"""The worst waits that `waits.ended` finds in a period, against generated waits."""
 
 import random
 from collections import Counter
@@ -68,8 +68,21 @@ def test_a_long_period_has_the_worst_of_the_waits_that_overlap_it(database, span
     for summarised in (first - 2 * wide - 30, (first + last) // 2 + 3, last + 1, now):
         database.query("SELECT dramatiq.summarise_until(to_timestamp(%s))", [summarised])
         known = history.coverage(database)
-        assert history.wide_window(known, since, until, width)["wide"] == wide
         found = waits.ended(database, known, since, until, width, ["work"])
         assert Counter((w.kind, w.tenant, w.since, w.until) for w in found) == longest_of_each_tenant(
             overlapping
         )
+
+
+@pytest.mark.parametrize("tenants", [8, 9, 60])
+def test_a_kinds_eight_worst_served_tenants_are_found_among_any_number(database, tenants):
+    rng = random.Random(tenants)
+    start = Past(database, ago=3000).start.timestamp()
+    lengths = rng.sample(range(2, 500), 2 * tenants)
+    # Each ends in a summary of its own.
+    made = [("k", f"t{n % tenants}", start + 10 * n - took, start + 10 * n) for n, took in enumerate(lengths)]
+    store(database, made)
+    database.query("SELECT dramatiq.summarise_until(date_trunc('second', now()))")
+    found = waits.ended(database, history.coverage(database), start - 10, start + 2000, 10, ["work"])
+    worst = sorted(longest_of_each_tenant(made), key=lambda wait: wait[2] - wait[3])[:8]
+    assert sorted((wait.kind, wait.tenant, wait.since, wait.until) for wait in found) == sorted(worst)

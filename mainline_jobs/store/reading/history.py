@@ -17,9 +17,6 @@ T = TypeVar("T")
 # If more attempts than this are unsummarised, a reader leaves them to the workers, and reports that time as
 # unknown.
 MOST_UNSUMMARISED = 300_000
-# A summary keeps the waits of only five of a kind's tenants. So a period's worst waits are taken from at
-# least this many summaries.
-_FEWEST_WIDE_PERIODS = 10
 
 _WITH_FRESH = """
     WITH fresh AS MATERIALIZED (
@@ -103,16 +100,9 @@ def summaries(width: str, condition: str) -> str:
 
 # The same for the long waits that overlap a period. A wait is kept with the summary in which it ended.
 _OVERLAPS = "starts_at >= %(first)s AND ready_at < %(before)s AND ready_at + seconds >= %(after)s"
-_STORED_WAITS = f"SELECT * FROM dramatiq.long_wait WHERE width = %(width)s AND {_OVERLAPS}"
-_FRESH_WAITS = f"SELECT * FROM fresh_wait WHERE {_OVERLAPS}"
-LONG_WAITS = f"({_STORED_WAITS} UNION ALL {_FRESH_WAITS})"
-# Fewer of those waits, among which are still the worst: it uses wider summaries where whole ones fit.
-WORST_WAITS = f"""(
-    SELECT * FROM dramatiq.long_wait
-    WHERE width = %(wide)s AND starts_at >= %(wide_first)s AND starts_at < %(wide_last)s
-    UNION ALL {_STORED_WAITS} AND starts_at < %(wide_first)s
-    UNION ALL {_STORED_WAITS} AND starts_at >= %(wide_last)s
-    UNION ALL {_FRESH_WAITS}
+LONG_WAITS = f"""(
+    SELECT * FROM dramatiq.long_wait WHERE width = %(width)s AND {_OVERLAPS}
+    UNION ALL SELECT * FROM fresh_wait WHERE {_OVERLAPS}
 )"""
 
 
@@ -123,15 +113,6 @@ def window(since: float, until: float, width: int) -> dict[str, float]:
     after, before = (since, until) if width == 1 else (first, last)
     ends = {"since": since, "until": until, "first": first, "last": last, "after": after, "before": before}
     return ends | {"width": width}
-
-
-def wide_window(known: Coverage, since: float, until: float, width: int) -> dict[str, float]:
-    """The further parameters of `WORST_WAITS`. A short period is read at its own width throughout."""
-    fitting = [wider for wider in known.kept if wider <= (until - since) / _FEWEST_WIDE_PERIODS]
-    wide = max([width, *fitting])
-    first = ceil(since / wide) * wide
-    last = floor(until / wide) * wide if wide > width else first
-    return {"wide": wide, "wide_first": first, "wide_last": last}
 
 
 def whole_periods(since: float, until: float, width: int) -> tuple[int, int]:

@@ -40,13 +40,25 @@ def ended(
 
     Each is whole, even if it began before the period or ended after it.
     """
-    # Arrays compare by their first item, so each `max` picks one whole wait without sorting them all.
     sql = f"""
-        , of_tenant AS MATERIALIZED (
+        -- Ranking every tenant is slow, so first rank a few buckets of tenants by their worst waits. Enough
+        -- tenants have waited as long as the `cutoff`, so shorter waits need no ranking.
+        , of_kind AS MATERIALIZED (
+            SELECT queue_name, kind, max(longest) AS longest,
+                coalesce((array_agg(worst ORDER BY worst DESC))[{_MOST_TENANTS}], '-infinity') AS cutoff
+            FROM (
+                SELECT queue_name, kind, max(unchosen) AS worst, max(seconds) AS longest
+                FROM {history.LONG_WAITS} AS wait WHERE queue_name = ANY (%(queues)s)
+                GROUP BY queue_name, kind, mod(hashtext(tenant), {_MOST_TENANTS})
+            ) AS bucket
+            GROUP BY queue_name, kind
+        ), of_tenant AS MATERIALIZED (
+            -- Arrays compare by their first item, so each `max` picks one whole wait.
             SELECT queue_name, kind, tenant,
                 max(ARRAY[unchosen, seconds, ready_at, key_hash]) AS worst,
                 max(ARRAY[seconds, unchosen, ready_at, key_hash]) AS longest
-            FROM {history.WORST_WAITS} AS wait WHERE queue_name = ANY (%(queues)s) GROUP BY 1, 2, 3
+            FROM {history.LONG_WAITS} AS wait JOIN of_kind USING (queue_name, kind)
+            WHERE unchosen >= cutoff OR seconds = longest GROUP BY 1, 2, 3
         )
         SELECT {_WAIT} FROM (
             SELECT queue_name, kind, tenant, worst[1], worst[2], worst[3], worst[4]::integer FROM (
@@ -61,7 +73,7 @@ def ended(
             )
         ) AS wait (queue_name, kind, tenant, unchosen, seconds, ready_at, key_hash)
     """
-    period = history.window(since, until, width) | history.wide_window(known, since, until, width)
+    period = history.window(since, until, width)
     return history.read_summaries(database, known, Wait, sql, **period, queues=list(queues))
 
 

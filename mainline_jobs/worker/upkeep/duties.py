@@ -21,7 +21,7 @@ from mainline_middleware import safe_logger
 logger = safe_logger("mainline_jobs.worker")
 
 PRUNE_BATCH = 1000
-# Tidying and counting each take at most this share of the time.
+# Tidying, looking for renames and counting each take at most this share of the time.
 _SHARE = 0.005
 
 Queues = Callable[[], Sequence[str]]
