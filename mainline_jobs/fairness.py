@@ -148,18 +148,20 @@ class FairOrder:
             if lane := next_lane(rival):
                 yield lane
                 jobs += 1
-                heappush(
-                    holders, (threads_held(jobs, weight(rival)), next(self._clock), push_order, jobs, rival)
-                )
+                heappush(holders, (threads_held(jobs, weight(rival)), self._now(), push_order, jobs, rival))
 
     def serve(self, lane: Lane) -> None:
         """Record that one of the last `turns` got a job. Its lane and kind now lose ties at its priority."""
         self._newcomers += lane.new
         lane.new = False
-        now = self._newcomers // NEWCOMERS * _ERA + next(self._clock)
+        now = self._now()
         lane.served = self._kind_served[lane.kind] = now
         if kind := self._kinds.get((lane.priority, lane.kind)):
             kind.served = now
+
+    def _now(self) -> int:
+        """The rank of a turn that is given now, which is higher than that of every earlier turn."""
+        return self._newcomers // NEWCOMERS * _ERA + next(self._clock)
 
     def _initial_rank(self, lane: Lane) -> int:
         """A number below those of this era's turns and the last's, which is lower for an older job."""

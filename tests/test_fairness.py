@@ -200,3 +200,18 @@ def test_a_queue_that_is_not_fair_starts_a_burst_from_its_first_job(database, ba
             group.end(started)
             order += started
     assert order == jobs
+
+
+@pytest.mark.parametrize("earlier_lanes", [0, NEWCOMERS - 1, NEWCOMERS, 3 * NEWCOMERS])
+def test_a_kind_that_has_just_had_a_turn_loses_a_tie_however_many_lanes_came_before(earlier_lanes):
+    order = FairOrder()
+    for n in range(earlier_lanes):
+        order.add(lane := Lane("earlier", 0, str(n), 0))
+        order.serve(next(order.turns({}, {})))
+        order.remove(lane)
+    for kind in "ab":
+        order.add(Lane(kind, 0, "", 1))
+    for _ in "ab":
+        order.serve(next(order.turns({}, {})))
+    turns = order.turns({"b": 1}, {("b", ""): 1})
+    assert [next(turns).kind for _ in range(4)] == ["a", "b", "a", "b"]

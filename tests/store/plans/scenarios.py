@@ -29,6 +29,49 @@ def ended(claimed, ending):
     return [Outcome(claim.row.id, claim.number, ending) for claim in claimed]
 
 
+# The first few write no job, so that their statements are planned while the table has no pages.
+
+
+@scenario
+def heartbeats(app):
+    assert not app.beat("work")["cancelled"]
+    assert app.beat("ticking")["next_ticks"]
+    me, _ = app.groups["work"]
+    app.alone("heartbeat of version 2").query(
+        "SELECT dramatiq.heartbeat(%s, 'work', NULL, 50, 0, false)", [me.id]
+    )
+
+
+@scenario
+def looking_for_what_is_not_there(app):
+    for sql in (
+        "SELECT FROM dramatiq.job_with_key('plain', 'unused')",
+        "SELECT dramatiq.tick_has_run(gen_random_uuid())",
+        "SELECT dramatiq.erase_endings('nobody', ARRAY[gen_random_uuid()])",
+    ):
+        app.alone(sql).query(sql)
+
+
+@scenario
+def pausing_as_version_2_does(app):
+    app.alone("version 2").query(
+        "INSERT INTO dramatiq.paused VALUES ('tenant', 'old') ON CONFLICT DO NOTHING"
+    )
+    app.operate("resume", tenant="old")
+
+
+@scenario
+def summarising(app):
+    """It summarises a time in which no job ran, since the work is in proportion to the jobs."""
+    app.alone("summaries").query("""
+        DELETE FROM dramatiq.summarised;
+        INSERT INTO dramatiq.summarised VALUES (now(), date_trunc('second', now()) + '1 day', '{}');
+        SELECT dramatiq.summarise_until(date_trunc('second', now()) + '1 day 5 s');
+        DELETE FROM dramatiq.summarised;
+        SELECT dramatiq.prune_summaries(5000)
+    """)
+
+
 @scenario
 def sends(app):
     sent = app.plain.send()
@@ -255,12 +298,6 @@ def schedules(app):
     assert app.drain("ticking")["done"]
     for name in ("routed", "pinned"):
         app.broker.schedules.remove(name)
-
-
-@scenario
-def heartbeats(app):
-    assert not app.beat("work")["cancelled"]
-    assert app.beat("ticking")["next_ticks"]
 
 
 @scenario

@@ -25,7 +25,10 @@ MANY_KINDS = """
 # PostgreSQL chooses between the two by itself, for each statement, once it has run five times.
 GENERIC, CUSTOM = "force_generic_plan", "force_custom_plan"
 # What a worker does for every job, or every second.
-FREQUENT = ("unique_sends", "children", "sends", "deep_lanes", "stored_steps", "heartbeats", "gauges")
+FREQUENT = (
+    *("unique_sends", "children", "sends", "deep_lanes", "stored_steps"),
+    *("heartbeats", "polls", "gauges"),
+)
 
 
 def survey(meter, url):

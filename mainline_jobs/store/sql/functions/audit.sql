@@ -58,7 +58,7 @@ $$;
 -- The tenant's name may also be a word inside another name, such as the event "paid:acme". Such an entry loses that
 -- name, but keeps its job, which is not the tenant's. `key` is cleared because it is a digest of the names.
 CREATE FUNCTION dramatiq.erase_from_audit(of_tenant text) RETURNS void
-LANGUAGE sql SET jit = off AS $$
+LANGUAGE sql AS $$
     DELETE FROM dramatiq.audit_job WHERE entry IN (SELECT id FROM dramatiq.audit WHERE tenant = of_tenant);
     UPDATE dramatiq.audit SET tenant = NULL, job = CASE WHEN tenant IS NULL THEN job END, name = NULL, key = NULL, erased = true
     WHERE tenant = of_tenant OR tenant IS NULL AND strpos(name, of_tenant) > 0
@@ -68,7 +68,7 @@ $$;
 -- Remove one batch of old entries, and return whether there may be more. Entries are kept for 400 days, which covers a
 -- year and the review that follows it.
 CREATE FUNCTION dramatiq.prune_audit(batch integer) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     cutoff timestamptz := now() - interval '400 days';
     entries integer;

@@ -5,7 +5,7 @@
 -- Cancel these jobs, but not the jobs that they have called. Returns the ones that changed. A waiting job that has
 -- steps is made ready instead, so that it gets Cancelled at a step and can compensate.
 CREATE FUNCTION dramatiq.cancel_only(ids uuid[]) RETURNS uuid[]
-LANGUAGE plpgsql SET jit = off AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     changed uuid[];
     to_compensate uuid[];
@@ -142,7 +142,7 @@ $$;
 -- Delete jobs that are not running. A child whose parent will now never be done is cancelled, and runs without that
 -- parent if it is retried. Discarding the id of a parent that was never sent has the same effect on its children.
 CREATE FUNCTION dramatiq.discard(ids uuid[], entry jsonb DEFAULT NULL) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     doomed uuid[];
     undone uuid[];
@@ -188,7 +188,7 @@ $$;
 
 -- Move waiting, dead and cancelled jobs to another queue.
 CREATE FUNCTION dramatiq.move(ids uuid[], to_queue text, entry jsonb DEFAULT NULL) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     moved uuid[];
 BEGIN

@@ -45,7 +45,7 @@ $$;
 
 -- Discard those of these jobs that are the tenant's and are not running. Returns how many.
 CREATE FUNCTION dramatiq.erase_jobs(of_tenant text, ids uuid[], entry jsonb) RETURNS integer
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     unsent uuid[];
     merged_sends uuid[];
@@ -85,7 +85,7 @@ $$;
 -- the calls as discarded. A caller that has already read a result keeps it until it is done, since every replay must
 -- see the same value.
 CREATE FUNCTION dramatiq.erase_endings(of_tenant text, children uuid[]) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     callers uuid[] := ARRAY(SELECT DISTINCT job FROM dramatiq.called WHERE child = ANY (children) AND tenant = of_tenant);
     busy uuid[];
@@ -116,7 +116,7 @@ $$;
 
 -- Remove a batch of the tenant's sends that workers have postponed. Returns whether there may be more.
 CREATE FUNCTION dramatiq.erase_postponed(of_tenant text, batch integer) RETURNS boolean
-LANGUAGE plpgsql SET jit = off AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     ids uuid[];
 BEGIN
@@ -147,7 +147,7 @@ $$;
 -- stays for as long as no worker runs. Delete a batch of the notes for keys that no job waits for, and return whether
 -- there may be more.
 CREATE FUNCTION dramatiq.forget_unused_keys(batch integer) RETURNS boolean
-LANGUAGE plpgsql SET jit = off AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     places tid[] := ARRAY(
         SELECT ctid FROM dramatiq.changed_key

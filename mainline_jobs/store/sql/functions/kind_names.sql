@@ -116,7 +116,7 @@ $$;
 
 -- Choose each renamed kind's stored name. Returns the deploys with their routes under those names.
 CREATE FUNCTION dramatiq.choose_names(deploys dramatiq.deploy[]) RETURNS dramatiq.deploy[]
-LANGUAGE plpgsql SET jit = off AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT (dramatiq.has_renames() OR EXISTS (SELECT FROM unnest(deploys) WHERE body ? 'formerly')) THEN
         RETURN deploys;

@@ -29,7 +29,7 @@ $$;
 -- would sort them, which is slower than hashing.
 CREATE FUNCTION dramatiq.summaries_between(since timestamptz, until timestamptz)
 RETURNS TABLE (summary dramatiq.summary, wait dramatiq.long_wait)
-LANGUAGE plpgsql STABLE SET jit = off SET work_mem = '64MB' SET enable_bitmapscan = off SET enable_sort = off
+LANGUAGE plpgsql STABLE SET work_mem = '64MB' SET enable_bitmapscan = off SET enable_sort = off
 SET max_parallel_workers_per_gather = 0 AS $$
 #variable_conflict use_column
 DECLARE
@@ -220,7 +220,7 @@ $$;
 
 -- Bring the summaries up to date, unless they already are or another worker is doing so. Returns whether work is left.
 CREATE FUNCTION dramatiq.summarise() RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '2s' AS $$
+LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 DECLARE
     latest timestamptz;
     moment timestamptz;
@@ -252,7 +252,7 @@ $$;
 
 -- Remove a batch of expired rows of each width. Returns whether there may be more.
 CREATE FUNCTION dramatiq.prune_summaries(batch integer) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     wide record;
     expired bigint;
@@ -280,7 +280,7 @@ $$;
 -- Remove a tenant's name and keys from the history, once its jobs are gone. Its waits and thread time stay, with no
 -- tenant, so that a period in which jobs waited does not come to look quiet. It reads every summary.
 CREATE FUNCTION dramatiq.erase_from_history(of_tenant text) RETURNS void
-LANGUAGE plpgsql SET jit = off AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- A summary that is being made may have read the tenant's jobs.
     PERFORM pg_advisory_xact_lock(hashtext('dramatiq.summaries'), 0);

@@ -128,7 +128,7 @@ $$;
 -- `horizon`. It leaves pauses and limits to the trip, and waits for no row's lock. It also returns the queues that
 -- were slow to check, as they are while vacuum is held off, with the seconds that each took.
 CREATE FUNCTION dramatiq.poll(queues text[], horizon interval) RETURNS TABLE (queue text, seconds float8)
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_sort = off SET jit = off
+LANGUAGE plpgsql SET enable_sort = off
 SET lock_timeout = '1500ms' SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     until timestamptz := clock_timestamp() + horizon;
