@@ -23,5 +23,7 @@ INSERT INTO dramatiq.changed_parent SELECT queue, 0, padding, '{}', at FROM gone
 DELETE FROM dramatiq.changed_parent WHERE parents = '{}';
 INSERT INTO dramatiq.postponed (queue_name, jobs, due) SELECT queue, to_json(padding), at FROM gone WHERE n <= 2000;
 DELETE FROM dramatiq.postponed WHERE queue_name <> 'other';
+INSERT INTO dramatiq.rate_start (kind, number, started_at, expires_at) SELECT padding || padding, n, at, at FROM gone;
+DELETE FROM dramatiq.rate_start WHERE starts_with(kind, 'padding');
 
 DROP TABLE gone;

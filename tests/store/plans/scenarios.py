@@ -8,6 +8,7 @@ import dramatiq
 from mainline_jobs.model import Outcome
 from mainline_jobs.store import catalog, claims, rewinding, steps, workers
 from mainline_jobs.store.control import change_with_lock_retries
+from mainline_jobs.worker.upkeep.duties import PRUNE_BATCH
 from mainline_jobs.worker.upkeep.scheduler import Scheduler
 from tests.store.plans.still_app import HOUR
 from tests.support import wait_until
@@ -378,6 +379,13 @@ def pruning(app):
     app.calls.send("plain")
     app.drain()
     assert app.call(workers.prune, ["work"], NO_TIME, 2)
+
+
+@scenario
+def pruning_with_nothing_to_remove(app):
+    assert not app.alone("idle pruning").borrow(
+        lambda connection: workers.prune(connection, ["work"], timedelta(days=30), PRUNE_BATCH)
+    )
 
 
 @scenario

@@ -1,5 +1,10 @@
 """Playing the scenarios on small tables and then on large ones, with plans that were made in each way."""
 
+import re
+from contextlib import closing
+
+import psycopg2
+
 from mainline_jobs.store import Database, catalog, workers
 from tests.store.plans.meter import lasting
 from tests.store.plans.scenarios import SCENARIOS
@@ -22,6 +27,14 @@ MANY_KINDS = """
     INSERT INTO dramatiq.schedule SELECT n, 'work', '{}', now() FROM generate_series(1, 5000) AS n;
     ANALYZE dramatiq.route, dramatiq.schedule
 """
+SUMMARY_WITH_PLANS = """
+    INSERT INTO dramatiq.queue (message_id, queue_name, kind, state, started_at)
+    SELECT gen_random_uuid(), 'work', 'plain', 'done', now() FROM generate_series(1, %s);
+    LOAD 'auto_explain';
+    SET auto_explain.log_min_duration = 0; SET auto_explain.log_analyze = on;
+    SET auto_explain.log_nested_statements = on; SET auto_explain.log_level = notice;
+    SELECT FROM dramatiq.summaries_between(date_trunc('second', now()), now() + '1 s')
+"""
 # PostgreSQL chooses between the two by itself, for each statement, once it has run five times.
 GENERIC, CUSTOM = "force_generic_plan", "force_custom_plan"
 # What a worker does for every job, or every second.
@@ -29,6 +42,15 @@ FREQUENT = (
     *("unique_sends", "children", "sends", "deep_lanes", "stored_steps"),
     *("heartbeats", "polls", "gauges"),
 )
+
+
+def most_rows_sorted_by_a_summary(url, jobs):
+    """A sort in memory touches no buffers, so this reads the plans instead."""
+    with closing(psycopg2.connect(url)) as connection, connection.cursor() as cursor:
+        cursor.execute(SUMMARY_WITH_PLANS, [jobs])
+        plans = "".join(connection.notices)
+    assert "HashAggregate" in plans or "Sort" in plans
+    return max(map(int, re.findall(r"Sort  .*actual.* rows=(\d+)", plans)), default=0)
 
 
 def survey(meter, url):
@@ -69,6 +91,9 @@ def survey(meter, url):
         small = {name: meter.measure(scenario, app) for name, scenario in SCENARIOS.items()}
         for name, costs in small.items():
             yield from (f"{name}, on small tables: JIT compiled: {c}" for c in costs.values() if c.compiled)
+
+        if most_rows_sorted_by_a_summary(url, 1000) >= 1000:
+            yield "a summary sorts every attempt, which takes up to twice as long as hashing them"
 
         # The statistics then tell of finished jobs alone, and of no rows. Every plan is made again.
         [(tables,)] = database.query(JOB_TABLES)

@@ -125,7 +125,7 @@ $$;
 -- Do one batch of renaming. Returns whether there is more to do, or NULL if no kind has been renamed. Do not call it in
 -- the transaction that changes the stored name: until that commits, jobs may go on starting under the old one.
 CREATE FUNCTION dramatiq.rename_some(batch integer DEFAULT 1000) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET lock_timeout = '1s' AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '1s' AS $$
 DECLARE
     pages CONSTANT integer := 1000;
     old text[];

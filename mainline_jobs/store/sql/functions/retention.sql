@@ -92,7 +92,7 @@ $$;
 -- Remove one batch of old jobs, and one batch of every other sort of row that expires. Returns whether there may be
 -- more.
 CREATE FUNCTION dramatiq.prune_queues(queues text[], keep interval, batch integer) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     ids uuid[];
     duplicates uuid[];

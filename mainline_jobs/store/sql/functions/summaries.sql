@@ -29,7 +29,7 @@ $$;
 -- would sort them, which is slower than hashing.
 CREATE FUNCTION dramatiq.summaries_between(since timestamptz, until timestamptz)
 RETURNS TABLE (summary dramatiq.summary, wait dramatiq.long_wait)
-LANGUAGE plpgsql STABLE SET work_mem = '64MB' SET enable_bitmapscan = off SET enable_sort = off
+LANGUAGE plpgsql STABLE SET work_mem = '64MB' SET enable_sort = off
 SET max_parallel_workers_per_gather = 0 AS $$
 #variable_conflict use_column
 DECLARE
@@ -145,7 +145,7 @@ $$;
 -- If more than `most` attempts have not been summarised, return when the first `most` of them had ended, and otherwise
 -- NULL. It does not look unless the summaries are 20 s behind.
 CREATE FUNCTION dramatiq.unsummarised_reach(most integer) RETURNS timestamptz
-LANGUAGE plpgsql STABLE SET enable_bitmapscan = off AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     since timestamptz := dramatiq.summarised_until();
 BEGIN

@@ -57,7 +57,7 @@ $$;
 CREATE FUNCTION dramatiq.heartbeat(
     me text, of_queue text, my_sessions integer[], my_budget integer, my_stuck integer, am_stopping boolean
 ) RETURNS json
-LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '1500ms' SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '1500ms' AS $$
 DECLARE
     declared text;
 BEGIN

@@ -81,7 +81,7 @@ CREATE FUNCTION dramatiq.heartbeats(
     ids text[], queues text[], epochs integer[], budgets integer[], stuck_jobs integer[], are_stopping boolean[],
     busy_queues text[], my_sessions integer[], horizon interval
 ) RETURNS json
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off
+LANGUAGE plpgsql SET enable_seqscan = off
 SET lock_timeout = '1500ms' SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     recorded text[];
