@@ -177,7 +177,11 @@ class ConnectionPool:
                 self._assign()
                 while not self._alarm.empty():
                     self._alarm.get()
-                wait = max(self._alarm_at - perf_counter(), 0)
+                # Wake for the next task even if no connection is free now. One usually is by then, and would
+                # otherwise wake this thread only to set the alarm.
+                now = perf_counter()
+                self._alarm_at = min([self._alarm_at, *(at for at in self._waiting.values() if at > now)])
+                wait = max(self._alarm_at - now, 0)
             if grow:
                 self._start_thread()
             else:

@@ -78,6 +78,13 @@ BEGIN
     IF cardinality(lanes) = 0 THEN
         RETURN lanes;
     END IF;
+    -- Every claim asks, and often nothing is paused or limited.
+    IF asked.tenant_limit IS NULL AND asked.rates = '{}' THEN
+        PERFORM FROM dramatiq.paused UNION ALL SELECT FROM dramatiq.kind_name UNION ALL SELECT FROM dramatiq.rate_rule LIMIT 1;
+        IF NOT FOUND THEN
+            RETURN lanes;
+        END IF;
+    END IF;
     SELECT l.kinds, l.tenants,
         (
             SELECT jsonb_object_agg(listed.kind, wait) FROM unnest(l.kinds) AS listed (kind), LATERAL (
