@@ -173,6 +173,29 @@ def test_a_paused_tenants_ticks_are_missed_ticks(broker, digest, database):
     ]
 
 
+@pytest.mark.parametrize("scope", ["queue", "kind", "tenant"])
+def test_a_pause_withdraws_no_tick_that_it_does_not_hold(broker, routed, digest, database, scope):
+    report = routed(actor_name="report")(lambda: None)
+    broker.registry.add_queue("other", budget=1)
+    broker.schedules.set("hourly", digest.message_with_options(tenant="acme"), every=HOUR)
+    group = StillGroup(broker, "work").enter()
+    make_due(database)
+    group.tick()
+    [schedule] = broker.schedules.list()
+    if scope == "queue":
+        broker.control.move(schedule.last_job, to="other")
+        broker.control.pause("work")
+    elif scope == "kind":
+        broker.schedules.set("hourly", report.message_with_options(tenant="acme"), every=HOUR)
+        broker.control.pause(kind="report")
+    else:
+        broker.schedules.set("hourly", digest.message_with_options(tenant="globex"), every=HOUR)
+        broker.control.pause(tenant="globex")
+    database.query("UPDATE dramatiq.stored_schedule SET next_tick = now()")
+    group.tick()
+    assert broker.job(schedule.last_job).state == "ready"
+
+
 def test_a_schedule_that_no_longer_fits_its_actor_says_so_and_stops_no_other(broker, digest, app, url):
     broker.schedules.set("stale", digest.message("acme"), every=HOUR)
     broker.schedules.set("sound", digest.message(), every=HOUR)

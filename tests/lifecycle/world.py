@@ -55,8 +55,9 @@ class World:
         self._open_trip = self._tripping = None
         self._values = itertools.count(1)
         self._firsts = set()
-        self._trip = claims.trip
+        self._trip, self._end_alone = claims.trip, claims.end_alone
         monkeypatch.setattr(claims, "trip", self._watch_trip)
+        monkeypatch.setattr(claims, "end_alone", self._watch_end_alone)
         monkeypatch.setattr(Job, "interrupt", self._interrupt_when_resumed(Job.interrupt))
         site.own.listen(CONTROL, *(f"dramatiq.{queue}.enqueue" for queue in app.QUEUES))
         site.own.notifications(0)
@@ -165,6 +166,16 @@ class World:
             self.say(group, "loses the reply")
             raise DatabaseUnavailable("the reply was lost")
         return trip.rows, trip.report
+
+    def _watch_end_alone(self, line, queue, outcome, *, trial):
+        """After two trips have failed, a worker stores their outcomes one at a time."""
+        group, clock = self._tripping, self.clock
+        dropped = self._end_alone(line, queue, outcome, trial=trial)
+        if not trial:
+            self.say(group, "reports", f"{self.label(outcome.id)}={outcome.ending}", "alone")
+            self.judge.expect(self.judge.reported, group, [outcome], dropped, clock.now, clock.elapsed)
+            self.review()
+        return dropped
 
     def deliver_late_trip(self):
         group, line, request, outcomes = self.late_trips.pop(0)

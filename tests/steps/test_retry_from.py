@@ -1,7 +1,9 @@
 import asyncio
 import threading
+from contextlib import closing
 from datetime import timedelta
 
+import psycopg2
 import pytest
 
 from mainline_jobs import Cancelled, step
@@ -215,14 +217,19 @@ def test_a_retry_says_what_becomes_of_a_cancel_that_came_during_clean_up(
     assert broker.job(id).state == "done"
 
 
-def test_a_running_job_and_one_with_no_steps_are_refused(operator, broker, routed, database, start_worker):
+def test_a_running_job_and_one_with_no_steps_are_refused(
+    operator, broker, routed, database, url, start_worker
+):
     stored, finish = threading.Event(), threading.Event()
 
     @routed()
     def pay():
-        step.run("charge", lambda: None)
-        stored.set()
-        finish.wait(30)
+        step.run("reserve", lambda: None)
+        # The open transaction has a lock on the job, for which the refusal must not wait.
+        with closing(psycopg2.connect(url)) as connection, connection, broker.using(connection):
+            step.run("charge", lambda: None)
+            stored.set()
+            finish.wait(30)
 
     id = pay.send().message_id
     assert "has no steps" in operator("retry", id, "--from", "charge").stderr
@@ -230,9 +237,9 @@ def test_a_running_job_and_one_with_no_steps_are_refused(operator, broker, route
     start_worker()
     assert stored.wait(30)
     try:
-        assert "it is running" in operator("retry", id, "--from", "charge").stderr
+        assert "it is running" in operator("retry", id, "--from", "reserve").stderr
         with pytest.raises(StepError, match="it is running"):
-            broker.control.retry(id, from_step="charge")
+            broker.control.retry(id, from_step="reserve")
     finally:
         finish.set()
     wait_for_state(database, id, "done")

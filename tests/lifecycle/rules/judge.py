@@ -87,19 +87,24 @@ class Judge:
         for name in operators.rewind(self.records, job, self._before[job.id], number):
             self._connection.query("DELETE FROM written WHERE (job, step) = (%s, %s)", [job.id, name])
 
-    def tripped(self, trip):
-        records, late = self.records, []
-        for outcome in trip.outcomes:
-            job = records.jobs.get(outcome.id)
-            if job and job.owner == (trip.group, outcome.claim):
-                self._check_outcome(job, outcome, trip.group.ended_runs.get((job.id, outcome.claim)))
-                ago = trip.elapsed - (outcome.ended or trip.elapsed)
-                self._settle(job, outcome.ending, trip.report["began"] - ago, outcome.delay)
+    def reported(self, group, outcomes, dropped, at, elapsed):
+        """`at` is when by the database's clock, and `elapsed` by the workers'."""
+        late = []
+        for outcome in outcomes:
+            job = self.records.jobs.get(outcome.id)
+            if job and job.owner == (group, outcome.claim):
+                self._check_outcome(job, outcome, group.ended_runs.get((job.id, outcome.claim)))
+                ago = elapsed - (outcome.ended or elapsed)
+                self._settle(job, outcome.ending, at - ago, outcome.delay)
                 for follower in outcome.followers:
-                    self.sent(json.loads(follower.message), trip.report["began"], "follower")
+                    self.sent(json.loads(follower.message), at, "follower")
             else:
                 late.append(outcome.id)
-        require(sorted(trip.report["dropped"]) == sorted(late), trip.group, "had the wrong outcomes dropped")
+        require(sorted(dropped) == sorted(late), group, "had the wrong outcomes dropped")
+
+    def tripped(self, trip):
+        records = self.records
+        self.reported(trip.group, trip.outcomes, trip.report["dropped"], trip.report["began"], trip.elapsed)
         require(trip.report["member"] or not trip.rows, trip.group, "claimed after it was taken for dead")
         self._find_arrivals()
         self._note_done_parents()

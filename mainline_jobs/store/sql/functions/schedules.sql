@@ -162,13 +162,24 @@ LANGUAGE sql AS $$
     SELECT least(greatest((clock_timestamp() - since) / 4, interval '0.1 s'), interval '30 s')
 $$;
 
--- Remove a tick's job, unless it has started, an operator has retried it, or a merged send, a child or a signal depends
--- on it.
+CREATE FUNCTION dramatiq.is_paused(of_queue text, of_kind text, of_tenant text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM (VALUES ('queue', of_queue), ('kind', of_kind), ('tenant', of_tenant)) AS own (scope, name),
+            dramatiq.pause_of(scope, name)
+    );
+END
+$$;
+
+-- Remove a tick's job that a pause holds, unless it has started, an operator has retried it, or a merged send, a child
+-- or a signal depends on it. The schedule's pause need not hold it: the job may have been moved, or the schedule changed.
 CREATE FUNCTION dramatiq.withdraw_tick(of_job uuid) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM FROM dramatiq.queue AS job
     WHERE message_id = of_job AND state = 'queued' AND NOT dramatiq.has_started(job) AND NOT forced
+        AND dramatiq.is_paused(queue_name, kind, tenant)
     FOR UPDATE SKIP LOCKED;
     -- This is a separate statement, so that it sees a send that was merged just before the lock.
     IF FOUND AND NOT (
@@ -218,10 +229,7 @@ BEGIN
         BEGIN
             -- Ticks in a pause are missed ticks. Each is handled as it comes, so that the jobs waiting at the end of
             -- the pause are those that catch_up asks for: all of them, the latest, or none.
-            IF catch_up <> 'all' AND EXISTS (
-                SELECT FROM (VALUES ('queue', of_queue), ('kind', it.kind), ('tenant', it.tenant)) AS own (scope, name),
-                    dramatiq.pause_of(scope, name)
-            ) THEN
+            IF catch_up <> 'all' AND dramatiq.is_paused(of_queue, it.kind, it.tenant) THEN
                 PERFORM dramatiq.withdraw_tick(it.last_job);
                 answer := CASE catch_up WHEN 'none' THEN 'paused' ELSE answer END;
             END IF;

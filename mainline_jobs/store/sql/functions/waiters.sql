@@ -237,11 +237,12 @@ DECLARE
     children uuid[];
 BEGIN
     PERFORM FROM dramatiq.dependency WHERE child = of_job ORDER BY child, parent FOR UPDATE;
-    -- The strongest lock, which also waits for the transaction of a step whose claim has just ended.
-    SELECT state INTO its_state FROM dramatiq.queue WHERE message_id = of_job FOR UPDATE;
+    SELECT state INTO its_state FROM dramatiq.queue WHERE message_id = of_job FOR NO KEY UPDATE;
     IF its_state IS NULL OR its_state IN ('consumed', 'done') THEN
         RETURN CASE its_state WHEN 'consumed' THEN 'running' ELSE coalesce(its_state, 'unknown') END;
     END IF;
+    -- The strongest lock, which waits for the transaction of a step whose claim has just ended.
+    PERFORM FROM dramatiq.queue WHERE message_id = of_job FOR UPDATE;
     forgotten := ARRAY(SELECT one FROM dramatiq.steps_from(of_job, its_name, nth) AS one);
     IF cardinality(forgotten) = 0
         AND NOT EXISTS (SELECT FROM dramatiq.step_failure WHERE (job, name, occurrence) = (of_job, its_name, nth))
