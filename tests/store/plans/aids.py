@@ -16,7 +16,8 @@ _SPELLINGS = {
     r"(?<!fate\(parent\)) OFFSET 0\b": "",  # That one only keeps a subquery from being run four times.
     r" ORDER BY parent(?= LIMIT 1)": "",
     r"NOT cancelled(?= AND mtime >= since)": "cancelled::text = 'false'",
-    r"\b(run_at|due|noted_at|mtime) >= (jobs_)?since\b": "true",
+    # On done jobs this is no aid: it chooses the attempts that a reader asks for.
+    r"(?<!'done' AND )(?<!'done', false\) AND )\b(run_at|due|noted_at|mtime) >= (jobs_)?since\b": "true",
     r"\brun_at >= lane\.head\b": "true",
     r"\bBETWEEN (jobs_)?since AND\b": "<=",
 }

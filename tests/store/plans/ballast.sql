@@ -61,6 +61,8 @@ SELECT 'tenant', name, CASE WHEN n % 2 = 0 THEN now() + interval '1 day' END FRO
 INSERT INTO dramatiq.tenant_limit SELECT 'limited', name, 1 FROM many;
 INSERT INTO dramatiq.ended_wait (queue_name, kind, ready_at, ended_at, late) SELECT 'work', name, now(), now(), 0 FROM many;
 INSERT INTO dramatiq.summary SELECT 1800, date_part('epoch', now()) - n, 'work', name, 0, 0, 0, 0, 0, 0, 0, 0 FROM many;
+INSERT INTO dramatiq.long_wait
+SELECT 1800, NULL, date_part('epoch', now()) - n, copy, 2, 2, 'work', name, name FROM many, generate_series(1, 2) AS copy;
 INSERT INTO dramatiq.audit_job SELECT id, copy, now() FROM many, generate_series(1, 2) AS copy;
 
 INSERT INTO dramatiq.step (job, sort, name, occurrence, claim, started_at, ending)

@@ -1,5 +1,6 @@
 """Everything that senders, workers and operators do, each to a few jobs. None leaves a job ready."""
 
+import time
 import uuid
 from datetime import timedelta
 
@@ -66,10 +67,22 @@ def summarising(app):
     """It summarises a time in which no job ran, since the work is in proportion to the jobs."""
     app.alone("summaries").query("""
         DELETE FROM dramatiq.summarised;
-        INSERT INTO dramatiq.summarised VALUES (now(), date_trunc('second', now()) + '1 day', '{}');
+        INSERT INTO dramatiq.summarised
+        VALUES (now(), date_trunc('second', now()) + '1 day', ARRAY[gen_random_uuid()]);
         SELECT dramatiq.summarise_until(date_trunc('second', now()) + '1 day 5 s');
         DELETE FROM dramatiq.summarised;
         SELECT dramatiq.prune_summaries(5000)
+    """)
+
+
+@scenario
+def summarising_a_long_wait(app):
+    app.alone("long waits").query("""
+        INSERT INTO dramatiq.summarised VALUES (now(), date_trunc('second', now()) + '1 day', '{}');
+        INSERT INTO dramatiq.removed_attempt (queue_name, kind, ready_at, started_at, ended_at, ending)
+        VALUES ('work', 'plain', now(), now() + '1 day 1 s', now() + '1 day 2 s', 'done');
+        SELECT dramatiq.summarise_until(date_trunc('second', now()) + '1 day 5 s');
+        DELETE FROM dramatiq.summarised
     """)
 
 
@@ -134,6 +147,16 @@ def outcome_alone(app):
     for _ in range(2):
         [outcome] = app.run(app.claim())
         assert not app.call(claims.end_alone, "work", outcome)
+
+
+@scenario
+def late_outcomes(app):
+    """As after an outage. Their time has been summarised already."""
+    app.connection.query("INSERT INTO dramatiq.summarised VALUES (now(), now(), '{}') /* not measured */")
+    app.plain.send()
+    [claim], long_ago = app.claim(), time.perf_counter() - 60
+    assert app.store([Outcome(claim.row.id, claim.number, "done", long_ago, long_ago)]) == {"done": 1}
+    app.connection.query("DELETE FROM dramatiq.summarised /* not measured */")
 
 
 @scenario

@@ -14,8 +14,8 @@ from tests.store.plans.still_app import StillApp
 # table in ballast.sql takes more than 100 buffers.
 FACTOR, MARGIN = 3, 40
 # The first samples 1,000 notes of each sort. The second counts with bitmap scans, which suit a long line, and
-# so visits dead rows until a vacuum. Neither may read a whole table.
-WIDER_MARGINS = {"upkeep": 120, "gauges": 400}
+# so visits dead rows until a vacuum. The third reads every pause twice. None may read any other whole table.
+WIDER_MARGINS = {"upkeep": 120, "gauges": 400, "summarising_a_long_wait": 700}
 # The others hold the catalog and the workers.
 JOB_TABLES = """
     SELECT string_agg('dramatiq.' || tablename, ',') FROM pg_tables WHERE schemaname = 'dramatiq'

@@ -18,13 +18,9 @@ LANGUAGE sql STABLE AS $$
         WHERE running IS NOT NULL ORDER BY until DESC LIMIT 1
     )
     SELECT job.* FROM (SELECT DISTINCT queue_name FROM dramatiq.worker) AS served,
-        unnest('{false,true}'::boolean[]) AS flagged,
-        LATERAL (
-            SELECT * FROM dramatiq.queue
-            WHERE state = 'consumed' AND queue_name = served.queue_name AND cancelled = flagged
-                AND mtime >= coalesce((SELECT before FROM known), '-infinity')
-            OFFSET 0
-        ) AS job
+        unnest('{false,true}'::boolean[]) AS flagged, dramatiq.queue AS job
+    WHERE state = 'consumed' AND job.queue_name = served.queue_name AND cancelled = flagged
+        AND mtime >= coalesce((SELECT before FROM known), '-infinity')
     UNION ALL
     SELECT job.* FROM known, unnest(running) AS id,
         LATERAL (SELECT * FROM dramatiq.queue WHERE message_id = id OFFSET 0) AS job

@@ -58,7 +58,7 @@ BEGIN
     );
     unsent := dramatiq.never_sent(ARRAY(
         SELECT dramatiq.later_steps(message::text) FROM dramatiq.queue
-        WHERE message_id = ANY (ids) AND state::text <> 'done' AND strpos(message::text, '"pipe_target"') > 0
+        WHERE message_id = ANY (ids) AND state <> 'done' AND strpos(message::text, '"pipe_target"') > 0
     ));
     PERFORM dramatiq.discard(ids || unsent);
     PERFORM dramatiq.erase_endings(of_tenant, ids);

@@ -213,7 +213,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (
         SELECT FROM dramatiq.queue WHERE message_id = (SELECT job FROM dramatiq.duplicate WHERE message_id = id)
-            AND (state::text IN ('queued', 'consumed') OR since_first_try > 0 AND mtime > clock_timestamp() - make_interval(secs => since_first_try))
+            AND (state IN ('queued', 'consumed') OR since_first_try > 0 AND mtime > clock_timestamp() - make_interval(secs => since_first_try))
     );
 END
 $$;
@@ -307,10 +307,8 @@ LANGUAGE plpgsql AS $$
 BEGIN
     IF dramatiq.fold_jobs(ids) THEN
         PERFORM dramatiq.note_keyed(of_queue, array_agg(message_id), '20 ms') FROM (
-            SELECT DISTINCT ON (kind, unique_key) * FROM (
-                SELECT message_id, kind, unique_key, sent_at FROM dramatiq.queue WHERE message_id = ANY (ids) OFFSET 0
-            ) AS noted
-            ORDER BY kind, unique_key, sent_at DESC OFFSET 0
+            SELECT DISTINCT ON (kind, unique_key) message_id, kind, unique_key FROM dramatiq.queue
+            WHERE message_id = ANY (ids) ORDER BY kind, unique_key, sent_at DESC
         ) AS newest
         WHERE (SELECT true FROM dramatiq.unstarted_with_key(kind, unique_key) OFFSET 1 LIMIT 1)
         HAVING count(*) > 0;

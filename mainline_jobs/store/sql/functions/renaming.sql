@@ -52,7 +52,7 @@ BEGIN
     WHERE message_id = ANY (ids) AND coalesce(unique_key, '') <> '' AND NOT dramatiq.has_started(job) GROUP BY queue_name;
     -- These ready jobs may be older than the point from which workers scan, so make the workers scan everything.
     PERFORM pg_notify('dramatiq.control', '') FROM dramatiq.queue
-    WHERE message_id = ANY (ids) AND state::text = 'queued' AND coalesce(hold::text, 'key') = 'key' LIMIT 1;
+    WHERE message_id = ANY (ids) AND state = 'queued' AND coalesce(hold::text, 'key') = 'key' LIMIT 1;
     RETURN cardinality(ids);
 END
 $$;
@@ -181,7 +181,7 @@ BEGIN
         ids := ARRAY(
             SELECT message_id FROM dramatiq.queue
             WHERE ctid >= format('(%s,0)', page)::tid AND ctid < format('(%s,0)', page + pages)::tid
-                AND kind || '' = ANY (old) AND state::text <> 'done'
+                AND kind || '' = ANY (old) AND state <> 'done'
             LIMIT batch
         );
         IF dramatiq.rename_unlocked(ids) = 0 OR cardinality(ids) < batch THEN

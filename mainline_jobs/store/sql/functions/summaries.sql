@@ -109,7 +109,7 @@ BEGIN
                 date_part('epoch', first) AS first, date_part('epoch', last) AS last,
                 floor(date_part('epoch', claimed_until)) AS released,
                 date_part('epoch', took) AS took, date_part('epoch', before_start) AS before_start
-            FROM part OFFSET 0
+            FROM part
         ) AS part, LATERAL (
             SELECT generate_series(
                 greatest(first, first_second)::bigint,

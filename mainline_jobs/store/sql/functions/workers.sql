@@ -68,7 +68,6 @@ BEGIN
         SELECT coalesce(json_object_agg(id, tick) FILTER (WHERE tick IS NOT NULL), '{}') FROM (
             SELECT id, (SELECT date_part('epoch', min(first_due)) FROM dramatiq.schedule_lanes(id, '-infinity')) AS tick
             FROM dramatiq.worker WHERE id = ANY (ids) AND (queue_name = ANY (due_queues) OR routes ?| due_kinds)
-            OFFSET 0
         ) AS candidate
     );
 END
@@ -109,10 +108,8 @@ BEGIN
             WHERE queue_name = ANY (queues)
         ),
         'cancelled', ARRAY(
-            SELECT message_id FROM unnest(busy_queues) AS busy, LATERAL (
-                SELECT message_id FROM dramatiq.queue
-                WHERE state = 'consumed' AND queue_name = busy AND cancelled AND worker = ANY (ids) OFFSET 0
-            ) AS job
+            SELECT message_id FROM unnest(busy_queues) AS busy, dramatiq.queue
+            WHERE state = 'consumed' AND queue_name = busy AND cancelled AND worker = ANY (ids)
         ),
         'undeclared', ARRAY(
             SELECT mine FROM unnest(digests) AS mine
@@ -151,7 +148,7 @@ BEGIN
             SELECT noted_at FROM dramatiq.dependency WHERE status = 'check' AND queue_name COLLATE "C" = name
             ORDER BY noted_at LIMIT 1
         )) AS found, clock_timestamp() AS ended
-        FROM unnest(queues) AS name OFFSET 0
+        FROM unnest(queues) AS name
     ) AS checked
     WHERE checked.found IS NOT NULL OR ended - began > interval '10 ms';
 END
