@@ -60,6 +60,7 @@ class Judge:
                 self._check_removal(job)
         self._note_done_parents()
         merging.check_keys(records)
+        merging.seal_batches(records)
 
     # The causes.
 

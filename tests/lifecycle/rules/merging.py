@@ -34,6 +34,13 @@ def join(kept, send):
         kept.due = 0.0
 
 
+def seal_batches(records):
+    """Sends that have been joined stay together, whatever the time of one that is joined later."""
+    for job in records.live():
+        if len(job.sends) > 1:
+            job.sends = [(job.sends[0][0], job.items)]
+
+
 def is_full(job, jobs):
     """Whether the next row may have found no room. If the clock was set back, that may be a joined batch."""
     waiting = [one for one in jobs if one.phase == "waiting" and one.sends]
