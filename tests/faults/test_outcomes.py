@@ -1,9 +1,13 @@
 """The record of attempts, and outcomes that the database refuses."""
 
 import logging
+import threading
 
-from mainline_jobs import current_job
+import pytest
+
+from mainline_jobs import DatabaseUnavailable, current_job
 from mainline_jobs.model import MAX_ERROR_BYTES, Outcome
+from mainline_jobs.store import claims
 from mainline_jobs.worker.claiming.refused_outcomes import Refused
 from tests.store.claiming import claim_now
 from tests.support import endings, job_row, wait_for_state, wait_until
@@ -98,6 +102,43 @@ def test_a_refusal_that_is_not_the_outcomes_fault_leaves_it_as_it_is(routed, sta
     database.query("DROP TRIGGER refuse ON dramatiq.attempt")
     wait_until(lambda: job_row(database, message)["state"] in ("done", "dead"))
     assert endings(database, message) == [("retry", "ValueError"), ("done", None)]
+
+
+@pytest.mark.parametrize(("losses", "tried_alone"), [(1, False), (2, True)])
+def test_outcomes_are_tried_alone_only_if_two_trips_that_carried_them_were_lost(
+    routed, start_worker, database, monkeypatch, losses, tried_alone
+):
+    trip, end_alone = claims.trip, claims.end_alone
+    running, outage = threading.Event(), threading.Event()
+    lost, alone = [], []
+
+    def lossy_trip(connection, request, outcomes, timeout):
+        if outcomes and len(lost) < losses:
+            lost.append(outcomes)
+        elif running.is_set() and not lost:
+            outage.set()
+        else:
+            return trip(connection, request, outcomes, timeout)
+        raise DatabaseUnavailable("The connection was lost.")
+
+    def noted_end_alone(connection, queue, outcome, **options):
+        alone.append(outcome)
+        return end_alone(connection, queue, outcome, **options)
+
+    monkeypatch.setattr(claims, "trip", lossy_trip)
+    monkeypatch.setattr(claims, "end_alone", noted_end_alone)
+
+    @routed()
+    def end_in_an_outage():
+        running.set()
+        outage.wait(30)
+
+    start_worker()
+    message = end_in_an_outage.send()
+    assert running.wait(30)
+    end_in_an_outage.send()  # This causes a trip, which is lost with no outcomes.
+    wait_for_state(database, message, "done")
+    assert (outage.is_set(), len(lost), bool(alone)) == (True, losses, tried_alone)
 
 
 def test_an_outcome_outlasts_the_servers_own_trouble_though_a_plainer_one_would_be_stored(

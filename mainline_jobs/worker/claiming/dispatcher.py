@@ -85,7 +85,7 @@ class Dispatcher:
         self._timeout = _TIMEOUT
         self._suspect: Claim | None = None
         self._said_stopping = False
-        self._resending = False
+        self._resending = False  # Whether the last trip that carried outcomes lost its connection.
         self._on_entry: Callable[[], None] | None = None
         self._on_exit: Callable[[], None] | None = None
 
@@ -186,7 +186,7 @@ class Dispatcher:
         except Exception as error:
             self.error = f"{type(error).__name__}: {error}"
             # The trip may yet commit, or its reply may be lost. A new epoch deals with both.
-            self.failing = self._must_enter = self._resending = True
+            self.failing = self._must_enter = True
             # Allow more time after a timeout, or a slow claim would time out for ever.
             self._timeout = min(self._timeout * 1.5, 60) if isinstance(error, DatabaseSilent) else _TIMEOUT
             self._not_before = perf_counter() + self._outage.note(error)
@@ -231,15 +231,11 @@ class Dispatcher:
         try:
             rows, report = claims.trip(connection, request, outcomes, self._timeout)
         except Exception as error:
-            # An outcome seldom causes a lost connection, so in that case the batch is sent whole once more.
-            # Otherwise each outcome is set aside, to be tried alone.
-            if self._resending or not isinstance(error, DatabaseUnavailable):
-                for claim, outcome in batch:
-                    self._refused.add(claim, outcome)
-                self._outbox.remove(batch)
+            if batch:
+                self._note_failed(batch, error)
                 # Go on at once, since one refused outcome must not delay the queue. If the cause was
                 # something else, the next trip fails too.
-                if batch and isinstance(error, DatabaseError) and connection.reusable:
+                if isinstance(error, DatabaseError) and connection.reusable:
                     return began
             raise
         now = perf_counter()
@@ -254,7 +250,8 @@ class Dispatcher:
         for job in report["dropped"]:
             doubt = ", unless it was already stored before the reconnect" if self._resending else ""
             logger.warning("Dropped the late outcome of job %s%s: its claim no longer owns it.", job, doubt)
-        self._resending = False
+        if batch:
+            self._resending = False
         if rows:
             self._has_claimed = True
             self._deliver(rows, report, now)
@@ -272,6 +269,18 @@ class Dispatcher:
             # these jobs before the dispatcher runs again.
             return now
         return now if self._outbox.has_leftovers else self._next_trip(report, idle_until, now)
+
+    def _note_failed(self, batch: Batch, error: Exception) -> None:
+        """Set each outcome of a failed trip aside, to be tried alone.
+
+        That is slow, and an outcome seldom causes a lost connection. So after one, the batch is first sent
+        whole once more.
+        """
+        self._resending = isinstance(error, DatabaseUnavailable) and not self._resending
+        if not self._resending:
+            for claim, outcome in batch:
+                self._refused.add(claim, outcome)
+            self._outbox.remove(batch)
 
     def _retry_refused(self, connection: Connection) -> None:
         """Retry the refused outcomes that are due, for about 20 ms at most."""
