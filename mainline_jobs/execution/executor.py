@@ -28,9 +28,9 @@ from mainline_jobs.execution.claim import Claim, MustNotRun
 from mainline_jobs.execution.invalid_items import set_aside
 from mainline_jobs.hooks import Hook, Hooks
 from mainline_jobs.kinds import result_text
-from mainline_jobs.model import CALLER, MAX_ERROR_BYTES, Ending, Failure, Outcome, Timings
+from mainline_jobs.model import CALLER, MAX_ERROR_BYTES, TYPED, Ending, Failure, Outcome, Timings
 from mainline_jobs.names import Kinds
-from mainline_jobs.options import milliseconds
+from mainline_jobs.options import SEND_ONLY, milliseconds
 from mainline_jobs.sending.messages import Message
 from mainline_jobs.sending.sender import Sender
 from mainline_jobs.steps.journals import Journals
@@ -43,6 +43,8 @@ logger = safe_logger("mainline_jobs.worker")
 # Dramatiq logs and drops a hook's error. For these, that would lose a retry, a result or a next step and
 # mark the job done, so here their error makes it dead.
 _OUTCOME_MIDDLEWARE = (Callbacks, GroupCallbacks, Pipelines, Results, Retries)
+# The options of a message that none of that middleware reads.
+_OWN_OPTIONS = SEND_ONLY | {TYPED}
 
 
 class Executor:
@@ -65,7 +67,7 @@ class Executor:
             result = None
             if not claim.failed:
                 actor = self._hooks.broker.actors[claim.actor_name]
-                if claim.options or "batch" in actor.options:
+                if TYPED in claim.options or "batch" in actor.options:
                     self.restore(claim)
                 # Actor.__call__ only adds debug lines that hold the arguments.
                 call = actor.fn if type(actor).__call__ is dramatiq.Actor.__call__ else actor
@@ -118,7 +120,7 @@ class Executor:
         if isinstance(exception, dramatiq.Retry) and isinstance(exception.delay, timedelta):
             exception.delay = int(milliseconds("Retry's delay", max(exception.delay, timedelta(0))))
         hooks = self._hooks.named("after_process_message")
-        if exception is None and result is None and not claim.options:
+        if exception is None and result is None and _OWN_OPTIONS.issuperset(claim.options):
             hooks = self._with_work_to_do(claim.actor_name, hooks)
         elif result is not None and CALLER in claim.options:
             hooks = self._keep_for_caller(claim, result, hooks)
@@ -225,7 +227,7 @@ class Executor:
             logger.critical("Unexpected failure in %s.", name, exc_info=True)
 
     def _with_work_to_do(self, kind: str, hooks: list[Hook]) -> list[Hook]:
-        """Return the hooks that a job with no options and no result needs.
+        """Return the hooks that a job needs if it has no result and none of Dramatiq's options.
 
         Dramatiq's built-in hooks do nothing for such a job, so skipping them makes short jobs faster.
         """

@@ -151,3 +151,22 @@ def test_a_worker_does_not_log_a_jobs_arguments_even_at_debug(routed, start_work
     wait_for_state(database, message, "done")
     assert "Job done" in caplog.text
     assert "swordfish" not in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"tenant": "acme"}, {"unique_key": "one", "priority": 1}])
+@pytest.mark.parametrize("asked_by", ["actor", "send"])
+def test_a_job_that_returns_nothing_gets_its_callback_and_result_whatever_its_other_options(
+    broker, database, routed, start_worker, options, asked_by
+):
+    followed = []
+    routed(actor_name="follow")(lambda message, result: followed.append(message["message_id"]))
+
+    def send(name, **asked):
+        of_actor, of_send = (asked, {}) if asked_by == "actor" else ({}, asked)
+        return routed(actor_name=name, **of_actor)(lambda: None).send_with_options(**of_send, **options)
+
+    called_back, stored = send("called_back", on_success="follow"), send("stored", store_results=True)
+    start_worker()
+    wait_until(lambda: followed == [called_back.message_id])
+    wait_for_state(database, stored, "done")
+    assert stored.get_result(backend=broker.backend) is None
