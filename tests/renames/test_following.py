@@ -160,6 +160,22 @@ def test_a_rate_limit_remembers_the_starts_under_the_old_name(both, rename):
     assert len(claim(after, "new")) == 1
 
 
+def test_a_kind_does_not_wait_behind_its_old_name_for_a_named_limit(both, database, rename):
+    before, old, after, new = both(limit="api")
+    for release in before, after:
+        release.broker.registry.add_limit("api", rate=(10, HOUR))
+    after.enter()
+    old.send_with_options(cost=3)
+    costly = old.send_with_options(cost=8)
+    assert (len(claim(after, "old")), claim(after, "old")) == (1, [])
+    database.query("UPDATE dramatiq.limit_state SET line = jsonb_set(line, '{work old, patience}', '60')")
+    database.query("SELECT dramatiq.cancel(%s::uuid[])", [[costly.message_id]])
+    before.leave()
+    rename()
+    cheap = new.send()
+    assert claim(after, "new") == [cheap.message_id]
+
+
 def test_a_send_that_commits_after_the_rename_is_not_left_behind(both, database, url, rename):
     before, old, after, _ = both()
     with psycopg.connect(url) as connection:

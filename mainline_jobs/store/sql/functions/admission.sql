@@ -33,13 +33,15 @@ $$;
 
 -- The limit's line. A waiter is named by its queue, a space and its kind. It was last refused `ago` seconds ago, for a
 -- job of that `cost`, and was told to ask again after `wait` seconds. Room is kept for it until then, and for
--- `patience` seconds more.
+-- `patience` seconds more. A kind that has been renamed joins again, so no room is kept under its old name.
 CREATE FUNCTION dramatiq.line_of(of_subject text)
 RETURNS TABLE (waiter text, since float8, cost integer, ago float8, wait float8, patience float8)
 LANGUAGE sql STABLE AS $$
     SELECT key, since, cost, abs(date_part('epoch', statement_timestamp()) - refused_at), wait, patience
     FROM dramatiq.state_of(of_subject), jsonb_each(line),
-        jsonb_to_record(value) AS place (since float8, cost integer, refused_at float8, wait float8, patience float8)
+        jsonb_to_record(value) AS place (since float8, cost integer, refused_at float8, wait float8, patience float8),
+        substr(key, strpos(key, ' ') + 1) AS kind
+    WHERE dramatiq.stored_kind(kind) = kind
 $$;
 
 -- Change a limit's running jobs, unless `now_running` is NULL, and its line. Each change inserts a row with the next
