@@ -10,6 +10,8 @@ from mainline_jobs.store.reading.rows import read, read_one
 Named = Literal["tenant", "kind", "error"]
 
 _SPACES = r"( |\t|\u00a0|\u202f|\u3000)"
+# The LIKE only saves time: it rules out most names for far less than the regular expression costs.
+_IS_ALIKE = 'lower(name COLLATE "C") LIKE %(letters)s AND name ~ %(pattern)s'
 _SOURCES = {
     "tenant": """
         SELECT name COLLATE "C" FROM dramatiq.paused WHERE scope = 'tenant'
@@ -53,17 +55,21 @@ def any_alike(database: Database, sort: Named, name: str, tidy: str) -> bool:
     """Whether a stored name equals `name` or matches `tidy` loosely. It stops at the first that does."""
     sql = f"""
         SELECT EXISTS (
-            SELECT FROM ({_SOURCES[sort]}) AS known (name) WHERE name = %(name)s OR name ~ %(pattern)s
+            SELECT FROM ({_SOURCES[sort]}) AS known (name) WHERE name = %(name)s OR {_IS_ALIKE}
         )
     """
-    return read_one(database, bool, sql, name=name, pattern=_whole_pattern(tidy))
+    return read_one(database, bool, sql, name=name, **_patterns(tidy))
 
 
 def alike(database: Database, sort: Named, name: str) -> list[str]:
     """Return up to two stored names that match this one loosely."""
-    sql = f"SELECT DISTINCT name FROM ({_SOURCES[sort]}) AS known (name) WHERE name ~ %(pattern)s LIMIT 2"
-    return read(database, str, sql, pattern=_whole_pattern(name))
+    sql = f"SELECT DISTINCT name FROM ({_SOURCES[sort]}) AS known (name) WHERE {_IS_ALIKE} LIMIT 2"
+    return read(database, str, sql, **_patterns(name))
 
 
-def _whole_pattern(name: str) -> str:
-    return f"^{_SPACES}*{loose_pattern(name)}{_SPACES}*$"
+def _patterns(name: str) -> dict[str, str]:
+    words = re.findall("[A-Za-z0-9]+", unicodedata.normalize("NFC", name))
+    return {
+        "letters": "%".join(["", *words, ""]).lower(),
+        "pattern": f"^{_SPACES}*{loose_pattern(name)}{_SPACES}*$",
+    }
