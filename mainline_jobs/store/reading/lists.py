@@ -9,6 +9,7 @@ from mainline_jobs.model import STATES
 from mainline_jobs.store.database import Database
 from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading.jobs import LATEST_ERROR
+from mainline_jobs.store.reading.names import ascii_like_pattern
 from mainline_jobs.store.reading.rows import read, read_one
 from mainline_jobs.store.reading.step_waits import AWAITED_EVENTS, AWAITED_SIGNALS
 
@@ -167,6 +168,6 @@ def _patterns(text: str) -> dict[str, str]:
     spellings = [{letter, letter.lower(), letter.upper()[0]} for letter in text if not letter.isascii()]
     either = ("|".join(f"{one}|{re.escape(json.dumps(one)[1:-1])}" for one in ways) for ways in spellings[:8])
     return {
-        "ascii": "%".join(["", *(word.lower() for word in re.findall("[A-Za-z0-9]+", text)), ""]),
+        "ascii": ascii_like_pattern(text),
         "other": ".*".join(f"({ways})" for ways in either) + '|^."base64"' * bool(spellings),
     }

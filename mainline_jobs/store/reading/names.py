@@ -30,6 +30,11 @@ _SOURCES = {
 }
 
 
+def ascii_like_pattern(text: str) -> str:
+    """Return a LIKE pattern for any lower-case text that has this one's ASCII letters and digits in order."""
+    return "%".join(["", *re.findall("[A-Za-z0-9]+", text), ""]).lower()
+
+
 def loose_pattern(text: str) -> str:
     """Return a PostgreSQL regular expression that matches `text` in spite of those differences.
 
@@ -68,8 +73,7 @@ def alike(database: Database, sort: Named, name: str) -> list[str]:
 
 
 def _patterns(name: str) -> dict[str, str]:
-    words = re.findall("[A-Za-z0-9]+", unicodedata.normalize("NFC", name))
     return {
-        "letters": "%".join(["", *words, ""]).lower(),
+        "letters": ascii_like_pattern(unicodedata.normalize("NFC", name)),
         "pattern": f"^{_SPACES}*{loose_pattern(name)}{_SPACES}*$",
     }
