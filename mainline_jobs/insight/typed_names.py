@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import replace
+from typing import NamedTuple
 
 from mainline_jobs.store import Database
 from mainline_jobs.store.filter import Filter
@@ -26,27 +27,39 @@ def folded(typed: str) -> str:
 
 def meant(database: Database, sort: Named, typed: str | None) -> str | None:
     """Return the one known name that the text matches, or else the tidied text."""
-    if not typed:
-        return None
-    tidy = tidied(typed)
-    # No index has tenants, so this comes first: a name that is nowhere then costs one scan and not two.
-    is_known = names.any_alike(database, sort, typed, tidy)
-    if is_known and names.exists(database, sort, typed):
-        return typed
-    if not tidy:
-        return None
-    alike = names.alike(database, sort, tidy) if is_known else []
-    if sort == "error" and not alike and (pasted := _AS_IN_A_TRACEBACK.fullmatch(tidy)):
-        # This was pasted from a traceback. Drop its message, and then one module at a time, since a type's
-        # own name may contain a dot.
-        return meant(database, sort, pasted["type"] if pasted["text"] else pasted["rest"])
-    return alike[0] if len(alike) == 1 else tidy
+    return _look_up(database, sort, typed).name
 
 
 def meant_filter(database: Database, typed: Filter) -> Filter:
+    """Correct a filter's names. If no job can have one of them, the filter is also narrowed to no ids."""
+    tenant, error = _look_up(database, "tenant", typed.tenant), _look_up(database, "error", typed.error)
     return replace(
         typed,
         kind=meant(database, "kind", typed.kind),
-        tenant=meant(database, "tenant", typed.tenant),
-        error=meant(database, "error", typed.error),
+        tenant=tenant.name,
+        error=error.name,
+        # No index has tenants or errors. The look-up has read every job, so a list need not do it again.
+        ids=[] if tenant.is_nowhere or error.is_nowhere else typed.ids,
     )
+
+
+class _Meant(NamedTuple):
+    name: str | None
+    is_nowhere: bool = False
+
+
+def _look_up(database: Database, sort: Named, typed: str | None) -> _Meant:
+    if not typed:
+        return _Meant(None)
+    tidy = tidied(typed)
+    first = names.first_alike(database, sort, typed, tidy)
+    if first == typed or (first is not None and names.exists(database, sort, typed)):
+        return _Meant(typed)
+    if not tidy:
+        return _Meant(None)
+    alike = [] if first is None else names.alike(database, sort, tidy)
+    if sort == "error" and not alike and (pasted := _AS_IN_A_TRACEBACK.fullmatch(tidy)):
+        # This was pasted from a traceback. Drop its message, and then one module at a time, since a type's
+        # own name may contain a dot.
+        return _look_up(database, sort, pasted["type"] if pasted["text"] else pasted["rest"])
+    return _Meant(alike[0] if len(alike) == 1 else tidy, is_nowhere=first is None)

@@ -131,6 +131,25 @@ def test_an_error_finds_a_job_until_something_else_happens_to_it(routed, broker,
     assert found() == set()
 
 
+@pytest.mark.parametrize(
+    ("state", "hold"), [("rejected", None), *(("queued", hold) for hold in (None, "time", "key", "route"))]
+)
+def test_a_typed_tenant_or_error_finds_its_job_wherever_it_waits(routed, database, run, state, hold):
+    id = routed(actor_name="job")(lambda: None).send_with_options(tenant="Acme").message_id
+    database.query(
+        "UPDATE dramatiq.queue SET state = %(state)s, hold = %(hold)s, error_type = 'LookupError'",
+        {"state": state, "hold": hold},
+    )
+
+    def found(*filters):
+        return [job["id"] for job in run("list", "--json", *filters)]
+
+    assert found("--error", "LookupError") == found("--error", "builtins.lookuperror: 7") == [id]
+    assert found("--tenant", "Acme") == found("--tenant", " acme") == [id]
+    assert found("--error", "Lookup") == found("--tenant", "Acm") == []
+    assert found("--tenant", "Acme", "--error", "Lookup") == found("--tenant", "Acm", "--search", "job") == []
+
+
 def test_list_filters_and_puts_the_latest_first(routed, start_worker, database, run):
     divide = routed("maths", actor_name="divide", max_retries=0)(lambda by: 1 / by)
     wait = routed("idle", actor_name="wait")(lambda **names: None)

@@ -24,7 +24,7 @@ _SOURCES = {
     # One branch for each index that has such jobs.
     "error": """
         SELECT error_type FROM dramatiq.queue WHERE state = 'rejected' AND NOT cancelled
-        UNION ALL SELECT error_type FROM dramatiq.queue WHERE hold = 'time'
+        UNION ALL SELECT error_type FROM dramatiq.queue WHERE hold IS NOT NULL
         UNION ALL SELECT error_type FROM dramatiq.queue WHERE state = 'queued' AND hold IS NULL
     """,
 }
@@ -56,14 +56,13 @@ def exists(database: Database, sort: Named, name: str) -> bool:
     return read_one(database, bool, sql, name=name)
 
 
-def any_alike(database: Database, sort: Named, name: str, tidy: str) -> bool:
-    """Whether a stored name equals `name` or matches `tidy` loosely. It stops at the first that does."""
+def first_alike(database: Database, sort: Named, name: str, tidy: str) -> str | None:
+    """Return the first stored name found that equals `name` or `tidy`, or matches `tidy` loosely."""
     sql = f"""
-        SELECT EXISTS (
-            SELECT FROM ({_SOURCES[sort]}) AS known (name) WHERE name = %(name)s OR {_IS_ALIKE}
-        )
+        SELECT name FROM ({_SOURCES[sort]}) AS known (name)
+        WHERE name IN (%(name)s, %(tidy)s) OR {_IS_ALIKE} LIMIT 1
     """
-    return read_one(database, bool, sql, name=name, **_patterns(tidy))
+    return next(iter(read(database, str, sql, name=name, tidy=tidy, **_patterns(tidy))), None)
 
 
 def alike(database: Database, sort: Named, name: str) -> list[str]:
