@@ -1,4 +1,4 @@
-from mainline_jobs.cli import main
+from mainline_jobs.cli import run
 
 if __name__ == "__main__":
-    main()
+    run()

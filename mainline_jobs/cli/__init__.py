@@ -1,5 +1,6 @@
 """The `mainline-jobs` command."""
 
+import gc
 import importlib
 import sys
 
@@ -40,6 +41,12 @@ COMMANDS = {
 }
 
 
+def _load(name: str) -> click.Command:
+    module = importlib.import_module(f"mainline_jobs.cli.{COMMANDS[name]}")
+    commands = (value for value in vars(module).values() if isinstance(value, click.Command))
+    return next(command for command in commands if command.name == name)
+
+
 class Commands(click.Group):
     """Loads commands on demand, and prints the library's errors without a traceback."""
 
@@ -53,9 +60,7 @@ class Commands(click.Group):
             from mainline_jobs.errors import nearest
 
             ctx.fail(f"No such command {cmd_name!r}.{nearest(cmd_name, COMMANDS)}")
-        module = importlib.import_module(f"mainline_jobs.cli.{COMMANDS[cmd_name]}")
-        commands = (value for value in vars(module).values() if isinstance(value, click.Command))
-        return next(command for command in commands if command.name == cmd_name)
+        return _load(cmd_name)
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -109,3 +114,17 @@ def main() -> None:
         from mainline_jobs.operators import acting_as, login
 
         ctx.with_resource(acting_as(login(), "command"))
+
+
+def run() -> None:
+    """Run `main` in a process of its own.
+
+    A command's modules last until it exits, so we spare the garbage collector from walking them. That saves a
+    tenth of a short command's time. The app is imported later, so its objects are still finalised at exit.
+    """
+    gc.disable()
+    for name in COMMANDS.keys() & sys.argv[1:2]:
+        _load(name)
+    gc.freeze()
+    gc.enable()
+    main()

@@ -46,3 +46,13 @@ def test_migrate_routes_stock_jobs_only_by_a_sound_registry_and_reports_the_rest
 
         assert "no route yet: 2 of 'forgotten'." in command("migrate", DATABASE_URL=url).stdout
         assert count_states(database) == {"ready": 1, "blocked": 2}
+
+
+def test_a_file_that_the_app_leaves_open_is_written_when_a_command_exits(app):
+    app.write("""
+        log = open("notes", "w")
+        log.write("imported")
+    """)
+
+    assert app.run("status", "--app", "app").returncode == 0
+    assert app.notes == ["imported"]
