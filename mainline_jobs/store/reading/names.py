@@ -60,9 +60,9 @@ def first_alike(database: Database, sort: Named, name: str, tidy: str) -> str | 
     """Return the first stored name found that equals `name` or `tidy`, or matches `tidy` loosely."""
     sql = f"""
         SELECT name FROM ({_SOURCES[sort]}) AS known (name)
-        WHERE name IN (%(name)s, %(tidy)s) OR {_IS_ALIKE} LIMIT 1
+        WHERE name IN %(exact)s OR {_IS_ALIKE} LIMIT 1
     """
-    return next(iter(read(database, str, sql, name=name, tidy=tidy, **_patterns(tidy))), None)
+    return next(iter(read(database, str, sql, exact=tuple({name, tidy}), **_patterns(tidy))), None)
 
 
 def alike(database: Database, sort: Named, name: str) -> list[str]:
