@@ -1,6 +1,7 @@
 """A worker claims ahead of its threads only while that holds no job up."""
 
 import itertools
+import random
 import signal
 import threading
 from datetime import timedelta
@@ -140,6 +141,23 @@ def size(prefetch):
 )
 def test_how_many_are_claimed_ahead_follows_the_length_of_the_jobs(lengths, jobs):
     assert size(after_jobs_of(*lengths)) == jobs
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_few_quick_jobs_among_slow_ones_start_no_prefetch_however_trips_divide_them(seed):
+    rng, prefetch = random.Random(seed), after_jobs_of(*[0.02] * 16)
+    lengths = iter(rng.sample([0.0001] * 7 + [0.02] * 9, 16) * 50)
+    while batch := list(itertools.islice(lengths, rng.randint(1, 10))):
+        prefetch.note_trip([Outcome("id", 1, "done", 1, 1 + length) for length in batch], 4, False, now=1)
+        assert size(prefetch) == 0
+
+
+def test_prefetching_stops_at_the_first_trip_of_slow_jobs_and_starts_once_most_are_quick():
+    prefetch, sizes = after_jobs_of(*[0.005] * 20), []
+    for length in [0.02] * 16 + [0.005] * 9:
+        prefetch.note_trip([Outcome("id", 1, "done", 1, 1 + length)], 4, False, now=1)
+        sizes.append(size(prefetch))
+    assert sizes == [0] * 24 + [4]
 
 
 def test_a_group_claims_no_more_ahead_than_its_real_pace_will_start():

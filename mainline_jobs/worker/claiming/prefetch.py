@@ -17,6 +17,7 @@ class Prefetch:
     def __init__(self) -> None:
         self._size = self._threads = 0
         self._length = math.inf  # The median running time of the jobs that have just ended.
+        self._latest: deque[float] = deque(maxlen=tuning.AVERAGED_JOBS)  # Running times, across trips.
         # About how many jobs have ended in the last PACE_WINDOW. Each counts for less as time passes.
         self._ended = self._counted_at = 0.0
         self._paused_until = 0.0
@@ -37,12 +38,15 @@ class Prefetch:
 
         `cut` says that the claim stopped at a job that may not be prefetched, and needs a free thread.
         """
-        lengths = sorted([one.ended - one.started for one in outcomes if one.started and one.ended])
+        lengths = [one.ended - one.started for one in outcomes if one.started and one.ended]
         self._ended = self._ended * math.exp((self._counted_at - now) / tuning.PACE_WINDOW) + len(lengths)
         self._counted_at, self._threads = now, threads
         self._has_followers = 2 * sum(1 for one in outcomes if one.followers) > len(outcomes)
         if lengths:
-            self._length = lengths[len(lengths) // 2] or 1e-9
+            # A trip may carry only one outcome. If that job was slow we believe it at once, but one quick job
+            # among slow ones must not start a large prefetch.
+            self._latest += lengths
+            self._length = max(sorted(some)[len(some) // 2] for some in (lengths, self._latest)) or 1e-9
         if cut or now < self._paused_until:
             self._size = 0
         elif lengths:

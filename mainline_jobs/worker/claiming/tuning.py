@@ -25,7 +25,8 @@ UNSPLIT_OUTCOMES = 24
 # How long outcomes gather between trips while half of the prefetched jobs still wait. The threads must not
 # run out meanwhile, so this is under half of PREFETCH_SECONDS.
 GATHER_SECONDS = 0.004
-# A job's length is estimated by a moving average over about this many jobs.
+# A job's length is estimated from about this many jobs: by their average for shares, and by their median for
+# prefetching.
 AVERAGED_JOBS = 16
 
 # FINDING LANES
