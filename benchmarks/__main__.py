@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.awake import keep_awake
 from benchmarks.compare import MEASURES, Comparison, Figures
 from benchmarks.harness import MAINLINE, PEERS, ROOT, servers
 from benchmarks.scenarios import SCENARIOS
@@ -35,6 +36,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="write the drain rates to this SVG file")
+    parser.add_argument("--awake", action="store_true", help="keep the cores from halting, on a shared host")
     options = parser.parse_args()
     chosen = options.only or everything
     measures = [name for name in MEASURES if name in chosen]
@@ -47,6 +49,8 @@ def main() -> None:
         compileall.compile_dir(ROOT / package, quiet=1)
     for peer in peers:
         peer.install()
+    if options.awake:
+        keep_awake()
     with servers() as running:
         comparisons = [Comparison(running, peer) for peer in peers]
         steps = [(one.peer.name, getattr(one, name)) for name in measures for one in comparisons]
