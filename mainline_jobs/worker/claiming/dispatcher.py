@@ -105,6 +105,7 @@ class Dispatcher:
     def wake(self) -> None:
         """Request a trip and a few more soon after, since more jobs may follow without a notification."""
         self._gap = FIRST_LOOK
+        self._planner.note_news()
         if not self._trip_requested:
             self.request_trip()
 
@@ -258,7 +259,9 @@ class Dispatcher:
         idle_until = self._planner.learn(request, rows, report, now)
         self._prefetch.note_trip(outcomes, self.budget, report["cut"], now)
         ended = len(self._outbox)
-        self._not_before = now + self._prefetch.delay_next_trip(len(self.owned) - ended, self.budget, ended)
+        delay = self._prefetch.delay_next_trip(len(self.owned) - ended, self.budget, ended)
+        # A trip that found an unexpected lane has claimed nothing, so the next must follow at once.
+        self._not_before = now if report["surprised"] else now + delay
         if not report["member"]:
             logger.warning("%s was taken for dead, and its jobs were rescued. It joins again.", self.queue)
             self._must_enter = True

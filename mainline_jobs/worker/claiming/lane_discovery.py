@@ -47,6 +47,9 @@ class LaneDiscovery:
         self._lanes.forget_stops()
         self._sweeps.start_over()
 
+    def look_sooner(self) -> None:
+        self._look_back.scan_sooner()
+
     def priority_limit(self, now: float) -> float:
         """Return the least urgent priority that may start. An unseen lane could come before any other."""
         return -inf if self._needs_survey else self._sweeps.priority_limit(now)

@@ -25,6 +25,7 @@ class LookBack:
         self._due = dict.fromkeys((EVERYTHING, *spans), 0.0)
         self._last_cost = dict.fromkeys(self._due, 0.0)
         self.shortest = min(self._due)
+        self._halfway = 0.0  # Between the last scan and the next of the shortest span.
 
     def span(self, now: float) -> float | None:
         """The longest span that is due."""
@@ -45,6 +46,11 @@ class LookBack:
             if covered <= span:
                 likely = max(min(cost, last_cost), rows * tuning.ROW_COST) + tuning.SCAN_OVERHEAD
                 self._due[covered] = now + likely / self._share
+        self._halfway = (now + self._due[self.shortest]) / 2
+
+    def scan_sooner(self) -> None:
+        """Halve the wait for the next short scan. Repeated calls do not shorten it further."""
+        self._due[self.shortest] = min(self._due[self.shortest], self._halfway)
 
     def scan_everything_next(self) -> None:
         self._due[EVERYTHING] = 0.0

@@ -27,7 +27,7 @@ class Planner:
         self._lanes = Lanes(queue.fair, queue.tenant_limit)
         self._discovery = LaneDiscovery(queue.name, kinds, self._lanes)
         self._others = RunningCounts()
-        self._start_over = False
+        self._start_over = self._has_news = False
         self._surprised = False  # The last trip's look found an unexpected lane, and so it claimed nothing.
         self._last_served: KnownLane | None = None
         # For each kind met so far whose named limit has a concurrency, that limit's name.
@@ -49,6 +49,10 @@ class Planner:
     def start_over(self) -> None:
         """Make the next trip scan everything, as after a rescue. Any thread may call this."""
         self._start_over = True
+
+    def note_news(self) -> None:
+        """Bring the next look forward, since a job has arrived. Any thread may call this."""
+        self._has_news = True
 
     def note_ends(self, ends: Iterable[tuple[Claimed, Outcome]]) -> None:
         """Learn from jobs that have ended. Call this before the request that carries their outcomes."""
@@ -72,6 +76,9 @@ class Planner:
             self._start_over = False
             self._discovery.start_over()
             self._release_look_back.scan_everything_next()
+        if self._has_news:
+            self._has_news = False
+            self._discovery.look_sooner()
         self._release_span = self._release_look_back.span(now) or self._release_look_back.shortest
         held_since = max(self._released_until - self._release_span, BEGINNING)
         just_counted, self.only_counting = self.only_counting, False
