@@ -9,7 +9,7 @@ import re
 import select
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -135,6 +135,7 @@ class Connection:
         if (given := parameters.get("connect_timeout", "")).isdecimal():
             timeout = int(given) or timeout
         self.patience: float | None = None  # If set, these seconds replace each call's timeout.
+        self.after_next_send: Callable[[], None] | None = None  # Called once, even if the send fails.
         self.opened_at = self.used_at = time.monotonic()
         self._prefix = ""
         self._role = role and _identifier(role)
@@ -202,7 +203,12 @@ class Connection:
 
     def begin_query(self, sql: str, parameters: Parameters = None) -> None:
         """Send a statement without waiting for it. `end_query` returns its rows."""
-        self._execute(self._prefix + sql, parameters)
+        call, self.after_next_send = self.after_next_send, None
+        try:
+            self._execute(self._prefix + sql, parameters)
+        finally:
+            if call:
+                call()
 
     def _execute(self, sql: str, parameters: Parameters) -> None:
         try:

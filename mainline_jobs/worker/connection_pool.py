@@ -47,6 +47,9 @@ class PoolTask(Protocol):
     def run(self, connect: Connect) -> float:
         """Do one bounded step, and handle its errors. Returns when the next is due, by `perf_counter`."""
 
+    def after_runs(self) -> None:
+        """Called after a run, unless the next has been given a connection already."""
+
 
 def _patience(task: PoolTask) -> float:
     return _UPKEEP_PATIENCE if task.is_upkeep else _TRIP_PATIENCE
@@ -259,6 +262,9 @@ class ConnectionPool:
             if (again := min(again, self._running.pop(task))) < inf and self._open:
                 self._waiting[task] = again
             self._offer(slot)
+            goes_on = task in self._running
+        if not goes_on:
+            task.after_runs()
 
     def _drop_if_broken(self, slot: _Slot) -> None:
         if slot.connection and not slot.connection.reusable:

@@ -30,6 +30,7 @@ class Task:
 
     def __init__(self, pool, *, blocks=False, failing=False):
         self.failing, self.runs, self.may_end = failing, 0, threading.Event()
+        self.pauses = []
         if not blocks:
             self.may_end.set()
         pool.schedule(self, 0.0)
@@ -40,6 +41,9 @@ class Task:
         self.may_end.wait(30)
         return inf
 
+    def after_runs(self):
+        self.pauses.append(self.runs)
+
 
 class Duty:
     """All of them come due at the same moments."""
@@ -48,6 +52,9 @@ class Duty:
 
     def run(self, connect):
         return (perf_counter() // 0.02 + 1) * 0.02
+
+    def after_runs(self):
+        pass
 
 
 def release(tasks):
@@ -115,3 +122,25 @@ def test_a_task_that_is_scheduled_while_it_runs_runs_again_afterwards(pool):
     assert task.runs == 1
     release([task])
     wait_until(lambda: task.runs == 2)
+
+
+def test_a_task_is_told_when_no_further_run_follows_at_once(pool):
+    task = Task(pool, blocks=True)
+    wait_until(lambda: task.runs)
+    pool.schedule(task, perf_counter())
+    release([task])
+    wait_until(lambda: task.pauses)
+    assert task.pauses == [2]
+
+
+def test_a_task_is_told_when_its_next_run_must_wait_for_a_connection(pool, server):
+    server.limit = 1
+    task = Task(pool, blocks=True)
+    wait_until(lambda: task.runs)
+    rival = Task(pool, blocks=True)
+    pool.schedule(task, perf_counter())
+    release([task])
+    wait_until(lambda: task.pauses and rival.runs)
+    assert task.pauses == [1]
+    release([rival])
+    wait_until(lambda: task.pauses == [1, 2])

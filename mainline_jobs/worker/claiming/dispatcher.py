@@ -181,6 +181,18 @@ class Dispatcher:
         self.deadline = inf
         return again
 
+    def after_runs(self) -> None:
+        self._wake_threads()
+
+    def _wake_threads(self) -> None:
+        """Start the jobs that the last trip claimed. If another trip follows at once, it is sent first.
+
+        A woken thread cannot run until this one gives up the GIL, which it does just before sending. The
+        thread may then take its core too, and the database would sit idle for milliseconds.
+        """
+        if self._threads is not None:
+            self._threads.wake()
+
     def _try_trip(self, connect: Connect) -> float:
         try:
             again = self._trip(connect)
@@ -210,6 +222,7 @@ class Dispatcher:
     def _trip(self, connect: Connect) -> float:
         """One round trip. Returns the time by which the next is due."""
         connection = connect()
+        connection.after_next_send = self._wake_threads
         if self._must_enter or self._may_have_failed_over:
             self._enter(connection)
         began = perf_counter()
@@ -338,7 +351,7 @@ class Dispatcher:
             self.wake()
 
     def _deliver(self, rows: list[Claimed], report: Report, now: float) -> None:
-        """Give the newly claimed jobs to the threads."""
+        """Make the newly claimed jobs ready for the threads, which `_wake_threads` then starts."""
         number, offset = report["claim"], now - report["now"]
         last = None
         for row in rows:
@@ -350,8 +363,6 @@ class Dispatcher:
             if row.crashes == 2:
                 self._suspect = claim
             self._ready.put(last := claim)
-        if self._threads is not None:
-            self._threads.wake()
         if last is not None and len(self.owned) > self.budget:
             self._prefetch.note_waiting(last, now)
 

@@ -67,6 +67,9 @@ class DutyRunner:
         with self._lock:
             return max(min(self._due.values(), default=inf), perf_counter() + pause)
 
+    def after_runs(self) -> None:
+        pass
+
     def _set_due(self, duty: Duty, at: float) -> None:
         with self._lock:
             if (record := self._records.get(duty)) and at < inf:
