@@ -80,7 +80,8 @@ BEGIN
     END IF;
     -- Every claim asks, and often nothing is paused or limited.
     IF asked.tenant_limit IS NULL AND asked.rates = '{}' THEN
-        PERFORM FROM dramatiq.paused UNION ALL SELECT FROM dramatiq.kind_name UNION ALL SELECT FROM dramatiq.rate_rule LIMIT 1;
+        PERFORM FROM dramatiq.paused UNION ALL SELECT FROM dramatiq.kind_name
+        UNION ALL SELECT FROM dramatiq.rate_rule WHERE kind = ANY (ARRAY(SELECT kind FROM unnest(lanes))) LIMIT 1;
         IF NOT FOUND THEN
             RETURN lanes;
         END IF;
