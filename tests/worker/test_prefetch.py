@@ -187,7 +187,9 @@ def test_a_group_that_has_handed_jobs_back_claims_none_ahead_for_a_while():
 
 def test_a_trip_is_put_off_only_while_the_threads_have_jobs_in_hand():
     prefetch = after_jobs_of(*[0.0035] * 20)
-    assert [prefetch.delay_next_trip(4 + waiting, 4, 1) for waiting in (0, 4, 5)] == [0, 0, 0.004]
+    assert [prefetch.delay_next_trip(4 + waiting, 4, 1) for waiting in (0, 4, 5)] == [0, 0, 0.005]
+    prefetch = after_jobs_of(*[0.005] * 20)
+    assert [prefetch.delay_next_trip(4 + waiting, 4, 1) for waiting in (0, 1)] == [0, 0.005]
 
 
 @pytest.mark.parametrize(("length", "outcomes", "delay"), [(0.0001, 1, 0.001), (0.0001, 0, 0), (0.001, 1, 0)])

@@ -70,12 +70,14 @@ class Prefetch:
         """
         if self._has_followers:
             return 0.0  # Jobs that send jobs are limited by the database, so keep it busy.
-        if unfinished - threads > self._size / 2 > 0:
-            return tuning.GATHER_SECONDS  # The threads have enough to go on with.
+        # With only one prefetched job for each thread, jobs are long enough for a few to go on with.
+        enough = self._size / (2 if self._size > threads else 5)
+        if unfinished - threads > enough > 0:
+            return tuning.GATHER_SECONDS
         # Very short jobs that cannot be prefetched may split into two batches, each of which runs during the
         # other's trip. Waiting once for the second batch makes them one again.
-        if outcomes and 0 < unfinished <= threads and unfinished * self._length < tuning.GATHER_SECONDS / 4:
-            return tuning.GATHER_SECONDS / 4
+        if outcomes and 0 < unfinished <= threads and unfinished * self._length < tuning.GATHER_SECONDS / 5:
+            return tuning.GATHER_SECONDS / 5
         return 0.0
 
     def note_waiting(self, last: Claim, now: float) -> None:

@@ -22,9 +22,9 @@ PACE_WINDOW = 0.02
 PREFETCH_PAUSE = 0.5
 # A batch of up to this many outcomes is never split, since they cost about as much as another trip would.
 UNSPLIT_OUTCOMES = 24
-# How long outcomes gather between trips while half of the prefetched jobs still wait. The threads must not
-# run out meanwhile, so this is under half of PREFETCH_SECONDS.
-GATHER_SECONDS = 0.004
+# How long outcomes gather between trips while enough prefetched jobs still wait. The threads must not run out
+# meanwhile, so this is under half of PREFETCH_SECONDS.
+GATHER_SECONDS = 0.005
 # A job's length is estimated from about this many jobs: by their average for shares, and by their median for
 # prefetching.
 AVERAGED_JOBS = 16
