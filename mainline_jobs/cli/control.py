@@ -19,6 +19,7 @@ from mainline_jobs.errors import ConfigurationError, OptionError, RoutingError
 from mainline_jobs.insight.changes import cancel_text, plan_retry, retry_caveat
 from mainline_jobs.insight.lists import filter_from
 from mainline_jobs.insight.text import counted, printable
+from mainline_jobs.insight.typed_names import meant
 from mainline_jobs.options import job_id
 from mainline_jobs.orders.jobs import offer_retry_from
 from mainline_jobs.orders.settings import SCOPES, Pause, Resume, SetBudget, SetTenantLimit
@@ -90,7 +91,15 @@ def _change(
 ) -> None:
     count = _control(lambda control: change(control, *jobs, **chosen))
     click.echo(f"{verb} {counted(count, 'job')}.")
+    if not count:
+        _suggest_tenant(chosen["tenant"])
     _check_all_changed(jobs, count, applies_to)
+
+
+def _suggest_tenant(typed: object) -> None:
+    """Say if `list` would have read this tenant as another, since a change takes only the exact name."""
+    if isinstance(typed, str) and (alike := meant(open_database(), "tenant", typed)) not in (typed, None):
+        click.echo(printable(f"No job has the tenant {typed!r}. Did you mean {alike!r}?"), err=True)
 
 
 def _check_all_changed(jobs: tuple[str, ...], count: int, applies_to: str) -> None:
@@ -163,6 +172,8 @@ def cancel(jobs: tuple[str, ...], **chosen: str | None) -> None:
     change: Callable[..., int] = Control.cancel
     count = _control(lambda control: change(control, *jobs, **chosen))
     click.echo(as_launched(cancel_text(count, reach)))
+    if not count:
+        _suggest_tenant(chosen["tenant"])
     _check_all_changed(jobs, count + reach.cancelling, "waiting or running")
 
 

@@ -22,6 +22,9 @@ _STYLES = {"running": "cyan", "done": "green", "dead": "red", "retrying": "yello
 
 
 _LIST_DETAILS = """
+If no job has a --kind or --tenant as you typed it, one name that differs only in case or spacing is used
+instead. Commands that change jobs take only exact names.
+
 --error takes a type such as TimeoutError, in any case, or as a traceback prints it. A job that called
 sys.exit has the error Panic. A job that has reached a wait since its last error is listed without that error.
 
@@ -85,6 +88,9 @@ def list_command(
     With --search or --before, the latest to be sent comes first. A terminal of under 140 columns gets fewer
     columns.
     """
+    for option, name in typed.items():
+        if name == "":  # An unset shell variable must not widen a list that is piped into `retry`.
+            raise click.UsageError(f"--{option} is empty. Give it a value, or leave it out.")
     database = open_database()
     wanted, search = meant_filter(database, filter_from(typed)), tidied(search or "")
     stopped_at = None

@@ -74,3 +74,18 @@ def test_a_pause_with_an_end_says_when_that_is(jobs, run):
     assert f"Paused tenants: 7 ({until})." in run("status")
     for bad in ("10", "soon", "2100-01-31T02:00", "2001-01-31T02:00Z"):
         assert "Give a span" in run("pause", "work", "--until", bad, exit_code=2)
+
+
+@pytest.mark.parametrize("command", ["retry", "cancel"])
+def test_a_change_takes_only_the_exact_tenant_and_names_the_one_that_a_list_would_show(routed, run, command):
+    routed(actor_name="job")(lambda: None).send_with_options(tenant="acme", delay=3_600_000)
+
+    assert len(run("list", "--json", "--tenant", "Acme")) == 1
+    said = run(command, "--state", "scheduled", "--tenant", "Acme")
+    assert said.endswith(" 0 jobs.\nNo job has the tenant 'Acme'. Did you mean 'acme'?\n")
+    assert run(command, "--state", "dead", "--tenant", "acme", "--kind", "job").endswith(" 0 jobs.\n")
+
+
+@pytest.mark.parametrize("option", ["--state", "--queue", "--kind", "--tenant", "--error"])
+def test_an_empty_filter_is_refused_rather_than_listing_everything(run, option):
+    assert f"{option} is empty" in run("list", option, "", exit_code=2)
