@@ -123,8 +123,11 @@ def run() -> None:
     tenth of a short command's time. The app is imported later, so its objects are still finalised at exit.
     """
     gc.disable()
-    for name in COMMANDS.keys() & sys.argv[1:2]:
-        _load(name)
+    try:
+        for name in COMMANDS.keys() & sys.argv[1:2]:
+            _load(name)
+    except KeyboardInterrupt:
+        sys.exit("\nAborted!")  # As click does, once it runs.
     gc.freeze()
     gc.enable()
     main()

@@ -56,3 +56,10 @@ def test_a_file_that_the_app_leaves_open_is_written_when_a_command_exits(app):
 
     assert app.run("status", "--app", "app").returncode == 0
     assert app.notes == ["imported"]
+
+
+def test_an_interrupt_while_a_command_is_imported_prints_no_traceback(app):
+    (app.folder / "rich.py").write_text("raise KeyboardInterrupt")
+
+    done = app.run("status")
+    assert (done.returncode, done.stderr) == (1, "\nAborted!\n")
