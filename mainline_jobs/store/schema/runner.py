@@ -112,7 +112,7 @@ class Runner:
         done = threading.Event()
 
         def watch() -> None:
-            # A lost connection is noticed before the next try.
+            # An outage is noticed before the next try.
             with suppress(MainlineError):
                 while not done.wait(0.15):
                     self._name_blockers()
@@ -161,8 +161,9 @@ class Runner:
             self.say(phase, f"  {phase.capitalize()}, {done / total:.0%}")
 
     def look(self, sql: str) -> list[Row]:
-        # A transaction otherwise keeps seeing the sessions as they were when it first looked.
-        return self._guard.query(f"SELECT pg_stat_clear_snapshot(); {sql}")
+        # Never on the guard. An index build that finds a statement under way waits for its whole transaction,
+        # and the guard's ends only with the upgrade.
+        return self._database.query(sql)
 
     def say(self, topic: object, line: str) -> None:
         """Report a line, unless one on the same topic was reported recently."""

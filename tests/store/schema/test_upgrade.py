@@ -219,3 +219,18 @@ def test_the_apps_role_can_use_what_an_upgrade_adds_or_replaces(old, release_wit
         ) == [(False, False)]
     finally:
         old.query(f"DROP OWNED BY {app}, {producer}; DROP ROLE {app}, {producer}")
+
+
+def test_an_index_build_that_meets_the_upgrades_own_progress_query_ends(database, monkeypatch):
+    monkeypatch.setattr(runner.Runner, "_show_index_build", lambda self: self.look("SELECT pg_sleep(1)"))
+    database.query("CREATE TABLE sample (n integer)")
+    # The pause lets the slow query begin. Should the build wait for ever, the timeout ends it.
+    statements = (
+        "SELECT pg_sleep(0.5)",
+        "SET statement_timeout = '20s'",
+        "CREATE INDEX CONCURRENTLY ON sample (n)",
+    )
+
+    with runner.turn(database, report=lambda line: None) as upgrade:
+        upgrade.run(plan.Action("an index", "SELECT 1", concurrent=statements))
+    assert database.query("SELECT indisvalid FROM pg_index WHERE indrelid = 'sample'::regclass") == [(True,)]
