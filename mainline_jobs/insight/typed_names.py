@@ -2,13 +2,17 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mainline_jobs.store import Database
 from mainline_jobs.store.filter import Filter
 from mainline_jobs.store.reading import names
 from mainline_jobs.store.reading.names import Named
+
+T = TypeVar("T")
 
 _AS_IN_A_TRACEBACK = re.compile(r"(?P<type>[\w<>.]+)(?P<text>:.*)|[\w<>]+\.(?P<rest>[\w<>.]+)")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff"))
@@ -41,6 +45,19 @@ def meant_filter(database: Database, typed: Filter) -> Filter:
         # No index has tenants or errors. The look-up has read every job, so a list need not do it again.
         ids=[] if tenant.is_nowhere or error.is_nowhere else typed.ids,
     )
+
+
+def read_meant(database: Database, typed: Filter, read: Callable[[Filter], T]) -> tuple[Filter, T]:
+    """Return the corrected filter, and what `read` gives for it.
+
+    Looking up a tenant with few jobs is slow, and most are typed correctly. So we read as typed meanwhile.
+    """
+    guess = replace(meant_filter(database, replace(typed, tenant=None)), tenant=typed.tenant)
+    with ThreadPoolExecutor(1) as aside:
+        tenant = aside.submit(meant, database, "tenant", typed.tenant)
+        found = read(guess)
+    wanted = replace(guess, tenant=tenant.result())
+    return wanted, found if wanted == guess else read(wanted)
 
 
 class _Meant(NamedTuple):

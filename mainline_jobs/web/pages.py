@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from flask import Blueprint, abort, current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
@@ -17,7 +18,7 @@ from mainline_jobs.insight.lists import Page, filter_from, read_page
 from mainline_jobs.insight.queues import gather
 from mainline_jobs.insight.status import read_status
 from mainline_jobs.insight.timeline import read_timeline
-from mainline_jobs.insight.typed_names import meant_filter, tidied
+from mainline_jobs.insight.typed_names import meant_filter, read_meant, tidied
 from mainline_jobs.insight.workflow import read_workflow
 from mainline_jobs.model import STATES
 from mainline_jobs.options import job_id
@@ -90,9 +91,10 @@ def jobs() -> ResponseReturnValue:
     # A job's id opens that job. Any other text, or an unknown id, is searched for in the arguments.
     with suppress(OptionError, NoSuchJob):
         return redirect(url_for(".job", id=find_job(database(), search).id))
-    now, wanted = fleet.now(database()), meant_filter(database(), filter_from(request.args))
-    shown = replace(wanted, unchanged_since=now, uncommitted=transactions.uncommitted(database()))
-    page = read_page(database(), wanted, _stretch(), _PAGE, search)
+    now, uncommitted = fleet.now(database()), transactions.uncommitted(database())
+    read = partial(read_page, database(), stretch=_stretch(), size=_PAGE, search=search)
+    wanted, page = read_meant(database(), filter_from(request.args), read)
+    shown = replace(wanted, unchanged_since=now, uncommitted=uncommitted)
     chosen = {name: getattr(wanted, name) for name in ("state", "queue", "kind", "tenant", "error")}
     return render_template(
         "jobs.html",
