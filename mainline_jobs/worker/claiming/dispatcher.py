@@ -185,7 +185,7 @@ class Dispatcher:
         self._wake_threads()
 
     def _wake_threads(self) -> None:
-        """Start the jobs that the last trip claimed. If another trip follows at once, it is sent first.
+        """Start the jobs that the last trip claimed. While prefetching, a trip that is due is sent first.
 
         A woken thread cannot run until this one gives up the GIL, which it does just before sending. The
         thread may then take its core too, and the database would sit idle for milliseconds.
@@ -351,7 +351,7 @@ class Dispatcher:
             self.wake()
 
     def _deliver(self, rows: list[Claimed], report: Report, now: float) -> None:
-        """Make the newly claimed jobs ready for the threads, which `_wake_threads` then starts."""
+        """Give the newly claimed jobs to the threads. If some are prefetched, the threads are woken later."""
         number, offset = report["claim"], now - report["now"]
         last = None
         for row in rows:
@@ -365,6 +365,8 @@ class Dispatcher:
             self._ready.put(last := claim)
         if last is not None and len(self.owned) > self.budget:
             self._prefetch.note_waiting(last, now)
+        else:
+            self._wake_threads()
 
     def _next_trip(self, report: Report, idle_until: float, now: float) -> float:
         """Return when the next trip is due. `idle_until` applies only if threads are free."""
