@@ -156,6 +156,67 @@ def test_room_is_not_kept_for_a_job_that_has_been_cancelled(broker, database, sh
     wait_for_state(database, behind, "done")
 
 
+SETBACKS = {
+    "cancelled": lambda control, job: control.cancel(job),
+    "discarded": lambda control, job: control.discard(job),
+    "moved": lambda control, job: control.move(job, to="elsewhere"),
+    "paused by kind": lambda control, job: control.pause(kind="b"),
+    "paused by queue": lambda control, job: control.pause(queue="b"),
+    "paused by tenant": lambda control, job: control.pause(tenant="t"),
+}
+
+
+@pytest.mark.parametrize("limit", [{"concurrency": 1}, {"rate": (1, MINUTE)}], ids=["concurrency", "rate"])
+@pytest.mark.parametrize("setback", SETBACKS)
+def test_room_is_kept_only_for_a_job_that_could_use_it(broker, database, share, routed, limit, setback):
+    a, b = share("a", "b", **limit)
+    routed("elsewhere", actor_name="other")(print)
+    database.retrying(broker.publish)
+    first, second = HandGroup(broker, "a"), HandGroup(broker, "b")
+    a.send(), a.send()
+    assert len(first.claim()) == 1
+    waiting = b.send_with_options(tenant="t")
+    first_turn = "SELECT waiter FROM dramatiq.line_of(E'\\x1fapi') ORDER BY since LIMIT 1"
+    database.query("UPDATE dramatiq.limit_state SET line = '{}'")
+    assert (second.claim(), database.query(first_turn)) == ([], [("b b",)])
+    first.finish()
+    let_pass(database, 62)
+    assert first.claim() == []
+    SETBACKS[setback](broker.control, waiting)
+    let_pass(database, 0)
+    assert len(first.claim()) == 1
+
+
+def test_a_job_does_not_keep_a_limits_room_from_the_earlier_job_of_its_key(broker, database, share, routed):
+    [a] = share("a", concurrency=1)
+    routed("elsewhere", actor_name="other")(print)
+    database.retrying(broker.publish)
+    home, elsewhere = HandGroup(broker, "a"), HandGroup(broker, "elsewhere")
+    a.send()
+    assert len(home.claim()) == 1
+    earlier, later = (a.send_with_options(concurrency_key="k") for _ in range(2))
+    broker.control.move(later, to="elsewhere")
+    assert elsewhere.claim() == home.claim() == []
+    home.finish()
+    let_pass(database, 0)
+    assert elsewhere.claim() == []  # It has the limit's turn, but not the key's.
+    assert [row.id for row in home.claim()] == [earlier.message_id]
+
+
+def test_the_time_that_a_kind_had_no_job_does_not_lengthen_its_next_turn(broker, database, share):
+    a, b = share("a", "b", concurrency=1)
+    a.send()
+    assert HandGroup(broker, "a").claim()
+    group, cancelled = HandGroup(broker, "b"), b.send()
+    assert group.claim() == []
+    broker.control.cancel(cancelled)
+    database.query("UPDATE dramatiq.limit_state SET line = jsonb_set(line, '{b b, refused_at}', '0')")
+    b.send()
+    assert group.claim() == []
+    [(patience,)] = database.query("SELECT patience FROM dramatiq.line_of(E'\\x1fapi')")
+    assert patience < 60
+
+
 def test_a_job_that_a_deploy_has_made_too_costly_dies_with_its_callbacks_and_uses_none_of_the_rate(
     broker, database, routed, share, start_either_worker
 ):

@@ -120,8 +120,7 @@ def shared_limits(database: Database) -> list[SharedLimit]:
                 FROM dramatiq.running_under(subject) GROUP BY 1
             ) AS held (kind, jobs)
         ), ARRAY(
-            SELECT substr(waiter, strpos(waiter, ' ') + 1) FROM dramatiq.line_of(subject)
-            WHERE ago < wait + patience ORDER BY since
+            SELECT waiting_kind FROM dramatiq.line_of(subject) WHERE ago < wait + patience ORDER BY since
         ), paused IS NOT NULL
         FROM (
             SELECT limit_name, array_agg(DISTINCT kind), min(count) FILTER (WHERE period = '0')

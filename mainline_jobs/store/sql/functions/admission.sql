@@ -2,7 +2,8 @@
 -- subject's jobs has its advisory lock until the claim commits, so the count is exact across queues and workers.
 --
 -- A kind that is refused joins the limit's line, and those behind it must leave room for its job. It leaves the line
--- when it starts one. So kinds take turns, and cheap jobs cannot keep a costly one waiting.
+-- when it starts one, or when that job can no longer start. So kinds take turns, and cheap jobs cannot keep a costly
+-- one waiting.
 
 -- Returns a row, with the seconds to wait, if a job of this cost does not fit a rate now. `rate_start` numbers each
 -- start by the total cost so far. So the job fits once the start that has unit number `last + cost - count` has left
@@ -33,19 +34,27 @@ $$;
 
 -- The limit's line. A waiter is named by its queue, a space and its kind. It was last refused `ago` seconds ago, for a
 -- job of that `cost`, and was told to ask again after `wait` seconds. Room is kept for it until then, and for
--- `patience` seconds more. A kind that has been renamed joins again, so no room is kept under its old name.
+-- `patience` seconds more.
+--
+-- A waiter is in the line only while that job is still ready, in that queue, under that name and with no pause. Room
+-- that was kept for any other would go unused, and might be what the job ahead of it needs.
 CREATE FUNCTION dramatiq.line_of(of_subject text)
-RETURNS TABLE (waiter text, since float8, cost integer, ago float8, wait float8, patience float8)
+RETURNS TABLE (waiter text, waiting_kind text, since float8, cost integer, ago float8, wait float8, patience float8)
 LANGUAGE sql STABLE AS $$
-    SELECT key, since, cost, abs(date_part('epoch', statement_timestamp()) - refused_at), wait, patience
+    SELECT key, kind, since, place.cost, abs(date_part('epoch', statement_timestamp()) - refused_at), wait, patience
     FROM dramatiq.state_of(of_subject), jsonb_each(line),
-        jsonb_to_record(value) AS place (since float8, cost integer, refused_at float8, wait float8, patience float8),
-        substr(key, strpos(key, ' ') + 1) AS kind
-    WHERE dramatiq.stored_kind(kind) = kind
+        jsonb_to_record(value) AS place (job uuid, since float8, cost integer, refused_at float8, wait float8, patience float8),
+        LATERAL (SELECT queue_name, kind, tenant, state, hold FROM dramatiq.queue WHERE message_id = job OFFSET 0) AS refused
+    WHERE state = 'queued' AND hold IS NULL AND queue_name || ' ' || kind = key AND dramatiq.stored_kind(kind) = kind
+        AND NOT EXISTS (
+            SELECT FROM (VALUES ('queue', queue_name), ('kind', kind), ('tenant', tenant)) AS named (scope, name),
+                dramatiq.pause_of(scope, name)
+        )
 $$;
 
 -- Change a limit's running jobs, unless `now_running` is NULL, and its line. Each change inserts a row with the next
--- version. Updates to one row would make it ever slower to read while a transaction holds off vacuum.
+-- version. Updates to one row would make it ever slower to read while a transaction holds off vacuum. Waiters that
+-- `line_of` leaves out are dropped, so one that comes back joins at the end.
 CREATE FUNCTION dramatiq.change_limit(of_subject text, now_running uuid[], leaving text, joining jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -53,6 +62,9 @@ DECLARE
 BEGIN
     SELECT * INTO old FROM dramatiq.state_of(of_subject);
     IF now_running IS NOT NULL OR old.line ? leaving OR joining <> '{}' THEN
+        IF old.line <> '{}' THEN
+            old.line := (SELECT jsonb_object_agg(waiter, old.line -> waiter) FROM dramatiq.line_of(of_subject));
+        END IF;
         WITH replaced AS (DELETE FROM dramatiq.limit_state WHERE subject = of_subject COLLATE "default" AND version = old.version)
         INSERT INTO dramatiq.limit_state VALUES (
             of_subject, coalesce(old.version, 0) + 1, coalesce(now_running, old.running, '{}'),
@@ -62,10 +74,10 @@ BEGIN
 END
 $$;
 
--- Put a waiter in the line, or keep its place. Returns the seconds after which it should ask again. That is one at
--- most, so that room is not kept for long for a job that has gone. `seconds` is NULL when it waits for a running job to
--- end, and it then asks less often the longer it has waited.
-CREATE FUNCTION dramatiq.join_line(subject text, me text, its_cost integer, seconds float8) RETURNS float8
+-- Put a waiter in the line for this job, or keep its place. Returns the seconds after which it should ask again. That is
+-- one at most, so that room is not kept for long for a worker that has gone. `seconds` is NULL when it waits for a
+-- running job to end, and it then asks less often the longer it has waited.
+CREATE FUNCTION dramatiq.join_line(subject text, me text, job uuid, its_cost integer, seconds float8) RETURNS float8
 LANGUAGE plpgsql AS $$
 DECLARE
     moment float8 := date_part('epoch', statement_timestamp());
@@ -74,7 +86,7 @@ BEGIN
     SELECT * INTO old FROM dramatiq.line_of(subject) WHERE waiter = me;
     seconds := coalesce(least(seconds, CASE WHEN seconds > 1 THEN 1 END), least(greatest((moment - old.since) / 4, 0.005), 0.5));
     PERFORM dramatiq.change_limit(subject, NULL, me, jsonb_build_object(me, jsonb_build_object(
-        'since', coalesce(old.since, moment), 'cost', its_cost, 'refused_at', moment, 'wait', seconds,
+        'job', job, 'since', coalesce(old.since, moment), 'cost', its_cost, 'refused_at', moment, 'wait', seconds,
         -- A waiter that came back late had no free thread. Keep its turn for twice that long next time, up to a minute,
         -- or it might never get one. The room is unused meanwhile.
         'patience', least(greatest(old.patience, 2 * (old.ago - old.wait), 1), 60)
@@ -122,6 +134,7 @@ DECLARE
     rules record;
     one text;
     places tid[];
+    ids uuid[];
     costs integer[];
     largest integer;
     refusal record;
@@ -156,8 +169,8 @@ BEGIN
             END LOOP;
 
             -- A full limit may admit only one, so no more than 64 are locked for it.
-            SELECT coalesce(array_agg(place), '{}'), array_agg(cost) INTO places, costs FROM (
-                SELECT ctid AS place, coalesce(cost, 1) AS cost FROM dramatiq.queue
+            SELECT coalesce(array_agg(place), '{}'), array_agg(message_id), array_agg(cost) INTO places, ids, costs FROM (
+                SELECT ctid AS place, message_id, coalesce(cost, 1) AS cost FROM dramatiq.queue
                 WHERE state = 'queued' AND hold IS NULL AND queue_name = asked.queue AND kind = lane.kind
                     AND priority = lane.priority AND coalesce(tenant, '') = lane.tenant AND run_at >= lane.head
                     AND dramatiq.may_run(crashes, min_version, asked.suspect_ok, asked.version)
@@ -184,7 +197,9 @@ BEGIN
                 ELSIF refusal.per_tenant THEN
                     lanes[n].wait := refusal.wait;
                 ELSE
-                    stopped := stopped || jsonb_build_object(lane.kind, dramatiq.join_line(refusal.subject, me, costs[1], refusal.wait));
+                    stopped := stopped || jsonb_build_object(
+                        lane.kind, dramatiq.join_line(refusal.subject, me, ids[1], costs[1], refusal.wait)
+                    );
                 END IF;
             END IF;
             EXIT checking WHEN places = '{}';
