@@ -154,6 +154,7 @@ class Claim(Proxy):
     def settle(self, outcome: Outcome) -> None:
         """Give the claim its outcome, which its owner then stores."""
         self.settled = True
+        self.job = None  # Break the reference cycle, so that the job is freed at once.
         self.owner(self, outcome)
 
     def hand_back(self) -> None:
@@ -162,7 +163,7 @@ class Claim(Proxy):
 
     def overdue(self) -> float:
         """For how many seconds the job has been running past its time limit."""
-        job = self.job  # Read once: the dispatcher drops it as soon as the outcome is stored.
+        job = self.job  # Read once, since `settle` drops it.
         return job.overdue() if job else 0.0
 
     def interrupt(self, how: Callable[[Job], None]) -> None:

@@ -77,7 +77,8 @@ class Threads:
 
     def wake(self) -> None:
         """Start the claims that are ready, as far as the budget allows."""
-        if self._ready.empty():  # This is the usual case, and under gevent the lock is slow.
+        # These usual cases skip the lock, which is slow under gevent. A waking thread calls this again.
+        if self._waking or self._ready.empty():
             return
         with self._lock:
             # A thread that is booting is about to take one of the claims.

@@ -343,7 +343,6 @@ class Dispatcher:
     def _forget(self, stored: list[Claim]) -> None:
         for claim in stored:
             self.owned.pop(id(claim), None)
-            claim.job = None  # Break the reference cycle, so that the job is freed at once.
         if self._suspect is not None and id(self._suspect) not in self.owned:
             self._suspect = None
             _suspect.release()
@@ -352,10 +351,10 @@ class Dispatcher:
 
     def _deliver(self, rows: list[Claimed], report: Report, now: float) -> None:
         """Give the newly claimed jobs to the threads. If some are prefetched, the threads are woken later."""
-        number, offset = report["claim"], now - report["now"]
+        number, offset, settle = report["claim"], now - report["now"], self._settle
         last = None
         for row in rows:
-            claim = Claim(row, self.queue, number, offset, self._settle)
+            claim = Claim(row, self.queue, number, offset, settle)
             self.owned[id(claim)] = claim
             if self.stopping or (row.crashes == 2 and not _suspect.acquire(blocking=False)):
                 claim.hand_back()
