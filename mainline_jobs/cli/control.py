@@ -91,9 +91,7 @@ def _change(
 ) -> None:
     count = _control(lambda control: change(control, *jobs, **chosen))
     click.echo(f"{verb} {counted(count, 'job')}.")
-    if not count:
-        _suggest_tenant(chosen["tenant"])
-    _check_all_changed(jobs, count, applies_to)
+    _check_all_changed(jobs, count, applies_to, chosen["tenant"])
 
 
 def _suggest_tenant(typed: object) -> None:
@@ -102,8 +100,10 @@ def _suggest_tenant(typed: object) -> None:
         click.echo(printable(f"No job has the tenant {typed!r}. Did you mean {alike!r}?"), err=True)
 
 
-def _check_all_changed(jobs: tuple[str, ...], count: int, applies_to: str) -> None:
+def _check_all_changed(jobs: tuple[str, ...], count: int, applies_to: str, tenant: object) -> None:
     """Fail if the command passed over a job that was named by its id."""
+    if not count:
+        _suggest_tenant(tenant)
     named = list({job_id(job) for job in jobs})
     if count < len(named):
         states = Counter(job.state for job in by_id(open_database(), named))
@@ -172,9 +172,7 @@ def cancel(jobs: tuple[str, ...], **chosen: str | None) -> None:
     change: Callable[..., int] = Control.cancel
     count = _control(lambda control: change(control, *jobs, **chosen))
     click.echo(as_launched(cancel_text(count, reach)))
-    if not count:
-        _suggest_tenant(chosen["tenant"])
-    _check_all_changed(jobs, count + reach.cancelling, "waiting or running")
+    _check_all_changed(jobs, count + reach.cancelling, "waiting or running", chosen["tenant"])
 
 
 @click.command(epilog=_CHOOSING_JOBS)

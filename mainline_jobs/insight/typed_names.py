@@ -53,6 +53,8 @@ def read_meant(database: Database, typed: Filter, read: Callable[[Filter], T]) -
     Looking up a tenant with few jobs is slow, and most are typed correctly. So we read as typed meanwhile.
     """
     guess = replace(meant_filter(database, replace(typed, tenant=None)), tenant=typed.tenant)
+    if typed.tenant is None:
+        return guess, read(guess)
     with ThreadPoolExecutor(1) as aside:
         tenant = aside.submit(meant, database, "tenant", typed.tenant)
         found = read(guess)
