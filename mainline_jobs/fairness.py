@@ -10,8 +10,8 @@ A lane is one tenant's ready jobs of one kind and priority.
    See `FairOrder.serve` and `FairOrder._initial_rank`.
 5. A lane's jobs start in the order in which they came due. See `pick` in claim.sql.
 
-`Rules` in tests/test_fairness.py says the same in a few slow lines, and docs/how-to/ordering.md says it for
-users. Change all three together. Here the cost of a choice does not grow with the number of lanes that wait.
+`Rules` in tests/test_fairness.py says the same in a few slow lines. Here the cost of a choice does not grow
+with the number of lanes that wait. docs/internals.md lists what else to edit when the order changes.
 """
 
 import itertools

@@ -61,8 +61,9 @@ Of several waits in steps, the first gives the reason. A job that is cancelling 
 waits for. If a parent is a later step of a pipeline, `why` looks for the step that the pipeline is at among
 the 1,000 jobs made nearest to it and 5,000 dead and cancelled ones, provided that they are stored as JSON.
 
-For a queue, the reason is that of its oldest ready job. Jobs of paused kinds and tenants are counted apart.
-In a large backlog, it names the tenants of the jobs that have waited longest.
+For a queue, the reason is what holds up the kind and tenant of its oldest ready job. That job may also wait
+for its own concurrency key. Jobs of paused kinds and tenants are counted apart. In a large backlog, it names
+the tenants of the jobs that have waited longest.
 
 The place in line leaves out other kinds and tenants that are paused or at a limit now. In a fair queue it is
 an estimate. The time uses each kind's mean duration over the last hour, and cannot foresee later sends. There

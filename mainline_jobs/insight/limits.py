@@ -86,8 +86,9 @@ def _rate(kind: str, tenant: str, use: RateUse, ahead: int, cost: int | None) ->
         text = f"{kind} has used {use.used:,} of the {use.count:,} that it may in {duration(use.period)}"
         wait = None  # We cannot estimate it, since it depends on each job's cost.
     if tenant:
-        return Limit("tenant_rate_limit", f"{text} for tenant {tenant}", starts_in=wait), not room
-    return Limit("rate_limit", text, starts_in=wait), not room
+        fix = f"Raise the tenant_rate_limit of {kind}."
+        return Limit("tenant_rate_limit", f"{text} for tenant {tenant}", fix, wait), not room
+    return Limit("rate_limit", text, f"Raise the rate_limit of {kind}.", wait), not room
 
 
 def _shared(

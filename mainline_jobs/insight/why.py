@@ -55,7 +55,8 @@ def _explain_state(facts: JobFacts) -> Why:
         ahead = _startable(queue, facts.ahead)
         why = Why(**vars(binding_limit(queue, job.kind, ahead, facts.turn, facts.cost)))
         count = sum(ahead.values())
-        place = f"{counted(count, 'job')} {'is' if count == 1 else 'are'} ahead" if count else "it is next"
+        place = f"{counted(count, 'job')} {'is' if count == 1 else 'are'} ahead"
+        place = place if count else f"this job is next in {queue.name}"
         estimate = "" if why.starts_in is None else f"; expected to start in about {duration(why.starts_in)}"
         why = replace(why, text=f"{why.text}; {place}{estimate}", ahead=count)
     waiting = f"ready for {duration(facts.now - job.ready_at)}"

@@ -95,6 +95,7 @@ def test_the_strictest_of_several_deploys_rate_limits_is_the_one_named():
     route = RouteRow("scan", "scans", rates=[RateUse(9, 60, 9, 5), RateUse(2, 600, 2, 70)])
     answer = why(running=0, routes={"scan": route})
     assert "scan is limited to 2 starts in 10 min" in answer.text
+    assert answer.fix == "Raise the rate_limit of scan."
     assert answer.starts_in == 70
 
 

@@ -190,7 +190,7 @@ BEGIN
     FROM dramatiq.queue AS job
     WHERE message_id = (
         SELECT id FROM dramatiq.newest_with_key(send.kind, send_key, CASE WHEN alone THEN '-infinity' ELSE now() END)
-    ) AND coalesce(unique_key, '') = send_key AND NOT dramatiq.has_started(job) AND (alone OR dramatiq.is_own(xmin))
+    ) AND unique_key = send_key AND NOT dramatiq.has_started(job) AND (alone OR dramatiq.is_own(xmin))
     FOR NO KEY UPDATE SKIP LOCKED;
     IF FOUND THEN
         PERFORM dramatiq.merge_sends(ARRAY[(
