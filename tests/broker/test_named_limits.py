@@ -187,6 +187,25 @@ def test_room_is_kept_only_for_a_job_that_could_use_it(broker, database, share, 
     assert len(first.claim()) == 1
 
 
+@pytest.mark.parametrize("setback", ["cancelled", "discarded", "moved", "paused by tenant"])
+def test_a_kind_keeps_its_turn_while_it_has_another_job(broker, database, share, routed, setback):
+    a, b = share("a", "b", rate=(10, MINUTE))
+    routed("elsewhere", actor_name="other")(print)
+    database.retrying(broker.publish)
+    cheap, costly = HandGroup(broker, "a"), HandGroup(broker, "b")
+    a.send_with_options(cost=5)
+    assert cheap.claim()
+    refused = b.send_with_options(tenant="t", cost=8, priority=-1)
+    b.send_with_options(tenant="u", cost=8)
+    assert costly.claim() == []
+    SETBACKS[setback](broker.control, refused)
+    let_pass(database, 0)
+    a.send()
+    assert cheap.claim() == []
+    let_pass(database, 62)
+    assert [row.tenant for row in costly.claim()] == ["u"]
+
+
 def test_a_job_does_not_keep_a_limits_room_from_the_earlier_job_of_its_key(broker, database, share, routed):
     [a] = share("a", concurrency=1)
     routed("elsewhere", actor_name="other")(print)
@@ -203,18 +222,23 @@ def test_a_job_does_not_keep_a_limits_room_from_the_earlier_job_of_its_key(broke
     assert [row.id for row in home.claim()] == [earlier.message_id]
 
 
-def test_the_time_that_a_kind_had_no_job_does_not_lengthen_its_next_turn(broker, database, share):
+@pytest.mark.parametrize("had_a_job", [True, False])
+def test_a_late_kinds_turn_is_kept_longer_only_if_it_had_a_job_meanwhile(broker, database, share, had_a_job):
     a, b = share("a", "b", concurrency=1)
     a.send()
     assert HandGroup(broker, "a").claim()
-    group, cancelled = HandGroup(broker, "b"), b.send()
+    group, refused = HandGroup(broker, "b"), b.send()
     assert group.claim() == []
-    broker.control.cancel(cancelled)
-    database.query("UPDATE dramatiq.limit_state SET line = jsonb_set(line, '{b b, refused_at}', '0')")
-    b.send()
+    database.query("""
+        UPDATE dramatiq.limit_state SET line = jsonb_set(line, '{b b, refused_at}', '0');
+        UPDATE dramatiq.queue SET mtime = mtime - interval '1 hour' WHERE kind = 'b'
+    """)
+    if not had_a_job:
+        broker.control.cancel(refused)
+        b.send()
     assert group.claim() == []
     [(patience,)] = database.query("SELECT patience FROM dramatiq.line_of(E'\\x1fapi')")
-    assert patience < 60
+    assert (patience == 60) == had_a_job
 
 
 def test_a_job_that_a_deploy_has_made_too_costly_dies_with_its_callbacks_and_uses_none_of_the_rate(

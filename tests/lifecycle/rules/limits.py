@@ -43,12 +43,12 @@ def awaits_its_turn(records, job, now):
     """Whether the limit lacks room for the costliest job of each kind and queue that may be in line."""
     costs = {(job.queue, job.kind): cost_of(job)}
     could_start = {
-        (other.queue, other.kind, cost_of(other))
+        (other.queue, other.kind)
         for other in records.live("waiting")
         if not (other.row.held or records.is_paused(other))
     }
     for (queue, kind, cost), at in records.asking.items():
-        in_line = (queue, kind, cost) in could_start and at > records.clock.elapsed - LONGEST_TURN
+        in_line = (queue, kind) in could_start and at > records.clock.elapsed - LONGEST_TURN
         if kind in _sharing(job.kind) and in_line:
             costs[queue, kind] = max(cost, costs.get((queue, kind), 0))
     margin = MARGIN if job.kind in app.SHARING else 0

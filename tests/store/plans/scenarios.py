@@ -216,10 +216,10 @@ def limits(app):
 
 @scenario
 def named_limits(app):
-    for cost in (5, 7):
-        send(app.takes_turns, cost=cost)
+    _, refused, _ = (send(app.takes_turns, cost=cost) for cost in (5, 6, 7))
     running = app.claim()
     assert not app.claim(wait=False)
+    app.operate("discard", refused)
     app.store(app.run(running))
     assert wait_until(app.drain) == {"done": 1}
     too_costly = send(app.takes_turns)

@@ -2,8 +2,7 @@
 -- subject's jobs has its advisory lock until the claim commits, so the count is exact across queues and workers.
 --
 -- A kind that is refused joins the limit's line, and those behind it must leave room for its job. It leaves the line
--- when it starts one, or when that job can no longer start. So kinds take turns, and cheap jobs cannot keep a costly
--- one waiting.
+-- when it starts one, or has none left to start. So kinds take turns, and cheap jobs cannot keep a costly one waiting.
 
 -- Returns a row, with the seconds to wait, if a job of this cost does not fit a rate now. `rate_start` numbers each
 -- start by the total cost so far. So the job fits once the start that has unit number `last + cost - count` has left
@@ -32,24 +31,49 @@ LANGUAGE sql STABLE AS $$
     WHERE (SELECT claim IS NOT NULL FROM dramatiq.queue WHERE message_id = id)
 $$;
 
+-- Whether a kind has a ready job in this queue that no pause or rename stops. The `likely` job is tried first, since a
+-- walk through the kind's lanes steps over dead index entries.
+CREATE FUNCTION dramatiq.has_job_to_start(of_queue text, of_kind text, likely uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    after_priority bigint := -2147483649;
+    after_tenant text := '';
+BEGIN
+    PERFORM FROM dramatiq.pause_of('queue', of_queue) UNION ALL SELECT FROM dramatiq.pause_of('kind', of_kind);
+    IF FOUND OR dramatiq.stored_kind(of_kind) <> of_kind THEN
+        RETURN false;
+    END IF;
+    IF (
+        SELECT state = 'queued' AND hold IS NULL AND queue_name = of_queue AND NOT EXISTS (SELECT FROM dramatiq.pause_of('tenant', tenant))
+        FROM dramatiq.queue WHERE message_id = likely
+    ) THEN
+        RETURN true;
+    END IF;
+    LOOP
+        SELECT priority, coalesce(tenant, '') INTO after_priority, after_tenant FROM dramatiq.queue
+        WHERE state = 'queued' AND hold IS NULL AND queue_name = of_queue AND kind = of_kind
+            AND (priority, coalesce(tenant, '')) > (after_priority, after_tenant)
+        ORDER BY 1, 2 LIMIT 1;
+        EXIT WHEN NOT FOUND OR NOT EXISTS (SELECT FROM dramatiq.pause_of('tenant', after_tenant));
+    END LOOP;
+    RETURN after_priority IS NOT NULL;
+END
+$$;
+
 -- The limit's line. A waiter is named by its queue, a space and its kind. It was last refused `ago` seconds ago, for a
 -- job of that `cost`, and was told to ask again after `wait` seconds. Room is kept for it until then, and for
 -- `patience` seconds more.
 --
--- A waiter is in the line only while that job is still ready, in that queue, under that name and with no pause. Room
--- that was kept for any other would go unused, and might be what the job ahead of it needs.
+-- A waiter with no job to start is left out. Its room would go unused, and might be just what its jobs are waiting
+-- for: an earlier job with the same concurrency key may need it.
 CREATE FUNCTION dramatiq.line_of(of_subject text)
 RETURNS TABLE (waiter text, waiting_kind text, since float8, cost integer, ago float8, wait float8, patience float8)
 LANGUAGE sql STABLE AS $$
-    SELECT key, kind, since, place.cost, abs(date_part('epoch', statement_timestamp()) - refused_at), wait, patience
+    SELECT key, kind, since, cost, abs(date_part('epoch', statement_timestamp()) - refused_at), wait, patience
     FROM dramatiq.state_of(of_subject), jsonb_each(line),
         jsonb_to_record(value) AS place (job uuid, since float8, cost integer, refused_at float8, wait float8, patience float8),
-        LATERAL (SELECT queue_name, kind, tenant, state, hold FROM dramatiq.queue WHERE message_id = job OFFSET 0) AS refused
-    WHERE state = 'queued' AND hold IS NULL AND queue_name || ' ' || kind = key AND dramatiq.stored_kind(kind) = kind
-        AND NOT EXISTS (
-            SELECT FROM (VALUES ('queue', queue_name), ('kind', kind), ('tenant', tenant)) AS named (scope, name),
-                dramatiq.pause_of(scope, name)
-        )
+        substr(key, strpos(key, ' ') + 1) AS kind
+    WHERE dramatiq.has_job_to_start(split_part(key, ' ', 1), kind, job)
 $$;
 
 -- Change a limit's running jobs, unless `now_running` is NULL, and its line. Each change inserts a row with the next
@@ -81,15 +105,16 @@ CREATE FUNCTION dramatiq.join_line(subject text, me text, job uuid, its_cost int
 LANGUAGE plpgsql AS $$
 DECLARE
     moment float8 := date_part('epoch', statement_timestamp());
+    ready_for float8 := (SELECT moment - date_part('epoch', mtime) FROM dramatiq.queue WHERE message_id = job);
     old record;
 BEGIN
     SELECT * INTO old FROM dramatiq.line_of(subject) WHERE waiter = me;
     seconds := coalesce(least(seconds, CASE WHEN seconds > 1 THEN 1 END), least(greatest((moment - old.since) / 4, 0.005), 0.5));
     PERFORM dramatiq.change_limit(subject, NULL, me, jsonb_build_object(me, jsonb_build_object(
         'job', job, 'since', coalesce(old.since, moment), 'cost', its_cost, 'refused_at', moment, 'wait', seconds,
-        -- A waiter that came back late had no free thread. Keep its turn for twice that long next time, up to a minute,
-        -- or it might never get one. The room is unused meanwhile.
-        'patience', least(greatest(old.patience, 2 * (old.ago - old.wait), 1), 60)
+        -- A waiter that came back late, though this job was ready, had no free thread. Keep its turn for twice that long
+        -- next time, up to a minute, or it might never get one. The room is unused meanwhile.
+        'patience', CASE WHEN old IS NULL THEN 1 ELSE least(greatest(old.patience, 2 * least(old.ago - old.wait, ready_for)), 60) END
     )));
     RETURN seconds;
 END
