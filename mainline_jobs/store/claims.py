@@ -175,8 +175,8 @@ def trip(
             {"kind": kind, "priority": priority, "tenant": name} for kind, priority, name in look.sweeps
         ]
         asked["look"] = look._asdict() | {"sweeps": sweeps}
-    rows = connection.query(
-        "SELECT * FROM dramatiq.trip(%s,%s,%s,%s,%s,%s)",
+    rows = connection.call(
+        "trip",
         (
             _dump(asked),
             # Array literals: psycopg2 would adapt, and PostgreSQL parse, each item on its own.

@@ -138,6 +138,7 @@ class Connection:
         self.after_next_send: Callable[[], None] | None = None  # Called once, even if the send fails.
         self.opened_at = self.used_at = time.monotonic()
         self._prefix = ""
+        self._prepared: set[str] = set()
         self._role = role and _identifier(role)
         hosts = address.rotations(parameters)
         for candidate in hosts:
@@ -190,6 +191,21 @@ class Connection:
         """Run a statement and return its rows. It fails if the server is silent for `timeout` seconds."""
         self.begin_query(sql, parameters)
         return self.end_query(timeout)
+
+    def call(self, function: str, arguments: Sequence[object], timeout: float | None = 10.0) -> list[Row]:
+        """Return the rows of one of the schema's functions. This is for those that workers call all the time.
+
+        The statement is prepared, which saves planning it. Behind a pooler it is not, since each transaction
+        may get another session.
+        """
+        values = ",".join(["%s"] * len(arguments))
+        if self.session is None:
+            return self.query(f"SELECT * FROM dramatiq.{function}({values})", arguments, timeout)
+        if function not in self._prepared:
+            numbered = ",".join(f"${n + 1}" for n in range(len(arguments)))
+            self.query(f"PREPARE {function} AS SELECT * FROM dramatiq.{function}({numbered})", None, timeout)
+            self._prepared.add(function)
+        return self.query(f"EXECUTE {function}({values})", arguments, timeout)
 
     def query_alone(self, sql: str) -> None:
         """Run a statement that cannot be part of a transaction."""

@@ -176,8 +176,8 @@ def load(database: Database, job: str) -> tuple[dict[StepKey, StoredStep], bool]
 def record_many(connection: Connection, records: Sequence[StepRecord]) -> list[int]:
     """Store many jobs' steps. Returns the indexes of the records whose claim has lost its job."""
     jobs, claims, names, occurrences, seconds, values, began, positions, inputs = zip(*records, strict=True)
-    [(late,)] = connection.query(
-        "SELECT dramatiq.record_steps(%s,%s,%s,%s,%s,%s,%s,%s,%s)",
+    [(late,)] = connection.call(
+        "record_steps",
         (
             _array(jobs, "%s"),
             _array(claims, "%d"),

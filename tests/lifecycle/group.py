@@ -25,6 +25,11 @@ class Line:
     def query(self, sql, parameters=None, timeout=None):
         return self._world.query_as_worker(sql, parameters)
 
+    def call(self, function, arguments, timeout=None):
+        return self.query(
+            f"SELECT * FROM dramatiq.{function}({','.join(['%s'] * len(arguments))})", arguments
+        )
+
     def close(self):
         self.reusable = False
 
