@@ -17,6 +17,7 @@ TIMEOUT = 4.0
 LOCK_TIMEOUT = "55P03"  # The SQLSTATE.
 # Arrays are passed as text, because some drivers would demand a Python list for an array parameter.
 _LISTS = "%s::text::uuid[], %s::text, %s::text, %s::text::integer[], %s::text"
+_ONE = "%s::text::uuid, %s::text, %s::text, %s::integer, %s::text::json"
 FIND = "SELECT message::text FROM dramatiq.job_with_key(%s::text, %s::text)"
 
 
@@ -45,6 +46,8 @@ def _statement(
 
     `since_first_try` comes from `UnconfirmedSends`. `alone` says that the statement is a whole transaction.
     """
+    if len(jobs) == 1 and not (job := jobs[0]).options:
+        return f"CALL dramatiq.send_one({_ONE}, %s::float8, %s::boolean)", (*job[:5], since_first_try, notify)
     if lists := _as_lists(jobs):
         return f"CALL dramatiq.enqueue_plain({_LISTS}, %s::float8, %s::boolean)", (
             *lists,
@@ -85,16 +88,8 @@ def send_one(connection: Connection, job: NewJob, since_first_try: float, notify
             connection.query(*_statement([job], since_first_try, alone=True, notify=notify), TIMEOUT)
         )
     # This is the most common send, so it leaves out the casts, which psycopg2 does not need.
-    arguments = (
-        f"{{{job.id}}}",
-        job.queue,
-        job.kind,
-        f"{{{job.priority}}}",
-        job.message,
-        since_first_try,
-        notify,
-    )
-    connection.query("CALL dramatiq.enqueue_plain(%s,%s,%s,%s,%s,%s,%s)", arguments, TIMEOUT)
+    arguments = (*job[:5], since_first_try, notify)
+    connection.query("CALL dramatiq.send_one(%s,%s,%s,%s,%s,%s,%s)", arguments, TIMEOUT)
     return []
 
 

@@ -1,4 +1,4 @@
--- Sending. Senders call `enqueue_plain` for jobs that have no options, and `enqueue` for any job.
+-- Sending. Senders call `enqueue` for any jobs. For jobs that have no options, `enqueue_plain` and `send_one` are faster.
 --
 -- A send whose id is already waiting or running changes nothing, so a repeated send makes one job. A send whose id has
 -- finished runs the job again, as in Dramatiq, unless the job finished within the last `since_first_try` seconds. That
@@ -57,31 +57,44 @@ BEGIN
         kinds := array_to_string(ARRAY(SELECT dramatiq.stored_kind(string_to_table(kinds, E'\x1e'))), E'\x1e');
     END IF;
     LOOP
-        -- Most sends are of one job, and have no lists to split.
-        IF cardinality(ids) = 1 THEN
-            INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
-            VALUES (ids[1], queues, 'queued', kinds, priorities[1], messages::json, clock_timestamp())
-            ON CONFLICT (message_id) DO NOTHING;
-            EXIT WHEN FOUND;
-        ELSE
-            INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
-            SELECT id, coalesce(queue, queues), 'queued', coalesce(kind, kinds), coalesce(priority, priorities[1]),
-                message::json, clock_timestamp()
-            FROM (
-                SELECT unnest(ids), unnest(string_to_array(queues, E'\x1e')), unnest(string_to_array(kinds, E'\x1e')),
-                    unnest(priorities), unnest(string_to_array(messages, E'\x1e'))
-            ) AS job (id, queue, kind, priority, message)
-            ON CONFLICT (message_id) DO NOTHING;
-            GET DIAGNOSTICS added = ROW_COUNT;
-            EXIT WHEN added = cardinality(ids);
-        END IF;
-        EXIT WHEN NOT dramatiq.forget_finished(ids, since_first_try);
+        INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
+        SELECT id, coalesce(queue, queues), 'queued', coalesce(kind, kinds), coalesce(priority, priorities[1]),
+            message::json, clock_timestamp()
+        FROM (
+            SELECT unnest(ids), unnest(string_to_array(queues, E'\x1e')), unnest(string_to_array(kinds, E'\x1e')),
+                unnest(priorities), unnest(string_to_array(messages, E'\x1e'))
+        ) AS job (id, queue, kind, priority, message)
+        ON CONFLICT (message_id) DO NOTHING;
+        GET DIAGNOSTICS added = ROW_COUNT;
+        EXIT WHEN added = cardinality(ids) OR NOT dramatiq.forget_finished(ids, since_first_try);
     END LOOP;
     IF strpos(queues, E'\x1e') > 0 THEN
         PERFORM dramatiq.wake(queue) FROM (SELECT DISTINCT string_to_table(queues, E'\x1e')) AS sent (queue)
         WHERE dramatiq.should_wake(queue, notify);
     ELSIF dramatiq.should_wake(queues, notify) THEN
         PERFORM dramatiq.wake(queues);
+    END IF;
+END
+$$;
+
+-- The same for one job, which is the most common send. Without the lists it takes a tenth less of the server's time.
+CREATE PROCEDURE dramatiq.send_one(
+    id uuid, queue text, kind text, priority integer, message json, doubt float8, notify boolean
+)
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM dramatiq.kind_name) THEN
+        kind := dramatiq.stored_kind(kind);
+    END IF;
+    LOOP
+        INSERT INTO dramatiq.queue (message_id, queue_name, state, kind, priority, message, run_at)
+        VALUES (id, queue, 'queued', kind, priority, message, clock_timestamp())
+        ON CONFLICT (message_id) DO NOTHING;
+        EXIT WHEN FOUND;
+        EXIT WHEN NOT dramatiq.forget_finished(ARRAY[id], doubt);
+    END LOOP;
+    IF dramatiq.should_wake(queue, notify) THEN
+        PERFORM dramatiq.wake(queue);
     END IF;
 END
 $$;

@@ -5,15 +5,6 @@
 -- transaction that replaces them.
 DROP INDEX IF EXISTS dramatiq.queue_unique_key;
 
-CREATE PROCEDURE dramatiq.send_one(
-    id uuid, queue text, kind text, priority integer, message json, doubt float8, notify boolean
-)
-LANGUAGE plpgsql AS $$
-BEGIN
-    CALL dramatiq.enqueue_plain(ARRAY[id], queue, kind, ARRAY[priority], message::text, doubt, notify);
-END
-$$;
-
 CREATE FUNCTION dramatiq.send_plain(
     ids uuid[], queues text, kinds text, priorities integer[], messages text, doubt float8, notify boolean DEFAULT NULL
 ) RETURNS void
