@@ -98,7 +98,7 @@ def test_a_send_whose_reply_was_lost_makes_one_job_even_if_that_has_run(proxied,
     write(app)
     start(app)
     quick = routed(actor_name="quick")(lambda name: None)
-    proxy.lose_reply(b"enqueue", then=lambda: wait_until(lambda: count_states(app.database) == {"done": 1}))
+    proxy.lose_reply(b"send_one", then=lambda: wait_until(lambda: count_states(app.database) == {"done": 1}))
     quick.send("a")
     assert proxy.lost.is_set()
     assert count_states(app.database) == {"done": 1}
